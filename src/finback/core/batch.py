@@ -1,0 +1,56 @@
+"""What the engine asks of a stage in one step, and what it gets back.
+
+There is no prefill or decode flag: a decode is a span of one token, and a batch may mix spans
+of any lengths.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from finback.core.sampling import Sampling, Token
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PAGE_TOKENS = 128
+"""Positions whose compressed rows share a page. Every compression ratio divides it."""
+
+LAST_SAMPLED = -1
+"""Stands in a span for the token that its slot sampled last, which may not be read yet."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """Consecutive tokens of one sequence.
+
+    A stage keeps no counters: it trusts that positions before `start` went through this slot and
+    these pages. A span that starts at 0 therefore needs no cleaning of either.
+    """
+
+    slot: int  # names the sequence's rings; at most one span of a batch has it
+    start: int
+    tokens: Sequence[int]
+    pages: tuple[int, ...]  # the sequence's pages from position 0 through at least `end`
+    sampling: Sampling | None = None  # draw the token that follows the span
+    wants_logits: bool = False  # return the logits at every position
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+Batch = Sequence[Span]
+
+
+@dataclass(frozen=True)
+class SpanResult:
+    tokens: tuple[Token, ...] = ()  # empty unless the span asked for sampling
+    logits: Tensor | None = None  # f32 [span tokens, vocab] on the CPU
+    finite: bool = True  # False, with no tokens, if the logits to sample held NaN or infinity

@@ -1,0 +1,46 @@
+"""How the next token is drawn, and what comes back with it."""
+
+import math
+from dataclasses import dataclass
+
+from finback.core.errors import RequestError
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Filters apply after temperature: top-k, then top-p among those left, then min-p.
+
+    A draw depends only on the logits, the seed and the position, so a replay repeats it.
+    """
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # any integer; taken modulo 2**64
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.temperature) and self.temperature >= 0):
+            raise RequestError(f"temperature must be 0 or more, not {self.temperature}")
+        if self.top_k < 0:
+            raise RequestError(f"top_k must be 0 (off) or more, not {self.top_k}")
+        if not 0 <= self.top_p <= 1:
+            raise RequestError(f"top_p must be between 0 and 1, not {self.top_p}")
+        if not 0 <= self.min_p <= 1:
+            raise RequestError(f"min_p must be between 0 and 1, not {self.min_p}")
+        if self.logprobs is not None and not 0 <= self.logprobs <= MAX_LOGPROBS:
+            raise RequestError(
+                f"logprobs must be between 0 and {MAX_LOGPROBS}, not {self.logprobs}"
+            )
+
+
+@dataclass(frozen=True)
+class Token:
+    """A sampled token. Log-probabilities are the model's own, before temperature and filters."""
+
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first

@@ -1,0 +1,35 @@
+"""What the engine sees of a stage. Imports no torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from finback.core.batch import Batch, SpanResult
+
+if TYPE_CHECKING:
+    from finback.model.streams import Streams
+
+
+class StepFuture(Protocol):
+    """A step that has been launched."""
+
+    @property
+    def streams(self) -> Streams | None:
+        """The next stage's input, or None after the head. Valid until this stage's next step."""
+
+    def result(self) -> list[SpanResult]:
+        """Wait for the step. One result for each span; all are empty before the head."""
+
+
+class Stage(Protocol):
+    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+        """Launch a step without waiting for the device. Steps run in the order of the calls.
+
+        `streams` is None for the stage that holds the embedding, and required by any other.
+        """
+
+    def peak_bytes(self) -> int:
+        """The most memory that the process has held on this stage's device."""
+
+    def close(self) -> None:
+        """Free everything. Closing twice is harmless."""
