@@ -1,0 +1,37 @@
+"""An engine and server for DeepSeek V4 Flash. `finback.load` is the way in."""
+
+from typing import TYPE_CHECKING
+
+from finback.core.errors import (
+    ContextLengthError,
+    DeviceError,
+    EngineError,
+    FinbackError,
+    ModelFileError,
+    OptionError,
+    RequestError,
+)
+
+if TYPE_CHECKING:
+    from finback.api import Model, load
+
+__all__ = [
+    "ContextLengthError",
+    "DeviceError",
+    "EngineError",
+    "FinbackError",
+    "Model",
+    "ModelFileError",
+    "OptionError",
+    "RequestError",
+    "load",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Deferred, so that importing one small module does not import the whole engine.
+    if name in ("Model", "load"):
+        from finback import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'finback' has no attribute {name!r}")

@@ -1,0 +1,108 @@
+"""The engine's front: checks each request on the caller's thread and hands it to the step loop."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, SupportsIndex
+
+from finback.core.batch import pages_for
+from finback.core.errors import ContextLengthError, RequestError
+from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
+from finback.engine.generation import Generation
+from finback.engine.loop import Request, StepLoop
+from finback.engine.scheduler import Scheduler, Sequence
+from finback.stage.interface import Stage
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Engine:
+    """Owns `stage` and a thread that steps it. Every method may be called from any thread."""
+
+    def __init__(self, stage: Stage, capacity: Capacity, *, vocab: int, eos: int) -> None:
+        if capacity.pages < pages_for(capacity.ctx):
+            raise ValueError(f"the page pool cannot hold one full sequence: {capacity}")
+        self.capacity = capacity
+        self.vocab = vocab
+        self._eos = eos
+        self._loop = StepLoop(stage, Scheduler(capacity))
+        # Stops an engine that was dropped unclosed, or is still open when Python exits.
+        self._finalizer = weakref.finalize(self, self._loop.stop)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine takes no more requests, or None while it does."""
+        return self._loop.failure
+
+    def submit(
+        self,
+        prompt: Iterable[SupportsIndex],
+        sampling: Sampling,
+        *,
+        max_tokens: int | None = None,
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """Queue a request. `max_tokens` is clamped to the room that the context has left."""
+        tokens = self._checked(prompt)
+        ctx = self.capacity.ctx
+        if len(tokens) >= ctx:
+            raise ContextLengthError(len(tokens), ctx)
+        limit = ctx
+        if max_tokens is not None:
+            limit = min(ctx, len(tokens) + _positive("max_tokens", max_tokens))
+        sequence = Sequence(
+            tokens=tokens, limit=limit, chunk=self.capacity.chunk, sampling=sampling
+        )
+        return self._start(sequence, eos=None if ignore_eos else self._eos).generation
+
+    def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
+        """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
+        tokens = self._checked(prompt)
+        if len(tokens) > self.capacity.ctx:
+            raise ContextLengthError(len(tokens), self.capacity.ctx)
+        chunk = self.capacity.chunk if chunk is None else _positive("chunk", chunk)
+        sequence = Sequence(tokens=tokens, limit=len(tokens), chunk=chunk, sampling=None)
+        request = self._start(sequence, eos=None)
+        with request.generation:
+            next(request.generation, None)  # no tokens come, so this waits for the end
+        return request.logits
+
+    def close(self) -> None:
+        """Fail the open requests, wait for the step under way and free the stage."""
+        self._loop.stop()
+        self._finalizer.detach()
+
+    def _start(self, sequence: Sequence, eos: int | None) -> Request:
+        # Through `self._cancel`, a generation keeps its engine alive.
+        generation = Generation(len(sequence.tokens), self._cancel)
+        request = Request(sequence=sequence, generation=generation, eos=eos)
+        self._loop.submit(request)
+        return request
+
+    def _cancel(self, generation: Generation) -> None:
+        self._loop.cancel(generation)
+
+    def _checked(self, prompt: Iterable[SupportsIndex]) -> list[int]:
+        try:
+            tokens = [operator.index(token) for token in prompt]
+        except TypeError as error:
+            raise RequestError(f"Token ids must be a flat list of integers: {error}.") from None
+        if not tokens:
+            raise RequestError("The prompt is empty. It needs at least one token.")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocab:
+                raise RequestError(
+                    f"Token id {token} is not in the vocabulary, which has ids 0 to "
+                    f"{self.vocab - 1}."
+                )
+        return tokens
+
+
+def _positive(name: str, value: int) -> int:
+    if not isinstance(value, SupportsIndex) or value < 1:
+        raise RequestError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    return operator.index(value)

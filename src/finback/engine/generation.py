@@ -1,0 +1,103 @@
+"""The caller's end of a request: its tokens as they come, then why it ended.
+
+The engine's thread is the only writer. There is one reader, which may be a thread or a task.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Literal, Self
+
+from finback.core.errors import EngineError
+from finback.core.sampling import Token
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Generation:
+    """Iterate, with `for` or `async for`, to get the tokens; leaving a `with` block cancels.
+
+        with model.submit(prompt, max_tokens=64) as generation:
+            ids = [token.id for token in generation]
+        generation.finish_reason
+
+    The end-of-sequence token that stops a request is counted but not yielded. If the request
+    fails, iteration raises `EngineError` after the tokens that came before the failure.
+    """
+
+    def __init__(self, prompt_tokens: int, on_cancel: Callable[[Self], None]) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.finish_reason: FinishReason | None = None  # set when iteration ends
+        self.submitted_at = time.perf_counter()
+        self.sampled_at: list[float] = []  # `perf_counter` when the engine got each token
+        self._on_cancel = on_cancel
+        self._events: SimpleQueue[Token | FinishReason | EngineError] = SimpleQueue()
+        self._wake: Callable[[], object] | None = None
+        self._error: EngineError | None = None
+
+    @property
+    def completion_tokens(self) -> int:
+        """Tokens sampled so far, which may be more than have been read."""
+        return len(self.sampled_at)
+
+    def cancel(self) -> None:
+        """Stop the work, queued or running, without waiting. Safe at any time, from anywhere."""
+        self._on_cancel(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        if token := self._take():
+            return token
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        """Cancelling the wait, as a timeout does, loses no token."""
+        while not self._ended and self._events.empty():
+            arrived = asyncio.Event()
+            self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+            try:
+                if self._events.empty():  # an event put before `_wake` was set woke nobody
+                    await arrived.wait()
+            finally:
+                self._wake = None
+        if token := self._take():
+            return token
+        raise StopAsyncIteration
+
+    def put(self, event: Token | FinishReason | EngineError) -> None:
+        """For the engine: any number of tokens, then exactly one ending."""
+        self._events.put(event)
+        if wake := self._wake:
+            with suppress(RuntimeError):  # the reader's event loop has closed
+                wake()
+
+    @property
+    def _ended(self) -> bool:
+        return self.finish_reason is not None or self._error is not None
+
+    def _take(self) -> Token | None:
+        if not self._ended:
+            event = self._events.get()
+            if isinstance(event, Token):
+                return event
+            if isinstance(event, EngineError):
+                self._error = event
+            else:
+                self.finish_reason = event
+        if self._error is not None:
+            raise self._error
+        return None

@@ -1,0 +1,159 @@
+"""The engine's thread: launch a step, then read the one before it, so the device never waits.
+
+Only this thread touches the scheduler and the stage. Other threads reach it through a queue, which
+is safe even from a finaliser.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from finback.core.batch import Span, SpanResult
+from finback.core.errors import EngineError
+from finback.engine.generation import FinishReason, Generation
+from finback.engine.scheduler import Scheduler, Sequence
+from finback.stage.interface import Stage, StepFuture
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    sequence: Sequence
+    generation: Generation
+    eos: int | None = None
+    logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
+
+
+@dataclass(frozen=True)
+class _Cancel:
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class _Step:
+    spans: dict[Sequence, Span]
+    future: StepFuture
+
+
+class StepLoop:
+    """Runs until it is stopped or a step fails. Then it ends all requests and closes the stage."""
+
+    def __init__(self, stage: Stage, scheduler: Scheduler) -> None:
+        self.failure: str | None = None  # why no more requests are taken
+        self._stage = stage
+        self._scheduler = scheduler
+        self._inbox: SimpleQueue[Request | _Cancel | None] = SimpleQueue()  # None stops the loop
+        self._door = threading.Lock()  # no request slips into the inbox after `failure` is set
+        self._open: dict[Sequence, Request] = {}
+        self._sequences: dict[Generation, Sequence] = {}
+        # A daemon, since Python joins other threads before it runs the exit hook that stops us.
+        self._thread = threading.Thread(target=self._run, name="finback-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        with self._door:
+            if self.failure is not None:
+                raise EngineError(self.failure)
+            self._inbox.put(request)
+
+    def cancel(self, generation: Generation) -> None:
+        self._inbox.put(_Cancel(generation))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # a finaliser may run on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        failure = "The model has been closed."
+        try:
+            self._serve()
+        except Exception as error:
+            failure = f"The engine stopped after a failed step: {type(error).__name__}: {error}"
+            log.exception("A step failed")
+        finally:
+            with self._door:
+                self.failure = failure
+            while not self._inbox.empty():
+                self._read_inbox(wait=False)
+            for sequence in list(self._open):
+                self._end(sequence, EngineError(failure))
+            self._stage.close()
+
+    def _serve(self) -> None:
+        previous: _Step | None = None
+        idle = True
+        while self._read_inbox(wait=idle):
+            spans = self._scheduler.schedule()
+            launched = _Step(spans, self._stage.step(list(spans.values()))) if spans else None
+            if previous:
+                self._collect(previous)
+            idle = not (launched or previous)
+            previous = launched
+        if previous:
+            self._collect(previous)  # the device must be done before its memory is freed
+
+    def _read_inbox(self, *, wait: bool) -> bool:
+        """Take in new requests and cancellations. False means stop."""
+        while wait or not self._inbox.empty():
+            wait = False
+            match self._inbox.get():
+                case Request(sequence=sequence, generation=generation) as request:
+                    self._open[sequence] = request
+                    self._sequences[generation] = sequence
+                    self._scheduler.add(sequence)
+                case _Cancel(generation) if generation in self._sequences:
+                    self._end(self._sequences[generation], "cancelled")
+                case None:
+                    return False
+        return True
+
+    def _collect(self, step: _Step) -> None:
+        results = step.future.result()
+        now = time.perf_counter()
+        for (sequence, span), result in zip(step.spans.items(), results, strict=True):
+            # A sequence that has ended may have had one more step under way, which is discarded.
+            if request := self._open.get(sequence):
+                if ending := _deliver(request, span, result, now):
+                    self._end(sequence, ending)
+
+    def _end(self, sequence: Sequence, ending: FinishReason | EngineError) -> None:
+        generation = self._open.pop(sequence).generation
+        del self._sequences[generation]
+        self._scheduler.remove(sequence)
+        generation.put(ending)
+
+
+def _deliver(
+    request: Request, span: Span, result: SpanResult, now: float
+) -> FinishReason | EngineError | None:
+    """Hand one span's result to its request, and say whether that ends it."""
+    sequence = request.sequence
+    if not result.finite:
+        return EngineError(
+            f"The model's logits at position {span.end - 1} are NaN or infinite. "
+            "Its weights may be damaged."
+        )
+    if result.logits is not None:
+        if span.start == 0:  # a preempted sequence starts over
+            request.logits.clear()
+        request.logits.append(result.logits)
+        return "length" if span.end == sequence.limit else None
+    for token in result.tokens:
+        sequence.accept(token.id)
+        request.generation.sampled_at.append(now)
+        if token.id == request.eos:
+            return "stop"
+        request.generation.put(token)
+        if len(sequence.tokens) == sequence.limit:
+            return "length"
+    return None

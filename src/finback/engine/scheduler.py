@@ -1,0 +1,134 @@
+"""Decides what each step holds, and accounts for slots and pages. Plain integers only.
+
+Requests are served in order of arrival. A step is planned before the last one's tokens are read,
+so the plan counts tokens that are still in flight. Steps run in order, so a slot or a page can be
+handed on as soon as its owner's last step has been planned.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Span, pages_for
+from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    tokens: list[int]  # the prompt, then each sampled token once it is read
+    limit: int  # the length at which it is complete
+    chunk: int  # most tokens in one span
+    sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
+
+    unread: int = 0  # tokens that launched steps will sample
+    fed: int = 0  # positions that launched steps cover
+    slot: int | None = None
+    pages: tuple[int, ...] = ()  # replaced only when it grows: stages skip an unchanged tuple
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+    def accept(self, token: int) -> None:
+        self.tokens.append(token)
+        self.unread -= 1
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self._chunk = capacity.chunk
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._free_pages = list(reversed(range(capacity.pages)))
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free_slots)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free_pages)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Plan nothing more for a sequence, wherever it is."""
+        if sequence.slot is not None:
+            self._release(sequence)
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
+
+    def schedule(self) -> dict[Sequence, Span]:
+        """Plan the next step, which the caller must launch. Empty when there is nothing to do."""
+        self._grow_or_preempt()
+        step: dict[Sequence, Span] = {}
+        rows = self._chunk
+        # A sequence is admitted only to rows that its elders left over, and their needs never
+        # grow. So decodes come before the prefill that would crowd them out, and all get a row.
+        while rows and (len(step) < len(self._running) or self._admit()):
+            sequence = self._running[len(step)]
+            step[sequence] = self._advance(sequence, rows)
+            rows -= len(step[sequence].tokens)
+        for sequence in step:
+            if sequence.fed == sequence.limit or (
+                sequence.sampling and sequence.length == sequence.limit
+            ):
+                self._release(sequence)
+        return step
+
+    def _grow_or_preempt(self) -> None:
+        """Give each running sequence room for its next token, at the cost of the youngest.
+
+        The pool holds the longest sequence, so the oldest always gets its page.
+        """
+        for sequence in self._running:  # preemption shortens the list from its far end
+            if sequence.length > len(sequence.pages) * PAGE_TOKENS:
+                if not self._free_pages:
+                    youngest = self._running[-1]
+                    self._release(youngest)
+                    self._waiting.appendleft(youngest)
+                    if youngest is sequence:
+                        return
+                sequence.pages += (self._free_pages.pop(),)
+
+    def _admit(self) -> bool:
+        if not (self._waiting and self._free_slots):
+            return False
+        sequence = self._waiting[0]
+        if sequence.unread:  # just preempted, and its last token is needed to recompute it
+            return False
+        pages = pages_for(sequence.length)
+        # A spare page for each running sequence keeps a newcomer from being preempted at once.
+        if pages + len(self._running) > len(self._free_pages):
+            return False
+        sequence.fed = 0
+        sequence.slot = self._free_slots.pop()
+        sequence.pages = tuple(self._free_pages.pop() for _ in range(pages))
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _advance(self, sequence: Sequence, rows: int) -> Span:
+        assert sequence.slot is not None
+        start = sequence.fed
+        end = min(sequence.length, start + rows, start + sequence.chunk)
+        span = Span(
+            slot=sequence.slot,
+            start=start,
+            tokens=(LAST_SAMPLED,) if sequence.unread else sequence.tokens[start:end],
+            pages=sequence.pages,
+            sampling=sequence.sampling if end == sequence.length else None,
+            wants_logits=sequence.sampling is None,
+        )
+        sequence.fed = end
+        if span.sampling:
+            sequence.unread += 1
+        return span
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self._free_pages.extend(sequence.pages)
+        sequence.slot, sequence.pages = None, ()
