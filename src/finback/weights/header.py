@@ -1,0 +1,186 @@
+"""The GGUF container's header, read and written. Knows nothing of any model.
+
+The `gguf` package takes over ten seconds on a vocabulary of 129,280 tokens, so the header is
+parsed here, from a single read. No count in a file is trusted before its bytes have been seen.
+"""
+
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finback.core.errors import ModelFileError
+
+Scalar = bool | int | float | str
+Value = Scalar | tuple[Scalar, ...]
+
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
+MAX_HEADER_BYTES = 32 << 20  # DeepSeek V4's takes 5 MiB
+MAX_COUNT = 1 << 20  # of keys, of tensors, or of an array's items
+MAX_RANK = 4
+
+# Metadata types by id: two that have a length, and `struct`'s code for each of the others.
+_STRING, _ARRAY = 8, 9
+_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    type_id: int
+    shape: tuple[int, ...]  # row-major, the reverse of the order that GGUF stores
+    offset: int  # from the start of the data
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Value]
+    tensors: tuple[TensorEntry, ...]
+    alignment: int
+    data_start: int
+    file_bytes: int
+
+
+def aligned(size: int, alignment: int = DEFAULT_ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def read_header(path: Path) -> Header:
+    """Parse a file's header. A `ModelFileError` gives the cause; the caller names the file."""
+    with path.open("rb") as file:
+        file_bytes = os.fstat(file.fileno()).st_size
+        data = file.read(min(file_bytes, MAX_HEADER_BYTES))
+    if not data.startswith(MAGIC):
+        raise ModelFileError(_describe_foreign(data[:512]))
+    return _Parser(data, file_bytes).header()
+
+
+def _describe_foreign(start: bytes) -> str:
+    if not start:
+        return "the file is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`"
+    if b"<html" in start.lower() or b"<!doctype html" in start.lower():
+        return "this is a web page, not a GGUF file. Download the file itself, not its page"
+    if start[8:10] == b'{"':
+        return "this is a safetensors file, and finback reads only GGUF"
+    return f"this is not a GGUF file: it begins with {start[:8]!r}"
+
+
+def _damaged(cause: str) -> ModelFileError:
+    return ModelFileError(f"the header is damaged: {cause}")
+
+
+class _Parser:
+    def __init__(self, data: bytes, file_bytes: int) -> None:
+        self._data = data
+        self._file_bytes = file_bytes
+        self._position = len(MAGIC)
+
+    def header(self) -> Header:
+        self._check_version()
+        tensor_count, key_count = self._count("tensors"), self._count("keys")
+        metadata: dict[str, Value] = {}
+        for _ in range(key_count):
+            key = self._string()
+            if key in metadata:
+                raise _damaged(f"it has the key {key!r:.80} twice")
+            metadata[key] = self._value()
+        tensors = tuple(self._tensor() for _ in range(tensor_count))
+        alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 8 or alignment % 8:
+            raise _damaged(f"general.alignment is {alignment!r:.80}, not a multiple of 8")
+        data_start = aligned(self._position, alignment)
+        return Header(metadata, tensors, alignment, data_start, self._file_bytes)
+
+    def _check_version(self) -> None:
+        version = self._unpack("I")[0]
+        if version in (2 << 24, 3 << 24):
+            raise ModelFileError("this GGUF file is big-endian, and finback reads little-endian")
+        if version not in (2, 3):
+            raise ModelFileError(f"this is GGUF version {version}, and finback reads 2 and 3")
+
+    def _tensor(self) -> TensorEntry:
+        name, rank = self._string(), self._unpack("I")[0]
+        if not 1 <= rank <= MAX_RANK:
+            raise _damaged(f"tensor {name!r:.80} has {rank} dimensions")
+        *dimensions, type_id, offset = self._unpack(f"{rank}QIQ")
+        return TensorEntry(name, type_id, tuple(reversed(dimensions)), offset)
+
+    def _value(self) -> Value:
+        kind = self._unpack("I")[0]
+        if kind != _ARRAY:
+            return self._items(kind, 1)[0]
+        item_kind = self._unpack("I")[0]
+        return self._items(item_kind, self._count("items in one array"))
+
+    def _items(self, kind: int, count: int) -> tuple[Scalar, ...]:
+        if kind == _STRING:
+            return tuple(self._string() for _ in range(count))
+        if kind not in _CODES:
+            raise _damaged(f"a value before byte {self._position:,} has the invalid type {kind}")
+        return self._unpack(f"{count}{_CODES[kind]}")
+
+    def _count(self, what: str) -> int:
+        count: int = self._unpack("Q")[0]
+        if count > MAX_COUNT:
+            raise _damaged(f"it claims {count:,} {what}")
+        return count
+
+    def _string(self) -> str:
+        (length,) = _LENGTH.unpack_from(self._data, self._advance(_LENGTH.size))
+        start = self._advance(length)
+        try:
+            return self._data[start : start + length].decode()
+        except UnicodeDecodeError:
+            raise _damaged(f"the string at byte {start:,} is not UTF-8") from None
+
+    def _unpack(self, codes: str) -> tuple[Any, ...]:
+        layout = struct.Struct("<" + codes)
+        return layout.unpack_from(self._data, self._advance(layout.size))
+
+    def _advance(self, size: int) -> int:
+        """Step over `size` bytes, and return where they start."""
+        start = self._position
+        self._position = end = start + size
+        if end <= len(self._data):
+            return start
+        if end > MAX_HEADER_BYTES:
+            raise _damaged(f"it claims to run to byte {end:,}")
+        raise ModelFileError(
+            f"the file is truncated: it ends inside its header, after {self._file_bytes:,} bytes"
+        )
+
+
+def encode_header(metadata: Mapping[str, Value], tensors: Sequence[TensorEntry]) -> bytes:
+    """A version 3 header, padded up to the data. Numbers take 32 bits."""
+    parts = [struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        kind, payload = _encode_value(value)
+        parts += [_encode_string(key), struct.pack("<I", kind), payload]
+    for tensor in tensors:
+        rank = len(tensor.shape)
+        fields = (rank, *reversed(tensor.shape), tensor.type_id, tensor.offset)
+        parts += [_encode_string(tensor.name), struct.pack(f"<I{rank}QIQ", *fields)]
+    header = b"".join(parts)
+    return header.ljust(aligned(len(header)), b"\0")
+
+
+def _encode_string(text: str) -> bytes:
+    data = text.encode()
+    return _LENGTH.pack(len(data)) + data
+
+
+def _encode_value(value: Value, *, signed: bool = False) -> tuple[int, bytes]:
+    """The type id and the payload. As in the published files, only arrays' integers are signed."""
+    if isinstance(value, tuple):
+        kinds, payloads = zip(*(_encode_value(item, signed=True) for item in value), strict=True)
+        return _ARRAY, struct.pack("<IQ", kinds[0], len(value)) + b"".join(payloads)
+    if isinstance(value, str):
+        return _STRING, _encode_string(value)
+    kind = {bool: 7, int: 5 if signed else 4, float: 6}[type(value)]
+    return kind, struct.pack("<" + _CODES[kind], value)

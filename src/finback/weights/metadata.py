@@ -1,0 +1,189 @@
+"""From a GGUF's keys to a `Config` and a `Vocabulary`.
+
+A value that would change the arithmetic is either carried into the `Config` or refused by name.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from finback.core.config import INDEXED_RATIO, Config
+from finback.core.errors import ModelFileError
+from finback.core.vocabulary import Vocabulary
+from finback.weights.header import Scalar, Value
+
+ARCHITECTURE = "deepseek4"
+RATIOS = (0, INDEXED_RATIO, 128)
+
+# Choices that the forward pass has built in. A file may leave them out, but not choose otherwise.
+_BUILT_IN: Mapping[str, Scalar] = {
+    "attention.head_count_kv": 1,
+    "expert_shared_count": 1,
+    "expert_gating_func": 4,  # sqrt(softplus)
+    "expert_weights_norm": True,
+    "expert_group_count": 1,
+    "leading_dense_block_count": 0,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.attn_factor": 1.0,
+    "rope.scaling.yarn_attn_factor": 1.0,
+    "rope.scaling.yarn_log_multiplier": 0.0,
+}
+
+_Item = TypeVar("_Item", int, str)
+
+
+def check_architecture(metadata: Mapping[str, Value]) -> None:
+    """Names are compared whole, because those of other models and of drafters begin with ours."""
+    found = metadata.get("general.architecture")
+    if found == ARCHITECTURE:
+        return
+    if found is None:
+        raise ModelFileError("the key general.architecture is missing")
+    drafter = "a drafter, which cannot run without its main model"
+    known: Mapping[Value, str] = {
+        "deepseek41": "DeepSeek V4.1, a different design",
+        "deepseek4_mtp_support": drafter,
+        "deepseek4-dspark": drafter,
+        "deepseek4-dflash-draft": drafter,
+        "dflash": drafter,
+    }
+    aside = f" ({known[found]})" if found in known else ""
+    raise ModelFileError(
+        f"the architecture is {found!r:.80}{aside}, "
+        f"and finback runs only {ARCHITECTURE!r} (DeepSeek V4)"
+    )
+
+
+def read_vocabulary(metadata: Mapping[str, Value]) -> Vocabulary:
+    keys = _Keys(metadata, "tokenizer.ggml.")
+    keys.allow_only("model", "gpt2")
+    keys.allow_only("pre", "joyai-llm", "deepseek-v3")  # two names for one way to split text
+    tokens, token_types = keys.array("tokens", str), keys.array("token_type", int)
+    if len(token_types) != len(tokens):
+        raise keys.refusal("token_type", f"one entry for each of the {len(tokens):,} tokens")
+    return Vocabulary(
+        tokens=tokens,
+        merges=keys.array("merges", str),
+        token_types=token_types,
+        bos=keys.integer("bos_token_id", least=0, most=len(tokens) - 1),
+        eos=keys.integer("eos_token_id", least=0, most=len(tokens) - 1),
+    )
+
+
+def read_config(metadata: Mapping[str, Value], vocab: int) -> Config:
+    keys = _Keys(metadata, f"{ARCHITECTURE}.")
+    for key, value in _BUILT_IN.items():
+        keys.allow_only(key, value)
+    keys.allow_only("vocab_size", vocab)
+
+    # `nextn_predict_layers` is not subtracted: files declare that block without counting it.
+    layers = keys.integer("block_count")
+    ratios = keys.array("attention.compress_ratios", int)[:layers]  # the rest are a drafter's
+    if len(ratios) < layers or not set(ratios) <= set(RATIOS):
+        raise keys.refusal("attention.compress_ratios", f"one of {RATIOS} for {layers} layers")
+    experts = keys.integer("expert_count")
+    shared_clamp = "swiglu_clamp_shexp" if "swiglu_clamp_shexp" in keys else "swiglu_clamp_exp"
+
+    config = Config(
+        layers=layers,
+        width=keys.integer("embedding_length"),
+        vocab=vocab,
+        max_context=keys.integer("context_length"),
+        norm_eps=keys.positive("attention.layer_norm_rms_epsilon"),
+        streams=keys.integer("hyper_connection.count"),
+        sinkhorn_rounds=keys.integer("hyper_connection.sinkhorn_iterations"),
+        hc_eps=keys.positive("hyper_connection.epsilon"),
+        heads=keys.integer("attention.head_count"),
+        head_dim=keys.integer("attention.key_length"),
+        rope_dim=keys.integer("rope.dimension_count"),
+        q_rank=keys.integer("attention.q_lora_rank"),
+        out_rank=keys.integer("attention.output_lora_rank"),
+        out_groups=keys.integer("attention.output_group_count"),
+        window=keys.integer("attention.sliding_window"),
+        ratios=ratios,
+        index_heads=keys.integer("attention.indexer.head_count"),
+        index_dim=keys.integer("attention.indexer.key_length"),
+        index_top_k=keys.integer("attention.indexer.top_k"),
+        rope_base=keys.positive("rope.freq_base"),
+        compress_rope_base=keys.positive("attention.compress_rope_freq_base"),
+        yarn_factor=keys.positive("rope.scaling.factor"),
+        yarn_context=keys.integer("rope.scaling.original_context_length"),
+        yarn_beta_fast=keys.positive("rope.scaling.yarn_beta_fast"),
+        yarn_beta_slow=keys.positive("rope.scaling.yarn_beta_slow"),
+        experts=experts,
+        experts_used=keys.integer("expert_used_count", most=experts),
+        expert_width=keys.integer("expert_feed_forward_length"),
+        hash_layers=keys.integer("hash_layer_count", least=0),
+        route_scale=keys.positive("expert_weights_scale"),
+        expert_limits=keys.positive_per_layer("swiglu_clamp_exp", layers),
+        shared_limits=keys.positive_per_layer(shared_clamp, layers),
+    )
+    _check_attention(config, keys)
+    return config
+
+
+def _check_attention(config: Config, keys: "_Keys") -> None:
+    keys.allow_only("attention.value_length", config.head_dim)  # one row is both key and value
+    if config.heads % config.out_groups:
+        raise keys.refusal("attention.output_group_count", f"a divisor of {config.heads} heads")
+    if config.rope_dim % 2 or config.rope_dim > min(config.head_dim, config.index_dim):
+        raise keys.refusal("rope.dimension_count", "an even number within a head's length")
+    if (config.head_dim - config.rope_dim) % 64:
+        raise keys.refusal("attention.key_length", "whole FP8 blocks of 64 before the rotary part")
+    if config.index_dim < 32 or config.index_dim.bit_count() != 1:
+        raise keys.refusal("attention.indexer.key_length", "a power of two, 32 or more")
+
+
+def _is_positive(value: Value) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """Typed access to the keys under one prefix. Every refusal names the key and its value."""
+
+    metadata: Mapping[str, Value]
+    prefix: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.metadata
+
+    def __getitem__(self, key: str) -> Value:
+        if key not in self:
+            raise ModelFileError(f"the key {self.prefix}{key} is missing")
+        return self.metadata[self.prefix + key]
+
+    def refusal(self, key: str, needed: str) -> ModelFileError:
+        return ModelFileError(
+            f"{self.prefix}{key} is {self[key]!r:.80}, and finback needs {needed}"
+        )
+
+    def allow_only(self, key: str, *allowed: Scalar) -> None:
+        if key in self and self[key] not in allowed:
+            raise self.refusal(key, " or ".join(map(repr, allowed)))
+
+    def integer(self, key: str, *, least: int = 1, most: int = 2**31 - 1) -> int:
+        value = self[key]
+        if type(value) is not int or not least <= value <= most:
+            raise self.refusal(key, f"an integer from {least} to {most:,}")
+        return value
+
+    def positive(self, key: str) -> float:
+        if not _is_positive(self[key]):
+            raise self.refusal(key, "a number above 0")
+        return float(cast(float, self[key]))
+
+    def positive_per_layer(self, key: str, layers: int) -> tuple[float, ...]:
+        value = self[key]
+        values = value[:layers] if isinstance(value, tuple) else (value,) * layers
+        if len(values) < layers or not all(map(_is_positive, values)):
+            raise self.refusal(key, f"a number above 0 for {layers} layers")
+        return tuple(map(float, values))
+
+    def array(self, key: str, kind: type[_Item]) -> tuple[_Item, ...]:
+        value = self[key]
+        # A GGUF array holds one type, so its first item speaks for all.
+        if not isinstance(value, tuple) or (value and type(value[0]) is not kind):
+            raise self.refusal(key, f"an array of {kind.__name__}")
+        return cast(tuple[_Item, ...], value)

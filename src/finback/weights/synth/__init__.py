@@ -1,0 +1,10 @@
+"""Models with seeded random weights, in the layout and formats of the published files.
+
+The bytes depend only on the preset, the mix and the seed, on any machine. The golden logits of
+the tests were computed from those bytes, so they must never change.
+"""
+
+from finback.weights.synth.presets import MIXES, PRESETS, Preset
+from finback.weights.synth.writer import write_synthetic
+
+__all__ = ["MIXES", "PRESETS", "Preset", "write_synthetic"]

@@ -1,0 +1,95 @@
+"""A synthetic tensor's bytes.
+
+Randomness is raw PCG64 output, and all arithmetic on it is exactly rounded by IEEE 754, so the
+bytes do not depend on the platform or on numpy's version.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finback.weights.formats import I32, IQ2_XXS, Q2_K, Q4_K, Q8_0, Format
+from finback.weights.synth.recipes import Recipe
+
+Bytes = NDArray[np.uint8]
+
+_CHUNK_BLOCKS = 1 << 20  # bounds working memory, and has no effect on the bytes
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """Any random bytes are a valid block of a packed format once its f16 scales are set."""
+
+    rms: float  # of the values in a random block whose scale is 1
+    fields: tuple[tuple[int, float], ...]  # (byte offset, multiple of the scale)
+
+
+# A second field multiplies the sub-blocks' minima; the mean code there centres the values.
+_SCALINGS: Mapping[Format, _Scaling] = {
+    Q8_0: _Scaling(73.5, ((0, 1.0),)),
+    IQ2_XXS: _Scaling(54.0, ((0, 1.0),)),
+    Q2_K: _Scaling(13.9, ((80, 1.0), (82, 1.5))),
+    Q4_K: _Scaling(258.0, ((0, 1.0), (2, 7.5))),
+}
+
+
+def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
+    """Each tensor has a generator of its own, so tensors may be filled in any order."""
+    digest = hashlib.sha256(f"{seed}/{recipe.name}".encode()).digest()
+    bits = np.random.PCG64(int.from_bytes(digest[:16], "little"))
+    if recipe.format == I32:
+        _fill_routes(out, recipe, bits, experts)
+    elif len(recipe.shape) == 3:
+        _fill_experts(out, recipe, bits)
+    else:
+        blocks = out.reshape(-1, recipe.format.block_bytes)
+        for first in range(0, len(blocks), _CHUNK_BLOCKS):
+            chunk = blocks[first : first + _CHUNK_BLOCKS]
+            chunk[:] = _random_blocks(recipe, bits, len(chunk))
+
+
+def _fill_routes(out: Bytes, recipe: Recipe, bits: np.random.PCG64, experts: int) -> None:
+    """An odd stride modulo a power of two makes each token's experts distinct."""
+    vocab, used = recipe.shape
+    start, stride = _random_bytes(bits, 4 * vocab).view("<u2").astype(np.int64).reshape(2, -1, 1)
+    table = (start + (stride | 1) * np.arange(used)) % experts
+    out[:] = table.astype("<i4").view(np.uint8).ravel()
+
+
+def _fill_experts(out: Bytes, recipe: Recipe, bits: np.random.PCG64) -> None:
+    """Experts are distinct windows on one pool of blocks, so filling runs at memory speed."""
+    matrices = out.reshape(recipe.shape[0], -1, recipe.format.block_bytes)
+    experts, count, _ = matrices.shape
+    pool, step = _random_blocks(recipe, bits, 2 * count), count // experts
+    for expert, draw in enumerate(bits.random_raw(experts).tolist()):
+        first = expert * step + draw % step
+        matrices[expert] = pool[first : first + count]
+
+
+def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
+    """The tensor's next blocks, as [count, block_bytes]."""
+    fmt = recipe.format
+    scaling = _SCALINGS.get(fmt)
+    if scaling is None:
+        values = _unit(_random_bytes(bits, 2 * count).view("<u2")) * recipe.std + recipe.mean
+        return values.astype(f"<f{fmt.block_bytes}").view(np.uint8).reshape(count, -1)
+    blocks = _random_bytes(bits, count * fmt.block_bytes).reshape(count, -1)
+    jitter = 1.0 + 0.15 * _unit(blocks.view("<u2")[:, scaling.fields[0][0] // 2])
+    if fmt == Q8_0:
+        blocks[blocks == 0x80] = 0  # quantisers never emit -128
+    for offset, multiple in scaling.fields:
+        blocks.view("<f2")[:, offset // 2] = jitter * (multiple * recipe.std / scaling.rms)
+    return blocks
+
+
+def _random_bytes(bits: np.random.PCG64, count: int) -> Bytes:
+    return bits.random_raw(-(-count // 8)).astype("<u8", copy=False).view(np.uint8)[:count]
+
+
+def _unit(words: NDArray[np.uint16]) -> NDArray[np.float64]:
+    """Map random 16-bit words to uniform values of mean 0 and variance 1."""
+    return (words.astype(np.float64) - 32767.5) * (math.sqrt(12.0) / 65536)

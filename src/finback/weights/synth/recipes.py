@@ -1,0 +1,83 @@
+"""Each synthetic tensor's format and distribution, chosen to keep a deep random model stable."""
+
+import math
+from dataclasses import dataclass
+
+from finback.core.config import Config
+from finback.weights.formats import F16, F32, I32, Q8_0, Format
+from finback.weights.schema import TensorSpec, stage_tensors
+from finback.weights.synth.presets import Mix
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    std: float = 0.0
+    mean: float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(self.shape)
+
+
+def recipes(config: Config, mix: Mix) -> list[Recipe]:
+    """Every tensor of the model, in file order."""
+    specs = stage_tensors(config, range(config.layers), embedding=True, head=True)
+    return [_recipe(spec, config, mix) for spec in specs]
+
+
+def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
+    def values(fmt: Format, std: float, mean: float = 0.0) -> Recipe:
+        return Recipe(spec.name, spec.shape, fmt, std, mean)
+
+    def norm(gain: float) -> Recipe:
+        return values(F32, 0.2 * gain, gain)
+
+    def projection(fmt: Format, gain: float) -> Recipe:
+        """Maps inputs of RMS 1 to outputs of RMS `gain`."""
+        return values(fmt, gain / math.sqrt(spec.shape[-1]))
+
+    # Layers share one budget of variance; otherwise a deep random model is chaotic.
+    share = 1 / math.sqrt(config.layers)
+    parts = spec.name.split(".")
+    match role := parts[-2]:
+        case "token_embd" | "attn_compressor_ape" | "indexer_compressor_ape":
+            return values(F16, 1.0)
+        case "hc_attn_scale" | "hc_ffn_scale" | "output_hc_scale":
+            return values(F32, 0.2, 0.6)
+        case "hc_attn_base" | "hc_ffn_base" | "output_hc_base":
+            return values(F32, 0.8)
+        case "attn_sinks":
+            return values(F32, 2.0, 4.0)
+        case "exp_probs_b":
+            return values(F32, 0.05)
+        case "ffn_gate_tid2eid":
+            return values(I32, 0.0)
+        case "attn_kv_a_norm":
+            return norm(1.5)
+        case "attn_compressor_norm" | "indexer_compressor_norm":
+            return norm(1.75)  # louder than the window, so that a few compressed rows matter
+        case _ if role.endswith("_norm"):
+            return norm(1.0)
+        case "attn_q_a" | "attn_q_b" | "attn_kv" if "indexer" not in parts:
+            return projection(Q8_0, 0.7)
+        case "attn_output_a":
+            return projection(Q8_0, 1.0)
+        case "attn_output_b":
+            return projection(Q8_0, 1.2 * share)
+        case "ffn_gate_exps" | "ffn_up_exps":
+            return projection(mix.gate_and_up, 4.0)  # about 1% of values pass the clamp at 10
+        case "ffn_gate_shexp" | "ffn_up_shexp":
+            return projection(Q8_0, 4.0)
+        case "ffn_down_exps":
+            # Top-k layers are quieter, so that one flipped near-tie does not set off the next.
+            hashed = int(parts[1]) < config.hash_layers
+            return projection(mix.down, 0.08 if hashed else 0.035 * share)
+        case "ffn_down_shexp":
+            return projection(Q8_0, 0.07 * share)
+        case "output":
+            return projection(Q8_0, 2.0)
+        case _:  # hyper-connections, compressors, the indexer and the router
+            return projection(F16, 1.0)

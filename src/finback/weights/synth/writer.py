@@ -1,0 +1,98 @@
+"""Writing a synthetic model: on all cores, and under its final name only once it is whole."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from finback.core.errors import ModelFileError, OptionError
+from finback.core.progress import Progress, no_progress
+from finback.core.units import format_bytes
+from finback.weights.header import TensorEntry, aligned, encode_header
+from finback.weights.metadata import read_config
+from finback.weights.synth.fill import Bytes, fill
+from finback.weights.synth.presets import MIXES, PRESETS, Preset, describe
+from finback.weights.synth.recipes import recipes
+
+_TASK = "Writing weights"
+
+_Choice = TypeVar("_Choice")
+
+
+def write_synthetic(
+    path: str | os.PathLike[str],
+    preset: str | Preset,
+    mix: str = "q2",
+    seed: int = 0,
+    progress: Progress = no_progress,
+) -> None:
+    """Write a GGUF with random weights, replacing any file at `path`. Progress counts bytes."""
+    if isinstance(preset, str):
+        preset = _choose("preset", preset, PRESETS)
+    formats = _choose("mix", mix, MIXES)
+    metadata = describe(preset, formats)
+    tensors = recipes(read_config(metadata, preset.vocab), formats)
+    *offsets, data_bytes = itertools.accumulate((aligned(t.nbytes) for t in tensors), initial=0)
+    placed = list(zip(tensors, offsets, strict=True))
+    header = encode_header(
+        metadata, [TensorEntry(t.name, t.format.type_id, t.shape, offset) for t, offset in placed]
+    )
+
+    target = Path(os.path.expanduser(path))  # noqa: PTH111
+    with _mapped_output(target, len(header) + data_bytes) as file:
+        file[: len(header)] = np.frombuffer(header, np.uint8)
+        data = file[len(header) :]
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            sizes = {
+                pool.submit(fill, data[offset:][: t.nbytes], t, preset.experts, seed): t.nbytes
+                for t, offset in placed
+            }
+            done, total = 0, sum(sizes.values())
+            for job in as_completed(sizes):
+                job.result()
+                done += sizes[job]
+                progress(_TASK, done, total)
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the whole queue
+
+
+def _choose(kind: str, name: str, choices: Mapping[str, _Choice]) -> _Choice:
+    if name not in choices:
+        raise OptionError(f"There is no {kind} {name!r}. Choose from {', '.join(choices)}.")
+    return choices[name]
+
+
+@contextmanager
+def _mapped_output(path: Path, size: int) -> Iterator[Bytes]:
+    """A new file of `size` bytes that becomes `path` if the block ends well, and else vanishes.
+
+    It is mapped because `write` calls to one file take turns, while page faults run in parallel.
+    """
+    try:
+        if path.exists() and not path.is_file():
+            raise ModelFileError(f"Cannot write {path}: it exists and is not a regular file.")
+        target = path.resolve()  # write through a symbolic link instead of replacing it
+        # Touching a mapped page that a full disk cannot back kills the process with SIGBUS.
+        free = shutil.disk_usage(target.parent).free
+        if free < size:
+            raise ModelFileError(
+                f"Cannot write {path}: the model takes {format_bytes(size)}, "
+                f"and its disk has {format_bytes(free)} free."
+            )
+        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+        try:
+            mapping = np.memmap(partial, np.uint8, "w+", shape=size)
+            yield np.asarray(mapping)
+            mapping.flush()
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelFileError(f"Cannot write {path}: {error.strerror}.") from None

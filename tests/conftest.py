@@ -1,0 +1,67 @@
+"""Fixtures and settings for every test. Needs only pytest, torch, numpy, hypothesis and gguf."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from finback.weights.synth import write_synthetic
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    # Triton reads this when `triton.language` is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def meta_default_device():
+    """An allocation that does not name its device gets no storage, and so fails its test."""
+    with torch.device("meta"):
+        yield
+
+
+def synthesize_mini(tmp_path_factory, mix):
+    path = tmp_path_factory.mktemp("models") / f"mini-{mix}.gguf"
+    write_synthetic(path, "mini", mix)
+    return path
+
+
+@pytest.fixture(scope="session")
+def mini_q2(tmp_path_factory):
+    return synthesize_mini(tmp_path_factory, "q2")
+
+
+@pytest.fixture(scope="session")
+def mini_q4(tmp_path_factory):
+    return synthesize_mini(tmp_path_factory, "q4")
+
+
+def outside_data(folder):
+    if not folder.is_dir():
+        pytest.skip(f"needs outside test data in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    """Prompts, token ids and samples of the real weights, which are not ours to distribute."""
+    return outside_data(SHARED / "vectors")
+
+
+@pytest.fixture(scope="session")
+def listings():
+    """The metadata and tensor tables of the published model files."""
+    return outside_data(SHARED / "spec" / "headers")
