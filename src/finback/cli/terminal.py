@@ -1,5 +1,6 @@
 """What commands put on a terminal. Answers go to stdout, and everything else to stderr."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,13 @@ def printable(text: str) -> str:
 def note(text: str, style: str = "dim", end: str = "\n") -> None:
     """Print to stderr, with nothing in `text` read as markup or as a control sequence."""
     Console(file=sys.stderr).out(printable(text), style=style, end=end, highlight=False)
+
+
+class LogHandler(logging.Handler):
+    """Shows finback's log as notes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record), style="yellow" if record.levelno >= logging.WARNING else "dim")
 
 
 @contextmanager
