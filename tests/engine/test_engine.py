@@ -1,0 +1,267 @@
+"""Requests through the engine's real thread, over a stage that checks every span."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import chain
+
+import numpy as np
+import pytest
+from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage, Gate, alone, logits_alone
+
+from finback import ContextLengthError, EngineError, RequestError
+from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
+from finback.engine.engine import Engine
+from finback.engine.generation import Generation
+from finback.engine.loop import Request, StepLoop
+from finback.engine.scheduler import Scheduler, Sequence
+
+PROMPT = [5, 6, 7]
+
+
+def build(ctx=512, chunk=32, slots=4, pages=16, **behaviour):
+    capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
+    stage = FakeStage(capacity, **behaviour)
+    return Engine(stage, capacity, vocab=VOCAB, eos=EOS), stage
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as engines:
+
+        def start(**options):
+            engine, stage = build(**options)
+            return engines.enter_context(closing(engine)), stage
+
+        yield start
+
+
+def submit(engine, prompt=PROMPT, seed=0, max_tokens=10, ignore_eos=True):
+    return engine.submit(prompt, Sampling(seed=seed), max_tokens=max_tokens, ignore_eos=ignore_eos)
+
+
+def ids(generation):
+    return [token.id for token in generation]
+
+
+def test_each_step_is_launched_before_the_last_is_read(start):
+    engine, stage = start()
+    generation = submit(engine)
+    assert ids(generation) == alone(PROMPT, 0, 10)
+    assert generation.finish_reason == "length"
+    assert (generation.prompt_tokens, generation.completion_tokens) == (3, 10)
+    assert stage.in_flight_at_launch == [0] + [1] * 9
+    assert ids(generation) == []
+
+
+def test_eos_stops_a_request_and_the_step_after_it_is_discarded(start):
+    engine, stage = start()
+    expected = alone(PROMPT, 0, 500, ignore_eos=False)
+    generation = submit(engine, max_tokens=None, ignore_eos=False)
+    assert ids(generation) == expected
+    assert generation.finish_reason == "stop"
+    engine.close()
+    assert generation.completion_tokens == len(expected) + 1
+    assert len(stage.batches) == len(expected) + 2
+
+
+@pytest.mark.parametrize("max_tokens", [None, 32_000])
+def test_the_limit_is_clamped_to_the_context(start, max_tokens):
+    engine, _ = start(ctx=300, pages=3)
+    generation = submit(engine, max_tokens=max_tokens)
+    answer = ids(generation)
+    assert answer == alone(PROMPT, 0, 297)
+    assert EOS in answer
+    assert generation.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"prompt": []}, RequestError, "empty"),
+        ({"prompt": [3, VOCAB]}, RequestError, "Token id 97 .* 0 to 96"),
+        ({"prompt": [3, -1]}, RequestError, "Token id -1"),
+        ({"prompt": [3.5]}, RequestError, "integers"),
+        ({"prompt": [[3]]}, RequestError, "integers"),
+        ({"prompt": "text"}, RequestError, "integers"),
+        ({"prompt": [3] * 512}, ContextLengthError, "512 tokens"),
+        ({"max_tokens": 0}, RequestError, "max_tokens"),
+        ({"max_tokens": 2.5}, RequestError, "max_tokens"),
+    ],
+)
+def test_a_bad_request_is_refused_at_once_and_harms_nothing(start, arguments, error, message):
+    engine, _ = start()
+    with pytest.raises(error, match=message):
+        submit(engine, **arguments)
+    assert ids(submit(engine, np.array(PROMPT))) == alone(PROMPT, 0, 10)
+
+
+def test_cancelling_stops_running_and_queued_requests(start):
+    gate = Gate(step=3)
+    engine, stage = start(slots=1, before_step=gate)
+    with submit(engine, max_tokens=400) as running, submit(engine, [8, 9]) as queued:
+        gate.wait()
+    gate.open()
+    assert ids(running) == alone(PROMPT, 0, 3)
+    assert ids(queued) == []
+    assert running.finish_reason == queued.finish_reason == "cancelled"
+    assert len(stage.batches) == 4
+    assert ids(submit(engine)) == alone(PROMPT, 0, 10)
+
+
+def test_cancelling_stops_a_prefill_within_a_chunk(start):
+    gate = Gate(step=1)
+    engine, stage = start(before_step=gate)
+    with submit(engine, [3] * 500) as generation:
+        gate.wait()
+    gate.open()
+    assert ids(generation) == []
+    engine.close()
+    assert len(stage.batches) == 2
+
+
+def test_non_finite_logits_fail_only_their_own_request(start):
+    gate = Gate()
+    engine, _ = start(poison=13, before_step=gate)
+    good, bad = submit(engine), submit(engine, [13, 4])
+    gate.open()
+    with pytest.raises(EngineError, match="position 1 are NaN or infinite"):
+        ids(bad)
+    assert ids(good) == alone(PROMPT, 0, 10)
+    assert engine.failure is None
+
+
+def test_a_failed_step_fails_every_request_and_the_engine(start):
+    gate = Gate(step=3)
+
+    def fail(number):
+        gate(number)
+        if number == 3:
+            raise RuntimeError("the device fell off the bus")
+
+    engine, stage = start(slots=1, before_step=fail)
+    running, queued = submit(engine), submit(engine)
+    gate.wait()
+    unseen = submit(engine)
+    gate.open()
+    assert [next(running).id, next(running).id] == alone(PROMPT, 0, 2)
+    for generation in (running, running, queued, unseen):
+        with pytest.raises(EngineError, match="fell off the bus"):
+            ids(generation)
+    assert "fell off the bus" in engine.failure
+    with pytest.raises(EngineError, match="fell off the bus"):
+        submit(engine)
+    assert stage.closed.wait(PATIENCE)
+
+
+def test_close_ends_open_requests_the_thread_and_the_stage():
+    threads = set(threading.enumerate())
+    engine, stage = build(ctx=2**20, pages=2**13, slots=1)
+    running, queued = submit(engine, max_tokens=None), submit(engine)
+    next(running)
+    engine.close()
+    engine.close()
+    assert stage.closed.is_set()
+    assert stage.in_flight == 0
+    assert set(threading.enumerate()) <= threads
+    for use in (lambda: ids(running), lambda: ids(queued), lambda: submit(engine)):
+        with pytest.raises(EngineError, match="closed"):
+            use()
+
+
+def test_a_dropped_engine_finishes_its_requests_and_then_closes():
+    gate = Gate()
+    engine, stage = build(before_step=gate)
+    generation = submit(engine)
+    del engine
+    gate.open()
+    assert ids(generation) == alone(PROMPT, 0, 10)
+    del generation
+    assert stage.closed.wait(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "sizes"), [(None, [32, 32, 6]), (1000, [32, 32, 6]), (30, [30, 30, 10])]
+)
+def test_logits_are_fed_in_chunks_and_may_fill_the_context(start, chunk, sizes):
+    engine, _ = start(ctx=70)
+    prompt = list(range(70))
+    parts = engine.logits(prompt, chunk)
+    assert [len(part) for part in parts] == sizes
+    assert list(chain(*parts)) == logits_alone(prompt)
+    with pytest.raises(ContextLengthError):
+        engine.logits([*prompt, 0], chunk)
+    with pytest.raises(RequestError, match="chunk"):
+        engine.logits(prompt, 0)
+
+
+def test_preempted_logits_have_each_row_once():
+    capacity = Capacity(ctx=512, chunk=32, slots=2, pages=5)
+    gate = Gate()
+    stage = FakeStage(capacity, before_step=gate)
+    prompt = [position % VOCAB for position in range(380)]
+    # Built by hand because `Engine.logits` blocks, and both must be queued before the first step.
+    sequences = [
+        Sequence(tokens=[3] * 120, limit=400, chunk=32, sampling=Sampling()),
+        Sequence(tokens=prompt, limit=380, chunk=1, sampling=None),
+    ]
+    loop = StepLoop(stage, Scheduler(capacity))
+    requests = [Request(sequence=s, generation=Generation(0, loop.cancel)) for s in sequences]
+    for request in requests:
+        loop.submit(request)
+    gate.open()
+    ids(requests[1].generation)
+    loop.stop()
+    assert sum(span.wants_logits and span.start == 0 for span in chain(*stage.batches)) == 2
+    assert list(chain(*requests[1].logits)) == logits_alone(prompt)
+
+
+def test_tasks_share_one_thread_and_lose_nothing_to_a_timeout(start):
+    gate = Gate()
+    engine, _ = start(before_step=gate)
+
+    async def read(generation):
+        return [token.id async for token in generation]
+
+    async def main():
+        threads = threading.active_count()
+        generations = [submit(engine, seed=seed) for seed in range(40)]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(generations[0]), 0.001)
+        readers = asyncio.gather(*map(read, generations))
+        await asyncio.sleep(0)
+        gate.open()
+        answers = await asyncio.wait_for(readers, PATIENCE)
+        assert threading.active_count() <= threads
+        return answers
+
+    assert asyncio.run(main()) == [alone(PROMPT, seed, 10) for seed in range(40)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_clients_on_a_small_pool_each_get_their_own_answer(start, seed):
+    engine, _ = start(ctx=384, chunk=[3, 50][seed % 2], slots=4, pages=3 + seed // 2)
+
+    def client(number):
+        rng = random.Random(f"{seed} {number}")
+        prompt = rng.choices(range(VOCAB), k=rng.choice([1, 100, 128, 250]))
+        count, ignore_eos = rng.randint(1, 134), rng.random() < 0.7
+        if rng.random() < 0.2:
+            assert list(chain(*engine.logits(prompt, rng.randint(1, 9)))) == logits_alone(prompt)
+            return
+        expected = alone(prompt, number, count, ignore_eos=ignore_eos)
+        if rng.random() < 0.3:
+            expected = expected[: rng.randint(0, len(expected))]
+            with submit(engine, prompt, number, count, ignore_eos) as generation:
+                assert [next(generation).id for _ in expected] == expected
+        else:
+            assert ids(submit(engine, prompt, number, count, ignore_eos)) == expected
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(client, range(24)))
+    ids(submit(engine))  # by its end, every earlier cancellation has been seen
+    scheduler = engine._loop._scheduler
+    assert (scheduler.free_slots, scheduler.free_pages) == (4, engine.capacity.pages)
