@@ -1,0 +1,13 @@
+"""Text to token ids and back: the tokenizer, the prompt format and replies. Imports no torch.
+
+    prompt = encode_chat(tokenizer, messages, tools=tools)       # prompt.py
+    parser = ReplyParser(tokenizer, prompt, stop=["END"])        # parser.py
+    for token in sampled:
+        deltas = parser.push(token.id)                           # reply.py
+        if parser.stopped:
+            break
+    deltas = parser.finish(cut_off=ran_into_the_limit)
+    parser.finish_reason, Reply.join(all_deltas)
+
+Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
+"""

@@ -1,0 +1,116 @@
+"""A conversation, in OpenAI's message shapes, as the token ids that the model continues.
+
+Only markers that the template writes become marker ids. The same spelling inside a message or a
+tool result is ordinary text, so nothing that a user or a tool says can open a turn.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from finback.chat.recipe import Rendering, render
+from finback.chat.tokenizer import Tokenizer
+from finback.core.errors import RequestError
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int] = field(repr=False)
+    thinking: bool  # the reply starts as reasoning
+    tools: bool  # the reply may call tools
+    top_p: float = 1.0  # DeepSeek's default for this kind of request
+
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[Tool] | None = None,
+    thinking: bool | None = None,
+    effort: str | None = None,
+) -> Prompt:
+    """`effort` is "low", "high" (the default) or "max", or one of OpenAI's levels.
+
+    Thinking is on unless `thinking` is False, or it is None and `effort` is "none".
+    """
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        raise RequestError('messages must be a list, such as [{"role": "user", "content": "Hi"}].')
+    fields: dict[str, Any] = {
+        "messages": list(_in_call_order(_normalised(messages))),
+        "tools": tools or None,
+        "reasoning_effort": effort,
+    }
+    if thinking is not None:
+        fields["thinking"] = {"type": "enabled" if thinking else "disabled"}
+    rendering = render(fields)
+    return Prompt(
+        _encode(tokenizer, rendering), rendering.thinking, rendering.tools, rendering.top_p
+    )
+
+
+def _encode(tokenizer: Tokenizer, rendering: Rendering) -> list[int]:
+    text, tokens, done = rendering.text, [], 0
+    for start, end in rendering.markers:
+        marker = tokenizer.marker_id(text[start:end])
+        if marker is None:
+            raise RequestError(
+                f"This conversation needs the marker {text[start:end]}, "
+                "which the model's vocabulary lacks."
+            )
+        tokens += [*tokenizer.encode(text[done:start], markers=False), marker]
+        done = end
+    return tokens + tokenizer.encode(text[done:], markers=False)
+
+
+def _normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """Respell what clients commonly send and DeepSeek's renderer would refuse or misread."""
+    for index, original in enumerate(messages):
+        if not isinstance(original, Mapping):
+            raise RequestError(f"messages[{index}] must be an object with a role and content.")
+        message = dict(original)
+        for part in _objects(message.get("content")):
+            if part.get("type", "text") != "text":
+                raise RequestError(
+                    f"messages[{index}] has a part of type {part['type']!r}. "
+                    "This model reads only text."
+                )
+        if message.get("function_call"):
+            raise RequestError(f"messages[{index}].function_call is obsolete. Use tool_calls.")
+        if message.get("role") == "developer":
+            message["role"] = "system"
+        if message.get("role") == "assistant":
+            if message.get("content") is None:
+                message["content"] = ""
+            if message.get("reasoning_content") is None:
+                message["reasoning_content"] = message.get("reasoning")
+            if message.get("tool_calls") == []:
+                del message["tool_calls"]
+        yield message
+
+
+def _in_call_order(messages: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Rename a turn's call ids, which the prompt never shows, if they are not ascending.
+
+    The renderer sorts calls by id, which would show the model a turn that it did not write.
+    """
+    renamed: dict[str, str] = {}
+    for message in messages:
+        if calls := _objects(message.get("tool_calls")):
+            ids = [call["id"] for call in calls if isinstance(call.get("id"), str)]
+            renamed = {}
+            if len(ids) == len(message["tool_calls"]) and ids != sorted(ids):
+                renamed = {old: f"{position:06}-{old}" for position, old in enumerate(ids)}
+                message["tool_calls"] = [{**call, "id": renamed[call["id"]]} for call in calls]
+        elif isinstance(answered := message.get("tool_call_id"), str):
+            message["tool_call_id"] = renamed.get(answered, answered)
+        yield message
+
+
+def _objects(value: object) -> list[Mapping[str, Any]]:
+    """The objects in a list. Any other shape is left for the renderer to refuse."""
+    if not isinstance(value, list | tuple):
+        return []
+    return [item for item in value if isinstance(item, Mapping)]

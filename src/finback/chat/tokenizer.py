@@ -1,0 +1,115 @@
+"""Byte-level BPE over the vocabulary in a model's file. It adds no token of its own accord.
+
+A marker is a token such as `<｜User｜>` or `</think>` that no merge produces.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+
+from finback.chat.recipe import load_encoder
+from finback.core.errors import ModelFileError, RequestError
+from finback.core.vocabulary import Vocabulary
+
+_MARKER_TYPES = (3, 4)  # GGUF's "control" and "user-defined"
+
+# Applied in this order: runs of digits, of Chinese and Japanese, then words and punctuation.
+_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+
+
+def _byte_alphabet() -> Mapping[str, int]:
+    """GPT-2's spelling of bytes: printable ones as themselves, the others from U+0100 up."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    return MappingProxyType(alphabet | {chr(256 + n): byte for n, byte in enumerate(others)})
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._markers = {
+            vocabulary.tokens[token]: token
+            for token, kind in enumerate(vocabulary.token_types)
+            if kind in _MARKER_TYPES
+        }
+        # BPE would drop such bytes from a prompt without a word.
+        if missing := _BYTE_OF.keys() - set(vocabulary.tokens):
+            raise ModelFileError(
+                f"The model's vocabulary has no token for {len(missing)} of the 256 bytes."
+            )
+        self._encode_plain = _encoder(vocabulary, {})
+
+    def encode(self, text: str, *, markers: bool) -> list[int]:
+        """With `markers`, a marker's spelling becomes its id. Without, it is text like any other."""
+        try:
+            return self._encode_marked(text) if markers else self._encode_plain(text)
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text is not valid Unicode: it has a lone surrogate at offset {error.start}."
+            ) from None
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Markers are spelled out, and bytes that are not UTF-8 become U+FFFD."""
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        size = len(self.vocabulary.tokens)
+        if not 0 <= token < size:
+            raise RequestError(
+                f"Token id {token} is not in the vocabulary, which has ids 0 to {size - 1}."
+            )
+        spelling = self.vocabulary.tokens[token]
+        if spelling in self._markers:
+            return spelling.encode()
+        try:
+            return bytes(_BYTE_OF[letter] for letter in spelling)
+        except KeyError:  # a placeholder that pads the vocabulary
+            return spelling.encode()
+
+    def marker_id(self, spelling: str) -> int | None:
+        return self._markers.get(spelling)
+
+    @cached_property
+    def _encode_marked(self) -> Callable[[str], list[int]]:
+        """Built on first use: chat never needs it, and it is a second copy of the tables."""
+        return _encoder(self.vocabulary, self._markers)
+
+
+def _encoder(vocabulary: Vocabulary, markers: Mapping[str, int]) -> Callable[[str], list[int]]:
+    """Load a Hugging Face `tokenizer.json` that matches `markers` before it applies merges."""
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in _SPLITS
+    ]
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    document = {
+        "added_tokens": [{"id": i, "content": text, **flags} for text, i in markers.items()],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {
+            "type": "BPE",
+            "vocab": {spelling: token for token, spelling in enumerate(vocabulary.tokens)},
+            "merges": vocabulary.merges,
+        },
+    }
+    try:
+        return load_encoder(json.dumps(document))
+    except (RuntimeError, ValueError) as error:
+        raise ModelFileError(f"The model's vocabulary is damaged: {str(error)!r}") from None
