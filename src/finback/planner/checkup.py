@@ -1,0 +1,47 @@
+"""The full examination behind `finback doctor`: every check, then a real kernel on each GPU."""
+
+from collections.abc import Iterator
+
+from finback.core.units import format_bytes
+from finback.planner import doctor
+from finback.planner.doctor import Finding
+from finback.planner.hardware import Gpu, probe
+from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
+
+
+def examine() -> Iterator[Finding]:
+    try:
+        build = probe_torch()
+    except (ImportError, OSError) as error:  # OSError: one of its libraries is missing
+        yield Finding(f"torch cannot be imported: {error}.", "Reinstall torch.")
+        return
+    hardware = probe()
+    yield Finding(f"torch {build.version}, for {build.vendor or 'no'} GPUs")
+    yield Finding(f"cpu: {format_bytes(hardware.host_free)} of memory free")
+    if not hardware.gpus:
+        missing = doctor.check_missing_gpus(build, probe_drivers())
+        yield from missing or [Finding("No GPU was found, so models run slowly on the CPU.")]
+        return
+
+    tools = doctor.check_toolchain(probe_toolchain(), on_gpu=True)
+    yield from tools
+    for gpu in hardware.gpus:
+        memory = f"{format_bytes(gpu.free)} of {format_bytes(gpu.total)} free"
+        yield Finding(f"{gpu.label}: {gpu.architecture}, {memory}")
+        problems = doctor.check_architecture(gpu, build) + doctor.check_kernel_target(gpu)
+        yield from problems
+        if not problems and not any(finding.fix for finding in tools):
+            yield _run_kernel(gpu)
+
+
+def _run_kernel(gpu: Gpu) -> Finding:
+    try:
+        from finback.ops.triton.selftest import run_selftest
+
+        run_selftest(gpu.device)
+    except Exception as error:  # from Triton, the C compiler, the driver or the result
+        return Finding(
+            f"{gpu.label} failed to run a Triton kernel: {type(error).__name__}: {error}",
+            "Check that the GPU has free memory, delete ~/.triton/cache and reinstall torch.",
+        )
+    return Finding(f"{gpu.label} compiled and ran a Triton kernel")

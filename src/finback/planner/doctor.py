@@ -1,0 +1,180 @@
+"""The usual broken installs and their fixes, as pure functions of probed facts."""
+
+import re
+from dataclasses import dataclass
+
+from finback.planner.hardware import Gpu
+from finback.planner.install import Drivers, Toolchain, TorchBuild, Vendor
+
+LEAST_TRITON = (3, 6)
+LEAST_SM = 80  # the kernels multiply in bf16
+_LEAST_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
+_FIRST_SM_OF_CUDA_13 = 100  # the CUDA 12.6 build stops at Hopper
+
+
+@dataclass(frozen=True)
+class Finding:
+    summary: str
+    fix: str | None = None  # None when all is well
+
+    def __str__(self) -> str:
+        return f"{self.summary} {self.fix}" if self.fix else self.summary
+
+
+def check_missing_gpus(build: TorchBuild, drivers: Drivers) -> list[Finding]:
+    """Why torch sees no GPU. Empty if the machine has none."""
+    # A build serves one vendor, so say nothing of another's GPU when its own is at fault.
+    vendors = (build.vendor,) if build.vendor in drivers.vendors else drivers.vendors
+    return [_why_unusable(vendor, build, drivers) for vendor in vendors if vendor]
+
+
+def _why_unusable(vendor: Vendor, build: TorchBuild, drivers: Drivers) -> Finding:
+    present = f"This machine has an {vendor} GPU, but"
+    if vendor == "NVIDIA" and drivers.nvidia_version is None:
+        return Finding(
+            f"{present} its driver does not answer (nvidia-smi is missing or fails).",
+            "Install NVIDIA's driver and reboot. Start a container with --gpus all.",
+        )
+    if vendor == "AMD" and drivers.amd_access == "absent":
+        return Finding(
+            f"{present} its compute driver is not loaded (there is no /dev/kfd).",
+            "Load the amdgpu module. Start a container with --device /dev/kfd --device /dev/dri.",
+        )
+    if vendor == "AMD" and drivers.amd_access == "denied":
+        return Finding(
+            f"{present} this user may not open /dev/kfd.",
+            "Run `sudo usermod -aG render,video $USER` and log in again.",
+        )
+    if build.vendor != vendor:
+        target = f"{build.vendor} GPUs" if build.vendor else "the CPU only"
+        return Finding(
+            f"{present} torch {build.version} is built for {target}.",
+            f"Run `{_torch_command(vendor, drivers)}`.",
+        )
+    if drivers.hidden_by:
+        return Finding(
+            f"{present} torch sees none with {' and '.join(drivers.hidden_by)}.",
+            "Unset that, or set it to a GPU that exists.",
+        )
+    needed = dict(_LEAST_DRIVERS).get(_major(build.runtime), 0)
+    if vendor == "NVIDIA" and _major(drivers.nvidia_version) < needed:
+        fix = f"Upgrade the driver to {needed} or later"
+        if _major(drivers.nvidia_version) >= _LEAST_DRIVERS[-1][1]:
+            fix += f", or run `{_torch_command(vendor, drivers)}`"
+        return Finding(
+            f"{present} driver {drivers.nvidia_version} is too old for the CUDA {build.runtime} "
+            f"of torch {build.version}.",
+            f"{fix}.",
+        )
+    return Finding(
+        f"{present} torch {build.version} cannot open it: {build.error or 'it gives no reason'}.",
+        f"Reboot if the driver has just changed; else run `{_torch_command(vendor, drivers)}`.",
+    )
+
+
+def check_architecture(gpu: Gpu, build: TorchBuild) -> list[Finding]:
+    """Whether torch's own kernels run on a GPU that it sees."""
+    if not build.architectures or any(_runs(b, gpu.architecture) for b in build.architectures):
+        return []
+    if build.vendor == "AMD":
+        fix = (
+            f"Run `{_pip_command('rocm7.2')}`, or install AMD's own build of torch for "
+            f"{gpu.architecture}."
+        )
+    else:
+        newer = _major(gpu.architecture) >= _FIRST_SM_OF_CUDA_13
+        fix = f"Run `{_pip_command('cu130' if newer else 'cu126')}`."
+    summary = (
+        f"{gpu.label} is {gpu.architecture}, and torch {build.version} is built only for "
+        f"{', '.join(build.architectures)}."
+    )
+    return [Finding(summary, fix)]
+
+
+def _runs(built: str, actual: str) -> bool:
+    if built.endswith("-generic"):  # one of AMD's families: gfx11-generic, gfx10-3-generic
+        return actual.startswith(built.removesuffix("-generic").replace("-", ""))
+    if built.startswith("compute_"):  # PTX, which the driver compiles for anything newer
+        return _major(built) <= _major(actual)
+    if built.startswith("sm_"):  # a binary also serves the later chips of its generation
+        return _major(built) <= _major(actual) and _major(built) // 10 == _major(actual) // 10
+    return built.partition(":")[0] == actual
+
+
+def check_kernel_target(gpu: Gpu) -> list[Finding]:
+    """Whether finback's kernels can be compiled for a GPU."""
+    if gpu.architecture.startswith("sm_") and _major(gpu.architecture) < LEAST_SM:
+        summary = f"{gpu.label} is {gpu.architecture}, and the kernels need sm_{LEAST_SM} (Ampere)."
+        return [Finding(summary, "Run slowly with --backend reference or --devices cpu.")]
+    return []
+
+
+def check_toolchain(tools: Toolchain, *, on_gpu: bool) -> list[Finding]:
+    """Whether Triton can run kernels: compiled on a GPU, or in its interpreter on the CPU."""
+    findings = [_check_triton(tools)]
+    if on_gpu:
+        findings += [_check_compiler(tools), _check_headers(tools)]
+    if tools.triton_version and tools.interpreting == on_gpu:
+        findings.append(
+            Finding("TRITON_INTERPRET is set, so no kernel would run on the GPU.", "Unset it.")
+            if on_gpu
+            else Finding(
+                "The triton backend runs on the CPU only in Triton's interpreter.",
+                "Use the reference backend, or set TRITON_INTERPRET=1 to test kernels.",
+            )
+        )
+    return findings
+
+
+def _check_triton(tools: Toolchain) -> Finding:
+    fix = "A GPU build of torch brings the right one: reinstall torch without --no-deps."
+    if tools.triton_version is None:
+        return Finding(f"Triton cannot be imported: {tools.triton_error}.", fix)
+    if _numbers(tools.triton_version)[:2] < LEAST_TRITON:
+        least = ".".join(map(str, LEAST_TRITON))
+        return Finding(f"Triton {tools.triton_version} is older than {least}.", fix)
+    return Finding(f"Triton {tools.triton_version}")
+
+
+def _check_compiler(tools: Toolchain) -> Finding:
+    if tools.compiler:
+        return Finding(f"C compiler {tools.compiler}")
+    if tools.chosen_compiler is not None:
+        return Finding(
+            f"Triton needs a C compiler, and CC={tools.chosen_compiler!r} is not a program.",
+            "Unset CC, or set it to a compiler.",
+        )
+    return Finding(
+        "Triton needs a C compiler, and neither gcc nor clang is on the PATH.",
+        "Run `sudo apt install build-essential` or `sudo dnf install gcc`.",
+    )
+
+
+def _check_headers(tools: Toolchain) -> Finding:
+    version = tools.python_version
+    if tools.python_headers:
+        return Finding(f"Python {version} headers")
+    return Finding(
+        "Triton needs Python's headers, and Python.h is missing.",
+        f"Run `sudo apt install python{version}-dev` or `sudo dnf install python{version}-devel`.",
+    )
+
+
+def _torch_command(vendor: Vendor, drivers: Drivers) -> str:
+    if vendor == "AMD":
+        return _pip_command("rocm7.2")
+    recent = _major(drivers.nvidia_version) >= _LEAST_DRIVERS[0][1]
+    return _pip_command("cu130" if recent else "cu126")
+
+
+def _pip_command(flavour: str) -> str:
+    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{flavour}"
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", text)))
+
+
+def _major(text: str | None) -> int:
+    """The first number in a version or an architecture's name, or 0."""
+    return next(iter(_numbers(text or "")), 0)

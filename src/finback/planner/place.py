@@ -1,0 +1,45 @@
+"""Probe, plan and check: all that happens between reading a header and loading weights."""
+
+import logging
+
+from finback.core.errors import DeviceError
+from finback.core.placement import Placement, StagePlacement
+from finback.planner import doctor
+from finback.planner.hardware import Hardware, probe
+from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
+from finback.planner.options import Options
+from finback.planner.plan import plan
+from finback.weights.checkpoint import Checkpoint
+
+_log = logging.getLogger(__name__)
+
+
+def place(checkpoint: Checkpoint, options: Options) -> Placement:
+    """A plan for this machine, or a `DeviceError` with the fix if this install cannot run it."""
+    named = options.named_devices
+    wants_gpu = set(named) != {"cpu"}
+    hardware = probe(gpus=wants_gpu)
+    if wants_gpu and not hardware.gpus:
+        findings = doctor.check_missing_gpus(probe_torch(), probe_drivers())
+        if named:
+            _refuse_problems(findings)
+        for finding in findings:
+            _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
+    placement = plan(checkpoint, hardware, options)
+    for stage in placement.stages:
+        _refuse_problems(_check_stage(stage, hardware))
+    return placement
+
+
+def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[doctor.Finding]:
+    gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
+    findings = doctor.check_architecture(gpu, probe_torch()) if gpu else []
+    if stage.backend == "triton":
+        findings += doctor.check_kernel_target(gpu) if gpu else []
+        findings += doctor.check_toolchain(probe_toolchain(), on_gpu=gpu is not None)
+    return findings
+
+
+def _refuse_problems(findings: list[doctor.Finding]) -> None:
+    if problems := [str(finding) for finding in findings if finding.fix]:
+        raise DeviceError("\n".join(problems))

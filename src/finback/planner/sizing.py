@@ -1,0 +1,70 @@
+"""Choosing a `Capacity` that fits. Knows nothing of devices: memory enters as a function.
+
+When memory is short, defaults give way in the order of what is missed least: the chunk, the
+number of streams, and last the context.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from finback.core.batch import PAGE_TOKENS, pages_for
+from finback.core.placement import Capacity
+from finback.planner.options import Options
+
+DEFAULT_CTX = 131072
+LEAST_DEFAULT_CTX = 2048
+LEAST_DEFAULT_CHUNK = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    chunk: int
+    slots: int
+    state_bytes: int  # the pool grows beyond one context only while the state stays within this
+
+
+def choose_capacity(
+    options: Options, defaults: Defaults, max_context: int, fits: Callable[[Capacity], bool]
+) -> Capacity:
+    """The most generous capacity that fits, with pages for one context; else the smallest tried."""
+    ctx = options.ctx or min(DEFAULT_CTX, max_context)
+    for chunk, slots in _ever_smaller_steps(options, defaults, ctx):
+        capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages_for(ctx))
+        if fits(capacity):
+            return capacity
+    if options.ctx:
+        return capacity
+
+    def with_ctx(tokens: int) -> Capacity:
+        return replace(capacity, ctx=tokens, pages=pages_for(tokens))
+
+    lengths = range(min(LEAST_DEFAULT_CTX, ctx), ctx + 1, PAGE_TOKENS)
+    return with_ctx(_largest(lengths, lambda tokens: fits(with_ctx(tokens))))
+
+
+def grow_pool(capacity: Capacity, affordable: Callable[[Capacity], bool]) -> Capacity:
+    """Add pages while they are affordable, up to a whole context for every stream."""
+    counts = range(capacity.pages, capacity.slots * capacity.pages + 1)
+    pages = _largest(counts, lambda pages: affordable(replace(capacity, pages=pages)))
+    return replace(capacity, pages=pages)
+
+
+def _ever_smaller_steps(
+    options: Options, defaults: Defaults, ctx: int
+) -> Iterator[tuple[int, int]]:
+    slots = options.max_streams or defaults.slots
+    chunk = options.chunk or min(defaults.chunk, slots * ctx)
+    yield chunk, slots
+    while not options.chunk and chunk > LEAST_DEFAULT_CHUNK:
+        chunk = max(chunk // 2, LEAST_DEFAULT_CHUNK)
+        yield chunk, slots
+    while not options.max_streams and slots > 1:
+        slots //= 2
+        yield chunk, slots
+
+
+def _largest(values: range, accept: Callable[[int], bool]) -> int:
+    """The last value accepted, or else the first. Acceptance must only fall as values rise."""
+    accepted = bisect.bisect_left(values, True, key=lambda value: not accept(value))
+    return values[max(accepted - 1, 0)]
