@@ -1,0 +1,69 @@
+"""One attention sub-layer: a window of recent rows, and compressed rows of all before.
+
+A row is both key and value, for all heads. Layers of ratio 0 have only the window, those of
+ratio 128 attend to every compressed row, and those of ratio 4 let an indexer choose.
+"""
+
+from torch import Tensor
+
+from finback.model.rotary import Turns
+from finback.model.state import LayerState
+from finback.model.weights import Attention, Stack
+from finback.ops.interface import Ops
+from finback.ops.operands import Recent, Step
+
+
+def attention(
+    ops: Ops, x: Tensor, weights: Attention, state: LayerState, turns: Turns, step: Step
+) -> Tensor:
+    """Input [T, D] -> f32 [T, D]."""
+
+    def latents() -> tuple[Tensor, Recent]:
+        parts = _project_stack(ops, x, weights.latents)
+        rows = ops.window_rows(parts["kv"], weights.kv_norm, turns.token)
+        return ops.normalize(parts["q"], weights.q_norm), Recent(rows, state.window)
+
+    def compress() -> tuple[list[Recent], Tensor | None]:
+        parts, tails = _project_stack(ops, x, weights.pooling), []
+        if weights.compressor and state.rows:
+            values = Recent(parts["values"], state.rows.values)
+            gates = Recent(parts["gates"], state.rows.gates)
+            ops.compress_rows(
+                values, gates, weights.compressor, turns.group, state.rows.paged, step
+            )
+            tails += [values, gates]
+        if weights.indexer and state.keys:
+            values = Recent(parts["key_values"], state.keys.values)
+            gates = Recent(parts["key_gates"], state.keys.gates)
+            ops.compress_keys(
+                values, gates, weights.indexer.compressor, turns.group, state.keys.paged, step
+            )
+            tails += [values, gates]
+        return tails, parts.get("head_weights")
+
+    (latent, window), (tails, head_weights) = ops.side_by_side(latents, compress)
+
+    def choose() -> Tensor | None:
+        if not (weights.indexer and state.keys and head_weights is not None):
+            return None
+        queries = ops.project(latent, weights.indexer.queries, as_input=True)
+        return ops.choose_rows(queries, head_weights, turns.token, state.keys.paged, step)
+
+    chosen, queries = ops.side_by_side(
+        choose, lambda: ops.project(latent, weights.q_b, as_input=True)
+    )
+    rows = state.rows.paged if state.rows else None
+    heads = ops.attend(queries, weights.sinks, turns.token, window, rows, chosen, step)
+
+    def output() -> Tensor:
+        return ops.project(ops.project(heads, weights.output_a, as_input=True), weights.output_b)
+
+    return ops.side_by_side(output, lambda: ops.remember([window, *tails], step))[0]
+
+
+def _project_stack(ops: Ops, x: Tensor, stack: Stack) -> dict[str, Tensor]:
+    parts: dict[str, Tensor] = {}
+    for matrix, sizes in stack.joined:
+        columns = ops.project(x, matrix).split_with_sizes(list(sizes.values()), dim=1)
+        parts.update(zip(sizes, columns, strict=True))
+    return parts

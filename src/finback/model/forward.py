@@ -1,0 +1,59 @@
+"""The forward pass of a range of layers.
+
+It reads no device value on the host, so a stage can capture it in a graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from finback.model.attention import attention
+from finback.model.rotary import Rotary
+from finback.model.state import LayerState
+from finback.model.streams import Streams
+from finback.model.weights import Head, Layer
+from finback.ops.interface import Ops
+from finback.ops.operands import Matrix, Residual, Step
+
+
+@dataclass(frozen=True)
+class Transformer:
+    ops: Ops
+    stream_count: int
+    rotary: Rotary
+    embedding: Matrix | None
+    layers: Sequence[tuple[Layer, LayerState]]
+    head: Head | None
+
+    def embed(self, tokens: Tensor) -> Streams:
+        assert self.embedding is not None
+        rows = self.ops.embed(self.embedding, tokens)
+        return Streams(rows[:, None].repeat(1, self.stream_count, 1))
+
+    def forward(self, streams: Streams, step: Step) -> Streams:
+        """May overwrite its input."""
+        ops, residual = self.ops, Residual(streams.values)
+        turns = self.rotary.turns(step.places[:, 0])
+        for layer, state in self.layers:
+            x, residual = ops.read_streams(residual, layer.attention_input)
+            output = attention(ops, x, layer.attention, state, turns[layer.ratio], step)
+            residual = replace(residual, outputs=(output[:, None],))
+
+            x, residual = ops.read_streams(residual, layer.experts_input)
+            residual = replace(residual, outputs=mixture_of_experts(ops, x, layer, step))
+        return Streams(ops.settle(residual))
+
+    def logits(self, streams: Streams) -> Tensor:
+        """f32 [tokens, vocab]."""
+        assert self.head is not None
+        x, _ = self.ops.read_streams(Residual(streams.values), self.head.input)
+        return self.ops.project(x, self.head.output)
+
+
+def mixture_of_experts(ops: Ops, x: Tensor, layer: Layer, step: Step) -> tuple[Tensor, Tensor]:
+    def routed() -> Tensor:
+        routing = ops.route(ops.project(x, layer.scores), layer.router, step.tokens)
+        return ops.apply_experts(x, layer.routed, routing)
+
+    return ops.side_by_side(routed, lambda: ops.apply_experts(x, layer.shared, None))

@@ -1,0 +1,63 @@
+"""The shapes of a layer's state. Imports no torch, so that a planner can size it.
+
+Compressed rows and indexer keys are append-only, and live in pages. The window and the
+compressors' pending tokens live in rings, addressed by position. Nothing has a counter: what is
+valid follows from a span's start, so going back a few tokens is only a smaller start.
+"""
+
+from dataclasses import dataclass
+
+from finback.core.batch import PAGE_TOKENS
+from finback.core.config import INDEXED_RATIO, Config
+from finback.ops.row_format import RowBytes, compressed_row_bytes, index_key_bytes
+
+SPARE_SLOTS = 16
+"""A span may start this many positions before the end of the last one in its slot."""
+
+
+@dataclass(frozen=True)
+class PoolingLayout:
+    """One compressor: an f32 ring each for its values and gates, and its rows in a page."""
+
+    ratio: int
+    ring: tuple[int, int]
+    page_rows: int
+    row: RowBytes
+
+
+@dataclass(frozen=True)
+class LayerLayout:
+    window: tuple[int, int]
+    window_value_bytes: int
+    rows: PoolingLayout | None
+    keys: PoolingLayout | None
+
+    @property
+    def slot_bytes(self) -> int:
+        tails = sum(2 * 4 * part.ring[0] * part.ring[1] for part in self._poolings)
+        return self.window[0] * self.window[1] * self.window_value_bytes + tails
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(part.page_rows * sum(part.row) for part in self._poolings)
+
+    @property
+    def _poolings(self) -> list[PoolingLayout]:
+        return [part for part in (self.rows, self.keys) if part]
+
+
+def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
+    ratio = config.ratios[layer]
+    indexed = ratio == INDEXED_RATIO
+    groups = 2 if indexed else 1  # an indexed layer also pools the group before
+
+    def pooling(width: int, row: RowBytes) -> PoolingLayout:
+        ring = (groups * ratio + SPARE_SLOTS, groups * width)
+        return PoolingLayout(ratio, ring, PAGE_TOKENS // ratio, row)
+
+    return LayerLayout(
+        window=(config.window + SPARE_SLOTS, config.head_dim),
+        window_value_bytes=2 if roundings else 4,  # f16 holds the rounded values
+        rows=pooling(config.head_dim, compressed_row_bytes(config, roundings)) if ratio else None,
+        keys=pooling(config.index_dim, index_key_bytes(config, roundings)) if indexed else None,
+    )

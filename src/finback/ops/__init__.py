@@ -1,0 +1,1 @@
+"""The operations that the model is written against, and the backends that implement them."""

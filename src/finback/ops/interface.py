@@ -1,0 +1,113 @@
+"""The ops, cut where kernels fuse. `ops.reference` defines what each one computes.
+
+An *input* is a tensor in the dtype that the backend multiplies in: f32 in the reference, f16 in
+Triton. Only normalised or clamped values become inputs; the streams and whatever is added to
+them stay f32. `turns` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from finback.ops.operands import (
+    Compressor,
+    Draws,
+    Experts,
+    HyperConnection,
+    Matrix,
+    PagedRows,
+    Recent,
+    Residual,
+    Router,
+    Routing,
+    Step,
+)
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+class Ops(Protocol):
+    def pack(self, matrix: Matrix) -> Matrix:
+        """Rearrange a matrix from the file's order into the backend's, at the same size."""
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """Rows of a table in the file's order -> f32 [T, D]."""
+
+    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+        """Mix the streams and normalise -> input [T, D], and a residual that awaits outputs."""
+
+    def settle(self, residual: Residual) -> Tensor:
+        """The streams that a residual stands for -> f32 [T, S, D]."""
+
+    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+        """Input [T, count * in] -> f32 or input [T, count * out], group by group."""
+
+    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+        """RMS norm of f32 [T, n] -> input [T, n]."""
+
+    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
+        """Normalise, rotate and round f32 [T, head_dim] -> the same shape in the rings' dtype."""
+
+    def compress_rows(
+        self,
+        values: Recent,
+        gates: Recent,
+        compressor: Compressor,
+        turns: Tensor,
+        rows: PagedRows,
+        step: Step,
+    ) -> None:
+        """Store a compressed row for each token that completes a group."""
+
+    def compress_keys(
+        self,
+        values: Recent,
+        gates: Recent,
+        compressor: Compressor,
+        turns: Tensor,
+        keys: PagedRows,
+        step: Step,
+    ) -> None:
+        """Store an indexer key for each token that completes a group."""
+
+    def choose_rows(
+        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    ) -> Tensor:
+        """The indexer: input [T, heads * dim] and f32 [T, heads] -> i32 [T, top_k].
+
+        Row numbers ascend, and ties go to the earlier row. A token that sees fewer than top_k
+        rows gets them all, and the rest of its list is unspecified.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        turns: Tensor,
+        window: Recent,
+        rows: PagedRows | None,
+        chosen: Tensor | None,
+        step: Step,
+    ) -> Tensor:
+        """Attend to the window and the chosen rows, or all visible ones if none are chosen.
+
+        Takes unnormalised, unrotated queries and gives outputs rotated back; both are inputs
+        [T, heads * head_dim].
+        """
+
+    def remember(self, recents: Sequence[Recent], step: Step) -> None:
+        """Copy this step's values into their rings. Must follow every read of those rings."""
+
+    def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
+        """Choose and weigh experts from f32 [T, experts]."""
+
+    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+        """Input [T, D] -> f32 [T, used, D], weighted; with no routing, one expert of weight 1."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """f32 [rows, vocab] -> i32 [rows]; -1 for a row that holds NaN or infinity."""
+
+    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+        """Run two independent pieces of work, at once if the backend can. Does not nest."""

@@ -1,0 +1,82 @@
+"""The model's FP8 and FP4 roundings, to and from the bytes of `ops.row_format`."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from finback.ops.row_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
+
+
+class Codec(Protocol):
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """f32 [..., n] -> the bytes of its values and of its exponents."""
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor: ...
+
+
+def rounded(x: Tensor, codec: Codec) -> Tensor:
+    return codec.decode(*codec.encode(x))
+
+
+class Unrounded:
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        values = x.contiguous().view(torch.uint8)
+        return values, values[..., :0]
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        return values.view(torch.float32)
+
+
+class Fp8Rows:
+    def __init__(self, rope_dim: int) -> None:
+        self._rope_dim = rope_dim
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scaled, exponents = _scale_blocks(x, FP8_BLOCK, FP8_FLOOR, FP8_MAX)
+        codes = scaled[..., : -self._rope_dim].to(torch.float8_e4m3fn).view(torch.uint8)
+        rotated = x[..., -self._rope_dim :].bfloat16().half().view(torch.uint8)
+        return torch.cat([codes, rotated], dim=-1), exponents
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        codes, rotated = values[..., : -2 * self._rope_dim], values[..., -2 * self._rope_dim :]
+        scaled = codes.view(torch.float8_e4m3fn).float()
+        plain = _unscale_blocks(scaled, exponents[..., : codes.shape[-1] // FP8_BLOCK], FP8_BLOCK)
+        return torch.cat([plain, rotated.view(torch.float16).float()], dim=-1)
+
+
+class Fp4Keys:
+    """e2m1 steps by 0.5 up to 2, by 1 up to 4, then to 6. An even code is an even mantissa."""
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scaled, exponents = _scale_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX)
+        size = scaled.abs()
+        code = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
+        nibbles = (code.round() + 8 * (scaled < 0)).to(torch.uint8)
+        return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), exponents
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+        code = (nibbles & 7).float()
+        size = torch.where(code < 4, code / 2, torch.where(code < 6, code - 2, code * 2 - 8))
+        return _unscale_blocks(torch.where(nibbles < 8, size, -size), exponents, FP4_BLOCK)
+
+
+def _scale_blocks(x: Tensor, block: int, floor: float, limit: float) -> tuple[Tensor, Tensor]:
+    """Divide each block by the least power of two that brings it within `limit`."""
+    blocks = x.unflatten(-1, (-1, block))
+    largest = blocks.abs().amax(-1).clamp(min=floor)
+    # A tensor, since torch on a GPU turns division by a number into an inexact product.
+    least = largest / torch.full_like(largest, limit)
+    # From the bits, since a float log2 can miss at a power of two.
+    exponents = ((least.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)
+    scaled = (blocks / _power_of_two(exponents)[..., None]).clamp(-limit, limit)
+    return scaled.flatten(-2), exponents
+
+
+def _unscale_blocks(scaled: Tensor, exponents: Tensor, block: int) -> Tensor:
+    return (scaled.unflatten(-1, (-1, block)) * _power_of_two(exponents)[..., None]).flatten(-2)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)

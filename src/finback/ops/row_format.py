@@ -1,0 +1,40 @@
+"""The bytes of compressed rows and indexer keys. Imports no torch.
+
+The model rounds both, so these forms lose nothing. Each block has a power-of-two scale, stored
+as a biased exponent: byte e means 2 ** (e - 127).
+
+- A compressed row is one e4m3 byte for each unrotated value, then its rotated values, rounded to
+  bf16 and held as f16, which tensor cores take as they are.
+- An indexer key is one e2m1 nibble for each value, the even value in the low nibble.
+
+With the roundings off, both are plain f32 and have no exponents.
+"""
+
+from typing import NamedTuple
+
+from finback.core.config import Config
+
+FP8_BLOCK = 64
+FP8_MAX = 448.0
+FP8_FLOOR = 1e-4  # the least absolute maximum that a block is scaled for
+FP4_BLOCK = 32
+FP4_MAX = 6.0
+FP4_FLOOR = 6 * 2.0**-126
+
+
+class RowBytes(NamedTuple):
+    values: int
+    exponents: int
+
+
+def compressed_row_bytes(config: Config, roundings: bool) -> RowBytes:
+    if not roundings:
+        return RowBytes(4 * config.head_dim, 0)
+    # The rotated block's exponent is unused; it keeps rows aligned.
+    return RowBytes(config.head_dim + config.rope_dim, config.head_dim // FP8_BLOCK)
+
+
+def index_key_bytes(config: Config, roundings: bool) -> RowBytes:
+    if not roundings:
+        return RowBytes(4 * config.index_dim, 0)
+    return RowBytes(config.index_dim // 2, config.index_dim // FP4_BLOCK)

@@ -1,0 +1,27 @@
+"""Each slot's pages, kept on the device so that a step uploads only what changed."""
+
+import torch
+
+from finback.core.batch import Batch, pages_for
+from finback.core.placement import Capacity
+
+
+class PageTable:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        shape = (capacity.slots, pages_for(capacity.ctx))
+        self.entries = torch.zeros(shape, dtype=torch.int32, device=device)
+        self._pages = capacity.pages
+        self._uploaded: list[tuple[int, ...]] = [()] * capacity.slots
+
+    def update(self, batch: Batch) -> None:
+        for span in batch:
+            if span.pages is self._uploaded[span.slot]:
+                continue
+            pages = span.pages[: self.entries.shape[1]]
+            if not 0 <= min(pages) <= max(pages) < self._pages:
+                raise ValueError(f"slot {span.slot} names a page outside the pool")
+            host = torch.tensor(
+                pages, dtype=torch.int32, device="cpu", pin_memory=self.entries.is_cuda
+            )
+            self.entries[span.slot, : len(pages)].copy_(host, non_blocking=True)
+            self._uploaded[span.slot] = span.pages

@@ -1,0 +1,98 @@
+"""Brings tensors' bytes from the file to a device."""
+
+import mmap
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from finback.core.errors import ModelFileError
+from finback.weights.checkpoint import TensorInfo
+
+PIECE_BYTES = 16 * 2**20
+READERS = 8
+
+
+@contextmanager
+def open_reader(device: torch.device) -> Iterator[Callable[[TensorInfo], Tensor]]:
+    """Yields a function from a tensor to its bytes, u8 [n], on the device."""
+    if device.type == "cpu":
+        yield _Mapper().read
+    else:
+        with ThreadPoolExecutor(READERS, "finback-read") as threads:
+            yield _Uploader(device, threads).read
+
+
+class _Mapper:
+    """The CPU computes straight from the file. A mapping lasts as long as its tensors."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Tensor] = {}
+
+    def read(self, tensor: TensorInfo) -> Tensor:
+        if tensor.path not in self._files:
+            with tensor.path.open("rb") as file, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._files[tensor.path] = torch.frombuffer(mapping, dtype=torch.uint8)
+        data = self._files[tensor.path][tensor.offset :][: tensor.nbytes]
+        if len(data) < tensor.nbytes:
+            raise _shrunk(tensor)
+        return data
+
+
+class _Uploader:
+    """Large reads through a few pinned buffers.
+
+    Copying to a GPU from a mapping crawls on network file systems and stalls on Strix Halo.
+    """
+
+    def __init__(self, device: torch.device, threads: ThreadPoolExecutor) -> None:
+        self._device = device
+        self._threads = threads
+        self._buffers: SimpleQueue[Tensor] = SimpleQueue()
+        for _ in range(READERS):
+            self._buffers.put(
+                torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            )
+
+    def read(self, tensor: TensorInfo) -> Tensor:
+        data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=self._device)
+        stream = torch.cuda.current_stream(self._device)
+
+        def upload(start: int) -> None:
+            piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
+            try:
+                _fill(buffer[: len(piece)], tensor, start)
+                with torch.cuda.stream(stream):
+                    piece.copy_(buffer[: len(piece)], non_blocking=True)
+                    copied = stream.record_event()
+                copied.synchronize()
+            finally:
+                self._buffers.put(buffer)
+
+        list(self._threads.map(upload, range(0, tensor.nbytes, PIECE_BYTES)))
+        return data
+
+
+def _fill(buffer: Tensor, tensor: TensorInfo, start: int) -> None:
+    view, offset = buffer.numpy().data, tensor.offset + start
+    try:
+        with tensor.path.open("rb", buffering=0) as file:
+            while view:
+                count = os.preadv(file.fileno(), [view], offset)
+                if count == 0:
+                    raise _shrunk(tensor)
+                view, offset = view[count:], offset + count
+    except OSError as error:
+        raise ModelFileError(f"Cannot load {tensor.path}: {error.strerror}.") from None
+
+
+def _shrunk(tensor: TensorInfo) -> ModelFileError:
+    return ModelFileError(f"Cannot load {tensor.path}: the file was cut short while loading.")

@@ -1,0 +1,127 @@
+"""Turns batches into forward passes on one device: replayed when small, launched when large."""
+
+import torch
+from torch import Tensor
+
+from finback.core.batch import Batch, pages_for
+from finback.core.config import Config
+from finback.core.placement import Capacity
+from finback.model.forward import Transformer
+from finback.model.streams import Streams
+from finback.ops.operands import Draws, Step
+from finback.stage.graphs import CapturedStep, capture_steps, graph_rows
+from finback.stage.inputs import Inputs
+from finback.stage.page_table import PageTable
+from finback.stage.results import LaunchedStep, Outputs
+
+LOGIT_ROWS = 256  # of a span's full logits on the device at a time
+HOST = torch.device("cpu")
+
+
+class Runner:
+    """Its methods expect the stage's device and stream to be current."""
+
+    def __init__(
+        self, model: Transformer, config: Config, capacity: Capacity, device: torch.device
+    ) -> None:
+        self._model = model
+        self._config = config
+        self._capacity = capacity
+        self._device = device
+        self._page_table = PageTable(capacity, device)
+        # The extra slot takes the draws of padding.
+        self._last_sampled = torch.zeros(capacity.slots + 1, dtype=torch.int32, device=device)
+        self._graphs: list[CapturedStep] = []
+
+    def step(self, batch: Batch, streams: Streams | None) -> LaunchedStep:
+        rows = sum(len(span.tokens) for span in batch)
+        self._check(batch, rows, streams)
+        self._page_table.update(batch)
+        captured = next((c for c in self._graphs if len(c.inputs.tokens) >= rows), None)
+        if captured:
+            self._upload(batch, captured.inputs)
+            if captured.streams and streams:
+                captured.streams.values[:rows].copy_(streams.values)
+            captured.graph.replay()
+            outputs = captured.outputs
+        else:
+            draws = sum(span.sampling is not None for span in batch)
+            inputs = self._upload(batch, Inputs.empty(rows, draws, self._device))
+            if streams:
+                streams = Streams(streams.values.to(self._device))
+            outputs = self._run(inputs, streams, max(span.end for span in batch))
+        if self._model.head is None:
+            return LaunchedStep(batch, outputs, Streams(outputs.streams.values[:rows]), {})
+        return LaunchedStep(batch, outputs, None, self._full_logits(batch, outputs.streams))
+
+    def rehearse(self, rows: int) -> None:
+        """Run a step of nothing but padding, which changes no state."""
+        self._run(*self._padding(rows), self._capacity.ctx)
+
+    def capture(self) -> None:
+        self._graphs = capture_steps(
+            lambda inputs, streams: self._run(inputs, streams, self._capacity.ctx),
+            [self._padding(rows) for rows in graph_rows(self._capacity.chunk)],
+        )
+
+    def _run(self, inputs: Inputs, streams: Streams | None, reach: int) -> Outputs:
+        model = self._model
+        last_sampled = self._last_sampled.index_select(0, inputs.places[:, 1])
+        tokens = torch.where(inputs.tokens < 0, last_sampled, inputs.tokens)
+        step = Step(tokens, inputs.places, self._page_table.entries, reach)
+        streams = model.forward(streams or model.embed(tokens), step)
+        if model.head is None or len(inputs.draw_rows) == 0:
+            return Outputs(streams)
+        logits = model.logits(Streams(streams.values.index_select(0, inputs.draw_rows)))
+        drawn = model.ops.sample(logits, Draws(inputs.draw_integers, inputs.draw_floats))
+        # A failed draw is -1, and the step already launched after it must index nothing by that.
+        self._last_sampled.index_copy_(0, inputs.draw_slots.long(), drawn.clamp(min=0))
+        return Outputs(streams, logits, drawn)
+
+    def _upload(self, batch: Batch, inputs: Inputs) -> Inputs:
+        # torch does not reuse a pinned block until the copy from it has finished.
+        pin = self._device.type == "cuda"
+        host = Inputs.empty(len(inputs.tokens), len(inputs.draw_rows), HOST, pin=pin)
+        host.fill(batch, spare_slot=self._capacity.slots)
+        inputs.words.copy_(host.words, non_blocking=True)
+        return inputs
+
+    def _padding(self, rows: int) -> tuple[Inputs, Streams | None]:
+        draws = min(rows, self._capacity.slots)
+        inputs = self._upload([], Inputs.empty(rows, draws, self._device))
+        if self._model.embedding is not None:
+            return inputs, None
+        shape = (rows, self._config.streams, self._config.width)
+        return inputs, Streams(torch.zeros(shape, device=self._device))
+
+    def _full_logits(self, batch: Batch, streams: Streams) -> dict[int, Tensor]:
+        logits, row = {}, 0
+        for span in batch:
+            if span.wants_logits:
+                slices = streams.values[row : row + len(span.tokens)].split(LOGIT_ROWS)
+                logits[span.slot] = torch.cat(
+                    [self._model.logits(Streams(part)).to(HOST) for part in slices]
+                )
+            row += len(span.tokens)
+        return logits
+
+    def _check(self, batch: Batch, rows: int, streams: Streams | None) -> None:
+        """Kernels trust what they are given, so a caller's mistake must stop here."""
+        capacity, config = self._capacity, self._config
+        if not 0 < rows <= capacity.chunk:
+            raise ValueError(f"a step takes 1 to {capacity.chunk} tokens, not {rows}")
+        if len({span.slot for span in batch}) < len(batch):
+            raise ValueError("two spans of a batch share a slot")
+        for span in batch:
+            if not 0 <= span.slot < capacity.slots:
+                raise ValueError(f"there is no slot {span.slot}")
+            if not 0 <= span.start < span.end <= capacity.ctx:
+                raise ValueError(f"slot {span.slot}'s span is empty or outside the context")
+            if len(span.pages) < pages_for(span.end):
+                raise ValueError(f"slot {span.slot}'s span runs past its pages")
+            if max(span.tokens) >= config.vocab:
+                raise ValueError(f"slot {span.slot}'s span has a token outside the vocabulary")
+        if (streams is None) != (self._model.embedding is not None):
+            raise ValueError("a stage takes streams exactly when it does not hold the embedding")
+        if streams and streams.values.shape != (rows, config.streams, config.width):
+            raise ValueError(f"streams of shape {list(streams.values.shape)} do not fit the batch")

@@ -1,0 +1,47 @@
+"""Logits against those of other people's implementations."""
+
+import pytest
+from support.golden import F32_PLAIN, F32_ROUNDED, LOW_PRECISION, against_golden, load_golden
+from support.stages import logits_of, open_stage
+
+from finback.weights.synth import write_synthetic
+
+CHUNKS = [None, 128, 7, 1]
+FLAVOURS = [("plain", F32_PLAIN), ("rounded", F32_ROUNDED)]
+
+
+@pytest.fixture(scope="session")
+def slice_q2(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "slice-q2.gguf"
+    write_synthetic(path, "slice")
+    yield path
+    path.unlink()
+
+
+def check(request, name, chunks, flavour, limits, device="cpu"):
+    golden, path = load_golden(name), request.getfixturevalue(name.replace("-", "_"))
+    tokens = golden["tokens"].tolist()
+    with open_stage(path, device, ctx=len(tokens), roundings=flavour == "rounded") as stage:
+        for chunk in chunks:
+            found = against_golden(logits_of([stage], tokens, chunk), golden, flavour)
+            print(name, flavour, chunk, found)
+            assert found.within(limits), f"chunks of {chunk}"
+
+
+@pytest.mark.parametrize("chunk", CHUNKS)
+@pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
+@pytest.mark.parametrize("name", ["mini-q2", "mini-q4"])
+def test_reference_on_mini(request, name, flavour, limits, chunk):
+    check(request, name, [chunk], flavour, limits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
+def test_reference_at_true_width(request, flavour, limits):
+    check(request, "slice-q2", [None], flavour, limits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mini-q2", "mini-q4", "slice-q2"])
+def test_kernels(request, name):
+    check(request, name, CHUNKS, "rounded", LOW_PRECISION, "cuda:0")
