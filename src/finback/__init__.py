@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from finback.chat.reply import CallArguments, CallStart, Content, Reasoning, Reply
 from finback.core.errors import (
     ContextLengthError,
     DeviceError,
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from finback.api import Model, load
 
 __all__ = [
+    "CallArguments",
+    "CallStart",
+    "Content",
     "ContextLengthError",
     "DeviceError",
     "EngineError",
@@ -23,6 +27,8 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OptionError",
+    "Reasoning",
+    "Reply",
     "RequestError",
     "load",
 ]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Self, SupportsIndex
+from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
+from finback.chat.decoding import Stop, TextDecoder
+from finback.chat.parser import ReplyParser
+from finback.chat.prompt import Message, Tool, encode_chat
+from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
 from finback.core.placement import Backend, Placement
 from finback.core.progress import Progress, no_progress
@@ -15,10 +20,99 @@ from finback.core.sampling import Sampling
 from finback.core.vocabulary import Vocabulary
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
+from finback.planner.options import Options
+from finback.planner.place import place
 from finback.stage.interface import Stage
+from finback.weights.checkpoint import open_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_log = logging.getLogger(__name__)
+
+Piece = TypeVar("Piece")
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    devices: Sequence[str] | None = None,
+    ctx: int | None = None,
+    chunk: int | None = None,
+    max_streams: int | None = None,
+    backend: Backend | None = None,
+    roundings: bool = True,
+    progress: Progress = no_progress,
+) -> Model:
+    """Load a GGUF file, or "demo". The options mirror the flags, and None leaves one to finback.
+
+    `roundings=False` makes the reference backend skip the model's FP8 and FP4 roundings.
+    """
+    options = Options(
+        devices=devices,
+        ctx=ctx,
+        chunk=chunk,
+        max_streams=max_streams,
+        backend=backend,
+        roundings=roundings,
+    )
+    checkpoint = open_checkpoint(model)
+    placement = place(checkpoint, options)
+    capacity = placement.capacity
+    _log.info(
+        "%s Context %d, chunk %d, streams %d.",
+        placement.reason,
+        capacity.ctx,
+        capacity.chunk,
+        capacity.slots,
+    )
+
+    from finback.stage.local import LocalStage  # imports torch, so it waits for the checks above
+
+    (whole,) = placement.stages
+    stage = LocalStage(checkpoint, whole, capacity, roundings=roundings, progress=progress)
+    return Model(checkpoint.name, checkpoint.vocabulary, placement, stage)
+
+
+class TextOptions(TypedDict, total=False):
+    """The options that `generate` and `chat` pass on to `Model.submit`."""
+
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    ignore_eos: bool
+
+
+class Stream(Generic[Piece]):
+    """An answer, piece by piece. Closing it, or dropping it part-read, stops the work."""
+
+    def __init__(self, generation: Generation, pieces: Generator[Piece, None, ReplyEnd]) -> None:
+        self.generation = generation  # has the token counts and times
+        self.finish_reason: ReplyEnd | None = None  # set when iteration ends
+        self._pieces = pieces
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.finish_reason = self.finish_reason or end.value
+            raise
+
+    def close(self) -> None:
+        self.generation.cancel()
+        self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class Model:
@@ -82,8 +176,41 @@ class Model:
             token_ids, sampling, max_tokens=max_tokens, ignore_eos=ignore_eos
         )
 
+    def generate(
+        self,
+        prompt: str | Iterable[SupportsIndex],
+        *,
+        stop: Stop = None,
+        **options: Unpack[TextOptions],
+    ) -> Stream[str]:
+        """Continue raw text or token ids. Nothing is added, and markers in the text are obeyed."""
+        decoder = TextDecoder(self.tokenizer, stop)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, markers=True)
+        generation = self.submit(prompt, **options)
+        return Stream(generation, _text(generation, decoder))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        thinking: bool | None = None,
+        effort: str | None = None,
+        stop: Stop = None,
+        **options: Unpack[TextOptions],
+    ) -> Stream[Delta]:
+        """Answer a conversation in OpenAI's shapes. `Reply.join` makes the deltas one message."""
+        prompt = encode_chat(
+            self.tokenizer, messages, tools=tools, thinking=thinking, effort=effort
+        )
+        parser = ReplyParser(self.tokenizer, prompt, stop)
+        options.setdefault("top_p", prompt.top_p)
+        generation = self.submit(prompt.tokens, **options)
+        return Stream(generation, _deltas(generation, parser))
+
     def logits(self, token_ids: Iterable[SupportsIndex], chunk: int | None = None) -> Tensor:
-        """Run a fresh sequence, at most `chunk` tokens a step. Returns f32 [n, vocab] on the CPU."""
+        """Run a fresh sequence, at most `chunk` tokens a step: f32 [n, vocab] on the CPU."""
         import torch
 
         return torch.cat(self._engine.logits(token_ids, chunk))
@@ -101,3 +228,26 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _text(generation: Generation, decoder: TextDecoder) -> Generator[str, None, ReplyEnd]:
+    with generation:
+        for token in generation:
+            if text := decoder.push(token.id):
+                yield text
+            if decoder.stopped:
+                break
+    if text := decoder.finish():
+        yield text
+    return "stop" if decoder.stopped or generation.finish_reason == "stop" else "length"
+
+
+def _deltas(generation: Generation, parser: ReplyParser) -> Generator[Delta, None, ReplyEnd]:
+    with generation:
+        for token in generation:
+            yield from parser.push(token.id)
+            if parser.stopped:
+                break
+    yield from parser.finish(cut_off=generation.finish_reason != "stop")
+    assert parser.finish_reason is not None
+    return parser.finish_reason

@@ -9,7 +9,6 @@ from itertools import chain
 
 import numpy as np
 import pytest
-from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage, Gate, alone, logits_alone
 
 from finback import ContextLengthError, EngineError, RequestError
 from finback.core.placement import Capacity
@@ -18,6 +17,7 @@ from finback.engine.engine import Engine
 from finback.engine.generation import Generation
 from finback.engine.loop import Request, StepLoop
 from finback.engine.scheduler import Scheduler, Sequence
+from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage, Gate, alone, logits_alone
 
 PROMPT = [5, 6, 7]
 

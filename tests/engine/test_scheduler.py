@@ -3,12 +3,12 @@
 import random
 
 import pytest
-from support.fake_stage import VOCAB, FakeStage, alone
 
 from finback.core.batch import LAST_SAMPLED, pages_for
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 from finback.engine.scheduler import Scheduler, Sequence
+from support.fake_stage import VOCAB, FakeStage, alone
 
 
 class Driver:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, get_args
 import finback
 from finback.cli.terminal import progress_bars
 from finback.core.placement import Backend
+from finback.core.sampling import Sampling
 
 if TYPE_CHECKING:
-    from finback.api import Model
+    from finback.api import Model, TextOptions
 
 
 def positive(text: str) -> int:
@@ -59,10 +60,52 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_answer_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("answers")
+    group.add_argument("--system", metavar="TEXT", help="a system message")
+    group.add_argument(
+        "-n",
+        "--max-tokens",
+        type=positive,
+        metavar="N",
+        help="most tokens in an answer, thinking included (default: the rest of the context)",
+    )
+    group.add_argument(
+        "--temp", "--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (1)"
+    )
+    group.add_argument("--top-k", type=int, default=0, metavar="K", help="0 keeps all (0)")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="1 keeps all (1)")
+    group.add_argument("--min-p", type=float, default=0.0, metavar="P", help="0 keeps all (0)")
+    group.add_argument("--seed", type=int, metavar="S", help="makes an answer repeatable")
+    thinking = group.add_mutually_exclusive_group()
+    thinking.add_argument("--no-think", action="store_true", help="answer without thinking first")
+    thinking.add_argument(
+        "--effort", choices=("low", "high", "max"), help="how hard to think (high)"
+    )
+
+
+def text_options(args: argparse.Namespace) -> TextOptions:
+    """Checked here, so that a mistyped value does not cost a load."""
+    Sampling(temperature=args.temp, top_k=args.top_k, top_p=args.top_p, min_p=args.min_p)
+    return {
+        "max_tokens": args.max_tokens,
+        "temperature": args.temp,
+        "top_k": args.top_k,
+        "top_p": args.top_p,
+        "min_p": args.min_p,
+        "seed": args.seed,
+    }
+
+
+def model_path(args: argparse.Namespace) -> str:
+    path: str = args.model if args.model_flag is None else args.model_flag
+    return path
+
+
 def load_model(args: argparse.Namespace) -> Model:
     with progress_bars() as progress:
         return finback.load(
-            args.model if args.model_flag is None else args.model_flag,
+            model_path(args),
             devices=args.devices,
             ctx=args.ctx,
             chunk=args.chunk,

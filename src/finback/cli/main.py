@@ -13,10 +13,18 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from finback.cli import bench, chat, run
 from finback.cli.terminal import LogHandler, note
 from finback.core.errors import FinbackError
 
-COMMANDS = ()
+COMMANDS = (run, chat, bench)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("finback")
+    except metadata.PackageNotFoundError:
+        return "unknown: running from a source tree that is not installed"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -25,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="An engine and server for DeepSeek V4 Flash.",
         epilog='To try it: finback run demo -p "What is the capital of France?"',
     )
-    parser.add_argument("--version", action="version", version=metadata.version("finback"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in COMMANDS:
         summary = (module.__doc__ or "").partition("\n")[0]

@@ -20,6 +20,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def show(text: str) -> None:
+    """Write part of an answer to stdout at once. A pipe often ends at a terminal too."""
+    encoding = sys.stdout.encoding
+    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
 def note(text: str, style: str = "dim", end: str = "\n") -> None:
     """Print to stderr, with nothing in `text` read as markup or as a control sequence."""
     Console(file=sys.stderr).out(printable(text), style=style, end=end, highlight=False)

@@ -3,6 +3,8 @@
 The engine's thread is the only writer. There is one reader, which may be a thread or a task.
 """
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Callable
@@ -28,7 +30,7 @@ class Generation:
     fails, iteration raises `EngineError` after the tokens that came before the failure.
     """
 
-    def __init__(self, prompt_tokens: int, on_cancel: Callable[[Self], None]) -> None:
+    def __init__(self, prompt_tokens: int, on_cancel: Callable[[Generation], None]) -> None:
         self.prompt_tokens = prompt_tokens
         self.finish_reason: FinishReason | None = None  # set when iteration ends
         self.submitted_at = time.perf_counter()

@@ -122,9 +122,9 @@ class StepLoop:
         now = time.perf_counter()
         for (sequence, span), result in zip(step.spans.items(), results, strict=True):
             # A sequence that has ended may have had one more step under way, which is discarded.
-            if request := self._open.get(sequence):
-                if ending := _deliver(request, span, result, now):
-                    self._end(sequence, ending)
+            request = self._open.get(sequence)
+            if request and (ending := _deliver(request, span, result, now)):
+                self._end(sequence, ending)
 
     def _end(self, sequence: Sequence, ending: FinishReason | EngineError) -> None:
         generation = self._open.pop(sequence).generation

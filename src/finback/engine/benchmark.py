@@ -1,0 +1,100 @@
+"""Measures prefill and decode rates by wall clock, from ordinary requests.
+
+The engine mixes decodes with prefill, so early streams start decoding while later ones are still
+being read. The decode clock therefore starts when the last stream has its first token, and stops
+128 steps later. Every stream runs through all of that interval.
+"""
+
+import math
+import random
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Protocol
+
+from finback.core.batch import PAGE_TOKENS, pages_for
+from finback.core.errors import OptionError
+from finback.core.placement import Capacity
+from finback.engine.generation import Generation
+
+DECODE_TOKENS = 128
+WARM_UP_TOKENS = 4
+
+
+class Submit(Protocol):
+    def __call__(
+        self, token_ids: list[int], /, *, temperature: float, seed: int, ignore_eos: bool
+    ) -> Generation: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    depth: int
+    streams: int
+    prefill_tok_s: float
+    decode_tok_s: float
+
+
+def longest_stream(depth: int, streams: int, chunk: int) -> int:
+    """The length that the first stream reaches, with its start on the others."""
+    if chunk < streams:
+        raise OptionError(f"A step of --chunk {chunk} tokens cannot decode {streams} streams.")
+    start = math.ceil((streams - 1) * depth / (chunk - streams + 1))
+    # One token comes from the prefill, and one step is under way when the clock stops.
+    return depth + start + DECODE_TOKENS + 2
+
+
+def pool_tokens(depth: int, streams: int, chunk: int) -> int:
+    """The state that a run takes, with the spare page that admission leaves each stream."""
+    spare = streams - 1
+    return (streams * pages_for(longest_stream(depth, streams, chunk)) + spare) * PAGE_TOKENS
+
+
+def check_fits(capacity: Capacity, depth: int, streams: int) -> None:
+    """Refuse a run whose streams could not all be running at once."""
+    length = longest_stream(depth, streams, capacity.chunk)
+    run = f"Depth {depth} with {streams} stream{'s' * (streams > 1)}"
+    if streams > capacity.slots:
+        raise OptionError(f"{run} needs --max-streams {streams}, and it is {capacity.slots}.")
+    if length > capacity.ctx:
+        raise OptionError(f"{run} needs a context of {length} tokens, and it is {capacity.ctx}.")
+    if (pool := pool_tokens(depth, streams, capacity.chunk)) > capacity.pages * PAGE_TOKENS:
+        raise OptionError(
+            f"{run} needs state for {pool} tokens, and the pool holds "
+            f"{capacity.pages * PAGE_TOKENS}. Lower one of them, or raise --ctx."
+        )
+
+
+def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, streams: int) -> Run:
+    """Warm up, then prefill `depth` random tokens for each stream and decode them together."""
+    check_fits(capacity, depth, streams)
+    rng = random.Random(f"{depth} {streams}")
+
+    def prompts(length: int) -> list[list[int]]:
+        return [rng.choices(range(vocab), k=length) for _ in range(streams)]
+
+    _run_together(submit, prompts(min(depth, capacity.chunk // streams)), WARM_UP_TOKENS)
+    generations = _run_together(submit, prompts(depth), DECODE_TOKENS)
+
+    begun = generations[0].submitted_at
+    prefilled, decoded = generations[-1].sampled_at[0], generations[-1].sampled_at[DECODE_TOKENS]
+    tokens = sum(prefilled < at <= decoded for each in generations for at in each.sampled_at)
+    return Run(
+        depth=depth,
+        streams=streams,
+        prefill_tok_s=depth * streams / (prefilled - begun),
+        decode_tok_s=tokens / (decoded - prefilled),
+    )
+
+
+def _run_together(submit: Submit, prompts: list[list[int]], steps: int) -> list[Generation]:
+    """Run until `steps` steps after the last prompt's first token, and leave the engine idle."""
+    with ExitStack() as running:
+        generations = [
+            running.enter_context(submit(prompt, temperature=1.0, seed=seed, ignore_eos=True))
+            for seed, prompt in enumerate(prompts)
+        ]
+        list(islice(generations[-1], 1 + steps))
+    for generation in generations:
+        list(generation)  # raises if the stream failed
+    return generations
