@@ -1,0 +1,27 @@
+"""Write a model with random weights, to try hardware before a download."""
+
+import argparse
+
+from finback.cli.terminal import note, progress_bars
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "preset",
+        metavar="PRESET",
+        help="flash (the real model's size, 81 GiB), slice (four of its layers) or mini",
+    )
+    parser.add_argument("file", metavar="FILE", help="the GGUF file to write")
+    parser.add_argument(
+        "--mix", default="q2", metavar="M", help="the experts' formats: q2 (default) or q4"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
+
+
+def execute(args: argparse.Namespace) -> int:
+    from finback.weights.synth import write_synthetic
+
+    with progress_bars() as progress:
+        write_synthetic(args.file, args.preset, args.mix, args.seed, progress)
+    note(f"Wrote {args.file}. Its weights are random, so its answers are noise.")
+    return 0

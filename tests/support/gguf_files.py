@@ -1,0 +1,35 @@
+"""Model files that have a real header and a hole where the weights would be."""
+
+import itertools
+
+from finback.weights.formats import FORMATS
+from finback.weights.header import TensorEntry, aligned, encode_header
+from finback.weights.metadata import read_config
+from finback.weights.synth import MIXES, PRESETS
+from finback.weights.synth.presets import describe
+from finback.weights.synth.recipes import recipes
+
+
+def listing(preset="mini", mix="q2"):
+    """A preset's metadata, and its tensors as {name: (format, shape)}. Both may be edited."""
+    metadata = describe(PRESETS[preset], MIXES[mix])
+    config = read_config(metadata, PRESETS[preset].vocab)
+    return metadata, {r.name: (r.format, r.shape) for r in recipes(config, MIXES[mix])}
+
+
+def pack(tensors):
+    """Entries for tensors that follow one another."""
+    sizes = (aligned(fmt.nbytes(shape)) for fmt, shape in tensors.values())
+    offsets = itertools.accumulate(sizes, initial=0)
+    return [
+        TensorEntry(name, fmt.type_id, shape, offset)
+        for (name, (fmt, shape)), offset in zip(tensors.items(), offsets, strict=False)
+    ]
+
+
+def write_hollow(path, metadata, entries):
+    formats = {fmt.type_id: fmt for fmt in FORMATS}
+    ends = [e.offset + formats[e.type_id].nbytes(e.shape) for e in entries if e.type_id in formats]
+    with path.open("wb") as file:
+        file.truncate(file.write(encode_header(metadata, entries)) + max(ends, default=0))
+    return path
