@@ -90,13 +90,14 @@ def test_the_limit_is_clamped_to_the_context(start, max_tokens):
         ({"prompt": [3] * 512}, ContextLengthError, "512 tokens"),
         ({"max_tokens": 0}, RequestError, "max_tokens"),
         ({"max_tokens": 2.5}, RequestError, "max_tokens"),
+        ({"seed": "lucky"}, RequestError, "seed"),
     ],
 )
 def test_a_bad_request_is_refused_at_once_and_harms_nothing(start, arguments, error, message):
     engine, _ = start()
     with pytest.raises(error, match=message):
         submit(engine, **arguments)
-    assert ids(submit(engine, np.array(PROMPT))) == alone(PROMPT, 0, 10)
+    assert ids(submit(engine, np.array(PROMPT), np.int8(0))) == alone(PROMPT, 0, 10)
 
 
 def test_cancelling_stops_running_and_queued_requests(start):

@@ -7,7 +7,6 @@ being read. The decode clock therefore starts when the last stream has its first
 
 import math
 import random
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol
@@ -22,8 +21,17 @@ WARM_UP_TOKENS = 4
 
 
 class Submit(Protocol):
+    """`Model.submit`."""
+
     def __call__(
-        self, token_ids: list[int], /, *, temperature: float, seed: int, ignore_eos: bool
+        self,
+        token_ids: list[int],
+        /,
+        *,
+        max_tokens: int | None,
+        temperature: float,
+        seed: int,
+        ignore_eos: bool,
     ) -> Generation: ...
 
 
@@ -70,31 +78,35 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, streams:
     check_fits(capacity, depth, streams)
     rng = random.Random(f"{depth} {streams}")
 
-    def prompts(length: int) -> list[list[int]]:
-        return [rng.choices(range(vocab), k=length) for _ in range(streams)]
+    def start(length: int, max_tokens: int | None) -> list[Generation]:
+        prompts = [rng.choices(range(vocab), k=length) for _ in range(streams)]
+        return [
+            submit(prompt, max_tokens=max_tokens, temperature=1.0, seed=seed, ignore_eos=True)
+            for seed, prompt in enumerate(prompts)
+        ]
 
-    _run_together(submit, prompts(min(depth, capacity.chunk // streams)), WARM_UP_TOKENS)
-    generations = _run_together(submit, prompts(depth), DECODE_TOKENS)
+    _drain(start(min(depth, capacity.chunk // streams), WARM_UP_TOKENS))
 
-    begun = generations[0].submitted_at
-    prefilled, decoded = generations[-1].sampled_at[0], generations[-1].sampled_at[DECODE_TOKENS]
+    generations = start(depth, None)
+    first, last = generations[0], generations[-1]
+    try:
+        list(islice(last, 1 + DECODE_TOKENS))
+    finally:
+        for generation in generations:
+            generation.cancel()
+    _drain(generations)
+
+    prefilled, decoded = last.sampled_at[0], last.sampled_at[DECODE_TOKENS]
     tokens = sum(prefilled < at <= decoded for each in generations for at in each.sampled_at)
     return Run(
         depth=depth,
         streams=streams,
-        prefill_tok_s=depth * streams / (prefilled - begun),
+        prefill_tok_s=depth * streams / (prefilled - first.submitted_at),
         decode_tok_s=tokens / (decoded - prefilled),
     )
 
 
-def _run_together(submit: Submit, prompts: list[list[int]], steps: int) -> list[Generation]:
-    """Run until `steps` steps after the last prompt's first token, and leave the engine idle."""
-    with ExitStack() as running:
-        generations = [
-            running.enter_context(submit(prompt, temperature=1.0, seed=seed, ignore_eos=True))
-            for seed, prompt in enumerate(prompts)
-        ]
-        list(islice(generations[-1], 1 + steps))
+def _drain(generations: list[Generation]) -> None:
+    """Wait for them to end. Raises if one failed."""
     for generation in generations:
-        list(generation)  # raises if the stream failed
-    return generations
+        list(generation)

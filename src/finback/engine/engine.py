@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, SupportsIndex
 
 from finback.core.batch import pages_for
@@ -55,7 +56,7 @@ class Engine:
         if max_tokens is not None:
             limit = min(ctx, len(tokens) + _positive("max_tokens", max_tokens))
         sequence = Sequence(
-            tokens=tokens, limit=limit, chunk=self.capacity.chunk, sampling=sampling
+            tokens=tokens, limit=limit, chunk=self.capacity.chunk, sampling=_plain(sampling)
         )
         return self._start(sequence, eos=None if ignore_eos else self._eos).generation
 
@@ -102,7 +103,24 @@ class Engine:
         return tokens
 
 
+def _plain(sampling: Sampling) -> Sampling:
+    """With Python's own integers. Any other kind could fail a step, and so every request."""
+    return replace(
+        sampling,
+        top_k=_whole("top_k", sampling.top_k),
+        seed=_whole("seed", sampling.seed),
+        logprobs=None if sampling.logprobs is None else _whole("logprobs", sampling.logprobs),
+    )
+
+
 def _positive(name: str, value: int) -> int:
-    if not isinstance(value, SupportsIndex) or value < 1:
-        raise RequestError(f"{name} must be a whole number, 1 or more, not {value!r}")
-    return operator.index(value)
+    if (number := _whole(name, value)) < 1:
+        raise RequestError(f"{name} must be 1 or more, not {number}")
+    return number
+
+
+def _whole(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise RequestError(f"{name} must be a whole number, not {value!r}") from None

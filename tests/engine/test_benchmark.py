@@ -1,0 +1,83 @@
+"""The benchmark's arithmetic, on a clock that ticks once for each step that is read."""
+
+import threading
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from finback import OptionError
+from finback.core.batch import PAGE_TOKENS
+from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
+from finback.engine import benchmark
+from finback.engine.engine import Engine
+from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage
+
+
+def least_capacity(depth, streams, chunk):
+    return Capacity(
+        ctx=benchmark.longest_stream(depth, streams, chunk),
+        chunk=chunk,
+        slots=streams,
+        pages=benchmark.pool_tokens(depth, streams, chunk) // PAGE_TOKENS,
+    )
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    ticks, now = count(1), [0]
+
+    def tick():
+        now[0] = next(ticks)
+        return now[0]
+
+    monkeypatch.setattr("finback.engine.loop.time", SimpleNamespace(perf_counter=tick))
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("finback.engine.generation.time", clock)
+
+    def measure(capacity, depth, streams):
+        # This stage is so quick that it must be made to wait until all streams are queued.
+        all_queued, submitted = threading.Event(), count(1)
+        stage = FakeStage(capacity, before_step=lambda number: all_queued.wait(PATIENCE))
+        with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS)) as engine:
+
+            def submit(prompt, *, temperature, seed, **limits):
+                all_queued.clear()
+                sampling = Sampling(temperature=temperature, seed=seed)
+                generation = engine.submit(prompt, sampling, **limits)
+                if next(submitted) % streams == 0:
+                    all_queued.set()
+                return generation
+
+            return benchmark.measure(submit, capacity, VOCAB, depth, streams)
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    ("depth", "streams", "chunk", "prefill_steps"),
+    [(1, 1, 1, 1), (512, 1, 64, 8), (300, 4, 64, 20), (500, 8, 16, 332)],
+)
+def test_every_stream_decodes_through_the_timed_steps(
+    measure, depth, streams, chunk, prefill_steps
+):
+    run = measure(least_capacity(depth, streams, chunk), depth, streams)
+    assert run.decode_tok_s == streams
+    assert run.prefill_tok_s == depth * streams / prefill_steps
+
+
+@pytest.mark.parametrize(
+    ("short", "message"),
+    [
+        ({"slots": 3}, "--max-streams 4"),
+        ({"ctx": 400}, "context of 445"),
+        ({"pages": 12}, "the pool holds 1536"),
+        ({"chunk": 3}, "--chunk 3"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused(measure, short, message):
+    with pytest.raises(OptionError, match=message):
+        measure(replace(least_capacity(300, 4, 64), **short), 300, 4)
