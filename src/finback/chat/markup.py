@@ -22,7 +22,7 @@ _NAME = rf'name="([^"\n{MARK}]{{1,256}})"'
 _TAG = re.compile(
     rf"<{MARK}(tool_calls)>"
     rf"|<{MARK}(invoke) {_NAME}>"
-    rf'|<{MARK}(parameter) {_NAME} string="(true|false)">'
+    rf'|<{MARK}(parameter) {_NAME}(?: string="(true|false)")?>'
     rf"|</{MARK}(tool_calls|invoke|parameter)>"
 )
 # A tail that more input could make a tag. A tag is one short line, with one marker.

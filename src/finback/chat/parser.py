@@ -1,8 +1,8 @@
 """Sorts a reply's tokens into reasoning, content and tool calls as they are sampled.
 
 Markers are recognised by id. Any sequence of tokens parses: a marker or a tag that is out of place
-comes out as text. A call's arguments are valid JSON unless the reply ends in the middle of them,
-when they are left unclosed so that no client runs half a command.
+comes out as text. A call's arguments are valid JSON unless the reply ends in the middle of them
+or their markup is broken. Then they are left unclosed, so that no client runs half a command.
 """
 
 import json
@@ -69,13 +69,12 @@ class ReplyParser:
     def finish(self, *, cut_off: bool) -> list[Delta]:
         """Whatever was held back. `cut_off` says that a limit, not the model, ended the reply."""
         self._scan(self._utf8.decode(b"", final=True))
-        unfinished = self._scanner.flush()
-        if self._inside is _Inside.PROSE:
-            self._read(unfinished)
-            self._say(self._take_held())
-        elif self._inside is _Inside.JSON:
+        if cut_off and self._inside is not _Inside.PROSE:
+            self._scanner.flush()  # half a tag
+        self._drain()
+        if self._inside is _Inside.JSON:
             self._argue(self._take_held())
-        elif self._inside is _Inside.CALL and not (cut_off or unfinished):
+        elif self._inside is _Inside.CALL and not cut_off:
             self._end_call()  # only the closing tags are missing
         self._release_content()
         if cut_off and not self.stopped:
@@ -93,7 +92,7 @@ class ReplyParser:
             self._read(item)
 
     def _drain(self) -> None:
-        """Give the reasoning all that is held back, since no tag spans its end."""
+        """At the end of the reasoning or the reply, which no character or tag spans."""
         self._scan(self._utf8.decode(b"", final=True))
         self._read(self._scanner.flush())
         if self._inside is _Inside.PROSE:
@@ -115,13 +114,11 @@ class ReplyParser:
                 newlines = min(2, len(text) - len(text.rstrip("\n"))) if self._tools else 0
                 self._held = "\n" * newlines
                 self._say(text[: len(text) - newlines])
-            case _Inside.BLOCK if text.strip():  # the block was left without its closing tag
+            case _Inside.BLOCK | _Inside.CALL if text.strip():  # only layout belongs here
                 self._inside = _Inside.PROSE
                 self._read_text(text)
-            case _Inside.BLOCK | _Inside.JSON:
+            case _Inside.BLOCK | _Inside.CALL | _Inside.JSON:
                 self._held += text
-            case _Inside.CALL:
-                self._held += text  # said at the next tag, unless it is only layout
             case _Inside.STRING:
                 self._argue(_quoted(text)[1:-1])
 
@@ -136,8 +133,8 @@ class ReplyParser:
                 return False
             case "parameter" if inside is _Inside.CALL:
                 self._enter(_Inside.STRING if tag.is_string else _Inside.JSON)
-                opening = ", " if self._arguments else "{"
-                self._argue(f"{opening}{_quoted(tag.name)}: " + ('"' if tag.is_string else ""))
+                comma = ", " if self._arguments else ""
+                self._argue(f"{comma}{_quoted(tag.name)}: " + ('"' if tag.is_string else ""))
                 self._arguments += 1
             case "invoke":  # the block's opening tag may be missing, or the last call's closing one
                 if inside is _Inside.CALL:
@@ -157,7 +154,7 @@ class ReplyParser:
 
     def _enter(self, inside: _Inside) -> None:
         """Move on at a tag, dropping the layout before it."""
-        self._say(self._take_held().strip())
+        self._held = ""
         self._release_content()
         self._inside = inside
 
@@ -169,9 +166,10 @@ class ReplyParser:
             self._deltas.append(CallStart(self._calls, call_id, name))
             self._calls += 1
             self._arguments = 0
+            self._argue("{")
 
     def _end_call(self) -> None:
-        self._argue("}" if self._arguments else "{}")
+        self._argue("}")
         self._enter(_Inside.BLOCK)
         self._has_its_call = self._one_call
 

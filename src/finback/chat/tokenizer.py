@@ -52,7 +52,7 @@ class Tokenizer:
         self._encode_plain = _encoder(vocabulary, {})
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
-        """With `markers`, a marker's spelling becomes its id. Without, it is text like any other."""
+        """With `markers`, a marker's spelling becomes its id. Without, it is ordinary text."""
         try:
             return self._encode_marked(text) if markers else self._encode_plain(text)
         except UnicodeEncodeError as error:

@@ -1,0 +1,52 @@
+"""Exceptions as OpenAI's error objects."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from finback.core.errors import ContextLengthError, FinbackError, RequestError
+
+
+class FieldError(RequestError):
+    """A request is invalid in one field, which clients find in the error's `param`."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+def error_response(error: Exception) -> JSONResponse:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(error_body(error), _status(error), headers)
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status = _status(error)
+    code = None
+    if isinstance(error, ContextLengthError):
+        code = "context_length_exceeded"  # Codex knows an overflow by this alone
+    elif status == 401:
+        code = "invalid_api_key"
+    return {
+        "error": {
+            "message": _message(error),
+            "type": "invalid_request_error" if status < 500 else "server_error",
+            "param": error.param if isinstance(error, FieldError) else None,
+            "code": code,
+        }
+    }
+
+
+def _status(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return 400 if isinstance(error, RequestError) else 500
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, HTTPException):
+        return error.detail
+    if isinstance(error, FinbackError):
+        return str(error)
+    return "The server met an internal error. Its log gives the cause."

@@ -1,0 +1,35 @@
+"""`POST /tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+
+from finback.api import Model
+from finback.core.errors import RequestError
+from finback.server.conversation import Conversation
+from finback.server.fields import Fields, read_json
+
+
+class _Text(Fields):
+    prompt: str
+
+
+class _Tokens(Fields):
+    tokens: list[int]
+
+
+def tokenize(model: Model, body: bytes) -> Response:
+    """The ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
+    document = read_json(body)
+    is_chat = document.get("messages") is not None
+    if is_chat == (document.get("prompt") is not None):
+        raise RequestError("Give either prompt or messages.")
+    if is_chat:
+        tokens = Conversation.read(document).prompt(model.tokenizer).tokens
+    else:
+        tokens = model.tokenizer.encode(_Text.read(document).prompt, markers=True)
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": model.ctx})
+
+
+def detokenize(model: Model, body: bytes) -> Response:
+    tokens = _Tokens.read(read_json(body)).tokens
+    return JSONResponse({"prompt": model.tokenizer.decode(tokens)})
