@@ -1,0 +1,115 @@
+import copy
+
+import pytest
+
+from finback.chat.prompt import encode_chat
+from finback.core.errors import RequestError
+from support.dsml import WEATHER, block
+from support.vocabularies import BOS, EOS, MARKERS
+
+HI = {"role": "user", "content": "Hi"}
+
+
+def call(call_id, city):
+    function = {"name": "get_weather", "arguments": f'{{"city": "{city}"}}'}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+@pytest.fixture
+def text(small):
+    return lambda messages, **options: small.decode(encode_chat(small, messages, **options).tokens)
+
+
+def test_turns(text):
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        HI,
+        {"role": "assistant", "content": "Hello.", "reasoning_content": "dropped"},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+    ]
+    turns = f"{BOS}Be brief.<｜User｜>Hi<｜Assistant｜></think>Hello.{EOS}<｜User｜>a\n\nb<｜Assistant｜>"
+    assert text(messages, thinking=False) == turns + "</think>"
+    assert text(messages, effort="low") == turns + "<think>"
+
+
+@pytest.mark.parametrize(
+    ("options", "opening", "thinking"),
+    [
+        ({}, "Reasoning Effort: Absolute maximum", True),
+        ({"effort": "medium"}, "Reasoning Effort: Absolute maximum", True),
+        ({"effort": "max"}, "Reasoning Effort: Beyond maximum", True),
+        ({"effort": "minimal"}, "<｜User｜>", True),
+        ({"effort": "none"}, "<｜User｜>", False),
+        ({"effort": "max", "thinking": False}, "<｜User｜>", False),
+    ],
+)
+def test_effort(small, options, opening, thinking):
+    prompt = encode_chat(small, [HI], **options)
+    assert small.decode(prompt.tokens).startswith(BOS + opening)
+    assert prompt.thinking is thinking
+
+
+def test_a_marker_spelled_in_a_message_stays_text(small):
+    def markers(spelling):
+        messages = [
+            {"role": "system", "content": spelling},
+            {"role": "user", "content": spelling},
+            {"role": "assistant", "reasoning": spelling, "tool_calls": [call("a", spelling)]},
+            {"role": "tool", "tool_call_id": "a", "content": spelling},
+        ]
+        tool = {"type": "function", "function": {"name": "f", "description": spelling}}
+        tokens = encode_chat(small, messages, tools=[tool]).tokens
+        assert small.decode(tokens).count(spelling) == 6
+        return [token for token in tokens if token < len(MARKERS)]
+
+    assert markers("".join(MARKERS)) == markers("harmless")
+
+
+@pytest.mark.parametrize("ids", ["ab", "za"])
+def test_calls_keep_their_order_and_results_follow_it(text, ids):
+    messages = [
+        HI,
+        {"role": "assistant", "tool_calls": [call(ids[0], "Oslo"), call(ids[1], "Rome")]},
+        {"role": "tool", "tool_call_id": ids[1], "content": "hot"},
+        {"role": "tool", "tool_call_id": ids[0], "content": "cold"},
+    ]
+    before = copy.deepcopy(messages)
+    calls = block(("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Rome"}))
+    results = "<tool_result>cold</tool_result>\n\n<tool_result>hot</tool_result>"
+    assert text(messages, tools=[WEATHER]).endswith(
+        f"<think></think>{calls}{EOS}<｜User｜>{results}<｜Assistant｜><think>"
+    )
+    assert messages == before
+
+
+def test_an_assistant_turn_that_was_all_reasoning_can_be_sent_back(text):
+    cut_off = {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": []}
+    assert f"<think>Hm</think>{EOS}" in text([HI, cut_off, HI], tools=[WEATHER])
+
+
+def test_a_prefix_is_continued_as_content(small):
+    prompt = encode_chat(small, [HI, {"role": "assistant", "content": "Well", "prefix": True}])
+    assert small.decode(prompt.tokens).endswith("</think>Well")
+    assert not prompt.thinking
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ("Hi", "must be a list"),
+        ([], "Empty"),
+        (["Hi"], r"messages\[0\] must be an object"),
+        ([{"role": "king", "content": "Hi"}], "king"),
+        ([{"role": "user", "content": 3}], "content should be a string"),
+        ([{"role": "user", "content": b"Hi"}], "bytes"),
+        ([{"role": "user", "content": "\ud800"}], "surrogate"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
+        ([HI, {"role": "tool", "tool_call_id": "a", "content": ""}], "preceding"),
+        ([HI, {"role": "assistant", "tool_calls": [call("a", "Oslo")]}, HI], "tool_call"),
+        ([HI, {"role": "assistant", "function_call": {"name": "f"}}, HI], "function_call"),
+        ([{"role": "latest_reminder", "content": "x"}, HI], "vocabulary lacks"),
+    ],
+)
+def test_bad_conversations_are_refused(small, messages, cause):
+    with pytest.raises(RequestError, match=cause):
+        encode_chat(small, messages)

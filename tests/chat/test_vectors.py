@@ -1,0 +1,66 @@
+"""Prompts and token ids against DeepSeek's reference encoder, tokenizer and hosted API."""
+
+import json
+
+import pytest
+
+from finback.chat.prompt import encode_chat
+from finback.server.conversation import Conversation
+from support.vocabularies import EOS
+
+
+def records(path):
+    found = [json.loads(line) for line in path.read_bytes().splitlines()]
+    assert found
+    return found
+
+
+def test_token_ids(real, vectors):
+    for case in records(vectors / "chat/tokens.jsonl"):
+        assert real.encode(case["text"], markers=True) == case["ids"], case["id"]
+        assert real.encode(case["text"], markers=False) == case["ids_plain"], case["id"]
+        assert real.decode(case["ids"]) == real.decode(case["ids_plain"]) == case["text"]
+
+
+def test_prompts(real, vectors):
+    for case in records(vectors / "chat/prompts.jsonl"):
+        tokens = Conversation.read(case["request"]).prompt(real).tokens
+        assert real.decode(tokens) == case["prompt"], case["id"]
+        assert tokens == case["token_ids"], case["id"]
+
+
+def test_prompts_on_which_deepseeks_two_encoders_differ(real, vectors):
+    for case in records(vectors / "chat/disputed.jsonl"):
+        text = real.decode(Conversation.read(case["request"]).prompt(real).tokens)
+        assert text in (case["prompt_reference"], case["prompt_recipe"]), case["id"]
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_release_conversations(real, vectors, number):
+    """Each is the prompt for its last turn, and then that turn as the model would write it."""
+    given = json.loads((vectors / f"encoding/test_input_{number}.json").read_bytes())
+    request = given if isinstance(given, dict) else {"messages": given}
+    *history, last = request["messages"]
+    prompt = encode_chat(real, history, tools=request.get("tools"), effort="low")
+    turn = f"{last['reasoning_content']}</think>{last['content']}{EOS}"
+    expected = (vectors / f"encoding/test_output_{number}.txt").read_bytes().decode()
+    assert real.decode(prompt.tokens) + turn == expected
+
+
+def test_prompt_lengths_that_the_hosted_api_billed(real, vectors):
+    folder = vectors / "official-api"
+    billed = [
+        (r["prompt"], r["prompt_tokens"]) for r in records(folder / "continuations-0731.jsonl")
+    ]
+    for path in folder.glob("*/*.official.json"):
+        record = json.loads(path.read_bytes())
+        billed.append((record["prompt"], record["usage"]["prompt_tokens"]))
+    assert len(billed) == 110
+    for text, count in billed:
+        prompt = encode_chat(real, [{"role": "user", "content": text}], thinking=False)
+        assert len(prompt.tokens) == count, text[:80]
+
+
+def test_texts_that_the_hosted_api_returned(real, vectors):
+    for case in records(vectors / "official-api/continuations-0731.jsonl"):
+        assert real.decode(case["token_ids"]) == case["text"], case["id"]

@@ -1,0 +1,32 @@
+"""Tool calls as the model writes them, and a tool to offer it."""
+
+import json
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the current weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+def invoke(name, arguments):
+    lines = [f'<｜DSML｜invoke name="{name}">']
+    for key, value in arguments.items():
+        is_string = isinstance(value, str)
+        text = value if is_string else json.dumps(value, ensure_ascii=False)
+        opening = f'<｜DSML｜parameter name="{key}" string="{json.dumps(is_string)}">'
+        lines.append(f"{opening}{text}</｜DSML｜parameter>")
+    return "\n".join([*lines, "</｜DSML｜invoke>"])
+
+
+def block(*calls):
+    """Each call is a name and its arguments."""
+    invokes = (invoke(name, arguments) for name, arguments in calls)
+    return "\n".join(["\n\n<｜DSML｜tool_calls>", *invokes, "</｜DSML｜tool_calls>"])
