@@ -27,7 +27,8 @@ def test_turns(text):
         {"role": "assistant", "content": "Hello.", "reasoning_content": "dropped"},
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
     ]
-    turns = f"{BOS}Be brief.<｜User｜>Hi<｜Assistant｜></think>Hello.{EOS}<｜User｜>a\n\nb<｜Assistant｜>"
+    turns = f"{BOS}Be brief.<｜User｜>Hi<｜Assistant｜></think>Hello.{EOS}"
+    turns += "<｜User｜>a\n\nb<｜Assistant｜>"
     assert text(messages, thinking=False) == turns + "</think>"
     assert text(messages, effort="low") == turns + "<think>"
 
@@ -101,6 +102,7 @@ def test_a_prefix_is_continued_as_content(small):
         (["Hi"], r"messages\[0\] must be an object"),
         ([{"role": "king", "content": "Hi"}], "king"),
         ([{"role": "user", "content": 3}], "content should be a string"),
+        ([{"role": "user", "content": 2**64}], "integer"),
         ([{"role": "user", "content": b"Hi"}], "bytes"),
         ([{"role": "user", "content": "\ud800"}], "surrogate"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),

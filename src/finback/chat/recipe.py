@@ -34,7 +34,7 @@ def render(fields: Mapping[str, Any]) -> Rendering:
     try:
         body = recipe.ChatCompletionRequest({**fields, "model": _FORMAT})
         request = body.convert(recipe.ConversionOptions())
-    except (recipe.ConversionError, TypeError, ValueError) as error:
+    except (recipe.ConversionError, OverflowError, TypeError, ValueError) as error:
         cause = str(error).removeprefix("invalid request body: ")
         raise RequestError(f"Cannot render this conversation: {cause}") from None
     rendered = recipe.DeepseekV4Encoding().render_conversation(request.conversation)

@@ -1,0 +1,130 @@
+"""Clients that leave, steps that fail and work that is slow."""
+
+import http.client
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import openai
+import pytest
+
+from finback.server import delivery
+from support.scripted import PATIENCE, Pause
+from support.serving import scripted_server
+
+REQUESTS = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1000},
+}
+
+each_route = pytest.mark.parametrize("route", REQUESTS)
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture
+def server():
+    with scripted_server(slots=1) as server:
+        yield server
+
+
+@pytest.fixture
+def cancellations(server, monkeypatch):
+    """Gets an event for each request as it is submitted, which is set once it is cancelled."""
+    events, submit = SimpleQueue(), server.model.submit
+
+    def watched(*args, **options):
+        generation, cancelled = submit(*args, **options), threading.Event()
+        cancel = generation.cancel
+        generation.cancel = lambda: (cancel(), cancelled.set())
+        events.put(cancelled)
+        return generation
+
+    monkeypatch.setattr(server.model, "submit", watched)
+    return events
+
+
+def send(server, route, **fields):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=PATIENCE)
+    connection.request("POST", route, json.dumps({**REQUESTS[route], **fields}))
+    return connection
+
+
+@each_route
+@both_ways
+def test_leaving_cancels_the_work_running_or_queued(server, cancellations, route, stream):
+    with Pause() as pause:
+        server.says("abc", pause, "x" * 500)
+        running = send(server, route, stream=stream)
+        pause.wait()
+        queued = send(server, route, stream=stream)
+        for cancelled, client in [
+            (cancellations.get(timeout=PATIENCE), c) for c in (running, queued)
+        ]:
+            assert not cancelled.is_set()
+            client.close()
+            assert cancelled.wait(PATIENCE)
+    server.says("ok")
+    assert server.chat()["reasoning"] == "ok"
+    first, _ = server.stage.served  # the queued request never ran
+    assert first.sampled == 4
+
+
+def test_a_stop_string_cancels_the_work(server, cancellations):
+    with Pause() as pause:
+        server.says("abcd", pause, "x" * 500)
+        assert server.chat(stop="bc", reasoning_effort="none")["content"] == "a"
+        assert cancellations.get().wait(PATIENCE)
+    server.says("ok")
+    server.chat()
+    assert server.stage.served[0].sampled <= 5
+
+
+def test_a_waiting_stream_gets_its_headers_and_keep_alives(server, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_S", 0.01)
+    with Pause() as pause:
+        server.says(pause, "a")
+        connection = send(server, "/v1/completions", stream=True)
+        response = connection.getresponse()
+        assert (response.status, response.readline()) == (200, b": keep-alive\n")
+    assert response.read().endswith(b"data: [DONE]\n\n")
+    connection.close()
+
+
+@each_route
+def test_a_failed_step_ends_a_stream_with_an_error_event(server, route):
+    server.says("abc", RuntimeError("the device fell off"))
+    *chunks, last = server.events(route, REQUESTS[route])
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks][-2:] == [None, None]
+    assert last["error"]["type"] == "server_error"
+    assert "the device fell off" in last["error"]["message"]
+
+
+@both_ways
+def test_after_a_failed_step_the_sdk_raises_and_health_fails(server, stream):
+    assert server.http.get("/health").status_code == 200
+    server.says("abc", RuntimeError("the device fell off"))
+    with pytest.raises(openai.APIError, match="the device fell off"):
+        server.chat(stream=stream)
+    assert server.http.get("/health").status_code == 503
+    with pytest.raises(openai.InternalServerError, match="the device fell off"):
+        server.chat(stream=stream)
+
+
+def test_a_slow_tokenization_holds_up_no_other_request(server, monkeypatch):
+    tokenizer, pause = server.model.tokenizer, Pause()
+    encode = tokenizer.encode
+
+    def slow(text, *, markers):
+        if text == "long":
+            pause.hold()
+        return encode(text, markers=markers)
+
+    monkeypatch.setattr(tokenizer, "encode", slow)
+    server.says("ok")
+    with ThreadPoolExecutor(1) as pool:
+        with pause:
+            long = pool.submit(server.chat, "long")
+            pause.wait()
+            assert server.chat(stream=True)["reasoning"] == "ok"
+        assert long.result()["reasoning"] == "ok"

@@ -1,0 +1,136 @@
+"""A bad request gets one 400 that names the cause, reaches no stage, and disturbs nothing."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.dsml import WEATHER
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+
+
+def refusal(server, route, body):
+    served = len(server.stage.served)
+    if isinstance(body, dict):
+        body = json.dumps({**body, "stream": body.get("stream", True)})
+    response = server.http.post(route, content=body)
+    assert response.status_code == 400
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    assert server.http.post(TEXT, json={"prompt": "a"}).json()["choices"][0]["text"] == "ok"
+    assert len(server.stage.served) == served + 1
+    return error
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT, "/tokenize", "/detokenize"])
+def test_bodies_that_are_not_json_objects(server, route):
+    for body, cause in [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "a",', "line 1 column 15"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"temperature": NaN}', "not valid JSON"),
+        (b"[" * 5000, "not valid JSON"),
+        (rb'{"prompt": "\ud83d"}', "lone surrogate"),
+        (rb'{"messages": [{"role": "user", "content": "a\udc00"}]}', "lone surrogate"),
+        (b"[]", "must be a JSON object"),
+    ]:
+        assert cause in refusal(server, route, body)["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("messages", None),
+        ("messages", "Hi"),
+        ("stream", "yes"),
+        ("temperature", "hot"),
+        ("temperature", -1),
+        ("temperature", 10**400),
+        ("top_p", 1.5),
+        ("top_k", 0.5),
+        ("max_tokens", 0),
+        ("max_completion_tokens", True),
+        ("seed", "1"),
+        ("stop", [1]),
+        ("top_logprobs", 2),
+        ("reasoning_effort", "huge"),
+        # Each of these would change the answer.
+        ("n", 2),
+        ("frequency_penalty", 0.5),
+        ("logit_bias", {"5": 10}),
+        ("response_format", {"type": "json_object"}),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "function", "function": {"name": "get_weather"}}),
+        ("tools", [STRICT]),
+        ("functions", [WEATHER["function"]]),
+        ("thinking", {"type": "enabled", "budget_tokens": 10}),
+        ("chat_template_kwargs", {"drop_thinking": False}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_field_is_named(server, field, value):
+    error = refusal(server, CHAT, {**HI, field: value})
+    assert error["param"].startswith(field)
+    assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "king"),
+        (CHAT, {**HI, "stop": ""}, "stop"),
+        (TEXT, {"prompt": ""}, "empty"),
+        (TEXT, {"prompt": []}, "empty"),
+        (TEXT, {"prompt": [1, 2**70]}, f"Token id {2**70} is not in the vocabulary"),
+        (TEXT, {"prompt": [-1]}, "Token id -1"),
+        (TEXT, {"prompt": [1, 2.5]}, "a string or a list of token ids"),
+        (TEXT, {"prompt": ["a", "b"]}, "one prompt"),
+        (TEXT, {"prompt": "a", "echo": True}, "echo"),
+        (TEXT, {"prompt": "a", "suffix": "z"}, "suffix"),
+        (TEXT, {"prompt": "a", "logprobs": 21}, "logprobs"),
+        ("/tokenize", {}, "prompt or messages"),
+        ("/tokenize", {**HI, "prompt": "a"}, "prompt or messages"),
+        ("/detokenize", {"tokens": [-1]}, "Token id -1"),
+    ],
+)
+def test_other_causes_are_named(server, route, body, cause):
+    assert cause in refusal(server, route, body)["message"]
+
+
+def test_a_prompt_that_fills_the_context(server):
+    ctx = server.model.ctx
+    chat = {"messages": [{"role": "user", "content": "x" * ctx}]}
+    for route, body in ((CHAT, chat), (TEXT, {"prompt": [9] * ctx})):
+        error = refusal(server, route, body)
+        assert error["message"].startswith(f"This model's maximum context length is {ctx} tokens.")
+        assert error["code"] == "context_length_exceeded"
+
+
+def test_neutral_and_unknown_fields_are_accepted(server):
+    neutral = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "tools": [], "stop": None}
+    unknown = {"user": "me", "store": False, "metadata": {"a": 1}, "prompt_cache_key": "k"}
+    assert server.chat(**neutral, **unknown, response_format={"type": "text"}) == server.chat()
+
+
+words = st.sampled_from(["user", "assistant", "tool", "system", "text", "function", "a", ""])
+keys = st.sampled_from(
+    ["role", "content", "tool_calls", "tool_call_id", "id", "type", "function", "name", "prefix"]
+)
+anything = st.recursive(
+    words | st.none() | st.booleans() | st.integers(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=4),
+    max_leaves=8,
+)
+messages = st.builds(lambda r, rest: {**rest, "role": r}, words, st.dictionaries(keys, anything))
+
+
+@settings(max_examples=100)
+@given(messages=st.lists(messages, max_size=2), tools=st.none() | anything)
+def test_no_shape_of_conversation_is_a_server_error(shared_server, messages, tools):
+    response = shared_server.http.post("/tokenize", json={"messages": messages, "tools": tools})
+    assert response.status_code in (200, 400)
