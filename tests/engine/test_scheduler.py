@@ -113,6 +113,15 @@ def test_the_youngest_is_preempted_and_resumes_before_later_arrivals():
     assert len(old.tokens) == len(young.tokens) == 300
 
 
+def test_a_preempted_sequence_is_not_recomputed_before_its_tokens_are_read():
+    driver = Driver(ctx=384, pages=3, chunk=256)
+    _, young = driver.add(128, 2), driver.add(128, 10)
+    assert [len(driver.scheduler.schedule()) for _ in range(3)] == [2, 1, 0]
+    young.accept(7)
+    span = driver.scheduler.schedule()[young]
+    assert (span.start, span.end, span.tokens[-1]) == (0, 129, 7)
+
+
 def test_a_prompt_waits_rather_than_take_the_page_that_a_running_sequence_needs_next():
     driver = Driver(ctx=384, pages=3)
     first, second = driver.add(127, 10), driver.add(250, 10)

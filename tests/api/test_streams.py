@@ -1,0 +1,80 @@
+"""`generate` and `chat`, over scripted tokens."""
+
+import pytest
+
+import finback
+from support.dsml import WEATHER, block
+from support.scripted import Pause, scripted_model
+from support.vocabularies import byte_tokens, small_vocabulary
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture
+def scripted():
+    model, stage = scripted_model(small_vocabulary(), slots=1)
+    with model:
+        yield model, stage
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "reason"),
+    [
+        ({}, "né END more", "stop"),
+        ({"stop": ["END"]}, "né ", "stop"),
+        ({"stop": "END", "max_tokens": 6}, "né EN", "length"),
+    ],
+)
+def test_generate_streams_whole_characters_and_says_why_it_ended(scripted, options, text, reason):
+    model, stage = scripted
+    stage.script = byte_tokens("né END more".encode())
+    stream = model.generate("<｜User｜>a", **options)
+    assert "".join(stream) == text
+    assert (list(stream), stream.finish_reason) == ([], reason)
+    assert stage.served[0].prompt == [2, *byte_tokens(b"a")]
+
+
+def test_chat_sorts_a_reply_into_reasoning_content_and_calls(scripted):
+    model, stage = scripted
+    said = "Hm.</think>One moment." + block(("get_weather", {"city": "Oslo"}))
+    stage.script = model.tokenizer.encode(said, markers=True)
+    stream = model.chat(HELLO, tools=[WEATHER], temperature=0.5)
+    reply = finback.Reply.join(stream)
+    assert (reply.reasoning, reply.content) == ("Hm.", "One moment.")
+    assert [call.arguments for call in reply.tool_calls] == ['{"city": "Oslo"}']
+    assert stream.finish_reason == "tool_calls"
+    assert (stage.served[0].sampling.temperature, stage.served[0].sampling.top_p) == (0.5, 0.95)
+
+
+def by_a_stop_string(model):
+    assert list(model.chat(HELLO, thinking=False, stop="b")) == [finback.Content("a")]
+
+
+def by_leaving_the_loop(model):
+    for _ in model.generate([9]):
+        break
+
+
+def by_closing_it_unread(model):
+    model.generate([9]).close()
+
+
+@pytest.mark.parametrize("end_early", [by_a_stop_string, by_leaving_the_loop, by_closing_it_unread])
+def test_a_stream_that_ends_early_stops_the_work(scripted, end_early):
+    model, stage = scripted
+    with Pause() as pause:
+        stage.script = [*byte_tokens(b"abc"), pause, *byte_tokens(b"d" * 100)]
+        end_early(model)
+    list(model.submit([9], max_tokens=1))  # gets the one slot only when the other has left it
+    assert all(served.sampled <= 4 for served in stage.served)
+
+
+def test_a_bad_request_raises_before_anything_is_read(scripted):
+    model, stage = scripted
+    with pytest.raises(finback.RequestError, match="empty"):
+        model.generate("")
+    with pytest.raises(finback.RequestError, match="stop"):
+        model.chat(HELLO, stop=[""])
+    with pytest.raises(finback.ContextLengthError):
+        model.chat([{"role": "user", "content": "x" * model.ctx}])
+    assert stage.served == []

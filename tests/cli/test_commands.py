@@ -1,0 +1,104 @@
+"""What the commands ask of the model and print, over scripted tokens."""
+
+import io
+
+import pytest
+
+import finback
+from finback.cli import conversation
+from finback.cli.main import main
+from support.scripted import scripted_model
+from support.vocabularies import small_vocabulary
+
+
+class Session:
+    def __init__(self, monkeypatch, capsys):
+        self.model, self.stage = scripted_model(small_vocabulary(), ctx=700)
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+        monkeypatch.setattr(finback, "load", self._load)
+
+    def _load(self, path, *, progress, **options):
+        self.loaded = path, options
+        return self.model
+
+    def run(self, *argv, says="", stdin=b""):
+        self.stage.script = self.model.tokenizer.encode(says, markers=True)
+        self._monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        assert main(argv) == 0
+        return self._capsys.readouterr()
+
+    @property
+    def prompts(self):
+        return [self.model.tokenizer.decode(served.prompt) for served in self.stage.served]
+
+
+@pytest.fixture
+def session(monkeypatch, capsys):
+    session = Session(monkeypatch, capsys)
+    with session.model:
+        yield session
+
+
+def test_run_puts_only_the_answer_on_stdout(session):
+    out, err = session.run("run", "m.gguf", "-p", "Hi", says="Let me see.</think>Hello.")
+    assert out == "Hello.\n"
+    assert "Let me see.\n" in err
+    assert "answer: 18 tokens" in err
+
+
+def test_flags_reach_the_model_in_any_spelling(session):
+    flags = "-m m.gguf --max-ctx 512 --prefill-chunk 64 --gpu-devices 1 --max-streams 2"
+    flags += " --temp 0.5 --top-k 4 --top-p 0.9 --min-p 0.1 --seed 3 --no-think --system Brief."
+    session.run("run", *flags.split(), stdin="\ufeffÇa va?".encode())
+    assert session.loaded == (
+        "m.gguf",
+        {"devices": "cuda:1", "ctx": 512, "chunk": 64, "max_streams": 2, "backend": None},
+    )
+    assert session.prompts[0].endswith("Brief.<｜User｜>Ça va?<｜Assistant｜></think>")
+    sampling = session.stage.served[0].sampling
+    assert (sampling.temperature, sampling.top_k, sampling.seed) == (0.5, 4, 3)
+    assert (sampling.top_p, sampling.min_p) == (0.9, 0.1)
+
+
+def test_a_limit_reached_while_thinking_is_explained(session):
+    out, err = session.run("run", "m.gguf", "-p", "Hi", "-n", "3", says="Let me see.")
+    assert out.strip() == ""
+    assert "still thinking. Raise -n or pass --no-think" in err
+
+
+def test_the_models_text_cannot_drive_the_terminal(session):
+    text = "\x1b]0;title\x07\x9b2J\r[bold]a[/red] :smile:\tb"
+    spelled = "\\x1b]0;title\\x07\\x9b2J\\r[bold]a[/red] :smile:"
+    out, err = session.run("run", "m.gguf", "-p", "Hi", says=f"{text}</think>{text}")
+    assert out == f"{spelled}\tb\n"
+    assert spelled in err
+
+
+def test_chat_remembers_turns_until_cleared_and_survives_a_long_one(session):
+    lines = b"one\n\n" + b"x" * 800 + b"\ntwo\n/clear\nthree\n/exit\nfour\n"
+    out, err = session.run("chat", "m.gguf", "--no-think", says="Yes.", stdin=lines)
+    assert out == "Yes.\n" * 3
+    assert "maximum context length is 700" in err
+    assert [prompt.count("<｜User｜>") for prompt in session.prompts] == [1, 2, 1]
+    assert "one<｜Assistant｜></think>Yes." in session.prompts[1]
+
+
+def test_ctrl_c_in_a_chat_stops_only_that_answer(session, monkeypatch):
+    shown = []
+
+    def interrupt_once(text):
+        shown.append(text)
+        if len(shown) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(conversation, "show", interrupt_once)
+    session.run("chat", "m.gguf", "--no-think", says="Yes.", stdin=b"one\ntwo\n")
+    assert "".join(shown) == "YYes.\n"
+    assert "one" not in session.prompts[1]
+
+
+def test_bench_asks_for_enough_streams_and_prints_a_row_for_each_run(session):
+    out, _ = session.run("bench", "m.gguf", "--depth", "8,16", "--streams", "1,2")
+    assert (session.loaded[1]["max_streams"], session.loaded[1]["ctx"]) == (2, None)
+    rows = [line.split()[:2] for line in out.splitlines()[-4:]]
+    assert rows == [["8", "1"], ["8", "2"], ["16", "1"], ["16", "2"]]
