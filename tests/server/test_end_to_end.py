@@ -6,11 +6,13 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 
 import finback
 from finback.server.run import listen
 from support.dsml import WEATHER
+from support.scripted import PATIENCE
 from support.serving import Clients, serve_command, server_process, server_thread
 
 ANSWERS = {
@@ -78,6 +80,16 @@ def test_later_requests_equal_the_first_on_a_fresh_server(mini_q2):
         fresh = finback.load(mini_q2, ctx=512)
         with server_thread(fresh) as url, closing(Clients(url)) as server:
             assert ask(server, question) == answer
+
+
+def test_stopping_the_server_ends_an_open_stream_with_an_error(mini_q2):
+    body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
+        with server_process(mini_q2, "--ctx", "4096") as server:
+            request = client.build_request("POST", f"{server.url}/v1/completions", json=body)
+            response = client.send(request, stream=True)
+        last = response.read().decode().rpartition("data: ")[2]
+    assert "closed" in json.loads(last)["error"]["message"]
 
 
 def test_a_port_in_use_is_one_line(mini_q2):

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import httpx
 import openai
 
-from finback.server.run import create_server, listen, url_of
+from finback.server.run import Server, listen, url_of
 from support.scripted import PATIENCE, scripted_model
 from support.vocabularies import small_vocabulary
 
@@ -88,7 +88,7 @@ class Scripted(Clients):
 def server_thread(model, api_key=None):
     """Serve `model` from this process, and close it afterwards. Yields the URL."""
     with model, listen("127.0.0.1", 0) as listener:
-        server = create_server(model, api_key=api_key)
+        server = Server(model, api_key=api_key)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

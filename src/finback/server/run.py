@@ -1,5 +1,6 @@
 """Takes the port, loads the model and serves it until the process is told to stop."""
 
+import asyncio
 import errno
 import logging
 import socket
@@ -13,17 +14,14 @@ from finback.server.app import create_app
 
 log = logging.getLogger(__name__)
 
-DEFAULT_HOST = "127.0.0.1"
-DEFAULT_PORT = 8000
-
-_SHUTDOWN_GRACE_S = 5
+_SHUTDOWN_GRACE_S = 5  # for clients to read their last bytes
 
 
 def serve(
     load: Callable[[], Model],
     *,
-    host: str = DEFAULT_HOST,
-    port: int = DEFAULT_PORT,
+    host: str = "127.0.0.1",
+    port: int = 8000,
     api_key: str | None = None,
 ) -> None:
     """Block until SIGINT or SIGTERM. Port 0 takes any free port, and the address is logged.
@@ -33,7 +31,7 @@ def serve(
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
     with listen(host, port) as listener, load() as model:
-        server = create_server(model, api_key=api_key)
+        server = Server(model, api_key=api_key)
         log.info("Serving %s at %s", model.name, url_of(listener))
         server.run([listener])
 
@@ -64,12 +62,20 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(model: Model, *, api_key: str | None = None) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(model, api_key=api_key),
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """Closes the model as it stops, so that each open request ends with an error of its own."""
+
+    def __init__(self, model: Model, *, api_key: str | None = None) -> None:
+        config = uvicorn.Config(
+            create_app(model, api_key=api_key),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        )
+        super().__init__(config)
+        self._model = model
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._model.close)
+        await super().shutdown(sockets)
