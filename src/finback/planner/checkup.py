@@ -16,7 +16,7 @@ def examine() -> Iterator[Finding]:
         yield Finding(f"torch cannot be imported: {error}.", "Reinstall torch.")
         return
     hardware = probe()
-    yield Finding(f"torch {build.version}, for {build.vendor or 'no'} GPUs")
+    yield Finding(f"torch {build.version}, built for {build.target}")
     yield Finding(f"cpu: {format_bytes(hardware.host_free)} of memory free")
     if not hardware.gpus:
         missing = doctor.check_missing_gpus(build, probe_drivers())

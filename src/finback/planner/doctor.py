@@ -46,9 +46,8 @@ def _why_unusable(vendor: Vendor, build: TorchBuild, drivers: Drivers) -> Findin
             "Run `sudo usermod -aG render,video $USER` and log in again.",
         )
     if build.vendor != vendor:
-        target = f"{build.vendor} GPUs" if build.vendor else "the CPU only"
         return Finding(
-            f"{present} torch {build.version} is built for {target}.",
+            f"{present} torch {build.version} is built for {build.target}.",
             f"Run `{_torch_command(vendor, drivers)}`.",
         )
     if drivers.hidden_by:

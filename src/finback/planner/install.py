@@ -23,6 +23,10 @@ class TorchBuild:
     architectures: tuple[str, ...] = ()  # empty when it sees no GPU
     error: str = ""  # torch's own account of why it sees no GPU
 
+    @property
+    def target(self) -> str:
+        return f"{self.vendor} GPUs" if self.vendor else "the CPU only"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Drivers:
@@ -54,7 +58,7 @@ def probe_torch() -> TorchBuild:
     error = ""
     if vendor and not torch.cuda.is_available():
         try:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
+            torch.cuda.init()
         except RuntimeError as failure:
             error = str(failure).partition("\n")[0]
     return TorchBuild(
