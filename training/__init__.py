@@ -1,0 +1,1 @@
+"""Trains, exports and measures the bundled `demo` model. See docs/demo.md."""
