@@ -78,7 +78,7 @@ class Residual:
 
     streams: Tensor  # f32 [T, S, D]
     mixing: Tensor | None = None  # f32 [T, 1 + S, S]: post, then comb[source, destination]
-    outputs: tuple[Tensor, ...] = ()  # one or two, each f32 [T, parts, D]
+    outputs: tuple[Tensor, ...] = ()  # f32 [T, parts, D], and perhaps a second, f32 [T, 1, D]
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from finback.core.batch import Batch
 from finback.core.errors import DeviceError, EngineError
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress, no_progress
-from finback.model.forward import Transformer
-from finback.model.layout import layer_layout
-from finback.model.rotary import Rotary
-from finback.model.state import allocate_state
 from finback.model.streams import Streams
-from finback.model.weights import WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.reference.backend import ReferenceOps
 from finback.stage.interface import StepFuture
+from finback.stage.loading import load_model
 from finback.stage.memory import peak_bytes, release_memory
-from finback.stage.reader import open_reader
 from finback.stage.runner import Runner
-from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.weights.checkpoint import Checkpoint
 
 
 class LocalStage:
@@ -89,7 +83,7 @@ class LocalStage:
         config, device = checkpoint.config, self._device
 
         def runner_on(ops: Ops) -> Runner:
-            model = _load(checkpoint, placement, capacity, ops, roundings, progress)
+            model = load_model(checkpoint, placement, capacity, ops, roundings, progress)
             return Runner(model, config, capacity, device)
 
         if placement.backend == "reference":
@@ -110,43 +104,3 @@ class LocalStage:
             runner.capture()
             torch.cuda.current_stream(device).synchronize()
         return runner
-
-
-def _load(
-    checkpoint: Checkpoint,
-    placement: StagePlacement,
-    capacity: Capacity,
-    ops: Ops,
-    roundings: bool,
-    progress: Progress,
-) -> Transformer:
-    config, device = checkpoint.config, torch.device(placement.device)
-    needed = checkpoint.require(
-        placement.layers, embedding=placement.embedding, head=placement.head
-    )
-    total, done = sum(tensor.nbytes for tensor in needed), 0
-    with open_reader(device) as read:
-
-        def read_and_report(tensor: TensorInfo) -> Tensor:
-            nonlocal done
-            data = read(tensor)
-            done += tensor.nbytes
-            progress("Loading weights", done, total)
-            return data
-
-        loader = WeightLoader(checkpoint, ops, read_and_report)
-        embedding = loader.embedding() if placement.embedding else None
-        layers = [loader.layer(index) for index in placement.layers]
-        head = loader.head() if placement.head else None
-    states = [
-        allocate_state(layer_layout(config, index, roundings=roundings), capacity, device)
-        for index in placement.layers
-    ]
-    return Transformer(
-        ops=ops,
-        stream_count=config.streams,
-        rotary=Rotary(config, device),
-        embedding=embedding,
-        layers=list(zip(layers, states, strict=True)),
-        head=head,
-    )

@@ -4,6 +4,7 @@ Each filter keeps the logits at or above a threshold, so tokens that tie stay or
 """
 
 import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from finback.ops.operands import Draws
 
 WORD = 0xFFFFFFFF
+Words = TypeVar("Words", int, Tensor)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
@@ -43,16 +45,16 @@ def _filtered(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
 
 def _gumbel_noise(key: list[int], count: int, device: torch.device) -> Tensor:
     position, seed_low, seed_high = (word & WORD for word in key)
-    bits = torch.arange(count, device=device)
-    for word in (0x9E3779B9, seed_low, position, seed_high):
-        bits = _scramble(bits ^ word)
+    first = _scramble(_scramble(seed_low ^ 0x9E3779B9) ^ position)
+    second = _scramble(_scramble(first ^ seed_high) ^ position)
+    bits = _scramble(_scramble(torch.arange(count, device=device) ^ first) ^ second)
     # Small values decide the winner, and f32 resolves those finely: go through 1 - u.
     tail = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-tail))
 
 
-def _scramble(bits: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, on int64."""
+def _scramble(bits: Words) -> Words:
+    """MurmurHash3's 32-bit finaliser."""
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & WORD
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & WORD
     return bits ^ (bits >> 16)

@@ -1,0 +1,6 @@
+"""Fused GPU kernels, in one source for CUDA and ROCm. `ops.reference` holds their twins.
+
+In a step of at most `launcher.EXACT_ROWS` rows, a row's bits do not depend on the other rows or
+on their number: such steps share one compiled kernel for each op, and nothing adds floats
+atomically.
+"""

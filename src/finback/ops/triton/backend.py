@@ -1,0 +1,168 @@
+"""`Ops` on Triton kernels."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from finback.core.config import Config
+from finback.core.errors import ModelFileError
+from finback.core.progress import Progress
+from finback.ops.interface import A, B
+from finback.ops.operands import (
+    Compressor,
+    Draws,
+    Experts,
+    HyperConnection,
+    Matrix,
+    PagedRows,
+    Recent,
+    Residual,
+    Router,
+    Routing,
+    Step,
+)
+from finback.ops.reference.blocks import Decoder
+from finback.ops.triton import attention, indexer, routing, sampling, state, streams, tiles
+from finback.ops.triton import rows as row_kernels
+from finback.ops.triton.launcher import Launcher, Target
+from finback.ops.triton.matrices import Matrices
+
+
+class TritonOps:
+    def __init__(self, config: Config, device: torch.device, target: Target | None = None) -> None:
+        _check_shapes(config)
+        self._config = config
+        self._launch = Launcher(target or Target.of(device), device)
+        self._matrices = Matrices(self._launch)
+        self._decoder = Decoder(device)
+        self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def compiling(self, progress: Progress) -> AbstractContextManager[None]:
+        """Inside, ops compile their kernels in parallel, run none, and return garbage."""
+        return self._launch.compiling(progress)
+
+    def distinct_sizes(self, chunk: int) -> list[int]:
+        """Row counts up to `chunk` that between them use every kernel that any count would."""
+        edges = {*Matrices.row_edges(self._config), *attention.ROW_EDGES, *streams.ROW_EDGES}
+        return [*sorted(edge for edge in edges if 0 < edge < chunk), chunk]
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        return self._matrices.pack(matrix)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        return self._decoder.lookup(table, tokens)
+
+    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+        return streams.read_streams(self._launch, self._config, residual, hc)
+
+    def settle(self, residual: Residual) -> Tensor:
+        return streams.settle(self._launch, self._config, residual)
+
+    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+        return self._matrices.project(x, matrix, torch.float16 if as_input else torch.float32)
+
+    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+        return row_kernels.normalize(self._launch, self._config, x, gain, None)
+
+    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
+        return row_kernels.normalize(self._launch, self._config, kv, gain, turns)
+
+    def compress_rows(
+        self,
+        values: Recent,
+        gates: Recent,
+        compressor: Compressor,
+        turns: Tensor,
+        rows: PagedRows,
+        step: Step,
+    ) -> None:
+        row_kernels.compress(
+            self._launch, self._config, values, gates, compressor, turns, rows, step, keys=False
+        )
+
+    def compress_keys(
+        self,
+        values: Recent,
+        gates: Recent,
+        compressor: Compressor,
+        turns: Tensor,
+        keys: PagedRows,
+        step: Step,
+    ) -> None:
+        row_kernels.compress(
+            self._launch, self._config, values, gates, compressor, turns, keys, step, keys=True
+        )
+
+    def choose_rows(
+        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    ) -> Tensor:
+        return indexer.choose_rows(self._launch, self._config, queries, weights, turns, keys, step)
+
+    def attend(
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        turns: Tensor,
+        window: Recent,
+        rows: PagedRows | None,
+        chosen: Tensor | None,
+        step: Step,
+    ) -> Tensor:
+        return attention.attend(
+            self._launch, self._config, queries, sinks, turns, window, rows, chosen, step
+        )
+
+    def remember(self, recents: Sequence[Recent], step: Step) -> None:
+        state.remember(self._launch, recents, step)
+
+    def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
+        return routing.route(self._launch, self._config, logits, router, tokens)
+
+    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+        return self._matrices.apply_experts(x, weights, routing)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(self._launch, logits, draws)
+
+    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+        """Branches only in a captured graph: a step too large for one fills the GPU anyway.
+
+        Neither branch can be given memory that the other still uses. torch reuses a block only on
+        the stream that allocated it, and each stream waits for the other at both ends.
+        """
+        side = self._side_stream
+        if side is None or not torch.cuda.is_current_stream_capturing():
+            return first(), second()
+        main = torch.cuda.current_stream(side.device)
+        side.wait_stream(main)
+        first_result = first()
+        with torch.cuda.stream(side):
+            second_result = second()
+        main.wait_stream(side)
+        return first_result, second_result
+
+
+def _check_shapes(config: Config) -> None:
+    inputs = (
+        config.width,
+        config.q_rank,
+        config.heads * config.head_dim // config.out_groups,
+        config.out_groups * config.out_rank,
+        config.expert_width,
+    )
+    needs = {
+        f"{streams.STREAMS} streams": config.streams == streams.STREAMS,
+        f"matrices whose inputs are a multiple of {tiles.TILE_COLUMNS}": all(
+            size % tiles.TILE_COLUMNS == 0 for size in inputs
+        ),
+        "heads of 128, 256 or 512 values": config.head_dim in (128, 256, 512),
+        "64 rotated values": config.rope_dim == 64,
+        "indexer heads of 128 values": config.index_dim == 128,
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise ModelFileError(
+            f"The GPU kernels need {' and '.join(unmet)}, which this model does not have. "
+            "It can still run, slowly, with --backend reference."
+        )

@@ -1,0 +1,75 @@
+"""What the kernels need to know of a GPU, and the one place that launches them."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from finback.core.progress import Progress
+
+EXACT_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    ptx: bool  # NVIDIA: inline assembly may stand in for portable expressions
+    dependent_launch: bool  # a kernel may start while the one before it finishes
+    shared_bytes: int  # the most shared memory that a program may use
+    interpreted: bool = False
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        if device.type != "cuda":
+            return cls(ptx=False, dependent_launch=False, shared_bytes=2**16, interpreted=True)
+        driver = triton.runtime.driver.active
+        with torch.cuda.device(device):
+            target = driver.get_current_target()
+            properties = driver.utils.get_device_properties(torch.cuda.current_device())
+        return cls.named(target.backend, target.arch, properties["max_shared_mem"])
+
+    @classmethod
+    def named(cls, backend: str, arch: Any, shared_bytes: int) -> "Target":
+        nvidia = backend == "cuda"
+        return cls(ptx=nvidia, dependent_launch=nvidia and arch >= 90, shared_bytes=shared_bytes)
+
+    @property
+    def roomy(self) -> bool:
+        """Has shared memory for the tiles tuned on Hopper. Others get tiles that fit 64 KiB."""
+        return self.shared_bytes >= 200 * 1024
+
+
+class Launcher:
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.target = target
+        self.device = device
+        self._compile_only = False
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Every kernel takes `PDL`, and calls `await_inputs` before it touches a step's data."""
+        if self.target.dependent_launch:
+            options["launch_pdl"] = True
+        options["PDL"] = self.target.dependent_launch
+        kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @contextmanager
+    def compiling(self, progress: Progress) -> Iterator[None]:
+        """Inside, a launch only queues its kernel's compilation. They finish on all cores."""
+        with (
+            ThreadPoolExecutor(os.cpu_count(), "finback-compile") as threads,
+            triton.AsyncCompileMode(threads) as queued,
+        ):
+            self._compile_only = True
+            try:
+                yield
+            finally:
+                self._compile_only = False
+            for done, _ in enumerate(as_completed(queued.raw_futures), start=1):
+                progress("Compiling kernels", done, len(queued.raw_futures))

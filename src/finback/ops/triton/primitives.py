@@ -1,0 +1,143 @@
+"""Single instructions that Triton has no word for, each with a portable twin.
+
+A *pair* is two f16 values in one u32, the first in the low half.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+ONE_PAIR = tl.constexpr(0x3C003C00)
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr):
+    """Let the next kernel start, then wait until the previous one's writes are visible."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(address, size):
+    """Ask for `size` bytes, a multiple of 16, in the L2 cache. Needs Hopper or later."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=r,l,r",
+        [address, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _words(value, like):
+    return (tl.zeros(like.shape, tl.uint32) + value).to(tl.uint32)
+
+
+@triton.jit
+def pick_bytes(low, high, selector, PTX: tl.constexpr):
+    """Byte i of the result is byte (nibble i of `selector`) of the 8 in `low` and `high`."""
+    high, selector = _words(high, low), _words(selector, low)
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, True, 1
+        )
+    else:
+        picked = tl.zeros_like(low)
+        for i in tl.static_range(4):
+            index = selector >> (4 * i)
+            source = tl.where((index & 4) != 0, high, low)
+            picked |= ((source >> ((index & 3) * 8)) & 255) << (8 * i)
+        return picked
+
+
+@triton.jit
+def low_half(pair):
+    return pair.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def high_half(pair):
+    return (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def make_pair(low, high):
+    low = low.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+    return low | (high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
+
+
+@triton.jit
+def split_pair(pair, PTX: tl.constexpr):
+    """u32 [...] -> f16 [..., 2]."""
+    if PTX:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.float16, tl.float16), True, 1
+        )
+        return tl.join(low, high)
+    else:
+        return tl.join(low_half(pair), high_half(pair))
+
+
+@triton.jit
+def fma_pairs(a, b, c, PTX: tl.constexpr):
+    b, c = _words(b, a), _words(c, a)
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+        )
+    else:
+        return make_pair(
+            low_half(a).to(tl.float32) * low_half(b) + low_half(c),
+            high_half(a).to(tl.float32) * high_half(b) + high_half(c),
+        )
+
+
+@triton.jit
+def multiply_pairs(a, b, PTX: tl.constexpr):
+    return fma_pairs(a, b, 0, PTX)
+
+
+@triton.jit
+def mask_and_set(word, mask, bits, PTX: tl.constexpr):
+    if PTX:  # with two constants, the compiler would spend two instructions
+        mask, bits = _words(mask, word), _words(bits, word)
+        return tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [word, mask, bits], tl.uint32, True, 1
+        )
+    else:
+        return (word & mask) | bits
+
+
+@triton.jit
+def look_up(table, indices, byte: tl.constexpr, PTX: tl.constexpr):
+    """The entry that one byte of `indices` names, in 256 constant words aligned to their size."""
+    if PTX:  # unlike `tl.load`, this leaves the result in the thread that holds the index
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 low, high; .reg .b64 address; mov.b64 {low, high}, $1;"
+            " dp4a.u32.u32 low, $2, $3, low; mov.b64 address, {low, high};"
+            " ld.global.nc.u32 $0, [address];}",
+            "=r,l,r,r",
+            [table.to(tl.int64), indices, _words(4 << 8 * byte, indices)],
+            tl.uint32,
+            True,
+            1,
+        )
+    else:
+        return tl.load(table + ((indices >> 8 * byte) & 255))
+
+
+@triton.jit
+def stack(values):
+    """A tuple of 2**n tensors -> one with n more dimensions of 2, in the same threads."""
+    if len(values) == 1:
+        return values[0]
+    else:
+        even, odd = (), ()
+        for i in tl.static_range(0, len(values), 2):
+            even += (values[i],)
+            odd += (values[i + 1],)
+        return tl.join(stack(even), stack(odd))

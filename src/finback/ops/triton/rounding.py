@@ -1,0 +1,151 @@
+"""The model's FP8 and FP4 roundings, and the bytes of `ops.row_format`.
+
+Ampere and most AMD cards have no instructions for either type, and need none: a small float's
+bits, moved to the top of an f16's mantissa, read as the same value times a power of two.
+"""
+
+import triton
+import triton.language as tl
+
+from finback.ops import row_format
+from finback.ops.triton.primitives import multiply_pairs, pick_bytes, split_pair, stack
+
+FP8_BLOCK = tl.constexpr(row_format.FP8_BLOCK)
+FP8_MAX = tl.constexpr(row_format.FP8_MAX)
+FP8_FLOOR = tl.constexpr(row_format.FP8_FLOOR)
+FP4_BLOCK = tl.constexpr(row_format.FP4_BLOCK)
+FP4_MAX = tl.constexpr(row_format.FP4_MAX)
+FP4_FLOOR = tl.constexpr(row_format.FP4_FLOOR)
+
+
+@triton.jit
+def _power_of_two(biased):
+    return (biased << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _round_blocks(
+    x,
+    BLOCK: tl.constexpr,
+    FLOOR: tl.constexpr,
+    LIMIT: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    BIAS: tl.constexpr,
+):
+    """f32 [rows, n] -> rounded values, their codes, and each block's exponent."""
+    blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
+    largest = tl.maximum(tl.max(tl.abs(blocks), 2), FLOOR)
+    least = tl.div_rn(largest, tl.full(largest.shape, LIMIT, tl.float32))
+    exponents = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+    size = tl.abs(blocks) * _power_of_two(254 - exponents)[:, :, None]
+    size = tl.minimum(size, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    # Adding a number whose last bit is worth one step rounds to nearest, ties to even.
+    binade = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
+    big = _power_of_two(binade + 23 - MANTISSA)
+    size = (size + big) - big
+    halves = (size * 2.0 ** (BIAS - 15)).to(tl.float16).to(tl.uint16, bitcast=True)
+    sign: tl.constexpr = (2 * BIAS + 2) << MANTISSA
+    codes = (halves >> (10 - MANTISSA)).to(tl.int32) + tl.where(blocks < 0, sign, 0)
+    values = tl.where(blocks < 0, -size, size) * _power_of_two(exponents)[:, :, None]
+    return values.reshape(x.shape), codes.reshape(x.shape), exponents
+
+
+@triton.jit
+def round_row(x, ROPE: tl.constexpr):
+    values, codes, exponents = _round_blocks(x, FP8_BLOCK, FP8_FLOOR, FP8_MAX, 3, 7)
+    bits = x.to(tl.int32, bitcast=True)
+    bf16 = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    rotated = tl.arange(0, x.shape[1])[None, :] >= x.shape[1] - ROPE
+    return tl.where(rotated, tl.where(x == x, bf16, x), values), codes, exponents
+
+
+@triton.jit
+def round_key(x):
+    return _round_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX, 1, 1)
+
+
+@triton.jit
+def store_row(values, exponents, place, x, ROPE: tl.constexpr):
+    """Round f32 [1, n] into row `place` of a pool."""
+    width: tl.constexpr = x.shape[1]
+    rounded, codes, scales = round_row(x, ROPE)
+    column, row = tl.arange(0, width)[None, :], values + place * (width + ROPE)
+    tl.store(row + column, codes, mask=column < width - ROPE)
+    rotated = (row + width - ROPE).to(tl.pointer_type(tl.float16)) + column - (width - ROPE)
+    tl.store(rotated, rounded, mask=column >= width - ROPE)
+    blocks: tl.constexpr = width // FP8_BLOCK
+    tl.store(exponents + place * blocks + tl.arange(0, blocks)[None, :], scales)
+
+
+@triton.jit
+def store_key(values, exponents, place, x):
+    width: tl.constexpr = x.shape[1]
+    _, codes, scales = round_key(x)
+    even, odd = codes.reshape(width // 2, 2).split()
+    tl.store(values + place * (width // 2) + tl.arange(0, width // 2), even | (odd << 4))
+    blocks: tl.constexpr = width // FP4_BLOCK
+    tl.store(exponents + place * blocks + tl.arange(0, blocks)[None, :], scales)
+
+
+@triton.jit
+def _scale_pair(exponent):
+    """Twice the f16 for 2 ** (exponent - 127)."""
+    return (tl.minimum(tl.maximum(exponent - 112, 0), 31) * 0x04000400).to(tl.uint32)
+
+
+@triton.jit
+def load_rows(
+    values, exponents, place, present, WIDTH: tl.constexpr, ROPE: tl.constexpr, PTX: tl.constexpr
+):
+    """Rows of a pool -> f16 [n, WIDTH]. Absent rows are zero.
+
+    A thread takes 16 values, as four words of codes or eight of rotated values, so `place` and
+    `present` repeat each row WIDTH / 16 times.
+    """
+    PLAIN: tl.constexpr = (WIDTH - ROPE) // 16
+    BLOCKS: tl.constexpr = WIDTH // FP8_BLOCK
+    count: tl.constexpr = place.shape[0] * 16 // WIDTH
+    run = tl.arange(0, place.shape[0]) % (WIDTH // 16)
+    rotated = run >= PLAIN
+    first = place * ((WIDTH + ROPE) // 4) + 4 * tl.where(rotated, 2 * run - PLAIN, run)
+    words = values.to(tl.pointer_type(tl.uint32)) + first[:, None] + tl.arange(0, 4)
+    early = tl.load(words, mask=present[:, None], other=0)
+    late = tl.load(words + 4, mask=(present & rotated)[:, None], other=0)
+    exponent = tl.load(exponents + place * BLOCKS + run // 4, mask=present, other=0)
+    scale = _scale_pair(exponent.to(tl.int32) + 8)[:, None]
+    pairs = ()
+    for half in tl.static_range(2):
+        raised = pick_bytes(early, 0, 0x1404 + 0x2020 * half, PTX)
+        bits = (raised & 0x80008000) | ((raised >> 1) & 0x3F803F80)
+        pairs += (multiply_pairs(bits, scale, PTX),)
+    plain = stack(pairs).reshape(run.shape[0], 8)
+    stored = tl.join(early, late).permute(0, 2, 1).reshape(run.shape[0], 8)
+    return split_pair(tl.where(rotated[:, None], stored, plain), PTX).reshape(count, WIDTH)
+
+
+@triton.jit
+def key_order(WIDTH: tl.constexpr):
+    """The column of a key that each column of `load_keys` holds."""
+    column = tl.arange(0, WIDTH)
+    return column // 8 * 8 + column % 2 * 4 + column % 8 // 2
+
+
+@triton.jit
+def load_keys(values, exponents, place, present, WIDTH: tl.constexpr, PTX: tl.constexpr):
+    """Keys of a pool -> f16 [n, WIDTH], with columns in `key_order`.
+
+    A thread takes a block, so `place` and `present` repeat each key once for each of its blocks.
+    """
+    BLOCKS: tl.constexpr = WIDTH // FP4_BLOCK
+    count: tl.constexpr = place.shape[0] // BLOCKS
+    block = place * BLOCKS + tl.arange(0, place.shape[0]) % BLOCKS
+    words = values.to(tl.pointer_type(tl.uint32)) + 4 * block[:, None] + tl.arange(0, 4)
+    words = tl.load(words, mask=present[:, None], other=0)
+    scale = _scale_pair(tl.load(exponents + block, mask=present, other=0).to(tl.int32))[:, None]
+    pairs = ()
+    for nibble in tl.static_range(4):
+        raised = words << (12 - 4 * nibble)
+        bits = (raised & 0x80008000) | ((raised >> 3) & 0x0E000E00)
+        whole = multiply_pairs(bits, 0x74007400, PTX)  # 2 ** 14
+        pairs += (multiply_pairs(whole, scale, PTX),)
+    return split_pair(stack(pairs), PTX).reshape(count, WIDTH)

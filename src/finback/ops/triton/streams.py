@@ -1,0 +1,202 @@
+"""Hyper-connections. The streams reach an RMS near 1,000, so they are f32 throughout."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback.core.config import Config
+from finback.ops.operands import HyperConnection, Residual
+from finback.ops.triton.launcher import Launcher
+from finback.ops.triton.primitives import await_inputs, prefetch
+from finback.ops.triton.vectors import normalize
+
+STREAMS = 4
+SPREAD_ROWS = 256  # steps of no more rows fill the GPU only if their columns are spread over it
+ROW_EDGES = (SPREAD_ROWS,)
+SUMS = tl.constexpr(32)  # for each token and split: its mixes, and last its sum of squares
+
+
+@triton.jit(do_not_specialize=["tokens", "first_parts", "second_parts"])
+def update_kernel(
+    streams,
+    mixing,
+    first,
+    second,
+    fn,
+    sums,
+    tokens,
+    first_parts,
+    second_parts,
+    WIDTH: tl.constexpr,
+    MIXES: tl.constexpr,
+    MOST_PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Mixes the last outputs into the streams, and takes a share of the next `fn`'s products.
+
+    With no parts the streams stay as they are. That is decided at run time, so that the first
+    layer of a stage runs the very code, and gets the very bits, that it would in mid-stage.
+    """
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    split, mix = tl.program_id(1), tl.arange(0, SUMS)
+    if PDL and MIXES > 0:
+        if tl.program_id(0) == 0:
+            share: tl.constexpr = MIXES * 4 * WIDTH // SPLITS
+            prefetch(fn + split * share, share * fn.dtype.element_ty.primitive_bitwidth // 8)
+    await_inputs(PDL)
+    live = token < tokens
+    changes = live & (first_parts > 0)
+    factors = ()
+    for i in tl.static_range(20):
+        identity: tl.constexpr = 1.0 if i >= 4 and i // 4 - 1 == i % 4 else 0.0
+        factors += (tl.load(mixing + token * 20 + i, mask=changes, other=identity),)
+
+    mixes = tl.zeros((TOKENS, SUMS), tl.float32)
+    squares = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for start in range(0, WIDTH // SPLITS, COLUMNS):
+        column = split * (WIDTH // SPLITS) + start + tl.arange(0, COLUMNS)[None, :]
+        output = tl.load(second + token * WIDTH + column, mask=live & (second_parts > 0), other=0.0)
+        for part in tl.static_range(MOST_PARTS):
+            place = first + (token * first_parts + part) * WIDTH + column
+            output += tl.load(place, mask=live & (part < first_parts), other=0.0)
+        old, own = (), streams + token * 4 * WIDTH + column
+        for source in tl.static_range(4):
+            old += (tl.load(own + source * WIDTH, mask=live, other=0.0),)
+        for stream in tl.static_range(4):
+            new = factors[stream] * output
+            for source in tl.static_range(4):
+                new = tl.fma(factors[4 + 4 * source + stream], old[source], new)
+            tl.store(own + stream * WIDTH, new, mask=changes)
+            if MIXES > 0:
+                place = fn + (mix[:, None] * 4 + stream) * WIDTH + column
+                weights = tl.load(place, mask=mix[:, None] < MIXES, other=0.0).to(tl.float32)
+                mixes = tl.dot(new, weights.T, mixes, input_precision=PRECISION)
+                squares += new * new
+    if MIXES > 0:
+        mixes = tl.where(mix == SUMS - 1, tl.sum(squares, 1)[:, None], mixes)
+        tl.store(sums + (token * SPLITS + split) * SUMS + mix, mixes, mask=live)
+
+
+@triton.jit
+def _mixes(sums, columns, inverse_rms, scale, base):
+    """`sums` points at each split's first; `columns` has as many dimensions as it."""
+    total = tl.sum(tl.load(sums + columns), 0, keep_dims=True)
+    return tl.load(scale) * (total * inverse_rms) + tl.load(base + columns)
+
+
+@triton.jit
+def collapse_kernel(
+    streams,
+    sums,
+    base,
+    scale,
+    gain,
+    x,
+    mixing,
+    norm_eps,
+    hc_eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """A token's first program makes the sub-layer's input; its second, the way back."""
+    token, four = tl.program_id(0).to(tl.int64), tl.arange(0, 4)
+    column = tl.arange(0, BLOCK)[None, :]
+    gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)
+    await_inputs(PDL)
+    sums += (token * SPLITS + tl.arange(0, SPLITS)) * SUMS
+    inverse_rms = tl.rsqrt(tl.sum(tl.load(sums + SUMS - 1)) / (4 * WIDTH) + norm_eps)
+    if tl.program_id(1) == 0:
+        place = streams + (token * 4 + four[:, None]) * WIDTH + column
+        values = tl.load(place, mask=column < WIDTH, other=0.0)
+        pre = tl.sigmoid(_mixes(sums[:, None], four[None, :], inverse_rms, scale, base)) + hc_eps
+        mixed = tl.sum(pre.reshape(4, 1) * values, 0, keep_dims=True)
+        mixed = gains * normalize(mixed, norm_eps, WIDTH)
+        tl.store(x + token * WIDTH + column, mixed, mask=column < WIDTH)
+    elif mixing is not None:
+        post = _mixes(sums[:, None], 4 + four[None, :], inverse_rms, scale + 1, base)
+        tl.store(mixing + token * 20 + four[None, :], 2 * tl.sigmoid(post))
+        cell = 4 * four[:, None] + four[None, :]
+        comb = _mixes(sums[:, None, None], 8 + cell[None], inverse_rms, scale + 2, base)
+        comb = comb.reshape(4, 4)
+        comb = tl.exp(comb - tl.max(comb, 1, keep_dims=True))
+        comb = comb / tl.sum(comb, 1, keep_dims=True) + hc_eps
+        comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
+        for _ in range(ROUNDS - 1):
+            comb /= tl.sum(comb, 1, keep_dims=True) + hc_eps
+            comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
+        tl.store(mixing + token * 20 + 4 + cell, comb)
+
+
+def settle(launch: Launcher, config: Config, residual: Residual) -> Tensor:
+    if residual.mixing is not None:
+        _update(launch, config, residual, None)
+    return residual.streams
+
+
+def read_streams(
+    launch: Launcher, config: Config, residual: Residual, hc: HyperConnection
+) -> tuple[Tensor, Residual]:
+    streams, tokens = residual.streams, len(residual.streams)
+    sums = _update(launch, config, residual, hc.fn)
+    x = launch.empty(tokens, config.width, dtype=torch.float16)
+    mixing = launch.empty(tokens, 1 + STREAMS, STREAMS) if len(hc.base) > STREAMS else None
+    launch(
+        collapse_kernel,
+        (tokens, 1 if mixing is None else 2),
+        streams,
+        sums,
+        hc.base,
+        hc.scale,
+        hc.gain,
+        x,
+        mixing,
+        config.norm_eps,
+        config.hc_eps,
+        WIDTH=config.width,
+        BLOCK=triton.next_power_of_2(config.width),
+        SPLITS=sums.shape[1],
+        ROUNDS=config.sinkhorn_rounds,
+        num_warps=8,
+    )
+    return x, Residual(streams, mixing)
+
+
+def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | None) -> Tensor:
+    streams, tokens, columns = residual.streams, len(residual.streams), 64
+    # The streams stand in for a missing operand, of which no part is read.
+    first, second = (*residual.outputs, streams, streams)[:2]
+    parts = [output.shape[1] for output in residual.outputs] + [0, 0]
+    most_splits = math.gcd(config.width // columns, 64)
+    splits = most_splits if tokens <= SPREAD_ROWS else min(most_splits, 8)
+    sums = launch.empty(tokens, splits, SUMS.value)
+    launch(
+        update_kernel,
+        (triton.cdiv(tokens, 16), splits),
+        streams,
+        streams if residual.mixing is None else residual.mixing,
+        first,
+        second,
+        fn,
+        sums,
+        tokens,
+        *parts[:2],
+        WIDTH=config.width,
+        MIXES=0 if fn is None else len(fn),
+        MOST_PARTS=config.experts_used,
+        TOKENS=16,
+        COLUMNS=columns,
+        SPLITS=splits,
+        PRECISION="ieee" if launch.target.interpreted else "bf16x3",
+        num_stages=1,
+    )
+    return sums

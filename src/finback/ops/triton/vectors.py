@@ -1,0 +1,48 @@
+"""Pieces of kernels that work along the last dimension of f32 [rows, n], or value by value."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def normalize(x, eps, COUNT: tl.constexpr):
+    """Columns past COUNT must be zero."""
+    return x * tl.rsqrt(tl.sum(x * x, 1) / COUNT + eps)[:, None]
+
+
+@triton.jit
+def rotate(x, turns, row, SIGN: tl.constexpr, ROPE: tl.constexpr):
+    """Turn the last ROPE values by a row of `turns`, or back if SIGN is -1."""
+    rows: tl.constexpr = x.shape[0]
+    width: tl.constexpr = x.shape[1]
+    pair = tl.arange(0, width // 2)[None, :] - (width - ROPE) // 2
+    cos = tl.load(turns + row * ROPE + 2 * pair, mask=pair >= 0, other=1.0)
+    sin = SIGN * tl.load(turns + row * ROPE + 2 * pair + 1, mask=pair >= 0, other=0.0)
+    a, b = x.reshape(rows, width // 2, 2).split()
+    return tl.join(a * cos - b * sin, a * sin + b * cos).reshape(rows, width)
+
+
+@triton.jit
+def hadamard(x, columns):
+    """The given columns of the orthonormal Walsh-Hadamard transform, on tensor cores."""
+    width: tl.constexpr = x.shape[1]
+    common = tl.arange(0, width)[:, None] & columns[None, :]
+    for shift in tl.static_range(4):
+        common ^= common >> (1 << shift)
+    signs = (1 - 2 * (common & 1)).to(tl.float16)
+    high = x.to(tl.float16)
+    low = (x - high.to(tl.float32)).to(tl.float16)
+    return tl.dot(high, signs, tl.dot(low, signs)) * width**-0.5
+
+
+@triton.jit
+def ordered(x):
+    """f32 -> u32 in the same order, and never 0, which is left to mean "absent"."""
+    bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
+    flipped = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+    return tl.where(flipped == 0, 1, flipped)
+
+
+@triton.jit
+def log1p(x):
+    return tl.where(tl.abs(x) < 0.02, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), tl.log(1 + x))

@@ -1,0 +1,13 @@
+import pytest
+from support import interpreter
+from support.twins import Twins
+
+
+@pytest.fixture(autouse=True)
+def repaired_interpreter(monkeypatch):
+    interpreter.repair(monkeypatch)
+
+
+@pytest.fixture
+def twins(request):
+    return Twins(request.param)

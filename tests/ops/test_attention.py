@@ -1,0 +1,139 @@
+"""The kernels that make, choose and attend to rows, against the reference."""
+
+import pytest
+import torch
+from support.twins import cases, error
+
+from finback.model.layout import SPARE_SLOTS
+from finback.ops.operands import Compressor, PagedRows, Recent
+from finback.ops.reference.attention import index_scores
+from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
+
+# Spans as (start, length): at the start, across the edges of groups, pages and rings, and deep.
+SPANS = {
+    "decode": [(0, 1), (127, 1), (515, 1)],
+    "mixed": [(0, 5), (126, 4), (383, 1)],
+    "prefill": [(0, 60), (250, 8)],
+    "deep-decode": [(0, 1), (127, 1), (2050, 2), (8191, 1), (70_001, 3)],
+    "batch": [(131 * stream * stream, 1 + stream % 3) for stream in range(14)],
+    "deep-prefill": [(0, 300), (2000, 400), (20_479, 1)],
+    "last": [(2**20 - 2, 2)],
+}
+with_spans = pytest.mark.parametrize(
+    ("twins", "spans"),
+    cases(["decode", "mixed", "prefill"], ["deep-decode", "batch", "deep-prefill", "last"]),
+    indirect=["twins"],
+)
+
+
+def assert_same_rounding(found, expected):
+    """A value on the edge of two roundings may go either way, by one step."""
+    assert (found != expected).float().mean() < 2e-3
+    assert error(found, expected) < 0.06
+
+
+@with_spans
+def test_normalize_and_window_rows(twins, spans):
+    config, step = twins.config, twins.step(SPANS[spans])
+    both = 1000 * twins.inputs(len(step.places), config.q_rank + config.head_dim).float()
+    q, kv = both.split([config.q_rank, config.head_dim], dim=1)
+    gain = twins.normal(config.q_rank)
+    assert error(twins.kernels.normalize(q, gain), twins.reference.normalize(q, gain)) < 5e-4
+
+    operands = (kv, twins.normal(config.head_dim), twins.turns(step, 4).token)
+    assert_same_rounding(
+        twins.kernels.window_rows(*operands), twins.reference.window_rows(*operands)
+    )
+
+
+@pytest.mark.parametrize(("kind", "ratio"), [("rows", 4), ("rows", 128), ("keys", 4)])
+@with_spans
+def test_compress(twins, spans, kind, ratio):
+    config, step = twins.config, twins.step(SPANS[spans])
+    width = config.head_dim if kind == "rows" else config.index_dim
+    codec = twins.row_codec if kind == "rows" else twins.key_codec
+    groups = 2 if ratio == 4 else 1
+    values, gates = (twins.recent(step, groups * ratio + SPARE_SLOTS, groups * width) for _ in "ab")
+    compressor = Compressor(ratio, twins.normal(ratio, groups * width), twins.normal(width))
+    before, stored = twins.paged(step, ratio, width, codec), []
+    for ops in (twins.kernels, twins.reference):
+        paged = PagedRows(before.values.clone(), before.exponents.clone(), ratio)
+        compress = getattr(ops, f"compress_{kind}")
+        compress(values, gates, compressor, twins.turns(step, ratio).group, paged, step)
+        stored.append(codec.decode(paged.values, paged.exponents).flatten(0, 1))
+
+    old = codec.decode(before.values, before.exponents).flatten(0, 1)
+    found, expected = ((rows != old).any(1) for rows in stored)
+    assert torch.equal(found, expected)
+    assert expected.sum() == ((step.places[:, 0] + 1) % ratio == 0).sum() > 0
+    assert_same_rounding(stored[0][found], stored[1][expected])
+
+
+@with_spans
+def test_choose_rows(twins, spans):
+    config, step = twins.config, twins.step(SPANS[spans])
+    rows, top_k = len(step.places), config.index_top_k
+    queries = twins.inputs(rows, config.index_heads * config.index_dim)
+    keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
+    operands = (twins.normal(rows, config.index_heads), twins.turns(step, 4).token, keys, step)
+    operands[0][-1] = 0  # every score ties
+    found = twins.kernels.choose_rows(queries, *operands)
+    expected = twins.reference.choose_rows(queries.float(), *operands)
+
+    listed = torch.arange(top_k, device=twins.device) < (step.places[:, :1] + 1) // 4
+    differs = ((found != expected) & listed).any(1)
+    assert not differs[-1]
+    # Rows may differ only where a query's rounding or a near-tie went the other way.
+    assert differs.sum() <= 1 + rows // 20
+    for run, scores in index_scores(config, queries.float(), *operands, twins.key_codec):
+        for ours, theirs, row_scores in zip(
+            found[run.rows], expected[run.rows], scores, strict=True
+        ):
+            if (visible := row_scores[row_scores.isfinite()]).numel() > top_k:
+                assert (ours.diff() > 0).all()
+                shortfall = visible[theirs.long()].min() - visible[ours.long()].min()
+                assert shortfall <= 0.05 * visible.std()
+
+
+@pytest.mark.parametrize("ratio", [0, 4, 128])
+@with_spans
+def test_attend(twins, spans, ratio):
+    config, step = twins.config, twins.step(SPANS[spans])
+    rows, chosen = len(step.places), None
+    queries = 100 * twins.inputs(rows, config.heads * config.head_dim)
+    window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
+    paged = twins.paged(step, ratio, config.head_dim, twins.row_codec) if ratio else None
+    if ratio == 4:
+        luck = twins.normal(rows, max(config.index_top_k, step.reach // 4))
+        visible = torch.arange(luck.shape[1], device=twins.device) < (step.places[:, :1] + 1) // 4
+        chosen = (
+            luck.masked_fill(~visible, -1e9).topk(config.index_top_k).indices.sort().values.int()
+        )
+    sinks, turns = 2 + 2 * twins.normal(config.heads), twins.turns(step, ratio).token
+    operands = (sinks, turns, window, paged, chosen, step)
+    found = twins.kernels.attend(queries, *operands)
+    assert error(found, twins.reference.attend(queries.float(), *operands)) < 2e-3
+
+
+@with_spans
+def test_remember(twins, spans):
+    step = twins.step(SPANS[spans])
+    recents = [twins.recent(step, 144, 128, torch.float16), twins.recent(step, 24, 256)]
+    copies = [Recent(recent.fresh, recent.ring.clone()) for recent in recents]
+    twins.kernels.remember(recents, step)
+    twins.reference.remember(copies, step)
+    for found, expected in zip(recents, copies, strict=True):
+        assert torch.equal(found.ring.nan_to_num(), expected.ring.nan_to_num())
+
+
+def test_fp4_rounds_ties_to_even():
+    values = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.26, -2.4, -5.1] + [0] * 21
+    expected = [6, 0, 1, 1, 2, 2, 4, 4, -0.5, -2, -6] + [0] * 21
+    found = rounded(8 * torch.tensor(values, device="cpu"), Fp4Keys())
+    assert (found / 8).tolist() == expected
+
+
+def test_fp8_scale_doubles_only_past_the_limit():
+    row = torch.zeros(2, 128, device="cpu")
+    row[:, 0] = torch.tensor([448, 448.001], device="cpu")
+    assert Fp8Rows(64).encode(row)[1][:, 0].tolist() == [127, 128]

@@ -1,0 +1,131 @@
+"""Products with packed matrices: the kernels against the reference, and that against `gguf`."""
+
+import gguf
+import pytest
+import torch
+from support.twins import MATRIX_FORMATS, Twins, cases, error
+
+from finback.ops.operands import Experts, Router, Routing
+from finback.ops.reference.blocks import Decoder
+from finback.ops.triton.selftest import run_selftest
+from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q4_K, Q8_0
+
+F16_WEIGHTS = 1.5e-3  # unpacked weights are rounded to f16, some of them twice
+
+each_format = pytest.mark.parametrize("format", MATRIX_FORMATS, ids=lambda format: format.name)
+
+
+def with_rows(interpreted, gpu):
+    return pytest.mark.parametrize(("twins", "rows"), cases(interpreted, gpu), indirect=["twins"])
+
+
+def packed(twins, experts):
+    gate, up, down = map(twins.kernels.pack, (experts.gate, experts.up, experts.down))
+    return Experts(gate, up, down, experts.limit)
+
+
+def random_experts(twins, formats, count):
+    width, hidden = twins.config.width, twins.config.expert_width
+    gate, up = (twins.matrix(format, count, hidden, width, gain=3) for format in formats[:2])
+    return Experts(gate, up, twins.matrix(formats[2], count, width, hidden), limit=10.0)
+
+
+def random_routing(twins, rows):
+    """Uneven: the later an expert, the fewer tokens it gets."""
+    config = twins.config
+    scores = twins.normal(rows, config.experts) - torch.linspace(
+        0, 2, config.experts, device=twins.device
+    )
+    experts = scores.topk(config.experts_used).indices.int()
+    return Routing(experts, twins.normal(rows, config.experts_used).abs() + 0.1)
+
+
+@each_format
+def test_reference_decodes_as_gguf_does(format):
+    rows = Twins("cpu").matrix(format, 1, 12, 512).data.view(12, -1)
+    expected = gguf.quants.dequantize(rows.numpy(), gguf.GGMLQuantizationType(format.type_id))
+    assert torch.equal(Decoder(rows.device).decode(format, rows), torch.from_numpy(expected))
+
+
+@each_format
+@with_rows([3, 35], [1, 20, 100, 700])
+def test_project(twins, rows, format):
+    # 40 outputs fill neither a tile nor a program.
+    shape = (40, 512) if twins.device.type == "cpu" else (2624, twins.config.width)
+    matrix, x = twins.matrix(format, 1, *shape), twins.inputs(rows, shape[1])
+    kernel_matrix = twins.kernels.pack(matrix)
+    found = twins.kernels.project(x, kernel_matrix)
+    assert error(found, twins.reference.project(x.float(), matrix)) < F16_WEIGHTS
+    assert kernel_matrix.data.numel() <= matrix.data.numel() * (-(-shape[0] // 16) * 16) // shape[0]
+
+
+@with_rows([9, 35], [1, 9, 100, 700])
+def test_attention_projections(twins, rows):
+    config = twins.config
+    all_heads = config.heads * config.head_dim
+    for shape in [
+        (1, all_heads if twins.device.type == "cuda" else 32, config.q_rank),
+        (config.out_groups, config.out_rank, all_heads // config.out_groups),
+    ]:
+        format = F16 if twins.device.type == "cpu" else Q8_0
+        matrix, x = twins.matrix(format, *shape), twins.inputs(rows, shape[0] * shape[2])
+        found = twins.kernels.project(x, twins.kernels.pack(matrix), as_input=True)
+        assert error(found, twins.reference.project(x.float(), matrix)) < F16_WEIGHTS
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [
+        pytest.param((IQ2_XXS, IQ2_XXS, Q2_K), id="q2", marks=pytest.mark.gpu),
+        pytest.param((Q4_K, Q8_0, Q4_K), id="mixed", marks=pytest.mark.gpu),
+        pytest.param((F16, F16, F16), id="f16"),  # the interpreter unpacks the others slowly
+    ],
+)
+@with_rows([1, 9, 70], [1, 8, 33, 600, 3000])
+def test_routed_experts(twins, rows, formats):
+    experts = random_experts(twins, formats, twins.config.experts)
+    x, routing = twins.inputs(rows, twins.config.width), random_routing(twins, rows)
+    found = twins.kernels.apply_experts(x, packed(twins, experts), routing)
+    expected = twins.reference.apply_experts(x.float(), experts, routing)
+    assert error(found.flatten(0, 1), expected.flatten(0, 1)) < 3 * F16_WEIGHTS
+
+
+@with_rows([2], [1, 100, 700])
+def test_shared_expert(twins, rows):
+    formats = (F16, Q8_0, F16) if twins.device.type == "cpu" else [Q8_0] * 3
+    experts, x = random_experts(twins, formats, 1), twins.inputs(rows, twins.config.width)
+    found = twins.kernels.apply_experts(x, packed(twins, experts), None)
+    assert error(found, twins.reference.apply_experts(x.float(), experts, None)) < 3 * F16_WEIGHTS
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+@with_rows([12], [500])
+def test_route(twins, rows, hashed):
+    config = twins.config
+    logits, tokens = 6 * twins.normal(rows, config.experts), twins.integers(config.vocab, rows)
+    logits[0] = 1.0
+    logits[1] -= 40
+    router = Router(8.9 + 0.05 * twins.normal(config.experts).round(), None)  # with ties
+    if hashed:
+        router = Router(None, random_routing(twins, config.vocab).experts)
+    found, expected = (
+        ops.route(logits, router, tokens) for ops in (twins.kernels, twins.reference)
+    )
+    assert torch.equal(found.experts, expected.experts)
+    assert error(found.weights, expected.weights) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@with_rows([2], [2])
+def test_nan_scores_still_name_real_experts(twins, rows):
+    config = twins.config
+    logits = torch.full((rows, config.experts), torch.nan, device=twins.device)
+    router = Router(twins.normal(config.experts), None)
+    routing = twins.kernels.route(logits, router, twins.integers(9, rows))
+    assert 0 <= routing.experts.min() <= routing.experts.max() < config.experts
+    assert routing.weights.isnan().all()
+
+
+@with_rows([0], [0])
+def test_selftest_passes(twins, rows):
+    run_selftest(str(twins.device))

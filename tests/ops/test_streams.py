@@ -1,0 +1,94 @@
+"""Hyper-connections, at the loudness of the real model's late layers and on its real weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.twins import FLASH, INTERPRETED, cases, error
+
+from finback.ops.operands import HyperConnection, Matrix, Residual, Router
+from finback.ops.reference.backend import ReferenceOps
+from finback.ops.triton.backend import TritonOps
+from finback.weights.formats import F32
+
+F16_OUTPUT = 5e-4
+
+
+def loud(twins, scale, *shape):
+    """At a scale of 1,000 the outliers are beyond f16's range."""
+    outliers = torch.where(twins.integers(500, *shape) == 0, 100, 1)
+    return scale * twins.normal(*shape) * outliers
+
+
+def random_connection(twins, mixes):
+    width = twins.config.width
+    return HyperConnection(
+        fn=(twins.normal(mixes, 4 * width) / (4 * width) ** 0.5).half(),
+        base=4 * twins.normal(mixes),
+        scale=1 + twins.normal(3 if mixes > 4 else 1) / 4,
+        gain=1 + twins.normal(width) / 4,
+    )
+
+
+def copy_of(residual):
+    return replace(residual, streams=residual.streams.clone())
+
+
+@pytest.mark.parametrize("scale", [0.01, 1000])
+@pytest.mark.parametrize(("twins", "rows"), cases([2], [1, 37, 300]), indirect=["twins"])
+def test_two_sub_layers_and_the_head(twins, rows, scale):
+    width, used = twins.config.width, twins.config.experts_used
+    residual = Residual(loud(twins, scale, rows, 4, width))
+    for mixes, parts in [(24, [1]), (24, [used, 1]), (4, [])]:
+        settled = twins.kernels.settle(copy_of(residual))
+        assert error(settled, twins.reference.settle(residual)) < 1e-6
+
+        hc = random_connection(twins, mixes)
+        x, found = twins.kernels.read_streams(copy_of(residual), hc)
+        expected_x, expected = twins.reference.read_streams(residual, hc)
+        assert error(x, expected_x) < F16_OUTPUT
+        assert torch.equal(found.streams, settled)
+        if parts:
+            assert (found.mixing - expected.mixing).abs().max() < 1e-4
+        outputs = tuple(loud(twins, scale, rows, count, width) for count in parts)
+        residual = replace(expected, outputs=outputs)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((ReferenceOps, "cpu"), id="reference"),
+        pytest.param((TritonOps, "cpu"), id="interpreter", marks=INTERPRETED),
+        pytest.param((TritonOps, "cuda:0"), id="gpu", marks=pytest.mark.gpu),
+    ]
+)
+def real(request, vectors):
+    backend, device = request.param
+    with torch.device("cpu"):
+        samples = load_file(vectors / "real-weights" / "flash-0731.safetensors")
+    return backend(FLASH, torch.device(device)), {k: v.to(device) for k, v in samples.items()}
+
+
+def test_real_hyper_connection(real):
+    ops, samples = real
+    floats = {name: values.float() for name, values in samples.items()}
+    collapsed = floats["hc.expected_collapsed"].view(1, -1)
+    hc = HyperConnection(
+        floats["hc.fn"], floats["hc.base"], floats["hc.scale"], torch.ones_like(collapsed[0])
+    )
+    x, residual = ops.read_streams(Residual(floats["hc.streams"].view(1, 4, -1)), hc)
+    streams = ops.settle(replace(residual, outputs=(floats["hc.branch_output"].view(1, 1, -1),)))
+    # The expected values are rounded to bf16.
+    assert error(x, collapsed / collapsed.square().mean().sqrt()) < 3e-3
+    assert error(streams, floats["hc.expected_streams"].view(1, 4, -1)) < 3e-3
+
+
+def test_real_router(real):
+    ops, samples = real
+    weight, x = samples["router.weight"].float(), samples["router.input"].view(1, -1)
+    matrix = Matrix(F32, (1, *weight.shape), weight.view(torch.uint8).view(1, -1))
+    x = x.half() if isinstance(ops, TritonOps) else x.float()
+    router, token = Router(samples["router.bias"], None), x.new_zeros(1, dtype=torch.int32)
+    routing = ops.route(ops.project(x, ops.pack(matrix)), router, token)
+    assert routing.experts[0].tolist() == samples["router.expected_ids"].flatten().tolist()
+    assert error(routing.weights, samples["router.expected_weights"].view(1, -1)) < 2e-3

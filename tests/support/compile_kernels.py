@@ -1,0 +1,64 @@
+"""Compiles every kernel that a model uses for a named GPU, on a machine that need not have one.
+
+Run as a script, since Triton settles on compiling or interpreting when it is imported:
+`python compile_kernels.py MODEL BACKEND ARCH LANES SHARED_BYTES`.
+"""
+
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from finback.core.placement import Capacity, StagePlacement
+from finback.core.progress import no_progress
+from finback.ops.triton.backend import TritonOps
+from finback.ops.triton.launcher import Target
+from finback.stage.loading import load_model
+from finback.stage.runner import Runner
+from finback.weights.checkpoint import open_checkpoint
+
+
+@dataclass
+class AbsentDriver:
+    target: GPUTarget
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_kernels(path, target, shared_bytes, chunk=3000):
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    checkpoint, device, compiled = open_checkpoint(path), torch.device("cpu"), []
+    config, capacity = checkpoint.config, Capacity(ctx=4096, chunk=chunk, slots=2, pages=32)
+    placement = StagePlacement(
+        device="cpu", layers=range(config.layers), embedding=True, head=True, backend="triton",
+        bytes=0, budget=0,
+    )  # fmt: skip
+    ops = TritonOps(config, device, Target.named(target.backend, target.arch, shared_bytes))
+
+    def compile_and_keep(*args, compile=triton.compiler.compile, **kwargs):
+        compiled.append(compile(*args, **kwargs))
+        return compiled[-1]
+
+    with mock.patch("triton.compiler.compile", compile_and_keep), ops.compiling(no_progress):
+        model = load_model(checkpoint, placement, capacity, ops, True, no_progress)
+        runner = Runner(model, config, capacity, device)
+        for rows in ops.distinct_sizes(chunk):
+            runner.rehearse(rows)
+    return compiled
+
+
+if __name__ == "__main__":
+    path, backend, arch, lanes, shared_bytes = sys.argv[1:]
+    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(lanes))
+    for kernel in compile_kernels(path, target, int(shared_bytes)):
+        print(kernel.name, kernel.metadata.shared)

@@ -1,0 +1,28 @@
+"""Repairs to Triton 3.6's interpreter, which runs the kernels when there is no GPU."""
+
+from dataclasses import replace
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def repair(monkeypatch):
+    patch_tensor = interpreter._patch_lang_tensor
+    call = interpreter.InterpretedFunction.__call__
+
+    def patch_tensor_for_new_numpy(tensor, scope):
+        """Its scalars are arrays of one value, which `int` refuses since NumPy 2.4."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def call_without_patching_again(self, *args, **kwargs):
+        """It patches the language anew for every nested call, which takes most of its time."""
+        if self.fn.__globals__.get("tl") is tl:
+            return self.rewrite()(*args, **kwargs)
+        return call(self, *args, **kwargs)
+
+    # It would compute overflow checks, and then not assert them.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_without_patching_again)

@@ -1,0 +1,126 @@
+"""Random operands for running an op on the kernels and on the reference."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finback.core.batch import PAGE_TOKENS, pages_for
+from finback.core.config import Config
+from finback.model.rotary import Rotary
+from finback.ops.operands import Matrix, PagedRows, Recent, Step
+from finback.ops.reference.backend import ReferenceOps
+from finback.ops.reference.rounding import Fp4Keys, Fp8Rows
+from finback.ops.triton.backend import TritonOps
+from finback.weights.formats import F16, F32, IQ2_XXS, Q2_K, Q4_K, Q8_0
+
+FLASH = Config(
+    layers=3, width=4096, vocab=129280, max_context=2**20, norm_eps=1e-6,
+    streams=4, sinkhorn_rounds=20, hc_eps=1e-6,
+    heads=64, head_dim=512, rope_dim=64, q_rank=1024, out_rank=1024, out_groups=8, window=128,
+    ratios=(0, 4, 128), index_heads=64, index_dim=128, index_top_k=512,
+    rope_base=1e4, compress_rope_base=16e4, yarn_factor=16, yarn_context=65536,
+    yarn_beta_fast=32, yarn_beta_slow=1,
+    experts=256, experts_used=6, expert_width=2048, hash_layers=1, route_scale=1.5,
+    expert_limits=(10.0,) * 3, shared_limits=(10.0,) * 3,
+)  # fmt: skip
+
+# Small enough for the interpreter, with counts that are not powers of two.
+TINY = replace(
+    FLASH, width=256, vocab=9000, heads=6, head_dim=128, q_rank=384, out_rank=64, out_groups=2,
+    index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_width=128,
+)  # fmt: skip
+
+INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are compiled here")
+
+# The RMS of a block of random bytes whose scale is 1, and (offset, multiple) of its scales.
+RANDOM_BLOCKS = {
+    Q8_0: (73.9, [(0, 1)]),
+    IQ2_XXS: (54.0, [(0, 1)]),
+    Q2_K: (13.9, [(80, 1), (82, 1.5)]),
+    Q4_K: (258.0, [(0, 1), (2, 7.5)]),
+}
+MATRIX_FORMATS = [F32, F16, *RANDOM_BLOCKS]
+
+
+def cases(interpreted, gpu):
+    """Parameters for a test's `twins` and one more argument."""
+    return [
+        *(pytest.param("cpu", each, marks=INTERPRETED, id=f"cpu-{each}") for each in interpreted),
+        *(pytest.param("cuda:0", each, marks=pytest.mark.gpu, id=f"gpu-{each}") for each in gpu),
+    ]
+
+
+def error(found, expected):
+    """The worst row's relative error; infinite if anything is not finite."""
+    found, expected = found.flatten(1).double(), expected.flatten(1).double()
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    return errors.nan_to_num(math.inf).max().item()
+
+
+class Twins:
+    """Flash's true shapes on a GPU, and tiny ones in the interpreter."""
+
+    def __init__(self, device):
+        self.device = torch.device(device)
+        self.config = TINY if device == "cpu" else FLASH
+        self.kernels = TritonOps(self.config, self.device)
+        self.reference = ReferenceOps(self.config, self.device)
+        self.row_codec, self.key_codec = Fp8Rows(self.config.rope_dim), Fp4Keys()
+        self._source = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+
+    def normal(self, *shape):
+        return torch.randn(shape, **self._source)
+
+    def integers(self, stop, *shape, dtype=torch.int32):
+        return torch.randint(stop, shape, dtype=dtype, **self._source)
+
+    def inputs(self, *shape):
+        """f16, with the outliers that real activations have."""
+        return (self.normal(*shape) * torch.where(self.integers(200, *shape) == 0, 30, 1)).half()
+
+    def matrix(self, format, count, outputs, inputs, gain=1.0):
+        deviation, blocks = (
+            gain / math.sqrt(inputs),
+            count * outputs * inputs // format.block_values,
+        )
+        if format in RANDOM_BLOCKS:
+            rms, scales = RANDOM_BLOCKS[format]
+            data = self.integers(256, blocks, format.block_bytes, dtype=torch.uint8)
+            scale = deviation / rms * (1 + 0.2 * self.normal(blocks))
+            for offset, multiple in scales:
+                data.view(torch.float16)[:, offset // 2] = multiple * scale
+        else:
+            data = (deviation * self.normal(blocks)).to(
+                torch.float16 if format == F16 else torch.float32
+            )
+        return Matrix(format, (count, outputs, inputs), data.view(torch.uint8).view(count, -1))
+
+    def step(self, spans):
+        """Spans are (start, length). Slots run backwards, and pages are shuffled."""
+        reach, slots = max(map(sum, spans)), len(spans)
+        places = [
+            (position, slots - 1 - index, start, start + length)
+            for index, (start, length) in enumerate(spans)
+            for position in range(start, start + length)
+        ]
+        pages = torch.randperm(slots * pages_for(reach), dtype=torch.int32, **self._source)
+        places = torch.tensor(places, dtype=torch.int32, device=self.device)
+        tokens = self.integers(self.config.vocab, len(places))
+        return Step(tokens, places, pages.view(slots, -1), reach)
+
+    def turns(self, step, ratio):
+        return Rotary(self.config, self.device).turns(step.places[:, 0])[ratio]
+
+    def recent(self, step, size, width, dtype=torch.float32):
+        """Ring places that the sequence has not written hold NaN."""
+        ring = self.normal(len(step.page_table), size, width).to(dtype)
+        for slot, start in step.places[:, 1:3].unique(dim=0).tolist():
+            ring[slot, start:] = math.nan
+        return Recent(self.normal(len(step.places), width).to(dtype), ring)
+
+    def paged(self, step, ratio, width, codec):
+        shape = (step.page_table.numel(), PAGE_TOKENS // ratio)
+        loudness = torch.exp(self.normal(*shape, 1) / 2)
+        return PagedRows(*codec.encode(loudness * self.normal(*shape, width)), ratio)
