@@ -1,9 +1,12 @@
 """Where each layer runs, as plain data."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Literal
 
 Backend = Literal["reference", "triton"]
+Mode = Literal["monolithic", "hybrid", "split"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +27,18 @@ class StagePlacement:
     head: bool
     backend: Backend
     bytes: int  # weights, state and scratch
-    budget: int
+    budget: int  # of the device, which stages on the same device share
+    node: str = "local"
+
+    # Routed experts over all of the layers. The cold ones are spread evenly, with earlier layers
+    # taking the remainder. Which experts are hot changes with use.
+    hot_experts: int = 0
+    cold_experts: int = 0
+    pinned_bytes: int = 0  # host memory that may be pinned, for whole layers' routed experts
+
+    @property
+    def hybrid(self) -> bool:
+        return self.cold_experts > 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +46,33 @@ class Placement:
     stages: tuple[StagePlacement, ...]
     capacity: Capacity
     reason: str
+
+    @property
+    def mode(self) -> Mode:
+        if len(self.stages) > 1:
+            return "split"
+        return "hybrid" if self.stages[0].hybrid else "monolithic"
+
+
+@dataclass(frozen=True)
+class ExpertReport:
+    """Where routed experts are, and how often a decode step found its experts on the device."""
+
+    hot: int = 0
+    cold: int = 0
+    hits: int = 0
+    misses: int = 0
+
+    def __add__(self, other: ExpertReport) -> ExpertReport:
+        return ExpertReport(
+            self.hot + other.hot,
+            self.cold + other.cold,
+            self.hits + other.hits,
+            self.misses + other.misses,
+        )
+
+    @property
+    def hit_rate(self) -> float | None:
+        """None until something has been counted."""
+        lookups = self.hits + self.misses
+        return self.hits / lookups if lookups else None
