@@ -6,7 +6,9 @@ import logging
 import os
 import secrets
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from finback.chat.decoding import Stop, TextDecoder
@@ -14,13 +16,14 @@ from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
-from finback.core.placement import Backend, Placement
+from finback.core.errors import DeviceMemoryError, OptionError
+from finback.core.placement import Backend, ExpertReport, Placement
 from finback.core.progress import Progress, no_progress
 from finback.core.sampling import Sampling
 from finback.core.vocabulary import Vocabulary
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
-from finback.planner.options import Options
+from finback.planner.options import Gibibytes, Options
 from finback.planner.place import place
 from finback.stage.interface import Stage
 from finback.weights.checkpoint import open_checkpoint
@@ -37,6 +40,11 @@ def load(
     model: str | os.PathLike[str],
     *,
     devices: Sequence[str] | None = None,
+    split: Sequence[float] | None = None,
+    gpu_vram: Gibibytes | Sequence[Gibibytes] = None,
+    host_ram: Gibibytes = None,
+    pinned_ram: Gibibytes = None,
+    expert_profile: str | os.PathLike[str] | None = None,
     ctx: int | None = None,
     chunk: int | None = None,
     max_streams: int | None = None,
@@ -50,28 +58,45 @@ def load(
     """
     options = Options(
         devices=devices,
+        split=split,
+        gpu_vram=gpu_vram,
+        host_ram=host_ram,
+        pinned_ram=pinned_ram,
         ctx=ctx,
         chunk=chunk,
         max_streams=max_streams,
         backend=backend,
         roundings=roundings,
     )
+    profile = None if expert_profile is None else _profile_path(expert_profile)
     checkpoint = open_checkpoint(model)
-    placement = place(checkpoint, options)
-    capacity = placement.capacity
-    _log.info(
-        "%s Context %d, chunk %d, streams %d.",
-        placement.reason,
-        capacity.ctx,
-        capacity.chunk,
-        capacity.slots,
-    )
+    report = place(checkpoint, options)
+    _log.info("%s", report.as_text())
 
-    from finback.stage.local import LocalStage  # imports torch, so it waits for the checks above
+    from finback.stage.local import LocalStage  # imports torch, so it waits for the checks
 
-    (whole,) = placement.stages
-    stage = LocalStage(checkpoint, whole, capacity, roundings=roundings, progress=progress)
-    return Model(checkpoint.name, checkpoint.vocabulary, placement, stage)
+    def start(placement: Placement) -> Model:
+        if placement.mode != "monolithic" or profile:
+            raise OptionError("Splits, cold experts and their profiles cannot be loaded yet.")
+        (whole,), capacity = placement.stages, placement.capacity
+        stage = LocalStage(checkpoint, whole, capacity, roundings=roundings, progress=progress)
+        return Model(checkpoint.name, checkpoint.vocabulary, placement, stage)
+
+    try:
+        return start(report.placement)
+    except DeviceMemoryError:
+        pass  # measure again only once the traceback has let go of what it holds
+    placement = place(checkpoint, options).placement
+    _log.warning("Memory ran out while loading. Planned again: %s", placement.reason)
+    return start(placement)
+
+
+def _profile_path(name: str | os.PathLike[str]) -> Path:
+    """Checked now, because it is written only when the model closes."""
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    if path.is_dir() or not path.parent.is_dir():
+        raise OptionError(f"--expert-profile must name a file in a folder that exists, not {path}.")
+    return path
 
 
 class TextOptions(TypedDict, total=False):
@@ -129,7 +154,11 @@ class Model:
         self.placement = placement
         self._stage = stage
         self._engine = Engine(
-            stage, placement.capacity, vocab=len(vocabulary.tokens), eos=vocabulary.eos
+            stage,
+            placement.capacity,
+            vocab=len(vocabulary.tokens),
+            eos=vocabulary.eos,
+            devices=len({(each.node, each.device) for each in placement.stages}) or 1,
         )
 
     @cached_property
@@ -219,8 +248,17 @@ class Model:
         """The most memory that the process has held on the model's device."""
         return self._stage.peak_bytes()
 
+    def expert_report(self) -> ExpertReport:
+        """Hot and cold counts of the whole model. Hits count only where a miss is possible."""
+        stages = self.placement.stages
+        lookups = self._stage.expert_report() if any(s.hybrid for s in stages) else ExpertReport()
+        hot, cold = sum(s.hot_experts for s in stages), sum(s.cold_experts for s in stages)
+        return replace(lookups, hot=hot, cold=cold)
+
     def close(self) -> None:
         """Fail the open requests, stop the engine's thread and free the memory."""
+        if self.failure is None and any(stage.hybrid for stage in self.placement.stages):
+            _log.info("Experts: %s.", self.expert_report())
         self._engine.close()
 
     def __enter__(self) -> Self:

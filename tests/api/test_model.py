@@ -83,7 +83,7 @@ def test_a_sequence_in_a_batch_equals_itself_alone(model, device):
 
 def test_a_preempted_request_continues_where_it_stopped(mini_q2, device, monkeypatch):
     checkpoint = open_checkpoint(mini_q2)
-    placement = place(checkpoint, Options(**options(device)))
+    placement = place(checkpoint, Options(**options(device))).placement
     placement = replace(placement, capacity=replace(placement.capacity, chunk=256, pages=3))
     stage = LocalStage(
         checkpoint, placement.stages[0], placement.capacity, roundings=device != "cpu"

@@ -72,6 +72,8 @@ def test_bench_reports_every_run_without_the_server(tiny):
     report = json.loads(out)
     (only,) = report.pop("runs")
     assert (report.pop("device"), only.pop("depth"), only.pop("streams")) == ("cpu", 20, 2)
+    assert report.pop("hot_experts") > report.pop("cold_experts") == 0
+    assert (report.pop("hit_rate"), report.pop("device_name")) == (None, "")
     assert report.keys() | only.keys() == {"load_s", "peak_bytes", "prefill_tok_s", "decode_tok_s"}
     assert min((report | only).values()) > 0
 

@@ -38,11 +38,13 @@ def measure(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: now[0])
     monkeypatch.setattr("finback.engine.generation.time", clock)
 
-    def measure(capacity, depth, streams):
+    def measure(capacity, depth, streams, devices=1):
         # This stage is so quick that it must be made to wait until all streams are queued.
         all_queued, submitted = threading.Event(), count(1)
-        stage = FakeStage(capacity, before_step=lambda number: all_queued.wait(PATIENCE))
-        with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS)) as engine:
+        stage = FakeStage(
+            capacity, devices=devices, before_step=lambda number: all_queued.wait(PATIENCE)
+        )
+        with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=devices)) as engine:
 
             def submit(prompt, *, temperature, seed, **limits):
                 all_queued.clear()
@@ -67,6 +69,11 @@ def test_every_stream_decodes_through_the_timed_steps(
     run = measure(least_capacity(depth, streams, chunk), depth, streams)
     assert run.decode_tok_s == streams
     assert run.prefill_tok_s == depth * streams / prefill_steps
+
+
+def test_streams_that_take_turns_all_decode_through_the_timed_steps(measure):
+    run = measure(least_capacity(300, 4, 64), 300, 4, devices=2)
+    assert run.decode_tok_s == pytest.approx(2, rel=0.01)  # a step holds half of the streams
 
 
 @pytest.mark.parametrize(

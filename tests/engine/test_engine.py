@@ -22,10 +22,10 @@ from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage, Gate, alone, log
 PROMPT = [5, 6, 7]
 
 
-def build(ctx=512, chunk=32, slots=4, pages=16, **behaviour):
+def build(ctx=512, chunk=32, slots=4, pages=16, devices=1, **behaviour):
     capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
-    stage = FakeStage(capacity, **behaviour)
-    return Engine(stage, capacity, vocab=VOCAB, eos=EOS), stage
+    stage = FakeStage(capacity, devices=devices, **behaviour)
+    return Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=devices), stage
 
 
 @pytest.fixture
@@ -55,6 +55,40 @@ def test_each_step_is_launched_before_the_last_is_read(start):
     assert (generation.prompt_tokens, generation.completion_tokens) == (3, 10)
     assert stage.in_flight_at_launch == [0] + [1] * 9
     assert ids(generation) == []
+
+
+def test_a_prompts_chunks_fill_every_device_and_its_spans_do_not_change(start):
+    prompt = [position % VOCAB for position in range(200)]
+    spans = []
+    for devices in (1, 3):
+        engine, stage = start(devices=devices)
+        assert ids(submit(engine, prompt)) == alone(prompt, 0, 10)
+        assert stage.in_flight_at_launch[:7] == [min(step, devices) for step in range(7)]
+        spans.append([(span.start, span.end) for span in chain(*stage.batches)])
+    assert spans[0] == spans[1]
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3])
+def test_each_device_decodes_another_group_of_requests(start, devices):
+    gate = Gate()
+    engine, stage = start(slots=6, devices=devices, before_step=gate)
+    generations = [submit(engine, seed=seed, max_tokens=40) for seed in range(6)]
+    gate.open()
+    assert [ids(each) for each in generations] == [alone(PROMPT, seed, 40) for seed in range(6)]
+    assert stage.in_flight_at_launch[10:30] == [devices] * 20
+    for step in range(10, 30):
+        together = stage.batches[step : step + devices]
+        assert [len(batch) for batch in together] == [6 // devices] * devices
+        assert sorted(span.slot for span in chain(*together)) == list(range(6))
+
+
+def test_closing_waits_for_every_step_in_flight():
+    engine, stage = build(ctx=2**20, pages=2**13, devices=3)
+    generations = [submit(engine, max_tokens=None) for _ in range(4)]
+    for _ in range(5):
+        next(generations[-1])
+    engine.close()
+    assert (max(stage.in_flight_at_launch), stage.in_flight) == (3, 0)
 
 
 def test_eos_stops_a_request_and_the_step_after_it_is_discarded(start):
@@ -244,7 +278,9 @@ def test_tasks_share_one_thread_and_lose_nothing_to_a_timeout(start):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_clients_on_a_small_pool_each_get_their_own_answer(start, seed):
-    engine, _ = start(ctx=384, chunk=[3, 50][seed % 2], slots=4, pages=3 + seed // 2)
+    engine, _ = start(
+        ctx=384, chunk=[3, 50][seed % 2], slots=4, pages=3 + seed // 2, devices=1 + seed % 3
+    )
 
     def client(number):
         rng = random.Random(f"{seed} {number}")

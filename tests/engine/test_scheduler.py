@@ -12,14 +12,14 @@ from support.fake_stage import VOCAB, FakeStage, alone
 
 
 class Driver:
-    def __init__(self, **sizes):
+    def __init__(self, devices=1, **sizes):
         self.capacity = Capacity(**{"ctx": 1024, "chunk": 64, "slots": 4, "pages": 32} | sizes)
-        self.scheduler = Scheduler(self.capacity)
-        self.stage = FakeStage(self.capacity)
+        self.scheduler = Scheduler(self.capacity, devices)
+        self.stage = FakeStage(self.capacity, devices=devices)
         self.prompts = {}
         self.open = []
         self.starts = []
-        self._previous = None
+        self._in_flight = []
 
     def add(self, length, count):
         seed = len(self.prompts)
@@ -42,17 +42,17 @@ class Driver:
     def step(self):
         spans = self.scheduler.schedule()
         assert all(sequence in self.open for sequence in spans)
-        assert spans or self._previous or not self.open, "the scheduler is stuck"
+        assert spans or self._in_flight or not self.open, "the scheduler is stuck"
         self.starts += [sequence for sequence, span in spans.items() if span.start == 0]
-        launched = (spans, self.stage.step(list(spans.values()))) if spans else None
-        if self._previous:
-            sequences, future = self._previous
+        if spans:
+            self._in_flight.append((spans, self.stage.step(list(spans.values()))))
+        if len(self._in_flight) > (self.scheduler.devices if spans else 0):
+            sequences, future = self._in_flight.pop(0)
             for sequence, result in zip(sequences, future.result(), strict=True):
                 if sequence in self.open and result.tokens:
                     sequence.accept(result.tokens[0].id)
                     if len(sequence.tokens) == sequence.limit:
                         self.end(sequence)
-        self._previous = launched
         return spans
 
     def finish(self):
@@ -86,6 +86,15 @@ def test_decodes_go_on_beside_a_long_prefill():
     driver.add(130, 1)
     driver.finish()
     assert driver.shapes() == [[4, 4], [1, 1, 62], [1, 1, 62], [1, 1, 6], [1, 1]]
+
+
+def test_with_two_devices_decodes_alternate_and_a_prefill_is_in_every_step():
+    driver = Driver(devices=2)
+    first, second = driver.add(4, 9), driver.add(4, 9)
+    driver.step()
+    prompt = driver.add(300, 1)
+    assert [list(driver.step()) for _ in range(4)] == [[first, prompt], [second, prompt]] * 2
+    driver.finish()
 
 
 def test_a_slot_is_reused_in_the_very_next_step():
@@ -134,6 +143,7 @@ def test_random_traffic_gives_each_sequence_its_own_answer_and_leaks_nothing(see
     rng = random.Random(seed)
     ctx = rng.choice([130, 256, 400, 640])
     driver = Driver(
+        devices=[1, 1, 2, 4][seed % 4],
         ctx=ctx,
         chunk=rng.choice([1, 3, 17, 128, 1000]),
         slots=rng.randint(1, 6),

@@ -32,7 +32,7 @@ def unusable_gpu(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("unusable_gpu")
 class TestWithAGpuThatTorchCannotUse:
     def test_falling_back_to_the_cpu_warns_with_the_fix(self, mini, caplog):
-        assert place(mini, Options()).stages[0].device == "cpu"
+        assert place(mini, Options()).placement.stages[0].device == "cpu"
         assert "Running on the CPU" in caplog.text
         assert "whl/cu126" in caplog.text
 
@@ -41,7 +41,7 @@ class TestWithAGpuThatTorchCannotUse:
             place(mini, Options(devices=["cuda:0"]))
 
     def test_naming_the_cpu_is_quiet(self, mini, caplog):
-        assert place(mini, Options(devices=["cpu"])).stages[0].device == "cpu"
+        assert place(mini, Options(devices=["cpu"])).placement.stages[0].device == "cpu"
         assert not caplog.records
 
     def test_the_doctor_reports_it(self):
@@ -52,7 +52,7 @@ def test_triton_runs_on_the_cpu_only_in_its_interpreter(mini, monkeypatch):
     pytest.importorskip("triton.language")  # before the variable changes under it
     options = Options(devices=["cpu"], backend="triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert place(mini, options).stages[0].backend == "triton"
+    assert place(mini, options).placement.stages[0].backend == "triton"
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(DeviceError, match="TRITON_INTERPRET=1"):
         place(mini, options)
@@ -60,7 +60,7 @@ def test_triton_runs_on_the_cpu_only_in_its_interpreter(mini, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_working_gpu_is_chosen_and_passes_the_doctor(mini):
-    stage = place(mini, Options()).stages[0]
+    stage = place(mini, Options()).placement.stages[0]
     assert (stage.device[:5], stage.backend) == ("cuda:", "triton")
     findings = list(examine())
     assert [finding for finding in findings if finding.fix] == []

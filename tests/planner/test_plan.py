@@ -1,19 +1,27 @@
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, ModelFileError, OptionError
-from finback.core.units import GIB
-from finback.model.footprint import scratch_bytes, state_bytes
+from finback.core.placement import Capacity
+from finback.core.units import GIB, MIB
+from finback.model.footprint import expert_slots, scratch_bytes, state_bytes, weight_bytes
+from finback.planner.budgets import GPU_OVERHEAD
 from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
-from finback.planner.plan import GPU_HEADROOM, plan
+from finback.planner.place import place_on
+from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.synth import MIXES
+from finback.weights.synth.recipes import recipes
 from support.gguf_files import listing, pack, write_hollow
+
+LAYER_EXPERTS = 256 * int(6.75 * MIB)
 
 
 @pytest.fixture(scope="module")
@@ -23,26 +31,26 @@ def flash(tmp_path_factory):
     return open_checkpoint(write_hollow(path, metadata, pack(tensors)))
 
 
-def machine(*free_gib, host_gib=128, integrated=()):
+def machine(*free_gib, host_gib=128, in_ram_gib=0, integrated=()):
     gpus = tuple(
         Gpu(
             device=f"cuda:{index}",
             name=f"Card {index}",
-            architecture="sm_90",
+            architecture="gfx1151" if index in integrated else "sm_90",
             free=int(free * GIB),
             total=int(free * GIB),
             integrated=index in integrated,
         )
         for index, free in enumerate(free_gib)
     )
-    return Hardware(gpus=gpus, host_free=int(host_gib * GIB))
+    return Hardware(gpus=gpus, host_free=int(host_gib * GIB), model_in_ram=in_ram_gib * GIB)
 
 
 def just_enough(checkpoint, **sizes):
     """A machine whose GPU holds exactly these sizes, with pages for one context."""
     capacity = plan(checkpoint, machine(1000), Options(**sizes)).capacity
     capacity = replace(capacity, pages=pages_for(capacity.ctx))
-    return machine((gpu_bytes(checkpoint, capacity) + GPU_HEADROOM) / GIB)
+    return machine((gpu_bytes(checkpoint, capacity) + GPU_OVERHEAD) / GIB)
 
 
 def gpu_bytes(checkpoint, capacity):
@@ -50,6 +58,15 @@ def gpu_bytes(checkpoint, capacity):
     weights = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     state = state_bytes(config, range(config.layers), capacity)
     return weights + state + scratch_bytes(config, capacity, "triton")
+
+
+def stage_bytes(checkpoint, stage, capacity):
+    config, parts = checkpoint.config, {"embedding": stage.embedding, "head": stage.head}
+    weights = weight_bytes(checkpoint, stage.layers, cold_experts=stage.cold_experts, **parts)
+    state = state_bytes(config, stage.layers, capacity)
+    return (
+        weights * (stage.device != "cpu") + state + scratch_bytes(config, capacity, stage.backend)
+    )
 
 
 def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
@@ -66,7 +83,7 @@ def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
 def test_the_full_context_leaves_the_process_under_95_gib(flash):
     placement = plan(flash, machine(139), Options(ctx=1048576))
     assert placement.capacity.pages >= 8192
-    assert placement.stages[0].bytes + GPU_HEADROOM < 95 * GIB
+    assert placement.stages[0].bytes + GPU_OVERHEAD < 95 * GIB
 
 
 def test_without_a_gpu_the_cpu_maps_weights_larger_than_its_memory(flash):
@@ -109,40 +126,229 @@ def test_the_context_stays_within_the_models(flash):
         plan(short, machine(139), Options(ctx=1001))
 
 
-@given(
-    free=st.floats(80, 100),
-    ctx=st.none() | st.integers(2, 1048576),
-    chunk=st.none() | st.integers(1, 16384),
-    slots=st.none() | st.integers(1, 128),
+def layers_of(placement):
+    return [(stage.device, len(stage.layers)) for stage in placement.stages]
+
+
+def test_one_device_that_holds_the_model_is_never_split_or_hybrid(flash):
+    for hardware in (machine(139), machine(139, 139), machine(120, integrated=[0])):
+        placement = plan(flash, hardware, Options())
+        assert (placement.mode, placement.stages[0].hot_experts) == ("monolithic", 43 * 256)
+        assert placement.stages[0].pinned_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("free", "gpu_vram", "size"), [(24, None, 24), (79, "auto", 79), (139, 24, 24), (24, 48, 24)]
 )
-def test_a_plan_keeps_its_budget_and_every_value_given(flash, free, ctx, chunk, slots):
-    options = Options(ctx=ctx, chunk=chunk, max_streams=slots)
-    least = just_enough(flash, ctx=ctx or 2048, chunk=chunk or 512, max_streams=slots or 1)
-    try:
-        placement = plan(flash, machine(free), options)
-    except DeviceError:
-        assert free * GIB < least.gpus[0].free
-        return
+def test_a_smaller_gpu_is_filled_with_hot_experts(flash, free, gpu_vram, size):
+    placement = plan(flash, machine(free), Options(gpu_vram=gpu_vram))
     (stage,), capacity = placement.stages, placement.capacity
-    assert stage.bytes == gpu_bytes(flash, capacity) <= stage.budget < free * GIB
+    assert placement.mode == "hybrid"
+    assert (capacity.ctx, capacity.slots, capacity.pages) == (131072, 8, pages_for(131072))
+    assert capacity.chunk == 8192
+    assert stage.budget == size * GIB - GPU_OVERHEAD
+    one_more_hot = stage_bytes(flash, replace(stage, cold_experts=stage.cold_experts - 1), capacity)
+    assert stage.bytes <= stage.budget < one_more_hot
+    assert stage.pinned_bytes == 43 * LAYER_EXPERTS
+
+
+def test_a_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(flash):
+    def sized(hot_per_layer, chunk):
+        capacity = Capacity(ctx=131072, chunk=chunk, slots=8, pages=pages_for(131072))
+        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer))
+        return machine((stage_bytes(flash, stage, capacity) + GPU_OVERHEAD) / GIB)
+
+    (whole,) = plan(flash, machine(139), Options()).stages
+    for hot, fitting, chosen in [
+        (16, 8192, 8192),
+        (15, 8192, 4096),
+        (6, 4096, 4096),
+        (6, 2048, 2048),
+    ]:
+        assert plan(flash, sized(hot, fitting), Options()).capacity.chunk == chosen
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "layers"),
+    [
+        ({"host_gib": 60}, {}, 15),  # half of the budget, since the rest need page cache
+        ({"host_gib": 40, "in_ram_gib": 81}, {}, 43),
+        ({"host_gib": 40, "in_ram_gib": 81}, {"host_ram": 48}, 13),
+        ({}, {"host_ram": 48}, 13),
+        ({}, {"host_ram": 48, "pinned_ram": 100}, 26),
+        ({}, {"pinned_ram": 4}, 2),
+        ({}, {"pinned_ram": 1}, 0),
+        ({}, {"pinned_ram": 0}, 0),
+    ],
+)
+def test_whole_layers_are_pinned_within_the_hosts_budget(flash, host, options, layers):
+    placement = plan(flash, machine(24, **host), Options(**options))
+    assert placement.stages[0].pinned_bytes == layers * LAYER_EXPERTS
+    assert ("slower" in placement.reason) == (layers < 43)
+
+
+def test_a_unified_gpu_and_the_host_count_their_memory_once(flash):
+    with pytest.raises(DeviceError, match=r"GiB short.*host RAM"):
+        plan(flash, machine(120, host_gib=64, integrated=[0]), Options())
+    from_disk = plan(flash, machine(120, host_gib=64, integrated=[0]), Options(gpu_vram=32))
+    assert from_disk.stages[0].bytes + from_disk.stages[0].pinned_bytes < 56 * GIB
+
+
+def test_a_carve_out_is_not_the_hosts_memory(flash):
+    hardware = machine(96, host_gib=28, integrated=[0])
+    hardware = replace(hardware, gpus=(replace(hardware.gpus[0], carve_out=96 * GIB),))
+    assert plan(flash, hardware, Options()).mode == "monolithic"
+
+
+def test_a_low_gtt_limit_is_named(flash):
+    placement = plan(flash, machine(62, integrated=[0]), Options())
+    assert placement.mode == "hybrid"
+    assert "GTT limit" in placement.reason
+    with pytest.raises(DeviceError, match="GTT limit"):
+        plan(flash, machine(8, integrated=[0]), Options())
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "expected"),
+    [
+        ((48, 48), {}, [("cuda:0", 22), ("cuda:1", 21)]),
+        ((41, 81), {}, [("cuda:0", 14), ("cuda:1", 29)]),
+        ((139, 139), {"gpu_vram": "81,41"}, [("cuda:0", 29), ("cuda:1", 14)]),
+        ((48, 0.5, 48), {}, [("cuda:0", 22), ("cuda:2", 21)]),
+        ((41, 81), {"devices": "cuda:1,cuda:0"}, [("cuda:1", 29), ("cuda:0", 14)]),
+        ((139,), {"devices": "cuda:0,hip:0"}, [("cuda:0", 22), ("cuda:0", 21)]),
+        ((139,), {"devices": "cuda:0,cpu", "split": [40, 3]}, [("cuda:0", 40), ("cpu", 3)]),
+        ((), {"devices": "cpu,cpu", "split": "0.1,0.1"}, [("cpu", 22), ("cpu", 21)]),
+        ((), {"devices": ["cpu"] * 3, "split": [1, 1, 1]}, [("cpu", 14), ("cpu", 15), ("cpu", 14)]),
+    ],
+)
+def test_layers_are_split_in_order_by_shares_or_else_by_memory(flash, free, options, expected):
+    placement = plan(flash, machine(*free), Options(**options))
+    assert (placement.mode, layers_of(placement)) == ("split", expected)
+    assert not any(stage.hybrid for stage in placement.stages)
+
+
+def test_eight_cards_hold_the_q4_mix(flash):
+    tensors = {
+        r.name: replace(flash.tensors[r.name], format=r.format, nbytes=r.nbytes)
+        for r in recipes(flash.config, MIXES["q4"])
+    }
+    assert sum(tensor.nbytes for tensor in tensors.values()) > 150 * GIB
+    placement = plan(replace(flash, tensors=tensors), machine(*[44] * 8), Options())
+    assert [len(stage.layers) for stage in placement.stages] == [5, 6, 5, 6, 5, 5, 6, 5]
+    assert all(stage.bytes <= stage.budget and not stage.hybrid for stage in placement.stages)
+
+
+def test_a_tight_split_moves_a_boundary_rather_than_go_hybrid(flash):
+    free, options = machine(43.5, 44), {"devices": "cuda:0,cuda:1"}
+    assert plan(flash, free, Options(split=[1, 1], **options)).stages[0].hybrid
+    placement = plan(flash, free, Options(**options))
+    assert [(len(s.layers), s.hybrid) for s in placement.stages] == [(21, False), (22, False)]
+
+
+def test_only_the_stages_that_do_not_fit_are_hybrid(flash):
+    placement = plan(flash, machine(24, 79), Options(devices="cuda:0,cuda:1", split=[1, 1]))
+    assert [stage.pinned_bytes for stage in placement.stages] == [22 * LAYER_EXPERTS, 0]
+    assert [stage.hybrid for stage in placement.stages] == [True, False]
+    assert [stage.hybrid for stage in plan(flash, machine(24, 16), Options()).stages] == [True] * 2
+
+
+@pytest.mark.parametrize("hardware", [machine(24, 5), machine(24, 30, integrated=[1])])
+def test_a_gpu_that_would_slow_a_split_is_left_out(flash, hardware):
+    assert layers_of(plan(flash, hardware, Options())) == [("cuda:0", 43)]
+
+
+def test_the_estimate_falls_as_more_must_come_from_the_host(flash):
+    cases = [(139, None), (79, None), (24, None), (24, 1)]
+    rates = [
+        place_on(flash, machine(gib), Options(pinned_ram=pin)).estimate.rate for gib, pin in cases
+    ]
+    assert rates == sorted(set(rates), reverse=True)
+    assert place_on(flash, machine(), Options()).estimate is None
+
+
+@st.composite
+def situations(draw):
+    free = draw(st.lists(st.floats(4, 140), min_size=1, max_size=4))
+    integrated = draw(st.sampled_from([(), (), (0,)]))
+    hardware = machine(*free, host_gib=draw(st.floats(16, 256)), integrated=integrated)
+    names = st.sampled_from(["cpu", *(gpu.device for gpu in hardware.gpus)])
+    devices = draw(st.lists(names, max_size=4))
+    shares = st.lists(st.integers(1, 9), min_size=len(devices), max_size=len(devices))
+    return hardware, Options(
+        devices=devices,
+        split=draw(st.none() | shares),
+        gpu_vram=draw(st.none() | st.integers(16, 100)),
+        host_ram=draw(st.none() | st.integers(8, 200)),
+        pinned_ram=draw(st.none() | st.integers(0, 100)),
+        ctx=draw(st.none() | st.integers(2, 1048576)),
+        chunk=draw(st.none() | st.integers(1, 16384)),
+        max_streams=draw(st.none() | st.integers(1, 128)),
+    )
+
+
+@settings(max_examples=40)
+@given(situation=situations())
+def test_every_plan_covers_each_layer_once_and_keeps_every_budget(flash, situation):
+    hardware, options = situation
+    try:
+        placement = plan(flash, hardware, options)
+    except DeviceError:
+        reject()
+    stages, capacity = placement.stages, placement.capacity
+    assert [layer for stage in stages for layer in stage.layers] == list(range(43))
+    assert [stage for stage in stages if stage.embedding] == [stages[0]]
+    assert [stage for stage in stages if stage.head] == [stages[-1]]
+    assert options.devices in ([], [stage.device for stage in stages])
     assert capacity.pages >= pages_for(capacity.ctx)
-    assert ctx in (None, capacity.ctx)
-    assert chunk in (None, capacity.chunk)
-    assert slots in (None, capacity.slots)
+    assert options.ctx in (None, capacity.ctx)
+    assert options.chunk in (None, capacity.chunk)
+    assert options.max_streams in (None, capacity.slots)
+
+    used = Counter()
+    for stage in stages:
+        assert stage.hot_experts + stage.cold_experts == 256 * len(stage.layers)
+        assert min(expert_slots(flash.config, stage.layers, stage.cold_experts)) >= 6
+        assert stage.bytes == stage_bytes(flash, stage, capacity)
+        used[stage.device] += stage.bytes
+    assert all(used[stage.device] <= stage.budget for stage in stages)
+    pinned = sum(stage.pinned_bytes for stage in stages)
+    assert options.pinned_ram is None or pinned <= options.pinned_ram * GIB
+    on_host = pinned + used["cpu"]
+    for gpu in (gpu for gpu in hardware.gpus if used[gpu.device]):
+        process = used[gpu.device] + GPU_OVERHEAD
+        assert process <= min(gpu.free, (options.gpu_vram or 1000) * GIB)
+        on_host += process * gpu.integrated
+    assert on_host <= min(hardware.host_free, (options.host_ram or 1000) * GIB)
 
 
-def test_a_refusal_gives_the_true_shortfall_of_the_nearest_miss(flash):
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_a_refusal_gives_the_true_shortfall_of_the_nearest_miss(flash, backend):
+    options = Options(backend=backend)
     with pytest.raises(DeviceError, match=r"cuda:1 \(Card 1\).*--devices cpu") as refusal:
-        plan(flash, machine(16, 24), Options())
+        plan(flash, machine(1, 6), options)
     short = float(re.search(r"([0-9.]+) GiB short", str(refusal.value))[1])
-    assert plan(flash, machine(24 + short + 0.1), Options()).stages[0].device == "cuda:0"
+    assert plan(flash, machine(6 + short + 0.1), options).stages[0].device == "cuda:0"
     with pytest.raises(DeviceError):
-        plan(flash, machine(24 + short - 0.1), Options())
+        plan(flash, machine(6 + short - 0.1), options)
 
 
-def test_a_refusal_names_the_flag_that_would_help(flash):
-    with pytest.raises(DeviceError, match="Lower or leave out --ctx"):
-        plan(flash, machine(84), Options(ctx=1048576))
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"gpu_vram": 6}, DeviceError, "dense weights.*raise --gpu-vram"),
+        ({"gpu_vram": 16, "ctx": 1048576}, DeviceError, "lower or leave out --ctx"),
+        ({"gpu_vram": 24, "backend": "reference"}, DeviceError, "use the triton backend"),
+        ({"gpu_vram": [24, 24]}, OptionError, "one for each GPU, and has 2 for 1"),
+        ({"host_ram": 1}, DeviceError, "--host-ram is 1.0 GiB"),
+        ({"devices": "cpu", "host_ram": 0.1}, DeviceError, "raise --host-ram"),
+        ({"devices": "cuda:0,cpu", "split": [1000, 1]}, OptionError, "gives cpu none"),
+        ({"devices": ["cpu"] * 44}, OptionError, "44 devices were named for only 43 layers"),
+    ],
+)
+def test_a_refusal_names_the_flag_that_would_help(flash, options, error, cause):
+    with pytest.raises(error, match=cause):
+        plan(flash, machine(139), Options(**options))
 
 
 def test_only_the_reference_backend_turns_the_roundings_off(flash):
@@ -168,8 +374,13 @@ def test_a_missing_tensor_is_found_before_any_weights_load(flash):
     [
         ({"devices": ["mps"]}, "no device 'mps'"),
         ({"devices": ["cuda:-1"]}, "no device 'cuda:-1'"),
-        ({"devices": "cuda:0,cuda:1"}, "not supported yet"),
-        ({"devices": ["cpu", "cpu"]}, "not supported yet"),
+        ({"devices": "cuda:0,cuda:1", "split": "1,1,1"}, "has 3 for 2"),
+        ({"split": [22, 21]}, "none were named"),
+        ({"devices": "cpu,cpu", "split": [1, 0]}, "numbers above 0"),
+        ({"devices": "cpu,cpu", "split": "1,nan"}, "numbers above 0"),
+        ({"gpu_vram": "24GB"}, "--gpu-vram takes a number of GiB"),
+        ({"host_ram": -1}, "--host-ram takes"),
+        ({"pinned_ram": "inf"}, "--pinned-ram takes"),
         ({"ctx": 0}, "ctx must be"),
         ({"ctx": "4096"}, "ctx must be"),
         ({"chunk": -1}, "chunk must be"),

@@ -48,7 +48,8 @@ class FakeFuture:
 class FakeStage:
     """`before_step(number)` runs on the engine's thread, so a test can act at an exact step."""
 
-    def __init__(self, capacity, *, before_step=lambda number: None, poison=None):
+    def __init__(self, capacity, *, devices=1, before_step=lambda number: None, poison=None):
+        self.devices = devices
         self.capacity = capacity
         self.before_step = before_step
         self.poison = poison  # a history that opens with this token has non-finite logits
@@ -63,7 +64,7 @@ class FakeStage:
     def step(self, batch, streams=None):
         self.before_step(len(self.batches))
         assert not self.closed.is_set()
-        assert self.in_flight <= 1
+        assert self.in_flight <= self.devices
         assert 0 < sum(len(span.tokens) for span in batch) <= self.capacity.chunk
         assert len({span.slot for span in batch}) == len(batch)
         pages = [page for span in batch for page in span.pages]

@@ -40,15 +40,30 @@ def execute(args: argparse.Namespace) -> int:
         for depth, streams in shapes:
             note(f"Measuring depth {depth}, streams {streams} ...")
             runs.append(benchmark.measure(model.submit, capacity, vocab, depth, streams))
-        device = ",".join(stage.device for stage in model.placement.stages)
-        peak = model.peak_bytes()
+        peak, experts = model.peak_bytes(), model.expert_report()
+
+    stages = model.placement.stages
+    device = ",".join(stage.device for stage in stages)
+    cards = ", ".join({s.device: s.device_name for s in stages if s.device_name}.values())
 
     if args.json:
-        report = {"device": device, "load_s": load_s, "peak_bytes": peak}
-        print(json.dumps(report | {"runs": [asdict(run) for run in runs]}, indent=2))
+        report = {
+            "device": device,
+            "device_name": cards,
+            "load_s": load_s,
+            "peak_bytes": peak,
+            "hot_experts": experts.hot,
+            "cold_experts": experts.cold,
+            "hit_rate": experts.hit_rate,
+            "runs": [asdict(run) for run in runs],
+        }
+        print(json.dumps(report, indent=2))
         return 0
-    show(f"{model.name} on {device}: loaded in {load_s:.1f} s, peak {format_bytes(peak)}\n\n")
-    show(_ROW.format("depth", "streams", "prefill tokens/s", "decode tokens/s"))
+    where = f"{device} ({cards})" if cards else device
+    show(f"{model.name} on {where}: loaded in {load_s:.1f} s, peak {format_bytes(peak)}\n")
+    if experts.cold:
+        show(f"Experts: {experts}\n")
+    show("\n" + _ROW.format("depth", "streams", "prefill tokens/s", "decode tokens/s"))
     for run in runs:
         rates = f"{run.prefill_tok_s:,.0f}", f"{run.decode_tok_s:,.1f}"
         show(_ROW.format(run.depth, run.streams, *rates))

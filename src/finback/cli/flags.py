@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING, get_args
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, get_args
 
 import finback
 from finback.cli.terminal import progress_bars
 from finback.core.placement import Backend
 from finback.core.sampling import Sampling
+from finback.planner.options import Options
 
 if TYPE_CHECKING:
     from finback.api import Model, TextOptions
@@ -47,11 +49,36 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--devices",
         "--target-device",
         "--target-devices",
-        metavar="DEVICE",
-        help="cuda:N, hip:N or cpu (default: the best GPU, or the CPU if there is none)",
+        metavar="D,D",
+        help="cuda:N, hip:N or cpu, in layer order "
+        "(default: the best GPU if it holds the model, else all GPUs, else the CPU)",
     )
     group.add_argument(
-        "--gpu-devices", dest="devices", type=_gpu_numbers, metavar="N", help="a GPU by number"
+        "--gpu-devices", dest="devices", type=_gpu_numbers, metavar="N,N", help="GPUs by number"
+    )
+    group.add_argument(
+        "--split",
+        "--target-layer-split",
+        metavar="S,S",
+        help="each device's share of the layers (default: by memory)",
+    )
+    group.add_argument(
+        "--gpu-vram",
+        metavar="GIB[,GIB]",
+        help="most memory that the process takes on each GPU (auto: what is free)",
+    )
+    group.add_argument(
+        "--host-ram",
+        metavar="GIB",
+        help="most RAM that the process holds (auto: what is free, less some for other programs)",
+    )
+    group.add_argument(
+        "--pinned-ram", metavar="GIB", help="most RAM that is pinned for cold experts (auto)"
+    )
+    group.add_argument(
+        "--expert-profile",
+        metavar="FILE",
+        help="remembers the hot experts: read at the start if it exists, written at the end",
     )
     group.add_argument(
         "--backend",
@@ -102,14 +129,17 @@ def model_path(args: argparse.Namespace) -> str:
     return path
 
 
+def placement_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        field.name: getattr(args, field.name) for field in fields(Options) if field.name in args
+    }
+
+
 def load_model(args: argparse.Namespace) -> Model:
     with progress_bars() as progress:
         return finback.load(
             model_path(args),
-            devices=args.devices,
-            ctx=args.ctx,
-            chunk=args.chunk,
-            max_streams=args.max_streams,
-            backend=args.backend,
+            **placement_options(args),
+            expert_profile=args.expert_profile,
             progress=progress,
         )

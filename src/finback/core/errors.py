@@ -13,6 +13,10 @@ class DeviceError(FinbackError):
     """A device is absent, unusable with this install, or too small."""
 
 
+class DeviceMemoryError(DeviceError):
+    """An allocation failed although the plan had room for it."""
+
+
 class OptionError(FinbackError):
     """A flag or an argument of `load` has a value that cannot work."""
 

@@ -29,6 +29,7 @@ class StagePlacement:
     bytes: int  # weights, state and scratch
     budget: int  # of the device, which stages on the same device share
     node: str = "local"
+    device_name: str = ""  # a GPU's product name
 
     # Routed experts over all of the layers. The cold ones are spread evenly, with earlier layers
     # taking the remainder. Which experts are hot changes with use.
@@ -76,3 +77,7 @@ class ExpertReport:
         """None until something has been counted."""
         lookups = self.hits + self.misses
         return self.hits / lookups if lookups else None
+
+    def __str__(self) -> str:
+        rate = "" if self.hit_rate is None else f", hit rate {self.hit_rate:.1%}"
+        return f"{self.hot:,} hot, {self.cold:,} cold{rate}"

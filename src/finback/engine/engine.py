@@ -22,15 +22,20 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """Owns `stage` and a thread that steps it. Every method may be called from any thread."""
+    """Owns `stage` and a thread that steps it. Every method may be called from any thread.
 
-    def __init__(self, stage: Stage, capacity: Capacity, *, vocab: int, eos: int) -> None:
+    `devices` is how many steps `stage` can work on at once.
+    """
+
+    def __init__(
+        self, stage: Stage, capacity: Capacity, *, vocab: int, eos: int, devices: int = 1
+    ) -> None:
         if capacity.pages < pages_for(capacity.ctx):
             raise ValueError(f"the page pool cannot hold one full sequence: {capacity}")
         self.capacity = capacity
         self.vocab = vocab
         self._eos = eos
-        self._loop = StepLoop(stage, Scheduler(capacity))
+        self._loop = StepLoop(stage, Scheduler(capacity, devices))
         # Stops an engine that was dropped unclosed, or is still open when Python exits.
         self._finalizer = weakref.finalize(self, self._loop.stop)
 

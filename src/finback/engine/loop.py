@@ -1,4 +1,4 @@
-"""The engine's thread: launch a step, then read the one before it, so the device never waits.
+"""The engine's thread: keep a step on each device and launch one more, then read the oldest.
 
 Only this thread touches the scheduler and the stage. Other threads reach it through a queue, which
 is safe even from a finaliser.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -90,17 +91,16 @@ class StepLoop:
             self._stage.close()
 
     def _serve(self) -> None:
-        previous: _Step | None = None
+        in_flight: deque[_Step] = deque()
         idle = True
         while self._read_inbox(wait=idle):
-            spans = self._scheduler.schedule()
-            launched = _Step(spans, self._stage.step(list(spans.values()))) if spans else None
-            if previous:
-                self._collect(previous)
-            idle = not (launched or previous)
-            previous = launched
-        if previous:
-            self._collect(previous)  # the device must be done before its memory is freed
+            if spans := self._scheduler.schedule():
+                in_flight.append(_Step(spans, self._stage.step(list(spans.values()))))
+            idle = not in_flight
+            if len(in_flight) > (self._scheduler.devices if spans else 0):
+                self._collect(in_flight.popleft())
+        for step in in_flight:
+            self._collect(step)  # the devices must be done before their memory is freed
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Take in new requests and cancellations. False means stop."""
@@ -121,7 +121,7 @@ class StepLoop:
         results = step.future.result()
         now = time.perf_counter()
         for (sequence, span), result in zip(step.spans.items(), results, strict=True):
-            # A sequence that has ended may have had one more step under way, which is discarded.
+            # A sequence that has ended may have had more steps under way, which are discarded.
             request = self._open.get(sequence)
             if request and (ending := _deliver(request, span, result, now)):
                 self._end(sequence, ending)

@@ -3,14 +3,21 @@
 Requests are served in order of arrival. A step is planned before the last one's tokens are read,
 so the plan counts tokens that are still in flight. Steps run in order, so a slot or a page can be
 handed on as soon as its owner's last step has been planned.
+
+A decode must leave the last device before its successor can enter the first. So with several
+devices, decoding sequences take turns in as many groups, and each device works on another group.
+A prompt's chunks do not wait for each other, and go into every step.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
 from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Span, pages_for
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
+
+MOST_UNREAD = 2  # a sequence's decodes cannot overlap, so any more would only be wasted at its end
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,6 +29,7 @@ class Sequence:
 
     unread: int = 0  # tokens that launched steps will sample
     fed: int = 0  # positions that launched steps cover
+    turn: int = 0  # the number of the last step that it was in
     slot: int | None = None
     pages: tuple[int, ...] = ()  # replaced only when it grows: stages skip an unchanged tuple
 
@@ -35,7 +43,9 @@ class Sequence:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, devices: int = 1) -> None:
+        self.devices = devices
+        self._steps = 0
         self._chunk = capacity.chunk
         self._free_slots = list(reversed(range(capacity.slots)))
         self._free_pages = list(reversed(range(capacity.pages)))
@@ -63,12 +73,14 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Span]:
         """Plan the next step, which the caller must launch. Empty when there is nothing to do."""
         self._grow_or_preempt()
+        self._steps += 1
         step: dict[Sequence, Span] = {}
         rows = self._chunk
         # A sequence is admitted only to rows that its elders left over, and their needs never
         # grow. So decodes come before the prefill that would crowd them out, and all get a row.
-        while rows and (len(step) < len(self._running) or self._admit()):
-            sequence = self._running[len(step)]
+        due = iter(self._due())
+        while rows and (sequence := next(due, None) or self._admit()):
+            sequence.turn = self._steps
             step[sequence] = self._advance(sequence, rows)
             rows -= len(step[sequence].tokens)
         for sequence in step:
@@ -77,6 +89,13 @@ class Scheduler:
             ):
                 self._release(sequence)
         return step
+
+    def _due(self) -> list[Sequence]:
+        """Oldest first: all that read a prompt, and the decodes that have waited longest."""
+        decoding = [each for each in self._running if each.length - each.fed == 1]
+        decoding.sort(key=lambda each: each.turn)
+        resting = set(decoding[math.ceil(len(decoding) / self.devices) :])
+        return [each for each in self._running if each not in resting and each.unread < MOST_UNREAD]
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence room for its next token, at the cost of the youngest.
@@ -93,21 +112,21 @@ class Scheduler:
                         return
                 sequence.pages += (self._free_pages.pop(),)
 
-    def _admit(self) -> bool:
+    def _admit(self) -> Sequence | None:
         if not (self._waiting and self._free_slots):
-            return False
+            return None
         sequence = self._waiting[0]
         if sequence.unread:  # just preempted, and its last token is needed to recompute it
-            return False
+            return None
         pages = pages_for(sequence.length)
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
         if pages + len(self._running) > len(self._free_pages):
-            return False
+            return None
         sequence.fed = 0
         sequence.slot = self._free_slots.pop()
         sequence.pages = tuple(self._free_pages.pop() for _ in range(pages))
         self._running.append(self._waiting.popleft())
-        return True
+        return sequence
 
     def _advance(self, sequence: Sequence, rows: int) -> Span:
         assert sequence.slot is not None

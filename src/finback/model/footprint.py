@@ -1,11 +1,42 @@
-"""The memory that a stage needs beside its weights. Imports no torch."""
+"""The memory that a stage needs. Imports no torch."""
 
 from finback.core.batch import pages_for
 from finback.core.config import Config
 from finback.core.placement import Backend, Capacity
+from finback.core.units import MIB
 from finback.model.layout import layer_layout
+from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.weights.formats import Format
 
-MIB = 2**20
+STAGING_AREAS = 2  # one fills with a layer's cold experts while the layer before uses the other
+
+
+def routed_tensors(checkpoint: Checkpoint, layer: int) -> list[TensorInfo]:
+    """The gate, up and down matrices of all of a layer's routed experts."""
+    names = (f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
+    return [checkpoint.tensors[name] for name in names]
+
+
+def expert_slots(config: Config, layers: range, cold_experts: int) -> list[int]:
+    """How many experts each layer keeps on the device."""
+    each, extra = divmod(cold_experts, len(layers))
+    return [config.experts - each - (index < extra) for index in range(len(layers))]
+
+
+def weight_bytes(
+    checkpoint: Checkpoint, layers: range, *, embedding: bool, head: bool, cold_experts: int = 0
+) -> int:
+    """On the device. With cold experts, that includes the areas that they pass through."""
+    config = checkpoint.config
+    staging: dict[tuple[Format, ...], int] = {}  # layers of the same formats share theirs
+    total = sum(t.nbytes for t in checkpoint.require(layers, embedding=embedding, head=head))
+    for layer, slots in zip(layers, expert_slots(config, layers, cold_experts), strict=True):
+        tensors = routed_tensors(checkpoint, layer)
+        cold = (config.experts - slots) * sum(t.nbytes for t in tensors) // config.experts
+        formats = tuple(tensor.format for tensor in tensors)
+        staging[formats] = max(staging.get(formats, 0), cold)
+        total -= cold
+    return total + STAGING_AREAS * sum(staging.values())
 
 
 def state_bytes(config: Config, layers: range, capacity: Capacity, roundings: bool = True) -> int:

@@ -1,19 +1,29 @@
 """What a user may decide about a placement, checked once."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import get_args
 
 from finback.core.errors import OptionError
 from finback.core.placement import Backend
+from finback.core.units import GIB
+
+Gibibytes = float | str | None
+"""A size. None and "auto" leave it to the planner."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Whatever is None is the planner's to choose. The planner never alters the rest."""
+    """Whatever is None is the planner's to choose. A list may also be one string with commas."""
 
-    devices: Sequence[str] | None = None  # a list, or one string with commas
+    devices: Sequence[str] | None = None
+    split: Sequence[float] | str | None = None
+    gpu_vram: Gibibytes | Sequence[Gibibytes] = None  # one for all GPUs, or one for each
+    host_ram: Gibibytes = None
+    pinned_ram: Gibibytes = None
     ctx: int | None = None
     chunk: int | None = None
     max_streams: int | None = None
@@ -27,25 +37,37 @@ class Options:
         if self.backend not in (None, *get_args(Backend)):
             choices = " or ".join(get_args(Backend))
             raise OptionError(f"There is no backend {self.backend!r}. Choose {choices}.")
-        if len(named := self.named_devices) > 1:
+        _ = self.gpu_limits, self.host_limit, self.pinned_limit  # reading them checks them
+        named, shares = self.named_devices, self.shares
+        if shares and len(shares) != len(named):
             raise OptionError(
-                f"Several devices were named ({', '.join(named)}), and splitting a model over "
-                "devices is not supported yet. Name one."
+                f"--split needs one share for each of --devices, and has {len(shares)} for "
+                f"{len(named)} ({', '.join(named) or 'none were named'})."
             )
 
     @property
     def named_devices(self) -> tuple[str, ...]:
         """The devices as torch spells them."""
-        names = self.devices.split(",") if isinstance(self.devices, str) else self.devices
-        return tuple(_torch_spelling(str(name)) for name in names or ())
+        return tuple(torch_spelling(str(name)) for name in _listed(self.devices))
+
+    @property
+    def shares(self) -> tuple[Fraction, ...]:
+        return tuple(_share(share) for share in _listed(self.split))
+
+    @property
+    def gpu_limits(self) -> tuple[int | None, ...]:
+        return tuple(_limit("--gpu-vram", size) for size in _listed(self.gpu_vram))
+
+    @property
+    def host_limit(self) -> int | None:
+        return _limit("--host-ram", self.host_ram)
+
+    @property
+    def pinned_limit(self) -> int | None:
+        return _limit("--pinned-ram", self.pinned_ram)
 
 
-def _check_count(name: str, value: object, least: int) -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def _torch_spelling(name: str) -> str:
+def torch_spelling(name: str) -> str:
     plain = name.strip().lower()
     if plain == "cpu":
         return plain
@@ -53,3 +75,41 @@ def _torch_spelling(name: str) -> str:
     if match := re.fullmatch(r"(?:cuda|hip)(?::([0-9]{1,4}))?", plain):
         return f"cuda:{int(match[1] or 0)}"
     raise OptionError(f"There is no device {name!r}. Devices are cpu, cuda:N and hip:N.")
+
+
+def size_in_bytes(flag: str, gibibytes: object) -> int:
+    size = _number(gibibytes) * GIB
+    if not 0 <= size < math.inf:
+        raise OptionError(f"{flag} takes a number of GiB, such as 24, not {gibibytes!r}.")
+    return int(size)
+
+
+def _limit(flag: str, value: object) -> int | None:
+    automatic = value is None or str(value).strip().lower() == "auto"
+    return None if automatic else size_in_bytes(flag, value)
+
+
+def _share(value: object) -> Fraction:
+    if not 0 < (share := _number(value)) < math.inf:
+        raise OptionError(f"--split takes numbers above 0, such as 22,21, not {value!r}.")
+    return Fraction(str(share))  # the decimal that was written, so that a half rounds as one
+
+
+def _number(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def _listed(value: object) -> Sequence[object]:
+    if isinstance(value, str):
+        return value.split(",")
+    if isinstance(value, Sequence):
+        return value
+    return () if value is None else (value,)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if value is not None and (type(value) is not int or value < least):
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")

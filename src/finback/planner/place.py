@@ -3,32 +3,40 @@
 import logging
 
 from finback.core.errors import DeviceError
-from finback.core.placement import Placement, StagePlacement
+from finback.core.placement import StagePlacement
 from finback.planner import doctor
+from finback.planner.estimate import estimate_decode
 from finback.planner.hardware import Hardware, probe
 from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
 from finback.planner.options import Options
 from finback.planner.plan import plan
+from finback.planner.report import Report
 from finback.weights.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
 
-def place(checkpoint: Checkpoint, options: Options) -> Placement:
+def place(checkpoint: Checkpoint, options: Options) -> Report:
     """A plan for this machine, or a `DeviceError` with the fix if this install cannot run it."""
     named = options.named_devices
     wants_gpu = set(named) != {"cpu"}
-    hardware = probe(gpus=wants_gpu)
+    hardware = probe(named, checkpoint.path)
     if wants_gpu and not hardware.gpus:
         findings = doctor.check_missing_gpus(probe_torch(), probe_drivers())
         if named:
             _refuse_problems(findings)
         for finding in findings:
             _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
-    placement = plan(checkpoint, hardware, options)
-    for stage in placement.stages:
+    report = place_on(checkpoint, hardware, options)
+    for stage in {stage.device: stage for stage in report.placement.stages}.values():
         _refuse_problems(_check_stage(stage, hardware))
-    return placement
+    return report
+
+
+def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Report:
+    """A plan for any machine. This one's install is not looked at."""
+    placement = plan(checkpoint, hardware, options)
+    return Report(placement, estimate_decode(checkpoint, hardware, placement))
 
 
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[doctor.Finding]:

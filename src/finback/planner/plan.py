@@ -1,189 +1,236 @@
-"""From a checkpoint's header, the hardware and the options to a `Placement`. A pure function."""
+"""From a checkpoint's header, the hardware and the options to a `Placement`. A pure function.
 
-from dataclasses import dataclass
+Three choices follow one another: the devices, the cut, and what each device keeps. Whenever every
+weight can stay on its device it does, even if the default sizes must shrink for that.
+"""
 
-from finback.core.config import Config
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import Backend, Capacity, Placement, StagePlacement
-from finback.core.units import GIB, MIB, format_bytes
-from finback.model.footprint import scratch_bytes, state_bytes
-from finback.planner.hardware import Gpu, Hardware
+from finback.core.placement import Capacity, Placement, StagePlacement
+from finback.core.units import GIB, MIB
+from finback.model.footprint import scratch_bytes, weight_bytes
+from finback.planner import cuts, explain, pinning
+from finback.planner.budgets import Device, budget_devices
+from finback.planner.hardware import Hardware
+from finback.planner.loads import Load, Part, group_by_device
 from finback.planner.options import Options
-from finback.planner.sizing import Defaults, choose_capacity, grow_pool
+from finback.planner.sizing import LEAST_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
 from finback.weights.checkpoint import Checkpoint
 
 GPU_DEFAULTS = Defaults(chunk=8192, slots=32, state_bytes=4 * GIB)
 CPU_DEFAULTS = Defaults(chunk=512, slots=8, state_bytes=256 * MIB)  # too slow to fill more
-GPU_HEADROOM = GIB  # for kernel code, graphs and the allocator's rounding
+HYBRID_SLOTS = 8
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Candidate:
-    """A device that could take the model."""
-
-    device: str
-    label: str  # for messages
-    why: str
-    budget: int
-    defaults: Defaults
-    backend: Backend
-    maps_weights: bool  # mapped weights can be evicted, so they count against no budget
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Footprint:
-    """The memory that a stage takes on its device, by capacity."""
-
-    config: Config
-    layers: range
-    weights: int
-    backend: Backend
-    roundings: bool
-
-    def state(self, capacity: Capacity) -> int:
-        return state_bytes(self.config, self.layers, capacity, roundings=self.roundings)
-
-    def scratch(self, capacity: Capacity) -> int:
-        return scratch_bytes(self.config, capacity, self.backend)
-
-    def total(self, capacity: Capacity) -> int:
-        return self.weights + self.state(capacity) + self.scratch(capacity)
-
-    def itemised(self, capacity: Capacity) -> str:
-        parts = {
-            "weights": self.weights,
-            "state": self.state(capacity),
-            "scratch": self.scratch(capacity),
-        }
-        return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+# Prefill streams every cold expert once a chunk, so a hybrid wants a large one. But its scratch
+# displaces experts, so a smaller one is taken rather than leave less than this share hot.
+LEAST_HOT_SHARE = 1 / 16
+SMALL_HYBRID_CHUNK = 4096
 
 
 def plan(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Placement:
-    """Put the whole model on the device named, or else on the best one that holds it."""
     config = checkpoint.config
     if options.ctx and options.ctx > config.max_context:
         raise OptionError(
             f"ctx is {options.ctx:,}, and this model's context is at most "
             f"{config.max_context:,} tokens."
         )
-    tensors = checkpoint.require(range(config.layers), embedding=True, head=True)
-    weights = sum(tensor.nbytes for tensor in tensors)
-    refusals: list[tuple[int, DeviceError]] = []
-    for candidate in _candidates(hardware, options):
+    planner = _Planner(checkpoint, hardware, options)
+    if named := options.named_devices:
+        return planner.on_named(named)
+    if hardware.gpus:
+        return planner.on_best_gpus()
+    return planner.on(planner.devices(["cpu"]), "There is no GPU, so the model runs on the CPU.")
+
+
+@dataclass(frozen=True)
+class _Planner:
+    checkpoint: Checkpoint
+    hardware: Hardware
+    options: Options
+
+    def devices(self, names: Sequence[str]) -> list[Device]:
+        return budget_devices(names, self.hardware, self.options)
+
+    def on_named(self, names: Sequence[str]) -> Placement:
+        devices = self.devices(names)
+        if len(devices) == 1:
+            return self.on(devices, f"{devices[0].label} was named.")
+        basis = "--split" if self.options.shares else "their memory"
+        return self.on(devices, f"The layers are split over the devices named, by {basis}.")
+
+    def on_best_gpus(self) -> Placement:
+        """The CPU is never a fallback for GPUs that are too small."""
+        alone = {gpu: self.devices([gpu.device])[0] for gpu in self.hardware.gpus}
+        # An integrated GPU may have more memory than a card beside it, but is slower.
+        ranked = sorted(alone, key=lambda gpu: (gpu.integrated, -alone[gpu].budget))
+        only = "is the only GPU" if len(ranked) == 1 else None
+        for gpu in ranked:
+            why = f"{gpu.label} {only or 'is the best GPU that holds the model'}."
+            if placement := self._resident([alone[gpu]], why):
+                return placement
+
+        # All GPUs of the best kind, less any so small that it would fail or slow all the others.
+        best = ranked[0]
+        alike = [gpu for gpu in ranked if gpu.integrated == best.integrated]
+        fallbacks = []
+        for count in range(min(len(alike), self.checkpoint.config.layers), 1, -1):
+            names = [gpu.device for gpu in self.hardware.gpus if gpu in alike[:count]]
+            why = f"No GPU holds the model, so the layers are split over {count}, by memory."
+            with suppress(DeviceError):
+                if self._prefills_well(placement := self.on(self.devices(names), why)):
+                    return placement
+                fallbacks.append(placement)
         try:
-            return _place_whole(config, weights, candidate, options)
-        except DeviceError as refusal:
-            refusals.append((candidate.budget, refusal))
-    raise max(refusals, key=lambda entry: entry[0])[1]  # the nearest miss
+            why = f"{best.label} {only or 'is the best GPU, and a split would be slower'}."
+            fallbacks.append(self._hybrid([alone[best]], why))
+        except DeviceError:
+            if not fallbacks:
+                raise
+        return max(fallbacks, key=lambda placement: placement.capacity.chunk)
+
+    def _prefills_well(self, placement: Placement) -> bool:
+        hybrid = any(stage.hybrid for stage in placement.stages)
+        return not hybrid or placement.capacity.chunk >= (self.options.chunk or SMALL_HYBRID_CHUNK)
+
+    def on(self, devices: Sequence[Device], why: str) -> Placement:
+        return self._resident(devices, why) or self._hybrid(devices, why)
+
+    def _resident(self, devices: Sequence[Device], why: str) -> Placement | None:
+        """With no cold experts, on whichever cut allows the larger sizes."""
+        defaults = _defaults(devices)
+        found = []
+        for loads in self._cuts(devices):
+
+            def fits(capacity: Capacity, loads: list[Load] = loads) -> bool:
+                return all(load.whole_weights <= load.room(capacity) for load in loads)
+
+            if fits(capacity := choose_capacity(self.options, defaults, self._max_context, fits)):
+                found.append((capacity, loads))
+        if not found:
+            return None
+        capacity, loads = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
+        return self._finish(loads, _with_spare_pages(loads, capacity, defaults), why)
+
+    def _hybrid(self, devices: Sequence[Device], why: str) -> Placement:
+        """Memory goes to experts, so the pool holds one context and no more."""
+        defaults = replace(_defaults(devices), slots=HYBRID_SLOTS)
+        refusals = []
+        for loads in self._cuts(devices):
+            capacity = self._hybrid_capacity(loads, defaults)
+            fullest = max(loads, key=lambda load: load.shortfall(capacity))
+            if fullest.shortfall(capacity) > 0:
+                refusals.append((fullest, capacity))
+                continue
+            placement = self._finish(loads, capacity, why)
+            smaller = replace(defaults, chunk=SMALL_HYBRID_CHUNK)
+            if capacity.chunk > smaller.chunk and any(map(_starved, placement.stages)):
+                return self._finish(loads, self._hybrid_capacity(loads, smaller), why)
+            return placement
+        load, capacity = min(refusals, key=lambda each: each[0].shortfall(each[1]))
+        raise DeviceError(explain.refusal(load, capacity, self.options))
+
+    def _hybrid_capacity(self, loads: list[Load], defaults: Defaults) -> Capacity:
+        def fits(capacity: Capacity) -> bool:
+            return all(load.shortfall(capacity) <= 0 for load in loads)
+
+        return choose_capacity(self.options, defaults, self._max_context, fits)
+
+    def _cuts(self, devices: Sequence[Device]) -> list[list[Load]]:
+        """The cuts to try, the preferred one first."""
+        layers = self.checkpoint.config.layers
+        if len(devices) > layers:
+            raise OptionError(f"{len(devices)} devices were named for only {layers} layers.")
+        if shares := self.options.shares:
+            choices = [cuts.by_shares(layers, shares)]
+            for device, part in zip(devices, choices[0], strict=True):
+                if not part:
+                    raise OptionError(f"--split gives {device.name} none of the {layers} layers.")
+        else:
+            budgets = [Fraction(max(device.budget, 1), devices.count(device)) for device in devices]
+            choices = [cuts.none_empty(cuts.by_shares(layers, budgets))]
+            if len(devices) > 1 and (other := self._even_room(devices, budgets)) != choices[0]:
+                choices.append(other)
+        roundings = self.options.roundings
+        return [
+            group_by_device(
+                [Part(self.checkpoint, *pair, roundings) for pair in zip(devices, cut, strict=True)]
+            )
+            for cut in choices
+        ]
+
+    def _even_room(self, devices: Sequence[Device], budgets: Sequence[Fraction]) -> list[range]:
+        """Shares overlook the embedding, the head and scratch, which decide a tight fit."""
+        checkpoint, config = self.checkpoint, self.checkpoint.config
+        chunk = self.options.chunk or LEAST_DEFAULT_CHUNK
+        least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
+        all_layers = weight_bytes(checkpoint, range(config.layers), embedding=False, head=False)
+        rooms = []
+        for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
+            ends = checkpoint.require(
+                range(0), embedding=index == 0, head=index == len(devices) - 1
+            )
+            fixed = sum(end.nbytes for end in ends) + scratch_bytes(config, least, device.backend)
+            rooms.append(float(budget - fixed) * config.layers / all_layers)
+        return cuts.by_room(config.layers, rooms)
+
+    def _finish(self, loads: list[Load], capacity: Capacity, why: str) -> Placement:
+        checkpoint, options = self.checkpoint, self.options
+        unpinned = [
+            _stage(part, cold, capacity)
+            for load in loads
+            for part, cold in zip(load.parts, load.cold_experts(capacity), strict=True)
+        ]
+        unpinned.sort(key=lambda stage: stage.layers.start)
+        room = pinning.host_room(unpinned, self.hardware, options)
+        stages = pinning.with_pinning(checkpoint, unpinned, room, options.pinned_limit)
+        sentences = [why, *(explain.device_use(load, stages, capacity) for load in loads)]
+        if pinnable := pinning.pinnable_bytes(checkpoint, stages):
+            pinned = sum(stage.pinned_bytes for stage in stages)
+            sentences.append(explain.pinning(pinned, pinnable, room, options))
+        return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
+
+    @property
+    def _max_context(self) -> int:
+        return self.checkpoint.config.max_context
 
 
-def _candidates(hardware: Hardware, options: Options) -> list[_Candidate]:
-    """Best first. The CPU is never a fallback for a GPU that is too small."""
-    named = options.named_devices
-    if named == ("cpu",):
-        return [_cpu(hardware, "was named")]
-    if named:
-        return [_gpu(_find_gpu(hardware, named[0]), "was named")]
-    if not hardware.gpus:
-        return [_cpu(hardware, "was chosen because torch sees no GPU")]
-    # An integrated GPU reports much of the host's memory, but is slower than a card beside it.
-    ranked = sorted(hardware.gpus, key=lambda gpu: (gpu.integrated, -gpu.free))
-    why = "is the only GPU" if len(ranked) == 1 else "is the best GPU that holds the model"
-    return [_gpu(gpu, why) for gpu in ranked]
+def _defaults(devices: Sequence[Device]) -> Defaults:
+    return GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
 
 
-def _find_gpu(hardware: Hardware, device: str) -> Gpu:
-    for gpu in hardware.gpus:
-        if gpu.device == device:
-            return gpu
-    present = ", ".join([*(gpu.label for gpu in hardware.gpus), "cpu"])
-    raise DeviceError(f"There is no device {device}. torch sees only: {present}.")
+def _with_spare_pages(loads: list[Load], capacity: Capacity, defaults: Defaults) -> Capacity:
+    """They take at most half of what is left, so that other programs still find room."""
+    floors = [(load, (load.room(capacity) + load.whole_weights) // 2) for load in loads]
+
+    def affordable(larger: Capacity) -> bool:
+        state = sum(part.state(larger) for load in loads for part in load.parts)
+        return state <= defaults.state_bytes and all(
+            load.room(larger) >= floor for load, floor in floors
+        )
+
+    return grow_pool(capacity, affordable)
 
 
-def _gpu(gpu: Gpu, why: str) -> _Candidate:
-    return _Candidate(
-        device=gpu.device,
-        label=gpu.label,
-        why=why,
-        budget=max(gpu.free - GPU_HEADROOM, 0),
-        defaults=GPU_DEFAULTS,
-        backend="triton",
-        maps_weights=False,
-    )
+def _starved(stage: StagePlacement) -> bool:
+    return stage.hot_experts < LEAST_HOT_SHARE * (stage.hot_experts + stage.cold_experts)
 
 
-def _cpu(hardware: Hardware, why: str) -> _Candidate:
-    return _Candidate(
-        device="cpu",
-        label="cpu",
-        why=why,
-        budget=hardware.host_free,
-        defaults=CPU_DEFAULTS,
-        backend="reference",
-        maps_weights=True,
-    )
-
-
-def _place_whole(
-    config: Config, weights: int, candidate: _Candidate, options: Options
-) -> Placement:
-    backend, budget = options.backend or candidate.backend, candidate.budget
-    if not options.roundings and backend != "reference":
-        raise OptionError("Only the reference backend can turn the roundings off.")
-    footprint = _Footprint(
-        config=config,
-        layers=range(config.layers),
-        weights=0 if candidate.maps_weights else weights,
-        backend=backend,
-        roundings=options.roundings,
-    )
-    capacity = choose_capacity(
-        options, candidate.defaults, config.max_context, lambda c: footprint.total(c) <= budget
-    )
-    needed = footprint.total(capacity)
-    if needed > budget:
-        raise DeviceError(_shortfall(candidate, footprint, capacity, options))
-
-    # Extra pages take at most half of what is left, so that other programs still find room.
-    ceiling, most_state = (needed + budget) // 2, candidate.defaults.state_bytes
-    capacity = grow_pool(
-        capacity, lambda c: footprint.state(c) <= most_state and footprint.total(c) <= ceiling
-    )
-    stage = StagePlacement(
-        device=candidate.device,
-        layers=footprint.layers,
-        embedding=True,
-        head=True,
-        backend=backend,
-        bytes=footprint.total(capacity),
-        budget=budget,
-    )
-    reason = (
-        f"{candidate.label} {candidate.why}. The model takes {format_bytes(stage.bytes)} of "
-        f"{format_bytes(budget)} available ({footprint.itemised(capacity)})."
-    )
-    if candidate.maps_weights:
-        reason += f" Its {format_bytes(weights)} of weights are mapped from the file."
-        if weights > budget - stage.bytes:
-            reason += " They do not fit in memory, so steps will wait for the disk."
-    return Placement(stages=(stage,), capacity=capacity, reason=reason)
-
-
-def _shortfall(
-    candidate: _Candidate, footprint: _Footprint, capacity: Capacity, options: Options
-) -> str:
-    needed = footprint.total(capacity)
-    given = {"--ctx": options.ctx, "--chunk": options.chunk, "--max-streams": options.max_streams}
-    flags = [flag for flag, value in given.items() if value]
-    if flags and footprint.weights < candidate.budget:
-        advice = f"Lower or leave out {' or '.join(flags)}."
-    elif candidate.maps_weights:
-        advice = "Free some memory."
-    else:
-        advice = "Free memory on this GPU, use a larger one, or run slowly with --devices cpu."
-    return (
-        f"The model does not fit on {candidate.label}: it is "
-        f"{format_bytes(needed - candidate.budget)} short. At a context of {capacity.ctx:,} it "
-        f"needs {format_bytes(needed)} ({footprint.itemised(capacity)}), and "
-        f"{format_bytes(candidate.budget)} is available. {advice}"
+def _stage(part: Part, cold: int, capacity: Capacity) -> StagePlacement:
+    device = part.device
+    return StagePlacement(
+        device=device.name,
+        device_name=device.gpu.name if device.gpu else "",
+        layers=part.layers,
+        embedding=part.embedding,
+        head=part.head,
+        backend=device.backend,
+        bytes=part.weights(cold) + part.working(capacity),
+        budget=device.budget,
+        hot_experts=len(part.layers) * part.checkpoint.config.experts - cold,
+        cold_experts=cold,
     )

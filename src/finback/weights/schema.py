@@ -1,7 +1,7 @@
 """Which tensors a model has, under their GGUF names, with their shapes and possible formats."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from finback.core.config import INDEXED_RATIO, Config
 from finback.weights.formats import F16, F32, FORMATS, I32, Format
@@ -25,7 +25,7 @@ def stage_tensors(
         yield _weight("token_embd", config.vocab, config.width)
     for layer in layers:
         for spec in (*_attention(config, config.ratios[layer]), *_experts(config, layer)):
-            yield replace(spec, name=f"blk.{layer}.{spec.name}")
+            yield TensorSpec(f"blk.{layer}.{spec.name}", spec.shape, spec.formats)
     if head:
         yield from _hyper_connection("output_hc", config, outputs=config.streams, scales=1)
         yield _weight("output_norm", config.width)

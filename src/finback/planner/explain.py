@@ -1,0 +1,101 @@
+"""The sentences that say what a plan does, or why there is none."""
+
+from collections.abc import Sequence
+
+from finback.core.placement import Capacity, StagePlacement
+from finback.core.units import format_bytes
+from finback.planner.budgets import GPU_OVERHEAD, Device
+from finback.planner.loads import Load
+from finback.planner.options import Options
+
+_GTT = (
+    "the kernel's GTT limit (ttm.pages_limit), which is separate from both the BIOS carve-out "
+    "and free RAM"
+)
+
+
+def device_use(load: Load, stages: Sequence[StagePlacement], capacity: Capacity) -> str:
+    device = load.device
+    own = [stage for stage in stages if stage.device == device.name]
+    used = sum(stage.bytes for stage in own)
+    weights = used - (device.budget - load.room(capacity))
+    text = (
+        f"{device.name} takes {format_bytes(used)} of {format_bytes(device.budget)} "
+        f"({_itemised(load, weights, capacity)})."
+    )
+    if device.gpu is None:
+        mapped = sum(part.file_bytes for part in load.parts)
+        text += f" Its {format_bytes(mapped)} of weights are mapped from the file."
+        if mapped > device.budget - used:
+            text += " They do not fit in memory, so steps will wait for the disk."
+    if cold := sum(stage.cold_experts for stage in own):
+        lacking = format_bytes(load.whole_weights - load.room(capacity))
+        text += f" It is {lacking} too small for all of its experts, so {cold:,} are cold."
+        if _held_by_gtt(device):
+            text += f" For more speed, raise {_GTT}."
+    return text
+
+
+def pinning(pinned: int, pinnable: int, room: int, options: Options) -> str:
+    if pinned == pinnable:
+        return f"The host pins {format_bytes(pinned)} of experts."
+    capped = options.pinned_limit is not None and options.pinned_limit < room
+    cause = "of --pinned-ram" if capped else f"its budget leaves {format_bytes(room)} for them"
+    return (
+        f"The host pins only {format_bytes(pinned)} of {format_bytes(pinnable)} of experts, "
+        f"because {cause}. The rest are read from the file, which is slower."
+    )
+
+
+def refusal(load: Load, capacity: Capacity, options: Options) -> str:
+    device, short = load.device, load.shortfall(capacity)
+    hybrid = load.least_weights < load.whole_weights
+    kept = "Even with only the dense weights and the fewest experts, at" if hybrid else "At"
+    available = f"{format_bytes(device.budget)} is available"
+    if device.gpu:
+        available += f" ({device.bound}, less {format_bytes(GPU_OVERHEAD)} for the driver)"
+    return (
+        f"The model does not fit on {device.label}: it is {format_bytes(short)} short. "
+        f"{kept} a context of {capacity.ctx:,} it needs {format_bytes(device.budget + short)} "
+        f"({_itemised(load, load.least_weights, capacity)}), and {available}. "
+        f"What would help: {'; '.join(_remedies(load, options))}."
+    )
+
+
+def _remedies(load: Load, options: Options) -> list[str]:
+    device, remedies = load.device, []
+    given = {"--ctx": options.ctx, "--chunk": options.chunk, "--max-streams": options.max_streams}
+    flags = [flag for flag, value in given.items() if value]
+    if flags and load.least_weights < device.budget:
+        remedies.append(f"lower or leave out {' or '.join(flags)}")
+    if options.shares:
+        remedies.append("give it a smaller share in --split")
+    if device.bound == "--gpu-vram":
+        remedies.append("raise --gpu-vram")
+    elif device.bound == "host RAM":
+        remedies.append("free some RAM" if options.host_limit is None else "raise --host-ram")
+    elif _held_by_gtt(device):
+        remedies.append(f"raise {_GTT}")
+    else:
+        remedies.append("free memory on this GPU, or add another")
+    if device.gpu and device.backend != "triton":
+        remedies.append("use the triton backend, which can leave experts in host memory")
+    elif device.gpu and device.bound == "host RAM":
+        remedies.append("set --gpu-vram to half of the RAM, to read cold experts from the disk")
+    if device.gpu:
+        remedies.append("run slowly with --devices cpu")
+    return remedies
+
+
+def _held_by_gtt(device: Device) -> bool:
+    nvidia = device.gpu is not None and device.gpu.architecture.startswith("sm_")
+    return device.unified and device.bound == "free memory" and not nvidia
+
+
+def _itemised(load: Load, weights: int, capacity: Capacity) -> str:
+    sizes = {
+        "weights": weights,
+        "state": sum(part.state(capacity) for part in load.parts),
+        "scratch": sum(part.scratch(capacity) for part in load.parts),
+    }
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)

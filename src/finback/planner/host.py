@@ -1,0 +1,57 @@
+"""How much of the host's memory this process could take."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+# For each version of cgroups: its line in /proc/self/cgroup, its mount, and its names for the
+# limit, the usage, and the page cache within that usage.
+_CGROUPS = (
+    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current", r"^(?:in)?active_file"),
+    (
+        r"^\d+:memory:/(.*)",
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        r"^total_(?:in)?active_file",
+    ),
+)
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What Linux could hand out without swapping, page cache included. Elsewhere, all memory."""
+    if match := re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo")):
+        return min([int(match[1]) * 1024, *_cgroup_rooms(root)])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def bytes_held_in_ram(file: Path, root: Path = Path("/")) -> int:
+    """A file in tmpfs has taken its memory already, and `available_bytes` leaves that out."""
+    status = file.stat()
+    device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
+    mount = rf"^\d+ \d+ {device} .* - (?:tmpfs|ramfs) "
+    in_ram = re.search(mount, _read(root / "proc/self/mountinfo"), re.MULTILINE)
+    return status.st_size if in_ram else 0
+
+
+def _cgroup_rooms(root: Path) -> Iterator[int]:
+    """The room under the limit of our group, and of each group above it."""
+    membership = _read(root / "proc/self/cgroup")
+    for line, mount, limit_file, usage_file, cache_key in _CGROUPS:
+        if not (match := re.search(line, membership, re.MULTILINE)):
+            continue
+        for group in (Path(match[1]), *Path(match[1]).parents):
+            folder = root / mount / group
+            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
+            if limit.isdecimal() and usage.isdecimal():
+                statistics = _read(folder / "memory.stat")
+                cache = re.findall(rf"{cache_key} (\d+)", statistics, re.MULTILINE)
+                yield max(int(limit) - int(usage) + sum(map(int, cache)), 0)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

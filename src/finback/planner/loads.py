@@ -1,0 +1,125 @@
+"""What one device must hold of a cut model, and how many experts must go for that to fit."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from finback.core.placement import Capacity
+from finback.model.footprint import scratch_bytes, state_bytes, weight_bytes
+from finback.planner.budgets import Device
+from finback.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Part:
+    """One stage's layers on its device."""
+
+    checkpoint: Checkpoint
+    device: Device
+    layers: range
+    roundings: bool
+
+    @property
+    def embedding(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def head(self) -> bool:
+        return self.layers.stop == self.checkpoint.config.layers
+
+    @cached_property
+    def file_bytes(self) -> int:
+        return self._weights(0)
+
+    @cached_property
+    def most_cold(self) -> int:
+        """In each layer, which keeps one token's worth hot. 0 if that would save nothing."""
+        config = self.checkpoint.config
+        most = config.experts - config.experts_used
+        saves = (
+            self.device.can_be_hybrid and self._weights(most * len(self.layers)) < self.file_bytes
+        )
+        return most if saves else 0
+
+    def weights(self, cold: int = 0) -> int:
+        if self.device.gpu is None:
+            return 0  # mapped weights can be evicted, so they count against no budget
+        return self._weights(cold) if cold else self.file_bytes
+
+    def state(self, capacity: Capacity) -> int:
+        return state_bytes(self.checkpoint.config, self.layers, capacity, self.roundings)
+
+    def scratch(self, capacity: Capacity) -> int:
+        return scratch_bytes(self.checkpoint.config, capacity, self.device.backend)
+
+    def working(self, capacity: Capacity) -> int:
+        return self.state(capacity) + self.scratch(capacity)
+
+    def _weights(self, cold: int) -> int:
+        return weight_bytes(
+            self.checkpoint,
+            self.layers,
+            embedding=self.embedding,
+            head=self.head,
+            cold_experts=cold,
+        )
+
+
+@dataclass(frozen=True)
+class Load:
+    """All of the parts on one device, which share its budget."""
+
+    device: Device
+    parts: Sequence[Part]
+
+    @cached_property
+    def whole_weights(self) -> int:
+        return sum(part.weights() for part in self.parts)
+
+    @cached_property
+    def least_weights(self) -> int:
+        return sum(part.weights(part.most_cold * len(part.layers)) for part in self.parts)
+
+    def room(self, capacity: Capacity) -> int:
+        """What state and scratch leave for weights."""
+        return self.device.budget - sum(part.working(capacity) for part in self.parts)
+
+    def shortfall(self, capacity: Capacity) -> int:
+        """Above 0 if it does not fit even with as many cold experts as there can be."""
+        return self.least_weights - self.room(capacity)
+
+    def cold_experts(self, capacity: Capacity) -> list[int]:
+        """For each part, the fewest with which the device fits. There must be no shortfall."""
+        room = self.room(capacity)
+        if self.whole_weights <= room:
+            return [0] * len(self.parts)
+
+        def fits(cold: int) -> bool:
+            return sum(map(Part.weights, self.parts, self._deal(cold))) <= room
+
+        # The staging areas grow in steps, each time that every layer has given up an expert.
+        # So find that number of rounds first, and then how much of the last one is needed.
+        layers = sum(self._layer_counts)
+        rounds = bisect.bisect_left(
+            range(max(part.most_cold for part in self.parts)), True, key=lambda n: fits(n * layers)
+        )
+        last_round = range((rounds - 1) * layers + 1, rounds * layers)
+        return self._deal(last_round.start + bisect.bisect_left(last_round, True, key=fits))
+
+    @property
+    def _layer_counts(self) -> list[int]:
+        return [len(part.layers) if part.most_cold else 0 for part in self.parts]
+
+    def _deal(self, cold: int) -> list[int]:
+        each, extra = divmod(cold, sum(self._layer_counts))
+        dealt = []
+        for count in self._layer_counts:
+            dealt.append(each * count + min(extra, count))
+            extra = max(extra - count, 0)
+        return dealt
+
+
+def group_by_device(parts: Sequence[Part]) -> list[Load]:
+    devices = dict.fromkeys(part.device for part in parts)
+    return [Load(device, [part for part in parts if part.device == device]) for device in devices]

@@ -1,0 +1,77 @@
+"""A plan as a table for people, and as JSON for programs."""
+
+import textwrap
+from dataclasses import asdict, dataclass
+
+from finback.core.placement import Placement, StagePlacement
+from finback.core.units import format_bytes
+from finback.planner.estimate import Estimate
+
+BAR_CELLS = 20
+TEXT_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Report:
+    placement: Placement
+    estimate: Estimate | None
+
+    def as_json(self) -> dict[str, object]:
+        placement = self.placement
+        return {
+            "mode": placement.mode,
+            "reason": placement.reason,
+            "stages": [_stage_json(stage) for stage in placement.stages],
+            "capacity": asdict(placement.capacity),
+            "estimated_decode_tok_s": self.estimate.rate if self.estimate else None,
+        }
+
+    def as_text(self) -> str:
+        placement, capacity = self.placement, self.placement.capacity
+        reason = f"{placement.mode.capitalize()}. {placement.reason}"
+        sizes = f"Context {capacity.ctx}, chunk {capacity.chunk}, streams {capacity.slots}."
+        lines = [*_wrapped(reason), "", *self._table(), "", sizes, *_wrapped(self._estimate())]
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        rows = [("device", "layers", "hot experts", "cold experts", "memory")]
+        seen = set()
+        for stage in self.placement.stages:
+            layers = f"{stage.layers[0]}-{stage.layers[-1]}" + " and output" * stage.head
+            memory = "shared, as above" if stage.device in seen else self._bar(stage)
+            seen.add(stage.device)
+            counts = f"{stage.hot_experts:,}", f"{stage.cold_experts:,}"
+            rows.append((stage.device, layers, *counts, memory))
+        return ["{:<8} {:<17} {:>11} {:>13}  {}".format(*row) for row in rows]
+
+    def _bar(self, stage: StagePlacement) -> str:
+        used = sum(each.bytes for each in self.placement.stages if each.device == stage.device)
+        filled = "#" * round(BAR_CELLS * used / stage.budget)
+        return f"[{filled:.<{BAR_CELLS}}] {format_bytes(used)} of {format_bytes(stage.budget)}"
+
+    def _estimate(self) -> str:
+        if self.estimate is None:
+            return ""
+        return (
+            f"Estimate, not a measurement: one stream decodes about {self.estimate.rate:.0f} "
+            f"tokens/s, assuming {', '.join(self.estimate.assumptions)}."
+        )
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, TEXT_WIDTH, break_on_hyphens=False)
+
+
+def _stage_json(stage: StagePlacement) -> dict[str, object]:
+    return {
+        "node": stage.node,
+        "device": stage.device,
+        "layers": [stage.layers[0], stage.layers[-1]],
+        "output": stage.head,
+        "backend": stage.backend,
+        "hot_experts": stage.hot_experts,
+        "cold_experts": stage.cold_experts,
+        "bytes": stage.bytes,
+        "budget": stage.budget,
+        "pinned_bytes": stage.pinned_bytes,
+    }

@@ -1,0 +1,58 @@
+"""Reading the host's memory from trees laid out as Linux's."""
+
+import os
+
+import pytest
+
+from finback.core.units import GIB
+from finback.planner.host import available_bytes, bytes_held_in_ram
+
+V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("files", "gib"),
+    [
+        ({}, 100),
+        (
+            {
+                "proc/self/cgroup": "0::/box/job",
+                f"{V2}/box/job/memory.max": "max",
+                f"{V2}/box/job/memory.current": GIB,
+                f"{V2}/box/memory.max": 64 * GIB,
+                f"{V2}/box/memory.current": 60 * GIB,
+                f"{V2}/box/memory.stat": f"shmem {GIB}\ninactive_file {2 * GIB}\nactive_file {GIB}",
+            },
+            7,
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/outside/the/container\n0::/",
+                f"{V1}/memory.limit_in_bytes": 16 * GIB,
+                f"{V1}/memory.usage_in_bytes": 6 * GIB,
+                f"{V1}/memory.stat": f"inactive_file {GIB}\ntotal_inactive_file {2 * GIB}",
+            },
+            12,
+        ),
+    ],
+    ids=["no limit", "a parent's limit", "a container's limit under version 1"],
+)
+def test_available_memory_is_within_every_limit_and_includes_page_cache(tmp_path, files, gib):
+    lay_out(tmp_path, {"proc/meminfo": f"MemAvailable:   {100 * GIB // 1024} kB"} | files)
+    assert available_bytes(tmp_path) == gib * GIB
+
+
+@pytest.mark.parametrize(("kind", "held"), [("tmpfs", 5), ("ext4", 0)])
+def test_only_a_file_in_tmpfs_already_holds_its_memory(tmp_path, kind, held):
+    model = tmp_path / "model.gguf"
+    model.write_bytes(b"12345")
+    device = f"{os.major(model.stat().st_dev)}:{os.minor(model.stat().st_dev)}"
+    mounts = f"25 1 999:1 / /run rw - tmpfs tmpfs rw\n31 1 {device} / /m rw shared:4 - {kind} x rw"
+    lay_out(tmp_path, {"proc/self/mountinfo": mounts})
+    assert bytes_held_in_ram(model, tmp_path) == held
