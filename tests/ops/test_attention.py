@@ -15,7 +15,7 @@ SPANS = {
     "mixed": [(0, 5), (126, 4), (383, 1)],
     "prefill": [(0, 60), (250, 8)],
     "deep-decode": [(0, 1), (127, 1), (2050, 2), (8191, 1), (70_001, 3)],
-    "batch": [(131 * stream * stream, 1 + stream % 3) for stream in range(14)],
+    "batch": [(131 * stream * stream, 1 + stream % 3) for stream in range(14)] + [(255, 1)],
     "deep-prefill": [(0, 300), (2000, 400), (20_479, 1)],
     "last": [(2**20 - 2, 2)],
 }

@@ -36,7 +36,7 @@ def copy_of(residual):
 
 
 @pytest.mark.parametrize("scale", [0.01, 1000])
-@pytest.mark.parametrize(("twins", "rows"), cases([2], [1, 37, 300]), indirect=["twins"])
+@pytest.mark.parametrize(("twins", "rows"), cases([2, 9], [1, 37, 300]), indirect=["twins"])
 def test_two_sub_layers_and_the_head(twins, rows, scale):
     width, used = twins.config.width, twins.config.experts_used
     residual = Residual(loud(twins, scale, rows, 4, width))

@@ -28,6 +28,8 @@ from finback.ops.triton import attention, indexer, routing, sampling, state, str
 from finback.ops.triton import rows as row_kernels
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
+from finback.ops.triton.rounding import key_order
+from finback.ops.triton.vectors import hadamard_signs
 
 
 class TritonOps:
@@ -37,6 +39,8 @@ class TritonOps:
         self._launch = Launcher(target or Target.of(device), device)
         self._matrices = Matrices(self._launch)
         self._decoder = Decoder(device)
+        self._key_signs = hadamard_signs(config.index_dim, device)
+        self._query_signs = self._key_signs[:, key_order(config.index_dim)].contiguous()
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def compiling(self, progress: Progress) -> AbstractContextManager[None]:
@@ -79,7 +83,7 @@ class TritonOps:
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self._launch, self._config, values, gates, compressor, turns, rows, step, keys=False
+            self._launch, self._config, values, gates, compressor, turns, rows, step, None
         )
 
     def compress_keys(
@@ -92,13 +96,15 @@ class TritonOps:
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self._launch, self._config, values, gates, compressor, turns, keys, step, keys=True
+            self._launch, self._config, values, gates, compressor, turns, keys, step, self._key_signs
         )
 
     def choose_rows(
         self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
     ) -> Tensor:
-        return indexer.choose_rows(self._launch, self._config, queries, weights, turns, keys, step)
+        return indexer.choose_rows(
+            self._launch, self._config, queries, weights, turns, self._query_signs, keys, step
+        )
 
     def attend(
         self,

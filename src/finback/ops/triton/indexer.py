@@ -10,7 +10,7 @@ from finback.ops.operands import PagedRows, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.rounding import FP4_BLOCK, key_order, load_keys, round_key
+from finback.ops.triton.rounding import FP4_BLOCK, load_keys, round_key
 from finback.ops.triton.state import locate, paged_place
 
 SCORES_AT_ONCE = 2**26  # a long context is scored in slabs of rows, in this much scratch
@@ -21,6 +21,7 @@ def score_kernel(
     queries,
     weights,
     turns,
+    signs,
     pool,
     exponents,
     places,
@@ -51,7 +52,7 @@ def score_kernel(
     head = tl.arange(0, HEAD_BLOCK)
     place = queries + (row * HEADS + head[:, None]) * WIDTH + tl.arange(0, WIDTH)
     query = tl.load(place, mask=head[:, None] < HEADS, other=0.0).to(tl.float32)
-    query = vectors.hadamard(vectors.rotate(query, turns, row, 1, ROPE), key_order(WIDTH))
+    query = vectors.hadamard(vectors.rotate(query, turns, row, 1, ROPE), signs)
     query, _, _ = round_key(query)
     query = query.to(tl.float16).T
     weight = tl.load(weights + row * weight_stride + head, mask=head < HEADS, other=0.0)
@@ -135,9 +136,11 @@ def choose_rows(
     queries: Tensor,
     weights: Tensor,
     turns: Tensor,
+    signs: Tensor,
     keys: PagedRows,
     step: Step,
 ) -> Tensor:
+    """`signs` is the Hadamard matrix with its columns in `key_order`."""
     tokens, block = len(queries), 128
     width = (step.reach // keys.ratio // block + 1) * block
     slab = min(tokens, max(1, SCORES_AT_ONCE // width))
@@ -151,6 +154,7 @@ def choose_rows(
             queries,
             weights,
             turns,
+            signs,
             keys.values,
             keys.exponents,
             step.places,

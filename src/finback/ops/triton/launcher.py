@@ -20,12 +20,11 @@ class Target:
     ptx: bool  # NVIDIA: inline assembly may stand in for portable expressions
     dependent_launch: bool  # a kernel may start while the one before it finishes
     shared_bytes: int  # the most shared memory that a program may use
-    interpreted: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
         if device.type != "cuda":
-            return cls(ptx=False, dependent_launch=False, shared_bytes=2**16, interpreted=True)
+            return cls(ptx=False, dependent_launch=False, shared_bytes=2**16)
         driver = triton.runtime.driver.active
         with torch.cuda.device(device):
             target = driver.get_current_target()

@@ -59,7 +59,6 @@ class Matrices:
             packed.view(torch.uint32),
             rows * inputs // 128 // 16,
             inputs // 128,
-            packed.shape[1] // 4,
             CODEC=tiles.codec(matrix.format),
             UNITS=units,
             num_warps=8,
@@ -110,16 +109,16 @@ class Matrices:
         weights: Tensor | None = None,
     ) -> Tensor:
         members, outputs, inputs = matrix.shape
-        bands, across = cdiv(outputs, tiles.TILE_ROWS), inputs // tiles.TILE_COLUMNS
+        bands = cdiv(outputs, tiles.TILE_ROWS)
         groups = members if jobs.members is None else 1
-        tuning = self._tuning(matrix, jobs, up is not None)
         grid: tuple[int, ...]
         if jobs.size == FEW_JOBS:
-            warps = math.gcd(tuning.pop("warps"), across)
-            kernel, grid = products.few_rows_kernel, (jobs.blocks, bands)
+            kernel, tuning = products.few_rows_kernel, self._few_rows_tuning(matrix, jobs)
+            grid = (jobs.blocks, bands)
         else:
-            warps, x = tuning.pop("warps"), self._in_operand_order(x)
-            kernel, grid = products.many_rows_kernel, (jobs.blocks * cdiv(bands, warps),)
+            kernel, tuning = products.many_rows_kernel, self._many_rows_tuning(up is not None)
+            grid = (jobs.blocks * cdiv(bands, tuning["num_warps"]),)
+            x = self._in_operand_order(x)
         out = self._launch.empty(jobs.count, outputs, dtype=dtype)
         self._launch(
             kernel,
@@ -134,26 +133,32 @@ class Matrices:
             weights,
             jobs.count // groups,
             limit,
-            OUTPUTS=outputs,
+            outputs,
             INPUTS=inputs,
             GROUPS=groups,
             JOBS_PER_INPUT=jobs.count * inputs // x.numel(),
             CODEC=tiles.codec(matrix.format),
-            WORDS=matrix.data.shape[1] // 4,
             UP_CODEC=up and tiles.codec(up.format),
-            UP_WORDS=up and up.data.shape[1] // 4,
             JOBS=jobs.size,
-            WARPS=warps,
+            WARPS=tuning["num_warps"],
             PTX=self._launch.target.ptx,
-            num_warps=warps,
             **tuning,
         )
         return out
 
-    def _tuning(self, matrix: Matrix, jobs: Jobs, gated: bool) -> dict[str, int]:
-        if jobs.size == FEW_JOBS:
-            return {"warps": 4, "UNROLL": 2, "PREFETCH": True, "num_stages": 1}
-        return {"warps": 4, "num_stages": 3 if self._launch.target.roomy else 1}
+    def _few_rows_tuning(self, matrix: Matrix, jobs: Jobs) -> dict[str, int]:
+        """The warps set the order of summation, so their number must not follow the rows'."""
+        members, outputs, inputs = matrix.shape
+        programs = cdiv(outputs, tiles.TILE_ROWS) * (members if jobs.members is None else 6)
+        warps = 8 if programs <= 512 else 4 if programs <= 1024 else 2
+        tuning = {"num_warps": math.gcd(warps, inputs // tiles.TILE_COLUMNS), "num_stages": 1}
+        # Given no allowance, ptxas saves registers by issuing each load just before its use.
+        return tuning | ({"maxnreg": 128} if self._launch.target.ptx else {})
+
+    def _many_rows_tuning(self, gated: bool) -> dict[str, int]:
+        if self._launch.target.roomy:
+            return {"num_warps": 8, "num_stages": 3}
+        return {"num_warps": 4, "num_stages": 1}
 
     def _in_operand_order(self, x: Tensor) -> Tensor:
         out, runs = torch.empty_like(x), x.numel() // tiles.TILE_COLUMNS

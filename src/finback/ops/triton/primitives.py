@@ -33,6 +33,15 @@ def prefetch(address, size):
 
 
 @triton.jit
+def opaque(x, PTX: tl.constexpr):
+    """The same f32 values, through a step that the compiler may not move work across."""
+    if PTX:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, False, 1)
+    else:
+        return x
+
+
+@triton.jit
 def _words(value, like):
     return (tl.zeros(like.shape, tl.uint32) + value).to(tl.uint32)
 

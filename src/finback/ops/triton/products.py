@@ -9,7 +9,7 @@ of jobs that share a member.
 import triton
 import triton.language as tl
 
-from finback.ops.triton.primitives import await_inputs, prefetch, split_pair, stack
+from finback.ops.triton.primitives import await_inputs, opaque, split_pair, stack
 from finback.ops.triton.tiles import unpack_tiles
 
 FEW_RUN = tl.constexpr(4)
@@ -29,7 +29,7 @@ def _block_of_jobs(block, members, lists, tokens, GROUPS: tl.constexpr, column, 
 
 
 @triton.jit
-def _store(out, total, up_total, limit, weights, job, row, OUTPUTS: tl.constexpr):
+def _store(out, total, up_total, limit, weights, job, row, outputs):
     """Takes sums [rows, jobs]. A second matrix makes this the first half of a SwiGLU."""
     if up_total is not None:
         gate = tl.minimum(total, limit, propagate_nan=tl.PropagateNan.ALL)
@@ -37,8 +37,8 @@ def _store(out, total, up_total, limit, weights, job, row, OUTPUTS: tl.constexpr
         total = gate * tl.sigmoid(gate) * up
     if weights is not None:
         total *= tl.load(weights + job, mask=job >= 0, other=0.0)[None, :]
-    place = out + job.to(tl.int64)[None, :] * OUTPUTS + row[:, None]
-    tl.store(place, total, mask=(job >= 0)[None, :] & (row < OUTPUTS)[:, None])
+    place = out + job.to(tl.int64)[None, :] * outputs + row[:, None]
+    tl.store(place, total, mask=(job >= 0)[None, :] & (row < outputs)[:, None])
 
 
 @triton.jit
@@ -59,13 +59,13 @@ def _weights(
     matrix,
     tile,
     codebook,
-    TILES: tl.constexpr,
+    tiles,
     CODEC: tl.constexpr,
     RUN: tl.constexpr,
     PTX: tl.constexpr,
 ):
     """From each thread's tile -> f16 [warps, 16, 128], in operand order."""
-    values = split_pair(unpack_tiles(matrix, tile, codebook, TILES, CODEC, PTX), PTX)
+    values = split_pair(unpack_tiles(matrix, tile, codebook, tiles, CODEC, PTX), PTX)
     units = values.permute(0, 3, 1, 2, 4, 5).reshape(values.shape[0], 16, 4, 32)
     return _operand_order(units, RUN)
 
@@ -93,59 +93,47 @@ def few_rows_kernel(
     weights,
     tokens,
     limit,
-    OUTPUTS: tl.constexpr,
+    outputs,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
     JOBS_PER_INPUT: tl.constexpr,
     CODEC: tl.constexpr,
-    WORDS: tl.constexpr,
     UP_CODEC: tl.constexpr,
-    UP_WORDS: tl.constexpr,
     JOBS: tl.constexpr,
     WARPS: tl.constexpr,
-    UNROLL: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """A program makes 16 outputs for 8 jobs. Its warps share out the inputs, then add up."""
     ACROSS: tl.constexpr = INPUTS // 128
-    TILES: tl.constexpr = (OUTPUTS + 15) // 16 * ACROSS
+    tiles = tl.cdiv(outputs, 16) * ACROSS
     block, band = tl.program_id(0), tl.program_id(1)
-    if members is not None:
-        await_inputs(PDL)
+    await_inputs(PDL)
     member, job = _block_of_jobs(block, members, lists, tokens, GROUPS, tl.arange(0, JOBS), JOBS)
     if member < 0:
         return
-    matrix += member.to(tl.int64) * WORDS
+    matrix += member.to(tl.int64) * tiles * CODEC.words
     if up_matrix is not None:
-        up_matrix += member.to(tl.int64) * UP_WORDS
-    if PDL and PREFETCH:  # weights can be on their way while the previous kernel still runs
-        prefetch(matrix + band * ACROSS * CODEC.body_words, 4 * ACROSS * CODEC.body_words)
-        if up_matrix is not None:
-            size: tl.constexpr = ACROSS * UP_CODEC.body_words
-            prefetch(up_matrix + band * size, 4 * size)
-    if members is None:
-        await_inputs(PDL)
+        up_matrix += member.to(tl.int64) * tiles * UP_CODEC.words
 
     warp, lane = tl.arange(0, 32 * WARPS) // 32, tl.arange(0, 32 * WARPS) % 32
     _, lane_job = _block_of_jobs(block, members, lists, tokens, GROUPS, lane // 4, JOBS)
     first = x + (lane_job // JOBS_PER_INPUT).to(tl.int64) * INPUTS + 32 * (lane % 4)
     total = tl.zeros((WARPS, 16, JOBS), tl.float32)
     up_total = tl.zeros((WARPS, 16, JOBS), tl.float32)
-    for start in tl.range(0, ACROSS, WARPS, loop_unroll_factor=UNROLL):
+    for start in tl.range(0, ACROSS, WARPS, loop_unroll_factor=2):
         inputs = _eight_inputs(first + 128 * (start + warp), lane_job >= 0)
         tile = band * ACROSS + start + warp
-        total = tl.dot(_weights(matrix, tile, codebook, TILES, CODEC, FEW_RUN, PTX), inputs, total)
+        total = tl.dot(_weights(matrix, tile, codebook, tiles, CODEC, FEW_RUN, PTX), inputs, total)
         if up_matrix is not None:
-            up = _weights(up_matrix, tile, codebook, TILES, UP_CODEC, FEW_RUN, PTX)
+            up = _weights(up_matrix, tile, codebook, tiles, UP_CODEC, FEW_RUN, PTX)
             up_total = tl.dot(up, inputs, up_total)
     row = 16 * band + tl.arange(0, 16)
     if up_matrix is None:
-        _store(out, tl.sum(total, 0), None, limit, weights, job, row, OUTPUTS)
+        _store(out, tl.sum(total, 0), None, limit, weights, job, row, outputs)
     else:
         total, up_total = tl.sum(tl.join(total, up_total), 0).split()
-        _store(out, total, up_total, limit, weights, job, row, OUTPUTS)
+        _store(out, total, up_total, limit, weights, job, row, outputs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -160,14 +148,12 @@ def many_rows_kernel(
     weights,
     tokens,
     limit,
-    OUTPUTS: tl.constexpr,
+    outputs,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
     JOBS_PER_INPUT: tl.constexpr,
     CODEC: tl.constexpr,
-    WORDS: tl.constexpr,
     UP_CODEC: tl.constexpr,
-    UP_WORDS: tl.constexpr,
     JOBS: tl.constexpr,
     WARPS: tl.constexpr,
     PTX: tl.constexpr,
@@ -175,34 +161,39 @@ def many_rows_kernel(
 ):
     """Each warp makes 16 outputs for all of a block's jobs. `x` is in operand order."""
     ACROSS: tl.constexpr = INPUTS // 128
-    BANDS: tl.constexpr = (OUTPUTS + 15) // 16
-    PER_BLOCK: tl.constexpr = (BANDS + WARPS - 1) // WARPS
+    bands = tl.cdiv(outputs, 16)
+    tiles, per_block = bands * ACROSS, tl.cdiv(bands, WARPS)
     await_inputs(PDL)
-    block, first_band = tl.program_id(0) // PER_BLOCK, tl.program_id(0) % PER_BLOCK * WARPS
+    block, first_band = tl.program_id(0) // per_block, tl.program_id(0) % per_block * WARPS
     member, job = _block_of_jobs(block, members, lists, tokens, GROUPS, tl.arange(0, JOBS), JOBS)
     if member < 0:
         return
-    matrix += member.to(tl.int64) * WORDS
+    matrix += member.to(tl.int64) * tiles * CODEC.words
     if up_matrix is not None:
-        up_matrix += member.to(tl.int64) * UP_WORDS
+        up_matrix += member.to(tl.int64) * tiles * UP_CODEC.words
     # Surplus warps and columns repeat real work, and their results are not stored.
-    band = tl.minimum(first_band + tl.arange(0, 32 * WARPS) // 32, BANDS - 1)
+    band = tl.minimum(first_band + tl.arange(0, 32 * WARPS) // 32, bands - 1)
     source = (tl.maximum(job, 0) // JOBS_PER_INPUT).to(tl.int64)
     first = x + source[:, None] * INPUTS + tl.arange(0, 128)[None, :]
     total = tl.zeros((16 * WARPS, JOBS), tl.float32)
     up_total = tl.zeros((16 * WARPS, JOBS), tl.float32)
     for across in range(ACROSS):
         inputs, tile = tl.load(first + 128 * across).T, band * ACROSS + across
-        values = _weights(matrix, tile, codebook, BANDS * ACROSS, CODEC, MANY_RUN, PTX)
+        values = _weights(matrix, tile, codebook, tiles, CODEC, MANY_RUN, PTX)
         total = tl.dot(values.reshape(16 * WARPS, 128), inputs, total)
         if up_matrix is not None:
-            values = _weights(up_matrix, tile, codebook, BANDS * ACROSS, UP_CODEC, MANY_RUN, PTX)
+            values = _weights(up_matrix, tile, codebook, tiles, UP_CODEC, MANY_RUN, PTX)
             up_total = tl.dot(values.reshape(16 * WARPS, 128), inputs, up_total)
+        # Touching the sums waits for the products. On Hopper, Triton 3.6 otherwise unpacks the
+        # next weights into registers that a product in flight has yet to read.
+        total = opaque(total, PTX)
+        if up_matrix is not None:
+            up_total = opaque(up_total, PTX)
     row = 16 * first_band + tl.arange(0, 16 * WARPS)
     if up_matrix is None:
-        _store(out, total, None, limit, weights, job, row, OUTPUTS)
+        _store(out, total, None, limit, weights, job, row, outputs)
     else:
-        _store(out, total, up_total, limit, weights, job, row, OUTPUTS)
+        _store(out, total, up_total, limit, weights, job, row, outputs)
 
 
 @triton.jit(do_not_specialize=["runs"])

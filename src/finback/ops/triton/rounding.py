@@ -123,11 +123,9 @@ def load_rows(
     return split_pair(tl.where(rotated[:, None], stored, plain), PTX).reshape(count, WIDTH)
 
 
-@triton.jit
-def key_order(WIDTH: tl.constexpr):
+def key_order(width: int) -> list[int]:
     """The column of a key that each column of `load_keys` holds."""
-    column = tl.arange(0, WIDTH)
-    return column // 8 * 8 + column % 2 * 4 + column % 8 // 2
+    return [column // 8 * 8 + column % 2 * 4 + column % 8 // 2 for column in range(width)]
 
 
 @triton.jit

@@ -52,6 +52,7 @@ def compress_kernel(
     ape,
     gain,
     turns,
+    signs,
     pool,
     exponents,
     places,
@@ -66,7 +67,6 @@ def compress_kernel(
     RING: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     ROPE: tl.constexpr,
-    KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """A softmax over a group's members for each channel, taken 8 members at a time."""
@@ -101,8 +101,8 @@ def compress_kernel(
     pooled = tl.load(gain + column) * vectors.normalize(pooled / total, eps, WIDTH)
     pooled = vectors.rotate(pooled, turns, row, 1, ROPE)
     place = paged_place(page_table + slot * table_stride, last // RATIO, True, PAGE_ROWS)
-    if KEYS:
-        store_key(pool, exponents, place, vectors.hadamard(pooled, tl.arange(0, WIDTH)))
+    if signs is not None:
+        store_key(pool, exponents, place, vectors.hadamard(pooled, signs))
     else:
         store_row(pool, exponents, place, pooled, ROPE)
 
@@ -136,9 +136,9 @@ def compress(
     turns: Tensor,
     paged: PagedRows,
     step: Step,
-    *,
-    keys: bool,
+    signs: Tensor | None,
 ) -> None:
+    """With the Hadamard matrix `signs`, makes indexer keys instead of compressed rows."""
     launch(
         compress_kernel,
         (len(step.places),),
@@ -149,6 +149,7 @@ def compress(
         compressor.ape,
         compressor.gain,
         turns,
+        signs,
         paged.values,
         paged.exponents,
         step.places,
@@ -163,6 +164,5 @@ def compress(
         RING=values.ring.shape[1],
         PAGE_ROWS=paged.values.shape[1],
         ROPE=config.rope_dim,
-        KEYS=keys,
         num_stages=1,
     )

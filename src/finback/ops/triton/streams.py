@@ -9,13 +9,13 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.ops.operands import HyperConnection, Residual
-from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.primitives import await_inputs, prefetch
+from finback.ops.triton.launcher import EXACT_ROWS, Launcher
+from finback.ops.triton.primitives import await_inputs, opaque, prefetch
 from finback.ops.triton.vectors import normalize
 
 STREAMS = 4
 SPREAD_ROWS = 256  # steps of no more rows fill the GPU only if their columns are spread over it
-ROW_EDGES = (SPREAD_ROWS,)
+ROW_EDGES = (EXACT_ROWS, SPREAD_ROWS)
 SUMS = tl.constexpr(32)  # for each token and split: its mixes, and last its sum of squares
 
 
@@ -36,7 +36,7 @@ def update_kernel(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Mixes the last outputs into the streams, and takes a share of the next `fn`'s products.
@@ -55,10 +55,10 @@ def update_kernel(
     changes = live & (first_parts > 0)
     factors = ()
     for i in tl.static_range(20):
-        identity: tl.constexpr = 1.0 if i >= 4 and i // 4 - 1 == i % 4 else 0.0
+        identity = 1.0 if i // 4 - 1 == i % 4 else 0.0
         factors += (tl.load(mixing + token * 20 + i, mask=changes, other=identity),)
 
-    mixes = tl.zeros((TOKENS, SUMS), tl.float32)
+    mixes = tl.zeros((SUMS, COLUMNS) if TOKENS == 1 else (TOKENS, SUMS), tl.float32)
     squares = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for start in range(0, WIDTH // SPLITS, COLUMNS):
         column = split * (WIDTH // SPLITS) + start + tl.arange(0, COLUMNS)[None, :]
@@ -69,6 +69,7 @@ def update_kernel(
         old, own = (), streams + token * 4 * WIDTH + column
         for source in tl.static_range(4):
             old += (tl.load(own + source * WIDTH, mask=live, other=0.0),)
+        tl.debug_barrier()  # several threads may read a value that one is about to overwrite
         for stream in tl.static_range(4):
             new = factors[stream] * output
             for source in tl.static_range(4):
@@ -77,16 +78,22 @@ def update_kernel(
             if MIXES > 0:
                 place = fn + (mix[:, None] * 4 + stream) * WIDTH + column
                 weights = tl.load(place, mask=mix[:, None] < MIXES, other=0.0).to(tl.float32)
-                mixes = tl.dot(new, weights.T, mixes, input_precision=PRECISION)
+                new = opaque(new, PTX)  # or it is computed again in the product's layout
+                if TOKENS == 1:
+                    mixes += weights * new
+                else:
+                    mixes = tl.dot(new, weights.T, mixes, "tf32x3" if PTX else "ieee")
                 squares += new * new
     if MIXES > 0:
+        if TOKENS == 1:
+            mixes = tl.sum(mixes, 1)[None, :]
         mixes = tl.where(mix == SUMS - 1, tl.sum(squares, 1)[:, None], mixes)
         tl.store(sums + (token * SPLITS + split) * SUMS + mix, mixes, mask=live)
 
 
 @triton.jit
 def _mixes(sums, columns, inverse_rms, scale, base):
-    """`sums` points at each split's first; `columns` has as many dimensions as it."""
+    """Takes the start of each split's sums [splits, 1], and columns [1, n]."""
     total = tl.sum(tl.load(sums + columns), 0, keep_dims=True)
     return tl.load(scale) * (total * inverse_rms) + tl.load(base + columns)
 
@@ -116,25 +123,25 @@ def collapse_kernel(
     sums += (token * SPLITS + tl.arange(0, SPLITS)) * SUMS
     inverse_rms = tl.rsqrt(tl.sum(tl.load(sums + SUMS - 1)) / (4 * WIDTH) + norm_eps)
     if tl.program_id(1) == 0:
-        place = streams + (token * 4 + four[:, None]) * WIDTH + column
-        values = tl.load(place, mask=column < WIDTH, other=0.0)
         pre = tl.sigmoid(_mixes(sums[:, None], four[None, :], inverse_rms, scale, base)) + hc_eps
-        mixed = tl.sum(pre.reshape(4, 1) * values, 0, keep_dims=True)
+        mixed = tl.zeros((1, BLOCK), tl.float32)
+        for stream in tl.static_range(4):
+            values = tl.load(streams + (token * 4 + stream) * WIDTH + column, column < WIDTH, 0.0)
+            mixed += tl.sum(tl.where(four == stream, pre, 0.0)) * values
         mixed = gains * normalize(mixed, norm_eps, WIDTH)
         tl.store(x + token * WIDTH + column, mixed, mask=column < WIDTH)
     elif mixing is not None:
         post = _mixes(sums[:, None], 4 + four[None, :], inverse_rms, scale + 1, base)
         tl.store(mixing + token * 20 + four[None, :], 2 * tl.sigmoid(post))
-        cell = 4 * four[:, None] + four[None, :]
-        comb = _mixes(sums[:, None, None], 8 + cell[None], inverse_rms, scale + 2, base)
-        comb = comb.reshape(4, 4)
+        cell = tl.arange(0, 16)[None, :]
+        comb = _mixes(sums[:, None], 8 + cell, inverse_rms, scale + 2, base).reshape(4, 4)
         comb = tl.exp(comb - tl.max(comb, 1, keep_dims=True))
         comb = comb / tl.sum(comb, 1, keep_dims=True) + hc_eps
         comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
         for _ in range(ROUNDS - 1):
             comb /= tl.sum(comb, 1, keep_dims=True) + hc_eps
             comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
-        tl.store(mixing + token * 20 + 4 + cell, comb)
+        tl.store(mixing + token * 20 + 4 + cell, comb.reshape(1, 16))
 
 
 def settle(launch: Launcher, config: Config, residual: Residual) -> Tensor:
@@ -178,10 +185,11 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
     parts = [output.shape[1] for output in residual.outputs] + [0, 0]
     most_splits = math.gcd(config.width // columns, 64)
     splits = most_splits if tokens <= SPREAD_ROWS else min(most_splits, 8)
+    together = 1 if tokens <= EXACT_ROWS else 16
     sums = launch.empty(tokens, splits, SUMS.value)
     launch(
         update_kernel,
-        (triton.cdiv(tokens, 16), splits),
+        (triton.cdiv(tokens, together), splits),
         streams,
         streams if residual.mixing is None else residual.mixing,
         first,
@@ -193,10 +201,10 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
         WIDTH=config.width,
         MIXES=0 if fn is None else len(fn),
         MOST_PARTS=config.experts_used,
-        TOKENS=16,
+        TOKENS=together,
         COLUMNS=columns,
         SPLITS=splits,
-        PRECISION="ieee" if launch.target.interpreted else "bf16x3",
+        PTX=launch.target.ptx,
         num_stages=1,
     )
     return sums

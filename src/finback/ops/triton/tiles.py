@@ -36,15 +36,21 @@ class Codec(NamedTuple):
     pack: triton.JITFunction
     unpack: triton.JITFunction
     body_words: int
+    words: int  # of a tile, with its share of the headers
+
+    @property
+    def cache_key(self) -> str:
+        """Without this, Triton's disk cache would miss a change to either function."""
+        return f"{self.pack.cache_key}-{self.unpack.cache_key}-{self.body_words}-{self.words}"
 
 
 def codec(format: Format) -> Codec:
     return {
-        F16: Codec(_pack_f16, _unpack_f16, 1024),
-        Q8_0: Codec(_pack_q8_0, _unpack_q8_0, 544),
-        Q4_K: Codec(_pack_q4_k, _unpack_q4_k, 256),
-        Q2_K: Codec(_pack_q2_k, _unpack_q2_k, 160),
-        IQ2_XXS: Codec(_pack_iq2_xxs, _unpack_iq2_xxs, 128),
+        F16: Codec(_pack_f16, _unpack_f16, 1024, 1024),
+        Q8_0: Codec(_pack_q8_0, _unpack_q8_0, 544, 544),
+        Q4_K: Codec(_pack_q4_k, _unpack_q4_k, 256, 288),
+        Q2_K: Codec(_pack_q2_k, _unpack_q2_k, 160, 168),
+        IQ2_XXS: Codec(_pack_iq2_xxs, _unpack_iq2_xxs, 128, 132),
     }[format]
 
 
@@ -151,10 +157,9 @@ def _unpack_q8_0(body, headers, tile, lane, codebook, PTX: tl.constexpr):
 @triton.jit
 def _gather_codes(source, shift, bits: tl.constexpr):
     """A field from each of the next 32 / bits bytes, even ones in the low half of a word."""
-    word = tl.zeros(source.shape, tl.uint32)
+    word, mask = tl.zeros(source.shape, tl.uint32), (1 << bits) - 1
     for pair in tl.static_range(16 // bits):
         two = tl.load(source + pair).to(tl.uint32) >> shift
-        mask: tl.constexpr = (1 << bits) - 1
         word |= ((two & mask) | (((two >> 8) & mask) << 16)) << (bits * pair)
     return word
 
@@ -267,29 +272,29 @@ def _unpack_iq2_xxs(body, headers, tile, lane, codebook, PTX: tl.constexpr):
 
 @triton.jit
 def unpack_tiles(
-    matrix, tile, codebook, TILES: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr
+    matrix, tile, codebook, tiles, CODEC: tl.constexpr, PTX: tl.constexpr
 ):
     """From each thread's tile -> pairs [warps, g, t, half, pair of the unit]."""
     lane = tl.arange(0, tile.shape[0]) % 32
-    body, headers = matrix + tile * CODEC.body_words, matrix + TILES * CODEC.body_words
+    body, headers = matrix + tile * CODEC.body_words, matrix + tiles * CODEC.body_words
     pairs = stack(CODEC.unpack(body, headers, tile, lane, codebook, PTX))
     return pairs.reshape(tile.shape[0] // 32, 8, 4, 2, 16)
 
 
-@triton.jit(do_not_specialize=["tiles", "across", "words"])
+@triton.jit(do_not_specialize=["tiles", "across"])
 def pack_kernel(
-    source, out, tiles, across, words, CODEC: tl.constexpr, UNITS: tl.constexpr, PDL: tl.constexpr
+    source, out, tiles, across, CODEC: tl.constexpr, UNITS: tl.constexpr, PDL: tl.constexpr
 ):
-    """Each member of the matrix has `words` and `tiles`, of which `across` span its inputs."""
+    """Each member of the matrix has `tiles`, of which `across` span its inputs."""
     await_inputs(PDL)
-    member = tl.program_id(1).to(tl.int64)
+    member, words = tl.program_id(1).to(tl.int64), tiles * CODEC.words
     source, out = source + member * 2 * words, out + member * words
     # Surplus threads repeat the last unit.
     number = tl.minimum(tl.program_id(0) * UNITS + tl.arange(0, UNITS), 64 * tiles - 1)
     tile, lane, half = number // 64, number // 2 % 32, number % 2
     row = 16 * (tile // across) + 8 * half + lane // 4
     CODEC.pack(
-        source + row * (words // (8 * (tiles // across))),
+        source + row * (across * CODEC.words // 8),
         4 * (tile % across) + lane % 4,
         out + tile * CODEC.body_words,
         out + tiles * CODEC.body_words,

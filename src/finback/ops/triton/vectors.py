@@ -1,5 +1,6 @@
 """Pieces of kernels that work along the last dimension of f32 [rows, n], or value by value."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -22,14 +23,19 @@ def rotate(x, turns, row, SIGN: tl.constexpr, ROPE: tl.constexpr):
     return tl.join(a * cos - b * sin, a * sin + b * cos).reshape(rows, width)
 
 
+def hadamard_signs(width: int, device: torch.device) -> torch.Tensor:
+    """The Walsh-Hadamard matrix, f16 [width, width]."""
+    signs = torch.ones(1, 1, dtype=torch.float16, device=device)
+    while len(signs) < width:
+        signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+    return signs
+
+
 @triton.jit
-def hadamard(x, columns):
-    """The given columns of the orthonormal Walsh-Hadamard transform, on tensor cores."""
+def hadamard(x, signs):
+    """The orthonormal transform on tensor cores, with x as the sum of two f16 values."""
     width: tl.constexpr = x.shape[1]
-    common = tl.arange(0, width)[:, None] & columns[None, :]
-    for shift in tl.static_range(4):
-        common ^= common >> (1 << shift)
-    signs = (1 - 2 * (common & 1)).to(tl.float16)
+    signs = tl.load(signs + tl.arange(0, width)[:, None] * width + tl.arange(0, width))
     high = x.to(tl.float16)
     low = (x - high.to(tl.float32)).to(tl.float16)
     return tl.dot(high, signs, tl.dot(low, signs)) * width**-0.5

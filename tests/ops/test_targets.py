@@ -1,0 +1,43 @@
+"""Every kernel compiles for each kind of GPU that we support, within its shared memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import finback.ops.triton
+from support import compile_kernels
+from support.gguf_files import listing, pack, write_hollow
+
+TARGETS = {
+    "sm_86": ("cuda", 86, 32, 101_376),
+    "sm_90": ("cuda", 90, 32, 232_448),
+    "gfx942": ("hip", "gfx942", 64, 65_536),
+    "gfx1151": ("hip", "gfx1151", 32, 65_536),
+}
+
+
+def kernels_in_source():
+    files = Path(finback.ops.triton.__file__).parent.glob("*.py")
+    lines = (line for file in files for line in file.read_text().splitlines())
+    names = (line[4:].split("(")[0] for line in lines if line.startswith("def "))
+    return {name for name in names if name.endswith("_kernel")}
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_compiles(name, tmp_path):
+    """At Flash's shapes, with one layer's experts from the q4 mix so that all formats occur."""
+    metadata, tensors = listing("slice", "q2")
+    tensors |= {k: v for k, v in listing("slice", "q4")[1].items() if k.startswith("blk.3.")}
+    path = write_hollow(tmp_path / "hollow.gguf", metadata, pack(tensors))
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, compile_kernels.__file__, path, *map(str, TARGETS[name])]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+    compiled = [line.split() for line in done.stdout.splitlines()]
+    assert {kernel for kernel, _ in compiled} == kernels_in_source()
+    assert not [each for each in compiled if int(each[1]) > TARGETS[name][3]]
