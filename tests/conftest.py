@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+from finback.ops.reference.blocks import Decoder
 from finback.weights.synth import write_synthetic
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -31,6 +32,20 @@ def meta_default_device():
     """An allocation that does not name its device gets no storage, and so fails its test."""
     with torch.device("meta"):
         yield
+
+
+@pytest.fixture
+def decode_once(monkeypatch):
+    """Remembers decoded weights, which would otherwise take most of a short reference step."""
+    decode, decoded = Decoder.decode, {}
+
+    def remembered(self, format, rows):
+        key = (rows.data_ptr(), rows.shape)
+        if key not in decoded:
+            decoded[key] = (decode(self, format, rows), rows)  # so the address is not reused
+        return decoded[key][0]
+
+    monkeypatch.setattr(Decoder, "decode", remembered)
 
 
 def synthesize_mini(tmp_path_factory, mix):

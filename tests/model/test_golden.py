@@ -1,10 +1,10 @@
 """Logits against those of other people's implementations."""
 
 import pytest
-from support.golden import F32_PLAIN, F32_ROUNDED, LOW_PRECISION, against_golden, load_golden
-from support.stages import logits_of, open_stage
 
 from finback.weights.synth import write_synthetic
+from support.golden import F32_PLAIN, F32_ROUNDED, LOW_PRECISION, against_golden, load_golden
+from support.stages import logits_of, open_stage
 
 CHUNKS = [None, 128, 7, 1]
 FLAVOURS = [("plain", F32_PLAIN), ("rounded", F32_ROUNDED)]
@@ -23,7 +23,7 @@ def check(request, name, chunks, flavour, limits, device="cpu"):
     tokens = golden["tokens"].tolist()
     with open_stage(path, device, ctx=len(tokens), roundings=flavour == "rounded") as stage:
         for chunk in chunks:
-            found = against_golden(logits_of([stage], tokens, chunk), golden, flavour)
+            found = against_golden(logits_of(stage, tokens, chunk), golden, flavour)
             print(name, flavour, chunk, found)
             assert found.within(limits), f"chunks of {chunk}"
 
@@ -32,6 +32,8 @@ def check(request, name, chunks, flavour, limits, device="cpu"):
 @pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
 @pytest.mark.parametrize("name", ["mini-q2", "mini-q4"])
 def test_reference_on_mini(request, name, flavour, limits, chunk):
+    if chunk in (1, 7):
+        request.getfixturevalue("decode_once")
     check(request, name, [chunk], flavour, limits)
 
 

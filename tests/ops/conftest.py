@@ -1,4 +1,5 @@
 import pytest
+
 from support import interpreter
 from support.twins import Twins
 

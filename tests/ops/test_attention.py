@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support.twins import cases, error
 
 from finback.model.layout import SPARE_SLOTS
 from finback.ops.operands import Compressor, PagedRows, Recent
 from finback.ops.reference.attention import index_scores
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
+from support.twins import cases, error
 
 # Spans as (start, length): at the start, across the edges of groups, pages and rings, and deep.
 SPANS = {

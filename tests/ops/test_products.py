@@ -3,12 +3,12 @@
 import gguf
 import pytest
 import torch
-from support.twins import MATRIX_FORMATS, Twins, cases, error
 
 from finback.ops.operands import Experts, Router, Routing
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton.selftest import run_selftest
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q4_K, Q8_0
+from support.twins import MATRIX_FORMATS, Twins, cases, error
 
 F16_WEIGHTS = 1.5e-3  # unpacked weights are rounded to f16, some of them twice
 

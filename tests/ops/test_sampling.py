@@ -5,10 +5,10 @@ import math
 
 import pytest
 import torch
-from support.twins import cases
 
 from finback.ops.operands import Draws
 from finback.ops.reference.sampling import sample
+from support.twins import cases
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.25, 0.2]
 

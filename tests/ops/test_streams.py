@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.twins import FLASH, INTERPRETED, cases, error
 
 from finback.ops.operands import HyperConnection, Matrix, Residual, Router
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton.backend import TritonOps
 from finback.weights.formats import F32
+from support.twins import FLASH, INTERPRETED, cases, error
 
 F16_OUTPUT = 5e-4
 

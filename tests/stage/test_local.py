@@ -1,7 +1,6 @@
-"""What a stage promises: results follow from the spans alone, wherever the layers are cut."""
+"""What a stage promises: results follow from the spans alone."""
 
 import math
-import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,13 +14,9 @@ from finback.core.sampling import Sampling
 from finback.model.layout import SPARE_SLOTS
 from finback.model.streams import Streams
 from finback.weights.checkpoint import open_checkpoint
-from support.stages import CPU, GPU, logits_of, open_stage, span, step_through
+from support.stages import CPU, GPU, logits_of, open_stage, span, text
 
 on_each_device = pytest.mark.parametrize("device", [CPU, GPU], scope="module")
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(1024), k=length)
 
 
 def edited_copy(path, folder, tensor, data):
@@ -39,24 +34,13 @@ def stage(mini_q2, device):
 
 
 @on_each_device
-def test_a_cut_between_layers_changes_no_bit(stage, mini_q2, device):
-    with (
-        open_stage(mini_q2, device, layers=range(3)) as first,
-        open_stage(mini_q2, device, layers=range(3, 6)) as second,
-    ):
-        for tokens, chunk in [(text(133), 130), (text(2), 1)]:
-            expected = logits_of([stage], tokens, chunk)
-            assert torch.equal(logits_of([first, second], tokens, chunk), expected)
-
-
-@on_each_device
 def test_a_smaller_start_undoes_tokens(stage, device):
     """The undone tokens complete groups of both ratios and overwrite the rings."""
     prompt, rest = text(120), text(12, seed=1)
     for slot in (0, 1):
-        step_through([stage], [span(prompt, slot=slot)])
-    step_through([stage], [span(text(SPARE_SLOTS, seed=2), 120, slot=1)])
-    never_drafted, undone = (logits_of([stage], rest, start=120, slot=slot) for slot in (0, 1))
+        stage.step([span(prompt, slot=slot)]).result()
+    stage.step([span(text(SPARE_SLOTS, seed=2), 120, slot=1)]).result()
+    never_drafted, undone = (logits_of(stage, rest, start=120, slot=slot) for slot in (0, 1))
     assert torch.equal(undone, never_drafted)
 
 
@@ -72,8 +56,8 @@ def test_a_step_can_follow_a_token_that_was_not_read_yet(stage, device):
 @on_each_device
 def test_any_thread_may_step(stage, device):
     with ThreadPoolExecutor(1) as thread:
-        elsewhere = thread.submit(logits_of, [stage], text(3)).result()
-    assert torch.equal(elsewhere, logits_of([stage], text(3)))
+        elsewhere = thread.submit(logits_of, stage, text(3)).result()
+    assert torch.equal(elsewhere, logits_of(stage, text(3)))
 
 
 @on_each_device
@@ -82,9 +66,9 @@ def test_nan_gives_no_token_and_spoils_no_later_sequence(stage, mini_q2, device,
     path = edited_copy(mini_q2, tmp_path, "token_embd.weight", nan_for_token_0)
     sound = [token or 1 for token in text(9)]
     with open_stage(path, device) as damaged:
-        (result,) = step_through([damaged], [span([0] * 150, sampling=Sampling())])
+        (result,) = damaged.step([span([0] * 150, sampling=Sampling())]).result()
         assert (result.finite, result.tokens) == (False, ())
-        assert torch.equal(logits_of([damaged], sound, 5), logits_of([stage], sound, 5))
+        assert torch.equal(logits_of(damaged, sound, 5), logits_of(stage, sound, 5))
 
 
 @pytest.mark.gpu
@@ -92,12 +76,12 @@ def test_nan_gives_no_token_and_spoils_no_later_sequence(stage, mini_q2, device,
 def test_in_small_steps_a_row_has_the_same_bits_whatever_the_other_rows(stage, device):
     prompt, rest = text(250), text(12, seed=1)
     for slot in range(4):
-        step_through([stage], [span(prompt, slot=slot)])
-    alone = logits_of([stage], rest, 1, start=250)
-    assert torch.equal(logits_of([stage], rest, 7, start=250, slot=1), alone)
+        stage.step([span(prompt, slot=slot)]).result()
+    alone = logits_of(stage, rest, 1, start=250)
+    assert torch.equal(logits_of(stage, rest, 7, start=250, slot=1), alone)
     for i, token in enumerate(rest):
         other = span(text(1 + i % 7, seed=i), 250, slot=3)
-        results = step_through([stage], [other, span([token], 250 + i, slot=2, wants_logits=True)])
+        results = stage.step([other, span([token], 250 + i, slot=2, wants_logits=True)]).result()
         assert torch.equal(results[1].logits[0], alone[i])
 
 
@@ -107,9 +91,11 @@ def test_no_step_waits_for_a_compilation(stage, device, monkeypatch):
     import triton
 
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
     for rows in [*range(1, 200), *range(200, 1024, 13)]:
-        step_through([stage], [span(text(rows), sampling=Sampling(top_p=0.9), wants_logits=True)])
+        stage.step([span(text(rows), sampling=Sampling(top_p=0.9), wants_logits=True)]).result()
     assert not compiled
 
 

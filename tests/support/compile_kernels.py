@@ -14,8 +14,11 @@ from triton.backends.compiler import GPUTarget
 
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
+from finback.ops.operands import Step
+from finback.ops.triton import residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
+from finback.stage.lane import Lane
 from finback.stage.loading import load_model
 from finback.stage.runner import Runner
 from finback.weights.checkpoint import open_checkpoint
@@ -35,6 +38,18 @@ class AbsentDriver:
         return 0
 
 
+def compile_cache_kernels(ops, experts, config):
+    def zeros(*shape, dtype=torch.int32):
+        return torch.zeros(shape, dtype=dtype)
+
+    count, words = config.experts, zeros(config.experts)
+    totals = zeros(count, dtype=torch.int64)
+    state = residency.Residency(words, words.float(), totals, totals, words, words)
+    step = Step(zeros(1), zeros(1, 4), zeros(1, 1), 1)
+    residency.plan_moves(ops.launch, state, zeros(1, config.experts_used), step, 0, adapts=True)
+    residency.fetch(ops.launch, [experts.gate.data] * 3, experts, words)
+
+
 def compile_kernels(path, target, shared_bytes, chunk=3000):
     triton.runtime.driver.set_active(AbsentDriver(target))
     checkpoint, device, compiled = open_checkpoint(path), torch.device("cpu"), []
@@ -50,10 +65,12 @@ def compile_kernels(path, target, shared_bytes, chunk=3000):
         return compiled[-1]
 
     with mock.patch("triton.compiler.compile", compile_and_keep), ops.compiling(no_progress):
-        model = load_model(checkpoint, placement, capacity, ops, True, no_progress)
-        runner = Runner(model, config, capacity, device)
+        model = load_model(checkpoint, placement, capacity, ops, no_progress)
+        runner = Runner(model, config, capacity, Lane("cpu"))
         for rows in ops.distinct_sizes(chunk):
             runner.rehearse(rows)
+        for layer, _ in model.layers[-2:]:
+            compile_cache_kernels(ops, layer.routed.experts, config)
     return compiled
 
 

@@ -54,6 +54,7 @@ def attention(
     )
     rows = state.rows.paged if state.rows else None
     heads = ops.attend(queries, weights.sinks, turns.token, window, rows, chosen, step)
+    del queries  # a long step's largest tensor
 
     def output() -> Tensor:
         return ops.project(ops.project(heads, weights.output_a, as_input=True), weights.output_b)

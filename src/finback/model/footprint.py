@@ -8,6 +8,7 @@ from finback.model.layout import layer_layout
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import Format
 
+GRAPH_BYTES = 256 * MIB
 STAGING_AREAS = 2  # one fills with a layer's cold experts while the layer before uses the other
 
 
@@ -46,10 +47,17 @@ def state_bytes(config: Config, layers: range, capacity: Capacity, roundings: bo
 
 
 def scratch_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
-    """An upper estimate for the largest step, with captured graphs and the allocator's slack."""
-    input_bytes = 2 if backend == "triton" else 4
+    """An upper estimate of all that steps allocate, captured or not."""
+    return step_bytes(config, capacity, backend) + (GRAPH_BYTES if backend == "triton" else 0)
+
+
+def step_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
+    """For the largest step, with room for fragmentation and for streams on their way in."""
     streams = 4 * config.streams * config.width
-    queries = input_bytes * config.heads * config.head_dim
+    queries = (2 if backend == "triton" else 4) * config.heads * config.head_dim
     expert_outputs = 4 * (config.experts_used + 1) * config.width
-    row = 2 * streams + 4 * queries + 2 * expert_outputs
-    return capacity.chunk * row + 768 * MIB
+    row = 2 * streams + 3 * queries + expert_outputs
+    if backend == "reference":  # decoded weights, and scores for each head of a few rows
+        return 2 * capacity.chunk * row + 256 * MIB + 192 * config.heads * capacity.ctx
+    index_scores = min(capacity.chunk * capacity.ctx, 256 * MIB)
+    return capacity.chunk * row + index_scores + 4 * config.vocab * max(256, 2 * capacity.slots)

@@ -20,22 +20,22 @@ from finback.ops.operands import Matrix, Residual, Step
 @dataclass(frozen=True)
 class Transformer:
     ops: Ops
-    stream_count: int
     rotary: Rotary
     embedding: Matrix | None
     layers: Sequence[tuple[Layer, LayerState]]
     head: Head | None
 
-    def embed(self, tokens: Tensor) -> Streams:
+    def embed(self, tokens: Tensor, streams: Streams) -> None:
+        """Every stream starts as the token's embedding."""
         assert self.embedding is not None
-        rows = self.ops.embed(self.embedding, tokens)
-        return Streams(rows[:, None].repeat(1, self.stream_count, 1))
+        streams.values.copy_(self.ops.embed(self.embedding, tokens)[:, None])
 
     def forward(self, streams: Streams, step: Step) -> Streams:
         """May overwrite its input."""
         ops, residual = self.ops, Residual(streams.values)
         turns = self.rotary.turns(step.places[:, 0])
         for layer, state in self.layers:
+            layer.routed.prepare(layer.router, step)
             x, residual = ops.read_streams(residual, layer.attention_input)
             output = attention(ops, x, layer.attention, state, turns[layer.ratio], step)
             residual = replace(residual, outputs=(output[:, None],))
@@ -54,6 +54,6 @@ class Transformer:
 def mixture_of_experts(ops: Ops, x: Tensor, layer: Layer, step: Step) -> tuple[Tensor, Tensor]:
     def routed() -> Tensor:
         routing = ops.route(ops.project(x, layer.scores), layer.router, step.tokens)
-        return ops.apply_experts(x, layer.routed, routing)
+        return ops.apply_experts(x, layer.routed.acquire(routing, step), routing)
 
     return ops.side_by_side(routed, lambda: ops.apply_experts(x, layer.shared, None))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from finback.core.config import INDEXED_RATIO
 from finback.core.errors import ModelFileError
 from finback.ops.interface import Ops
-from finback.ops.operands import Compressor, Experts, HyperConnection, Matrix, Router
+from finback.ops.operands import Compressor, Experts, HyperConnection, Matrix, Router, Routing, Step
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F16, Format
 
@@ -42,6 +43,27 @@ class Attention:
     indexer: Indexer | None
 
 
+class RoutedExperts(Protocol):
+    """A layer's routed experts, which need not all be on the device until they are used."""
+
+    def prepare(self, router: Router, step: Step) -> None:
+        """The layer is starting: a chance to fetch experts while its attention runs."""
+
+    def acquire(self, routing: Routing, step: Step) -> Experts:
+        """Matrices that hold at least the chosen experts, until the next layer starts."""
+
+
+@dataclass(frozen=True)
+class ResidentExperts:
+    experts: Experts
+
+    def prepare(self, router: Router, step: Step) -> None:
+        pass
+
+    def acquire(self, routing: Routing, step: Step) -> Experts:
+        return self.experts
+
+
 @dataclass(frozen=True)
 class Layer:
     ratio: int
@@ -50,7 +72,7 @@ class Layer:
     experts_input: HyperConnection
     scores: Matrix
     router: Router
-    routed: Experts
+    routed: RoutedExperts
     shared: Experts
 
 
@@ -77,7 +99,8 @@ class WeightLoader:
     def head(self) -> Head:
         return Head(self._hyper_connection("output_hc", "output_norm"), self._matrix("output"))
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, routed: RoutedExperts | None = None) -> Layer:
+        """Loads the routed experts too, unless they are given."""
         config, at = self._config, f"blk.{index}."
         return Layer(
             ratio=config.ratios[index],
@@ -86,7 +109,8 @@ class WeightLoader:
             experts_input=self._hyper_connection(at + "hc_ffn", at + "ffn_norm"),
             scores=self._matrix(at + "ffn_gate_inp"),
             router=self._router(at, hashed=index < config.hash_layers),
-            routed=self._experts(at, "exps", config.expert_limits[index]),
+            routed=routed
+            or ResidentExperts(self._experts(at, "exps", config.expert_limits[index])),
             shared=self._experts(at, "shexp", config.shared_limits[index]),
         )
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from finback.weights.formats import Format
 
+PADDING_END = 2**30  # see `Step`
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -60,6 +62,8 @@ class Experts:
     up: Matrix
     down: Matrix
     limit: float  # the SwiGLU clamp
+    # When the matrices are a cache: i32 [experts + 1], each expert's member or -1, then -1.
+    slots: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -102,8 +106,8 @@ class PagedRows:
 class Step:
     """Where each row of a step stands. The rows of a span are adjacent and in order.
 
-    A padding row has position 0, which reads no state and completes no group, and an end so
-    distant that no ring keeps it.
+    A padding row has position 0, which reads no state and completes no group, and the end
+    `PADDING_END`, so distant that no ring keeps it.
     """
 
     tokens: Tensor  # i32 [T]

@@ -1,25 +1,13 @@
-"""Captured graphs of a stage's step, one for each of a few small row counts."""
+"""Captures a step as a list of segments: one graph, unless some work needs the host."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
-from finback.model.streams import Streams
-from finback.stage.inputs import Inputs
-from finback.stage.results import Outputs
-
 GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
-
-@dataclass(frozen=True)
-class CapturedStep:
-    """Reads and writes the same tensors on every replay."""
-
-    graph: torch.cuda.CUDAGraph
-    inputs: Inputs
-    streams: Streams | None
-    outputs: Outputs
+Segments = list[Callable[[], None]]
 
 
 def graph_rows(chunk: int) -> list[int]:
@@ -28,22 +16,42 @@ def graph_rows(chunk: int) -> list[int]:
     return list(GRAPH_ROWS[: len(smaller) + 1])
 
 
-def capture_steps(
-    run: Callable[[Inputs, Streams | None], Outputs],
-    examples: Sequence[tuple[Inputs, Streams | None]],
-) -> list[CapturedStep]:
-    """Capture `run` on the current stream, for examples in ascending size.
+class Recorder:
+    """Its captures share their scratch, so a replay's outputs last only until the next replay."""
 
-    The graphs share their scratch, so a replay's outputs last only until the next replay of any.
-    """
-    pool, captured = torch.cuda.graph_pool_handle(), []
-    for inputs, streams in reversed(examples):  # smaller graphs fit in the largest one's blocks
-        graph = torch.cuda.CUDAGraph()
-        # Another model may be running in another thread.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+    def __init__(self) -> None:
+        self._pool: tuple[int, int] | None = None
+        self._segments: Segments = []
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @contextmanager
+    def capturing(self) -> Iterator[Segments]:
+        """Records the current stream. Calling the segments in order replays what ran inside."""
+        self._segments = segments = []
+        self._begin()
         try:
-            outputs = run(inputs, streams)
+            yield segments
         finally:
+            self._end()
+            self._segments = []
+
+    def on_host(self, work: Callable[[], None]) -> None:
+        """Run work that reads the device: now, or in a capture at this point of every replay."""
+        if self._graph is None:
+            work()
+        else:
+            self._end()
+            self._segments.append(work)
+            self._begin()
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # Another model may be running in another thread.
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        graph, self._graph = self._graph, None
+        if graph is not None:
             graph.capture_end()
-        captured.append(CapturedStep(graph, inputs, streams, outputs))
-    return captured[::-1]
+            self._pool = graph.pool()
+            self._segments.append(graph.replay)

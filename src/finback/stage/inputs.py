@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import Batch
-
-PADDING_END = 2**30  # see `Step`
+from finback.ops.operands import PADDING_END
 
 
 @dataclass(frozen=True)

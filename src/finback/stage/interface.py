@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from finback.core.batch import Batch, SpanResult
+from finback.core.placement import ExpertReport
 
 if TYPE_CHECKING:
     from finback.model.streams import Streams
@@ -30,6 +31,9 @@ class Stage(Protocol):
 
     def peak_bytes(self) -> int:
         """The most memory that the process has held on this stage's device."""
+
+    def expert_report(self) -> ExpertReport:
+        """May be called from any thread."""
 
     def close(self) -> None:
         """Free everything. Closing twice is harmless."""

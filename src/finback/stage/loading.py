@@ -1,15 +1,18 @@
 """Puts a stage's weights and state on its device."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress
+from finback.model.footprint import routed_tensors
 from finback.model.forward import Transformer
 from finback.model.layout import layer_layout
 from finback.model.rotary import Rotary
 from finback.model.state import allocate_state
-from finback.model.weights import WeightLoader
+from finback.model.weights import RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
 from finback.stage.reader import open_reader
 from finback.weights.checkpoint import Checkpoint, TensorInfo
@@ -20,14 +23,19 @@ def load_model(
     placement: StagePlacement,
     capacity: Capacity,
     ops: Ops,
-    roundings: bool,
     progress: Progress,
+    *,
+    roundings: bool = True,
+    cached: Mapping[int, RoutedExperts] | None = None,
 ) -> Transformer:
+    """`cached` has the routed experts of the layers that do not keep them all on the device."""
+    cached = cached or {}
     config, device = checkpoint.config, torch.device(placement.device)
     needed = checkpoint.require(
         placement.layers, embedding=placement.embedding, head=placement.head
     )
-    total, done = sum(tensor.nbytes for tensor in needed), 0
+    elsewhere = [tensor for layer in cached for tensor in routed_tensors(checkpoint, layer)]
+    total, done = sum(tensor.nbytes for tensor in needed if tensor not in elsewhere), 0
     with open_reader(device) as read:
 
         def read_and_report(tensor: TensorInfo) -> Tensor:
@@ -39,7 +47,7 @@ def load_model(
 
         loader = WeightLoader(checkpoint, ops, read_and_report)
         embedding = loader.embedding() if placement.embedding else None
-        layers = [loader.layer(index) for index in placement.layers]
+        layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
         head = loader.head() if placement.head else None
     states = [
         allocate_state(layer_layout(config, index, roundings=roundings), capacity, device)
@@ -47,7 +55,6 @@ def load_model(
     ]
     return Transformer(
         ops=ops,
-        stream_count=config.streams,
         rotary=Rotary(config, device),
         embedding=embedding,
         layers=list(zip(layers, states, strict=True)),

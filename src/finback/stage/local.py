@@ -1,22 +1,29 @@
 """A stage in this process. It owns all that it uses, and depends on no ambient device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from finback.core.batch import Batch
-from finback.core.errors import DeviceError, EngineError
-from finback.core.placement import Capacity, StagePlacement
+from finback.core.errors import DeviceMemoryError, EngineError
+from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
+from finback.model.footprint import step_bytes
 from finback.model.streams import Streams
-from finback.ops.interface import Ops
 from finback.ops.reference.backend import ReferenceOps
+from finback.stage.graphs import Recorder
 from finback.stage.interface import StepFuture
+from finback.stage.lane import Lane
 from finback.stage.loading import load_model
-from finback.stage.memory import peak_bytes, release_memory
+from finback.stage.memory import is_out_of_memory, peak_bytes, release_memory, reserve
 from finback.stage.runner import Runner
 from finback.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from finback.stage.experts.cache import ExpertCache
 
 
 class LocalStage:
@@ -26,21 +33,31 @@ class LocalStage:
         placement: StagePlacement,
         capacity: Capacity,
         *,
+        lane: Lane | None = None,
         roundings: bool = True,
+        expert_profile: Path | None = None,
         progress: Progress = no_progress,
     ) -> None:
         """Load, compile and capture, so that no step ever waits for those."""
-        self._device = torch.device(placement.device)
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self.lane = lane or Lane(placement.device)
+        self._placement = placement
         self._runner: Runner | None = None
+        self._cache: ExpertCache | None = None
         try:
-            with self._on_device():
-                self._runner = self._start(checkpoint, placement, capacity, roundings, progress)
-        except torch.OutOfMemoryError:
-            pass  # reported below, once the traceback has let go of the tensors
-        if self._runner is None:
-            release_memory(self._device)
-            raise DeviceError(
+            with self.lane.current():
+                if placement.backend == "reference":
+                    self._runner = self._start_reference(checkpoint, capacity, roundings, progress)
+                else:
+                    self._runner = self._start_kernels(
+                        checkpoint, capacity, expert_profile, progress
+                    )
+        except BaseException as error:
+            if not is_out_of_memory(error):
+                self._release()
+                raise
+        if self._runner is None:  # only now has the traceback let go of the tensors
+            self._release()
+            raise DeviceMemoryError(
                 f"{placement.device} ran out of memory while loading. Another program may be "
                 "using it; free it, or lower --ctx, --chunk or --max-streams."
             )
@@ -48,59 +65,73 @@ class LocalStage:
     def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
         if self._runner is None:
             raise EngineError("The model is closed.")
-        with self._on_device():
+        with self.lane.current():
             return self._runner.step(batch, streams)
 
     def peak_bytes(self) -> int:
-        return peak_bytes(self._device)
+        return peak_bytes(self.lane.device)
+
+    def expert_report(self) -> ExpertReport:
+        report = ExpertReport(self._placement.hot_experts, self._placement.cold_experts)
+        with self.lane.current():
+            return report + cache.report() if (cache := self._cache) else report
 
     def close(self) -> None:
-        if self._runner is None:
-            return
         try:
-            if self._stream is not None:
-                self._stream.synchronize()
+            if self._cache:
+                with self.lane.current():
+                    self._cache.save_profile()
         finally:
-            self._runner = None
-        release_memory(self._device)
+            self._release()
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        if self._stream is None:
-            yield
-        else:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                yield
+    def _release(self) -> None:
+        try:
+            self.lane.drain()
+        finally:
+            self._runner, cache, self._cache = None, self._cache, None
+            if cache:
+                cache.close()
+        release_memory(self.lane.device)
 
-    def _start(
-        self,
-        checkpoint: Checkpoint,
-        placement: StagePlacement,
-        capacity: Capacity,
-        roundings: bool,
-        progress: Progress,
+    def _start_reference(
+        self, checkpoint: Checkpoint, capacity: Capacity, roundings: bool, progress: Progress
     ) -> Runner:
-        config, device = checkpoint.config, self._device
+        ops = ReferenceOps(checkpoint.config, self.lane.device, roundings=roundings)
+        model = load_model(
+            checkpoint, self._placement, capacity, ops, progress, roundings=roundings
+        )
+        return Runner(model, checkpoint.config, capacity, self.lane)
 
-        def runner_on(ops: Ops) -> Runner:
-            model = load_model(checkpoint, placement, capacity, ops, roundings, progress)
-            return Runner(model, config, capacity, device)
+    def _start_kernels(
+        self, checkpoint: Checkpoint, capacity: Capacity, profile: Path | None, progress: Progress
+    ) -> Runner:
+        # A CPU install has no Triton.
+        from finback.ops.triton.backend import TritonOps
+        from finback.ops.triton.launcher import CAPTURE_PRIORITY
+        from finback.stage.experts.cache import ExpertCache
 
-        if placement.backend == "reference":
-            return runner_on(ReferenceOps(config, device, roundings=roundings))
+        config, placement, device = checkpoint.config, self._placement, self.lane.device
+        ops, recorder = TritonOps(config, device), Recorder()
+        if placement.hybrid:
+            checkpoint.require(placement.layers, embedding=placement.embedding, head=placement.head)
+            self._cache = ExpertCache(checkpoint, placement, profile)
+            self._cache.load(ops.launch, recorder.on_host, progress)
+            if self._cache.needs_host:
+                ops.stop_branching()
+        cached = self._cache.layers if self._cache else {}
+        model = load_model(checkpoint, placement, capacity, ops, progress, cached=cached)
+        runner = Runner(model, config, capacity, self.lane)
+        if device.type == "cpu":  # Triton's interpreter
+            return runner
 
-        from finback.ops.triton.backend import TritonOps  # a CPU install has no Triton
-
-        ops = TritonOps(config, device)
-        runner = runner_on(ops)
-        if device.type == "cuda":
-            sizes = ops.distinct_sizes(capacity.chunk)
-            with ops.compiling(progress):
-                for rows in sizes:
-                    runner.rehearse(rows)
-            release_memory(device)  # of the loading and the rehearsals
-            for rows in reversed(sizes):
+        release_memory(device)  # what loading passed through
+        reserve(device, step_bytes(config, capacity, "triton"))
+        sizes = ops.distinct_sizes(capacity.chunk)
+        with ops.compiling(progress):
+            for rows in sizes:
                 runner.rehearse(rows)
-            runner.capture()
-            torch.cuda.current_stream(device).synchronize()
+        for rows in sizes:  # loads each kernel, which a capture must not do
+            runner.rehearse(rows)
+        runner.capture(recorder, torch.cuda.Stream(device, priority=CAPTURE_PRIORITY))
+        self.lane.drain()
         return runner

@@ -20,3 +20,17 @@ def release_memory(device: torch.device) -> None:
         gc.collect()
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
+
+
+def reserve(device: torch.device, size: int) -> None:
+    """Leave one free block with torch, for the current stream's steps to be carved from.
+
+    Steps of changing sizes would otherwise each ask the driver for blocks of their own, and the
+    process would outgrow its plan.
+    """
+    torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Outside torch's allocator, as when a graph or a kernel loads, only the message tells."""
+    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()

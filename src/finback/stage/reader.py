@@ -30,17 +30,14 @@ def open_reader(device: torch.device) -> Iterator[Callable[[TensorInfo], Tensor]
 
 
 class _Mapper:
-    """The CPU computes straight from the file. A mapping lasts as long as its tensors."""
+    """The CPU computes straight from the file."""
 
     def __init__(self) -> None:
         self._files: dict[Path, Tensor] = {}
 
     def read(self, tensor: TensorInfo) -> Tensor:
         if tensor.path not in self._files:
-            with tensor.path.open("rb") as file, warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The given buffer is not writable")
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self._files[tensor.path] = torch.frombuffer(mapping, dtype=torch.uint8)
+            self._files[tensor.path] = map_file(tensor.path)
         data = self._files[tensor.path][tensor.offset :][: tensor.nbytes]
         if len(data) < tensor.nbytes:
             raise _shrunk(tensor)
@@ -69,7 +66,7 @@ class _Uploader:
         def upload(start: int) -> None:
             piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
             try:
-                _fill(buffer[: len(piece)], tensor, start)
+                read_into(buffer[: len(piece)], tensor, start)
                 with torch.cuda.stream(stream):
                     piece.copy_(buffer[: len(piece)], non_blocking=True)
                     copied = stream.record_event()
@@ -81,7 +78,16 @@ class _Uploader:
         return data
 
 
-def _fill(buffer: Tensor, tensor: TensorInfo, start: int) -> None:
+def map_file(path: Path, offset: int = 0, size: int = 0) -> Tensor:
+    """A read-only mapping, from an offset on a page's edge. It lasts as long as its tensors."""
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
+        return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def read_into(buffer: Tensor, tensor: TensorInfo, start: int) -> None:
+    """Fill u8 host memory with a tensor's bytes from `start` on."""
     view, offset = buffer.numpy().data, tensor.offset + start
     try:
         with tensor.path.open("rb", buffering=0) as file:

@@ -1,5 +1,7 @@
 """Turns batches into forward passes on one device: replayed when small, launched when large."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,9 @@ from finback.core.placement import Capacity
 from finback.model.forward import Transformer
 from finback.model.streams import Streams
 from finback.ops.operands import Draws, Step
-from finback.stage.graphs import CapturedStep, capture_steps, graph_rows
+from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments, graph_rows
 from finback.stage.inputs import Inputs
+from finback.stage.lane import Lane
 from finback.stage.page_table import PageTable
 from finback.stage.results import LaunchedStep, Outputs
 
@@ -18,58 +21,73 @@ LOGIT_ROWS = 256  # of a span's full logits on the device at a time
 HOST = torch.device("cpu")
 
 
-class Runner:
-    """Its methods expect the stage's device and stream to be current."""
+@dataclass(frozen=True)
+class _Captured:
+    """A step that reads and writes the same tensors on every replay."""
 
-    def __init__(
-        self, model: Transformer, config: Config, capacity: Capacity, device: torch.device
-    ) -> None:
+    segments: Segments
+    inputs: Inputs
+    outputs: Outputs
+
+
+class Runner:
+    """Its methods expect the lane to be current."""
+
+    def __init__(self, model: Transformer, config: Config, capacity: Capacity, lane: Lane) -> None:
         self._model = model
         self._config = config
         self._capacity = capacity
-        self._device = device
-        self._page_table = PageTable(capacity, device)
+        self._device = lane.device
+        self._page_table = PageTable(capacity, lane.device)
         # The extra slot takes the draws of padding.
-        self._last_sampled = torch.zeros(capacity.slots + 1, dtype=torch.int32, device=device)
-        self._graphs: list[CapturedStep] = []
+        self._last_sampled = lane.handover("tokens", (capacity.slots + 1,), torch.int32)
+        shape = (GRAPH_ROWS[-1], config.streams, config.width)
+        self._graph_streams = lane.handover("streams", shape, torch.float32)
+        self._captured: list[_Captured] = []
 
     def step(self, batch: Batch, streams: Streams | None) -> LaunchedStep:
         rows = sum(len(span.tokens) for span in batch)
         self._check(batch, rows, streams)
         self._page_table.update(batch)
-        captured = next((c for c in self._graphs if len(c.inputs.tokens) >= rows), None)
+        captured = next((c for c in self._captured if len(c.inputs.tokens) >= rows), None)
         if captured:
             self._upload(batch, captured.inputs)
-            if captured.streams and streams:
-                captured.streams.values[:rows].copy_(streams.values)
-            captured.graph.replay()
+            if streams and streams.values.data_ptr() != self._graph_streams.data_ptr():
+                self._graph_streams[:rows].copy_(streams.values)
+            for segment in captured.segments:
+                segment()
             outputs = captured.outputs
         else:
             draws = sum(span.sampling is not None for span in batch)
             inputs = self._upload(batch, Inputs.empty(rows, draws, self._device))
-            if streams:
-                streams = Streams(streams.values.to(self._device))
-            outputs = self._run(inputs, streams, max(span.end for span in batch))
+            reach = max(span.end for span in batch)
+            outputs = self._run(inputs, streams or self._new_streams(rows), reach)
         if self._model.head is None:
             return LaunchedStep(batch, outputs, Streams(outputs.streams.values[:rows]), {})
         return LaunchedStep(batch, outputs, None, self._full_logits(batch, outputs.streams))
 
     def rehearse(self, rows: int) -> None:
         """Run a step of nothing but padding, which changes no state."""
-        self._run(*self._padding(rows), self._capacity.ctx)
+        outputs = self._run(self._padding(rows), self._new_streams(rows), self._capacity.ctx)
+        if self._model.head is not None:
+            self._model.logits(Streams(outputs.streams.values[:LOGIT_ROWS]))
 
-    def capture(self) -> None:
-        self._graphs = capture_steps(
-            lambda inputs, streams: self._run(inputs, streams, self._capacity.ctx),
-            [self._padding(rows) for rows in graph_rows(self._capacity.chunk)],
-        )
+    def capture(self, recorder: Recorder, stream: torch.cuda.Stream) -> None:
+        # Largest first, so that the smaller graphs fit in its blocks.
+        for rows in reversed(graph_rows(self._capacity.chunk)):
+            inputs, streams = self._padding(rows), Streams(self._graph_streams[:rows])
+            with torch.cuda.stream(stream), recorder.capturing() as segments:
+                outputs = self._run(inputs, streams, self._capacity.ctx)
+            self._captured.insert(0, _Captured(segments, inputs, outputs))
 
-    def _run(self, inputs: Inputs, streams: Streams | None, reach: int) -> Outputs:
+    def _run(self, inputs: Inputs, streams: Streams, reach: int) -> Outputs:
         model = self._model
         last_sampled = self._last_sampled.index_select(0, inputs.places[:, 1])
         tokens = torch.where(inputs.tokens < 0, last_sampled, inputs.tokens)
+        if model.embedding is not None:
+            model.embed(tokens, streams)
         step = Step(tokens, inputs.places, self._page_table.entries, reach)
-        streams = model.forward(streams or model.embed(tokens), step)
+        streams = model.forward(streams, step)
         if model.head is None or len(inputs.draw_rows) == 0:
             return Outputs(streams)
         logits = model.logits(Streams(streams.values.index_select(0, inputs.draw_rows)))
@@ -86,13 +104,11 @@ class Runner:
         inputs.words.copy_(host.words, non_blocking=True)
         return inputs
 
-    def _padding(self, rows: int) -> tuple[Inputs, Streams | None]:
-        draws = min(rows, self._capacity.slots)
-        inputs = self._upload([], Inputs.empty(rows, draws, self._device))
-        if self._model.embedding is not None:
-            return inputs, None
-        shape = (rows, self._config.streams, self._config.width)
-        return inputs, Streams(torch.zeros(shape, device=self._device))
+    def _padding(self, rows: int) -> Inputs:
+        return self._upload([], Inputs.empty(rows, min(rows, self._capacity.slots), self._device))
+
+    def _new_streams(self, rows: int) -> Streams:
+        return Streams(self._graph_streams.new_empty(rows, *self._graph_streams.shape[1:]))
 
     def _full_logits(self, batch: Batch, streams: Streams) -> dict[int, Tensor]:
         logits, row = {}, 0
@@ -123,5 +139,7 @@ class Runner:
                 raise ValueError(f"slot {span.slot}'s span has a token outside the vocabulary")
         if (streams is None) != (self._model.embedding is not None):
             raise ValueError("a stage takes streams exactly when it does not hold the embedding")
+        if streams and streams.values.device != self._device:
+            raise ValueError(f"streams on {streams.values.device} came to {self._device}")
         if streams and streams.values.shape != (rows, config.streams, config.width):
             raise ValueError(f"streams of shape {list(streams.values.shape)} do not fit the batch")

@@ -26,7 +26,7 @@ from finback.ops.operands import (
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import attention, indexer, routing, sampling, state, streams, tiles
 from finback.ops.triton import rows as row_kernels
-from finback.ops.triton.launcher import Launcher, Target
+from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.rounding import key_order
 from finback.ops.triton.vectors import hadamard_signs
@@ -36,21 +36,27 @@ class TritonOps:
     def __init__(self, config: Config, device: torch.device, target: Target | None = None) -> None:
         _check_shapes(config)
         self._config = config
-        self._launch = Launcher(target or Target.of(device), device)
-        self._matrices = Matrices(self._launch)
+        self.launch = Launcher(target or Target.of(device), device)
+        self._matrices = Matrices(self.launch)
         self._decoder = Decoder(device)
         self._key_signs = hadamard_signs(config.index_dim, device)
         self._query_signs = self._key_signs[:, key_order(config.index_dim)].contiguous()
-        self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._side_stream = None
+        if device.type == "cuda":
+            self._side_stream = torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
 
     def compiling(self, progress: Progress) -> AbstractContextManager[None]:
         """Inside, ops compile their kernels in parallel, run none, and return garbage."""
-        return self._launch.compiling(progress)
+        return self.launch.compiling(progress)
 
     def distinct_sizes(self, chunk: int) -> list[int]:
         """Row counts up to `chunk` that between them use every kernel that any count would."""
         edges = {*Matrices.row_edges(self._config), *attention.ROW_EDGES, *streams.ROW_EDGES}
         return [*sorted(edge for edge in edges if 0 < edge < chunk), chunk]
+
+    def stop_branching(self) -> None:
+        """For graphs that are cut into segments, since a cut cannot fall inside a branch."""
+        self._side_stream = None
 
     def pack(self, matrix: Matrix) -> Matrix:
         return self._matrices.pack(matrix)
@@ -59,19 +65,19 @@ class TritonOps:
         return self._decoder.lookup(table, tokens)
 
     def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        return streams.read_streams(self._launch, self._config, residual, hc)
+        return streams.read_streams(self.launch, self._config, residual, hc)
 
     def settle(self, residual: Residual) -> Tensor:
-        return streams.settle(self._launch, self._config, residual)
+        return streams.settle(self.launch, self._config, residual)
 
     def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
         return self._matrices.project(x, matrix, torch.float16 if as_input else torch.float32)
 
     def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
-        return row_kernels.normalize(self._launch, self._config, x, gain, None)
+        return row_kernels.normalize(self.launch, self._config, x, gain, None)
 
     def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
-        return row_kernels.normalize(self._launch, self._config, kv, gain, turns)
+        return row_kernels.normalize(self.launch, self._config, kv, gain, turns)
 
     def compress_rows(
         self,
@@ -83,7 +89,7 @@ class TritonOps:
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self._launch, self._config, values, gates, compressor, turns, rows, step, None
+            self.launch, self._config, values, gates, compressor, turns, rows, step, None
         )
 
     def compress_keys(
@@ -96,14 +102,14 @@ class TritonOps:
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self._launch, self._config, values, gates, compressor, turns, keys, step, self._key_signs
+            self.launch, self._config, values, gates, compressor, turns, keys, step, self._key_signs
         )
 
     def choose_rows(
         self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
     ) -> Tensor:
         return indexer.choose_rows(
-            self._launch, self._config, queries, weights, turns, self._query_signs, keys, step
+            self.launch, self._config, queries, weights, turns, self._query_signs, keys, step
         )
 
     def attend(
@@ -117,20 +123,20 @@ class TritonOps:
         step: Step,
     ) -> Tensor:
         return attention.attend(
-            self._launch, self._config, queries, sinks, turns, window, rows, chosen, step
+            self.launch, self._config, queries, sinks, turns, window, rows, chosen, step
         )
 
     def remember(self, recents: Sequence[Recent], step: Step) -> None:
-        state.remember(self._launch, recents, step)
+        state.remember(self.launch, recents, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
-        return routing.route(self._launch, self._config, logits, router, tokens)
+        return routing.route(self.launch, self._config, logits, router, tokens)
 
     def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return self._matrices.apply_experts(x, weights, routing)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(self._launch, logits, draws)
+        return sampling.sample(self.launch, logits, draws)
 
     def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Branches only in a captured graph: a step too large for one fills the GPU anyway.

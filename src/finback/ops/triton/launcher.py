@@ -14,6 +14,10 @@ from finback.core.progress import Progress
 
 EXACT_ROWS = 8
 
+# torch deals out a few streams of each priority in turn. With a priority of their own, streams
+# that capture are never ones on which another model is running.
+CAPTURE_PRIORITY = -1
+
 
 @dataclass(frozen=True)
 class Target:
@@ -46,14 +50,14 @@ class Launcher:
     def __init__(self, target: Target, device: torch.device) -> None:
         self.target = target
         self.device = device
-        self._compile_only = False
+        self.compile_only = False
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Every kernel takes `PDL`, and calls `await_inputs` before it touches a step's data."""
         if self.target.dependent_launch:
             options["launch_pdl"] = True
         options["PDL"] = self.target.dependent_launch
-        kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
+        kernel.run(*args, grid=grid, warmup=self.compile_only, **options)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -65,10 +69,10 @@ class Launcher:
             ThreadPoolExecutor(os.cpu_count(), "finback-compile") as threads,
             triton.AsyncCompileMode(threads) as queued,
         ):
-            self._compile_only = True
+            self.compile_only = True
             try:
                 yield
             finally:
-                self._compile_only = False
+                self.compile_only = False
             for done, _ in enumerate(as_completed(queued.raw_futures), start=1):
                 progress("Compiling kernels", done, len(queued.raw_futures))

@@ -1,7 +1,7 @@
 """Packs matrices, and chooses the kernel and tiles for each product with one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ FEW_JOBS = 8  # in a block of the kernel for few rows
 # The most jobs a member that blocks of 8, and of 64, are used for.
 DENSE_EDGES = (32, 512)
 ROUTED_EDGES = (8, 64)
+
+PIPELINED_WORDS = 1088  # the most words of tiles a warp that leave room for a third stage
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Matrices:
         if chosen is None:
             jobs, weights = self._every_token(len(x), 1), None
         else:
-            jobs, weights = self._routed(chosen.experts, experts.gate.shape[0]), chosen.weights
+            jobs, weights = self._routed(chosen.experts, experts), chosen.weights
         hidden = self._multiply(
             x, experts.gate, jobs, torch.float16, up=experts.up, limit=experts.limit
         )
@@ -84,13 +86,17 @@ class Matrices:
         size = self._block_size(tokens, DENSE_EDGES)
         return Jobs(tokens * members, size, cdiv(tokens, size) * members)
 
-    def _routed(self, experts: Tensor, members: int) -> Jobs:
-        count = experts.numel()
-        if len(experts) <= EXACT_ROWS:
-            return Jobs(count, FEW_JOBS, count, experts)
-        size = self._block_size(count / members, ROUTED_EDGES)
-        block_members, lists = routing.group_by_expert(self._launch, experts, members, size)
-        return Jobs(count, size, len(lists), block_members, lists)
+    def _routed(self, chosen: Tensor, experts: Experts) -> Jobs:
+        count = chosen.numel()
+        if len(chosen) <= EXACT_ROWS:
+            jobs = Jobs(count, FEW_JOBS, count, chosen)
+        else:
+            members = experts.gate.shape[0] if experts.slots is None else len(experts.slots) - 1
+            size = self._block_size(count / members, ROUTED_EDGES)
+            block_members, lists = routing.group_by_expert(self._launch, chosen, members, size)
+            jobs = Jobs(count, size, len(lists), block_members, lists)
+        # Only the addresses differ in a cache, so the results are the same bits.
+        return jobs if experts.slots is None else replace(jobs, members=experts.slots[jobs.members])
 
     def _block_size(self, jobs_each: float, edges: tuple[int, int]) -> int:
         if jobs_each <= edges[0]:
@@ -116,7 +122,7 @@ class Matrices:
             kernel, tuning = products.few_rows_kernel, self._few_rows_tuning(matrix, jobs)
             grid = (jobs.blocks, bands)
         else:
-            kernel, tuning = products.many_rows_kernel, self._many_rows_tuning(up is not None)
+            kernel, tuning = products.many_rows_kernel, self._many_rows_tuning(matrix, up)
             grid = (jobs.blocks * cdiv(bands, tuning["num_warps"]),)
             x = self._in_operand_order(x)
         out = self._launch.empty(jobs.count, outputs, dtype=dtype)
@@ -155,10 +161,11 @@ class Matrices:
         # Given no allowance, ptxas saves registers by issuing each load just before its use.
         return tuning | ({"maxnreg": 128} if self._launch.target.ptx else {})
 
-    def _many_rows_tuning(self, gated: bool) -> dict[str, int]:
-        if self._launch.target.roomy:
-            return {"num_warps": 8, "num_stages": 3}
-        return {"num_warps": 4, "num_stages": 1}
+    def _many_rows_tuning(self, matrix: Matrix, up: Matrix | None) -> dict[str, int]:
+        if not self._launch.target.roomy:
+            return {"num_warps": 4, "num_stages": 1}
+        words = sum(tiles.codec(each.format).words for each in (matrix, up) if each)
+        return {"num_warps": 8, "num_stages": 3 if words <= PIPELINED_WORDS else 2}
 
     def _in_operand_order(self, x: Tensor) -> Tensor:
         out, runs = torch.empty_like(x), x.numel() // tiles.TILE_COLUMNS

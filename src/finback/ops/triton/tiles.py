@@ -271,9 +271,7 @@ def _unpack_iq2_xxs(body, headers, tile, lane, codebook, PTX: tl.constexpr):
 
 
 @triton.jit
-def unpack_tiles(
-    matrix, tile, codebook, tiles, CODEC: tl.constexpr, PTX: tl.constexpr
-):
+def unpack_tiles(matrix, tile, codebook, tiles, CODEC: tl.constexpr, PTX: tl.constexpr):
     """From each thread's tile -> pairs [warps, g, t, half, pair of the unit]."""
     lane = tl.arange(0, tile.shape[0]) % 32
     body, headers = matrix + tile * CODEC.body_words, matrix + tiles * CODEC.body_words
@@ -281,16 +279,9 @@ def unpack_tiles(
     return pairs.reshape(tile.shape[0] // 32, 8, 4, 2, 16)
 
 
-@triton.jit(do_not_specialize=["tiles", "across"])
-def pack_kernel(
-    source, out, tiles, across, CODEC: tl.constexpr, UNITS: tl.constexpr, PDL: tl.constexpr
-):
-    """Each member of the matrix has `tiles`, of which `across` span its inputs."""
-    await_inputs(PDL)
-    member, words = tl.program_id(1).to(tl.int64), tiles * CODEC.words
-    source, out = source + member * 2 * words, out + member * words
-    # Surplus threads repeat the last unit.
-    number = tl.minimum(tl.program_id(0) * UNITS + tl.arange(0, UNITS), 64 * tiles - 1)
+@triton.jit
+def pack_units(source, out, number, tiles, across, CODEC: tl.constexpr):
+    """Packs some units of a matrix of `tiles`, of which `across` span its inputs."""
     tile, lane, half = number // 64, number // 2 % 32, number % 2
     row = 16 * (tile // across) + 8 * half + lane // 4
     CODEC.pack(
@@ -302,3 +293,14 @@ def pack_kernel(
         lane,
         half,
     )
+
+
+@triton.jit(do_not_specialize=["tiles", "across"])
+def pack_kernel(
+    source, out, tiles, across, CODEC: tl.constexpr, UNITS: tl.constexpr, PDL: tl.constexpr
+):
+    await_inputs(PDL)
+    before = tl.program_id(1).to(tl.int64) * tiles * CODEC.words
+    # Surplus threads repeat the last unit.
+    number = tl.minimum(tl.program_id(0) * UNITS + tl.arange(0, UNITS), 64 * tiles - 1)
+    pack_units(source + 2 * before, out + before, number, tiles, across, CODEC)

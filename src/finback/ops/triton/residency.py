@@ -1,0 +1,222 @@
+"""Kernels of the expert cache: which experts move to which slots, and the moving.
+
+Both run inside captured graphs, so a miss needs no round trip to the host.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback.ops import operands
+from finback.ops.operands import Experts, Step
+from finback.ops.triton import tiles
+from finback.ops.triton.launcher import Launcher
+from finback.ops.triton.primitives import await_inputs
+from finback.ops.triton.tiles import pack_units
+
+DECAY = 0.98  # of an expert's heat in a step: a use is half forgotten after 34 steps
+FETCH_PROGRAMS = 64  # enough reads in flight to fill PCIe 5, on few of the GPU's cores
+PADDING_END = tl.constexpr(operands.PADDING_END)
+
+
+@dataclass(frozen=True)
+class Residency:
+    """Where one layer's experts are. It lives on the device and changes there."""
+
+    home: Tensor  # i32 [experts]: a hot expert's slot, or -1
+    heat: Tensor  # f32 [experts]: recent uses
+    uses: Tensor  # i64 [experts]: all uses
+    lookups: Tensor  # i64 [2]: hits and misses
+    slots: Tensor  # i32 [experts + 1]: for `Experts.slots`; homes and this step's staging slots
+    moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and slot
+
+
+@triton.jit
+def _first_best(candidates, values, expert):
+    """Among candidates, the highest value and the first expert that has it."""
+    best = tl.max(tl.where(candidates, values, float("-inf")))
+    return best, tl.min(tl.where(candidates & (values == best), expert, expert.shape[0]))
+
+
+@triton.jit(do_not_specialize=["jobs", "staging", "adapts"])
+def plan_kernel(
+    chosen,
+    places,
+    home,
+    heat,
+    uses,
+    lookups,
+    slots,
+    moves,
+    jobs,
+    staging,
+    adapts,
+    decay,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USED: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """With no jobs, every expert is wanted. Padding rows want none."""
+    await_inputs(PDL)
+    expert = tl.arange(0, BLOCK)
+    real, live = expert < EXPERTS, tl.load(places + 3) != PADDING_END
+    wanted = tl.zeros((BLOCK,), tl.int32) + (real & live & (jobs == 0)).to(tl.int32)
+    for job in range(jobs):
+        padding = tl.load(places + 4 * (job // USED) + 3) == PADDING_END
+        wanted += ((expert == tl.load(chosen + job)) & ~padding).to(tl.int32)
+    homes = tl.load(home + expert, mask=real, other=-1)
+    heats = tl.load(heat + expert, mask=real, other=0.0) * decay + wanted
+    missing = (wanted > 0) & (homes < 0)
+    misses, adapting = tl.sum(missing.to(tl.int32)), live & (adapts != 0)
+
+    current = homes
+    for move in range(misses):
+        hottest, incoming = _first_best(missing, heats, expert)
+        coolest, outgoing = _first_best((homes >= 0) & (wanted == 0), -heats, expert)
+        slot = staging + move
+        if adapting & (-coolest < hottest):
+            slot = tl.max(tl.where(expert == outgoing, homes, -1))
+            homes = tl.where(expert == incoming, slot, tl.where(expert == outgoing, -1, homes))
+            current = tl.where(expert == outgoing, -1, current)
+        current = tl.where(expert == incoming, slot, current)
+        missing &= expert != incoming
+        tl.store(moves + 1 + 2 * move, incoming)
+        tl.store(moves + 2 + 2 * move, slot)
+    tl.store(moves, misses)
+    tl.store(slots + expert, current, mask=real)
+    if adapting:
+        used, hits, missed = tl.load(uses + expert, real), tl.load(lookups), tl.load(lookups + 1)
+        tl.debug_barrier()
+        tl.store(home + expert, homes, mask=real)
+        tl.store(heat + expert, heats, mask=real)
+        tl.store(uses + expert, used + wanted, mask=real)
+        tl.store(lookups, hits + tl.sum((wanted > 0).to(tl.int32)) - misses)
+        tl.store(lookups + 1, missed + misses)
+
+
+@triton.jit
+def _fetch_matrix(
+    source,
+    pool,
+    scratch,
+    moves,
+    first,
+    stop,
+    one_source,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    CODEC: tl.constexpr,
+):
+    """16 rows at a time: whole lines over the bus into scratch, then packed from there."""
+    ACROSS: tl.constexpr = INPUTS // 128
+    BANDS: tl.constexpr = OUTPUTS // 16
+    WORDS: tl.constexpr = ACROSS * CODEC.words  # of a band
+    for piece in range(first * BANDS + tl.program_id(0), stop * BANDS, tl.num_programs(0)):
+        move, band = moves + 1 + 2 * (piece // BANDS), piece % BANDS
+        member = tl.where(one_source, 0, tl.load(move)).to(tl.int64)
+        for start in range(0, WORDS, 8192):
+            word = start + tl.arange(0, 8192)
+            words = tl.load(source + (member * BANDS + band) * WORDS + word, mask=word < WORDS)
+            tl.store(scratch + word, words, mask=word < WORDS)
+        tl.debug_barrier()
+        as_if_whole = scratch.to(tl.pointer_type(tl.uint16)) - 2 * band * WORDS
+        out = pool + tl.load(move + 1).to(tl.int64) * BANDS * WORDS
+        for start in range(0, 64 * ACROSS, 512):
+            number = 64 * ACROSS * band + tl.minimum(start + tl.arange(0, 512), 64 * ACROSS - 1)
+            pack_units(as_if_whole, out, number, BANDS * ACROSS, ACROSS, CODEC)
+        tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["only"])
+def fetch_kernel(
+    sources,
+    pools,
+    scratch,
+    moves,
+    only,
+    SCRATCH_WORDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
+    DOWN: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    await_inputs(PDL)
+    scratch += tl.program_id(0) * SCRATCH_WORDS
+    one = only >= 0
+    first, stop = tl.where(one, only, 0), tl.where(one, only + 1, tl.load(moves))
+    _fetch_matrix(sources[0], pools[0], scratch, moves, first, stop, one, HIDDEN, WIDTH, GATE)
+    _fetch_matrix(sources[1], pools[1], scratch, moves, first, stop, one, HIDDEN, WIDTH, UP)
+    _fetch_matrix(sources[2], pools[2], scratch, moves, first, stop, one, WIDTH, HIDDEN, DOWN)
+
+
+def plan_moves(
+    launch: Launcher,
+    residency: Residency,
+    chosen: Tensor | None,
+    step: Step,
+    staging: int,
+    *,
+    adapts: bool,
+) -> None:
+    """Give a slot to each cold expert in `chosen` [T, used], or to all of them if it is None.
+
+    When the step adapts, a miss takes the home of a cooler expert that the step does not use.
+    Any other miss borrows a slot from `staging` on.
+    """
+    experts = len(residency.home)
+    launch(
+        plan_kernel,
+        (1,),
+        residency.home if chosen is None else chosen,
+        step.places,
+        residency.home,
+        residency.heat,
+        residency.uses,
+        residency.lookups,
+        residency.slots,
+        residency.moves,
+        0 if chosen is None else chosen.numel(),
+        staging,
+        int(adapts),
+        DECAY,
+        EXPERTS=experts,
+        BLOCK=triton.next_power_of_2(experts),
+        USED=1 if chosen is None else chosen.shape[1],
+        num_warps=1,
+    )
+
+
+def fetch(
+    launch: Launcher, sources: Sequence[Tensor], pool: Experts, moves: Tensor, only: int = -1
+) -> None:
+    """Carry out the moves, from gate, up and down in the file's order in pinned host memory.
+
+    With `only`, carries out just that move, from sources that hold just its expert.
+    """
+    matrices = (pool.gate, pool.up, pool.down)
+    band_words = max(4 * matrix.data.shape[1] // matrix.shape[1] for matrix in matrices)
+    gate, up, down = (tiles.codec(matrix.format) for matrix in matrices)
+    launch(
+        fetch_kernel,
+        (FETCH_PROGRAMS,),
+        tuple(source.view(torch.uint32) for source in sources),
+        tuple(matrix.data.view(torch.uint32) for matrix in matrices),
+        launch.empty(FETCH_PROGRAMS, band_words, dtype=torch.uint32),
+        moves,
+        only,
+        SCRATCH_WORDS=band_words,
+        WIDTH=pool.gate.shape[2],
+        HIDDEN=pool.gate.shape[1],
+        GATE=gate,
+        UP=up,
+        DOWN=down,
+        num_warps=8,
+        num_stages=1,
+    )

@@ -1,0 +1,79 @@
+"""Carries streams from one lane to the next."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from finback.core.errors import DeviceError
+from finback.model.streams import Streams
+from finback.stage.lane import Lane
+
+PATTERN_VALUES = 1 << 18
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A copy of the streams that the sender's next step cannot overwrite."""
+
+    values: Tensor
+    ready: torch.cuda.Event | None
+
+
+class Boundary:
+    """`send` runs in the sending lane's thread, and `receive` in the other's."""
+
+    def __init__(self, sender: Lane, receiver: Lane) -> None:
+        self._sender = sender
+        self._receiver = receiver
+        # A direct copy waits for the receiving device's current queue, so it gets an idle one.
+        self._inlet = Lane(str(receiver.device))
+        self.direct = sender.device.type == receiver.device.type == "cuda"
+        # Some boards advertise copies between GPUs and deliver zeros.
+        if self.direct and not self._delivers():
+            self.direct = False
+            _log.warning(
+                "Copies from %s to %s arrive damaged, so they go through host memory, which is "
+                "slower.",
+                *(sender.device, receiver.device),
+            )
+        if not self.direct and not self._delivers():
+            raise DeviceError(f"Copies from {sender.device} to {receiver.device} arrive damaged.")
+
+    def send(self, streams: Streams) -> Parcel:
+        with self._sender.current():
+            if not self.direct:
+                return Parcel(streams.values.to("cpu", non_blocking=True), self._sender.mark())
+            return self._copy_directly(streams.values)
+
+    def receive(self, parcel: Parcel) -> Streams:
+        lane = self._receiver
+        if lane.stream is None:
+            if parcel.ready:
+                parcel.ready.synchronize()
+            return Streams(parcel.values)
+        if parcel.ready:
+            lane.stream.wait_event(parcel.ready)
+        if parcel.values.is_cuda:
+            parcel.values.record_stream(lane.stream)
+        with lane.current():
+            return Streams(parcel.values.to(lane.device, non_blocking=True))
+
+    def _copy_directly(self, values: Tensor) -> Parcel:
+        with self._inlet.current():
+            arrived = torch.empty_like(values, device=self._inlet.device)
+        # torch queues the copy on the sending device's current stream.
+        with self._inlet.current(), self._sender.current():
+            arrived.copy_(values, non_blocking=True)
+        return Parcel(arrived, self._sender.mark())
+
+    def _delivers(self) -> bool:
+        pattern = torch.arange(1, PATTERN_VALUES + 1, dtype=torch.float32, device="cpu")
+        with self._sender.current():
+            sent = Streams(pattern.to(self._sender.device))
+        received = self.receive(self.send(sent))
+        with self._receiver.current():
+            return torch.equal(received.values.cpu(), pattern)

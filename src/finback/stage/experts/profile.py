@@ -1,0 +1,64 @@
+"""How often each expert has been used, kept in a file so that a restart begins warm.
+
+The file is JSON: {"format": "finback-expert-profile", "version": 1, "layers": {identity: counts}}.
+A layer is named by the identity of its weights, so one file can serve several models and any
+placement, and never misleads another checkpoint.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from finback.core.errors import OptionError
+
+FORMAT = "finback-expert-profile"
+VERSION = 1
+MOST_BYTES = 2**24
+
+_log = logging.getLogger(__name__)
+
+
+def read_profile(path: Path) -> dict[str, list[int]]:
+    """Empty if there is no file yet. Any other file is refused, so that it is never overwritten."""
+    try:
+        if not path.exists() and path.parent.is_dir():
+            return {}
+        with path.open("rb") as file:
+            document = json.loads(file.read(MOST_BYTES))
+    except OSError as error:
+        raise OptionError(f"Cannot use the expert profile {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise OptionError(f"{path} is not an expert profile. Name another file, or delete it.")
+    if document.get("version") != VERSION:
+        raise OptionError(f"The expert profile {path} was written by a newer finback.")
+    layers = document.get("layers")
+    if not isinstance(layers, dict) or not all(map(_are_counts, layers.values())):
+        raise OptionError(f"The expert profile {path} is damaged. Delete it to start afresh.")
+    return layers
+
+
+def update_profile(path: Path, layers: Mapping[str, list[int]]) -> None:
+    """Replace these layers' counts and keep the others'. Failing costs only the warm start."""
+    target = path.resolve()
+    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+    try:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "layers": {**read_profile(path), **layers},
+        }
+        try:
+            partial.write_text(json.dumps(document))
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, OptionError) as error:
+        _log.warning("The expert profile was not saved: %s", error)
+
+
+def _are_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**62 for n in value)

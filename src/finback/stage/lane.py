@@ -1,0 +1,39 @@
+"""A device and a queue on it. Consecutive stages on one device share a lane."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+class Lane:
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._buffers: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Selects the device and the queue, in whichever thread enters."""
+        if self.stream is None:
+            yield
+        else:
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                yield
+
+    def handover(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A buffer that the lane's stages use in turn. It is freed with the last that holds it."""
+        buffer = self._buffers.get(name)
+        if buffer is None:
+            buffer = self._buffers[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return buffer
+
+    def mark(self) -> torch.cuda.Event | None:
+        """An event after all that is queued so far. The CPU has nothing to wait for."""
+        return None if self.stream is None else self.stream.record_event()
+
+    def drain(self) -> None:
+        if self.stream is not None:
+            self.stream.synchronize()

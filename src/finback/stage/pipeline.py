@@ -1,0 +1,153 @@
+"""Stages in a row, behind the interface of one.
+
+Each lane has a thread that launches its stages' steps in order. A lane takes up its next step as
+soon as it has handed one on, so a prompt's chunks and separate requests overlap across devices.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from finback.core.batch import LAST_SAMPLED, Batch, SpanResult
+from finback.core.errors import EngineError
+from finback.core.placement import ExpertReport
+from finback.model.streams import Streams
+from finback.stage.boundary import Boundary, Parcel
+from finback.stage.interface import StepFuture
+from finback.stage.local import LocalStage
+
+PARCELS_IN_FLIGHT = 2  # across a boundary; bounds the memory that a slow lane's queue takes
+
+
+@dataclass
+class _Passage:
+    """A step on its way through the lanes. Each lane's thread has it in turn."""
+
+    batch: Batch
+    cargo: Streams | Parcel | None
+    samplers: dict[int, tuple["_PipelinedStep", int]]  # by slot: who draws its LAST_SAMPLED
+    launched: StepFuture | None = None
+
+
+@dataclass(frozen=True)
+class _PipelinedStep:
+    passage: _Passage
+    left_last_lane: Future[torch.cuda.Event | None]
+
+    @property
+    def streams(self) -> Streams | None:
+        return self._launched().streams
+
+    def result(self) -> list[SpanResult]:
+        return self._launched().result()
+
+    def _launched(self) -> StepFuture:
+        self.left_last_lane.result()
+        assert self.passage.launched is not None
+        return self.passage.launched
+
+
+@dataclass
+class _Leg:
+    """The stages of one lane."""
+
+    stages: list[LocalStage]
+    inbound: Boundary | None = None
+    outbound: Boundary | None = None
+    thread: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "finback-lane")
+    )
+    recent: deque[Future[torch.cuda.Event | None]] = field(
+        default_factory=lambda: deque(maxlen=PARCELS_IN_FLIGHT)
+    )
+
+    def run(
+        self,
+        passage: _Passage,
+        before: Future[torch.cuda.Event | None] | None,
+        room: Future[torch.cuda.Event | None] | None,
+    ) -> torch.cuda.Event | None:
+        """Launch after the lane `before` has, and hand on once the next lane has made `room`."""
+        if before:
+            before.result()
+        streams, passage.cargo = passage.cargo, None
+        if isinstance(streams, Parcel):
+            assert self.inbound is not None
+            streams = self.inbound.receive(streams)
+        passage.batch = _with_tokens_read(passage)
+        for stage in self.stages:
+            launched = stage.step(passage.batch, streams)
+            streams = launched.streams
+        if self.outbound and streams:
+            if room and (done := room.result()):
+                done.synchronize()
+            passage.cargo = self.outbound.send(streams)
+        else:
+            passage.launched = launched
+        return self.stages[0].lane.mark()
+
+
+class Pipeline:
+    """Owns its stages. `step` may be called from one thread at a time."""
+
+    def __init__(self, stages: Sequence[LocalStage]) -> None:
+        self._stages = list(stages)
+        self._legs = [_Leg(list(run)) for _, run in itertools.groupby(stages, lambda s: s.lane)]
+        for first, second in itertools.pairwise(self._legs):
+            first.outbound = second.inbound = Boundary(first.stages[0].lane, second.stages[0].lane)
+        self._samplers: dict[int, tuple[_PipelinedStep, int]] = {}
+        self._closed = False
+
+    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+        if self._closed:
+            raise EngineError("The model is closed.")
+        # Within one lane a sampled token reaches the next step on the device.
+        waiting = [s.slot for s in batch if len(self._legs) > 1 and LAST_SAMPLED in s.tokens[:1]]
+        passage = _Passage(batch, streams, {slot: self._samplers[slot] for slot in waiting})
+        before = None
+        for leg, following in itertools.zip_longest(self._legs, self._legs[1:]):
+            full = following and len(following.recent) == PARCELS_IN_FLIGHT
+            before = leg.thread.submit(
+                leg.run, passage, before, following.recent[0] if full else None
+            )
+            leg.recent.append(before)
+        assert before is not None
+        step = _PipelinedStep(passage, before)
+        self._samplers |= {span.slot: (step, i) for i, span in enumerate(batch) if span.sampling}
+        return step
+
+    def peak_bytes(self) -> int:
+        """On the fullest device."""
+        return max(stage.peak_bytes() for stage in self._stages)
+
+    def expert_report(self) -> ExpertReport:
+        return sum((stage.expert_report() for stage in self._stages), ExpertReport())
+
+    def close(self) -> None:
+        self._closed = True
+        for leg in self._legs:
+            leg.thread.shutdown()
+        self._samplers = {}
+        with ExitStack() as closing:
+            for stage in self._stages:
+                closing.callback(stage.close)
+
+
+def _with_tokens_read(passage: _Passage) -> Batch:
+    """Waits for the steps that sample this one's tokens, and for no others."""
+    samplers, passage.samplers = passage.samplers, {}
+    steps = {id(step): step for step, _ in samplers.values()}
+    results = {key: step.result() for key, step in steps.items()}
+    batch = list(passage.batch)
+    for row, span in enumerate(batch):
+        if span.slot in samplers:
+            step, index = samplers[span.slot]
+            drawn = results[id(step)][index].tokens
+            # After a failed draw the engine discards this step, so any token will do.
+            batch[row] = replace(span, tokens=(drawn[-1].id if drawn else 0, *span.tokens[1:]))
+    return batch

@@ -1,0 +1,147 @@
+"""Which experts are resident, and how the rest arrive, changes no bit."""
+
+import json
+
+import pytest
+import torch
+
+from finback.core.errors import OptionError
+from finback.model.footprint import routed_tensors, weight_bytes
+from finback.stage.experts.pinning import PinnedMemory
+from finback.stage.experts.profile import read_profile, update_profile
+from finback.weights.checkpoint import open_checkpoint
+from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
+
+GPU = "cuda:0"
+ALL_COLD = 6 * 16
+TWO_LAYERS = 2 * 16 * (2 * 33_792 + 43_008)  # of mini-q2's routed experts, in bytes
+
+
+def a_b_a(stage):
+    """Steps of each size that the cache treats in its own way, with padding rows among them."""
+    results = []
+    for seed in (0, 1, 0):
+        results.append(sampled_after(stage, text(40, seed), 20))
+        for length, chunk in [(1200, 1100), (14, 5)]:
+            results.append(
+                logits_of(stage, text(length, seed), chunk).view(torch.int32).sum(1).tolist()
+            )
+    return results
+
+
+@pytest.fixture(scope="module")
+def resident(mini_q2):
+    with open_stage(mini_q2, GPU, ctx=1280) as stage:
+        return a_b_a(stage)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [2**40, TWO_LAYERS, 0], ids=["pinned", "partly", "unpinned"])
+@pytest.mark.parametrize("cold", [1, 21, 70, ALL_COLD])
+def test_any_number_of_cold_experts_gives_the_same_bits(mini_q2, resident, cold, pinned, caplog):
+    with open_stage(mini_q2, GPU, ctx=1280, cold=cold, pinned=pinned) as stage:
+        assert a_b_a(stage) == resident
+        report = stage.expert_report()
+    assert (report.hits > 0) == (cold < ALL_COLD)
+    assert report.misses > 0
+    needs_ring = pinned == 0 or (pinned == TWO_LAYERS and cold > 2)
+    assert caplog.text.count("could not be pinned") == needs_ring
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("refused", "logged"),
+    [(["_in_place"], "were copied"), (["_in_place", "_copy"], "not be pinned")],
+)
+def test_a_driver_that_refuses_to_pin(mini_q2, resident, refused, logged, monkeypatch, caplog):
+    def ask_the_impossible(self, tensor):
+        assert not self._register(torch.empty(0, dtype=torch.uint8, device="cpu"), 0)
+
+    for method in refused:
+        monkeypatch.setattr(PinnedMemory, method, ask_the_impossible)
+    with open_stage(mini_q2, GPU, ctx=1280, cold=60) as stage:
+        assert a_b_a(stage) == resident
+    assert logged in caplog.text
+
+
+@pytest.mark.gpu
+def test_hybrid_stages_compose_with_a_split(mini_q2, resident):
+    hybrid = {"cold_experts": 25, "pinned_bytes": TWO_LAYERS}
+    with open_split(mini_q2, [GPU, GPU], [3], ctx=1280, **hybrid) as stage:
+        assert a_b_a(stage) == resident
+
+
+@pytest.mark.gpu
+def test_the_q4_mix(mini_q4):
+    with open_stage(mini_q4, GPU) as whole, open_stage(mini_q4, GPU, cold=50) as hybrid:
+        assert sampled_after(hybrid, text(200), 9) == sampled_after(whole, text(200), 9)
+
+
+def misses_of_one_step(stage):
+    before = stage.expert_report().misses
+    stage.step([span([7])]).result()
+    return stage.expert_report().misses - before
+
+
+@pytest.mark.gpu
+def test_the_hot_set_adapts_outlasts_a_prompt_and_survives_a_restart(mini_q2, tmp_path):
+    options = {"ctx": 1280, "cold": 60, "expert_profile": tmp_path / "experts.json"}
+    with open_stage(mini_q2, GPU, **options) as stage:
+        assert misses_of_one_step(stage) > 0
+        assert misses_of_one_step(stage) == 0
+        logits_of(stage, text(1200), 1100)
+        assert misses_of_one_step(stage) == 0
+    with open_stage(mini_q2, GPU, **options) as restarted:
+        assert misses_of_one_step(restarted) == 0
+
+
+def test_cold_experts_give_back_their_bytes_less_two_staging_areas(mini_q2):
+    checkpoint = open_checkpoint(mini_q2)
+    expert = sum(tensor.nbytes for tensor in routed_tensors(checkpoint, 0)) // 16
+    whole, hybrid = (
+        weight_bytes(checkpoint, range(6), embedding=True, head=True, cold_experts=cold)
+        for cold in (0, 21)
+    )
+    assert whole - hybrid == (21 - 2 * 4) * expert
+
+
+def test_a_profile_keeps_the_layers_of_other_stages_and_models(tmp_path):
+    path = tmp_path / "experts.json"
+    assert read_profile(path) == {}
+    update_profile(path, {"a": [1, 2], "b": [3, 4]})
+    update_profile(path, {"b": [5, 6]})
+    assert read_profile(path) == {"a": [1, 2], "b": [5, 6]}
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_profile_of_the_first_format_opens(tmp_path):
+    path = tmp_path / "experts.json"
+    text = '{"format": "finback-expert-profile", "version": 1, "layers": {"0f": [0, 9]}}\r\n'
+    path.write_text(text, encoding="utf-8-sig")
+    assert read_profile(path) == {"0f": [0, 9]}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("my notes", "not an expert profile"),
+        ("[]", "not an expert profile"),
+        ({"version": 2, "layers": {}}, "newer finback"),
+        ({"version": 1, "layers": {"a": [-1]}}, "damaged"),
+    ],
+)
+def test_another_file_is_refused_and_never_overwritten(tmp_path, content, cause, caplog):
+    if isinstance(content, dict):
+        content = json.dumps({"format": "finback-expert-profile", **content})
+    path = tmp_path / "experts.json"
+    path.write_text(content)
+    with pytest.raises(OptionError, match=cause):
+        read_profile(path)
+    update_profile(path, {"a": [1]})
+    assert path.read_text() == content
+    assert "not saved" in caplog.text
+
+
+def test_a_profile_in_a_missing_folder_is_refused_at_the_start(tmp_path):
+    with pytest.raises(OptionError, match="No such file"):
+        read_profile(tmp_path / "absent" / "experts.json")
