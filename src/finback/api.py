@@ -16,7 +16,7 @@ from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
-from finback.core.errors import DeviceMemoryError, OptionError
+from finback.core.errors import DeviceMemoryError
 from finback.core.placement import Backend, ExpertReport, Placement
 from finback.core.progress import Progress, no_progress
 from finback.core.sampling import Sampling
@@ -68,18 +68,17 @@ def load(
         backend=backend,
         roundings=roundings,
     )
-    profile = None if expert_profile is None else _profile_path(expert_profile)
+    profile = None if expert_profile is None else _absolute(expert_profile)
     checkpoint = open_checkpoint(model)
     report = place(checkpoint, options)
     _log.info("%s", report.as_text())
 
-    from finback.stage.local import LocalStage  # imports torch, so it waits for the checks
+    from finback.stage.assemble import open_stages  # imports torch, so it waits for the checks
 
     def start(placement: Placement) -> Model:
-        if placement.mode != "monolithic" or profile:
-            raise OptionError("Splits, cold experts and their profiles cannot be loaded yet.")
-        (whole,), capacity = placement.stages, placement.capacity
-        stage = LocalStage(checkpoint, whole, capacity, roundings=roundings, progress=progress)
+        stage = open_stages(
+            checkpoint, placement, roundings=roundings, expert_profile=profile, progress=progress
+        )
         return Model(checkpoint.name, checkpoint.vocabulary, placement, stage)
 
     try:
@@ -91,12 +90,9 @@ def load(
     return start(placement)
 
 
-def _profile_path(name: str | os.PathLike[str]) -> Path:
-    """Checked now, because it is written only when the model closes."""
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-    if path.is_dir() or not path.parent.is_dir():
-        raise OptionError(f"--expert-profile must name a file in a folder that exists, not {path}.")
-    return path
+def _absolute(name: str | os.PathLike[str]) -> Path:
+    """The working directory may have changed by the time that the model closes."""
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
 class TextOptions(TypedDict, total=False):
@@ -257,9 +253,11 @@ class Model:
 
     def close(self) -> None:
         """Fail the open requests, stop the engine's thread and free the memory."""
-        if self.failure is None and any(stage.hybrid for stage in self.placement.stages):
-            _log.info("Experts: %s.", self.expert_report())
-        self._engine.close()
+        try:
+            if self.failure is None and any(stage.hybrid for stage in self.placement.stages):
+                _log.info("Experts: %s.", self.expert_report())
+        finally:
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self

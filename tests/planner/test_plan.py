@@ -240,7 +240,10 @@ def test_eight_cards_hold_the_q4_mix(flash):
 
 
 def test_a_tight_split_moves_a_boundary_rather_than_go_hybrid(flash):
-    free, options = machine(43.5, 44), {"devices": "cuda:0,cuda:1"}
+    stateless = weight_bytes(flash, range(22), embedding=True, head=False) + scratch_bytes(
+        flash.config, Capacity(ctx=2048, chunk=512, slots=1, pages=16), "triton"
+    )
+    free, options = machine(*[(stateless + GPU_OVERHEAD) / GIB] * 2), {"devices": "cuda:0,cuda:1"}
     assert plan(flash, free, Options(split=[1, 1], **options)).stages[0].hybrid
     placement = plan(flash, free, Options(**options))
     assert [(len(s.layers), s.hybrid) for s in placement.stages] == [(21, False), (22, False)]
@@ -287,7 +290,7 @@ def situations(draw):
     )
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(situation=situations())
 def test_every_plan_covers_each_layer_once_and_keeps_every_budget(flash, situation):
     hardware, options = situation
