@@ -4,21 +4,15 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from finback.api import Model
 from finback.core.errors import FinbackError
-from finback.server.chat_completions import chat_completion
-from finback.server.completions import completion
-from finback.server.errors import error_response
-from finback.server.tokens import detokenize, tokenize
-
-Handler = Callable[[Model, bytes], Response]
-"""Checks a POST's body and starts its work. Raises `FinbackError` before anything is sent."""
+from finback.server.admission import Admission
+from finback.server.endpoint import Endpoint
+from finback.server.routes import GET_ROUTES, POST_ROUTES, refusal
 
 
 def create_app(model: Model, *, api_key: str | None = None) -> FastAPI:
@@ -42,32 +36,29 @@ def create_app(model: Model, *, api_key: str | None = None) -> FastAPI:
     async def show_model() -> Response:
         return JSONResponse(card)
 
-    keyed = APIRouter(dependencies=[] if api_key is None else [Depends(_key_check(api_key))])
-    keyed.get("/v1/models")(list_models)
-    keyed.get("/v1/models/{name:path}")(show_model)
-    keyed.post("/v1/chat/completions")(_endpoint(model, chat_completion))
-    keyed.post("/v1/completions")(_endpoint(model, completion))
-    keyed.post("/tokenize")(_endpoint(model, tokenize))
-    keyed.post("/detokenize")(_endpoint(model, detokenize))
-
     app = FastAPI(openapi_url=None)
     app.get("/health")(health)
-    app.include_router(keyed)
+    app.get("/v1/models")(list_models)
+    app.get("/v1/models/{name:path}")(show_model)
+    admission = Admission(model, max_queue=256)
+    for method, routes in (("GET", GET_ROUTES), ("POST", POST_ROUTES)):
+        for path, handler in routes.items():
+            app.router.add_route(path, Endpoint(admission, handler), [method])
+    if api_key is not None:
+        check = _key_check(api_key)
+
+        @app.middleware("http")
+        async def keyed(request: Request, call_next):
+            try:
+                if request.scope["path"] != "/health":
+                    await check(request)
+            except HTTPException as error:
+                return refusal(request.scope["path"], error)
+            return await call_next(request)
+
     for kind in (FinbackError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app
-
-
-def _endpoint(model: Model, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        try:
-            body = await request.body()
-        except ClientDisconnect:
-            raise HTTPException(400, "The client left before its request was complete.") from None
-        # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
-        return await run_in_threadpool(handler, model, body)
-
-    return endpoint
 
 
 def _key_check(api_key: str) -> Callable[[Request], Awaitable[None]]:
@@ -90,4 +81,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         detail = f"{error.detail}: there is no route {request.method} {request.scope['path']}"
         error = HTTPException(error.status_code, detail, error.headers)
-    return error_response(error)
+    return refusal(request.scope["path"], error)

@@ -7,10 +7,10 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
-from finback.api import Model
 from finback.chat.parser import ReplyParser
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, Reply
 from finback.core.sampling import MAX_LOGPROBS
+from finback.server.admission import Job
 from finback.server.conversation import Conversation
 from finback.server.delivery import Document, EventStream, WholeResponse
 from finback.server.envelope import Envelope
@@ -36,28 +36,28 @@ class _Piece:
     is_reasoning: bool = False
 
 
-def chat_completion(model: Model, body: bytes) -> Response:
+def chat_completion(job: Job, body: bytes) -> Response:
     document = read_json(body)
     fields = ChatFields.read(document)
     if fields.top_logprobs and not fields.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
-    answer = _Answer(model, fields, Conversation.read(document))
+    answer = _Answer(job, fields, Conversation.read(document))
     if fields.stream:
         return EventStream(answer.generation, answer.chunks())
     return WholeResponse(answer.generation, answer.whole)
 
 
 class _Answer:
-    def __init__(self, model: Model, fields: ChatFields, conversation: Conversation) -> None:
-        prompt = conversation.prompt(model.tokenizer)
+    def __init__(self, job: Job, fields: ChatFields, conversation: Conversation) -> None:
+        prompt = conversation.prompt(job.tokenizer)
         self._fields = fields
-        self._tokenizer = model.tokenizer
-        self._envelope = Envelope("chatcmpl", model.name, len(prompt.tokens))
+        self._tokenizer = job.tokenizer
+        self._envelope = Envelope("chatcmpl", job.name, len(prompt.tokens))
         self._parser = ReplyParser(
-            model.tokenizer, prompt, fields.stop, one_call=not fields.parallel_tool_calls
+            job.tokenizer, prompt, fields.stop, one_call=not fields.parallel_tool_calls
         )
         self.generation = fields.submit(
-            model,
+            job,
             prompt.tokens,
             logprobs=fields.top_logprobs if fields.logprobs else None,
             default_top_p=prompt.top_p,

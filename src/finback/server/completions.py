@@ -8,9 +8,9 @@ from typing import ClassVar
 from fastapi import Response
 from pydantic import Field, field_validator
 
-from finback.api import Model
 from finback.chat.decoding import TextDecoder, utf8_decoder
 from finback.core.sampling import MAX_LOGPROBS, Token
+from finback.server.admission import Job
 from finback.server.delivery import Document, EventStream, WholeResponse
 from finback.server.envelope import Envelope
 from finback.server.fields import GenerationFields, Unsupported, read_json
@@ -51,25 +51,25 @@ class _Piece:
     finish_reason: str | None = None
 
 
-def completion(model: Model, body: bytes) -> Response:
+def completion(job: Job, body: bytes) -> Response:
     fields = CompletionFields.read(read_json(body))
-    answer = _Answer(model, fields)
+    answer = _Answer(job, fields)
     if fields.stream:
         return EventStream(answer.generation, answer.chunks())
     return WholeResponse(answer.generation, answer.whole)
 
 
 class _Answer:
-    def __init__(self, model: Model, fields: CompletionFields) -> None:
+    def __init__(self, job: Job, fields: CompletionFields) -> None:
         prompt = fields.prompt
         if isinstance(prompt, str):
-            prompt = model.tokenizer.encode(prompt, markers=True)
+            prompt = job.tokenizer.encode(prompt, markers=True)
         self._fields = fields
-        self._tokenizer = model.tokenizer
-        self._envelope = Envelope("cmpl", model.name, len(prompt))
-        self._decoder = TextDecoder(model.tokenizer, fields.stop)
+        self._tokenizer = job.tokenizer
+        self._envelope = Envelope("cmpl", job.name, len(prompt))
+        self._decoder = TextDecoder(job.tokenizer, fields.stop)
         self.generation = fields.submit(
-            model, prompt, logprobs=fields.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS
+            job, prompt, logprobs=fields.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS
         )
 
     async def whole(self) -> Document:

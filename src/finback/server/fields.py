@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
-from finback.api import Model
 from finback.core.errors import RequestError
 from finback.engine.generation import Generation
+from finback.server.admission import Job
 from finback.server.errors import FieldError
 
 Unsupported = Mapping[str, tuple[Any, ...]]
@@ -126,18 +126,18 @@ class GenerationFields(Fields):
 
     def submit(
         self,
-        model: Model,
+        job: Job,
         prompt: list[int],
         *,
         logprobs: int | None,
         default_max_tokens: int | None = None,
         default_top_p: float = 1.0,
     ) -> Generation:
-        return model.submit(
+        return job.submit(
             prompt,
             max_tokens=self.max_completion_tokens or self.max_tokens or default_max_tokens,
             temperature=self.temperature,
-            top_k=min(max(self.top_k, 0), len(model.vocabulary.tokens)),
+            top_k=min(max(self.top_k, 0), len(job.vocabulary.tokens)),
             top_p=default_top_p if self.top_p is None else self.top_p,
             min_p=self.min_p,
             seed=self.seed,

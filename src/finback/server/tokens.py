@@ -3,8 +3,8 @@
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from finback.api import Model
 from finback.core.errors import RequestError
+from finback.server.admission import Job
 from finback.server.conversation import Conversation
 from finback.server.fields import Fields, read_json
 
@@ -17,19 +17,19 @@ class _Tokens(Fields):
     tokens: list[int]
 
 
-def tokenize(model: Model, body: bytes) -> Response:
+def tokenize(job: Job, body: bytes) -> Response:
     """The ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
     document = read_json(body)
     is_chat = document.get("messages") is not None
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
-        tokens = Conversation.read(document).prompt(model.tokenizer).tokens
+        tokens = Conversation.read(document).prompt(job.tokenizer).tokens
     else:
-        tokens = model.tokenizer.encode(_Text.read(document).prompt, markers=True)
-    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": model.ctx})
+        tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True)
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
 
 
-def detokenize(model: Model, body: bytes) -> Response:
+def detokenize(job: Job, body: bytes) -> Response:
     tokens = _Tokens.read(read_json(body)).tokens
-    return JSONResponse({"prompt": model.tokenizer.decode(tokens)})
+    return JSONResponse({"prompt": job.tokenizer.decode(tokens)})

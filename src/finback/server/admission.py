@@ -1,0 +1,92 @@
+"""The one way from a route to the engine, and the limit on how many requests may be open.
+
+A handler gets a `Job` in place of the `Model`, and submits through it as often as it needs. The
+request is admitted or refused as a whole, at its first `submit`. When its response has ended,
+however that came about, all that it submitted is cancelled.
+"""
+
+import threading
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from starlette.exceptions import HTTPException
+
+from finback.api import Model
+from finback.engine.generation import Generation
+
+RETRY_AFTER_S = 5
+
+
+def try_later(status: int, message: str) -> HTTPException:
+    return HTTPException(status, message, {"Retry-After": str(RETRY_AFTER_S)})
+
+
+class Admission:
+    """Admits a request for each of the model's slots, and `max_queue` more. For any thread."""
+
+    def __init__(self, model: Model, max_queue: int) -> None:
+        self.model = model
+        self.draining = False
+        self._max_queue = max_queue
+        self._open = 0
+        self._lock = threading.Lock()
+
+    @property
+    def open_requests(self) -> int:
+        return self._open
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why no request would be admitted even with room for it."""
+        return "The server is shutting down." if self.draining else self.model.failure
+
+    def drain(self) -> None:
+        """After this returns, `open_requests` only falls."""
+        with self._lock:
+            self.draining = True
+
+    def enter(self) -> None:
+        with self._lock:
+            if cause := self.unavailable:
+                raise try_later(503, cause)
+            if self._open >= self.model.placement.capacity.slots + self._max_queue:
+                raise try_later(
+                    429,
+                    f"The queue is full: {self._open} requests are open. Try again shortly, "
+                    "or raise --max-queue.",
+                )
+            self._open += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._open -= 1
+
+
+class Job:
+    """What one HTTP request may use of the model."""
+
+    def __init__(self, admission: Admission) -> None:
+        model = admission.model
+        self.name = model.name
+        self.ctx = model.ctx
+        self.tokenizer = model.tokenizer
+        self.vocabulary = model.vocabulary
+        self.generations: list[Generation] = []
+        self._admission = admission
+        self._admitted = False
+
+    def submit(self, token_ids: Iterable[SupportsIndex], **options: Any) -> Generation:
+        """As `Model.submit`. A full queue raises a 429, and a server that cannot work a 503."""
+        if not self._admitted:
+            self._admission.enter()
+            self._admitted = True
+        generation = self._admission.model.submit(token_ids, **options)
+        self.generations.append(generation)
+        return generation
+
+    def close(self) -> None:
+        for generation in self.generations:
+            generation.cancel()
+        if self._admitted:
+            self._admitted = False
+            self._admission.leave()

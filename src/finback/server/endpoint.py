@@ -1,0 +1,33 @@
+"""Runs a route's handler with a `Job` that lasts exactly as long as the response."""
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from finback.server.admission import Admission, Job
+from finback.server.routes import Handler
+
+GENERATIONS = "finback.generations"
+"""The key under which a request's scope lists what it submitted, for the log and the metrics."""
+
+
+class Endpoint:
+    def __init__(self, admission: Admission, handler: Handler) -> None:
+        self._admission = admission
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await Request(scope, receive).body()
+        except ClientDisconnect:
+            raise HTTPException(400, "The client left before its request was complete.") from None
+        job = Job(self._admission)
+        scope[GENERATIONS] = job.generations
+        try:
+            # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
+            response = await run_in_threadpool(self._handler, job, body)
+            await response(scope, receive, send)
+        finally:
+            job.close()
