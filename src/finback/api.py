@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +19,12 @@ from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import DeviceMemoryError
 from finback.core.placement import Backend, ExpertReport, Placement
 from finback.core.progress import Progress, no_progress
-from finback.core.sampling import Sampling
+from finback.core.sampling import Constraint, Sampling
 from finback.core.vocabulary import Vocabulary
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
+from finback.engine.stats import Stats
+from finback.engine.steering import Steerer
 from finback.planner.options import Gibibytes, Options
 from finback.planner.place import place
 from finback.stage.interface import Stage
@@ -171,6 +173,14 @@ class Model:
         """Why no request can be served (closed, or a step failed), or None while healthy."""
         return self._engine.failure
 
+    @property
+    def fatal(self) -> bool:
+        """Whether a step has failed for good, so that only loading the model again can help."""
+        return self._engine.fatal
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
     def submit(
         self,
         token_ids: Iterable[SupportsIndex],
@@ -183,11 +193,17 @@ class Model:
         seed: int | None = None,
         logprobs: int | None = None,
         ignore_eos: bool = False,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        constraint: Constraint | None = None,
+        prompt_logprobs: int | None = None,
     ) -> Generation:
         """Queue a request and return at once. An invalid one raises `RequestError` here.
 
         `max_tokens` is clamped to the room left in the context. With no seed, each request draws
-        a fresh one.
+        a fresh one. Penalties count generated tokens only. `prompt_logprobs` fills the
+        generation's `prompt_scores`, with that many alternatives for each token.
         """
         sampling = Sampling(
             temperature=temperature,
@@ -197,8 +213,20 @@ class Model:
             seed=secrets.randbits(64) if seed is None else seed,
             logprobs=logprobs,
         )
+        steerer = Steerer(
+            logit_bias=logit_bias,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            constraint=constraint,
+            vocab=self._engine.vocab,
+        )
         return self._engine.submit(
-            token_ids, sampling, max_tokens=max_tokens, ignore_eos=ignore_eos
+            token_ids,
+            sampling,
+            max_tokens=max_tokens,
+            ignore_eos=ignore_eos,
+            steerer=steerer,
+            prompt_logprobs=prompt_logprobs,
         )
 
     def generate(

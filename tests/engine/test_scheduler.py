@@ -161,3 +161,20 @@ def test_random_traffic_gives_each_sequence_its_own_answer_and_leaks_nothing(see
         driver.step()
     driver.finish()
     assert all(len(s.tokens) == s.limit for s in driver.prompts if s not in cancelled)
+
+
+def test_decodes_and_short_prompts_get_past_a_long_prompt():
+    scheduler = Scheduler(Capacity(ctx=1024, chunk=64, slots=8, pages=64))
+    long, longer, short, another = sequences = [
+        Sequence(tokens=[5] * length, limit=1024, chunk=64, sampling=Sampling())
+        for length in (500, 600, 20, 20)
+    ]
+    for each in sequences:
+        scheduler.add(each)
+
+    def rows():
+        return {each: len(span.tokens) for each, span in scheduler.schedule().items()}
+
+    assert rows() == {short: 20, long: 44}
+    assert rows() == {short: 1, another: 20, long: 43}
+    assert longer.fed == 0

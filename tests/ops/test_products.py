@@ -30,12 +30,10 @@ def random_experts(twins, formats, count):
     return Experts(gate, up, twins.matrix(formats[2], count, width, hidden), limit=10.0)
 
 
-def random_routing(twins, rows):
+def random_routing(twins, rows, count):
     """Uneven: the later an expert, the fewer tokens it gets."""
     config = twins.config
-    scores = twins.normal(rows, config.experts) - torch.linspace(
-        0, 2, config.experts, device=twins.device
-    )
+    scores = twins.normal(rows, count) - torch.linspace(0, 2, count, device=twins.device)
     experts = scores.topk(config.experts_used).indices.int()
     return Routing(experts, twins.normal(rows, config.experts_used).abs() + 0.1)
 
@@ -83,8 +81,9 @@ def test_attention_projections(twins, rows):
 )
 @with_rows([1, 9, 70], [1, 8, 33, 600, 3000])
 def test_routed_experts(twins, rows, formats):
-    experts = random_experts(twins, formats, twins.config.experts)
-    x, routing = twins.inputs(rows, twins.config.width), random_routing(twins, rows)
+    count = min(twins.config.experts, 256 if IQ2_XXS in formats else 24)  # the others are large
+    experts = random_experts(twins, formats, count)
+    x, routing = twins.inputs(rows, twins.config.width), random_routing(twins, rows, count)
     found = twins.kernels.apply_experts(x, packed(twins, experts), routing)
     expected = twins.reference.apply_experts(x.float(), experts, routing)
     assert error(found.flatten(0, 1), expected.flatten(0, 1)) < 3 * F16_WEIGHTS
@@ -107,7 +106,7 @@ def test_route(twins, rows, hashed):
     logits[1] -= 40
     router = Router(8.9 + 0.05 * twins.normal(config.experts).round(), None)  # with ties
     if hashed:
-        router = Router(None, random_routing(twins, config.vocab).experts)
+        router = Router(None, random_routing(twins, config.vocab, config.experts).experts)
     found, expected = (
         ops.route(logits, router, tokens) for ops in (twins.kernels, twins.reference)
     )

@@ -6,7 +6,7 @@ of any lengths.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,22 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+@dataclass(frozen=True)
+class Steering:
+    """Changes to the logits before one draw. Reported log-probabilities do not include them."""
+
+    bias: Mapping[int, float]  # added, by token id
+    allowed: bytes | None = None  # bit i % 8 of byte i // 8 lets token i be drawn
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks how likely the model found some known tokens."""
+
+    targets: Sequence[int]  # the token after each of the span's first len(targets) positions
+    alternatives: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Span:
     """Consecutive tokens of one sequence.
@@ -39,6 +55,8 @@ class Span:
     tokens: Sequence[int]
     pages: tuple[int, ...]  # the sequence's pages from position 0 through at least `end`
     sampling: Sampling | None = None  # draw the token that follows the span
+    steering: Steering | None = None  # of that draw
+    scoring: Scoring | None = None
     wants_logits: bool = False  # return the logits at every position
 
     @property
@@ -54,3 +72,4 @@ class SpanResult:
     tokens: tuple[Token, ...] = ()  # empty unless the span asked for sampling
     logits: Tensor | None = None  # f32 [span tokens, vocab] on the CPU
     finite: bool = True  # False, with no tokens, if the logits to sample held NaN or infinity
+    scores: tuple[Token, ...] = ()  # one for each target of the span's scoring

@@ -36,6 +36,7 @@ class StagePlacement:
     hot_experts: int = 0
     cold_experts: int = 0
     pinned_bytes: int = 0  # host memory that may be pinned, for whole layers' routed experts
+    pin_copies: bool = True  # whether RAM has room for copies, should the file refuse pinning
 
     @property
     def hybrid(self) -> bool:

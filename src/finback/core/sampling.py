@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from finback.core.errors import RequestError
 
@@ -35,6 +36,16 @@ class Sampling:
             raise RequestError(
                 f"logprobs must be between 0 and {MAX_LOGPROBS}, not {self.logprobs}"
             )
+
+
+class Constraint(Protocol):
+    """Limits what a request may say. It runs on the engine's thread, so it must be quick."""
+
+    def allowed(self) -> bytes | None:
+        """Bit i % 8 of byte i // 8 lets token i come next. None lets any."""
+
+    def advance(self, token: int) -> None:
+        """Called once with each sampled token."""
 
 
 @dataclass(frozen=True)

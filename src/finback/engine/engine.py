@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, SupportsIndex
 from finback.core.batch import pages_for
 from finback.core.errors import ContextLengthError, RequestError
 from finback.core.placement import Capacity
-from finback.core.sampling import Sampling
+from finback.core.sampling import MAX_LOGPROBS, Sampling
 from finback.engine.generation import Generation
 from finback.engine.loop import Request, StepLoop
 from finback.engine.scheduler import Scheduler, Sequence
+from finback.engine.stats import Stats
+from finback.engine.steering import Steerer
 from finback.stage.interface import Stage
 
 if TYPE_CHECKING:
@@ -35,7 +37,8 @@ class Engine:
         self.capacity = capacity
         self.vocab = vocab
         self._eos = eos
-        self._loop = StepLoop(stage, Scheduler(capacity, devices))
+        self._scheduler = Scheduler(capacity, devices)
+        self._loop = StepLoop(stage, self._scheduler)
         # Stops an engine that was dropped unclosed, or is still open when Python exits.
         self._finalizer = weakref.finalize(self, self._loop.stop)
 
@@ -44,6 +47,26 @@ class Engine:
         """Why the engine takes no more requests, or None while it does."""
         return self._loop.failure
 
+    @property
+    def fatal(self) -> bool:
+        return self._loop.fatal
+
+    def stats(self) -> Stats:
+        """Read while the engine runs, so its numbers may be from adjacent steps."""
+        capacity, scheduler = self.capacity, self._scheduler
+        used_slots = capacity.slots - scheduler.free_slots
+        return Stats(
+            running=used_slots,
+            waiting=scheduler.waiting,
+            slots=capacity.slots,
+            used_slots=used_slots,
+            pages=capacity.pages,
+            used_pages=capacity.pages - scheduler.free_pages,
+            prefilled_tokens=self._loop.prefilled_tokens,
+            sampled_tokens=self._loop.sampled_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
     def submit(
         self,
         prompt: Iterable[SupportsIndex],
@@ -51,6 +74,8 @@ class Engine:
         *,
         max_tokens: int | None = None,
         ignore_eos: bool = False,
+        steerer: Steerer | None = None,
+        prompt_logprobs: int | None = None,
     ) -> Generation:
         """Queue a request. `max_tokens` is clamped to the room that the context has left."""
         tokens = self._checked(prompt)
@@ -63,7 +88,15 @@ class Engine:
         sequence = Sequence(
             tokens=tokens, limit=limit, chunk=self.capacity.chunk, sampling=_plain(sampling)
         )
-        return self._start(sequence, eos=None if ignore_eos else self._eos).generation
+        if prompt_logprobs is not None:
+            sequence.scoring = _whole("prompt_logprobs", prompt_logprobs)
+            if not 0 <= sequence.scoring <= MAX_LOGPROBS:
+                raise RequestError(f"prompt_logprobs must be between 0 and {MAX_LOGPROBS}")
+        if steerer:
+            sequence.steering = steerer.steering()
+            if steerer.follows_tokens:
+                sequence.most_unread = 1
+        return self._start(sequence, None if ignore_eos else self._eos, steerer).generation
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
         """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
@@ -82,10 +115,12 @@ class Engine:
         self._loop.stop()
         self._finalizer.detach()
 
-    def _start(self, sequence: Sequence, eos: int | None) -> Request:
+    def _start(
+        self, sequence: Sequence, eos: int | None, steerer: Steerer | None = None
+    ) -> Request:
         # Through `self._cancel`, a generation keeps its engine alive.
         generation = Generation(len(sequence.tokens), self._cancel)
-        request = Request(sequence=sequence, generation=generation, eos=eos)
+        request = Request(sequence=sequence, generation=generation, eos=eos, steerer=steerer)
         self._loop.submit(request)
         return request
 

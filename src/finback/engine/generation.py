@@ -35,6 +35,8 @@ class Generation:
         self.finish_reason: FinishReason | None = None  # set when iteration ends
         self.submitted_at = time.perf_counter()
         self.sampled_at: list[float] = []  # `perf_counter` when the engine got each token
+        # If asked for: each prompt token after the first. Whole by the time of the first token.
+        self.prompt_scores: list[Token] = []
         self._on_cancel = on_cancel
         self._events: SimpleQueue[Token | FinishReason | EngineError] = SimpleQueue()
         self._wake: Callable[[], object] | None = None

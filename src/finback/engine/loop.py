@@ -18,6 +18,7 @@ from finback.core.batch import Span, SpanResult
 from finback.core.errors import EngineError
 from finback.engine.generation import FinishReason, Generation
 from finback.engine.scheduler import Scheduler, Sequence
+from finback.engine.steering import Steerer
 from finback.stage.interface import Stage, StepFuture
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Request:
     sequence: Sequence
     generation: Generation
     eos: int | None = None
+    steerer: Steerer | None = None
     logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
 
 
@@ -50,6 +52,8 @@ class StepLoop:
 
     def __init__(self, stage: Stage, scheduler: Scheduler) -> None:
         self.failure: str | None = None  # why no more requests are taken
+        self.fatal = False  # whether that is because a step failed
+        self.prefilled_tokens = self.sampled_tokens = 0
         self._stage = stage
         self._scheduler = scheduler
         self._inbox: SimpleQueue[Request | _Cancel | None] = SimpleQueue()  # None stops the loop
@@ -80,6 +84,7 @@ class StepLoop:
             self._serve()
         except Exception as error:
             failure = f"The engine stopped after a failed step: {type(error).__name__}: {error}"
+            self.fatal = True
             log.exception("A step failed")
         finally:
             with self._door:
@@ -123,7 +128,13 @@ class StepLoop:
         for (sequence, span), result in zip(step.spans.items(), results, strict=True):
             # A sequence that has ended may have had more steps under way, which are discarded.
             request = self._open.get(sequence)
-            if request and (ending := _deliver(request, span, result, now)):
+            if request is None:
+                continue
+            self.prefilled_tokens += max(
+                min(span.end, request.generation.prompt_tokens) - span.start, 0
+            )
+            self.sampled_tokens += len(result.tokens)
+            if ending := _deliver(request, span, result, now):
                 self._end(sequence, ending)
 
     def _end(self, sequence: Sequence, ending: FinishReason | EngineError) -> None:
@@ -148,6 +159,8 @@ def _deliver(
             request.logits.clear()
         request.logits.append(result.logits)
         return "length" if span.end == sequence.limit else None
+    if span.scoring:
+        request.generation.prompt_scores[span.start :] = result.scores
     for token in result.tokens:
         sequence.accept(token.id)
         request.generation.sampled_at.append(now)
@@ -156,4 +169,10 @@ def _deliver(
         request.generation.put(token)
         if len(sequence.tokens) == sequence.limit:
             return "length"
+        if request.steerer and request.steerer.follows_tokens:
+            try:
+                request.steerer.advance(token.id)
+                sequence.steering = request.steerer.steering()
+            except Exception as error:  # the caller's own code, which must not stop the others
+                return EngineError(f"The constraint on the output failed: {error}")
     return None

@@ -1,8 +1,11 @@
 """Decides what each step holds, and accounts for slots and pages. Plain integers only.
 
-Requests are served in order of arrival. A step is planned before the last one's tokens are read,
-so the plan counts tokens that are still in flight. Steps run in order, so a slot or a page can be
-handed on as soon as its owner's last step has been planned.
+Requests are admitted in order of arrival. In a step, decodes come first, then prompts short enough
+to finish in it, then the rest from the oldest on: so a long prompt holds up nobody for long.
+
+A step is planned before the last one's tokens are read, so the plan counts tokens that are still
+in flight. Steps run in order, so a slot or a page can be handed on as soon as its owner's last step
+has been planned.
 
 A decode must leave the last device before its successor can enter the first. So with several
 devices, decoding sequences take turns in as many groups, and each device works on another group.
@@ -13,7 +16,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Span, pages_for
+from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Scoring, Span, Steering, pages_for
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 
@@ -26,6 +29,9 @@ class Sequence:
     limit: int  # the length at which it is complete
     chunk: int  # most tokens in one span
     sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
+    steering: Steering | None = None  # of its next draw
+    most_unread: int = MOST_UNREAD  # 1 if its steering depends on its last token
+    scoring: int | None = None  # alternatives for each prompt token, until all are scored
 
     unread: int = 0  # tokens that launched steps will sample
     fed: int = 0  # positions that launched steps cover
@@ -37,7 +43,12 @@ class Sequence:
     def length(self) -> int:
         return len(self.tokens) + self.unread
 
+    @property
+    def backlog(self) -> int:
+        return self.length - self.fed
+
     def accept(self, token: int) -> None:
+        self.scoring = None
         self.tokens.append(token)
         self.unread -= 1
 
@@ -45,6 +56,7 @@ class Sequence:
 class Scheduler:
     def __init__(self, capacity: Capacity, devices: int = 1) -> None:
         self.devices = devices
+        self.preemptions = 0
         self._steps = 0
         self._chunk = capacity.chunk
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -60,6 +72,10 @@ class Scheduler:
     def free_pages(self) -> int:
         return len(self._free_pages)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
@@ -73,16 +89,16 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Span]:
         """Plan the next step, which the caller must launch. Empty when there is nothing to do."""
         self._grow_or_preempt()
+        while self._admit():
+            pass
         self._steps += 1
         step: dict[Sequence, Span] = {}
         rows = self._chunk
-        # A sequence is admitted only to rows that its elders left over, and their needs never
-        # grow. So decodes come before the prefill that would crowd them out, and all get a row.
-        due = iter(self._due())
-        while rows and (sequence := next(due, None) or self._admit()):
-            sequence.turn = self._steps
-            step[sequence] = self._advance(sequence, rows)
-            rows -= len(step[sequence].tokens)
+        for sequence in self._quick_first(self._due()):
+            if rows:
+                sequence.turn = self._steps
+                step[sequence] = self._advance(sequence, rows)
+                rows -= len(step[sequence].tokens)
         for sequence in step:
             if sequence.fed == sequence.limit or (
                 sequence.sampling and sequence.length == sequence.limit
@@ -90,12 +106,27 @@ class Scheduler:
                 self._release(sequence)
         return step
 
+    def _quick_first(self, due: list[Sequence]) -> list[Sequence]:
+        """Short prompts may overtake with half of a step, so that a long one is never starved."""
+        decodes, short, long, room = [], [], [], self._chunk // 2
+        for sequence in due:
+            if sequence.backlog == 1:
+                decodes.append(sequence)
+            elif sequence.backlog <= room:
+                short.append(sequence)
+                room -= sequence.backlog
+            else:
+                long.append(sequence)
+        return decodes + short + long
+
     def _due(self) -> list[Sequence]:
         """Oldest first: all that read a prompt, and the decodes that have waited longest."""
-        decoding = [each for each in self._running if each.length - each.fed == 1]
+        decoding = [each for each in self._running if each.backlog == 1]
         decoding.sort(key=lambda each: each.turn)
         resting = set(decoding[math.ceil(len(decoding) / self.devices) :])
-        return [each for each in self._running if each not in resting and each.unread < MOST_UNREAD]
+        return [
+            each for each in self._running if each not in resting and each.unread < each.most_unread
+        ]
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence room for its next token, at the cost of the youngest.
@@ -108,36 +139,42 @@ class Scheduler:
                     youngest = self._running[-1]
                     self._release(youngest)
                     self._waiting.appendleft(youngest)
+                    self.preemptions += 1
                     if youngest is sequence:
                         return
                 sequence.pages += (self._free_pages.pop(),)
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self) -> bool:
         if not (self._waiting and self._free_slots):
-            return None
+            return False
         sequence = self._waiting[0]
         if sequence.unread:  # just preempted, and its last token is needed to recompute it
-            return None
+            return False
         pages = pages_for(sequence.length)
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
         if pages + len(self._running) > len(self._free_pages):
-            return None
+            return False
         sequence.fed = 0
         sequence.slot = self._free_slots.pop()
         sequence.pages = tuple(self._free_pages.pop() for _ in range(pages))
         self._running.append(self._waiting.popleft())
-        return sequence
+        return True
 
     def _advance(self, sequence: Sequence, rows: int) -> Span:
         assert sequence.slot is not None
         start = sequence.fed
         end = min(sequence.length, start + rows, start + sequence.chunk)
+        scoring = None
+        if sequence.scoring is not None and not sequence.unread:
+            scoring = Scoring(sequence.tokens[start + 1 : end + 1], sequence.scoring)
         span = Span(
             slot=sequence.slot,
             start=start,
             tokens=(LAST_SAMPLED,) if sequence.unread else sequence.tokens[start:end],
             pages=sequence.pages,
             sampling=sequence.sampling if end == sequence.length else None,
+            steering=sequence.steering if end == sequence.length else None,
+            scoring=scoring,
             wants_logits=sequence.sampling is None,
         )
         sequence.fed = end

@@ -60,4 +60,4 @@ def step_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
     if backend == "reference":  # decoded weights, and scores for each head of a few rows
         return 2 * capacity.chunk * row + 256 * MIB + 192 * config.heads * capacity.ctx
     index_scores = min(capacity.chunk * capacity.ctx, 256 * MIB)
-    return capacity.chunk * row + index_scores + 4 * config.vocab * max(256, 2 * capacity.slots)
+    return capacity.chunk * row + index_scores + 4 * config.vocab * max(256, 3 * capacity.slots)

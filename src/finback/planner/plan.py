@@ -186,6 +186,8 @@ class _Planner:
             for part, cold in zip(load.parts, load.cold_experts(capacity), strict=True)
         ]
         unpinned.sort(key=lambda stage: stage.layers.start)
+        if self.hardware.model_in_ram:  # then the plan counts on pinning being free
+            unpinned = [replace(stage, pin_copies=False) for stage in unpinned]
         room = pinning.host_room(unpinned, self.hardware, options)
         stages = pinning.with_pinning(checkpoint, unpinned, room, options.pinned_limit)
         sentences = [why, *(explain.device_use(load, stages, capacity) for load in loads)]

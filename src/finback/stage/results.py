@@ -1,13 +1,19 @@
-"""A launched step, and how its tokens reach the host without stalling the next one."""
+"""A launched step, and how its results reach the host without stalling the next one."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from finback.core.batch import Batch, SpanResult
-from finback.core.sampling import MAX_LOGPROBS, Token
+from finback.core.batch import Batch, Span, SpanResult
+from finback.core.sampling import Token
 from finback.model.streams import Streams
+from finback.stage.lane import Lane
+from finback.stage.logits import Likelihoods, to_host
+
+LOGIT_ROWS = 128  # of a span's logits on the device at a time
 
 
 @dataclass(frozen=True)
@@ -19,32 +25,43 @@ class Outputs:
     tokens: Tensor | None = None  # i32 [draws]
 
 
-class LaunchedStep:
+class HandedStep:
+    """A step of a stage before the head."""
+
+    def __init__(self, batch: Batch, streams: Streams, lane: Lane) -> None:
+        self.streams = streams
+        self._spans = len(batch)
+        self._done = lane.mark()
+
+    def result(self) -> list[SpanResult]:
+        if self._done is not None:
+            self._done.synchronize()
+        return [SpanResult()] * self._spans
+
+
+class FinalStep:
     """Queues its copies to the host at once, before a later step can overwrite the outputs."""
 
+    streams = None
+
     def __init__(
-        self,
-        batch: Batch,
-        outputs: Outputs,
-        streams: Streams | None,
-        logits: dict[int, Tensor],  # by slot
+        self, batch: Batch, outputs: Outputs, head: Callable[[Streams], Tensor], lane: Lane
     ) -> None:
-        self.streams = streams
         self._batch = batch
-        self._logits = logits
-        self._tokens: Tensor | None = None
-        self._logprobs: list[Tensor] = []
-        if outputs.logits is not None and outputs.tokens is not None:
-            self._tokens = _to_host(outputs.tokens)
-            if any(span.sampling and span.sampling.logprobs is not None for span in batch):
-                logprobs = outputs.logits.log_softmax(1)
-                chosen = logprobs.gather(1, outputs.tokens.long().clamp(min=0)[:, None])[:, 0]
-                best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
-                self._logprobs = [_to_host(part) for part in (chosen, best.indices, best.values)]
-        device = outputs.streams.values.device
-        self._done = None
-        if device.type == "cuda":
-            self._done = torch.cuda.current_stream(device).record_event()
+        self._tokens = None if outputs.tokens is None else to_host(outputs.tokens)
+        self._drawn: Likelihoods | None = None
+        if any(span.sampling and span.sampling.logprobs is not None for span in batch):
+            assert outputs.logits is not None
+            assert outputs.tokens is not None
+            self._drawn = Likelihoods.of(outputs.logits, outputs.tokens)
+        self._logits: dict[int, Tensor] = {}  # by slot
+        self._scores: dict[int, list[Likelihoods]] = {}
+        row = 0
+        for span in batch:
+            if span.wants_logits or span.scoring:
+                self._read_positions(span, outputs.streams.values[row:], head)
+            row += len(span.tokens)
+        self._done = lane.mark()
 
     def result(self) -> list[SpanResult]:
         if self._done is not None:
@@ -52,24 +69,38 @@ class LaunchedStep:
         draws = enumerate([] if self._tokens is None else self._tokens.tolist())
         results = []
         for span in self._batch:
+            scores = self._scored(span)
+            tokens = (self._drawn_token(span, *next(draws)),) if span.sampling else ()
+            finite = all(
+                token.id >= 0 and math.isfinite(token.logprob or 0) for token in (*scores, *tokens)
+            )
             logits = self._logits.get(span.slot)
-            if span.sampling is None or self._tokens is None:
-                results.append(SpanResult(logits=logits))
-                continue
-            draw, token = next(draws)
-            if token < 0:
-                results.append(SpanResult(logits=logits, finite=False))
-            else:
-                tokens = (self._describe(draw, token, span.sampling.logprobs),)
-                results.append(SpanResult(tokens, logits))
+            results.append(SpanResult(tokens if finite else (), logits, finite, scores))
         return results
 
-    def _describe(self, draw: int, token: int, alternatives: int | None) -> Token:
-        if alternatives is None:
+    def _read_positions(
+        self, span: Span, streams: Tensor, head: Callable[[Streams], Tensor]
+    ) -> None:
+        def logits(rows: int) -> Iterator[Tensor]:
+            return (head(Streams(part)) for part in streams[:rows].split(LOGIT_ROWS))
+
+        if span.wants_logits:
+            self._logits[span.slot] = torch.cat([part.cpu() for part in logits(len(span.tokens))])
+        if span.scoring and span.scoring.targets:
+            targets = torch.tensor(span.scoring.targets, device=streams.device)
+            slices = map(Likelihoods.of, logits(len(targets)), targets.split(LOGIT_ROWS))
+            self._scores[span.slot] = list(slices)
+
+    def _drawn_token(self, span: Span, draw: int, token: int) -> Token:
+        if self._drawn is None or span.sampling is None or span.sampling.logprobs is None:
             return Token(token)
-        chosen, ids, values = (part[draw].tolist() for part in self._logprobs)
-        return Token(token, chosen, tuple(zip(ids, values, strict=True))[:alternatives])  # type: ignore[arg-type]
+        return self._drawn.describe(draw, token, span.sampling.logprobs)
 
-
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True)
+    def _scored(self, span: Span) -> tuple[Token, ...]:
+        if span.scoring is None:
+            return ()
+        slices, alternatives = self._scores.get(span.slot, []), span.scoring.alternatives
+        return tuple(
+            slices[row // LOGIT_ROWS].describe(row % LOGIT_ROWS, target, alternatives)
+            for row, target in enumerate(span.scoring.targets)
+        )

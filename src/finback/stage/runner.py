@@ -1,6 +1,6 @@
 """Turns batches into forward passes on one device: replayed when small, launched when large."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from finback.model.streams import Streams
 from finback.ops.operands import Draws, Step
 from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments, graph_rows
 from finback.stage.inputs import Inputs
+from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
+from finback.stage.logits import steering_offsets
 from finback.stage.page_table import PageTable
-from finback.stage.results import LaunchedStep, Outputs
+from finback.stage.results import LOGIT_ROWS, FinalStep, HandedStep, Outputs
 
-LOGIT_ROWS = 256  # of a span's full logits on the device at a time
 HOST = torch.device("cpu")
 
 
@@ -37,6 +38,7 @@ class Runner:
         self._model = model
         self._config = config
         self._capacity = capacity
+        self._lane = lane
         self._device = lane.device
         self._page_table = PageTable(capacity, lane.device)
         # The extra slot takes the draws of padding.
@@ -45,13 +47,13 @@ class Runner:
         self._graph_streams = lane.handover("streams", shape, torch.float32)
         self._captured: list[_Captured] = []
 
-    def step(self, batch: Batch, streams: Streams | None) -> LaunchedStep:
+    def step(self, batch: Batch, streams: Streams | None) -> StepFuture:
         rows = sum(len(span.tokens) for span in batch)
         self._check(batch, rows, streams)
         self._page_table.update(batch)
         captured = next((c for c in self._captured if len(c.inputs.tokens) >= rows), None)
         if captured:
-            self._upload(batch, captured.inputs)
+            inputs = self._upload(batch, captured.inputs)
             if streams and streams.values.data_ptr() != self._graph_streams.data_ptr():
                 self._graph_streams[:rows].copy_(streams.values)
             for segment in captured.segments:
@@ -63,8 +65,10 @@ class Runner:
             reach = max(span.end for span in batch)
             outputs = self._run(inputs, streams or self._new_streams(rows), reach)
         if self._model.head is None:
-            return LaunchedStep(batch, outputs, Streams(outputs.streams.values[:rows]), {})
-        return LaunchedStep(batch, outputs, None, self._full_logits(batch, outputs.streams))
+            return HandedStep(batch, Streams(outputs.streams.values[:rows]), self._lane)
+        if any(span.steering for span in batch):
+            outputs = self._draw_again_steered(batch, inputs, outputs)
+        return FinalStep(batch, outputs, self._model.logits, self._lane)
 
     def rehearse(self, rows: int) -> None:
         """Run a step of nothing but padding, which changes no state."""
@@ -91,10 +95,23 @@ class Runner:
         if model.head is None or len(inputs.draw_rows) == 0:
             return Outputs(streams)
         logits = model.logits(Streams(streams.values.index_select(0, inputs.draw_rows)))
-        drawn = model.ops.sample(logits, Draws(inputs.draw_integers, inputs.draw_floats))
+        return Outputs(streams, logits, self._draw(logits, inputs))
+
+    def _draw(self, logits: Tensor, inputs: Inputs) -> Tensor:
+        drawn = self._model.ops.sample(logits, Draws(inputs.draw_integers, inputs.draw_floats))
         # A failed draw is -1, and the step already launched after it must index nothing by that.
         self._last_sampled.index_copy_(0, inputs.draw_slots.long(), drawn.clamp(min=0))
-        return Outputs(streams, logits, drawn)
+        return drawn
+
+    def _draw_again_steered(self, batch: Batch, inputs: Inputs, outputs: Outputs) -> Outputs:
+        """Outside the graph, so that other requests pay nothing. Their draws come out the same."""
+        assert outputs.logits is not None
+        logits = outputs.logits.clone()
+        for draw, span in enumerate(span for span in batch if span.sampling):
+            if span.steering:
+                offsets = steering_offsets(span.steering, self._config.vocab)
+                logits[draw] += offsets.to(self._device, non_blocking=True)
+        return replace(outputs, tokens=self._draw(logits, inputs))
 
     def _upload(self, batch: Batch, inputs: Inputs) -> Inputs:
         # torch does not reuse a pinned block until the copy from it has finished.
@@ -110,17 +127,6 @@ class Runner:
     def _new_streams(self, rows: int) -> Streams:
         return Streams(self._graph_streams.new_empty(rows, *self._graph_streams.shape[1:]))
 
-    def _full_logits(self, batch: Batch, streams: Streams) -> dict[int, Tensor]:
-        logits, row = {}, 0
-        for span in batch:
-            if span.wants_logits:
-                slices = streams.values[row : row + len(span.tokens)].split(LOGIT_ROWS)
-                logits[span.slot] = torch.cat(
-                    [self._model.logits(Streams(part)).to(HOST) for part in slices]
-                )
-            row += len(span.tokens)
-        return logits
-
     def _check(self, batch: Batch, rows: int, streams: Streams | None) -> None:
         """Kernels trust what they are given, so a caller's mistake must stop here."""
         capacity, config = self._capacity, self._config
@@ -135,7 +141,12 @@ class Runner:
                 raise ValueError(f"slot {span.slot}'s span is empty or outside the context")
             if len(span.pages) < pages_for(span.end):
                 raise ValueError(f"slot {span.slot}'s span runs past its pages")
-            if max(span.tokens) >= config.vocab:
+            if span.steering and not span.sampling:
+                raise ValueError(f"slot {span.slot}'s span steers no draw")
+            targets = span.scoring.targets if span.scoring else ()
+            if len(targets) > len(span.tokens):
+                raise ValueError(f"slot {span.slot}'s span scores more tokens than it has")
+            if max((*span.tokens, *targets)) >= config.vocab:
                 raise ValueError(f"slot {span.slot}'s span has a token outside the vocabulary")
         if (streams is None) != (self._model.embedding is not None):
             raise ValueError("a stage takes streams exactly when it does not hold the embedding")

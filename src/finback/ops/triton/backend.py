@@ -46,7 +46,7 @@ class TritonOps:
             self._side_stream = torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
 
     def compiling(self, progress: Progress) -> AbstractContextManager[None]:
-        """Inside, ops compile their kernels in parallel, run none, and return garbage."""
+        """Inside, ops compile their kernels in parallel, run none, and return nothing of use."""
         return self.launch.compiling(progress)
 
     def distinct_sizes(self, chunk: int) -> list[int]:

@@ -60,7 +60,9 @@ class Launcher:
         kernel.run(*args, grid=grid, warmup=self.compile_only, **options)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        # While compiling no kernel fills it, and torch may go on to index by its values.
+        allocate = torch.zeros if self.compile_only else torch.empty
+        return allocate(shape, dtype=dtype, device=self.device)
 
     @contextmanager
     def compiling(self, progress: Progress) -> Iterator[None]:

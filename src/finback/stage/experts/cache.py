@@ -55,7 +55,7 @@ class ExpertCache:
         self._identities = {
             layer: layer_identity(checkpoint, layer) for layer in (self._homes if profile else ())
         }
-        self._pinned = PinnedMemory(self._device)
+        self._pinned = PinnedMemory(self._device, copies=placement.pin_copies)
         self._ring: Ring | None = None
         self._lookups: Tensor | None = None
         self.layers: dict[int, CachedExperts] = {}

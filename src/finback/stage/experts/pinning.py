@@ -21,8 +21,9 @@ class PinnedMemory:
     error, and torch would raise that at the next launch.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, copies: bool) -> None:
         self._device = device
+        self._copies = copies
         self._regions: list[Tensor] = []
         self.copied_bytes = 0
 
@@ -30,7 +31,7 @@ class PinnedMemory:
         """The tensors' bytes: the file's own pages, else copies. None if the driver refuses."""
         kept = len(self._regions)
         with ThreadPoolExecutor(READERS, "finback-pin") as threads:
-            for attempt in (self._in_place, self._copy):
+            for attempt in (self._in_place, self._copy) if self._copies else (self._in_place,):
                 pinned = [data for data in threads.map(attempt, tensors) if data is not None]
                 if len(pinned) == len(tensors):
                     self.copied_bytes += sum(map(len, pinned)) if attempt == self._copy else 0

@@ -1,0 +1,76 @@
+"""Run one model in several placements on an NVIDIA GPU, and compare answers, speed and memory.
+
+    python benchmarks/placements.py MODEL whole split 24GiB
+
+Speed is measured as `finback bench --depth 8192` measures it. Memory is the most that
+`nvidia-smi` showed for the card, which must run nothing else.
+"""
+
+import argparse
+import random
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import finback
+from finback.engine.benchmark import measure
+
+PLACEMENTS: dict[str, dict[str, Any]] = {
+    "whole": {},
+    "split": {"devices": ["cuda:0", "cuda:0"], "split": [22, 21]},
+    "78GiB": {"gpu_vram": 78},
+    "24GiB": {"gpu_vram": 24},
+    "24GiB-ring": {"gpu_vram": 24, "pinned_ram": 1},
+}
+DEPTH = 8192
+
+
+@contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """The list holds every reading, in MiB, once the block has ended."""
+    command = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    readings: list[int] = []
+    with subprocess.Popen([*command, "--loop-ms=100"], stdout=subprocess.PIPE) as watcher:
+        try:
+            yield readings
+        finally:
+            watcher.terminate()
+            readings += map(int, watcher.communicate()[0].split())
+
+
+def greedy(model: finback.Model, length: int, count: int) -> list[tuple[int, float | None]]:
+    prompt = random.Random(length).choices(range(len(model.vocabulary.tokens)), k=length)
+    tokens = model.submit(prompt, max_tokens=count, temperature=0, logprobs=0, ignore_eos=True)
+    return [(token.id, token.logprob) for token in tokens]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("placements", nargs="+", choices=PLACEMENTS)
+    parser.add_argument("--fill", action="store_true", help="at 24GiB, also fill the context")
+    args = parser.parse_args()
+    expected = None
+    for name in args.placements:
+        begun = time.perf_counter()
+        with watching_memory() as readings, finback.load(args.model, **PLACEMENTS[name]) as model:
+            load_s, capacity = time.perf_counter() - begun, model.placement.capacity
+            run = measure(model.submit, capacity, len(model.vocabulary.tokens), DEPTH, 1)
+            experts = model.expert_report()
+            answers = [greedy(model, DEPTH, 32), greedy(model, 700, 32)]
+            if args.fill and name == "24GiB":
+                greedy(model, capacity.ctx - 1, 1)
+        expected = expected or answers
+        print(
+            f"{name}: {model.placement.mode}, loaded in {load_s:.1f} s, "
+            f"prefill {run.prefill_tok_s:,.0f} and decode {run.decode_tok_s:.1f} tokens/s, "
+            f"peak {max(readings) / 1024:.2f} GiB, experts {experts}, tokens and "
+            f"log-probabilities {'equal' if answers == expected else 'DIFFER from'} the first's",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""What a step does with logits outside its graph: steering a draw, and reporting likelihoods."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finback.core.batch import Steering
+from finback.core.sampling import MAX_LOGPROBS, Token
+
+FORBIDDEN = -1e30  # finite, since the sampler takes an infinite logit for a broken model
+
+
+def steering_offsets(steering: Steering, vocab: int) -> Tensor:
+    """f32 [vocab] on the host, to add to the logits."""
+    offsets = np.zeros(vocab, np.float32)
+    offsets[list(steering.bias)] = list(steering.bias.values())
+    if steering.allowed is not None:
+        bits = np.frombuffer(steering.allowed, np.uint8)
+        offsets[np.unpackbits(bits, count=vocab, bitorder="little") == 0] = FORBIDDEN
+    return torch.from_numpy(offsets)
+
+
+@dataclass(frozen=True)
+class Likelihoods:
+    """On the host, once the device has done all that was queued when they were made."""
+
+    chosen: Tensor  # f32 [rows]
+    best_ids: Tensor  # i64 [rows, MAX_LOGPROBS]
+    best: Tensor  # f32 [rows, MAX_LOGPROBS]
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor) -> "Likelihoods":
+        logprobs = logits.log_softmax(1)
+        chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])[:, 0]
+        best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
+        return cls(to_host(chosen), to_host(best.indices), to_host(best.values))
+
+    def describe(self, row: int, token: int, alternatives: int) -> Token:
+        ids, values = (part[row, :alternatives].tolist() for part in (self.best_ids, self.best))
+        return Token(token, float(self.chosen[row]), tuple(zip(ids, values, strict=True)))
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)
