@@ -95,6 +95,17 @@ def test_choose_rows(twins, spans):
                 assert shortfall <= 0.05 * visible.std()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("twins", "position"), cases([200], [30_000]), indirect=["twins"])
+def test_nan_scores_still_name_real_rows(twins, position):
+    config, step = twins.config, twins.step([(position, 1)])
+    queries = twins.inputs(1, config.index_heads * config.index_dim)
+    keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
+    highest_nan = (twins.integers(1, 1, config.index_heads) + 0x7FFFFFFF).view(torch.float32)
+    chosen = twins.kernels.choose_rows(queries, highest_nan, twins.turns(step, 4).token, keys, step)
+    assert chosen[0].tolist() == list(range(config.index_top_k))
+
+
 @pytest.mark.parametrize("ratio", [0, 4, 128])
 @with_spans
 def test_attend(twins, spans, ratio):

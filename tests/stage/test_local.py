@@ -14,6 +14,7 @@ from finback.core.sampling import Sampling
 from finback.model.layout import SPARE_SLOTS
 from finback.model.streams import Streams
 from finback.weights.checkpoint import open_checkpoint
+from support.golden import LOW_PRECISION, agreement
 from support.stages import CPU, GPU, logits_of, open_stage, span, text
 
 on_each_device = pytest.mark.parametrize("device", [CPU, GPU], scope="module")
@@ -83,6 +84,22 @@ def test_in_small_steps_a_row_has_the_same_bits_whatever_the_other_rows(stage, d
         other = span(text(1 + i % 7, seed=i), 250, slot=3)
         results = stage.step([other, span([token], 250 + i, slot=2, wants_logits=True)]).result()
         assert torch.equal(results[1].logits[0], alone[i])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [5, 300])
+def test_streams_as_loud_as_the_real_models_stay_finite_and_right(mini_q2, rows):
+    """An RMS of 1,000, with outliers beyond f16's range, through the last layers and the head."""
+    source = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
+    loud = 1000 * torch.randn(rows, 4, 512, **source)
+    loud[:, :, 7] *= 100
+    logits = []
+    for device in ("cuda:0", "cpu"):
+        with open_stage(mini_q2, device, layers=range(2, 6)) as stage:
+            streams = Streams(loud.to(device, copy=True))
+            launched = stage.step([span(text(rows), wants_logits=True)], streams)
+            logits.append(launched.result()[0].logits)
+    assert agreement(*logits, logits[0].argmax(1) == logits[1].argmax(1)).within(LOW_PRECISION)
 
 
 @pytest.mark.gpu

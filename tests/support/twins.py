@@ -13,6 +13,7 @@ from finback.ops.operands import Matrix, PagedRows, Recent, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows
 from finback.ops.triton.backend import TritonOps
+from finback.ops.triton.launcher import Target
 from finback.weights.formats import F16, F32, IQ2_XXS, Q2_K, Q4_K, Q8_0
 
 FLASH = Config(
@@ -48,7 +49,11 @@ def cases(interpreted, gpu):
     """Parameters for a test's `twins` and one more argument."""
     return [
         *(pytest.param("cpu", each, marks=INTERPRETED, id=f"cpu-{each}") for each in interpreted),
-        *(pytest.param("cuda:0", each, marks=pytest.mark.gpu, id=f"gpu-{each}") for each in gpu),
+        *(
+            pytest.param(kind, each, marks=pytest.mark.gpu, id=f"{kind}-{each}")
+            for kind in ("gpu", "portable")
+            for each in gpu
+        ),
     ]
 
 
@@ -60,12 +65,17 @@ def error(found, expected):
 
 
 class Twins:
-    """Flash's true shapes on a GPU, and tiny ones in the interpreter."""
+    """Flash's true shapes on a GPU, and tiny ones in the interpreter.
 
-    def __init__(self, device):
+    The kind "portable" runs, on this GPU, the expressions and small tiles that AMD's get.
+    """
+
+    def __init__(self, kind):
+        device = "cpu" if kind == "cpu" else "cuda:0"
+        target = Target.named("hip", "any", 2**16) if kind == "portable" else None
         self.device = torch.device(device)
         self.config = TINY if device == "cpu" else FLASH
-        self.kernels = TritonOps(self.config, self.device)
+        self.kernels = TritonOps(self.config, self.device, target)
         self.reference = ReferenceOps(self.config, self.device)
         self.row_codec, self.key_codec = Fp8Rows(self.config.rope_dim), Fp4Keys()
         self._source = {"generator": torch.Generator(device).manual_seed(0), "device": device}

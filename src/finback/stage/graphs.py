@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -20,14 +21,15 @@ class Recorder:
     """Its captures share their scratch, so a replay's outputs last only until the next replay."""
 
     def __init__(self) -> None:
-        self._pool: tuple[int, int] | None = None
+        self._pool: Any = None
         self._segments: Segments = []
         self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
     def capturing(self) -> Iterator[Segments]:
         """Records the current stream. Calling the segments in order replays what ran inside."""
-        self._segments = segments = []
+        segments: Segments = []
+        self._segments = segments
         self._begin()
         try:
             yield segments

@@ -68,7 +68,7 @@ class Decoder:
     def _fields(self, packed: Tensor, bits: int) -> Tensor:
         """u8 [..., 1, 32] -> f32 [..., 8 / bits, 32], lowest bits first."""
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=self._device)
-        return ((packed >> shifts[:, None]) & (2**bits - 1)).float()
+        return ((packed >> shifts[:, None]) & ((1 << bits) - 1)).float()
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:

@@ -75,7 +75,7 @@ def _scale_blocks(x: Tensor, block: int, floor: float, limit: float) -> tuple[Te
 
 
 def _unscale_blocks(scaled: Tensor, exponents: Tensor, block: int) -> Tensor:
-    return (scaled.unflatten(-1, (-1, block)) * _power_of_two(exponents)[..., None]).flatten(-2)
+    return scaled * _power_of_two(exponents).repeat_interleave(block, dim=-1)
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ FEW_JOBS = 8  # in a block of the kernel for few rows
 DENSE_EDGES = (32, 512)
 ROUTED_EDGES = (8, 64)
 
+TYPICAL_EXPERTS = 6  # of a token; only tunes
 PIPELINED_WORDS = 1088  # the most words of tiles a warp that leave room for a third stage
 
 
@@ -155,7 +156,9 @@ class Matrices:
     def _few_rows_tuning(self, matrix: Matrix, jobs: Jobs) -> dict[str, int]:
         """The warps set the order of summation, so their number must not follow the rows'."""
         members, outputs, inputs = matrix.shape
-        programs = cdiv(outputs, tiles.TILE_ROWS) * (members if jobs.members is None else 6)
+        programs = cdiv(outputs, tiles.TILE_ROWS) * (
+            members if jobs.members is None else TYPICAL_EXPERTS
+        )
         warps = 8 if programs <= 512 else 4 if programs <= 1024 else 2
         tuning = {"num_warps": math.gcd(warps, inputs // tiles.TILE_COLUMNS), "num_stages": 1}
         # Given no allowance, ptxas saves registers by issuing each load just before its use.

@@ -43,10 +43,10 @@ def hadamard(x, signs):
 
 @triton.jit
 def ordered(x):
-    """f32 -> u32 in the same order, and never 0, which is left to mean "absent"."""
+    """f32 -> u32 in the same order, short of both ends: 0 means "absent", and 1 can be added."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     flipped = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
-    return tl.where(flipped == 0, 1, flipped)
+    return tl.where(flipped == 0, 1, tl.where(flipped == 0xFFFFFFFF, flipped - 1, flipped))
 
 
 @triton.jit

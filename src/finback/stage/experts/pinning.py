@@ -61,7 +61,7 @@ class PinnedMemory:
 
     def _register(self, region: Tensor, flags: int) -> bool:
         with torch.cuda.device(self._device):
-            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            runtime = torch.cuda.cudart()
             flags |= PORTABLE_AND_MAPPED
             if int(runtime.cudaHostRegister(region.data_ptr(), len(region), flags)):
                 return False
@@ -70,4 +70,4 @@ class PinnedMemory:
 
     def _unregister(self, region: Tensor) -> None:
         with torch.cuda.device(self._device):
-            torch.cuda.cudart().cudaHostUnregister(region.data_ptr())  # type: ignore[no-untyped-call]
+            torch.cuda.cudart().cudaHostUnregister(region.data_ptr())

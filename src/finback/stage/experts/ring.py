@@ -25,7 +25,7 @@ class Ring:
     def __init__(self, expert_bytes: int) -> None:
         count = max(RING_BYTES // expert_bytes, 1)
         memory = torch.empty(count, expert_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._entries = deque(_Entry(buffer, torch.cuda.Event()) for buffer in memory)  # type: ignore[no-untyped-call]
+        self._entries = deque(_Entry(buffer, torch.cuda.Event()) for buffer in memory)
         self._threads = ThreadPoolExecutor(READERS, "finback-ring")
 
     def stream(
