@@ -34,7 +34,7 @@ def test_bodies_that_are_not_json_objects(server, route):
         (b'{"prompt": "a",', "line 1 column 15"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
-        (b"[" * 5000, "not valid JSON"),
+        (b"[" * 5000, "at most 100 levels deep"),
         (rb'{"prompt": "\ud83d"}', "lone surrogate"),
         (rb'{"messages": [{"role": "user", "content": "a\udc00"}]}', "lone surrogate"),
         (b"[]", "must be a JSON object"),

@@ -1,16 +1,19 @@
 """Servers on loopback: one in this process over a scripted stage, and a real `finback serve`."""
 
 import json
+import math
 import re
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import httpx
 import openai
 
 from finback.server.run import Server, listen, url_of
+from finback.server.settings import Settings
 from support.scripted import PATIENCE, scripted_model
 from support.vocabularies import small_vocabulary
 
@@ -85,10 +88,10 @@ class Scripted(Clients):
 
 
 @contextmanager
-def server_thread(model, api_key=None):
+def server_thread(model, api_key=None, **settings):
     """Serve `model` from this process, and close it afterwards. Yields the URL."""
     with model, listen("127.0.0.1", 0) as listener:
-        server = Server(model, api_key=api_key)
+        server = Server(model, Settings(api_key=api_key, linger_s=math.inf, **settings))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
@@ -99,10 +102,10 @@ def server_thread(model, api_key=None):
 
 
 @contextmanager
-def scripted_server(*, api_key=None, **capacity):
+def scripted_server(*, api_key=None, settings=None, **capacity):
     model, stage = scripted_model(small_vocabulary(), **capacity)
     with (
-        server_thread(model, api_key) as url,
+        server_thread(model, api_key, **(settings or {})) as url,
         closing(Scripted(url, model, stage, api_key)) as clients,
     ):
         yield clients
@@ -117,16 +120,20 @@ def server_process(model, *flags, api_key=None):
     command = serve_command(model, "--port", "0", *flags)
     if api_key:
         command += ["--api-key", api_key]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+        ThreadPoolExecutor(1) as reader,
+    ):
         try:
             log = ""
             while not (found := re.search(r"at (http://127\.0\.0\.1:\d+)\n", log)):
                 line = process.stderr.readline()
                 assert line, f"The server ended:\n{log}"
                 log += line
+            rest = reader.submit(process.stderr.read)  # or a full pipe would stall the server
             with closing(Clients(found[1], api_key)) as clients:
                 yield clients
             process.terminate()
-            assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
+            assert "Traceback" not in rest.result(PATIENCE)
         finally:
             process.kill()

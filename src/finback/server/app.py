@@ -1,84 +1,94 @@
-"""The table of routes, and the guards in front of them."""
+"""Assembles the app: the routes, the guard in front of them and the journal around it all."""
 
-import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp
 
-from finback.api import Model
 from finback.core.errors import FinbackError
-from finback.server.admission import Admission
+from finback.server.admission import Admission, try_later
 from finback.server.endpoint import Endpoint
+from finback.server.guard import Guard
+from finback.server.journal import Journal
+from finback.server.metrics import Metrics
+from finback.server.page import Page
 from finback.server.routes import GET_ROUTES, POST_ROUTES, refusal
+from finback.server.settings import Settings
+from finback.server.status import ExpertWatch, status
+
+View = Callable[[Request], Response]
+"""Answers from memory, on the event loop, so that it is quick however busy the server is."""
 
 
-def create_app(model: Model, *, api_key: str | None = None) -> FastAPI:
+def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -> ASGIApp:
+    model = admission.model
     model.tokenizer  # noqa: B018  (built now, so that a damaged vocabulary fails the start)
-    card = {
-        "id": model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "finback",
-        "max_model_len": model.ctx,
-    }
+    created, page, experts = int(time.time()), Page(), ExpertWatch(model)
 
-    async def health() -> Response:
-        if model.failure is not None:
-            raise HTTPException(503, "The engine has stopped. The server's log gives the cause.")
+    def card() -> dict[str, object]:
+        # Clients look for the context under vLLM's name or under OpenRouter's.
+        context = {"max_model_len": model.ctx, "context_length": model.ctx}
+        head = {"id": model.name, "object": "model", "created": created, "owned_by": "finback"}
+        return {**head, **context}
+
+    def health(_: Request) -> Response:
+        if cause := admission.unavailable:
+            # This route needs no key, and a cause can name files and machines.
+            hidden = "No request can be served now. /status gives the cause."
+            raise try_later(503, cause if settings.api_key is None else hidden)
         return JSONResponse({"status": "ok"})
 
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+    views: dict[str, View] = {
+        "/health": health,
+        "/metrics": lambda _: metrics.response(),
+        "/status": lambda _: JSONResponse(status(admission, experts.latest())),
+        "/v1/models": lambda _: JSONResponse({"object": "list", "data": [card()]}),
+        "/v1/models/{name:path}": lambda _: JSONResponse(card()),
+        **dict.fromkeys(page.paths, lambda request: page.response(request.scope["path"])),
+    }
+    metrics = Metrics(admission, experts, routes={*views, *GET_ROUTES, *POST_ROUTES})
 
-    async def show_model() -> Response:
-        return JSONResponse(card)
+    public = {"/health", *page.paths}
+    app: ASGIApp = Guard(
+        _router(admission, views), settings, public=public, on_loopback=on_loopback
+    )
+    if settings.cors_origins:  # outside the guard, since a preflight carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return Journal(app, metrics.count)
 
-    app = FastAPI(openapi_url=None)
-    app.get("/health")(health)
-    app.get("/v1/models")(list_models)
-    app.get("/v1/models/{name:path}")(show_model)
-    admission = Admission(model, max_queue=256)
-    for method, routes in (("GET", GET_ROUTES), ("POST", POST_ROUTES)):
-        for path, handler in routes.items():
-            app.router.add_route(path, Endpoint(admission, handler), [method])
-    if api_key is not None:
-        check = _key_check(api_key)
 
-        @app.middleware("http")
-        async def keyed(request: Request, call_next):
-            try:
-                if request.scope["path"] != "/health":
-                    await check(request)
-            except HTTPException as error:
-                return refusal(request.scope["path"], error)
-            return await call_next(request)
-
+def _router(admission: Admission, views: Mapping[str, View]) -> FastAPI:
+    routes: list[BaseRoute] = [Route(path, _on_the_loop(view)) for path, view in views.items()]
+    for method, table in (("GET", GET_ROUTES), ("POST", POST_ROUTES)):
+        for path, handler in table.items():
+            routes.append(Route(path, Endpoint(admission, handler), methods=[method]))
+    app = FastAPI(routes=routes, openapi_url=None, redirect_slashes=False)
     for kind in (FinbackError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app
 
 
-def _key_check(api_key: str) -> Callable[[Request], Awaitable[None]]:
-    async def check(request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offered = [request.headers.get("x-api-key", "")]
-        if scheme.lower() == "bearer":
-            offered.append(token.strip())
-        if not any(secrets.compare_digest(key.encode(), api_key.encode()) for key in offered):
-            raise HTTPException(
-                401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
+def _on_the_loop(view: View) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return view(request)
 
-    return check
+    return endpoint
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        detail = f"{error.detail}: there is no route {request.method} {request.scope['path']}"
+        detail = f"{error.detail}: there is no route {request.method} {path}"
         error = HTTPException(error.status_code, detail, error.headers)
-    return refusal(request.scope["path"], error)
+    return refusal(path, error)

@@ -1,12 +1,11 @@
 """Runs a route's handler with a `Job` that lasts exactly as long as the response."""
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from finback.server.admission import Admission, Job
+from finback.server.body import check_nesting, read_body
 from finback.server.routes import Handler
 
 GENERATIONS = "finback.generations"
@@ -19,15 +18,16 @@ class Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = await Request(scope, receive).body()
-        except ClientDisconnect:
-            raise HTTPException(400, "The client left before its request was complete.") from None
+        body = await read_body(Request(scope, receive))
         job = Job(self._admission)
         scope[GENERATIONS] = job.generations
         try:
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
-            response = await run_in_threadpool(self._handler, job, body)
+            response = await run_in_threadpool(self._handle, job, body)
             await response(scope, receive, send)
         finally:
             job.close()
+
+    def _handle(self, job: Job, body: bytes) -> Response:
+        check_nesting(body)
+        return self._handler(job, body)

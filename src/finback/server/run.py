@@ -1,39 +1,54 @@
-"""Takes the port, loads the model and serves it until the process is told to stop."""
+"""Takes the port, loads the model and serves it until a signal or a fatal error."""
 
 import asyncio
 import errno
 import logging
+import math
+import signal
 import socket
+import time
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 
 from finback.api import Model
-from finback.core.errors import OptionError
+from finback.core.errors import EngineError, OptionError
+from finback.server.admission import Admission
 from finback.server.app import create_app
+from finback.server.guard import is_loopback
+from finback.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_S = 5  # for clients to read their last bytes
+_BACKLOG = 2048
 
 
-def serve(
-    load: Callable[[], Model],
-    *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    api_key: str | None = None,
-) -> None:
-    """Block until SIGINT or SIGTERM. Port 0 takes any free port, and the address is logged.
+def serve(load: Callable[[], Model], settings: Settings, *, host: str, port: int) -> None:
+    """Block until SIGINT or SIGTERM, or raise `EngineError` after a step has failed for good.
 
     `load` is called once the port is ours, so a busy port does not cost a load of the weights.
     """
-    if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
-        raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
-    with listen(host, port) as listener, load() as model:
-        server = Server(model, api_key=api_key)
-        log.info("Serving %s at %s", model.name, url_of(listener))
-        server.run([listener])
+    with listen(host, port) as listener:
+        on_loopback = is_loopback(listener.getsockname()[0])
+        if not on_loopback and settings.api_key is None:
+            log.warning(
+                "Warning: listening on %s without --api-key or --api-key-file. "
+                "Anyone who can reach this machine can use the model.",
+                host,
+            )
+        with load() as model:
+            server = Server(model, settings, on_loopback=on_loopback)
+            # uvicorn installs the same handler only after the line that supervisors wait for.
+            previous = signal.signal(signal.SIGTERM, server.handle_exit)
+            try:
+                log.info("Serving %s at %s", model.name, url_of(listener))
+                server.run([listener])
+            finally:
+                signal.signal(signal.SIGTERM, previous)
+            if model.fatal:
+                raise EngineError(model.failure)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,7 +59,7 @@ def listen(host: str, port: int) -> socket.socket:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # IPv4 first, since most clients that are given "localhost" try only that.
         family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise OptionError(
@@ -63,18 +78,49 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """Closes the model as it stops, so that each open request ends with an error of its own."""
+    """Goes on answering while it drains or has failed, so that clients get a 503 with a cause.
 
-    def __init__(self, model: Model, *, api_key: str | None = None) -> None:
+    It closes the model as it stops, so that each open request ends with an error of its own.
+    """
+
+    def __init__(self, model: Model, settings: Settings, *, on_loopback: bool = True) -> None:
+        self._model = model
+        self._settings = settings
+        self._admission = Admission(model, settings.max_queue)
+        self._terminated = False
+        self._deadline = math.inf
         config = uvicorn.Config(
-            create_app(model, api_key=api_key),
+            create_app(self._admission, settings, on_loopback=on_loopback),
             lifespan="off",
+            ws="none",
             log_config=None,
             access_log=False,
+            backlog=_BACKLOG,
             timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
         )
         super().__init__(config)
-        self._model = model
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first SIGTERM drains. This may interrupt any line, so it only sets a flag."""
+        if sig == signal.SIGTERM and not self._terminated:
+            self._terminated = True
+        else:
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        admission, now = self._admission, time.monotonic()
+        if self._terminated and not admission.draining:
+            admission.drain()
+            self._deadline = min(self._deadline, now + self._settings.drain_s)
+            log.info(
+                "Draining: %d open requests have up to %g s to end.",
+                admission.open_requests,
+                self._settings.drain_s,
+            )
+        if self._model.fatal:
+            self._deadline = min(self._deadline, now + self._settings.linger_s)
+        drained = admission.draining and not admission.open_requests
+        return await super().on_tick(counter) or drained or now >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.to_thread(self._model.close)

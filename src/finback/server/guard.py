@@ -1,0 +1,89 @@
+"""Who may ask. Checked from the headers alone, before a route is chosen or a body is read.
+
+Any site that the user visits can make the browser send requests to loopback: directly, which its
+`Origin` gives away, or under its own name pointed at 127.0.0.1, which its `Host` gives away.
+"""
+
+import ipaddress
+import secrets
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from finback.server.routes import refusal
+from finback.server.settings import Settings
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Guard:
+    """Every path needs the key unless it is in `public`, so a new route starts out guarded."""
+
+    def __init__(
+        self, app: ASGIApp, settings: Settings, *, public: Collection[str], on_loopback: bool
+    ) -> None:
+        self._app = app
+        self._settings = settings
+        self._public = public
+        self._on_loopback = on_loopback
+        self._allowed = {host.lower().strip("[]") for host in settings.allowed_hosts}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        app = self._app
+        try:
+            self._check_host(headers)
+            self._check_origin(headers)
+            if scope["path"] not in self._public:
+                self._check_key(headers)
+        except HTTPException as error:
+            app = refusal(scope["path"], error)
+        await app(scope, receive, send)
+
+    def _check_host(self, headers: Headers) -> None:
+        host = headers.get("host")
+        if self._on_loopback and host is not None and not self._is_ours(f"//{host}"):
+            raise HTTPException(
+                403, f"The host {host!r} is not this server's. Name it with --allowed-host."
+            )
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers.get("origin")
+        if origin is None or not {origin, "*"}.isdisjoint(self._settings.cors_origins):
+            return
+        if origin.partition("://")[2] != headers.get("host") and not self._is_ours(origin):
+            raise HTTPException(
+                403,
+                f"Pages from {origin!r} may not use this server. "
+                "Name the site with --cors-origin or --allowed-host.",
+            )
+
+    def _is_ours(self, url: str) -> bool:
+        try:
+            name = urlsplit(url).hostname or ""
+        except ValueError:
+            return False
+        return name in self._allowed or is_loopback(name)
+
+    def _check_key(self, headers: Headers) -> None:
+        if (key := self._settings.api_key) is None:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [headers.get("x-api-key", "")]
+        if scheme.lower() == "bearer":
+            offered.append(token.strip())
+        if not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered):
+            raise HTTPException(
+                401,
+                "The API key is missing or wrong. "
+                "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
+                headers={"WWW-Authenticate": "Bearer"},
+            )

@@ -1,0 +1,88 @@
+"""What `/metrics` shows to Prometheus. Each server has a registry of its own."""
+
+from collections.abc import Collection, Iterator
+
+from fastapi import Response
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from finback.server.admission import Admission
+from finback.server.journal import Record
+from finback.server.status import ExpertWatch
+
+_WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOKEN_GAPS_S = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1)
+
+
+class Metrics:
+    """Only `routes` become labels, so that clients cannot make series without end."""
+
+    def __init__(self, admission: Admission, experts: ExpertWatch, routes: Collection[str]) -> None:
+        self._routes = routes
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Readings(admission, experts))
+        self._requests = Counter(
+            "finback_requests", "Requests that have ended.", ["route", "status"], registry=registry
+        )
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"finback_{name}_seconds", meaning, buckets=buckets, registry=registry)
+
+        self._duration = histogram("request", "From arrival to the end.", _WAITS_S)
+        self._first_token = histogram("first_token", "From arrival to the first token.", _WAITS_S)
+        self._token_gap = histogram("token_gap", "A request's mean time a token.", _TOKEN_GAPS_S)
+
+    def count(self, record: Record) -> None:
+        route = record.path if record.path in self._routes else "other"
+        self._requests.labels(route, record.status).inc()
+        if record.prompt_tokens:
+            self._duration.observe(record.seconds)
+        if record.first_token_s is not None:
+            self._first_token.observe(record.first_token_s)
+        if record.decode_tok_s is not None:
+            self._token_gap.observe(1 / record.decode_tok_s)
+
+    def response(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Readings(Collector):
+    """Values that are kept elsewhere, and read at each scrape."""
+
+    def __init__(self, admission: Admission, experts: ExpertWatch) -> None:
+        self._admission = admission
+        self._experts = experts
+
+    def collect(self) -> Iterator[Metric]:
+        admission = self._admission
+        stats, experts = admission.model.stats(), self._experts.latest()
+        gauges = (
+            ("healthy", "1 while a request could be served.", admission.unavailable is None),
+            ("open_requests", "Requests admitted and not ended.", admission.open_requests),
+            ("running_sequences", "Sequences being read or decoded.", stats.running),
+            ("waiting_sequences", "Sequences waiting for a slot or for pages.", stats.waiting),
+            ("slots", "Sequences that can run at once.", stats.slots),
+            ("used_slots", "Slots in use.", stats.used_slots),
+            ("pages", "Pages of state in the pool.", stats.pages),
+            ("used_pages", "Pages in use.", stats.used_pages),
+            ("hot_experts", "Routed experts on a device.", experts.hot),
+            ("cold_experts", "Routed experts in host memory.", experts.cold),
+        )
+        counters = (
+            ("prefilled_tokens", "Prompt tokens read.", stats.prefilled_tokens),
+            ("sampled_tokens", "Tokens generated.", stats.sampled_tokens),
+            ("preemptions", "Sequences set aside for lack of pages.", stats.preemptions),
+            ("expert_hits", "Experts that a decode step found on the device.", experts.hits),
+            ("expert_misses", "Experts that a decode step had to fetch.", experts.misses),
+        )
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"finback_{name}", meaning, value)
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"finback_{name}", meaning, value)

@@ -1,0 +1,43 @@
+"""What an operator chooses about the server, checked before the weights load."""
+
+import re
+from dataclasses import dataclass, field
+
+from finback.core.errors import OptionError
+
+_KEY = re.compile(r"[!-~]+")
+_HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]", re.ASCII | re.IGNORECASE)
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    max_queue: int = 256  # open requests beyond the model's slots
+    drain_s: float = 30  # from SIGTERM until open requests are ended
+    linger_s: float = 3  # from a fatal error until the exit, so that monitors see /health fail
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not _KEY.fullmatch(self.api_key):
+            raise OptionError(
+                "The key of --api-key or --api-key-file must be printable ASCII without spaces, "
+                "and not empty."
+            )
+        for host in self.allowed_hosts:
+            if not _HOST.fullmatch(host):
+                raise OptionError(
+                    "--allowed-host takes a name such as llm.example.com, with no scheme or port, "
+                    f"not {host!r}."
+                )
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise OptionError(
+                    "--cors-origin takes * or an origin such as https://chat.example.com, in lower "
+                    f"case and with no path, not {origin!r}."
+                )
+        if self.max_queue < 0:
+            raise OptionError(f"--max-queue must be 0 or more, not {self.max_queue}.")
+        if not self.drain_s >= 0:
+            raise OptionError(f"--drain-timeout must be 0 or more, not {self.drain_s}.")

@@ -1,0 +1,74 @@
+"""The state of the server and its model, as `/status` gives it to the page. Never waits."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from finback.api import Model
+from finback.core.errors import FinbackError
+from finback.core.placement import ExpertReport, StagePlacement
+from finback.server.admission import Admission
+
+_EXPERTS_EVERY_S = 5
+
+
+class ExpertWatch:
+    """A report waits for the device, so readers get the last one while a thread takes the next."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._report = ExpertReport()
+        self._due = 0.0
+        self._taking: asyncio.Future[None] | None = None
+
+    def latest(self) -> ExpertReport:
+        """Call it on the event loop."""
+        stages = self._model.placement.stages
+        wanted = self._model.failure is None and any(stage.hybrid for stage in stages)
+        if wanted and time.monotonic() >= self._due and (not self._taking or self._taking.done()):
+            self._due = time.monotonic() + _EXPERTS_EVERY_S
+            self._taking = asyncio.get_running_loop().run_in_executor(None, self._take)
+        return ExpertReport(
+            hot=sum(stage.hot_experts for stage in stages),
+            cold=sum(stage.cold_experts for stage in stages),
+            hits=self._report.hits,
+            misses=self._report.misses,
+        )
+
+    def _take(self) -> None:
+        with suppress(FinbackError):  # a worker has just gone, which the health shows
+            self._report = self._model.expert_report()
+
+
+def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
+    model = admission.model
+    placement = model.placement
+    return {
+        "model": model.name,
+        "ctx": model.ctx,
+        "health": _health(admission),
+        "cause": admission.unavailable,
+        "clock_s": time.monotonic(),  # for rates, from the totals of two readings
+        "open_requests": admission.open_requests,
+        "engine": asdict(model.stats()),
+        "experts": {**asdict(experts), "hit_rate": experts.hit_rate},
+        "placement": {
+            "mode": placement.mode if placement.stages else None,
+            "reason": placement.reason,
+            "stages": [_stage(stage) for stage in placement.stages],
+        },
+    }
+
+
+def _health(admission: Admission) -> str:
+    if admission.model.fatal:
+        return "failed"
+    if admission.draining:
+        return "draining"
+    return "ok" if admission.model.failure is None else "unavailable"
+
+
+def _stage(stage: StagePlacement) -> dict[str, Any]:
+    return {**asdict(stage), "layers": {"start": stage.layers.start, "stop": stage.layers.stop}}
