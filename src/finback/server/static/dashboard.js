@@ -1,0 +1,74 @@
+// Reads the server's status every second, and shows its health, load and placement.
+
+import { hasKey, readStatus, setKey } from "./client.js";
+import { byId, update } from "./dom.js";
+import { count } from "./format.js";
+import { gauge, row } from "./gauge.js";
+import { renderPlacement } from "./placement.js";
+import { RatePlot } from "./plot.js";
+
+const EVERY_MS = 1000;
+const HEALTH = {
+  ok: "Ready",
+  draining: "Shutting down",
+  unavailable: "Unavailable",
+  failed: "Failed",
+  locked: "Needs a key",
+  unreachable: "Unreachable",
+};
+
+export async function watchServer() {
+  const [decode, prefill] = [new RatePlot("Decode"), new RatePlot("Prefill")];
+  byId("plots").append(decode.node, prefill.node);
+  for (;;) {
+    try {
+      const status = await readStatus();
+      showHealth(status.health, status.cause);
+      byId("model").textContent = `${status.model}, context of ${count(status.ctx)} tokens`;
+      decode.add(status.clock_s, status.engine.sampled_tokens);
+      prefill.add(status.clock_s, status.engine.prefilled_tokens);
+      update(byId("load"), renderLoad(status.engine));
+      update(byId("placement"), renderPlacement(status));
+    } catch (error) {
+      if (error.status === 401) {
+        showHealth("locked", hasKey() ? "The server refused that key." : null);
+        await askForKey();
+        continue;
+      }
+      showHealth("unreachable", error.status ? error.message : "The server does not answer.");
+    }
+    await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
+  }
+}
+
+function showHealth(health, cause) {
+  document.body.dataset.health = health;
+  // These are live regions, which a screen reader would announce again after any write.
+  update(byId("health"), [new Text(HEALTH[health])]);
+  update(byId("cause"), [new Text(cause ?? "")]);
+  byId("cause").hidden = !cause;
+}
+
+function renderLoad(engine) {
+  const share = (label, used, all) => gauge(label, `${count(used)} of ${count(all)}`, used, all);
+  return [
+    row("Sequences", `${count(engine.running)} running, ${count(engine.waiting)} waiting`),
+    share("Slots", engine.used_slots, engine.slots),
+    share("Pages of state", engine.used_pages, engine.pages),
+  ];
+}
+
+async function askForKey() {
+  const form = byId("unlock");
+  form.hidden = false;
+  byId("key").focus();
+  await new Promise((resolve) => {
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      resolve();
+    };
+  });
+  setKey(byId("key").value.trim());
+  form.reset();
+  form.hidden = true;
+}

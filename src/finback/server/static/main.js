@@ -1,0 +1,5 @@
+import { Chat } from "./chat.js";
+import { watchServer } from "./dashboard.js";
+
+new Chat();
+watchServer();
