@@ -1,8 +1,10 @@
 """Runs a route's handler with a `Job` that lasts exactly as long as the response."""
 
+import asyncio
+
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from finback.server.admission import Admission, Job
 from finback.server.body import check_nesting, read_body
@@ -24,10 +26,21 @@ class Endpoint:
         try:
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
             response = await run_in_threadpool(self._handle, job, body)
-            await response(scope, receive, send)
+            await response(scope, receive, _taking_turns(send))
         finally:
             job.close()
 
     def _handle(self, job: Job, body: bytes) -> Response:
         check_nesting(body)
         return self._handler(job, body)
+
+
+def _taking_turns(send: Send) -> Send:
+    """A stream with a backlog of tokens never has to wait, and would hold up every other task."""
+
+    async def send_and_yield(message: Message) -> None:
+        await send(message)
+        if message.get("more_body"):
+            await asyncio.sleep(0)
+
+    return send_and_yield

@@ -48,6 +48,7 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
     return {
         "model": model.name,
         "ctx": model.ctx,
+        "vocab": len(model.vocabulary.tokens),
         "health": _health(admission),
         "cause": admission.unavailable,
         "clock_s": time.monotonic(),  # for rates, from the totals of two readings
