@@ -2,10 +2,11 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+CLIENTS := .venv/clients
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-compile test-slow lint
+.PHONY: install demo test test-clients test-compile test-faults test-slow lint
 
 install: .venv/.finback
 
@@ -13,10 +14,18 @@ demo: .venv/.finback
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(PYTEST) -m "not slow and not compile"
+	$(PYTEST) -m "not slow and not clients and not compile and not faults"
+
+# In a network namespace that has only loopback, so the programs can reach nothing else.
+test-clients: .venv/.test $(CLIENTS)/.agents $(CLIENTS)/.harness
+	OMP_NUM_THREADS=1 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m clients tests/clients'
 
 test-compile: .venv/.test
 	$(PYTEST) -m compile
+
+test-faults: .venv/.test
+	$(PYTEST) -m faults
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -m slow
@@ -43,4 +52,16 @@ $(BIN)/python:
 
 .venv/.lint: .venv/.finback
 	$(PIP) --editable ".[lint]"
+	touch $@
+
+$(CLIENTS)/.agents: | $(BIN)/python
+	npm install --prefix $(CLIENTS) --no-audit --no-fund \
+		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	touch $@
+
+# In an environment of its own, so that its many dependencies cannot move ours.
+$(CLIENTS)/.harness: | $(BIN)/python
+	$(PYTHON) -m venv $(CLIENTS)/harness
+	$(CLIENTS)/harness/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		"lm-eval[api]==0.4.13"
 	touch $@

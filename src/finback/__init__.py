@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from finback.chat.reply import CallArguments, CallStart, Content, Reasoning, Reply
 from finback.core.errors import (
+    ClusterError,
     ContextLengthError,
     DeviceError,
     EngineError,
@@ -14,11 +15,13 @@ from finback.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from finback.api import Model, load
+    from finback.api import Model
+    from finback.loading import load
 
 __all__ = [
     "CallArguments",
     "CallStart",
+    "ClusterError",
     "Content",
     "ContextLengthError",
     "DeviceError",
@@ -37,7 +40,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Deferred, so that importing one small module does not import the whole engine.
     if name in ("Model", "load"):
-        from finback import api
+        from finback import loading
 
-        return getattr(api, name)
+        return getattr(loading, name)
     raise AttributeError(f"module 'finback' has no attribute {name!r}")

@@ -1,14 +1,12 @@
-"""`load` joins a checkpoint, a plan, a stage, an engine and a tokenizer into a `Model`."""
+"""A `Model`: an engine over a stage, with a tokenizer. `finback.load` makes one."""
 
 from __future__ import annotations
 
 import logging
-import os
 import secrets
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from finback.chat.decoding import Stop, TextDecoder
@@ -16,19 +14,14 @@ from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
-from finback.core.errors import DeviceMemoryError
-from finback.core.placement import Backend, ExpertReport, Placement
-from finback.core.progress import Progress, no_progress
+from finback.core.placement import ExpertReport, Placement
 from finback.core.sampling import Constraint, Sampling
 from finback.core.vocabulary import Vocabulary
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
 from finback.engine.stats import Stats
 from finback.engine.steering import Steerer
-from finback.planner.options import Gibibytes, Options
-from finback.planner.place import place
 from finback.stage.interface import Stage
-from finback.weights.checkpoint import open_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,65 +29,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 Piece = TypeVar("Piece")
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    devices: Sequence[str] | None = None,
-    split: Sequence[float] | None = None,
-    gpu_vram: Gibibytes | Sequence[Gibibytes] = None,
-    host_ram: Gibibytes = None,
-    pinned_ram: Gibibytes = None,
-    expert_profile: str | os.PathLike[str] | None = None,
-    ctx: int | None = None,
-    chunk: int | None = None,
-    max_streams: int | None = None,
-    backend: Backend | None = None,
-    roundings: bool = True,
-    progress: Progress = no_progress,
-) -> Model:
-    """Load a GGUF file, or "demo". The options mirror the flags, and None leaves one to finback.
-
-    `roundings=False` makes the reference backend skip the model's FP8 and FP4 roundings.
-    """
-    options = Options(
-        devices=devices,
-        split=split,
-        gpu_vram=gpu_vram,
-        host_ram=host_ram,
-        pinned_ram=pinned_ram,
-        ctx=ctx,
-        chunk=chunk,
-        max_streams=max_streams,
-        backend=backend,
-        roundings=roundings,
-    )
-    profile = None if expert_profile is None else _absolute(expert_profile)
-    checkpoint = open_checkpoint(model)
-    report = place(checkpoint, options)
-    _log.info("%s", report.as_text())
-
-    from finback.stage.assemble import open_stages  # imports torch, so it waits for the checks
-
-    def start(placement: Placement) -> Model:
-        stage = open_stages(
-            checkpoint, placement, roundings=roundings, expert_profile=profile, progress=progress
-        )
-        return Model(checkpoint.name, checkpoint.vocabulary, placement, stage)
-
-    try:
-        return start(report.placement)
-    except DeviceMemoryError:
-        pass  # measure again only once the traceback has let go of what it holds
-    placement = place(checkpoint, options).placement
-    _log.warning("Memory ran out while loading. Planned again: %s", placement.reason)
-    return start(placement)
-
-
-def _absolute(name: str | os.PathLike[str]) -> Path:
-    """The working directory may have changed by the time that the model closes."""
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
 class TextOptions(TypedDict, total=False):

@@ -48,7 +48,7 @@ def test_the_table_has_one_bar_for_each_device(flash, capsys):
         (["cuda:0"], "takes NAME=GIB"),
         (["cuda:0=big"], "number of GiB"),
         (["tpu=8"], "no device 'tpu'"),
-        (["halo/hip:0=120"], "another node"),
+        (["halo/hip:0=1"], "On halo"),
         (["cuda:0=24", "hip:0=120"], "cuda:0 twice"),
         (["hip:0=120:unified", "cpu=4"], "host RAM"),
     ],

@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, ModelFileError, OptionError
-from finback.core.placement import Capacity
+from finback.core.placement import Capacity, Share
 from finback.core.units import GIB, MIB
 from finback.model.footprint import expert_slots, scratch_bytes, state_bytes, weight_bytes
 from finback.planner.budgets import GPU_OVERHEAD
+from finback.planner.cluster import Node, plan_assumed, plan_cluster
 from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
 from finback.planner.place import place_on
 from finback.planner.plan import plan
+from finback.planner.shares import parse_share
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes
@@ -394,3 +396,64 @@ def test_a_missing_tensor_is_found_before_any_weights_load(flash):
 def test_bad_options_are_named(options, cause):
     with pytest.raises(OptionError, match=cause):
         Options(**options)
+
+
+def cluster(flash, *machines, options=None, **worker):
+    first, *rest = machines
+    nodes = [Node(name="local", hardware=first, options=options or Options())]
+    nodes += [
+        Node(name=f"worker{index}", hardware=hardware, options=Options(), **worker)
+        for index, hardware in enumerate(rest)
+    ]
+    return plan_cluster(flash, nodes)
+
+
+def measured(hardware, **rates):
+    return replace(hardware, gpus=tuple(replace(gpu, **rates) for gpu in hardware.gpus))
+
+
+def test_a_fast_card_on_a_narrow_bus_gets_only_layers_that_it_holds_whole(flash):
+    card = measured(machine(24), bandwidth=850e9, host_bandwidth=6e9)
+    halo = measured(machine(120, integrated=[0]), bandwidth=220e9)
+    placement = cluster(flash, card, halo).report.placement
+    first, second = placement.stages
+    assert (first.hybrid, second.hybrid) == (False, False)
+    assert first.budget - first.bytes < 2 * LAYER_EXPERTS
+    assert (first.layers.stop, second.layers.stop) == (second.layers.start, 43)
+    assert placement.capacity.ctx == 131072
+
+
+def test_nodes_that_are_nearly_alike_share_evenly(flash):
+    nodes = [measured(machine(80), bandwidth=rate) for rate in (3000e9, 3010e9, 2990e9)]
+    assert all(12 <= len(share.layers) <= 16 for share in cluster(flash, *nodes).shares)
+
+
+def test_a_worker_keeps_the_layers_and_the_pool_that_it_holds(flash):
+    held = Share(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
+    found = cluster(flash, machine(140), machine(140), loaded=held)
+    assert (found.shares[1], found.report.placement.capacity) == held
+
+
+def test_each_node_spreads_its_layers_over_its_gpus_at_the_full_context(flash):
+    machines = {"local": machine(*[24] * 4), "far": machine(*[24] * 4)}
+    placement = plan_assumed(flash, machines, Options(ctx=2**20), "0:21").placement
+    assert [layer for stage in placement.stages for layer in stage.layers] == list(range(43))
+    assert [stage.node for stage in placement.stages] == ["local"] * 4 + ["far"] * 4
+    assert [stage.head for stage in placement.stages] == [False] * 7 + [True]
+    assert all(stage.bytes <= stage.budget and not stage.hybrid for stage in placement.stages)
+
+
+@pytest.mark.parametrize(
+    ("text", "coordinator", "cause"),
+    [
+        ("22", False, "FIRST:LAST"),
+        ("22:43", False, "0 to 42"),
+        ("22:21", False, "no range"),
+        ("0:21", False, "overlaps"),
+        ("1:21", True, "start at 0"),
+        ("0:output", True, "nothing to a worker"),
+    ],
+)
+def test_layers_that_cannot_work_are_refused(text, coordinator, cause):
+    with pytest.raises(OptionError, match=cause):
+        parse_share(text, 43, coordinator=coordinator)

@@ -43,8 +43,8 @@ def execute(args: argparse.Namespace) -> int:
         peak, experts = model.peak_bytes(), model.expert_report()
 
     stages = model.placement.stages
-    device = ",".join(stage.device for stage in stages)
-    cards = ", ".join({s.device: s.device_name for s in stages if s.device_name}.values())
+    device = ",".join(stage.label for stage in stages)
+    cards = ", ".join({s.label: s.device_name for s in stages if s.device_name}.values())
 
     if args.json:
         report = {

@@ -8,9 +8,17 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import finback
 from finback.cli.terminal import progress_bars
+from finback.core.errors import OptionError
 from finback.core.placement import Backend
 from finback.core.sampling import Sampling
 from finback.planner.options import Options
+from finback.remote.secret import DEFAULT_SECRET_FILE
+from finback.remote.settings import (
+    DEFAULT_ADDRESS,
+    DEFAULT_GRACE_SECONDS,
+    ClusterSettings,
+    check_address,
+)
 
 if TYPE_CHECKING:
     from finback.api import Model, TextOptions
@@ -27,6 +35,62 @@ def _gpu_numbers(text: str) -> str:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_node_flags(parser)
+    group = parser.add_argument_group("coordinator of a cluster")
+    group.add_argument(
+        "--listen",
+        nargs=2,
+        metavar=("HOST", "PORT"),
+        help="where workers join (default: {} {})".format(*DEFAULT_ADDRESS),
+    )
+    group.add_argument(
+        "--workers",
+        type=positive,
+        metavar="N",
+        help="how many to wait for (default: enough to cover the layers, or 1 without --layers)",
+    )
+    group.add_argument(
+        "--spawn-worker",
+        "--target-shard-ipc-bin",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="start a worker with another environment's finback; may be repeated",
+    )
+    group.add_argument(
+        "--worker-grace",
+        type=float,
+        default=DEFAULT_GRACE_SECONDS,
+        metavar="S",
+        help="seconds that open requests wait for a lost worker's replacement (%(default)g)",
+    )
+    group.add_argument(
+        "--dist-activation-bits",
+        type=int,
+        choices=(32, 16),
+        default=32,
+        help="16 halves the traffic between nodes, and changes results slightly (32)",
+    )
+
+
+def add_coordinator_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--coordinator",
+        nargs=2,
+        metavar=("HOST", "PORT"),
+        help="for a worker: its coordinator's --listen (default: {} {})".format(*DEFAULT_ADDRESS),
+    )
+
+
+def add_role_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--role", choices=("coordinator", "worker"), help="`worker` is the same as `finback worker`"
+    )
+    add_coordinator_flag(parser)
+
+
+def add_node_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that a worker has too."""
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("model", nargs="?", metavar="MODEL", help="a GGUF file, or 'demo'")
     which.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
@@ -86,6 +150,19 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="default: triton on a GPU, reference (plain torch) on the CPU",
     )
 
+    group = parser.add_argument_group("node of a cluster")
+    group.add_argument(
+        "--layers",
+        metavar="FIRST:LAST",
+        help="this node's layers, inclusive, such as 0:21 or 22:output (default: by speed)",
+    )
+    group.add_argument(
+        "--secret-file",
+        metavar="FILE",
+        help="the secret that nodes share; a coordinator generates a missing one "
+        f"(default: none on loopback, and beyond it {DEFAULT_SECRET_FILE})",
+    )
+
 
 def add_answer_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("answers")
@@ -135,11 +212,23 @@ def placement_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def cluster_options(args: argparse.Namespace) -> dict[str, Any]:
+    if getattr(args, "coordinator", None):
+        raise OptionError("--coordinator is for a worker. Add --role worker, or use --listen.")
+    options = {field.name: getattr(args, field.name) for field in fields(ClusterSettings)}
+    if args.listen:
+        options["listen"] = check_address("--listen", args.listen)
+    elif getattr(args, "role", None) and not args.spawn_worker:
+        options["listen"] = DEFAULT_ADDRESS
+    return options
+
+
 def load_model(args: argparse.Namespace) -> Model:
     with progress_bars() as progress:
         return finback.load(
             model_path(args),
             **placement_options(args),
+            **cluster_options(args),
             expert_profile=args.expert_profile,
             progress=progress,
         )

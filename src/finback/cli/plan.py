@@ -3,9 +3,12 @@
 import argparse
 import json
 
-from finback.cli.flags import add_model_flags, model_path, placement_options
+from finback.cli.flags import add_model_flags, cluster_options, model_path, placement_options
 from finback.cli.terminal import show
+from finback.core.errors import OptionError
+from finback.core.placement import LOCAL
 from finback.planner.options import Options
+from finback.remote.settings import ClusterSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,20 +17,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--assume",
         action="append",
         metavar="NAME=GIB",
-        help="plan for other hardware: cuda:0=24, hip:0=120:unified, cpu=64; may be repeated",
+        help="plan for other hardware: cuda:0=24, hip:0=120:unified, cpu=64, or a worker's, "
+        "such as halo/hip:0=120; may be repeated",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def execute(args: argparse.Namespace) -> int:
-    from finback.planner.hardware import assume
+    from finback.planner.cluster import plan_assumed
+    from finback.planner.hardware import assume_nodes
     from finback.planner.place import place, place_on
     from finback.weights.checkpoint import open_checkpoint
 
     options = Options(**placement_options(args))
+    cluster = ClusterSettings(**cluster_options(args))
     checkpoint = open_checkpoint(model_path(args))
-    if args.assume:
-        report = place_on(checkpoint, assume(args.assume), options)
+    nodes = assume_nodes(args.assume or ())
+    if len(nodes) > 1:
+        report = plan_assumed(checkpoint, nodes, options, cluster.layers)
+    elif cluster.wanted:
+        raise OptionError(
+            "A cluster's plan depends on every node. Describe them with --assume, such as "
+            "--assume cuda:0=24 --assume halo/hip:0=120."
+        )
+    elif args.assume:
+        report = place_on(checkpoint, nodes[LOCAL], options)
     else:
         report = place(checkpoint, options)
     if args.json:

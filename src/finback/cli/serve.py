@@ -4,7 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from finback.cli.flags import add_model_flags, load_model
+from finback.cli import worker
+from finback.cli.flags import add_model_flags, add_role_flags, load_model
 from finback.core.errors import OptionError
 from finback.server.settings import Settings
 
@@ -13,6 +14,7 @@ _LONGEST_KEY = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
+    add_role_flags(parser)
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", metavar="H", help="address (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, metavar="P", help="0 takes any (8000)")
@@ -50,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    if args.role == "worker":
+        return worker.execute(args)
+
     from finback.server.run import serve
 
     serve(lambda: load_model(args), _settings(args), host=args.host, port=args.port)

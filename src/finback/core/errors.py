@@ -38,3 +38,15 @@ class ContextLengthError(RequestError):
 
 class EngineError(FinbackError):
     """The engine could not finish a request: it was closed, or a step failed."""
+
+
+class WorkerLostError(EngineError):
+    """A step needed a worker that has gone, and its share of every sequence has gone with it."""
+
+
+class ClusterError(FinbackError):
+    """A coordinator and a worker cannot work together, and trying again will not help."""
+
+
+class LinkError(FinbackError):
+    """A connection between nodes failed or carried nonsense. A new one may work."""

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import operator
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 Backend = Literal["reference", "triton"]
 Mode = Literal["monolithic", "hybrid", "split"]
+
+LOCAL = "local"  # the name of the node that runs the engine
+
+
+@dataclass(frozen=True)
+class Share:
+    """One node's part of a model. Only a coordinator has the head without the last layer."""
+
+    start: int
+    stop: int
+    head: bool
+
+    @property
+    def layers(self) -> range:
+        return range(self.start, self.stop)
+
+    def __str__(self) -> str:
+        return f"{self.start}:{self.stop - 1}" + " and output" * self.head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,17 +37,20 @@ class Capacity:
     slots: int  # most sequences running at once
     pages: int  # in the pool that all sequences share; holds at least `ctx` tokens
 
+    def covers(self, other: Capacity) -> bool:
+        return all(map(operator.ge, astuple(self), astuple(other)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlacement:
     device: str  # as torch spells it: "cpu", or "cuda:N" for either vendor
-    layers: range
+    layers: range  # empty where a coordinator runs only the head
     embedding: bool
     head: bool
     backend: Backend
     bytes: int  # weights, state and scratch
     budget: int  # of the device, which stages on the same device share
-    node: str = "local"
+    node: str = LOCAL
     device_name: str = ""  # a GPU's product name
 
     # Routed experts over all of the layers. The cold ones are spread evenly, with earlier layers
@@ -41,6 +63,10 @@ class StagePlacement:
     @property
     def hybrid(self) -> bool:
         return self.cold_experts > 0
+
+    @property
+    def label(self) -> str:
+        return self.device if self.node == LOCAL else f"{self.node}/{self.device}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ def routed_tensors(checkpoint: Checkpoint, layer: int) -> list[TensorInfo]:
 
 def expert_slots(config: Config, layers: range, cold_experts: int) -> list[int]:
     """How many experts each layer keeps on the device."""
-    each, extra = divmod(cold_experts, len(layers))
+    each, extra = divmod(cold_experts, len(layers) or 1)
     return [config.experts - each - (index < extra) for index in range(len(layers))]
 
 

@@ -32,6 +32,8 @@ class Transformer:
 
     def forward(self, streams: Streams, step: Step) -> Streams:
         """May overwrite its input."""
+        if not self.layers:  # a stage of only the head
+            return streams
         ops, residual = self.ops, Residual(streams.values)
         turns = self.rotary.turns(step.places[:, 0])
         for layer, state in self.layers:

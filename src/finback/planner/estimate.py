@@ -1,5 +1,6 @@
-"""A rough decode speed for one stream, from the bytes that a token moves. Nothing is measured."""
+"""A rough decode speed for one stream, from the bytes that a token moves."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from finback.core.placement import Placement, StagePlacement
@@ -14,6 +15,7 @@ BANDWIDTH_REACHED = 0.8
 LAYER_SECONDS = 50e-6  # launches, and kernels too small to fill the device
 PINNED_BANDWIDTH = 25 * GB  # PCIe 4.0 x16
 UNPINNED_BANDWIDTH = 8 * GB  # through the ring, from the page cache
+REFERENCE_BANDWIDTH = 0.1 * GB  # of weights decoded by plain torch; good only for ranking nodes
 
 
 @dataclass(frozen=True)
@@ -23,33 +25,50 @@ class Estimate:
 
 
 def estimate_decode(
-    checkpoint: Checkpoint, hardware: Hardware, placement: Placement
+    checkpoint: Checkpoint, nodes: Mapping[str, Hardware], placement: Placement
 ) -> Estimate | None:
     """None if a stage is bound by arithmetic and not by memory, as the reference backend is."""
-    gpus, stages = {gpu.device: gpu for gpu in hardware.gpus}, placement.stages
-    if any(stage.backend != "triton" or stage.device not in gpus for stage in stages):
+    stages = placement.stages
+    gpus = [gpu for stage in stages if (gpu := _kernel_gpu(nodes[stage.node], stage))]
+    if len(gpus) < len(stages):
         return None
-    speeds = dict.fromkeys(f"{_bandwidth(gpus[stage.device]) / GB:,.0f}" for stage in stages)
+    speeds = dict.fromkeys(f"{_bandwidth(gpu) / GB:,.0f}" for gpu in gpus)
     assumptions = [f"GPU memory at {' and '.join(speeds)} GB/s"]
-    if any(stage.hybrid for stage in stages):
-        assumptions += ["PCIe 4.0 x16", "every expert used equally often"]
-    seconds = sum(_seconds(checkpoint, stage, gpus[stage.device]) for stage in stages)
+    if hybrids := [gpu for gpu, stage in zip(gpus, stages, strict=True) if stage.hybrid]:
+        measured = all(gpu.host_bandwidth for gpu in hybrids)
+        assumptions += ["PCIe as measured" if measured else "PCIe 4.0 x16"]
+        assumptions += ["every expert used equally often"]
+    if len(nodes) > 1:
+        assumptions.append("no time on the network")
+    seconds = sum(token_seconds(checkpoint, nodes[stage.node], stage) for stage in stages)
     return Estimate(1 / seconds, tuple(assumptions))
+
+
+def _kernel_gpu(hardware: Hardware, stage: StagePlacement) -> Gpu | None:
+    gpus = (gpu for gpu in hardware.gpus if gpu.device == stage.device)
+    return next(gpus, None) if stage.backend == "triton" else None
 
 
 def _bandwidth(gpu: Gpu) -> float:
     return gpu.bandwidth or (INTEGRATED_BANDWIDTH if gpu.integrated else CARD_BANDWIDTH)
 
 
-def _seconds(checkpoint: Checkpoint, stage: StagePlacement, gpu: Gpu) -> float:
+def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacement) -> float:
+    """Counts every layer as an average one, so that like devices cost the same on any cut."""
     config = checkpoint.config
-    used = config.experts_used / config.experts
-    routed = routed_bytes(checkpoint, stage.layers)
-    tensors = checkpoint.require(stage.layers, embedding=False, head=stage.head)
-    dense = sum(tensor.nbytes for tensor in tensors) - routed
-    reading = (dense + used * routed) / (BANDWIDTH_REACHED * _bandwidth(gpu))
+    used, every = config.experts_used / config.experts, range(config.layers)
+    stored = sum(t.nbytes for name, t in checkpoint.tensors.items() if name.startswith("blk."))
+    layer = (stored - (1 - used) * routed_bytes(checkpoint, every)) / config.layers
+    head = sum(t.nbytes for t in checkpoint.require(range(0), embedding=False, head=stage.head))
+    read = len(stage.layers) * layer + head
+    if (gpu := _kernel_gpu(hardware, stage)) is None:
+        return read / REFERENCE_BANDWIDTH
+    reading = read / (BANDWIDTH_REACHED * _bandwidth(gpu))
 
-    missed = stage.cold_experts / (stage.hot_experts + stage.cold_experts)  # if routing is even
+    routed = routed_bytes(checkpoint, stage.layers)
+    # As if routing were even.
+    missed = stage.cold_experts / (stage.hot_experts + stage.cold_experts or 1)
     pinned, unpinned = stage.pinned_bytes, routed - stage.pinned_bytes
-    fetching = used * missed * (pinned / PINNED_BANDWIDTH + unpinned / UNPINNED_BANDWIDTH)
+    link = gpu.host_bandwidth or PINNED_BANDWIDTH
+    fetching = used * missed * (pinned / link + unpinned / min(link, UNPINNED_BANDWIDTH))
     return reading + fetching + LAYER_SECONDS * len(stage.layers)

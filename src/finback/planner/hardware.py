@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finback.core.errors import OptionError
+from finback.core.placement import LOCAL
 from finback.core.units import GIB
 from finback.planner import host
 from finback.planner.options import size_in_bytes, torch_spelling
@@ -23,7 +24,8 @@ class Gpu:
     total: int
     integrated: bool = False
     carve_out: int = 0  # memory that the BIOS took from the host for an integrated GPU
-    bandwidth: float | None = None  # bytes a second, if the driver tells
+    bandwidth: float | None = None  # bytes a second, if measured or the driver tells
+    host_bandwidth: float | None = None  # of copies from pinned memory, if measured
 
     @property
     def label(self) -> str:
@@ -63,8 +65,6 @@ def assume(entries: Sequence[str]) -> Hardware:
                 f"--assume takes NAME=GIB, such as cuda:0=24, hip:0=120:unified or cpu=64, "
                 f"not {entry!r}."
             )
-        if "/" in match[1]:
-            raise OptionError(f"--assume {entry!r} names another node. finback plans one machine.")
         if (device := torch_spelling(match[1])) in sizes:
             raise OptionError(f"--assume describes {device} twice. One process has one {device}.")
         sizes[device] = size_in_bytes("--assume", match[2]), bool(match[3])
@@ -74,6 +74,15 @@ def assume(entries: Sequence[str]) -> Hardware:
         for name, (size, unified) in sizes.items()
     )
     return Hardware(gpus=gpus, host_free=host_free)
+
+
+def assume_nodes(entries: Sequence[str]) -> dict[str, Hardware]:
+    """The coordinator, then each worker that an entry such as "halo/hip:0=120" names."""
+    nodes: dict[str, list[str]] = {LOCAL: []}
+    for entry in entries:
+        node, _, device = entry.rpartition("/")
+        nodes.setdefault(node.strip() or LOCAL, []).append(device)
+    return {node: assume(devices) for node, devices in nodes.items()}
 
 
 def _probe_gpus(devices: Collection[str]) -> tuple[Gpu, ...]:

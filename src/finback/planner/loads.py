@@ -18,15 +18,12 @@ class Part:
     checkpoint: Checkpoint
     device: Device
     layers: range
+    head: bool
     roundings: bool
 
     @property
     def embedding(self) -> bool:
         return self.layers.start == 0
-
-    @property
-    def head(self) -> bool:
-        return self.layers.stop == self.checkpoint.config.layers
 
     @cached_property
     def file_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import logging
 
 from finback.core.errors import DeviceError
-from finback.core.placement import StagePlacement
+from finback.core.placement import LOCAL, Capacity, Share, StagePlacement
 from finback.planner import doctor
 from finback.planner.estimate import estimate_decode
 from finback.planner.hardware import Hardware, probe
@@ -16,7 +16,12 @@ from finback.weights.checkpoint import Checkpoint
 _log = logging.getLogger(__name__)
 
 
-def place(checkpoint: Checkpoint, options: Options) -> Report:
+def place(
+    checkpoint: Checkpoint,
+    options: Options,
+    share: Share | None = None,
+    capacity: Capacity | None = None,
+) -> Report:
     """A plan for this machine, or a `DeviceError` with the fix if this install cannot run it."""
     named = options.named_devices
     wants_gpu = set(named) != {"cpu"}
@@ -27,16 +32,17 @@ def place(checkpoint: Checkpoint, options: Options) -> Report:
             _refuse_problems(findings)
         for finding in findings:
             _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
-    report = place_on(checkpoint, hardware, options)
-    for stage in {stage.device: stage for stage in report.placement.stages}.values():
+    placement = plan(checkpoint, hardware, options, share, capacity)
+    for stage in {stage.device: stage for stage in placement.stages}.values():
         _refuse_problems(_check_stage(stage, hardware))
-    return report
+    estimate = None if share else estimate_decode(checkpoint, {LOCAL: hardware}, placement)
+    return Report(placement, estimate)
 
 
 def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Report:
     """A plan for any machine. This one's install is not looked at."""
     placement = plan(checkpoint, hardware, options)
-    return Report(placement, estimate_decode(checkpoint, hardware, placement))
+    return Report(placement, estimate_decode(checkpoint, {LOCAL: hardware}, placement))
 
 
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[doctor.Finding]:

@@ -4,14 +4,14 @@ Three choices follow one another: the devices, the cut, and what each device kee
 weight can stay on its device it does, even if the default sizes must shrink for that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import Capacity, Placement, StagePlacement
+from finback.core.placement import Capacity, Placement, Share, StagePlacement
 from finback.core.units import GIB, MIB
 from finback.model.footprint import scratch_bytes, weight_bytes
 from finback.planner import cuts, explain, pinning
@@ -32,14 +32,27 @@ LEAST_HOT_SHARE = 1 / 16
 SMALL_HYBRID_CHUNK = 4096
 
 
-def plan(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Placement:
+def plan(
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    options: Options,
+    share: Share | None = None,
+    capacity: Capacity | None = None,
+) -> Placement:
+    """A node of a cluster plans its `share`, within the `capacity` that all have agreed on."""
     config = checkpoint.config
+    if capacity:
+        options = replace(
+            options, ctx=capacity.ctx, chunk=capacity.chunk, max_streams=capacity.slots
+        )
     if options.ctx and options.ctx > config.max_context:
         raise OptionError(
             f"ctx is {options.ctx:,}, and this model's context is at most "
             f"{config.max_context:,} tokens."
         )
-    planner = _Planner(checkpoint, hardware, options)
+    planner = _Planner(
+        checkpoint, hardware, options, share or Share(0, config.layers, True), capacity
+    )
     if named := options.named_devices:
         return planner.on_named(named)
     if hardware.gpus:
@@ -52,6 +65,8 @@ class _Planner:
     checkpoint: Checkpoint
     hardware: Hardware
     options: Options
+    share: Share
+    agreed: Capacity | None
 
     def devices(self, names: Sequence[str]) -> list[Device]:
         return budget_devices(names, self.hardware, self.options)
@@ -78,7 +93,7 @@ class _Planner:
         best = ranked[0]
         alike = [gpu for gpu in ranked if gpu.integrated == best.integrated]
         fallbacks = []
-        for count in range(min(len(alike), self.checkpoint.config.layers), 1, -1):
+        for count in range(min(len(alike), len(self.share.layers)), 1, -1):
             names = [gpu.device for gpu in self.hardware.gpus if gpu in alike[:count]]
             why = f"No GPU holds the model, so the layers are split over {count}, by memory."
             with suppress(DeviceError):
@@ -109,12 +124,12 @@ class _Planner:
             def fits(capacity: Capacity, loads: list[Load] = loads) -> bool:
                 return all(load.whole_weights <= load.room(capacity) for load in loads)
 
-            if fits(capacity := choose_capacity(self.options, defaults, self._max_context, fits)):
+            if fits(capacity := self._capacity(defaults, fits)):
                 found.append((capacity, loads))
         if not found:
             return None
         capacity, loads = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
-        return self._finish(loads, _with_spare_pages(loads, capacity, defaults), why)
+        return self._finish(loads, self.agreed or _with_spare_pages(loads, capacity, defaults), why)
 
     def _hybrid(self, devices: Sequence[Device], why: str) -> Placement:
         """Memory goes to experts, so the pool holds one context and no more."""
@@ -138,11 +153,15 @@ class _Planner:
         def fits(capacity: Capacity) -> bool:
             return all(load.shortfall(capacity) <= 0 for load in loads)
 
-        return choose_capacity(self.options, defaults, self._max_context, fits)
+        return self._capacity(defaults, fits)
+
+    def _capacity(self, defaults: Defaults, fits: Callable[[Capacity], bool]) -> Capacity:
+        max_context = self.checkpoint.config.max_context
+        return self.agreed or choose_capacity(self.options, defaults, max_context, fits)
 
     def _cuts(self, devices: Sequence[Device]) -> list[list[Load]]:
         """The cuts to try, the preferred one first."""
-        layers = self.checkpoint.config.layers
+        layers = len(self.share.layers)
         if len(devices) > layers:
             raise OptionError(f"{len(devices)} devices were named for only {layers} layers.")
         if shares := self.options.shares:
@@ -155,12 +174,26 @@ class _Planner:
             choices = [cuts.none_empty(cuts.by_shares(layers, budgets))]
             if len(devices) > 1 and (other := self._even_room(devices, budgets)) != choices[0]:
                 choices.append(other)
-        roundings = self.options.roundings
+        return [group_by_device(self._parts(devices, cut)) for cut in choices]
+
+    def _parts(self, devices: Sequence[Device], cut: Sequence[range]) -> list[Part]:
+        """`cut` counts from the share's first layer."""
+        share, end = self.share, self.checkpoint.config.layers
+        places = [
+            (device, share.layers[part.start : part.stop])
+            for device, part in zip(devices, cut, strict=True)
+        ]
+        if share.head and share.stop < end:
+            places.append((devices[-1], range(end, end)))
         return [
-            group_by_device(
-                [Part(self.checkpoint, *pair, roundings) for pair in zip(devices, cut, strict=True)]
+            Part(
+                self.checkpoint,
+                device,
+                layers,
+                share.head and layers.stop == end,
+                self.options.roundings,
             )
-            for cut in choices
+            for device, layers in places
         ]
 
     def _even_room(self, devices: Sequence[Device], budgets: Sequence[Fraction]) -> list[range]:
@@ -168,15 +201,18 @@ class _Planner:
         checkpoint, config = self.checkpoint, self.checkpoint.config
         chunk = self.options.chunk or LEAST_DEFAULT_CHUNK
         least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
-        all_layers = weight_bytes(checkpoint, range(config.layers), embedding=False, head=False)
+        layers = self.share.layers
+        all_layers = weight_bytes(checkpoint, layers, embedding=False, head=False)
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
             ends = checkpoint.require(
-                range(0), embedding=index == 0, head=index == len(devices) - 1
+                range(0),
+                embedding=index == layers.start == 0,
+                head=self.share.head and index == len(devices) - 1,
             )
             fixed = sum(end.nbytes for end in ends) + scratch_bytes(config, least, device.backend)
-            rooms.append(float(budget - fixed) * config.layers / all_layers)
-        return cuts.by_room(config.layers, rooms)
+            rooms.append(float(budget - fixed) * len(layers) / all_layers)
+        return cuts.by_room(len(layers), rooms)
 
     def _finish(self, loads: list[Load], capacity: Capacity, why: str) -> Placement:
         checkpoint, options = self.checkpoint, self.options
@@ -195,10 +231,6 @@ class _Planner:
             pinned = sum(stage.pinned_bytes for stage in stages)
             sentences.append(explain.pinning(pinned, pinnable, room, options))
         return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
-
-    @property
-    def _max_context(self) -> int:
-        return self.checkpoint.config.max_context
 
 
 def _defaults(devices: Sequence[Device]) -> Defaults:

@@ -36,16 +36,19 @@ class Report:
     def _table(self) -> list[str]:
         rows = [("device", "layers", "hot experts", "cold experts", "memory")]
         seen = set()
+        width = max(8, *(len(stage.label) for stage in self.placement.stages))
         for stage in self.placement.stages:
-            layers = f"{stage.layers[0]}-{stage.layers[-1]}" + " and output" * stage.head
-            memory = "shared, as above" if stage.device in seen else self._bar(stage)
-            seen.add(stage.device)
+            layers = "output"
+            if stage.layers:
+                layers = f"{stage.layers[0]}-{stage.layers[-1]}" + " and output" * stage.head
+            memory = "shared, as above" if stage.label in seen else self._bar(stage)
+            seen.add(stage.label)
             counts = f"{stage.hot_experts:,}", f"{stage.cold_experts:,}"
-            rows.append((stage.device, layers, *counts, memory))
-        return ["{:<8} {:<17} {:>11} {:>13}  {}".format(*row) for row in rows]
+            rows.append((stage.label, layers, *counts, memory))
+        return ["{:<{w}} {:<17} {:>11} {:>13}  {}".format(*row, w=width) for row in rows]
 
     def _bar(self, stage: StagePlacement) -> str:
-        used = sum(each.bytes for each in self.placement.stages if each.device == stage.device)
+        used = sum(each.bytes for each in self.placement.stages if each.label == stage.label)
         filled = "#" * round(BAR_CELLS * used / stage.budget)
         return f"[{filled:.<{BAR_CELLS}}] {format_bytes(used)} of {format_bytes(stage.budget)}"
 
@@ -66,7 +69,7 @@ def _stage_json(stage: StagePlacement) -> dict[str, object]:
     return {
         "node": stage.node,
         "device": stage.device,
-        "layers": [stage.layers[0], stage.layers[-1]],
+        "layers": [stage.layers[0], stage.layers[-1]] if stage.layers else [],
         "output": stage.head,
         "backend": stage.backend,
         "hot_experts": stage.hot_experts,

@@ -1,7 +1,8 @@
 """From a placement to running stages."""
 
 import itertools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from finback.core.placement import Placement
@@ -23,11 +24,29 @@ def open_stages(
     progress: Progress = no_progress,
 ) -> Stage:
     """Opens all of a placement's stages, or none."""
+    with opening(
+        checkpoint, placement, roundings=roundings, expert_profile=expert_profile, progress=progress
+    ) as stages:
+        return stages[0] if len(stages) == 1 else Pipeline(stages)
+
+
+@contextmanager
+def opening(
+    checkpoint: Checkpoint,
+    placement: Placement,
+    *,
+    roundings: bool,
+    expert_profile: Path | None,
+    progress: Progress,
+) -> Iterator[list[LocalStage]]:
+    """The block finds the stages an owner. They are closed only if it fails."""
     if expert_profile:
         read_profile(expert_profile)  # a wrong file is refused before any weights load
     stages = []
+    # A head without layers comes after other nodes' stages, and must not hold up the first lane.
+    lanes = itertools.groupby(placement.stages, lambda part: (part.device, bool(part.layers)))
     with ExitStack() as undo:
-        for device, parts in itertools.groupby(placement.stages, lambda part: part.device):
+        for (device, _), parts in lanes:
             lane = Lane(device)
             for part in parts:
                 stage = LocalStage(
@@ -41,6 +60,5 @@ def open_stages(
                 )
                 undo.callback(stage.close)
                 stages.append(stage)
-        whole: Stage = stages[0] if len(stages) == 1 else Pipeline(stages)
+        yield stages
         undo.pop_all()
-    return whole

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from finback.core.batch import Batch, SpanResult
 from finback.core.placement import ExpertReport
@@ -37,3 +38,23 @@ class Stage(Protocol):
 
     def close(self) -> None:
         """Free everything. Closing twice is harmless."""
+
+
+@dataclass(frozen=True)
+class Outage:
+    reason: str
+    deadline: float  # by `time.monotonic`: until when requests should wait for it to end
+
+
+@runtime_checkable
+class Recoverable(Protocol):
+    """A stage that can lose a part and get another. Until then, steps raise `WorkerLostError`."""
+
+    def outage(self) -> Outage | None:
+        """None while every part is there. May be called from any thread."""
+
+    def resume(self) -> None:
+        """Take steps again. None may be under way, and every sequence must start over."""
+
+    def disconnect(self) -> None:
+        """Fail the steps that other processes have, ahead of `close`. From any thread."""

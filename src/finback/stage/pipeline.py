@@ -2,6 +2,7 @@
 
 Each lane has a thread that launches its stages' steps in order. A lane takes up its next step as
 soon as it has handed one on, so a prompt's chunks and separate requests overlap across devices.
+A stage in another process counts as a lane on the host.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 
@@ -18,10 +20,17 @@ from finback.core.errors import EngineError
 from finback.core.placement import ExpertReport
 from finback.model.streams import Streams
 from finback.stage.boundary import Boundary, Parcel
-from finback.stage.interface import StepFuture
+from finback.stage.interface import Stage, StepFuture
+from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 
 PARCELS_IN_FLIGHT = 2  # across a boundary; bounds the memory that a slow lane's queue takes
+
+
+class Member(Stage, Protocol):
+    @property
+    def lane(self) -> Lane:
+        """Where it takes and leaves its streams."""
 
 
 @dataclass
@@ -31,24 +40,29 @@ class _Passage:
     batch: Batch
     cargo: Streams | Parcel | None
     samplers: dict[int, tuple["_PipelinedStep", int]]  # by slot: who draws its LAST_SAMPLED
-    launched: StepFuture | None = None
+    launched: StepFuture | None = None  # of the latest stage, until its streams are a parcel
 
 
 @dataclass(frozen=True)
 class _PipelinedStep:
     passage: _Passage
     left_last_lane: Future[torch.cuda.Event | None]
+    exit: Boundary | None  # to the host
 
     @property
     def streams(self) -> Streams | None:
-        return self._launched().streams
+        if launched := self._launched():
+            return launched.streams
+        assert self.exit is not None
+        assert isinstance(self.passage.cargo, Parcel)
+        return self.exit.receive(self.passage.cargo)
 
     def result(self) -> list[SpanResult]:
-        return self._launched().result()
+        launched = self._launched()
+        return launched.result() if launched else [SpanResult()] * len(self.passage.batch)
 
-    def _launched(self) -> StepFuture:
+    def _launched(self) -> StepFuture | None:
         self.left_last_lane.result()
-        assert self.passage.launched is not None
         return self.passage.launched
 
 
@@ -56,7 +70,7 @@ class _PipelinedStep:
 class _Leg:
     """The stages of one lane."""
 
-    stages: list[LocalStage]
+    stages: list[Member]
     inbound: Boundary | None = None
     outbound: Boundary | None = None
     thread: ThreadPoolExecutor = field(
@@ -76,30 +90,39 @@ class _Leg:
         if before:
             before.result()
         streams, passage.cargo = passage.cargo, None
+        if streams is None and passage.launched:  # a remote stage's, which come only now
+            streams = passage.launched.streams
+        if self.inbound and isinstance(streams, Streams):
+            streams = Parcel(streams.values, None)
         if isinstance(streams, Parcel):
             assert self.inbound is not None
             streams = self.inbound.receive(streams)
         passage.batch = _with_tokens_read(passage)
         for stage in self.stages:
-            launched = stage.step(passage.batch, streams)
-            streams = launched.streams
+            passage.launched = stage.step(passage.batch, streams)
+            # To wait for a remote stage here would keep its next step from being sent.
+            streams = passage.launched.streams if isinstance(stage, LocalStage) else None
         if self.outbound and streams:
-            if room and (done := room.result()):
+            if room and not room.exception() and (done := room.result()):
                 done.synchronize()
-            passage.cargo = self.outbound.send(streams)
-        else:
-            passage.launched = launched
+            passage.cargo, passage.launched = self.outbound.send(streams), None
         return self.stages[0].lane.mark()
 
 
 class Pipeline:
-    """Owns its stages. `step` may be called from one thread at a time."""
+    """Owns its stages. `step` may be called from one thread at a time.
 
-    def __init__(self, stages: Sequence[LocalStage]) -> None:
+    With `host_ends`, streams enter and leave in host memory, and stay valid after later steps.
+    """
+
+    def __init__(self, stages: Sequence[Member], *, host_ends: bool = False) -> None:
         self._stages = list(stages)
         self._legs = [_Leg(list(run)) for _, run in itertools.groupby(stages, lambda s: s.lane)]
         for first, second in itertools.pairwise(self._legs):
             first.outbound = second.inbound = Boundary(first.stages[0].lane, second.stages[0].lane)
+        if host_ends:
+            self._legs[0].inbound = Boundary(Lane("cpu"), stages[0].lane)
+            self._legs[-1].outbound = Boundary(stages[-1].lane, Lane("cpu"))
         self._samplers: dict[int, tuple[_PipelinedStep, int]] = {}
         self._closed = False
 
@@ -117,7 +140,7 @@ class Pipeline:
             )
             leg.recent.append(before)
         assert before is not None
-        step = _PipelinedStep(passage, before)
+        step = _PipelinedStep(passage, before, self._legs[-1].outbound)
         self._samplers |= {span.slot: (step, i) for i, span in enumerate(batch) if span.sampling}
         return step
 
@@ -130,6 +153,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._closed = True
+        for leg in self._legs:
+            leg.thread.shutdown(wait=False, cancel_futures=True)
         for leg in self._legs:
             leg.thread.shutdown()
         self._samplers = {}

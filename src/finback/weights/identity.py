@@ -1,6 +1,6 @@
-"""A fingerprint of one layer's weights, for bytes that leave the process and are used later.
+"""Fingerprints of weights, for bytes that leave the process and are used later.
 
-It tells apart models, quantisations and fine-tunes, down to a single replaced expert, and does not
+One tells apart models, quantisations and fine-tunes, down to a single replaced expert, and does not
 depend on where the file or its tensors lie. It samples, so it is no check for damage.
 """
 
@@ -16,8 +16,18 @@ SAMPLES_PER_TENSOR = 8  # of a tensor that is not a stack of experts
 
 
 def layer_identity(checkpoint: Checkpoint, layer: int) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for tensor in checkpoint.require(range(layer, layer + 1), embedding=False, head=False):
+    return _identity(checkpoint.require(range(layer, layer + 1), embedding=False, head=False))
+
+
+def model_identity(checkpoint: Checkpoint) -> str:
+    """Of the hyper-parameters and every tensor."""
+    tensors = checkpoint.require(range(checkpoint.config.layers), embedding=True, head=True)
+    return _identity(tensors, repr(checkpoint.config))
+
+
+def _identity(tensors: list[TensorInfo], prefix: str = "") -> str:
+    digest = hashlib.blake2b(prefix.encode(), digest_size=16)
+    for tensor in tensors:
         digest.update(f"{tensor.name} {tensor.format.name} {tensor.shape}\n".encode())
         try:
             digest.update(_samples(tensor))

@@ -1,0 +1,76 @@
+"""Whether a worker's layers fit those that are taken. Plain data in, a verdict out."""
+
+from collections.abc import Sequence
+
+from finback.core.placement import Share
+from finback.planner.shares import gaps, portion
+from finback.remote.messages import Verdict
+
+Ruling = tuple[Verdict, Share | None]  # and the layers that an admitted worker gets, if known
+
+
+def judge_newcomer(
+    asked: Share | None,
+    own: Share | None,
+    taken: Sequence[Share | None],
+    *,
+    workers: int | None,
+    layers: int,
+) -> Ruling:
+    """While the coordinator, whose layers are `own`, is gathering its first workers."""
+    if own is None:
+        if asked:
+            return _refused(
+                f"The worker asks for layers {asked}, but the coordinator has no --layers and "
+                "shares them out itself. Name the layers on both, or on neither."
+            )
+        return _wait("all of its workers") if len(taken) == workers else _admitted(None)
+    shares = [own, *(share for share in taken if share)]
+    missing = gaps(shares, layers)
+    if asked in shares or not (asked or missing):
+        return _wait("a worker for these layers")
+    if asked is None:
+        asked = portion(missing, (workers or 0) - len(taken))
+    for share in shares:
+        if asked.start < share.stop and share.start < asked.stop:
+            holder = "the coordinator's" if share is own else "another worker's"
+            return _refused(f"The worker's layers {asked} overlap {holder}, {share}.")
+    if not (missing := gaps([*shares, asked], layers)):
+        return _admitted(asked)
+    if len(taken) + 1 == workers:
+        return _refused(
+            f"The worker's layers {asked} leave a gap: no node has {spell(missing)}, and the "
+            f"coordinator expects no more than {workers} worker{'s' * (workers > 1)}."
+        )
+    return _admitted(asked, f"There is still a gap: no node has layers {spell(missing)}.")
+
+
+def judge_replacement(
+    asked: Share | None, loaded: Share | None, shares: Sequence[Share], vacant: Sequence[Share]
+) -> Ruling:
+    """Once the workers' `shares` are settled."""
+    if asked and asked not in shares:
+        return _refused(
+            f"The worker's layers {asked} would leave a gap or an overlap. The coordinator's "
+            f"workers run {spell(shares)}."
+        )
+    if not vacant or (asked and asked not in vacant):
+        return _wait("a worker for these layers")
+    return _admitted(asked or (loaded if loaded in vacant else vacant[0]))
+
+
+def spell(shares: Sequence[Share]) -> str:
+    return ", ".join(map(str, shares))
+
+
+def _admitted(share: Share | None, remark: str = "") -> Ruling:
+    return Verdict(decision="admitted", reason=remark), share
+
+
+def _wait(what: str) -> Ruling:
+    """Its predecessor may be dead and not yet missed, so it is not turned away for good."""
+    return Verdict(decision="wait", reason=f"The coordinator already has {what}."), None
+
+
+def _refused(reason: str) -> Ruling:
+    return Verdict(decision="refused", reason=reason), None

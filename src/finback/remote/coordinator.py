@@ -1,0 +1,132 @@
+"""Starts a cluster: gather the workers, plan, and load every node's share at the same time."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from finback.core.errors import ClusterError
+from finback.core.placement import LOCAL, Placement, Share
+from finback.core.progress import Progress
+from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_cluster
+from finback.planner.shares import gaps, parse_share
+from finback.remote.admission import spell
+from finback.remote.door import Door, is_loopback, listen_on
+from finback.remote.messages import Assignment
+from finback.remote.node import ThisNode
+from finback.remote.peer import Peer
+from finback.remote.roster import Roster
+from finback.remote.secret import generate_if_missing, read_secret, secret_path
+from finback.remote.settings import ClusterSettings
+from finback.remote.spawn import SpawnedWorker
+from finback.remote.stage import Cluster, RemoteStage
+from finback.stage.local import LocalStage
+from finback.weights.identity import model_identity
+
+POLL_SECONDS = 0.05
+
+_log = logging.getLogger(__name__)
+
+Awaited = TypeVar("Awaited")
+
+
+def open_cluster(
+    node: ThisNode, settings: ClusterSettings, progress: Progress
+) -> tuple[Placement, Cluster]:
+    """Returns when every worker is ready, however long they take to appear."""
+    config, own = node.checkpoint.config, None
+    if settings.layers is not None:
+        own = parse_share(settings.layers, config.layers, coordinator=True)
+    with ExitStack() as services:
+        roster, spawned = _open_doors(node, settings, own, services)
+        hardware = node.survey(measure=own is None)
+        peers = _wait(roster.gathered, spawned)
+        here = Node(name=LOCAL, hardware=hardware, options=node.options, share=own)
+        plan = plan_cluster(node.checkpoint, [here, *map(_as_node, peers)])
+        _log.info("%s", plan.report.as_text())
+        roster.settle(
+            peers, _assignments(plan, node.options.roundings, settings.dist_activation_bits)
+        )
+
+        def adopt(placement: Placement, local: list[LocalStage]) -> tuple[Placement, Cluster]:
+            remote = _wait(lambda: _ready_stages(roster, progress), spawned)
+            parts = [(s.peer.name, s.peer.placement) for s in remote if s.peer.placement]
+            cluster = Cluster(local, remote, roster, plan.shares[0].head)
+            return join_placements([(LOCAL, placement), *parts], ""), cluster
+
+        capacity = plan.report.placement.capacity
+        placement, cluster = node.load(
+            plan.shares[0], capacity, node.options.roundings, progress, adopt
+        )
+        for worker in spawned:
+            worker.supervise()
+        cluster.services.push(services.pop_all())
+    return placement, cluster
+
+
+def _open_doors(
+    node: ThisNode, settings: ClusterSettings, own: Share | None, services: ExitStack
+) -> tuple[Roster, list[SpawnedWorker]]:
+    checkpoint, count = node.checkpoint, settings.worker_count
+    listener = services.enter_context(listen_on(settings.address))
+    host, port, *_ = listener.getsockname()
+    if path := secret_path(settings.secret_file, loopback=is_loopback(host)):
+        generate_if_missing(path)
+    identity = model_identity(checkpoint)
+    roster = Roster(checkpoint.config, identity, own, count, settings.worker_grace)
+    services.enter_context(closing(Door(listener, read_secret(path), roster)))
+    wanted = f"layers {spell(gaps([own], checkpoint.config.layers))}" if own else f"{count} to join"
+    _log.info("Listening for workers at %s %d, and waiting for %s.", host, port, wanted)
+    arguments = _worker_arguments(checkpoint.path, listener, path)
+    return roster, [
+        services.enter_context(closing(SpawnedWorker([os.path.expanduser(program), *arguments])))  # noqa: PTH111
+        for program in settings.spawn_worker
+    ]
+
+
+def _worker_arguments(model: Path, listener: socket.socket, secret: Path | None) -> list[str]:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    arguments = ["worker", str(model), "--coordinator", host, str(port), "--until-stdin-closes"]
+    return [*arguments, "--secret-file", str(secret)] if secret else arguments
+
+
+def _as_node(peer: Peer) -> Node:
+    hello = peer.hello
+    node = Node(name=peer.name, hardware=hello.hardware, options=hello.options, share=peer.share)
+    return replace(node, loaded=(held.share, held.capacity)) if (held := hello.loaded) else node
+
+
+def _assignments(plan: ClusterPlan, roundings: bool, bits: int) -> list[Assignment]:
+    capacity = plan.report.placement.capacity
+    return [
+        Assignment(share=share, capacity=capacity, roundings=roundings, activation_bits=bits)  # type: ignore[arg-type]
+        for share in plan.shares[1:]
+    ]
+
+
+def _ready_stages(roster: Roster, progress: Progress) -> list[RemoteStage] | None:
+    stages = [RemoteStage(seat) for seat in roster.seats]
+    for peer in (stage.peer for stage in stages):
+        if peer.failure:
+            raise ClusterError(f"Worker {peer.name} could not load its layers. {peer.failure}")
+        if loading := peer.loading:
+            progress(f"{loading.task} on {peer.name}", loading.done, loading.total)
+    return stages if all(stage.peer.ready for stage in stages) else None
+
+
+def _wait(poll: Callable[[], Awaited | None], spawned: Sequence[SpawnedWorker]) -> Awaited:
+    while (found := poll()) is None:
+        for worker in spawned:
+            if worker.status is not None:
+                raise ClusterError(
+                    f"The worker {worker.command[0]} ended with status {worker.status} before it "
+                    "was ready."
+                )
+        time.sleep(POLL_SECONDS)
+    return found

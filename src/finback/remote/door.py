@@ -1,0 +1,96 @@
+"""The coordinator's listening socket. Each caller gets a thread, so a slow one holds up nobody."""
+
+import ipaddress
+import logging
+import socket
+import threading
+from contextlib import suppress
+
+from finback.core.errors import FinbackError, OptionError
+from finback.remote.handshake import COORDINATOR, Handshake
+from finback.remote.messages import Hello
+from finback.remote.roster import Roster
+from finback.remote.settings import Address
+
+MOST_CALLERS = 32
+POLL_SECONDS = 0.2
+
+_log = logging.getLogger(__name__)
+
+
+def listen_on(address: Address) -> socket.socket:
+    try:
+        family, place = resolve(address)
+        return socket.create_server(place, family=family)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(
+            f"Cannot listen for workers on {address[0]}, port {address[1]}: {error}. "
+            "Choose another address with --listen."
+        ) from None
+
+
+def resolve(address: Address) -> tuple[socket.AddressFamily, Address]:
+    """IPv4 first, so that both ends pick the same family for a name such as "localhost"."""
+    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, (str(place[0]), int(place[1]))
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+class Door:
+    def __init__(self, listener: socket.socket, secret: bytes, roster: Roster) -> None:
+        self._listener = listener
+        self._secret = secret
+        self._roster = roster
+        self._callers: dict[threading.Thread, socket.socket] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name="finback-door", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._listener.close()
+        self._roster.disconnect()
+        for thread, connection in self._callers.items():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join()
+        self._roster.tidy()
+
+    def _accept(self) -> None:
+        self._listener.settimeout(POLL_SECONDS)
+        while not self._closing.is_set():
+            self._roster.tidy()
+            try:
+                connection, (host, *_) = self._listener.accept()
+            except TimeoutError:
+                continue
+            except OSError:  # out of descriptors, for now
+                self._closing.wait(POLL_SECONDS)
+                continue
+            self._callers = {t: c for t, c in self._callers.items() if t.is_alive()}
+            if len(self._callers) >= MOST_CALLERS:
+                connection.close()
+                continue
+            thread = threading.Thread(target=self._greet, args=(connection, host), daemon=True)
+            self._callers[thread] = connection
+            thread.start()
+
+    def _greet(self, connection: socket.socket, host: str) -> None:
+        try:
+            with connection:
+                handshake = Handshake(connection, COORDINATOR, self._secret)
+                hello = handshake.receive(Hello)
+                verdict, _ = self._roster.judge(hello)
+                if verdict.decision == "refused":
+                    _log.warning("Refused a worker from %s. %s", host, verdict.reason)
+                handshake.send(verdict)
+                if verdict.decision == "admitted":
+                    self._roster.admit(hello, handshake.open_link())
+        except FinbackError as error:
+            if not self._closing.is_set():
+                _log.warning("A worker from %s could not join: %s", host, error)

@@ -1,0 +1,140 @@
+"""Frames over a Gloo group of two ranks, with heartbeats. A link is never repaired, only replaced.
+
+A frame is a message and a payload. A small one crosses as one Gloo message; for a large one, a
+header is followed by pieces of sizes that both ends know, since Gloo aborts a process whose buffer
+is too short. Every wait has a deadline, because a transfer under way is not told of its peer's
+death; and any deadline that passes closes the group.
+"""
+
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from finback.core.errors import LinkError
+from finback.core.units import MIB
+from finback.remote.messages import Message, decode, encode
+
+Payload = NDArray[np.uint8]
+NO_PAYLOAD: Payload = np.empty(0, np.uint8)
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 8.0
+INLINE_BYTES = MIB
+PIECE_BYTES = 4 * MIB
+MOST_MESSAGE_BYTES = 64 * MIB
+
+_HEADER = struct.Struct("<QQ")  # the sizes of the message and the payload; zeros are a heartbeat
+_FRAMES, _PIECES, _UNUSED = range(3)  # tags
+
+
+class Link:
+    """Any thread may send. One receives: the creator's at first, and after `listen` its own."""
+
+    def __init__(self, group: Any, rank: int) -> None:
+        self.most_payload_bytes = 0  # raised once the sizes of steps are agreed
+        self.lost: str | None = None  # why, once it is
+        self._group = group
+        self._peer = 1 - rank
+        self._inbound = np.zeros(_HEADER.size + INLINE_BYTES, np.uint8)
+        self._outbound = np.zeros(_HEADER.size + INLINE_BYTES, np.uint8)
+        self._sending = threading.Lock()
+        self._dropped = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def listen(
+        self, on_frame: Callable[[Message, Payload], None], on_lost: Callable[[], None]
+    ) -> None:
+        """Both are called on the link's thread, and must not block: silence means death."""
+
+        def read() -> None:
+            try:
+                while True:
+                    on_frame(*self.receive())
+            except Exception as error:
+                self.drop(str(error))
+            on_lost()
+
+        for work in (read, self._beat):
+            self._threads.append(threading.Thread(target=work, name="finback-link", daemon=True))
+            self._threads[-1].start()
+
+    def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
+        text = np.frombuffer(encode(message), np.uint8)
+        with self._sending:
+            self._send(text, payload)
+
+    def receive(self) -> tuple[Message, Payload]:
+        text_size = 0
+        while not text_size:
+            self._transfer("recv", self._inbound, _FRAMES)
+            text_size, payload_size = _HEADER.unpack_from(self._inbound.data)
+        if text_size > MOST_MESSAGE_BYTES or payload_size > self.most_payload_bytes:
+            raise LinkError(f"it announced a frame of {text_size + payload_size:,} bytes")
+        if text_size + payload_size <= INLINE_BYTES:
+            body = self._inbound[_HEADER.size :]
+            text, payload = body[:text_size], body[text_size : text_size + payload_size].copy()
+        else:
+            text, payload = np.empty(text_size, np.uint8), np.empty(payload_size, np.uint8)
+            for piece in _pieces(text, payload):
+                self._transfer("recv", piece, _PIECES)
+        return decode(text.tobytes()), payload
+
+    def drop(self, reason: str) -> None:
+        """End the link and wake whoever waits on it, at both ends. The first reason is kept."""
+        self.lost = self.lost or reason
+        self._dropped.set()
+        group, self._group = self._group, None
+        if group is not None:
+            with suppress(RuntimeError):  # a wait that times out is the one way to close a group
+                spare = torch.empty(1, dtype=torch.uint8, device="cpu")
+                group.recv([spare], self._peer, _UNUSED).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        """Must precede the interpreter's exit, which a thread still inside Gloo would abort."""
+        self.drop("the link was closed")
+        for thread in self._threads:
+            thread.join()
+
+    def _beat(self) -> None:
+        with suppress(LinkError):
+            while not self._dropped.wait(HEARTBEAT_SECONDS):
+                if self._sending.acquire(blocking=False):  # else that frame is the sign of life
+                    try:
+                        self._send(NO_PAYLOAD, NO_PAYLOAD)
+                    finally:
+                        self._sending.release()
+
+    def _send(self, text: Payload, payload: Payload) -> None:
+        frame, size = self._outbound, len(text) + len(payload)
+        _HEADER.pack_into(frame.data, 0, len(text), len(payload))
+        if size <= INLINE_BYTES:
+            np.concatenate((text, payload), out=frame[_HEADER.size : _HEADER.size + size])
+            self._transfer("send", frame[: _HEADER.size + size], _FRAMES)
+        else:
+            self._transfer("send", frame[: _HEADER.size], _FRAMES)
+            for piece in _pieces(text.copy(), payload):  # torch wants it writable
+                self._transfer("send", piece, _PIECES)
+
+    def _transfer(self, direction: str, data: Payload, tag: int) -> None:
+        if (group := self._group) is not None:
+            try:
+                work = getattr(group, direction)([torch.from_numpy(data)], self._peer, tag)
+                work.wait(timedelta(seconds=SILENCE_SECONDS))
+                return
+            except RuntimeError as error:
+                silent = f"it was silent for {SILENCE_SECONDS:g} seconds"
+                self.drop(silent if "Timed out" in str(error) else "the connection closed")
+        raise LinkError(self.lost)
+
+
+def _pieces(*parts: Payload) -> Iterator[Payload]:
+    for part in parts:
+        for start in range(0, len(part), PIECE_BYTES):
+            yield part[start : start + PIECE_BYTES]

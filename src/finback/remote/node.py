@@ -1,0 +1,61 @@
+"""What a coordinator and a worker do alike: survey the machine, and load a share on it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from finback.core.errors import DeviceMemoryError
+from finback.core.placement import Capacity, Placement, Share
+from finback.core.progress import Progress
+from finback.planner.bandwidth import with_bandwidths
+from finback.planner.hardware import Hardware, probe
+from finback.planner.options import Options
+from finback.planner.place import place
+from finback.stage.assemble import opening
+from finback.stage.local import LocalStage
+from finback.weights.checkpoint import Checkpoint
+
+_log = logging.getLogger(__name__)
+
+Owner = TypeVar("Owner")
+
+
+@dataclass(frozen=True)
+class ThisNode:
+    checkpoint: Checkpoint
+    options: Options
+    expert_profile: Path | None
+
+    def survey(self, *, measure: bool) -> Hardware:
+        hardware = probe(self.options.named_devices, self.checkpoint.path)
+        return with_bandwidths(hardware) if measure else hardware
+
+    def load(
+        self,
+        share: Share,
+        capacity: Capacity,
+        roundings: bool,
+        progress: Progress,
+        adopt: Callable[[Placement, list[LocalStage]], Owner],
+    ) -> Owner:
+        """Plans with the memory that is free now, and once more if that runs out."""
+
+        def attempt() -> Owner:
+            options = replace(self.options, roundings=roundings)
+            placement = place(self.checkpoint, options, share, capacity).placement
+            with opening(
+                self.checkpoint,
+                placement,
+                roundings=roundings,
+                expert_profile=self.expert_profile,
+                progress=progress,
+            ) as stages:
+                return adopt(placement, stages)
+
+        try:
+            return attempt()
+        except DeviceMemoryError:
+            _log.warning("Memory ran out while loading. Planning again.")
+        return attempt()

@@ -1,0 +1,125 @@
+"""The coordinator's end of one link: what that worker has said, and the steps that it owes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from finback.core.batch import Batch, SpanResult
+from finback.core.config import Config
+from finback.core.errors import LinkError, WorkerLostError
+from finback.core.placement import Placement, Share
+from finback.model.streams import Streams
+from finback.remote.link import Link, Payload
+from finback.remote.messages import (
+    Assignment,
+    Failed,
+    Hello,
+    Loading,
+    Message,
+    Ready,
+    StepReply,
+    Usage,
+)
+from finback.remote.steps import StepCodec
+
+STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
+
+
+@dataclass(frozen=True)
+class RemoteStep:
+    batch: Batch
+    outcome: Future[tuple[list[SpanResult], Streams | None]] = field(default_factory=Future)
+
+    @property
+    def streams(self) -> Streams | None:
+        return self.outcome.result()[1]
+
+    def result(self) -> list[SpanResult]:
+        return self.outcome.result()[0]
+
+
+class Peer:
+    def __init__(self, name: str, hello: Hello, share: Share | None, link: Link) -> None:
+        self.name = name
+        self.hello = hello
+        self.share = share  # None until the planner has chosen
+        self.link = link
+        self.loading: Loading | None = None
+        self.placement: Placement | None = None  # once it is ready
+        self.failure: str | None = None  # in its own words
+        self.usage = Usage()
+        self._assigned: tuple[Assignment, StepCodec] | None = None
+        self._owed: deque[RemoteStep] = deque()
+        self._owing = threading.Lock()  # no step is added once the owed ones have been failed
+        self._waiting_since = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return self.placement is not None and not self.link.lost
+
+    @property
+    def loss(self) -> str:
+        layers = f" with layers {self.share}" if self.share else ""
+        return f"Worker {self.name}{layers} was lost: {str(self.link.lost).rstrip('.')}."
+
+    def listen(self, on_news: Callable[["Peer"], None]) -> None:
+        """`on_news` is called when it advances in loading, is ready or is lost."""
+
+        def on_frame(message: Message, payload: Payload) -> None:
+            self._take(message, payload)
+            if isinstance(message, Loading | Ready):
+                on_news(self)
+
+        def on_lost() -> None:
+            on_news(self)  # first, so that whoever sees a step fail also sees the outage
+            with self._owing:
+                while self._owed:
+                    self._owed.popleft().outcome.set_exception(WorkerLostError(self.loss))
+
+        self.link.listen(on_frame, on_lost)
+
+    def assign(self, config: Config, assignment: Assignment) -> None:
+        codec = StepCodec(config, assignment)
+        self.share, self._assigned = assignment.share, (assignment, codec)
+        self.link.most_payload_bytes = codec.most_payload_bytes
+        with suppress(LinkError):  # the link's thread reports it
+            self.link.send(assignment)
+
+    def step(self, batch: Batch, streams: Streams) -> RemoteStep:
+        assert self._assigned is not None
+        frame, step = self._assigned[1].pack_step(batch, streams), RemoteStep(batch)
+        with self._owing:
+            if self.link.lost:
+                raise WorkerLostError(self.loss)
+            if not self._owed:
+                self._waiting_since = time.monotonic()
+            self._owed.append(step)
+        with suppress(LinkError):  # the link's thread fails the step
+            self.link.send(*frame)
+        return step
+
+    def drop_if_stuck(self) -> None:
+        if self._owed and time.monotonic() - self._waiting_since > STEP_SECONDS:
+            self.link.drop(f"it has not finished a step in {STEP_SECONDS:g} seconds")
+
+    def _take(self, message: Message, payload: Payload) -> None:
+        match message, self._assigned:
+            case StepReply() as reply, (_, codec) if self._owed:
+                outcome = codec.unpack_reply(self._owed[0].batch, reply, payload)
+                self._waiting_since = time.monotonic()
+                self._owed.popleft().outcome.set_result(outcome)
+            case Usage() as usage, _:
+                self.usage = usage
+            case Loading() as loading, _:
+                self.loading = loading
+            case Ready() as ready, (assignment, _):
+                self.placement = ready.placement(assignment.capacity)
+            case Failed(reason=reason), _:
+                self.failure = reason
+                raise LinkError(reason)
+            case _:
+                raise LinkError(f"it sent {message.kind!r} out of turn")

@@ -1,0 +1,150 @@
+"""Who the coordinator's workers are: first whoever joins, then one seat for each share.
+
+A seat outlives its workers. While it is empty there is an outage, whose deadline is pushed back
+as a replacement joins and loads.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from finback.core.config import Config
+from finback.core.placement import LOCAL, Share
+from finback.planner.shares import gaps
+from finback.remote.admission import Ruling, judge_newcomer, judge_replacement
+from finback.remote.link import Link
+from finback.remote.messages import Assignment, Hello, Verdict
+from finback.remote.peer import Peer
+from finback.stage.interface import Outage
+
+MOST_EXTENDERS = 3  # replacements that may extend one outage, lest a crash loop hold requests
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Seat:
+    assignment: Assignment
+    peer: Peer  # the latest, which may be lost
+    outage: Outage | None = None
+    replacements: int = 0  # during this outage
+
+
+class Roster:
+    """Every method may be called from any thread."""
+
+    def __init__(
+        self, config: Config, weights: str, own: Share | None, workers: int | None, grace: float
+    ) -> None:
+        self.seats: list[Seat] = []
+        self._config = config
+        self._weights = weights
+        self._own = own
+        self._workers = workers
+        self._grace = grace
+        self._peers: list[Peer] = []  # all whose links are not closed yet
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def judge(self, hello: Hello) -> Ruling:
+        if hello.weights != self._weights:
+            reason = (
+                f"The worker's weights ({hello.weights[:8]}) differ from the coordinator's "
+                f"({self._weights[:8]}). Every node needs the same model file."
+            )
+            return Verdict(decision="refused", reason=reason), None
+        with self._lock:
+            if self.seats:
+                shares = [seat.assignment.share for seat in self.seats]
+                vacant = [seat.assignment.share for seat in self.seats if seat.peer.link.lost]
+                loaded = hello.loaded.share if hello.loaded else None
+                return judge_replacement(hello.share, loaded, shares, vacant)
+            taken = [peer.share for peer in self._present()]
+        return judge_newcomer(
+            hello.share, self._own, taken, workers=self._workers, layers=self._config.layers
+        )
+
+    def admit(self, hello: Hello, link: Link) -> None:
+        """Takes over the link. Another worker may have been quicker since this one was judged."""
+        with self._lock:
+            verdict, share = self.judge(hello)
+            if verdict.decision != "admitted" or self._closed:
+                link.close()
+                return
+            peer = Peer(self._name(hello.host), hello, share, link)
+            self._peers.append(peer)
+            layers = f" for layers {share}" if share else ""
+            _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
+            seat = next((seat for seat in self.seats if seat.assignment.share == share), None)
+            if seat:
+                self._note(seat.peer)  # its predecessor's thread may not have got to that
+                seat.peer, seat.replacements = peer, seat.replacements + 1
+                self._note(peer)
+            peer.listen(self._note)
+        if seat:
+            peer.assign(self._config, seat.assignment)
+
+    def gathered(self) -> list[Peer] | None:
+        """The first workers, once there are enough."""
+        with self._lock:
+            peers = sorted(self._present(), key=lambda peer: peer.name)
+        if self._own is None:
+            return peers if len(peers) == self._workers else None
+        shares = [self._own, *(peer.share for peer in peers if peer.share)]
+        return None if gaps(shares, self._config.layers) else peers
+
+    def settle(self, peers: Sequence[Peer], assignments: Sequence[Assignment]) -> None:
+        seats = [Seat(*pair) for pair in zip(assignments, peers, strict=True)]
+        with self._lock:
+            self.seats = sorted(seats, key=lambda seat: seat.assignment.share.start)
+            for peer in self._present():
+                if peer not in peers:  # it joined during the planning, and will try again
+                    peer.link.drop("the layers were already shared out")
+        for peer, assignment in zip(peers, assignments, strict=True):
+            peer.assign(self._config, assignment)
+
+    def outage(self) -> Outage | None:
+        outages = [outage for seat in self.seats if (outage := seat.outage)]
+        return min(outages, key=lambda outage: outage.deadline, default=None)
+
+    def tidy(self) -> None:
+        """To be called now and then: gives up on stuck workers, and frees lost ones' links."""
+        for peer in list(self._peers):
+            peer.drop_if_stuck()
+            if peer.link.lost:
+                peer.link.close()
+                with self._lock:
+                    self._peers.remove(peer)
+
+    def disconnect(self) -> None:
+        with self._lock:
+            self._closed = True
+            for peer in self._peers:
+                peer.link.drop("the coordinator is stopping")
+
+    def _present(self) -> list[Peer]:
+        return [peer for peer in self._peers if not peer.link.lost]
+
+    def _name(self, host: str) -> str:
+        taken = {LOCAL, *(peer.name for peer in self._present())}
+        names = (host if number == 1 else f"{host}-{number}" for number in count(1))
+        return next(name for name in names if name not in taken)
+
+    def _note(self, peer: Peer) -> None:
+        with self._lock:
+            seat = next((seat for seat in self.seats if seat.peer is peer), None)
+            if peer.link.lost and not self._closed and (seat or not self.seats):
+                _log.warning("%s", peer.loss)
+            if seat is None:
+                return
+            deadline = time.monotonic() + self._grace
+            if peer.link.lost:
+                seat.outage = Outage(peer.loss, seat.outage.deadline if seat.outage else deadline)
+            elif peer.ready:
+                seat.outage, seat.replacements = None, 0
+                _log.info("Worker %s is ready.", peer.name)
+            elif seat.outage and seat.replacements <= MOST_EXTENDERS:
+                seat.outage = Outage(seat.outage.reason, deadline)

@@ -1,0 +1,52 @@
+"""The secret that nodes share. On loopback it is optional, and beyond it is required."""
+
+import logging
+import os
+import secrets
+from pathlib import Path
+
+from finback.core.errors import OptionError
+
+DEFAULT_SECRET_FILE = "~/.config/finback/secret"
+LEAST_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do
+MOST_BYTES = 4096
+
+_log = logging.getLogger(__name__)
+
+
+def secret_path(name: str | os.PathLike[str] | None, *, loopback: bool) -> Path | None:
+    if name is None and loopback:
+        return None
+    return Path(os.path.expanduser(DEFAULT_SECRET_FILE if name is None else name)).absolute()  # noqa: PTH111
+
+
+def generate_if_missing(path: Path) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "w") as file:
+            file.write(f"{secrets.token_hex(LEAST_BYTES)}\n")
+    except FileExistsError:
+        return
+    except OSError as error:
+        raise OptionError(f"Cannot write a secret to {path}: {error.strerror}.") from None
+    _log.warning("Wrote a new secret to %s. Each worker needs a copy, as its --secret-file.", path)
+
+
+def read_secret(path: Path | None) -> bytes:
+    if path is None:
+        return b""
+    try:
+        with path.open("rb") as file:
+            secret = file.read(MOST_BYTES).strip()
+    except OSError as error:
+        raise OptionError(
+            f"Cannot read the secret in {path}: {error.strerror}. The coordinator generates one; "
+            "copy its file to this machine and name it with --secret-file."
+        ) from None
+    if len(secret) < LEAST_BYTES:
+        raise OptionError(
+            f"The secret in {path} is shorter than {LEAST_BYTES} bytes. Delete the file, and the "
+            "coordinator generates a good one."
+        )
+    return secret

@@ -1,0 +1,83 @@
+"""Workers as stages, and the pipeline that holds them as one stage that can recover."""
+
+from contextlib import ExitStack
+
+from finback.core.batch import Batch
+from finback.core.errors import WorkerLostError
+from finback.core.placement import ExpertReport
+from finback.model.streams import Streams
+from finback.remote.roster import Roster, Seat
+from finback.stage.interface import Outage, StepFuture
+from finback.stage.lane import Lane
+from finback.stage.local import LocalStage
+from finback.stage.pipeline import Member, Pipeline
+
+
+class RemoteStage:
+    """A replacement has none of its predecessor's state, so it gets no step before `resume`."""
+
+    def __init__(self, seat: Seat) -> None:
+        self.lane = Lane("cpu")
+        self.peer = seat.peer
+        self._seat = seat
+
+    def resume(self) -> None:
+        if (peer := self._seat.peer).ready:
+            self.peer = peer
+
+    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+        assert streams is not None
+        return self.peer.step(batch, streams)
+
+    def peak_bytes(self) -> int:
+        """As the worker last reported it."""
+        return self.peer.usage.peak_bytes
+
+    def expert_report(self) -> ExpertReport:
+        return self.peer.usage.experts
+
+    def close(self) -> None:
+        """The roster owns the link."""
+
+
+class Cluster:
+    """The coordinator's stages and the workers', in order. `services` are closed with it."""
+
+    def __init__(
+        self, local: list[LocalStage], remote: list[RemoteStage], roster: Roster, own_head: bool
+    ) -> None:
+        before = len(local) - own_head
+        members: list[Member] = [*local[:before], *remote, *local[before:]]
+        self.services = ExitStack()
+        self._pipeline = Pipeline(members)
+        self._remote = remote
+        self._roster = roster
+
+    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+        for stage in self._remote:
+            if stage.peer.link.lost:
+                raise WorkerLostError(stage.peer.loss)
+        return self._pipeline.step(batch, streams)
+
+    def outage(self) -> Outage | None:
+        return self._roster.outage()
+
+    def resume(self) -> None:
+        for stage in self._remote:
+            stage.resume()
+
+    def disconnect(self) -> None:
+        self._roster.disconnect()
+
+    def peak_bytes(self) -> int:
+        return self._pipeline.peak_bytes()
+
+    def expert_report(self) -> ExpertReport:
+        return self._pipeline.expert_report()
+
+    def close(self) -> None:
+        try:
+            self.disconnect()
+            self.services.close()
+        finally:
+            self._pipeline.close()

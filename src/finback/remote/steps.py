@@ -1,0 +1,103 @@
+"""Steps and their results as frames, and back. What arrives is checked against the model."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from finback.core.batch import Batch, Span, SpanResult
+from finback.core.config import Config
+from finback.core.errors import LinkError
+from finback.core.sampling import MAX_LOGPROBS
+from finback.model.streams import Streams
+from finback.remote.link import NO_PAYLOAD, Payload
+from finback.remote.messages import Assignment, StepReply, StepRequest
+
+
+class StepCodec:
+    """One end of one link. Both ends remember each slot's pages, which cross only when new."""
+
+    def __init__(self, config: Config, assignment: Assignment) -> None:
+        self._config = config
+        self._capacity = assignment.capacity
+        self._head = assignment.share.head
+        self._dtype = torch.float32 if assignment.activation_bits == 32 else torch.bfloat16
+        self._pages: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def most_payload_bytes(self) -> int:
+        config = self._config
+        return 4 * self._capacity.chunk * max(config.streams * config.width, config.vocab)
+
+    def pack_step(self, batch: Batch, streams: Streams) -> tuple[StepRequest, Payload]:
+        spans = []
+        for span in batch:
+            known = span.pages is self._pages.get(span.slot)
+            self._pages[span.slot] = span.pages
+            spans.append(replace(span, pages=()) if known else span)
+        return StepRequest(spans=spans), _as_bytes(streams.values.to(self._dtype))
+
+    def unpack_step(self, request: StepRequest, payload: Payload) -> tuple[Batch, Streams]:
+        batch = []
+        for span in request.spans:
+            if not self._is_sound(span):
+                raise LinkError(f"it sent a span outside the model's bounds, for slot {span.slot}")
+            pages = self._pages[span.slot] = span.pages or self._pages.get(span.slot, ())
+            batch.append(replace(span, pages=pages))
+        return batch, self._streams(batch, payload)
+
+    def pack_reply(
+        self, results: list[SpanResult], streams: Streams | None
+    ) -> tuple[StepReply, Payload]:
+        reply = StepReply(results=[(each.tokens, each.finite, each.scores) for each in results])
+        if streams:
+            return reply, _as_bytes(streams.values.to(self._dtype))
+        logits = [each.logits for each in results if each.logits is not None]
+        return reply, _as_bytes(torch.cat(logits)) if logits else NO_PAYLOAD
+
+    def unpack_reply(
+        self, batch: Batch, reply: StepReply, payload: Payload
+    ) -> tuple[list[SpanResult], Streams | None]:
+        if len(reply.results) != len(batch):
+            raise LinkError(f"it answered {len(batch)} spans with {len(reply.results)} results")
+        if not self._head:
+            return [SpanResult()] * len(batch), self._streams(batch, payload)
+        sizes = [len(span.tokens) for span in batch if span.wants_logits]
+        shape = (sum(sizes), self._config.vocab)
+        logits = iter(_as_tensor(payload, torch.float32, shape).split(sizes) if sizes else ())
+        results = []
+        for span, (tokens, finite, scores) in zip(batch, reply.results, strict=True):
+            expected = bool(span.sampling and finite)
+            if bool(tokens) != expected or not self._in_vocabulary([t.id for t in tokens]):
+                raise LinkError(f"its tokens do not answer the span of slot {span.slot}")
+            wanted = next(logits) if span.wants_logits else None
+            results.append(SpanResult(tokens=tokens, logits=wanted, finite=finite, scores=scores))
+        return results, None
+
+    def _streams(self, batch: Batch, payload: Payload) -> Streams:
+        shape = (sum(len(span.tokens) for span in batch), self._config.streams, self._config.width)
+        return Streams(_as_tensor(payload, self._dtype, shape).float())
+
+    def _is_sound(self, span: Span) -> bool:
+        """A stage itself checks positions and pages."""
+        ids = list(span.tokens)
+        if span.steering:
+            ids += span.steering.bias
+        if scoring := span.scoring:
+            ids += scoring.targets
+            if len(scoring.targets) > len(span.tokens) or scoring.alternatives > MAX_LOGPROBS:
+                return False
+        return 0 <= span.slot < self._capacity.slots and self._in_vocabulary(ids)
+
+    def _in_vocabulary(self, ids: list[int]) -> bool:
+        return not ids or 0 <= min(ids) <= max(ids) < self._config.vocab
+
+
+def _as_bytes(values: Tensor) -> Payload:
+    return values.reshape(-1).view(torch.uint8).numpy()
+
+
+def _as_tensor(payload: Payload, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not len(payload) or len(payload) != dtype.itemsize * torch.Size(shape).numel():
+        raise LinkError(f"it sent {len(payload):,} bytes for a tensor of shape {list(shape)}")
+    return torch.from_numpy(payload).view(dtype).view(shape)

@@ -1,0 +1,230 @@
+"""A worker: joins a coordinator, loads what it is told, runs steps, and joins the next one.
+
+The link's thread launches each step as it arrives, and the caller's thread sends the results in
+order. So all of the worker's devices can have a step at once, and Ctrl-C finds the caller waiting.
+"""
+
+import logging
+import math
+import os
+import socket
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
+from finback.core.placement import Placement
+from finback.core.progress import Progress
+from finback.planner.options import Options
+from finback.planner.report import Report
+from finback.planner.shares import parse_share
+from finback.remote.door import is_loopback, resolve
+from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
+from finback.remote.link import Link, Payload
+from finback.remote.messages import (
+    Assignment,
+    Failed,
+    Hello,
+    Loading,
+    Message,
+    Ready,
+    StepRequest,
+    Usage,
+    Verdict,
+)
+from finback.remote.node import ThisNode
+from finback.remote.secret import read_secret, secret_path
+from finback.remote.settings import Address
+from finback.remote.steps import StepCodec
+from finback.stage.interface import StepFuture
+from finback.stage.local import LocalStage
+from finback.stage.pipeline import Pipeline
+from finback.weights.identity import model_identity
+
+RETRY_SECONDS = 0.5
+PROGRESS_SECONDS = 0.25
+USAGE_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    assignment: Assignment
+    placement: Placement
+    pipeline: Pipeline
+
+    def serves(self, wanted: Assignment) -> bool:
+        held = self.assignment
+        same = (held.share, held.roundings) == (wanted.share, wanted.roundings)
+        return same and held.capacity.covers(wanted.capacity)
+
+
+class Worker:
+    def __init__(
+        self,
+        node: ThisNode,
+        coordinator: Address,
+        *,
+        layers: str | None = None,
+        secret_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._node = node
+        self._coordinator = coordinator
+        self._secret_file = secret_file
+        self._share = None
+        if layers is not None:
+            self._share = parse_share(layers, node.checkpoint.config.layers, coordinator=False)
+        self._weights = model_identity(node.checkpoint)
+        self._hardware = node.survey(measure=layers is None)
+        self._loaded: _Loaded | None = None
+
+    def run(self, progress: Progress) -> NoReturn:
+        """Until it is interrupted, is refused, or fails to load or to run a step."""
+        try:
+            while True:
+                with closing(self._join()) as link:
+                    self._serve(link, progress)
+                time.sleep(RETRY_SECONDS)
+        finally:
+            self._unload()
+
+    def _join(self) -> Link:
+        said = None
+        while True:
+            try:
+                return self._dial()
+            except (OSError, UnicodeError, LinkError) as error:
+                if said != (said := str(error)):
+                    _log.info("Waiting for the coordinator at %s %d: %s", *self._coordinator, said)
+            time.sleep(RETRY_SECONDS)
+
+    def _dial(self) -> Link:
+        _, address = resolve(self._coordinator)
+        secret = read_secret(secret_path(self._secret_file, loopback=is_loopback(address[0])))
+        with socket.create_connection(address, DIAL_SECONDS) as connection:
+            if connection.getsockname() == connection.getpeername():  # TCP allows that
+                raise LinkError("nobody is listening")
+            handshake = Handshake(connection, WORKER, secret)
+            handshake.send(self._hello())
+            verdict = handshake.receive(Verdict)
+            if verdict.decision == "refused":
+                raise ClusterError(f"The coordinator refused this worker. {verdict.reason}")
+            if verdict.decision == "wait":
+                raise LinkError(verdict.reason)
+            link = handshake.open_link()
+        _log.info("%s", f"Joined the coordinator. {verdict.reason}".strip())
+        return link
+
+    def _hello(self) -> Hello:
+        own = self._node.options
+        options = Options(  # the sizes are the coordinator's to choose
+            devices=own.named_devices or None,
+            split=own.split,
+            gpu_vram=own.gpu_vram,
+            host_ram=own.host_ram,
+            pinned_ram=own.pinned_ram,
+            backend=own.backend,
+        )
+        return Hello(
+            host=socket.gethostname(),
+            weights=self._weights,
+            hardware=self._hardware,
+            options=options,
+            share=self._share,
+            loaded=self._loaded.assignment if self._loaded else None,
+        )
+
+    def _serve(self, link: Link, progress: Progress) -> None:
+        session = _Session(link)
+        try:
+            assignment = session.assignment()
+            loaded = self._load(assignment, _also_to(link, progress))
+            _log.info("Running layers %s.", assignment.share)
+            session.run(loaded, StepCodec(self._node.checkpoint.config, assignment))
+        except LinkError as error:
+            _log.warning("Lost the coordinator: %s. What is loaded is kept for the next.", error)
+        except Exception as error:  # a GPU does not recover from a fault, so the process must end
+            known = isinstance(error, FinbackError)
+            reason = str(error) if known else f"{type(error).__name__}: {error}"
+            with suppress(LinkError):
+                link.send(Failed(reason=reason))
+            if known:
+                raise
+            _log.exception("The worker failed")
+            raise EngineError(f"The worker stopped after {reason}") from error
+
+    def _load(self, assignment: Assignment, progress: Progress) -> _Loaded:
+        def adopt(placement: Placement, stages: list[LocalStage]) -> _Loaded:
+            _log.info("%s", Report(placement, None).as_text())
+            return _Loaded(assignment, placement, Pipeline(stages, host_ends=True))
+
+        if not (self._loaded and self._loaded.serves(assignment)):
+            self._unload()
+            self._loaded = self._node.load(
+                assignment.share, assignment.capacity, assignment.roundings, progress, adopt
+            )
+        return self._loaded
+
+    def _unload(self) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            loaded.pipeline.close()
+
+
+class _Session:
+    """The time with one coordinator. Its methods raise `LinkError` when that is over."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._inbox: SimpleQueue[Assignment | StepFuture | None] = SimpleQueue()
+        self._running: tuple[Pipeline, StepCodec] | None = None
+        self._assigned = False
+        link.listen(self._take, lambda: self._inbox.put(None))
+
+    def assignment(self) -> Assignment:
+        if not isinstance(first := self._inbox.get(), Assignment):
+            raise LinkError(self._link.lost)
+        return first
+
+    def run(self, loaded: _Loaded, codec: StepCodec) -> NoReturn:
+        link, pipeline = self._link, loaded.pipeline
+        link.most_payload_bytes, self._running = codec.most_payload_bytes, (pipeline, codec)
+        link.send(Ready.of(loaded.placement))
+        reported = -math.inf
+        while True:
+            if time.monotonic() - reported >= USAGE_SECONDS:
+                link.send(Usage(peak_bytes=pipeline.peak_bytes(), experts=pipeline.expert_report()))
+                reported = time.monotonic()
+            with suppress(Empty):
+                step = self._inbox.get(timeout=USAGE_SECONDS)
+                if step is None or isinstance(step, Assignment):
+                    raise LinkError(link.lost)
+                link.send(*codec.pack_reply(step.result(), step.streams))
+
+    def _take(self, message: Message, payload: Payload) -> None:
+        if isinstance(message, StepRequest) and self._running:
+            pipeline, codec = self._running
+            self._inbox.put(pipeline.step(*codec.unpack_step(message, payload)))
+        elif isinstance(message, Assignment) and not self._assigned:
+            self._assigned = True
+            self._inbox.put(message)
+        else:
+            raise LinkError(f"it sent {message.kind!r} out of turn")
+
+
+def _also_to(link: Link, progress: Progress) -> Progress:
+    """Loading goes on if the link is lost, since the next coordinator will want the same."""
+    reported = -math.inf
+
+    def report(task: str, done: int, total: int) -> None:
+        nonlocal reported
+        progress(task, done, total)
+        if time.monotonic() - reported >= PROGRESS_SECONDS or done == total:
+            with suppress(LinkError):
+                link.send(Loading(task=task, done=done, total=total))
+            reported = time.monotonic()
+
+    return report

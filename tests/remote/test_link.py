@@ -1,0 +1,135 @@
+"""Handshakes and frames, between two threads over loopback."""
+
+import socket
+from contextlib import closing, contextmanager
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+
+from finback.core.errors import ClusterError, LinkError, OptionError
+from finback.remote import handshake, link, messages
+from finback.remote.handshake import COORDINATOR, WORKER, Handshake
+from finback.remote.messages import Failed, Verdict
+from finback.remote.secret import generate_if_missing, read_secret, secret_path
+from support.cluster import PATIENCE, in_background
+
+ADMITTED = Verdict(decision="admitted")
+
+
+@contextmanager
+def connected():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as far,
+        listener.accept()[0] as near,
+    ):
+        yield near, far
+
+
+def join(connection, rank, secret=b""):
+    talk = Handshake(connection, rank, secret)
+    if rank == WORKER:
+        talk.send(ADMITTED)
+    talk.receive(Verdict)
+    if rank == COORDINATOR:
+        talk.send(ADMITTED)
+    return talk.open_link()
+
+
+@pytest.fixture
+def links():
+    """A sender, and a queue of all that the other end gets, which ends with why it was lost."""
+    with connected() as (near, far):
+        joining = in_background(join, far, WORKER)
+        receiver, sender = join(near, COORDINATOR), joining.result(PATIENCE)
+    heard = SimpleQueue()
+    receiver.most_payload_bytes = 3 * link.PIECE_BYTES
+    receiver.listen(lambda *frame: heard.put(frame), lambda: heard.put(receiver.lost))
+    with closing(receiver), closing(sender):
+        yield sender, lambda: heard.get(timeout=PATIENCE)
+
+
+def test_frames_of_every_size_arrive_whole_and_in_order(links):
+    sender, hear = links
+    edge = link.INLINE_BYTES - len(messages.encode(Failed(reason="")))
+    sizes = [
+        (0, 65536),
+        (3, 0),
+        (0, edge),
+        (0, edge + 1),
+        (2**21, 0),
+        (9, 2 * link.PIECE_BYTES + 5),
+    ]
+    frames = [
+        (
+            Failed(reason="é" * text),
+            np.random.default_rng(size).integers(256, size=size, dtype="u1"),
+        )
+        for text, size in [*sizes, (1, 7)]
+    ]
+    for frame in frames:
+        sender.send(*frame)
+    for message, payload in frames:
+        heard_message, heard_payload = hear()
+        assert heard_message == message
+        assert np.array_equal(heard_payload, payload)
+
+
+def test_a_frame_beyond_the_agreed_size_ends_the_link(links):
+    sender, hear = links
+    with pytest.raises(LinkError):
+        sender.send(ADMITTED, np.zeros(3 * link.PIECE_BYTES + 1, np.uint8))
+    assert "announced a frame" in hear()
+
+
+def test_an_invalid_message_ends_the_link(links):
+    sender, hear = links
+    sender.send(Verdict.model_construct(decision="perhaps"))
+    assert "invalid message (verdict.decision" in hear()
+
+
+def test_closing_one_end_wakes_the_other(links):
+    sender, hear = links
+    sender.close()
+    assert hear() == "the connection closed"
+    with pytest.raises(LinkError, match="closed"):
+        sender.send(ADMITTED)
+
+
+def test_a_wrong_secret_is_named_at_both_ends():
+    with connected() as (near, far):
+        ends = in_background(join, near, COORDINATOR, b"a"), in_background(join, far, WORKER, b"b")
+        assert all("secret differs" in str(end.exception(PATIENCE)) for end in ends)
+
+
+@pytest.mark.parametrize(
+    ("greeting", "cause"),
+    [
+        (handshake._GREETING.pack(handshake._MAGIC, 999, b""), "speaks protocol 999"),
+        (b"HTTP/1.1 400 Bad Request\r\n" * 2, "not a finback"),
+    ],
+)
+@pytest.mark.parametrize("rank", [COORDINATOR, WORKER])
+def test_another_version_or_program_is_named(rank, greeting, cause):
+    with connected() as (near, far):
+        far.sendall(greeting)
+        with pytest.raises(ClusterError, match=cause):
+            Handshake(near, rank, b"")
+        assert far.recv(8) == handshake._MAGIC  # so the other end can name it too
+
+
+def test_a_secret_is_needed_beyond_loopback_and_generated_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert secret_path(None, loopback=True) is None
+    path = secret_path(None, loopback=False)
+    with pytest.raises(OptionError, match="copy its file"):
+        read_secret(path)
+    generate_if_missing(path)
+    first = read_secret(path)
+    generate_if_missing(path)
+    assert read_secret(path) == first
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.write_text("hunter2\n")
+    with pytest.raises(OptionError, match="shorter than"):
+        read_secret(path)
