@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -183,7 +184,7 @@ class Drills:
 
     def _fill(self, template: str) -> str:
         """Replace each {field} by a fresh draw."""
-        draws = {
+        draws: dict[str, Callable[[], str]] = {
             "word": self._word,
             "name": self._name,
             "noise": self._noise,
