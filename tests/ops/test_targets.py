@@ -39,5 +39,6 @@ def test_every_kernel_compiles(name, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
 
     compiled = [line.split() for line in done.stdout.splitlines()]
-    assert {kernel for kernel, _ in compiled} == kernels_in_source()
-    assert not [each for each in compiled if int(each[1]) > TARGETS[name][3]]
+    assert {kernel for kernel, _, _ in compiled} == kernels_in_source()
+    assert not [kernel for kernel, shared, _ in compiled if int(shared) > TARGETS[name][3]]
+    assert not [kernel for kernel, _, overdeep in compiled if int(overdeep)]

@@ -4,6 +4,7 @@ Run as a script, since Triton settles on compiling or interpreting when it is im
 `python compile_kernels.py MODEL BACKEND ARCH LANES SHARED_BYTES`.
 """
 
+import re
 import sys
 from dataclasses import dataclass
 from unittest import mock
@@ -74,8 +75,15 @@ def compile_kernels(path, target, shared_bytes, chunk=3000):
     return compiled
 
 
+def has_overdeep_operand(kernel):
+    """Triton 3.6 miscomputes a product on NVIDIA if four lanes' runs exceed its inner size."""
+    operands = r"x(\d+)xf16, #ttg.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)"
+    found = re.findall(operands, kernel.asm["ttgir"]) if "ptx" in kernel.asm else []
+    return any(4 * int(run) > int(inner) for inner, run in found)
+
+
 if __name__ == "__main__":
     path, backend, arch, lanes, shared_bytes = sys.argv[1:]
     target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(lanes))
     for kernel in compile_kernels(path, target, int(shared_bytes)):
-        print(kernel.name, kernel.metadata.shared)
+        print(kernel.name, kernel.metadata.shared, int(has_overdeep_operand(kernel)))

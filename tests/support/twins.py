@@ -33,6 +33,12 @@ TINY = replace(
     index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_width=128,
 )  # fmt: skip
 
+# The expressions and tiles that other GPUs get, to be run on this one.
+OTHER_TARGETS = {
+    "ampere": Target.named("cuda", 86, 101_376),
+    "portable": Target.named("hip", "any", 65_536),
+}
+
 INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are compiled here")
 
 # The RMS of a block of random bytes whose scale is 1, and (offset, multiple) of its scales.
@@ -51,7 +57,7 @@ def cases(interpreted, gpu):
         *(pytest.param("cpu", each, marks=INTERPRETED, id=f"cpu-{each}") for each in interpreted),
         *(
             pytest.param(kind, each, marks=pytest.mark.gpu, id=f"{kind}-{each}")
-            for kind in ("gpu", "portable")
+            for kind in ("gpu", *OTHER_TARGETS)
             for each in gpu
         ),
     ]
@@ -65,14 +71,11 @@ def error(found, expected):
 
 
 class Twins:
-    """Flash's true shapes on a GPU, and tiny ones in the interpreter.
-
-    The kind "portable" runs, on this GPU, the expressions and small tiles that AMD's get.
-    """
+    """Flash's true shapes on a GPU, and tiny ones in the interpreter."""
 
     def __init__(self, kind):
         device = "cpu" if kind == "cpu" else "cuda:0"
-        target = Target.named("hip", "any", 2**16) if kind == "portable" else None
+        target = OTHER_TARGETS.get(kind)
         self.device = torch.device(device)
         self.config = TINY if device == "cpu" else FLASH
         self.kernels = TritonOps(self.config, self.device, target)

@@ -8,7 +8,7 @@ from finback.model.layout import layer_layout
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import Format
 
-GRAPH_BYTES = 256 * MIB
+GRAPH_BYTES = 384 * MIB  # and torch's own kernels, which load on first use
 STAGING_AREAS = 2  # one fills with a layer's cold experts while the layer before uses the other
 
 

@@ -111,8 +111,11 @@ def load_rows(
     words = values.to(tl.pointer_type(tl.uint32)) + first[:, None] + tl.arange(0, 4)
     early = tl.load(words, mask=present[:, None], other=0)
     late = tl.load(words + 4, mask=(present & rotated)[:, None], other=0)
-    exponent = tl.load(exponents + place * BLOCKS + run // 4, mask=present, other=0)
-    scale = _scale_pair(exponent.to(tl.int32) + 8)[:, None]
+    # Two exponents at a time. Given a load of single bytes, Triton 3.6 lays a product's operands
+    # out 32 deep, and miscomputes a product over only 16 rows.
+    two = exponents.to(tl.pointer_type(tl.uint16)) + place * (BLOCKS // 2) + run // 8
+    exponent = (tl.load(two, mask=present, other=0).to(tl.int32) >> (run & 4) * 2) & 255
+    scale = _scale_pair(exponent + 8)[:, None]
     pairs = ()
     for half in tl.static_range(2):
         raised = pick_bytes(early, 0, 0x1404 + 0x2020 * half, PTX)
