@@ -1,6 +1,6 @@
 """Run one model in several placements on an NVIDIA GPU, and compare answers, speed and memory.
 
-    python benchmarks/placements.py MODEL whole split 24GiB
+    python benchmarks/placements.py MODEL whole split remote 24GiB
 
 Speed is measured as `finback bench --depth 8192` measures it. Memory is the most that
 `nvidia-smi` showed for the card, which must run nothing else.
@@ -9,17 +9,20 @@ Speed is measured as `finback bench --depth 8192` measures it. Memory is the mos
 import argparse
 import random
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import finback
 from finback.engine.benchmark import measure
 
+COORDINATOR = ("127.0.0.1", 8100)
 PLACEMENTS: dict[str, dict[str, Any]] = {
     "whole": {},
     "split": {"devices": ["cuda:0", "cuda:0"], "split": [22, 21]},
+    "remote": {"layers": "0:21", "listen": COORDINATOR},
     "78GiB": {"gpu_vram": 78},
     "24GiB": {"gpu_vram": 24},
     "24GiB-ring": {"gpu_vram": 24, "pinned_ram": 1},
@@ -40,6 +43,17 @@ def watching_memory() -> Iterator[list[int]]:
             readings += map(int, watcher.communicate()[0].split())
 
 
+@contextmanager
+def loaded(model: str, placement: dict[str, Any]) -> Iterator[finback.Model]:
+    """A coordinator gets a worker for the rest of its layers, in a process on the same card."""
+    with ExitStack() as processes:
+        if "listen" in placement:
+            command = [sys.executable, "-m", "finback", "worker", model, "--until-stdin-closes"]
+            command += ["--layers", "22:output", "--coordinator", *map(str, COORDINATOR)]
+            processes.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        yield processes.enter_context(finback.load(model, **placement))
+
+
 def greedy(model: finback.Model, length: int, count: int) -> list[tuple[int, float | None]]:
     prompt = random.Random(length).choices(range(len(model.vocabulary.tokens)), k=length)
     tokens = model.submit(prompt, max_tokens=count, temperature=0, logprobs=0, ignore_eos=True)
@@ -55,11 +69,11 @@ def main() -> None:
     expected = None
     for name in args.placements:
         begun = time.perf_counter()
-        with watching_memory() as readings, finback.load(args.model, **PLACEMENTS[name]) as model:
+        with watching_memory() as readings, loaded(args.model, PLACEMENTS[name]) as model:
             load_s, capacity = time.perf_counter() - begun, model.placement.capacity
             run = measure(model.submit, capacity, len(model.vocabulary.tokens), DEPTH, 1)
             experts = model.expert_report()
-            answers = [greedy(model, DEPTH, 32), greedy(model, 700, 32)]
+            answers = [greedy(model, DEPTH, 32), greedy(model, 700, 32), greedy(model, 5, 32)]
             if args.fill and name == "24GiB":
                 greedy(model, capacity.ctx - 1, 1)
         expected = expected or answers

@@ -104,7 +104,7 @@ class Model:
 
     @property
     def failure(self) -> str | None:
-        """Why no request can be served (closed, or a step failed), or None while healthy."""
+        """Why no request can be served (closed, failed, or short of a worker), or else None."""
         return self._engine.failure
 
     @property

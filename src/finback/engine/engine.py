@@ -44,7 +44,9 @@ class Engine:
 
     @property
     def failure(self) -> str | None:
-        """Why the engine takes no more requests, or None while it does."""
+        """Why no request can be served now. During an outage they are still taken, and wait."""
+        if self._loop.failure is None and (outage := self._loop.outage):
+            return outage.reason
         return self._loop.failure
 
     @property

@@ -2,6 +2,9 @@
 
 Only this thread touches the scheduler and the stage. Other threads reach it through a queue, which
 is safe even from a finaliser.
+
+When a worker is lost, so is its share of every sequence's state. The loop waits for another and
+then reads each sequence again from its tokens, as it does after a preemption.
 """
 
 from __future__ import annotations
@@ -15,16 +18,19 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from finback.core.batch import Span, SpanResult
-from finback.core.errors import EngineError
+from finback.core.errors import EngineError, WorkerLostError
 from finback.engine.generation import FinishReason, Generation
 from finback.engine.scheduler import Scheduler, Sequence
 from finback.engine.steering import Steerer
-from finback.stage.interface import Stage, StepFuture
+from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 log = logging.getLogger(__name__)
+
+MOST_LOSSES = 5  # for one request without a token in between: it may be what kills the workers
+OUTAGE_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,6 +40,7 @@ class Request:
     eos: int | None = None
     steerer: Steerer | None = None
     logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
+    losses: int = 0  # of a worker that was running it, since its last token
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class StepLoop:
         self.fatal = False  # whether that is because a step failed
         self.prefilled_tokens = self.sampled_tokens = 0
         self._stage = stage
+        self._cluster = stage if isinstance(stage, Recoverable) else None
         self._scheduler = scheduler
         self._inbox: SimpleQueue[Request | _Cancel | None] = SimpleQueue()  # None stops the loop
         self._door = threading.Lock()  # no request slips into the inbox after `failure` is set
@@ -63,6 +71,10 @@ class StepLoop:
         # A daemon, since Python joins other threads before it runs the exit hook that stops us.
         self._thread = threading.Thread(target=self._run, name="finback-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def outage(self) -> Outage | None:
+        return self._cluster.outage() if self._cluster else None
 
     def submit(self, request: Request) -> None:
         with self._door:
@@ -75,6 +87,8 @@ class StepLoop:
 
     def stop(self) -> None:
         self._inbox.put(None)
+        if self._cluster:  # the loop may be waiting for a stalled worker
+            self._cluster.disconnect()
         if threading.current_thread() is not self._thread:  # a finaliser may run on any thread
             self._thread.join()
 
@@ -99,13 +113,53 @@ class StepLoop:
         in_flight: deque[_Step] = deque()
         idle = True
         while self._read_inbox(wait=idle):
-            if spans := self._scheduler.schedule():
-                in_flight.append(_Step(spans, self._stage.step(list(spans.values()))))
-            idle = not in_flight
-            if len(in_flight) > (self._scheduler.devices if spans else 0):
-                self._collect(in_flight.popleft())
-        for step in in_flight:
-            self._collect(step)  # the devices must be done before their memory is freed
+            try:
+                if spans := self._scheduler.schedule():
+                    in_flight.append(_Step(spans, self._stage.step(list(spans.values()))))
+                idle = not in_flight
+                if len(in_flight) > (self._scheduler.devices if spans else 0):
+                    self._collect(in_flight[0])
+                    in_flight.popleft()
+            except WorkerLostError as error:
+                if not self._recover(self._drain(in_flight), error):
+                    return
+                idle = False
+        self._drain(in_flight)  # the devices must be done before their memory is freed
+
+    def _drain(self, in_flight: deque[_Step]) -> set[Sequence]:
+        """Wait for every step. Returns the sequences in the first lost one and all after it."""
+        lost: set[Sequence] = set()
+        while in_flight:
+            step = in_flight.popleft()
+            try:
+                if lost:
+                    step.future.result()
+                else:
+                    self._collect(step)
+            except WorkerLostError:
+                lost.update(step.spans)
+        return lost
+
+    def _recover(self, lost: set[Sequence], error: WorkerLostError) -> bool:
+        """Wait until the stage is whole or no request is left to wait for it. False means stop."""
+        assert self._cluster is not None
+        self._scheduler.start_over(self._open)
+        for sequence in lost & self._open.keys():
+            self._open[sequence].losses += 1
+            if self._open[sequence].losses == MOST_LOSSES:
+                often = f"That has happened {MOST_LOSSES} times in a row during this request."
+                self._end(sequence, WorkerLostError(f"{error} {often}"))
+        while self._read_inbox(wait=False):
+            if not (self._open and (outage := self.outage)):
+                self._cluster.resume()
+                return True
+            if time.monotonic() >= outage.deadline:
+                late = f"{outage.reason} No replacement was ready within --worker-grace."
+                for sequence in list(self._open):
+                    self._end(sequence, WorkerLostError(late))
+            else:
+                time.sleep(OUTAGE_POLL_SECONDS)
+        return False
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Take in new requests and cancellations. False means stop."""
@@ -163,6 +217,7 @@ def _deliver(
         request.generation.prompt_scores[span.start :] = result.scores
     for token in result.tokens:
         sequence.accept(token.id)
+        request.losses = 0
         request.generation.sampled_at.append(now)
         if token.id == request.eos:
             return "stop"

@@ -14,6 +14,7 @@ A prompt's chunks do not wait for each other, and go into every step.
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Scoring, Span, Steering, pages_for
@@ -85,6 +86,14 @@ class Scheduler:
             self._release(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
+
+    def start_over(self, sequences: Iterable[Sequence]) -> None:
+        """All state is gone, and no step is in flight. `sequences` are all that are unfinished."""
+        while self._running:
+            self._release(self._running[-1])
+        self._waiting = deque(sequences)
+        for sequence in self._waiting:
+            sequence.unread = 0
 
     def schedule(self) -> dict[Sequence, Span]:
         """Plan the next step, which the caller must launch. Empty when there is nothing to do."""

@@ -52,6 +52,7 @@ class Peer:
         self.placement: Placement | None = None  # once it is ready
         self.failure: str | None = None  # in its own words
         self.usage = Usage()
+        self.missed = False  # whether its loss has been logged
         self._assigned: tuple[Assignment, StepCodec] | None = None
         self._owed: deque[RemoteStep] = deque()
         self._owing = threading.Lock()  # no step is added once the owed ones have been failed

@@ -107,6 +107,9 @@ class Roster:
             peer.assign(self._config, assignment)
 
     def outage(self) -> Outage | None:
+        for seat in self.seats:
+            if seat.peer.link.lost:  # its own thread may be stuck in a transfer for a while yet
+                self._note(seat.peer)
         outages = [outage for seat in self.seats if (outage := seat.outage)]
         return min(outages, key=lambda outage: outage.deadline, default=None)
 
@@ -136,7 +139,8 @@ class Roster:
     def _note(self, peer: Peer) -> None:
         with self._lock:
             seat = next((seat for seat in self.seats if seat.peer is peer), None)
-            if peer.link.lost and not self._closed and (seat or not self.seats):
+            if peer.link.lost and not (peer.missed or self._closed):
+                peer.missed = True
                 _log.warning("%s", peer.loss)
             if seat is None:
                 return

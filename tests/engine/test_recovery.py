@@ -1,0 +1,121 @@
+"""The engine over a stage that loses all of its state, as a cluster does with a worker."""
+
+import math
+import threading
+from contextlib import closing
+
+import pytest
+
+from finback.core.errors import EngineError, WorkerLostError
+from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
+from finback.engine.engine import Engine
+from finback.engine.loop import MOST_LOSSES
+from finback.stage.interface import Outage
+from support.fake_stage import EOS, PATIENCE, VOCAB, FakeStage, alone, logits_alone
+
+CAPACITY = Capacity(ctx=512, chunk=8, slots=2, pages=8)
+PROMPTS = [list(range(2, 22)), [5], [9, 8, 7]]
+
+
+class LostStep:
+    def result(self):
+        raise WorkerLostError("It was lost.")
+
+
+class Flaky:
+    """Loses its worker at each step in `deaths`. With `repairs`, another is there at once."""
+
+    def __init__(self, deaths, *, repairs=True, deadline=math.inf):
+        self.deaths, self.repairs, self.deadline = deaths, repairs, deadline
+        self.steps, self.missing, self.died = 0, False, threading.Event()
+        self.inner = FakeStage(CAPACITY, devices=2)
+
+    def step(self, batch, streams=None):
+        self.steps += 1
+        if self.steps in self.deaths:
+            self.inner, self.missing = None, not self.repairs
+            self.died.set()
+        return self.inner.step(batch) if self.inner else LostStep()
+
+    def outage(self):
+        return Outage("It is missing.", self.deadline) if self.missing else None
+
+    def resume(self):
+        if not self.missing:
+            self.inner = FakeStage(CAPACITY, devices=2)
+
+    def disconnect(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def engine_over(stage):
+    return closing(Engine(stage, CAPACITY, vocab=VOCAB, eos=EOS, devices=2))
+
+
+def submit(engine, prompt):
+    return engine.submit(prompt, Sampling(seed=3), max_tokens=6, ignore_eos=True)
+
+
+def ids(generation):
+    return [token.id for token in generation]
+
+
+@pytest.mark.parametrize("death", range(1, 17))
+def test_no_token_is_lost_or_repeated_whichever_step_is_lost(death):
+    stage = Flaky({death, death + 7})
+    with engine_over(stage) as engine:
+        generations = [submit(engine, prompt) for prompt in PROMPTS]
+        assert [ids(each) for each in generations] == [alone(each, 3, 6) for each in PROMPTS]
+        assert stage.died.is_set()
+        assert (engine.stats().used_slots, engine.stats().used_pages) == (0, 0)
+
+
+def test_logits_start_over():
+    with engine_over(Flaky({3})) as engine:
+        assert [x for part in engine.logits(PROMPTS[0]) for x in part] == logits_alone(PROMPTS[0])
+
+
+def test_requests_wait_through_an_outage_and_can_be_cancelled():
+    stage = Flaky({2}, repairs=False)
+    with engine_over(stage) as engine:
+        early = submit(engine, PROMPTS[1])
+        assert stage.died.wait(PATIENCE)
+        assert (engine.failure, engine.fatal) == ("It is missing.", False)
+        late, cancelled = submit(engine, PROMPTS[2]), submit(engine, PROMPTS[0])
+        cancelled.cancel()
+        assert (ids(cancelled), cancelled.finish_reason) == ([], "cancelled")
+        stage.missing = False
+        assert [ids(early), ids(late)] == [alone(prompt, 3, 6) for prompt in PROMPTS[1:]]
+        assert engine.failure is None
+
+
+def test_past_the_deadline_requests_fail_until_the_worker_is_back():
+    stage = Flaky({2}, repairs=False, deadline=0)
+    with engine_over(stage) as engine:
+        for _ in range(2):
+            with pytest.raises(EngineError, match=r"It is missing\. No replacement"):
+                ids(submit(engine, PROMPTS[1]))
+        stage.missing = False
+        assert ids(submit(engine, PROMPTS[1])) == alone(PROMPTS[1], 3, 6)
+
+
+def test_a_request_that_kills_every_worker_is_given_up():
+    stage = Flaky(range(10**9))
+    with engine_over(stage) as engine:
+        with pytest.raises(EngineError, match=f"{MOST_LOSSES} times in a row"):
+            ids(submit(engine, PROMPTS[1]))
+        stage.deaths = ()
+        assert ids(submit(engine, PROMPTS[1])) == alone(PROMPTS[1], 3, 6)
+
+
+def test_closing_ends_the_wait():
+    stage = Flaky({1}, repairs=False)
+    with engine_over(stage) as engine:
+        generation = submit(engine, PROMPTS[1])
+        assert stage.died.wait(PATIENCE)
+    with pytest.raises(EngineError, match="closed"):
+        ids(generation)
