@@ -1,5 +1,6 @@
 """Starts `finback serve demo`, asks it three questions over HTTP and prints the answers.
 
+Then it does the same with the model split between a coordinator and a worker.
 The client half needs only the standard library, and works against any finback server.
 """
 
@@ -10,10 +11,14 @@ import sys
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 
 QUESTIONS = ("What is the capital of France?", "What is 2 plus 2?", "Why is the sky blue?")
+COORDINATOR = ("--layers", "0:2", "--listen", "127.0.0.1", "0")
+WORKER = ("worker", "demo", "--layers", "3:output")
+SERVING = r"Serving .* at (http://\S+)"
 
 
 def ask(url: str, question: str) -> str:
@@ -36,35 +41,49 @@ def ask(url: str, question: str) -> str:
 
 
 @contextmanager
-def demo_server() -> Iterator[str]:
-    """Run the server on a free loopback port, and yield the URL that it logs."""
-    command = [sys.executable, "-m", "finback", "serve", "demo", "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr is not None
-        rest_of_log = threading.Thread(target=sys.stderr.writelines, args=[server.stderr])
+def finback(*arguments: str) -> Iterator[Callable[[str], str]]:
+    """Run a command, and yield a function that waits for a pattern in its log."""
+    command = [sys.executable, "-m", "finback", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        lines: SimpleQueue[str] = SimpleQueue()
+
+        def relay_log() -> None:
+            for line in process.stderr or ():
+                sys.stderr.write(line)
+                lines.put(line)
+            lines.put("")
+
+        def wait_for(pattern: str) -> str:
+            for line in iter(lines.get, ""):
+                if found := re.match(pattern, line):
+                    return found[1]
+            sys.exit(f"finback {arguments[0]} did not start.")
+
+        relay = threading.Thread(target=relay_log)
+        relay.start()
         try:
-            url = wait_for_url(server.stderr)
-            rest_of_log.start()
-            yield url
+            yield wait_for
         finally:
-            server.terminate()
-            if rest_of_log.is_alive():
-                rest_of_log.join()
+            process.terminate()
+            relay.join()
 
 
-def wait_for_url(log: Iterable[str]) -> str:
-    for line in log:
-        sys.stderr.write(line)
-        if found := re.match(r"Serving .* at (http://\S+)", line):
-            return found[1]
-    sys.exit("The server did not start.")
+def show_answers(url: str) -> None:
+    for question in QUESTIONS:
+        print(f"\n> {question}", flush=True)
+        print(ask(url, question), flush=True)
 
 
 def main() -> None:
-    with demo_server() as url:
-        for question in QUESTIONS:
-            print(f"\n> {question}", flush=True)
-            print(ask(url, question), flush=True)
+    serve = ["serve", "demo", "--port", "0"]  # 0 takes any free port, which is then logged
+    with finback(*serve) as server:
+        show_answers(server(SERVING))
+
+    print("\nNow the same model in two processes: a coordinator and a worker.\n", flush=True)
+    with ExitStack() as worker, finback(*serve, *COORDINATOR) as coordinator:
+        address = coordinator(r"Listening for workers at (\S+ \d+)").split()
+        worker.enter_context(finback(*WORKER, "--coordinator", *address))("(Running) layers")
+        show_answers(coordinator(SERVING))
 
 
 if __name__ == "__main__":
