@@ -5,7 +5,7 @@ import json
 import pytest
 
 from finback.chat.prompt import encode_chat
-from finback.server.conversation import Conversation
+from finback.server.chat_request import ChatRequest
 from support.vocabularies import EOS
 
 
@@ -24,14 +24,14 @@ def test_token_ids(real, vectors):
 
 def test_prompts(real, vectors):
     for case in records(vectors / "chat/prompts.jsonl"):
-        tokens = Conversation.read(case["request"]).prompt(real).tokens
+        tokens = ChatRequest.read(case["request"]).conversation().prompt(real).tokens
         assert real.decode(tokens) == case["prompt"], case["id"]
         assert tokens == case["token_ids"], case["id"]
 
 
 def test_prompts_on_which_deepseeks_two_encoders_differ(real, vectors):
     for case in records(vectors / "chat/disputed.jsonl"):
-        text = real.decode(Conversation.read(case["request"]).prompt(real).tokens)
+        text = real.decode(ChatRequest.read(case["request"]).conversation().prompt(real).tokens)
         assert text in (case["prompt_reference"], case["prompt_recipe"]), case["id"]
 
 

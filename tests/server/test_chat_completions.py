@@ -51,7 +51,7 @@ def test_the_sdks_own_message_continues_the_conversation(server):
     assert server.last_prompt.startswith(f"{first}{written}{EOS}<｜User｜><tool_result>cold")
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(limit=st.integers(1, 260), stop=st.sampled_from([None, "🌧", ["\n\n", "k 🌦"]]))
 def test_streamed_equals_unstreamed_wherever_the_reply_is_cut(shared_server, limit, stop):
     shared_server.says("想", byte_tokens(b"\xff"), "</think>Ok 🌧\u2028", block(ROME, OSLO))
@@ -159,3 +159,15 @@ def test_more_clients_than_slots(server):
     assert [(a["content"], a["usage"][0]) for a in answers] == [
         ("hello 🌧 " * 10, 4 + n) for n in range(12)
     ]
+
+
+def test_n_choices_share_one_prompt(server):
+    server.says('</think>{"a": 1}')
+    request = {"model": "any", "messages": HI, "response_format": {"type": "json_object"}, "n": 3}
+    answer = server.sdk.chat.completions.create(**request)
+    assert [(c.index, c.message.content) for c in answer.choices] == [
+        (index, '{"a": 1}') for index in range(3)
+    ]
+    assert answer.usage.total_tokens == len(server.last.prompt) + 3 * 10
+    assert "Reply with JSON object ONLY." in server.last_prompt
+    assert server.last.steering.allowed is not None

@@ -67,3 +67,38 @@ def test_logprobs(server, stream):
         ],
     }
     assert complete(server, stream=stream, logprobs=0)[3]["top_logprobs"][0] == {"a": -0.5}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_prompt_gets_n_choices_in_order(server, stream):
+    server.stage.script = lambda prompt: prompt * 3
+    body = {"prompt": ["a", [B, B]], "n": 2, "stop": "bbbb", "seed": 7}
+    if stream:
+        options = {"stream_options": {"include_usage": True}}
+        *parts, _ = server.events("/v1/completions", body | options)
+    else:
+        parts = [server.http.post("/v1/completions", json=body).json()]
+    texts = [""] * 4
+    for choice in (choice for part in parts for choice in part["choices"]):
+        texts[choice["index"]] += choice["text"]
+    assert texts == ["aaa", "aaa", "", ""]
+    assert parts[-1]["usage"] == {"prompt_tokens": 3, "completion_tokens": 16, "total_tokens": 19}
+    assert [served.sampling.seed for served in server.stage.served[-4:]] == [7, 8, 7, 8]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_lists_the_prompt_and_even_a_final_end_of_sequence(server, stream):
+    server.says("c")
+    text, end, count, logprobs = complete(server, "éb", stream=stream, echo=True, logprobs=0)
+    assert (text, end, count) == ("ébc", "stop", 2)
+    assert logprobs["tokens"][2:] == ["b", "c", EOS]
+    assert logprobs["token_logprobs"] == [None, -2.0, -2.0, -0.5, -0.5]
+    assert logprobs["text_offset"] == [0, 0, 1, 2, 3]
+    assert complete(server, "ab", stream=stream, echo=True, max_tokens=0) == ("ab", "length", 0, {})
+
+
+def test_penalties_and_bias_reach_the_sampler(server):
+    server.says("aab")
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25}
+    complete(server, stream=False, max_tokens=3, logit_bias={str(B): -7}, **penalties)
+    assert server.last.steering.bias == {A: -1.0, B: -7}

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support.dsml import WEATHER
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES = "/v1/responses"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
-STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+UNIQUE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
 
 
 def refusal(server, route, body):
@@ -27,7 +28,7 @@ def refusal(server, route, body):
     return error
 
 
-@pytest.mark.parametrize("route", [CHAT, TEXT, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("route", [CHAT, TEXT, RESPONSES, "/tokenize", "/detokenize"])
 def test_bodies_that_are_not_json_objects(server, route):
     for body, cause in [
         (b"", "not valid JSON"),
@@ -59,16 +60,18 @@ def test_bodies_that_are_not_json_objects(server, route):
         ("stop", [1]),
         ("top_logprobs", 2),
         ("reasoning_effort", "huge"),
-        # Each of these would change the answer.
-        ("n", 2),
-        ("frequency_penalty", 0.5),
-        ("logit_bias", {"5": 10}),
-        ("response_format", {"type": "json_object"}),
+        ("n", 0),
+        ("n", 257),
+        ("frequency_penalty", 3),
+        ("logit_bias", {"five": 10}),
+        ("response_format", {"type": "json_schema"}),
         ("tool_choice", "required"),
         ("tool_choice", {"type": "function", "function": {"name": "get_weather"}}),
-        ("tools", [STRICT]),
+        # Each of these would change the answer.
         ("functions", [WEATHER["function"]]),
-        ("thinking", {"type": "enabled", "budget_tokens": 10}),
+        ("repetition_penalty", 1.1),
+        ("response_format", {"type": "regex"}),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
         ("chat_template_kwargs", {"drop_thinking": False}),
     ],
     ids=lambda value: str(value)[:20],
@@ -89,8 +92,15 @@ def test_a_bad_field_is_named(server, field, value):
         (TEXT, {"prompt": [1, 2**70]}, f"Token id {2**70} is not in the vocabulary"),
         (TEXT, {"prompt": [-1]}, "Token id -1"),
         (TEXT, {"prompt": [1, 2.5]}, "a string or a list of token ids"),
-        (TEXT, {"prompt": ["a", "b"]}, "one prompt"),
-        (TEXT, {"prompt": "a", "echo": True}, "echo"),
+        (TEXT, {"prompt": ["a"] * 129, "n": 2}, "256 at most"),
+        (TEXT, {"prompt": "a", "max_tokens": 0}, "echo"),
+        (TEXT, {"prompt": "a", "logit_bias": {"99999": 1}}, "99999"),
+        (CHAT, {**HI, "response_format": UNIQUE}, "uniqueItems"),
+        (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": "Hi", "truncation": "auto"}, "truncation"),
+        (RESPONSES, {"input": "Hi", "tools": [{"type": "file_search"}]}, "file_search"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "type"),
         (TEXT, {"prompt": "a", "suffix": "z"}, "suffix"),
         (TEXT, {"prompt": "a", "logprobs": 21}, "logprobs"),
         ("/tokenize", {}, "prompt or messages"),
@@ -105,7 +115,11 @@ def test_other_causes_are_named(server, route, body, cause):
 def test_a_prompt_that_fills_the_context(server):
     ctx = server.model.ctx
     chat = {"messages": [{"role": "user", "content": "x" * ctx}]}
-    for route, body in ((CHAT, chat), (TEXT, {"prompt": [9] * ctx})):
+    for route, body in (
+        (CHAT, chat),
+        (RESPONSES, {"input": "x" * ctx}),
+        (TEXT, {"prompt": [9] * ctx}),
+    ):
         error = refusal(server, route, body)
         assert error["message"].startswith(f"This model's maximum context length is {ctx} tokens.")
         assert error["code"] == "context_length_exceeded"

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from finback.api import Model
-from finback.core.batch import SpanResult, pages_for
+from finback.core.batch import SpanResult, Steering, pages_for
 from finback.core.placement import Capacity, Placement
 from finback.core.sampling import Sampling, Token
 
@@ -18,6 +18,7 @@ class Served:
     prompt: list
     script: list
     sampling: Sampling | None = None
+    steering: Steering | None = None
     sampled: int = 0
 
 
@@ -33,7 +34,8 @@ class _Done:
 class ScriptedStage:
     """Answers each request with `script`, then the end-of-sequence token for ever.
 
-    An exception in the script fails the step that reaches it. At a `Pause` the step waits.
+    An exception in the script fails the step that reaches it. At a `Pause` the step waits. The
+    script may also be a function from a prompt's tokens to such a list.
     """
 
     def __init__(self, eos):
@@ -47,16 +49,21 @@ class ScriptedStage:
 
     def _run(self, span):
         if span.start == 0:
-            self._slots[span.slot] = Served([], list(self.script))
+            script = self.script if callable(self.script) else list(self.script)
+            self._slots[span.slot] = Served([], script)
             self.served.append(self._slots[span.slot])
         served = self._slots[span.slot]
         if not served.sampled:
             served.prompt += span.tokens
+        targets = span.scoring.targets if span.scoring else ()
+        scores = tuple(Token(target, -2.0) for target in targets)
         if span.sampling is None:
-            return SpanResult()
-        served.sampling = span.sampling
+            return SpanResult(scores=scores)
+        if callable(served.script):
+            served.script = served.script(served.prompt)
+        served.sampling, served.steering = span.sampling, span.steering
         served.sampled += 1
-        return SpanResult(tokens=(self._token(served),))
+        return SpanResult(tokens=(self._token(served),), scores=scores)
 
     def _token(self, served):
         item = served.script.pop(0) if served.script else self._eos

@@ -10,4 +10,5 @@
     parser.finish_reason, Reply.join(all_deltas)
 
 Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
+`CompiledRules` (constraint.py) gives the masks that hold a reply to a schema or a call.
 """

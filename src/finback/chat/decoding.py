@@ -24,7 +24,11 @@ class StopStrings:
         if not all(isinstance(string, str) and string for string in self._strings):
             raise RequestError("Each entry of stop must be a string that is not empty.")
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str) -> str:
         if self.stopped:
@@ -33,8 +37,9 @@ class StopStrings:
         # The match that ends first wins, so the result does not depend on where tokens are cut.
         matches = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[:start]
         for start in range(len(text)):
             if any(string.startswith(text[start:]) for string in self._strings):
                 self._held = text[start:]

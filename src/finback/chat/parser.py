@@ -56,6 +56,11 @@ class ReplyParser:
         """The reply is complete, and further tokens would be ignored."""
         return self._stop.stopped or self._has_its_call
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply, if any did."""
+        return self._stop.found
+
     def push(self, token: int) -> list[Delta]:
         if token == self._think_end and self.thinking and not self._in_argument:
             self._drain()

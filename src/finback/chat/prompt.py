@@ -31,21 +31,23 @@ def encode_chat(
     tools: Sequence[Tool] | None = None,
     thinking: bool | None = None,
     effort: str | None = None,
+    schema: Mapping[str, Any] | None = None,
 ) -> Prompt:
     """`effort` is "low", "high" (the default) or "max", or one of OpenAI's levels.
 
-    Thinking is on unless `thinking` is False, or it is None and `effort` is "none".
+    Thinking is on unless `thinking` is False, or it is None and `effort` is "none". The model is
+    shown `schema` as the format of its answer; `constraint.py` is what enforces it.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise RequestError('messages must be a list, such as [{"role": "user", "content": "Hi"}].')
     fields: dict[str, Any] = {
         "messages": list(_in_call_order(_normalised(messages))),
-        "tools": tools or None,
+        "tools": [_without_strict(tool) for tool in tools] if tools else None,
         "reasoning_effort": effort,
     }
     if thinking is not None:
         fields["thinking"] = {"type": "enabled" if thinking else "disabled"}
-    rendering = render(fields)
+    rendering = render(fields, schema)
     return Prompt(
         _encode(tokenizer, rendering), rendering.thinking, rendering.tools, rendering.top_p
     )
@@ -63,6 +65,14 @@ def _encode(tokenizer: Tokenizer, rendering: Rendering) -> list[int]:
         tokens += [*tokenizer.encode(text[done:start], markers=False), marker]
         done = end
     return tokens + tokenizer.encode(text[done:], markers=False)
+
+
+def _without_strict(tool: Tool) -> Tool:
+    """The prompt never shows it, and the renderer has rules of its own for such tools."""
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping):
+        return tool
+    return {**tool, "function": {key: function[key] for key in function if key != "strict"}}
 
 
 def _normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 
+from llguidance import LLTokenizer, TokenizerWrapper
+
 from finback.chat.recipe import load_encoder
 from finback.core.errors import ModelFileError, RequestError
 from finback.core.vocabulary import Vocabulary
@@ -82,9 +84,29 @@ class Tokenizer:
         return self._markers.get(spelling)
 
     @cached_property
+    def token_trie(self) -> LLTokenizer:
+        """For masks, and built on first use. No text in a grammar matches a marker."""
+        return LLTokenizer(TokenizerWrapper(_TrieSource(self, self._markers.values())))
+
+    @cached_property
     def _encode_marked(self) -> Callable[[str], list[int]]:
         """Built on first use: chat never needs it, and it is a second copy of the tables."""
         return _encoder(self.vocabulary, self._markers)
+
+
+class _TrieSource:
+    """A tokenizer in the shape that llguidance reads."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[int]) -> None:
+        vocabulary = tokenizer.vocabulary
+        self.bos_token_id = vocabulary.bos
+        self.eos_token_id = vocabulary.eos
+        self.special_token_ids = list(markers)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(len(vocabulary.tokens))]
+        self._encode = tokenizer._encode_plain
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text.decode())
 
 
 def _encoder(vocabulary: Vocabulary, markers: Mapping[str, int]) -> Callable[[str], list[int]]:

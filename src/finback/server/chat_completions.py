@@ -1,108 +1,68 @@
 """`POST /v1/chat/completions`. A whole answer is the join of the pieces that a stream sends."""
 
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
-from pydantic import Field
 
-from finback.chat.parser import ReplyParser
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, Reply
-from finback.core.sampling import MAX_LOGPROBS
 from finback.server.admission import Job
-from finback.server.conversation import Conversation
-from finback.server.delivery import Document, EventStream, WholeResponse
-from finback.server.envelope import Envelope
+from finback.server.chat_request import ChatRequest
+from finback.server.choices import deliver_choices
+from finback.server.delivery import Document
 from finback.server.errors import FieldError
-from finback.server.fields import GenerationFields, read_json
-from finback.server.logprobs import chat_logprob
-
-_CHUNK = "chat.completion.chunk"
-
-
-class ChatFields(GenerationFields):
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
-    parallel_tool_calls: bool = True
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """What one token added to the reply."""
-
-    deltas: list[Delta]
-    logprob: dict[str, Any] | None = None
-    is_reasoning: bool = False
+from finback.server.fields import read_json
+from finback.server.turn import Piece, Turn, start_turns
 
 
 def chat_completion(job: Job, body: bytes) -> Response:
-    document = read_json(body)
-    fields = ChatFields.read(document)
-    if fields.top_logprobs and not fields.logprobs:
+    request = ChatRequest.read(read_json(body))
+    if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
-    answer = _Answer(job, fields, Conversation.read(document))
-    if fields.stream:
-        return EventStream(answer.generation, answer.chunks())
-    return WholeResponse(answer.generation, answer.whole)
+    logprobs = request.top_logprobs if request.logprobs else None
+    turns = start_turns(job, request.conversation(), request, count=request.n, logprobs=logprobs)
+    return deliver_choices(
+        [_Choice(turn, request.logprobs) for turn in turns],
+        request,
+        model=job.name,
+        prompt_tokens=turns[0].prompt_tokens,
+        id_prefix="chatcmpl",
+        kind="chat.completion.chunk" if request.stream else "chat.completion",
+    )
 
 
-class _Answer:
-    def __init__(self, job: Job, fields: ChatFields, conversation: Conversation) -> None:
-        prompt = conversation.prompt(job.tokenizer)
-        self._fields = fields
-        self._tokenizer = job.tokenizer
-        self._envelope = Envelope("chatcmpl", job.name, len(prompt.tokens))
-        self._parser = ReplyParser(
-            job.tokenizer, prompt, fields.stop, one_call=not fields.parallel_tool_calls
-        )
-        self.generation = fields.submit(
-            job,
-            prompt.tokens,
-            logprobs=fields.top_logprobs if fields.logprobs else None,
-            default_top_p=prompt.top_p,
-        )
+class _Choice:
+    def __init__(self, turn: Turn, logprobs: bool) -> None:
+        self._turn = turn
+        self._logprobs = logprobs
+
+    @property
+    def completion_tokens(self) -> int:
+        return self._turn.completion_tokens
 
     async def whole(self) -> Document:
-        pieces = [piece async for piece in self._pieces()]
-        choice = {
+        pieces = [piece async for piece in self._turn.pieces()]
+        return {
             "message": Reply.join(delta for piece in pieces for delta in piece.deltas).message(),
-            "logprobs": _logprobs(pieces) if self._fields.logprobs else None,
-            "finish_reason": self._parser.finish_reason,
+            "logprobs": _logprobs(pieces) if self._logprobs else None,
+            "finish_reason": self._turn.parser.finish_reason,
         }
-        return self._envelope.wrap("chat.completion", choice, usage=True)
 
     async def chunks(self) -> AsyncIterator[Document]:
-        yield self._chunk({"role": "assistant", "content": ""})
-        async for piece in self._pieces():
+        yield _chunk({"role": "assistant", "content": ""})
+        async for piece in self._turn.pieces():
             deltas = [_wire_delta(delta) for delta in piece.deltas]
             if piece.logprob:
-                yield self._chunk(deltas.pop(0) if deltas else {}, _logprobs([piece]))
+                yield _chunk(deltas.pop(0) if deltas else {}, _logprobs([piece]))
             for delta in deltas:
-                yield self._chunk(delta)
-        yield self._chunk({}, finish_reason=self._parser.finish_reason)
-        if self._fields.stream_options.include_usage:
-            yield self._envelope.wrap(_CHUNK, None, usage=True)
+                yield _chunk(delta)
+        yield _chunk({}, finish_reason=self._turn.parser.finish_reason)
 
-    async def _pieces(self) -> AsyncIterator[_Piece]:
-        parser = self._parser
-        with self.generation:
-            async for token in self.generation:
-                self._envelope.completion_tokens += 1
-                logprob = chat_logprob(self._tokenizer, token) if self._fields.logprobs else None
-                is_reasoning = parser.thinking
-                yield _Piece(parser.push(token.id), logprob, is_reasoning)
-                if parser.stopped:
-                    break
-            else:
-                self._envelope.completion_tokens = self.generation.completion_tokens
-        yield _Piece(parser.finish(cut_off=self.generation.finish_reason == "length"))
 
-    def _chunk(
-        self, delta: Document, logprobs: Document | None = None, finish_reason: str | None = None
-    ) -> Document:
-        choice = {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return self._envelope.wrap(_CHUNK, choice, usage=False)
+def _chunk(
+    delta: Document, logprobs: Document | None = None, finish_reason: str | None = None
+) -> Document:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _wire_delta(delta: Delta) -> Document:
@@ -118,7 +78,7 @@ def _wire_delta(delta: Delta) -> Document:
             return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
 
 
-def _logprobs(pieces: Iterable[_Piece]) -> Document:
+def _logprobs(pieces: Iterable[Piece]) -> Document:
     """As DeepSeek's API does, this lists the reasoning's tokens apart from the answer's."""
     lists: dict[str, list[dict[str, Any]]] = {"content": []}
     for piece in pieces:

@@ -6,107 +6,145 @@ from types import MappingProxyType
 from typing import ClassVar
 
 from fastapi import Response
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 
 from finback.chat.decoding import TextDecoder, utf8_decoder
 from finback.core.sampling import MAX_LOGPROBS, Token
 from finback.server.admission import Job
-from finback.server.delivery import Document, EventStream, WholeResponse
-from finback.server.envelope import Envelope
-from finback.server.fields import GenerationFields, Unsupported, read_json
+from finback.server.choices import deliver_choices
+from finback.server.delivery import Document
+from finback.server.errors import FieldError
+from finback.server.fields import MAX_CHOICES, ChoiceFields, Unsupported, read_json
 from finback.server.logprobs import completion_logprobs
 
-_OBJECT = "text_completion"
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
-
-class CompletionFields(GenerationFields):
+class _Request(ChoiceFields):
     unsupported: ClassVar[Unsupported] = MappingProxyType(
-        {**GenerationFields.unsupported, "suffix": ("",)}
+        {**ChoiceFields.unsupported, "response_format": ({"type": "text"},), "suffix": ("",)}
     )
 
-    prompt: str | list[int]
+    prompt: list[str | list[int]]
+    max_tokens: int = Field(
+        default=16, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, prompt: object) -> object:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ValueError("finback takes one prompt a request, not a list of them")
-            prompt = prompt[0]
-        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not (isinstance(prompt, str) or is_ids):
-            raise ValueError("Input should be a string or a list of token ids")
-        return prompt
+    def _one_or_many(cls, prompt: object) -> object:
+        if _is_prompt(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
+            return prompt
+        raise ValueError("Input should be a string or a list of token ids, or a list of those")
+
+
+def _is_prompt(value: object) -> bool:
+    is_ids = isinstance(value, list) and all(type(token) is int for token in value)
+    return is_ids or isinstance(value, str)
+
+
+def completion(job: Job, body: bytes) -> Response:
+    request = _Request.read(read_json(body))
+    if request.max_tokens == 0 and not request.echo:
+        raise FieldError("max_tokens", "max_tokens may be 0 only with echo.")
+    if len(request.prompt) * request.n > MAX_CHOICES:
+        raise FieldError("prompt", f"The number of prompts times n may be {MAX_CHOICES} at most.")
+    prompts = [
+        job.tokenizer.encode(prompt, markers=True) if isinstance(prompt, str) else prompt
+        for prompt in request.prompt
+    ]
+    return deliver_choices(
+        [_Choice(job, request, prompt, at) for prompt in prompts for at in range(request.n)],
+        request,
+        model=job.name,
+        prompt_tokens=sum(map(len, prompts)),
+        id_prefix="cmpl",
+        kind="text_completion",
+    )
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """What one token added to the text. The last piece has no token, and ends it."""
-
     text: str
-    token: Token | None = None
-    offset: int = 0  # of the token in the completion, in characters
+    tokens: Sequence[Token] = ()
+    offsets: Sequence[int] = ()  # of each token in the choice's text, in characters
     finish_reason: str | None = None
 
 
-def completion(job: Job, body: bytes) -> Response:
-    fields = CompletionFields.read(read_json(body))
-    answer = _Answer(job, fields)
-    if fields.stream:
-        return EventStream(answer.generation, answer.chunks())
-    return WholeResponse(answer.generation, answer.whole)
-
-
-class _Answer:
-    def __init__(self, job: Job, fields: CompletionFields) -> None:
-        prompt = fields.prompt
-        if isinstance(prompt, str):
-            prompt = job.tokenizer.encode(prompt, markers=True)
-        self._fields = fields
+class _Choice:
+    def __init__(self, job: Job, request: _Request, prompt: list[int], choice: int) -> None:
+        self.completion_tokens = 0
+        self._request = request
+        self._prompt = prompt
         self._tokenizer = job.tokenizer
-        self._envelope = Envelope("cmpl", job.name, len(prompt))
-        self._decoder = TextDecoder(job.tokenizer, fields.stop)
-        self.generation = fields.submit(
-            job, prompt, logprobs=fields.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS
+        self._decoder = TextDecoder(job.tokenizer, request.stop)
+        self._length = 0  # of the text so far, with nothing held back for stop strings
+        self._uncut = utf8_decoder()
+        # Scorers drop the last entry of an echo as the sampled one. If that token ends the
+        # sequence it must be listed all the same, and the engine yields it only under ignore_eos.
+        self._listed_eos = job.vocabulary.eos if request.echo and not request.ignore_eos else None
+        changes = {
+            "max_tokens": max(request.max_tokens, 1),
+            "ignore_eos": request.ignore_eos or request.echo,
+        }
+        self._generation = request.model_copy(update=changes).submit(
+            job,
+            prompt,
+            choice=choice,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.echo else None,
         )
 
     async def whole(self) -> Document:
-        return self._document([piece async for piece in self._pieces()], usage=True)
+        return self._document([piece async for piece in self._pieces()])
 
     async def chunks(self) -> AsyncIterator[Document]:
         # A chunk for every token, even one with no text yet: load generators time the chunks.
         async for piece in self._pieces():
-            yield self._document([piece], usage=False)
-        if self._fields.stream_options.include_usage:
-            yield self._envelope.wrap(_OBJECT, None, usage=True)
+            yield self._document([piece])
 
     async def _pieces(self) -> AsyncIterator[_Piece]:
-        decoder = self._decoder
-        offset, uncut = 0, utf8_decoder()  # the text with nothing held back for stop strings
-        with self.generation:
-            async for token in self.generation:
-                self._envelope.completion_tokens += 1
-                yield _Piece(decoder.push(token.id), token, offset)
-                offset += len(uncut.decode(self._tokenizer.token_bytes(token.id)))
-                if decoder.stopped:
+        decoder, at_eos = self._decoder, False
+        with self._generation as generation:
+            async for token in generation:
+                if self._request.echo and not self.completion_tokens:
+                    yield self._echo()
+                if not self._request.max_tokens:
+                    break
+                self.completion_tokens += 1
+                at_eos = token.id == self._listed_eos
+                yield self._piece("" if at_eos else decoder.push(token.id), [token])
+                if at_eos or decoder.stopped:
                     break
             else:
-                self._envelope.completion_tokens = self.generation.completion_tokens
+                self.completion_tokens = generation.completion_tokens
         rest = decoder.finish()
-        cut_off = self.generation.finish_reason == "length" and not decoder.stopped
-        yield _Piece(rest, finish_reason="length" if cut_off else "stop")
+        stopped = at_eos or decoder.stopped or generation.finish_reason == "stop"
+        yield _Piece(rest, finish_reason="stop" if stopped else "length")
 
-    def _document(self, pieces: Sequence[_Piece], *, usage: bool) -> Document:
+    def _echo(self) -> _Piece:
+        text = self._tokenizer.decode(self._prompt)
+        piece = self._piece(text, [Token(self._prompt[0]), *self._generation.prompt_scores])
+        self._length, self._uncut = len(text), utf8_decoder()
+        return piece
+
+    def _piece(self, text: str, tokens: Sequence[Token]) -> _Piece:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._length)
+            self._length += len(self._uncut.decode(self._tokenizer.token_bytes(token.id)))
+        return _Piece(text, tokens, offsets)
+
+    def _document(self, pieces: Sequence[_Piece]) -> Document:
         logprobs = None
-        if self._fields.logprobs is not None:
-            tokens = [piece.token for piece in pieces if piece.token]
-            offsets = [piece.offset for piece in pieces if piece.token]
+        if self._request.logprobs is not None:
+            tokens = [token for piece in pieces for token in piece.tokens]
+            offsets = [offset for piece in pieces for offset in piece.offsets]
             logprobs = completion_logprobs(self._tokenizer, tokens, offsets)
-        choice = {
+        return {
             "text": "".join(piece.text for piece in pieces),
             "logprobs": logprobs,
             "finish_reason": pieces[-1].finish_reason,
         }
-        return self._envelope.wrap(_OBJECT, choice, usage=usage)

@@ -1,83 +1,94 @@
-"""The fields of a Chat Completions request that decide its prompt."""
+"""What a chat request asks for, in whichever protocol it came."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
-
-from finback.chat.prompt import Prompt, encode_chat
+from finback.chat.constraint import Rules
+from finback.chat.grammar import Schema
+from finback.chat.prompt import Message, Prompt, encode_chat
 from finback.chat.tokenizer import Tokenizer
-from finback.server.fields import Fields, Unsupported
+from finback.core.errors import RequestError
+from finback.server.errors import FieldError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+ToolMode = Literal["auto", "none", "required"]
+
+UNREADABLE = "[Unsupported Image]"
+"""Stands for an image or a file in a tool's result. To refuse it would end the agent's session."""
+
+# The model has no control for verbosity, so it is asked.
+_VERBOSITY = MappingProxyType(
+    {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+)
 
 
-class _Switches(Fields):
-    """An object in which any key would change the prompt, so an unknown one is refused."""
+@dataclass(frozen=True)
+class Function:
+    name: str
+    description: str
+    parameters: Schema | None
+    strict: bool = False
 
-    model_config = ConfigDict(extra="forbid")
+    def as_tool(self) -> dict[str, Any]:
+        function: dict[str, Any] = {"name": self.name, "description": self.description}
+        if self.parameters is not None:
+            function["parameters"] = self.parameters
+        return {"type": "function", "function": function}
 
 
-class Thinking(_Switches):
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
-class TemplateSwitches(_Switches):
-    """How clients of vLLM and llama.cpp set the same things."""
-
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Message]  # in the shapes of Chat Completions
+    tools: Sequence[Function] = ()
+    tool_mode: ToolMode = "auto"
+    named_tool: str | None = None  # the one to call
+    parallel_calls: bool = True
     thinking: bool | None = None
-    enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
-
-
-class Conversation(Fields):
-    unsupported: ClassVar[Unsupported] = MappingProxyType(
-        {
-            "add_generation_prompt": (True,),
-            "audio": (),
-            "chat_template": (),
-            "continue_final_message": (False,),
-            "documents": ([],),
-            "function_call": ("none",),
-            "functions": ([],),
-            "modalities": (["text"],),
-            "reasoning": ({},),
-            "verbosity": ("medium",),
-            "web_search_options": (),
-        }
-    )
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none"] = "auto"
-    thinking: Thinking | None = None
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: TemplateSwitches = TemplateSwitches()
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _not_forced(cls, choice: object) -> object:
-        if choice == "required" or isinstance(choice, dict):
-            raise ValueError('finback cannot force a tool call. Use "auto" or "none"')
-        return choice
-
-    @field_validator("tools")
-    @classmethod
-    def _not_strict(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        functions = (tool.get("function") for tool in tools)
-        if any(isinstance(function, dict) and function.get("strict") for function in functions):
-            raise ValueError('finback does not enforce schemas, so "strict" must not be true')
-        return tools
+    effort: Effort | None = None
+    thinking_budget: int | None = None
+    schema: Schema | None = None  # of the answer
+    verbosity: Verbosity = "medium"
 
     def prompt(self, tokenizer: Tokenizer) -> Prompt:
-        template = self.chat_template_kwargs
-        thinking = template.enable_thinking if template.thinking is None else template.thinking
-        if self.thinking is not None:
-            thinking = self.thinking.type != "disabled"
+        messages = list(self.messages)
+        if messages and (wish := _VERBOSITY.get(self.verbosity)):
+            turns = (at for at, message in enumerate(messages) if message.get("role") != "system")
+            messages.insert(next(turns, len(messages)), {"role": "system", "content": wish})
         return encode_chat(
             tokenizer,
-            self.messages,
-            tools=self.tools if self.tool_choice == "auto" else None,
-            thinking=thinking,
-            effort=self.reasoning_effort or template.reasoning_effort,
+            messages,
+            tools=[tool.as_tool() for tool in self._offered],
+            thinking=self.thinking,
+            effort=self.effort,
+            schema=self.schema,
         )
+
+    def rules(self) -> Rules:
+        callable_tools = [tool for tool in self._offered if self.named_tool in (None, tool.name)]
+        must_call = self.tool_mode == "required" or self.named_tool is not None
+        if must_call and not callable_tools:
+            wanted = "a tool" if self.named_tool is None else repr(self.named_tool)
+            raise FieldError("tool_choice", f"tool_choice asks for {wanted}, which tools lacks.")
+        if (must_call or self.schema is not None) and self.messages[-1].get("prefix"):
+            raise RequestError(
+                "A message that is being continued cannot be held to a format or a tool_choice."
+            )
+        return Rules(
+            schema=self.schema,
+            tools={tool.name: tool.parameters or {} for tool in callable_tools},
+            strict=frozenset(tool.name for tool in callable_tools if tool.strict),
+            must_call=must_call,
+            one_call=self.named_tool is not None or not self.parallel_calls,
+            thinking_budget=self.thinking_budget,
+        )
+
+    @property
+    def _offered(self) -> Sequence[Function]:
+        return () if self.tool_mode == "none" else self.tools
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Mapping[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,7 +1,7 @@
-"""Delivers a generation's answer, whole or as server-sent events.
+"""Delivers an answer, whole or as server-sent events.
 
-However a response ends, its generation is cancelled. A client's leaving is seen at once, also
-while its request is queued and nothing is being written.
+A response ends as soon as its client leaves, also while the request is queued and nothing is being
+written. Its `Job` then cancels the work.
 """
 
 import asyncio
@@ -16,8 +16,6 @@ from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from finback.core.errors import FinbackError
-from finback.engine.generation import Generation
-from finback.server.errors import error_body
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +25,7 @@ KEEP_ALIVE_S = 5.0
 Document = Mapping[str, Any]
 
 
-class _GenerationResponse(Response, ABC):
-    def __init__(self, generation: Generation) -> None:
-        super().__init__()
-        self._generation = generation
-
+class _Delivery(Response, ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         delivery = asyncio.create_task(self._deliver(scope, receive, send))
         departure = asyncio.create_task(_departure(receive))
@@ -42,29 +36,36 @@ class _GenerationResponse(Response, ABC):
         finally:
             delivery.cancel()
             departure.cancel()
-            self._generation.cancel()
 
     @abstractmethod
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
-class WholeResponse(_GenerationResponse):
+class WholeResponse(_Delivery):
     """Nothing is sent until `answer` returns, so a failure still gets its own status."""
 
-    def __init__(self, generation: Generation, answer: Callable[[], Awaitable[Document]]) -> None:
-        super().__init__(generation)
+    def __init__(self, answer: Callable[[], Awaitable[Document]]) -> None:
+        super().__init__()
         self._answer = answer
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         await JSONResponse(await self._answer())(scope, receive, send)
 
 
-class EventStream(_GenerationResponse):
-    """OpenAI's framing: each chunk, then `[DONE]`. A failure is an error event in its place."""
+class EventStream(_Delivery):
+    """Sends events that are already framed. A failure is one last event in place of the rest."""
 
-    def __init__(self, generation: Generation, chunks: AsyncIterator[Document]) -> None:
-        super().__init__(generation)
-        self._chunks = chunks
+    def __init__(
+        self,
+        events: AsyncIterator[str],
+        *,
+        keep_alive: Callable[[], str],
+        failure: Callable[[Exception], str],
+    ) -> None:
+        super().__init__()
+        self._events = events
+        self._keep_alive = keep_alive
+        self._failure = failure
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         silent = True
@@ -78,7 +79,7 @@ class EventStream(_GenerationResponse):
                 silent = True
                 await asyncio.sleep(KEEP_ALIVE_S)
                 if silent:
-                    await write(": keep-alive\n\n")
+                    await write(self._keep_alive())
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -87,15 +88,15 @@ class EventStream(_GenerationResponse):
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.create_task(keep_alive())
-        ending = "data: [DONE]\n\n"
+        ending = ""
         try:
-            async for chunk in self._chunks:
+            async for event in self._events:
                 silent = False
-                await write(_event(chunk))
+                await write(event)
         except Exception as error:
             if not isinstance(error, FinbackError):
                 log.exception("A stream failed")
-            ending = _event(error_body(error))
+            ending = self._failure(error)
         finally:
             keeping_alive.cancel()
         await write(ending, last=True)
@@ -106,6 +107,10 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-def _event(document: Document) -> str:
+def data_event(document: Document) -> str:
     # ASCII only: some clients also break lines at U+0085 and U+2028.
     return f"data: {json.dumps(document, separators=(',', ':'), allow_nan=False)}\n\n"
+
+
+def named_event(document: Document) -> str:
+    return f"event: {document['type']}\n{data_event(document)}"

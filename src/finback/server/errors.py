@@ -1,11 +1,24 @@
-"""Exceptions as OpenAI's error objects."""
+"""Exceptions as OpenAI's and Anthropic's error objects."""
 
+from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from finback.core.errors import ContextLengthError, FinbackError, RequestError
+
+_ANTHROPIC_TYPES = MappingProxyType(
+    {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+        503: "overloaded_error",
+    }
+)
 
 
 class FieldError(RequestError):
@@ -16,18 +29,20 @@ class FieldError(RequestError):
         self.param = param
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: Exception, word: Callable[[Exception], dict[str, Any]]) -> JSONResponse:
     headers = error.headers if isinstance(error, HTTPException) else None
-    return JSONResponse(error_body(error), _status(error), headers)
+    return JSONResponse(word(error), _status(error), headers)
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def openai_error(error: Exception) -> dict[str, Any]:
     status = _status(error)
     code = None
     if isinstance(error, ContextLengthError):
         code = "context_length_exceeded"  # Codex knows an overflow by this alone
     elif status == 401:
         code = "invalid_api_key"
+    elif status == 429:
+        code = "rate_limit_exceeded"
     return {
         "error": {
             "message": _message(error),
@@ -36,6 +51,12 @@ def error_body(error: Exception) -> dict[str, Any]:
             "code": code,
         }
     }
+
+
+def anthropic_error(error: Exception) -> dict[str, Any]:
+    status = _status(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": _message(error)}}
 
 
 def _status(error: Exception) -> int:

@@ -5,17 +5,29 @@ clients send many that only concern their own vendor. A null is the same as an a
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from finback.core.errors import RequestError
+from finback.core.sampling import Constraint
 from finback.engine.generation import Generation
 from finback.server.admission import Job
 from finback.server.errors import FieldError
+
+MAX_CHOICES = 256
+"""The most answers, over all its prompts, that one request may ask for."""
 
 Unsupported = Mapping[str, tuple[Any, ...]]
 """Fields that finback does not obey, each with the values at which it changes nothing."""
@@ -43,20 +55,31 @@ def _why(body: bytes, error: ValueError) -> str:
     return f"{error}."
 
 
+def if_text(wrap: Callable[[str], object]) -> BeforeValidator:
+    """For a field that takes a string as the short form of a list or an object."""
+    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     unsupported: ClassVar[Unsupported] = MappingProxyType({})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if not isinstance(given, Mapping):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
     @classmethod
     def read(cls, document: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in document.items() if value is not None}
         for name, neutral in cls.unsupported.items():
-            if name in given and given[name] not in neutral:
+            if document.get(name) not in (None, *neutral):
                 other = f" other than {json.dumps(neutral[0])}" if neutral else ""
                 raise FieldError(name, f"finback does not support {name}{other}.")
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(document)
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
@@ -64,21 +87,13 @@ class Fields(BaseModel):
             raise FieldError(name, f"{name}: {cause}.") from None
 
 
-class StreamOptions(Fields):
-    include_usage: bool | None = None
-
-
 class GenerationFields(Fields):
+    """How to sample, under the names of every protocol."""
+
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
             # OpenAI's
-            "n": (1,),
             "best_of": (1,),
-            "echo": (False,),
-            "frequency_penalty": (0,),
-            "presence_penalty": (0,),
-            "logit_bias": ({},),
-            "response_format": ({"type": "text"},),
             # vLLM's
             "allowed_token_ids": (),
             "bad_words": ([],),
@@ -108,39 +123,62 @@ class GenerationFields(Fields):
     )
 
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens", "max_tokens"),
+    )
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_k: int = Field(default=0, ge=-1)  # vLLM's clients turn it off with -1
     top_p: float | None = Field(default=None, ge=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field(default_factory=dict)
     seed: int | None = None
-    stop: list[str] = Field(default_factory=list)
+    stop: Annotated[list[str], if_text(lambda stop: [stop])] = Field(
+        default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop")
+    )
     ignore_eos: bool = False
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
 
     def submit(
         self,
         job: Job,
-        prompt: list[int],
+        prompt: Sequence[int],
         *,
+        choice: int,
         logprobs: int | None,
-        default_max_tokens: int | None = None,
+        prompt_logprobs: int | None = None,
+        constraint: Constraint | None = None,
         default_top_p: float = 1.0,
     ) -> Generation:
+        """Each `choice` of a prompt gets a seed of its own, so that the answers differ."""
         return job.submit(
             prompt,
-            max_tokens=self.max_completion_tokens or self.max_tokens or default_max_tokens,
+            max_tokens=self.max_tokens,
             temperature=self.temperature,
             top_k=min(max(self.top_k, 0), len(job.vocabulary.tokens)),
             top_p=default_top_p if self.top_p is None else self.top_p,
             min_p=self.min_p,
-            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+            seed=None if self.seed is None else self.seed + choice,
             logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            constraint=constraint,
             ignore_eos=self.ignore_eos,
         )
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoiceFields(GenerationFields):
+    """Of the two protocols that answer with a list of choices."""
+
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()

@@ -30,6 +30,8 @@ def completion_logprobs(
                 _name(tokenizer.token_bytes(token_id)): _finite(logprob)
                 for token_id, logprob in (*token.alternatives, (token.id, token.logprob))
             }
+            if token.logprob is not None  # a prompt's first token has none
+            else None
             for token in tokens
         ],
         "text_offset": list(offsets),

@@ -8,8 +8,10 @@ from fastapi import Response
 from finback.server.admission import Job
 from finback.server.chat_completions import chat_completion
 from finback.server.completions import completion
-from finback.server.errors import error_response
-from finback.server.tokens import detokenize, tokenize
+from finback.server.errors import anthropic_error, error_response, openai_error
+from finback.server.messages import count_tokens, message
+from finback.server.responses import response
+from finback.server.tokens import detokenize, tokenize, tokenizer_info
 
 Handler = Callable[[Job, bytes], Response]
 """Checks a body and starts its work, off the event loop. Raises before anything is sent."""
@@ -18,14 +20,18 @@ POST_ROUTES: Mapping[str, Handler] = MappingProxyType(
     {
         "/v1/chat/completions": chat_completion,
         "/v1/completions": completion,
+        "/v1/responses": response,
+        "/v1/messages": message,
+        "/v1/messages/count_tokens": count_tokens,
         "/tokenize": tokenize,
         "/detokenize": detokenize,
     }
 )
 
-GET_ROUTES: Mapping[str, Handler] = MappingProxyType({})
+GET_ROUTES: Mapping[str, Handler] = MappingProxyType({"/tokenizer_info": tokenizer_info})
 
 
 def refusal(path: str, error: Exception) -> Response:
     """Every error that is sent as a status comes through here, the guards' too."""
-    return error_response(error)
+    word = anthropic_error if path.startswith("/v1/messages") else openai_error
+    return error_response(error, word)

@@ -1,11 +1,11 @@
-"""`POST /tokenize` and `/detokenize`, in vLLM's shapes."""
+"""`POST /tokenize` and `/detokenize`, and `GET /tokenizer_info`, in vLLM's shapes."""
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from finback.core.errors import RequestError
 from finback.server.admission import Job
-from finback.server.conversation import Conversation
+from finback.server.chat_request import ChatRequest
 from finback.server.fields import Fields, read_json
 
 
@@ -24,7 +24,7 @@ def tokenize(job: Job, body: bytes) -> Response:
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
-        tokens = Conversation.read(document).prompt(job.tokenizer).tokens
+        tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer).tokens
     else:
         tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True)
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
@@ -33,3 +33,16 @@ def tokenize(job: Job, body: bytes) -> Response:
 def detokenize(job: Job, body: bytes) -> Response:
     tokens = _Tokens.read(read_json(body)).tokens
     return JSONResponse({"prompt": job.tokenizer.decode(tokens)})
+
+
+def tokenizer_info(job: Job, body: bytes) -> Response:
+    return JSONResponse(
+        {
+            "bos_token": job.tokenizer.decode([job.vocabulary.bos]),
+            "eos_token": job.tokenizer.decode([job.vocabulary.eos]),
+            "add_bos_token": False,
+            "add_eos_token": False,
+            "model_max_length": job.ctx,
+            "vocab_size": len(job.vocabulary.tokens),
+        }
+    )

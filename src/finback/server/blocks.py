@@ -1,0 +1,81 @@
+"""A turn as blocks that open, grow and close in order, as Messages and Responses send it."""
+
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from finback.chat.reply import CallArguments, CallStart, Content, Reasoning
+from finback.server.turn import Turn
+
+Kind = Literal["reasoning", "content", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)  # of content, if asked for
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def arguments(self) -> dict[str, Any] | None:
+        """Of a call. None if they are unclosed, or hold what JSON cannot carry, such as 1e999."""
+        try:
+            arguments: dict[str, Any] = json.loads(self.text)
+            json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            return None
+        return arguments
+
+
+@dataclass(frozen=True)
+class Opened:
+    block: Block
+
+
+@dataclass(frozen=True)
+class Grew:
+    block: Block
+    text: str
+    logprobs: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Closed:
+    block: Block
+
+
+async def block_changes(turn: Turn) -> AsyncIterator[Opened | Grew | Closed]:
+    block: Block | None = None
+    unplaced: list[dict[str, Any]] = []  # of tokens whose text is still held back
+    async for piece in turn.pieces():
+        if piece.logprob and not piece.is_reasoning:
+            unplaced.append(piece.logprob)
+        for delta in piece.deltas:
+            index, opened = 0 if block is None else block.index + 1, None
+            match delta:
+                case CallStart():
+                    opened = Block(index, "call", delta.id, delta.name)
+                case Reasoning() if block is None or block.kind != "reasoning":
+                    opened = Block(index, "reasoning")
+                case Content() if block is None or block.kind != "content":
+                    opened = Block(index, "content")
+            if opened is not None:
+                if block is not None:
+                    yield Closed(block)
+                block = opened
+                yield Opened(block)
+            assert block is not None  # arguments follow their call's start
+            if isinstance(delta, Reasoning | Content | CallArguments):
+                logprobs, unplaced = unplaced if isinstance(delta, Content) else [], []
+                block.pieces.append(delta.text)
+                block.logprobs += logprobs
+                yield Grew(block, delta.text, logprobs)
+    if block is not None:
+        yield Closed(block)

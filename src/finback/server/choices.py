@@ -1,0 +1,97 @@
+"""What Chat Completions and Completions share: a list of choices, whole or as a stream."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
+
+from fastapi import Response
+
+from finback.server.delivery import Document, EventStream, WholeResponse, data_event
+from finback.server.errors import openai_error
+from finback.server.fields import ChoiceFields
+
+
+class Choice(Protocol):
+    @property
+    def completion_tokens(self) -> int: ...
+
+    async def whole(self) -> Document: ...
+
+    def chunks(self) -> AsyncIterator[Document]: ...
+
+
+def deliver_choices(
+    choices: Sequence[Choice],
+    fields: ChoiceFields,
+    *,
+    model: str,
+    prompt_tokens: int,
+    id_prefix: str,
+    kind: str,
+) -> Response:
+    """`kind` is the `object` of the answer, or of each chunk."""
+    head = {
+        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+    def usage() -> dict[str, int]:
+        completion_tokens = sum(choice.completion_tokens for choice in choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+
+    async def whole() -> Document:
+        # Read side by side, since it is the reader that stops a choice at its stop string.
+        ended = dict([pair async for pair in _merged([_once(choice) for choice in choices])])
+        listed = [{"index": index, **ended[index]} for index in range(len(choices))]
+        return {**head, "choices": listed, "usage": usage()}
+
+    async def events() -> AsyncIterator[str]:
+        async for index, chunk in _merged([choice.chunks() for choice in choices]):
+            yield data_event({**head, "choices": [{"index": index, **chunk}]})
+        if fields.stream_options.include_usage:
+            yield data_event({**head, "choices": [], "usage": usage()})
+        yield "data: [DONE]\n\n"
+
+    if not fields.stream:
+        return WholeResponse(whole)
+    return EventStream(
+        events(),
+        keep_alive=lambda: ": keep-alive\n\n",  # the SDK would take an event for a chunk
+        failure=lambda error: data_event(openai_error(error)),
+    )
+
+
+async def _once(choice: Choice) -> AsyncIterator[Document]:
+    yield await choice.whole()
+
+
+async def _merged(
+    sources: Sequence[AsyncIterator[Document]],
+) -> AsyncIterator[tuple[int, Document]]:
+    """Each source's documents as they come, with its index. The first failure ends them all."""
+    if len(sources) == 1:  # the usual case, without a task for each token
+        async for only in sources[0]:
+            yield 0, only
+        return
+    waiting: dict[asyncio.Future[Any], int] = {
+        asyncio.ensure_future(anext(source, None)): index for index, source in enumerate(sources)
+    }
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for future in sorted(done, key=waiting.__getitem__):
+                index = waiting.pop(future)
+                if (document := future.result()) is not None:
+                    yield index, document
+                    waiting[asyncio.ensure_future(anext(sources[index], None))] = index
+    finally:
+        for future in waiting:
+            future.cancel()  # on one that has failed too, this marks its error as seen

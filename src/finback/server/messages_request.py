@@ -1,0 +1,185 @@
+"""The body of an Anthropic Messages request."""
+
+import json
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from finback.server.conversation import (
+    UNREADABLE,
+    Conversation,
+    Effort,
+    Function,
+    ToolMode,
+    tool_call,
+)
+from finback.server.fields import Fields, GenerationFields, Unsupported, if_text
+
+# Claude Code opens its system text with this, and what follows it changes with each request.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+_TOOL_MODES: MappingProxyType[str, ToolMode] = MappingProxyType(
+    {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+)
+
+_AS_BLOCKS = if_text(lambda text: [{"type": "text", "text": text}])
+
+
+class _Text(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class _Thought(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class _ToolUse(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _ToolReference(Fields):
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
+class _Attachment(Fields):
+    type: Literal["image", "document"]
+    text: ClassVar[str] = UNREADABLE
+
+
+class _ToolResult(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[
+        list[Annotated[_Text | _ToolReference | _Attachment, Field(discriminator="type")]],
+        _AS_BLOCKS,
+    ] = Field(default_factory=list)
+
+
+class _Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Annotated[_Text | _Thought | _ToolUse | _ToolResult, Field(discriminator="type")]],
+        _AS_BLOCKS,
+    ]
+
+    @model_validator(mode="after")
+    def _blocks_suit_the_role(self) -> Self:
+        misplaced = _ToolResult if self.role == "assistant" else _Thought | _ToolUse
+        for block in self.content:
+            if isinstance(block, misplaced):
+                raise ValueError(f"a {self.role} message cannot hold a {block.type} block")
+        return self
+
+    def in_chat_shapes(self) -> Iterator[dict[str, Any]]:
+        texts = [block.text for block in self.content if isinstance(block, _Text)]
+        if self.role == "assistant":
+            thoughts = (block.thinking for block in self.content if isinstance(block, _Thought))
+            yield {
+                "role": "assistant",
+                "content": _joined(texts),
+                "reasoning_content": _joined(thoughts),
+                "tool_calls": [
+                    tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+                    for block in self.content
+                    if isinstance(block, _ToolUse)
+                ],
+            }
+            return
+        for block in self.content:
+            if isinstance(block, _ToolResult):
+                result = _joined(part.text for part in block.content)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
+        if self.role == "system":  # kept in its place, as DeepSeek's API does
+            texts = [f"<system-reminder>\n{_joined(texts)}\n</system-reminder>"]
+        if texts:
+            yield {"role": "user", "content": _joined(texts)}
+
+
+class _Tool(Fields):
+    type: Literal["custom"] = "custom"  # the others are run or defined by Anthropic's servers
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if (self.type == "tool") != (self.name is not None):
+            raise ValueError('the type "tool" and a name go together')
+        return self
+
+
+class _Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
+class _Format(Fields):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class _OutputConfig(Fields):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class MessagesRequest(GenerationFields):
+    unsupported: ClassVar[Unsupported] = MappingProxyType(
+        {
+            **GenerationFields.unsupported,
+            "container": (),
+            "mcp_servers": ([],),
+            "n": (1,),
+            "response_format": (),
+        }
+    )
+
+    messages: list[_Message] = Field(min_length=1)
+    system: Annotated[list[_Text], _AS_BLOCKS] = Field(default_factory=list)
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _Thinking = _Thinking(type="disabled")
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None  # the older name of output_config.format
+
+    def conversation(self) -> Conversation:
+        messages: list[dict[str, Any]] = [
+            {"role": "system", "content": block.text}
+            for block in self.system
+            if not block.text.startswith(_BILLING_HEADER)
+        ]
+        for message in self.messages:
+            messages += message.in_chat_shapes()
+        if self.messages[-1].role == "assistant":
+            messages[-1]["prefix"] = True
+        output_format = self.output_config.format or self.output_format
+        return Conversation(
+            messages=messages,
+            tools=[Function(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
+            tool_mode=_TOOL_MODES[self.tool_choice.type],
+            named_tool=self.tool_choice.name,
+            parallel_calls=not self.tool_choice.disable_parallel_tool_use,
+            thinking=self.thinking.type != "disabled",
+            effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget_tokens,
+            schema=output_format.json_schema if output_format else None,
+        )
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(texts)

@@ -1,0 +1,178 @@
+"""`POST /v1/responses`. A whole answer is the response that a stream's last event holds."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from fastapi import Response
+
+from finback.server.admission import Job
+from finback.server.blocks import Block, Closed, Grew, Opened, block_changes
+from finback.server.delivery import Document, EventStream, WholeResponse, named_event
+from finback.server.errors import openai_error
+from finback.server.fields import read_json
+from finback.server.responses_request import CUSTOM_ARGUMENT, ResponsesRequest
+from finback.server.turn import Turn, start_turns
+
+
+def response(job: Job, body: bytes) -> Response:
+    document = read_json(body)
+    request = ResponsesRequest.read(document)
+    (turn,) = start_turns(job, request.conversation(), request, logprobs=request.logprobs)
+    answer = _Answer(job.name, request, document, turn)
+    if not request.stream:
+        return WholeResponse(answer.whole)
+    # Codex counts only events as signs of life, not comments.
+    return EventStream(answer.events(), keep_alive=answer.in_progress, failure=answer.failed)
+
+
+class _Answer:
+    def __init__(self, model: str, request: ResponsesRequest, sent: Document, turn: Turn) -> None:
+        self._turn = turn
+        self._call_heads = request.call_heads()
+        self._key = secrets.token_hex(12)
+        self._numbers = itertools.count()
+        self._output: list[Document] = []
+        self._head = {
+            "id": f"resp_{self._key}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "instructions": request.instructions,
+            "max_output_tokens": request.max_tokens,
+            "parallel_tool_calls": request.parallel_tool_calls,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "tool_choice": sent.get("tool_choice") or "auto",
+            "tools": sent.get("tools") or [],
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    async def whole(self) -> Document:
+        async for change in block_changes(self._turn):
+            if isinstance(change, Closed):
+                self._output.append(self._item(change.block))
+        return self._ended()
+
+    async def events(self) -> AsyncIterator[str]:
+        yield self._event("created", response=self._response("in_progress"))
+        yield self.in_progress()
+        async for change in block_changes(self._turn):
+            match change:
+                case Opened(block):
+                    events = self._opening(block)
+                case Grew():
+                    events = self._growth(change)
+                case Closed(block):
+                    events = self._closing(block)
+            for event in events:
+                yield event
+        ended = self._ended()
+        yield self._event(ended["status"], response=ended)
+
+    def in_progress(self) -> str:
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def failed(self, error: Exception) -> str:
+        cause = {"code": "server_error", "message": openai_error(error)["error"]["message"]}
+        return self._event("failed", response=self._response("failed", error=cause))
+
+    def _opening(self, block: Block) -> Iterator[str]:
+        item = {**self._item(block), "status": "in_progress"}
+        parts = item.get("content", ())
+        if parts:
+            item["content"] = []
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        for part in parts:
+            yield self._part_event("content_part.added", block, part=part)
+
+    def _growth(self, growth: Grew) -> Iterator[str]:
+        block, text = growth.block, growth.text
+        match self._type(block):
+            case "reasoning":
+                yield self._part_event("reasoning_text.delta", block, delta=text)
+            case "message":
+                logprobs = growth.logprobs
+                yield self._part_event("output_text.delta", block, delta=text, logprobs=logprobs)
+            case "function_call":
+                yield self._item_event("function_call_arguments.delta", block, delta=text)
+
+    def _closing(self, block: Block) -> Iterator[str]:
+        item, text = self._item(block), block.text
+        match item["type"]:
+            case "reasoning":
+                yield self._part_event("reasoning_text.done", block, text=text)
+            case "message":
+                logprobs = block.logprobs
+                yield self._part_event("output_text.done", block, text=text, logprobs=logprobs)
+            case "function_call":
+                done = {"name": item["name"], "arguments": text}
+                yield self._item_event("function_call_arguments.done", block, **done)
+            case "custom_tool_call":  # its text is known only once the arguments parse
+                yield self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+                yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
+        for part in item.get("content", ()):
+            yield self._part_event("content_part.done", block, part=part)
+        self._output.append(item)
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _type(self, block: Block) -> str:
+        if block.kind == "call":
+            return self._call_heads.get(block.name, {}).get("type", "function_call")
+        return "reasoning" if block.kind == "reasoning" else "message"
+
+    def _id(self, block: Block) -> str:
+        prefix = {"reasoning": "rs", "content": "msg", "call": "fc"}[block.kind]
+        return f"{prefix}_{self._key}{block.index:02}"
+
+    def _item(self, block: Block) -> dict[str, Any]:
+        item: dict[str, Any] = {"id": self._id(block), "type": self._type(block)}
+        is_whole = self._turn.parser.finish_reason != "length"  # None until the last block
+        if block.kind == "reasoning":
+            item |= {"summary": [], "content": [{"type": "reasoning_text", "text": block.text}]}
+        elif block.kind == "content":
+            part = {"type": "output_text", "text": block.text, "annotations": []}
+            item |= {"role": "assistant", "content": [{**part, "logprobs": block.logprobs}]}
+        else:
+            arguments = block.arguments()
+            is_whole = arguments is not None
+            item |= {"call_id": block.call_id, "name": block.name}
+            item |= self._call_heads.get(block.name, {})
+            if item["type"] == "function_call":
+                item["arguments"] = block.text
+            else:
+                text = (arguments or {}).get(CUSTOM_ARGUMENT)
+                item["input"] = text if isinstance(text, str) else ""
+        return {**item, "status": "completed" if is_whole else "incomplete"}
+
+    def _ended(self) -> Document:
+        turn = self._turn
+        usage = {
+            "input_tokens": turn.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": turn.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
+            "total_tokens": turn.prompt_tokens + turn.completion_tokens,
+        }
+        if turn.parser.finish_reason != "length":
+            return self._response("completed", usage=usage)
+        details = {"reason": "max_output_tokens"}
+        return self._response("incomplete", usage=usage, incomplete_details=details)
+
+    def _response(self, status: str, **fields: Any) -> Document:
+        return {**self._head, "status": status, "output": self._output, **fields}
+
+    def _part_event(self, kind: str, block: Block, **fields: Any) -> str:
+        return self._item_event(kind, block, content_index=0, **fields)
+
+    def _item_event(self, kind: str, block: Block, **fields: Any) -> str:
+        return self._event(kind, item_id=self._id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        head = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
+        return named_event({**head, **fields})

@@ -1,0 +1,275 @@
+"""The body of an OpenAI Responses request. Nothing is stored, so `input` is the whole history."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from finback.chat.grammar import Schema
+from finback.chat.recipe import ANY_OBJECT
+from finback.core.sampling import MAX_LOGPROBS
+from finback.server.conversation import (
+    UNREADABLE,
+    Conversation,
+    Effort,
+    Function,
+    Verbosity,
+    tool_call,
+)
+from finback.server.fields import Fields, GenerationFields, Unsupported, if_text
+
+CUSTOM_ARGUMENT = "input"
+"""A custom tool takes free text, so the model sees a function with this one string."""
+
+_AS_PARTS = if_text(lambda text: [{"type": "input_text", "text": text}])
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return name if namespace is None else f"{namespace}__{name}"
+
+
+class _Text(Fields):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+class _Attachment(Fields):
+    type: Literal["input_image", "input_file"]
+    text: ClassVar[str] = UNREADABLE
+
+
+class _Message(Fields):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[_Text], _AS_PARTS]
+
+
+class _Thought(Fields):
+    type: Literal["reasoning"]
+    content: list[_Text] = Field(default_factory=list)
+    summary: list[_Text] = Field(default_factory=list)
+
+
+class _FunctionCall(Fields):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+
+class _CustomCall(Fields):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({CUSTOM_ARGUMENT: self.input}, ensure_ascii=False)
+
+
+class _Output(Fields):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Annotated[list[Annotated[_Text | _Attachment, Field(discriminator="type")]], _AS_PARTS]
+
+
+_Item = Annotated[
+    _Message | _Thought | _FunctionCall | _CustomCall | _Output,
+    Field(discriminator="type"),
+    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+]
+
+
+class _FunctionTool(Fields):
+    type: Literal["function"]
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def function(self, name: str) -> Function:
+        return Function(name, self.description, self.parameters, self.strict)
+
+
+class _CustomFormat(Fields):
+    type: Literal["text", "grammar"]
+    definition: str = ""
+
+
+class _CustomTool(Fields):
+    type: Literal["custom"]
+    name: str
+    description: str = ""
+    format: _CustomFormat = _CustomFormat(type="text")
+
+    def function(self, name: str) -> Function:
+        text = {"type": "string"}
+        if self.format.type == "grammar":
+            text["description"] = f"Must match this grammar:\n{self.format.definition}"
+        schema = {
+            "type": "object",
+            "properties": {CUSTOM_ARGUMENT: text},
+            "required": [CUSTOM_ARGUMENT],
+        }
+        return Function(name, self.description, schema)
+
+
+class _Namespace(Fields):
+    type: Literal["namespace"]
+    name: str
+    tools: list[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
+
+
+class _WebSearch(Fields):
+    """Codex offers this unasked, so it is left out of the prompt instead of being refused."""
+
+    type: Literal["web_search", "web_search_preview"]
+
+
+_Tool = Annotated[
+    _FunctionTool | _CustomTool | _Namespace | _WebSearch, Field(discriminator="type")
+]
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function", "custom"]
+    name: str | None = None
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if (self.type in ("function", "custom")) != (self.name is not None):
+            raise ValueError('the type "function" or "custom" and a name go together')
+        return self
+
+
+class _Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class _Format(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the type "json_schema" and a schema go together')
+        return self
+
+    @property
+    def enforced(self) -> Schema | None:
+        return ANY_OBJECT if self.type == "json_object" else self.json_schema
+
+
+class _TextOptions(Fields):
+    format: _Format = _Format(type="text")
+    verbosity: Verbosity = "medium"
+
+
+class ResponsesRequest(GenerationFields):
+    unsupported: ClassVar[Unsupported] = MappingProxyType(
+        {
+            **GenerationFields.unsupported,
+            "background": (False,),
+            "context_management": ([],),
+            "conversation": (),
+            "n": (1,),
+            "previous_response_id": (),
+            "prompt": (),
+            "response_format": (),
+            "truncation": ("disabled",),
+        }
+    )
+
+    input: Annotated[list[_Item], if_text(lambda text: [{"role": "user", "content": text}])]
+    instructions: str | None = None
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
+        type="auto"
+    )
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    text: _TextOptions = _TextOptions()
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+
+    @property
+    def logprobs(self) -> int | None:
+        wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs if wanted else None
+
+    def conversation(self) -> Conversation:
+        mode = self.tool_choice.type
+        return Conversation(
+            messages=_in_chat_shapes(self.instructions, self.input),
+            tools=[tool.function(_full_name(group, tool.name)) for group, tool in self._tools()],
+            tool_mode="required" if mode == "function" or mode == "custom" else mode,
+            named_tool=self.tool_choice.name,
+            parallel_calls=self.parallel_tool_calls,
+            effort=self.reasoning.effort,
+            schema=self.text.format.enforced,
+            verbosity=self.text.verbosity,
+        )
+
+    def call_heads(self) -> Mapping[str, Mapping[str, str]]:
+        """For each name that the model sees, the type, name and namespace of an item calling it."""
+        return {
+            _full_name(group, tool.name): {
+                "type": "custom_tool_call" if tool.type == "custom" else "function_call",
+                "name": tool.name,
+                **({} if group is None else {"namespace": group}),
+            }
+            for group, tool in self._tools()
+        }
+
+    def _tools(self) -> Iterator[tuple[str | None, _FunctionTool | _CustomTool]]:
+        for tool in self.tools:
+            if isinstance(tool, _Namespace):
+                yield from ((tool.name, member) for member in tool.tools)
+            elif not isinstance(tool, _WebSearch):
+                yield None, tool
+
+
+def _in_chat_shapes(instructions: str | None, items: Sequence[_Item]) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = []
+    if instructions:
+        messages.append({"role": "system", "content": instructions})
+    results_at = 0  # a result goes straight after its turn, even if a message came between them
+    for item in items:
+        if isinstance(item, _Output):
+            result = {"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)}
+            messages.insert(results_at, result)
+            results_at += 1
+        elif isinstance(item, _Message) and item.role != "assistant":
+            # System text opens the prompt, so later instructions would rewrite all that follows.
+            opens = item.role != "user" and all(each["role"] == "system" for each in messages)
+            messages.append(
+                {"role": "system" if opens else "user", "content": _joined(item.content)}
+            )
+        else:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "tool_calls": []})
+                results_at = len(messages)
+            _extend(messages[-1], item)
+    return messages
+
+
+def _extend(turn: dict[str, Any], item: _Message | _Thought | _FunctionCall | _CustomCall) -> None:
+    if isinstance(item, _FunctionCall | _CustomCall):
+        name = _full_name(item.namespace, item.name)
+        turn["tool_calls"].append(tool_call(item.call_id, name, item.arguments))
+        return
+    if isinstance(item, _Thought):
+        key, text = "reasoning_content", _joined(item.content or item.summary)
+    else:
+        key, text = "content", _joined(item.content)
+    turn[key] = f"{turn[key]}\n\n{text}" if key in turn else text
+
+
+def _joined(parts: Iterable[_Text | _Attachment]) -> str:
+    return "\n\n".join(part.text for part in parts)

@@ -1,0 +1,76 @@
+"""Submits a conversation, and reads the model's turn as deltas. Every chat protocol words these."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from finback.chat.constraint import CompiledRules
+from finback.chat.parser import ReplyParser
+from finback.chat.reply import Delta
+from finback.chat.tokenizer import Tokenizer
+from finback.engine.generation import Generation
+from finback.server.admission import Job
+from finback.server.conversation import Conversation
+from finback.server.fields import GenerationFields
+from finback.server.logprobs import chat_logprob
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one token added to the reply."""
+
+    deltas: list[Delta]
+    logprob: dict[str, Any] | None = None
+    is_reasoning: bool = False
+
+
+class Turn:
+    def __init__(self, tokenizer: Tokenizer, parser: ReplyParser, generation: Generation) -> None:
+        self.parser = parser  # says how the turn ended
+        self.prompt_tokens = generation.prompt_tokens
+        # Counted here, since the engine may run a few tokens past a stop string.
+        self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        self._tokenizer = tokenizer
+        self._generation = generation
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        parser = self.parser
+        with self._generation as generation:
+            async for token in generation:
+                is_reasoning = parser.thinking
+                self.completion_tokens += 1
+                self.reasoning_tokens += is_reasoning
+                logprob = None if token.logprob is None else chat_logprob(self._tokenizer, token)
+                yield Piece(parser.push(token.id), logprob, is_reasoning)
+                if parser.stopped:
+                    break
+            else:
+                self.completion_tokens = generation.completion_tokens
+        yield Piece(parser.finish(cut_off=generation.finish_reason == "length"))
+
+
+def start_turns(
+    job: Job,
+    conversation: Conversation,
+    fields: GenerationFields,
+    *,
+    count: int = 1,
+    logprobs: int | None = None,
+) -> list[Turn]:
+    prompt = conversation.prompt(job.tokenizer)
+    rules = conversation.rules()
+    compiled = CompiledRules(job.tokenizer, prompt, rules)
+    turns = []
+    for choice in range(count):
+        parser = ReplyParser(job.tokenizer, prompt, fields.stop, one_call=rules.one_call)
+        generation = fields.submit(
+            job,
+            prompt.tokens,
+            choice=choice,
+            logprobs=logprobs,
+            constraint=compiled.start(),
+            default_top_p=prompt.top_p,
+        )
+        turns.append(Turn(job.tokenizer, parser, generation))
+    return turns

@@ -1,0 +1,152 @@
+"""A model that picks any token that the mask allows must still produce what was asked for."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from finback.chat.constraint import CompiledRules, Rules
+from finback.chat.parser import ReplyParser
+from finback.chat.prompt import Prompt
+from finback.chat.reply import Reply
+from finback.core.errors import RequestError
+from support.dsml import block
+from support.vocabularies import EOS
+
+ORDER = {
+    "type": "object",
+    "$defs": {
+        "item": {
+            "type": "object",
+            "properties": {"n": {"type": "integer", "minimum": -3, "maximum": 40}},
+            "required": ["n"],
+            "additionalProperties": False,
+        }
+    },
+    "properties": {
+        "city": {"type": "string", "minLength": 2, "maxLength": 9, "description": "Where."},
+        "unit": {"enum": ["°C", 'say "F"\n', 7]},
+        "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "items": {"type": "array", "items": {"$ref": "#/$defs/item"}, "maxItems": 2},
+        "rush": {"type": "boolean"},
+    },
+    "required": ["city", "unit", "items"],
+    "additionalProperties": False,
+}
+TEXT = {"type": "object", "properties": {"text": {"type": ["string", "null"]}}}
+TOOLS = {"order": ORDER, "write": TEXT}
+STRICT = Rules(tools=TOOLS, strict=frozenset(TOOLS))
+
+
+def start(tokenizer, rules, *, thinking=False):
+    prompt = Prompt([], thinking, tools=bool(rules.tools))
+    return CompiledRules(tokenizer, prompt, rules).start(), ReplyParser(tokenizer, prompt)
+
+
+def choices(constraint, tokenizer):
+    mask, size = constraint.allowed(), len(tokenizer.vocabulary.tokens)
+    if mask is None:
+        return range(size)
+    return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[:size].nonzero()[0]
+
+
+def noise(tokenizer, rules, seed, opening="", **options):
+    constraint, parser = start(tokenizer, rules, **options)
+    script, source, deltas = tokenizer.encode(opening, markers=True), random.Random(seed), []
+    for _ in range(20_000):
+        token = script.pop(0) if script else int(source.choice(choices(constraint, tokenizer)))
+        constraint.advance(token)
+        if token == tokenizer.vocabulary.eos:
+            return Reply.join(deltas + parser.finish(cut_off=False))
+        deltas += parser.push(token)
+    pytest.fail("the reply did not end")
+
+
+def permits(tokenizer, rules, text, **options):
+    constraint, _ = start(tokenizer, rules, **options)
+    for token in tokenizer.encode(text + EOS, markers=True):
+        if token not in choices(constraint, tokenizer):
+            return False
+        constraint.advance(token)
+    return True
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_noise_fits_a_schema(small, thinking):
+    for seed in range(10):
+        reply = noise(small, Rules(schema=ORDER), seed, thinking=thinking)
+        jsonschema.validate(json.loads(reply.content), ORDER)
+
+
+@pytest.mark.parametrize(
+    ("rules", "opening", "thinking"),
+    [
+        ({"must_call": True}, "", False),
+        ({"must_call": True}, "", True),
+        ({"must_call": True, "one_call": True}, "", False),
+        ({"strict": frozenset(["order"])}, "Sure.\n\n<｜DSML｜", False),
+        ({"strict": frozenset(["order"])}, "Hm.\n\n<｜DSML｜", True),
+    ],
+)
+def test_noise_makes_calls_that_fit(small, rules, opening, thinking):
+    rules, counts = Rules(tools={"order": ORDER}, **rules), set()
+    for seed in range(10):
+        calls = noise(small, rules, seed, opening, thinking=thinking).tool_calls
+        counts.add(len(calls))
+        for call in calls:
+            assert call.name == "order"
+            jsonschema.validate(json.loads(call.arguments), ORDER)
+    assert (min(counts), max(counts) == 1) == (1, rules.one_call)
+
+
+def test_the_real_model_may_write_calls_as_it_was_trained_to(real):
+    order = {"city": "東京", "unit": "°C", "note": "a</b", "items": [{"n": 1}, {"n": 2}]}
+    calls = block(("order", order), ("write", {"text": "if a </ b:\n  <p>\n"}), ("write", {}))
+    assert permits(real, STRICT, f"Hm.</think>One moment.{calls}", thinking=True)
+    assert permits(real, Rules(tools=TOOLS, must_call=True), calls)
+    assert permits(real, Rules(tools={"order": {}, "write": {}}, must_call=True), calls)
+    assert permits(real, Rules(schema=ORDER), json.dumps(order, ensure_ascii=False))
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "expected"),
+    [
+        (STRICT, "</think>No call is needed.", True),
+        (STRICT, "</think>" + block(("other", {})), False),
+        (STRICT, "</think>" + block(("write", {"text": 1})), False),
+        (STRICT, "</think>" + block(("order", {"city": "Oslo"})), False),
+        (Rules(tools=TOOLS, must_call=True), "</think>No.", False),
+        (Rules(tools=TOOLS, must_call=True), "The thinking never ends.", False),
+        (Rules(schema=TEXT), 'Not JSON.</think>{"text":null}', True),
+        (Rules(schema=TEXT), '</think>{"text": "<｜User｜>"}', False),
+        (Rules(schema=TEXT), "</think>{}" + EOS, True),  # as under ignore_eos
+        (Rules(schema=TEXT, tools=TOOLS), "</think>" + block(("write", {})), True),
+        (Rules(thinking_budget=3), "abc</think>defg", True),
+        (Rules(thinking_budget=3), "abcd</think>", False),
+    ],
+)
+def test_what_is_permitted(small, rules, text, expected):
+    assert permits(small, rules, text, thinking=True) == expected
+
+
+def test_plain_tools_need_no_mask(small):
+    assert start(small, Rules(tools=TOOLS, thinking_budget=3))[0] is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"properties": {"a": {"$ref": "#/$defs/absent"}}}, "absent"),
+        ({"properties": {"a": {"type": "colour"}}}, "colour"),
+        ({"properties": {"a": {}}, "not": {}}, "not"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(small, schema, cause):
+    for rules in (Rules(schema=schema), Rules(tools={"f": schema}, strict=frozenset("f"))):
+        with pytest.raises(RequestError, match=f"Cannot enforce .*{cause}"):
+            start(small, rules)
+    assert permits(small, Rules(tools={"f": schema}, must_call=True), block(("f", {"b": 1})))
