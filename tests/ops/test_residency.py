@@ -85,9 +85,7 @@ def test_fetching_packs_as_loading_does(twins, hidden, formats):
     pool, launch = Experts(*slots, limit=0), twins.kernels.launch
 
     fetch(launch, sources, pool, integers(twins, [1, 1, 3, 0, 1]))
-    fetch(
-        launch, [source[:1] for source in sources], pool, integers(twins, [2, 9, 1, 9, 0]), only=1
-    )
+    fetch(launch, sources, pool, integers(twins, [3, 9, 1, 9, 0, 9, 2]), only=range(1, 3))
     for matrix, filled in zip(stored, slots, strict=True):
-        assert torch.equal(filled.data[[0, 3]], twins.kernels.pack(matrix).data)
-        assert not filled.data[1:3].any()
+        assert torch.equal(filled.data[[0, 2, 3]], twins.kernels.pack(matrix).data[[0, 1, 1]])
+        assert not filled.data[1].any()

@@ -7,6 +7,7 @@ import torch
 
 from finback.core.errors import OptionError
 from finback.model.footprint import routed_tensors, weight_bytes
+from finback.stage.experts import ring
 from finback.stage.experts.pinning import PinnedMemory
 from finback.stage.experts.profile import read_profile, update_profile
 from finback.weights.checkpoint import open_checkpoint
@@ -75,6 +76,13 @@ def test_hybrid_stages_compose_with_a_split(mini_q2, resident):
 def test_the_q4_mix(mini_q4):
     with open_stage(mini_q4, GPU) as whole, open_stage(mini_q4, GPU, cold=50) as hybrid:
         assert sampled_after(hybrid, text(200), 9) == sampled_after(whole, text(200), 9)
+
+
+@pytest.mark.gpu
+def test_a_ring_that_holds_few_experts_wraps_around(mini_q2, resident, monkeypatch):
+    monkeypatch.setattr(ring, "HALF_BYTES", 250_000)
+    with open_stage(mini_q2, GPU, ctx=1280, cold=70, pinned=0) as stage:
+        assert a_b_a(stage) == resident
 
 
 def misses_of_one_step(stage):

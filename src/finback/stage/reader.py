@@ -66,7 +66,7 @@ class _Uploader:
         def upload(start: int) -> None:
             piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
             try:
-                read_into(buffer[: len(piece)], tensor, start)
+                read_into(buffer.numpy().data[: len(piece)], tensor, start)
                 with torch.cuda.stream(stream):
                     piece.copy_(buffer[: len(piece)], non_blocking=True)
                     copied = stream.record_event()
@@ -86,16 +86,18 @@ def map_file(path: Path, offset: int = 0, size: int = 0) -> Tensor:
         return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
-def read_into(buffer: Tensor, tensor: TensorInfo, start: int) -> None:
-    """Fill u8 host memory with a tensor's bytes from `start` on."""
-    view, offset = buffer.numpy().data, tensor.offset + start
+def read_into(buffer: memoryview, tensor: TensorInfo, start: int, descriptor: int = -1) -> None:
+    """Fill a buffer with a tensor's bytes from `start` on. Opens its file if none is given."""
+    offset = tensor.offset + start
     try:
-        with tensor.path.open("rb", buffering=0) as file:
-            while view:
-                count = os.preadv(file.fileno(), [view], offset)
-                if count == 0:
-                    raise _shrunk(tensor)
-                view, offset = view[count:], offset + count
+        if descriptor < 0:
+            with tensor.path.open("rb", buffering=0) as file:
+                return read_into(buffer, tensor, start, file.fileno())
+        while buffer:
+            count = os.preadv(descriptor, [buffer], offset)
+            if count == 0:
+                raise _shrunk(tensor)
+            buffer, offset = buffer[count:], offset + count
     except OSError as error:
         raise ModelFileError(f"Cannot load {tensor.path}: {error.strerror}.") from None
 

@@ -107,7 +107,7 @@ def _fetch_matrix(
     moves,
     first,
     stop,
-    one_source,
+    in_order,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     CODEC: tl.constexpr,
@@ -118,7 +118,7 @@ def _fetch_matrix(
     WORDS: tl.constexpr = ACROSS * CODEC.words  # of a band
     for piece in range(first * BANDS + tl.program_id(0), stop * BANDS, tl.num_programs(0)):
         move, band = moves + 1 + 2 * (piece // BANDS), piece % BANDS
-        member = tl.where(one_source, 0, tl.load(move)).to(tl.int64)
+        member = tl.where(in_order, piece // BANDS - first, tl.load(move)).to(tl.int64)
         for start in range(0, WORDS, 8192):
             word = start + tl.arange(0, 8192)
             words = tl.load(source + (member * BANDS + band) * WORDS + word, mask=word < WORDS)
@@ -132,13 +132,14 @@ def _fetch_matrix(
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["only"])
+@triton.jit(do_not_specialize=["first", "count"])
 def fetch_kernel(
     sources,
     pools,
     scratch,
     moves,
-    only,
+    first,
+    count,
     SCRATCH_WORDS: tl.constexpr,
     WIDTH: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -149,11 +150,11 @@ def fetch_kernel(
 ):
     await_inputs(PDL)
     scratch += tl.program_id(0) * SCRATCH_WORDS
-    one = only >= 0
-    first, stop = tl.where(one, only, 0), tl.where(one, only + 1, tl.load(moves))
-    _fetch_matrix(sources[0], pools[0], scratch, moves, first, stop, one, HIDDEN, WIDTH, GATE)
-    _fetch_matrix(sources[1], pools[1], scratch, moves, first, stop, one, HIDDEN, WIDTH, UP)
-    _fetch_matrix(sources[2], pools[2], scratch, moves, first, stop, one, WIDTH, HIDDEN, DOWN)
+    some = count > 0
+    stop = tl.where(some, first + count, tl.load(moves))
+    _fetch_matrix(sources[0], pools[0], scratch, moves, first, stop, some, HIDDEN, WIDTH, GATE)
+    _fetch_matrix(sources[1], pools[1], scratch, moves, first, stop, some, HIDDEN, WIDTH, UP)
+    _fetch_matrix(sources[2], pools[2], scratch, moves, first, stop, some, WIDTH, HIDDEN, DOWN)
 
 
 def plan_moves(
@@ -194,11 +195,15 @@ def plan_moves(
 
 
 def fetch(
-    launch: Launcher, sources: Sequence[Tensor], pool: Experts, moves: Tensor, only: int = -1
+    launch: Launcher,
+    sources: Sequence[Tensor],
+    pool: Experts,
+    moves: Tensor,
+    only: range = range(0),
 ) -> None:
     """Carry out the moves, from gate, up and down in the file's order in pinned host memory.
 
-    With `only`, carries out just that move, from sources that hold just its expert.
+    With `only`, carries out just those moves, from sources that hold just their experts in order.
     """
     matrices = (pool.gate, pool.up, pool.down)
     band_words = max(4 * matrix.data.shape[1] // matrix.shape[1] for matrix in matrices)
@@ -210,7 +215,8 @@ def fetch(
         tuple(matrix.data.view(torch.uint32) for matrix in matrices),
         launch.empty(FETCH_PROGRAMS, band_words, dtype=torch.uint32),
         moves,
-        only,
+        only.start,
+        len(only),
         SCRATCH_WORDS=band_words,
         WIDTH=pool.gate.shape[2],
         HIDDEN=pool.gate.shape[1],

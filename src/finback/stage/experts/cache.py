@@ -157,8 +157,7 @@ class ExpertCache:
 
     def _shared_ring(self) -> Ring:
         if self._ring is None:
-            largest = max(sum(t.nbytes for t in tensors) for tensors in self._tensors.values())
-            self._ring = Ring(largest // self._config.experts)
+            self._ring = Ring([tensor for each in self._tensors.values() for tensor in each])
         return self._ring
 
     def _initial_residency(

@@ -77,7 +77,7 @@ class CachedExperts:
             source.ring.stream(
                 source.tensors,
                 pairs[: 2 * count : 2],
-                lambda index, parts: fetch(self.launch, parts, self.pool, moves, index),
+                lambda group, parts: fetch(self.launch, parts, self.pool, moves, group),
             )
 
         source.on_host(through_the_ring)

@@ -56,7 +56,7 @@ class PinnedMemory:
         region = torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=torch.uint8)
         if not self._register(region, 0):
             return None
-        read_into(region, tensor, 0)
+        read_into(region.numpy().data, tensor, 0)
         return region
 
     def _register(self, region: Tensor, flags: int) -> bool:

@@ -1,9 +1,7 @@
 """A small pinned ring, through which experts that are not pinned pass from the file."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -12,54 +10,54 @@ from finback.core.units import MIB
 from finback.stage.reader import READERS, read_into
 from finback.weights.checkpoint import TensorInfo
 
-RING_BYTES = 128 * MIB
-
-
-@dataclass(frozen=True)
-class _Entry:
-    buffer: Tensor
-    vacant: torch.cuda.Event  # once the device has read what was last put here
+HALF_BYTES = 64 * MIB
 
 
 class Ring:
-    def __init__(self, expert_bytes: int) -> None:
-        count = max(RING_BYTES // expert_bytes, 1)
-        memory = torch.empty(count, expert_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._entries = deque(_Entry(buffer, torch.cuda.Event()) for buffer in memory)
+    """Two halves: threads fill one from the file while the device drains the other."""
+
+    def __init__(self, tensors: Sequence[TensorInfo]) -> None:
+        # Room for at least one expert's three matrices, however large.
+        half = max(HALF_BYTES, *(3 * tensor.nbytes // tensor.shape[0] for tensor in tensors))
+        self._memory = torch.empty(2, half, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._vacant = [torch.cuda.Event(), torch.cuda.Event()]
+        self._half = 0
         self._threads = ThreadPoolExecutor(READERS, "finback-ring")
+        # Kept open, so that a model whose file is replaced goes on with the weights it began with.
+        self._files = {path: path.open("rb", buffering=0) for path in {t.path for t in tensors}}
 
     def stream(
         self,
         tensors: Sequence[TensorInfo],
         experts: Sequence[int],
-        consume: Callable[[int, Sequence[Tensor]], None],
+        consume: Callable[[range, Sequence[Tensor]], None],
     ) -> None:
-        """Read each expert's matrices, and let `consume` queue device work that reads them."""
-        sizes = [tensor.nbytes // tensor.shape[0] for tensor in tensors]
-        reading: deque[tuple[int, _Entry, list[Tensor], list[Future[None]]]] = deque()
+        """Read the experts in groups, and let `consume` queue device work that reads each group.
 
-        def consume_oldest() -> None:
-            index, entry, parts, reads = reading.popleft()
+        It gets the group's indices in `experts`, and for each tensor their matrices in a row.
+        """
+        sizes = [tensor.nbytes // tensor.shape[0] for tensor in tensors]
+        together = self._memory.shape[1] // sum(sizes)
+        for first in range(0, len(experts), together):
+            group = experts[first : first + together]
+            self._half = 1 - self._half
+            self._vacant[self._half].synchronize()
+            room = self._memory[self._half, : len(group) * sum(sizes)]
+            parts = room.split_with_sizes([len(group) * size for size in sizes])
+            reads = []
+            for tensor, size, part in zip(tensors, sizes, parts, strict=True):
+                view, file = part.numpy().data, self._files[tensor.path].fileno()
+                for place, expert in enumerate(group):
+                    piece = view[place * size : (place + 1) * size]
+                    reads.append(
+                        self._threads.submit(read_into, piece, tensor, expert * size, file)
+                    )
             for read in reads:
                 read.result()
-            consume(index, parts)
-            entry.vacant.record()
-
-        for index, expert in enumerate(experts):
-            # Half of the ring fills while the device drains the other half.
-            if len(reading) > (len(self._entries) - 1) // 2:
-                consume_oldest()
-            self._entries.rotate()
-            entry = self._entries[0]
-            entry.vacant.synchronize()
-            parts = list(entry.buffer[: sum(sizes)].split_with_sizes(sizes))
-            reads = [
-                self._threads.submit(read_into, part, tensor, expert * len(part))
-                for part, tensor in zip(parts, tensors, strict=True)
-            ]
-            reading.append((index, entry, parts, reads))
-        while reading:
-            consume_oldest()
+            consume(range(first, first + len(group)), parts)
+            self._vacant[self._half].record()
 
     def close(self) -> None:
         self._threads.shutdown()
+        for file in self._files.values():
+            file.close()
