@@ -10,19 +10,20 @@ import argparse
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import finback
 from finback.engine.benchmark import measure
 
-COORDINATOR = ("127.0.0.1", 8100)
 PLACEMENTS: dict[str, dict[str, Any]] = {
     "whole": {},
     "split": {"devices": ["cuda:0", "cuda:0"], "split": [22, 21]},
-    "remote": {"layers": "0:21", "listen": COORDINATOR},
+    "remote": {"layers": "0:21"},
     "78GiB": {"gpu_vram": 78},
     "24GiB": {"gpu_vram": 24},
     "24GiB-ring": {"gpu_vram": 24, "pinned_ram": 1},
@@ -46,12 +47,14 @@ def watching_memory() -> Iterator[list[int]]:
 @contextmanager
 def loaded(model: str, placement: dict[str, Any]) -> Iterator[finback.Model]:
     """A coordinator gets a worker for the rest of its layers, in a process on the same card."""
-    with ExitStack() as processes:
-        if "listen" in placement:
-            command = [sys.executable, "-m", "finback", "worker", model, "--until-stdin-closes"]
-            command += ["--layers", "22:output", "--coordinator", *map(str, COORDINATOR)]
-            processes.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
-        yield processes.enter_context(finback.load(model, **placement))
+    with tempfile.TemporaryDirectory() as folder:
+        if "layers" in placement:  # the `finback` command need not be installed
+            program = Path(folder, "finback")
+            program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@"\n')
+            program.chmod(0o755)
+            placement = {**placement, "spawn_worker": program}
+        with finback.load(model, **placement) as opened:
+            yield opened
 
 
 def greedy(model: finback.Model, length: int, count: int) -> list[tuple[int, float | None]]:

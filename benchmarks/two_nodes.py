@@ -52,7 +52,7 @@ def main() -> None:
             one, whole_answer = prefill(model, chunks)
     print(
         f"{chunks} chunks of {CHUNK}: one node {one:.1f} tokens/s, two nodes {two:.1f}, "
-        f"{two / one:.2f} times; the answers {'agree' if split_answer == whole_answer else 'DIFFER'}"
+        f"{two / one:.2f} times; answers {'agree' if split_answer == whole_answer else 'DIFFER'}"
     )
 
 

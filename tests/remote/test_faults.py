@@ -73,6 +73,13 @@ def test_after_the_grace_requests_fail_until_a_frozen_worker_thaws(nodes):
         assert answer(model, SKY) == ANSWERS[SKY]
 
 
+def test_a_spare_that_loads_for_longer_than_the_grace_extends_it(nodes):
+    nodes.worker("demo", "3:output", fault=(3, signal.SIGKILL))
+    with nodes.load("demo", "0:2", worker_grace=8) as model:
+        nodes.worker("demo", "3:output", fault=("load", 12)).says("already has a worker")
+        assert answer(model, SKY) == ANSWERS[SKY]
+
+
 def test_ten_quick_restarts(nodes):
     worker = nodes.worker("demo", "3:output", fault=(2, signal.SIGKILL))
     with nodes.load("demo", "0:2") as model:

@@ -1,7 +1,7 @@
 """Handshakes and frames, between two threads over loopback."""
 
 import socket
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
 
 import numpy as np
@@ -87,6 +87,16 @@ def test_an_invalid_message_ends_the_link(links):
     sender, hear = links
     sender.send(Verdict.model_construct(decision="perhaps"))
     assert "invalid message (verdict.decision" in hear()
+
+
+def test_a_silent_peer_is_given_up(links, monkeypatch):
+    sender, hear = links  # which sends no heartbeats, since it does not listen
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.2)
+    with suppress(LinkError):
+        sender.send(ADMITTED)  # so that the next wait is a short one
+    while not isinstance(heard := hear(), str):
+        pass
+    assert "silent for" in heard
 
 
 def test_closing_one_end_wakes_the_other(links):

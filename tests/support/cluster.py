@@ -65,7 +65,10 @@ def answer(model, question, **options):
 
 
 class Process:
-    """`fault` is (n, what): before its nth step the process raises a signal, sleeps or fails."""
+    """`fault` is (n, what): before its nth step the process raises a signal, sleeps or fails.
+
+    With ("load", seconds), it takes that much longer to load, and reports progress meanwhile.
+    """
 
     def __init__(self, log, arguments, fault=None):
         context = multiprocessing.get_context("forkserver")
@@ -141,9 +144,23 @@ def _run(log, arguments, fault):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if fault:
+    if fault and fault[0] == "load":
+        _slow_down_loading(fault[1])
+    elif fault:
         _plant(*fault)
     sys.exit(main(arguments))
+
+
+def _slow_down_loading(seconds):
+    load = LocalStage.__init__
+
+    def slow(self, *arguments, progress, **options):
+        for second in range(seconds):
+            progress("Dawdling", second, seconds)
+            time.sleep(1)
+        load(self, *arguments, progress=progress, **options)
+
+    LocalStage.__init__ = slow
 
 
 def _plant(due, what):

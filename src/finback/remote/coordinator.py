@@ -14,6 +14,7 @@ from finback.core.errors import ClusterError
 from finback.core.placement import LOCAL, Placement, Share
 from finback.core.progress import Progress
 from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_cluster
+from finback.planner.place import place
 from finback.planner.shares import gaps, parse_share
 from finback.remote.admission import spell
 from finback.remote.door import Door, is_loopback, listen_on
@@ -42,6 +43,7 @@ def open_cluster(
     config, own = node.checkpoint.config, None
     if settings.layers is not None:
         own = parse_share(settings.layers, config.layers, coordinator=True)
+        place(node.checkpoint, node.options, own)  # a mistake here should not wait for the workers
     with ExitStack() as services:
         roster, spawned = _open_doors(node, settings, own, services)
         hardware = node.survey(measure=own is None)

@@ -8,6 +8,7 @@ death; and any deadline that passes closes the group.
 
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -44,6 +45,7 @@ class Link:
         self._peer = 1 - rank
         self._inbound = np.zeros(_HEADER.size + INLINE_BYTES, np.uint8)
         self._outbound = np.zeros(_HEADER.size + INLINE_BYTES, np.uint8)
+        self._heard_at = time.monotonic()
         self._sending = threading.Lock()
         self._dropped = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -127,10 +129,14 @@ class Link:
             try:
                 work = getattr(group, direction)([torch.from_numpy(data)], self._peer, tag)
                 work.wait(timedelta(seconds=SILENCE_SECONDS))
+                if direction == "recv":
+                    self._heard_at = time.monotonic()
                 return
-            except RuntimeError as error:
-                silent = f"it was silent for {SILENCE_SECONDS:g} seconds"
-                self.drop(silent if "Timed out" in str(error) else "the connection closed")
+            except RuntimeError:
+                # One wait's timeout fails the others too, so Gloo's words do not tell the cause.
+                quiet = time.monotonic() - self._heard_at
+                silent = f"it was silent for {quiet:.0f} seconds"
+                self.drop(silent if quiet > SILENCE_SECONDS / 2 else "the connection closed")
         raise LinkError(self.lost)
 
 

@@ -94,10 +94,10 @@ class StepCodec:
 
 
 def _as_bytes(values: Tensor) -> Payload:
-    return values.reshape(-1).view(torch.uint8).numpy()
+    return values.view(torch.uint8).numpy().reshape(-1)
 
 
 def _as_tensor(payload: Payload, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     if not len(payload) or len(payload) != dtype.itemsize * torch.Size(shape).numel():
         raise LinkError(f"it sent {len(payload):,} bytes for a tensor of shape {list(shape)}")
-    return torch.from_numpy(payload).view(dtype).view(shape)
+    return torch.from_numpy(payload.reshape(*shape[:-1], -1)).view(dtype)
