@@ -66,6 +66,12 @@ def test_a_foreign_host_or_origin_is_refused(server, header, value, status):
     assert "access-control-allow-origin" not in response.headers
 
 
+def test_refusals_on_anthropics_routes_have_its_shape(keyed):
+    for host, kind in [("localhost", "authentication_error"), ("a.example", "permission_error")]:
+        answer = keyed.http.post("/v1/messages", json={}, headers={"Host": host}).json()
+        assert (answer["type"], answer["error"]["type"]) == ("error", kind)
+
+
 def test_an_allowed_host_passes_as_host_and_as_origin(keyed):
     for headers in ({"Host": "llm.EXAMPLE:443"}, {"Origin": "https://llm.example"}):
         assert keyed.http.get("/health", headers=headers).status_code == 200

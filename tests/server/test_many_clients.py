@@ -80,13 +80,16 @@ def test_a_crowd_gets_its_own_answers_and_leaves_nothing_behind(scarce_pages):
             else:
                 eventually(lambda: model.stats().sampled_tokens >= 5 * length)
 
-    with server_thread(model) as url, closing(Clients(url)) as monitor:
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            crowd = pool.map(client, range(CLIENTS))
-            eventually(lambda: open_requests(monitor) == CLIENTS)
-            gate.open()
-            started.set()
-            list(crowd)
+    with (
+        ThreadPoolExecutor(CLIENTS) as pool,  # first, so that after a failure the server frees it
+        server_thread(model) as url,
+        closing(Clients(url)) as monitor,
+    ):
+        crowd = pool.map(client, range(CLIENTS), timeout=2 * PATIENCE)
+        eventually(lambda: open_requests(monitor) == CLIENTS)
+        gate.open()
+        started.set()
+        list(crowd)
         eventually(lambda: open_requests(monitor) == model.stats().running == 0)
         eventually(lambda: model.stats().waiting == model.stats().used_slots == 0)
         stats = model.stats()
