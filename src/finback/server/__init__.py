@@ -1,6 +1,9 @@
-"""HTTP in front of a `Model`. Knows nothing of tensors or placement.
+"""HTTP in front of a `Model`. Knows nothing of tensors, and shows a placement only as data.
 
-`run.py` listens and `app.py` lists the routes. Each protocol is a module that checks a request,
-submits it and words the answer. What they share is in `fields.py` (request bodies), `delivery.py`
-(streams and cancellation) and `errors.py`.
+`run.py` listens and `app.py` assembles the rest. A request passes `journal.py` (log and metrics),
+`guard.py` (keys and origins) and `endpoint.py` (its body) to a handler in `routes.py`, which
+reaches the engine only through `admission.py`.
+
+Each protocol checks a request, submits it and words the answer. What they share is in `fields.py`
+(request bodies), `delivery.py` (streams and cancellation) and `errors.py`.
 """
