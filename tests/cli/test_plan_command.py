@@ -56,3 +56,11 @@ def test_the_table_has_one_bar_for_each_device(flash, capsys):
 def test_a_bad_assumption_is_one_message(capsys, entries, cause):
     assert main(["plan", "demo", *(f"--assume={entry}" for entry in entries)]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_worker_is_assumed_by_its_name(capsys):
+    flags = ["--assume=cuda:0=24", "--assume=halo/hip:0=120:unified", "--layers=0:1", "--json"]
+    assert main(["plan", "demo", *flags]) == 0
+    stages = json.loads(capsys.readouterr().out)["stages"]
+    found = [(stage["node"], stage["layers"], stage["output"]) for stage in stages]
+    assert found == [("local", [0, 1], False), ("halo", [2, 5], True)]
