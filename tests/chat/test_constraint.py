@@ -150,3 +150,29 @@ def test_what_cannot_be_enforced_is_refused(small, schema, cause):
         with pytest.raises(RequestError, match=f"Cannot enforce .*{cause}"):
             start(small, rules)
     assert permits(small, Rules(tools={"f": schema}, must_call=True), block(("f", {"b": 1})))
+
+
+def chain(links, nesting, keyword):
+    """Definitions that each refer to the next from `nesting` levels down."""
+    definitions = {f"d{links}": {"type": "null"}}
+    for link in range(links):
+        node = {"$ref": f"#/$defs/d{link + 1}"}
+        for _ in range(nesting):
+            node = {keyword: {"a": node} if keyword == "properties" else node}
+        definitions[f"d{link}"] = node
+    return {"$defs": definitions, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    ("links", "nesting", "keyword"),
+    [(190, 1, "properties"), (20, 22, "properties"), (20, 44, "additionalProperties")],
+)
+def test_the_deepest_schemas_compile_and_deeper_ones_are_refused(small, links, nesting, keyword):
+    assert permits(small, Rules(schema=chain(links, nesting, keyword)), "{}")
+    with pytest.raises(RequestError, match="could nest more than 1000 deep"):
+        start(small, Rules(schema=chain(links * 2, nesting, keyword)))
+
+
+def test_a_huge_schema_is_refused(small):
+    with pytest.raises(RequestError, match="more than 10000 JSON values"):
+        start(small, Rules(schema={"enum": list(range(10_000))}))

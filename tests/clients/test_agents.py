@@ -84,11 +84,17 @@ def test_claude_code(run, session):
     session.check()
 
 
-def test_codex(run, session, tmp_path):
+@pytest.mark.parametrize("names_the_model", [True, False])
+def test_codex(run, session, tmp_path, names_the_model):
+    lines = session.setup("Codex")
     session.call = ("exec_command", {"cmd": "cat note.txt"})
+    if not names_the_model:  # it then offers the tools of OpenAI's latest model
+        lines = lines.replace('model = "finback"\n', "")
+        script = 'text(await tools.exec_command({cmd: "cat note.txt"}))'
+        session.call = ("functions__exec", {"input": script})
     settings = tmp_path / "home" / ".codex" / "config.toml"
     settings.parent.mkdir()
-    settings.write_text(session.setup("Codex"))
+    settings.write_text(lines)
     quiet = ["check_for_update_on_startup", "analytics.enabled", "feedback.enabled"]
     arguments = ["exec", "--skip-git-repo-check", *(f"--config={key}=false" for key in quiet), TASK]
     path = f"{Path(shutil.which('node')).parent}:{os.defpath}"

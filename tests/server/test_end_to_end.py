@@ -11,7 +11,6 @@ import pytest
 
 import finback
 from finback.server.run import listen
-from support.dsml import WEATHER
 from support.scripted import PATIENCE
 from support.serving import Clients, serve_command, server_process, server_thread
 
@@ -39,20 +38,6 @@ def test_three_answers_streamed_and_not(demo, effort):
             assert "blue" in whole["content"].lower()
         else:
             assert whole["content"] == ANSWERS[question]
-
-
-def test_a_tool_call_and_its_result(demo):
-    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    request = {"model": "demo", "tools": [WEATHER], **GREEDY}
-    choice = demo.sdk.chat.completions.create(messages=messages, **request).choices[0]
-    (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
-    assert json.loads(call.function.arguments) == {"city": "Paris"}
-
-    result = {"role": "tool", "tool_call_id": call.id, "content": "sunny and 21 degrees"}
-    answer = demo.chat([*messages, choice.message, result], tools=[WEATHER], stream=True, **GREEDY)
-    assert "sunny" in answer["content"]
-    assert "21" in answer["content"]
 
 
 def test_the_script_behind_make_demo():

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 import finback
 from finback.core.sampling import Sampling
+from finback.weights.checkpoint import open_checkpoint
 from support.dsml import WEATHER, block, invoke
 from support.protocols import PROTOCOLS
-from support.serving import Clients, server_thread
+from support.scripted import scripted_model
+from support.serving import Clients, Scripted, server_thread
 from support.vocabularies import BOS, EOS, byte_tokens
 
 OSLO, ROME = ("get_weather", {"city": "Oslo"}), ("get_weather", {"city": 'Roma "🌧"', "days": [1]})
@@ -93,22 +95,24 @@ def test_a_misplaced_call_is_recovered(client, written):
     assert answer.end == "tool_calls"
 
 
-def test_streamed_equals_unstreamed_at_every_cut(client):
-    """The vocabulary spells these characters a byte a token. Tags go by in strides."""
-    server = client.server
-    server.says("想</think>é\u2028", block(("f", {"a": "🌧\n", "b": [1]})))
-    script, tool = (
-        server.stage.script,
-        {"function": {"name": "f", "parameters": {"type": "object"}}},
-    )
-    letters = set(byte_tokens(b"abcdefghijklmnopqrstuvwxyz_"))
-    for limit in range(1, len(script) + 1):
-        if letters.issuperset(script[limit - 1 : limit + 1]) and limit % 8:
-            continue
-        whole = client.ask(tools=[tool], limit=limit)
-        assert client.ask(tools=[tool], limit=limit, stream=True) == whole
-        assert (whole.end, whole.usage[1]) == ("length", limit)
-    assert whole.calls == [("f", {"a": "🌧\n", "b": [1]})]
+@pytest.fixture(scope="module")
+def wordy():
+    """Scripted, with the demo's vocabulary: few tokens for a tag, and several for a character."""
+    model, stage = scripted_model(open_checkpoint("demo").vocabulary)
+    with server_thread(model) as url, closing(Scripted(url, model, stage, None)) as server:
+        yield server
+
+
+def test_streamed_equals_unstreamed_at_every_cut(protocol, wordy):
+    call = ("get_weather", {"city": "🌧\n", "days": [1]})
+    assert all(len(wordy.model.tokenizer.encode(each, markers=False)) > 1 for each in "想\u2028🌧")
+    wordy.says("想</think>\u2028", block(call))
+    with closing(protocol(wordy)) as client:
+        for limit in range(1, len(wordy.stage.script) + 1):
+            whole = client.ask(tools=[WEATHER], limit=limit)
+            assert client.ask(tools=[WEATHER], limit=limit, stream=True) == whole
+            assert (whole.end, whole.usage[1]) == ("length", limit)
+    assert (whole.reasoning, whole.content, whole.calls) == ("想", "\u2028", [call])
 
 
 texts = st.text('é🌧 \n"\\</a', max_size=5)
@@ -151,6 +155,19 @@ def test_random_weights_keep_to_a_strict_schema(protocol, mini, decode_once):
         answer = client.ask(schema=SCHEMA, thinking=False, seed=PROTOCOLS.index(protocol))
     assert answer.end == "stop"
     jsonschema.validate(json.loads(answer.content), SCHEMA)
+
+
+@pytest.mark.slow
+def test_random_weights_think_within_a_budget_and_make_a_forced_call(mini_q2, decode_once):
+    tool = {"function": {"name": "set_unit", "parameters": SCHEMA, "strict": True}}
+    budget = {"type": "enabled", "budget_tokens": 3}
+    request = {"tools": [{"type": "function", **tool}], "thinking": budget, "seed": 0}
+    choice = {"type": "function", "function": {"name": "set_unit"}}
+    with server_thread(finback.load(mini_q2, ctx=2048)) as url, closing(Clients(url)) as server:
+        answer = server.chat(**request, tool_choice=choice, reasoning_effort="low")
+    ((name, arguments),) = answer["calls"]
+    assert (name, answer["end"], bool(answer["reasoning"])) == ("set_unit", "tool_calls", True)
+    jsonschema.validate(json.loads(arguments), SCHEMA)
 
 
 @pytest.fixture(scope="module")

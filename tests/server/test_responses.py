@@ -44,10 +44,11 @@ def test_the_wire_format_of_a_stream(server):
 def test_a_conversation_as_codex_holds_it(server):
     written = "Hm.</think>" + block(("agents__f", {"n": 1}), ("apply_patch", {"input": "+x\n"}))
     server.says(written)
-    tools = [GROUP, PATCH, {"type": "web_search"}]
+    tools = [PATCH, {"type": "web_search"}]
     request = {"model": "any", "instructions": "Code.", "tools": tools, "store": False}
     request |= {"reasoning": {"effort": "low"}}
     history = [{"role": "developer", "content": "Rules."}, {"role": "user", "content": "Hi"}]
+    history.insert(0, {"type": "additional_tools", "role": "developer", "tools": [GROUP]})
     _, call, patch = output = server.sdk.responses.create(**request, input=history).output
     assert (call.namespace, call.name, call.arguments) == ("agents", "f", '{"n": 1}')
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "apply_patch", "+x\n")

@@ -132,4 +132,7 @@ def _mask(size: int, tokens: Iterable[int], *, invert: bool = False) -> bytes:
 
 def _cause(matcher: LLMatcher) -> str:
     """Without the place in, and the excerpt of, a grammar that the caller never saw."""
-    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+    cause = matcher.get_error().partition("\n")[0]
+    if cause.startswith("NoExtension"):
+        return "nothing can satisfy it"
+    return re.sub(r"^at \d+\(\d+\): ", "", cause)

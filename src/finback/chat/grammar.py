@@ -12,6 +12,12 @@ from finback.core.errors import RequestError
 
 Schema = Mapping[str, Any]
 
+MAX_VALUES = 10_000
+"""In one schema. The time to compile grows with the square of an object's properties."""
+
+MAX_DEPTH = 1_000
+"""Through a schema's references. The compiler recurses, and a full stack would end the process."""
+
 # Free whitespace would let a model that has lost its way pad the JSON until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANNOTATIONS = frozenset(
@@ -64,6 +70,7 @@ _RAW_OPENING, _JSON_OPENING = _literal('true">'), _literal('false">')
 
 def _arguments(tool: str, schema: Schema, mark: str) -> Iterator[str]:
     """The properties in the schema's order, and no others."""
+    _check_size(schema)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if unknown := sorted(schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS):
         raise _unenforceable(tool, f"its top level has {unknown[0]!r}")
@@ -123,7 +130,27 @@ def _rebased(node: object) -> object:
     return copy
 
 
+def _check_size(schema: Schema) -> None:
+    """A descent follows each reference at most once, so their depths add up to a bound on it."""
+    references: dict[str, int] = {}
+    level: list[object] = [schema]
+    values = depth = 0
+    while level:
+        values, depth = values + len(level), depth + 1
+        if values > MAX_VALUES:
+            raise RequestError(f"Cannot enforce a schema of more than {MAX_VALUES} JSON values.")
+        objects = [node for node in level if isinstance(node, Mapping)]
+        references |= {str(node["$ref"]): depth for node in objects if "$ref" in node}
+        level = [item for node in level if isinstance(node, list) for item in node]
+        level += [value for node in objects for value in node.values()]
+    if depth + sum(references.values()) > MAX_DEPTH:
+        raise RequestError(
+            f"Cannot enforce a schema whose references could nest more than {MAX_DEPTH} deep."
+        )
+
+
 def _json(schema: Schema) -> str:
+    _check_size(schema)
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 

@@ -5,5 +5,6 @@
 reaches the engine only through `admission.py`.
 
 Each protocol checks a request, submits it and words the answer. What they share is in `fields.py`
-(request bodies), `delivery.py` (streams and cancellation) and `errors.py`.
+(request bodies), `delivery.py` (streams and cancellation) and `errors.py`. The three chat protocols
+each read their request into a `Conversation`, and word the `Turn` that answers it.
 """

@@ -27,7 +27,8 @@ View = Callable[[Request], Response]
 
 def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -> ASGIApp:
     model = admission.model
-    model.tokenizer  # noqa: B018  (built now, so that a damaged vocabulary fails the start)
+    # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
+    model.tokenizer.token_trie  # noqa: B018
     created, page, experts = int(time.time()), Page(), ExpertWatch(model)
 
     def card() -> dict[str, object]:

@@ -13,7 +13,8 @@ from finback.server.blocks import Block, Closed, Grew, Opened, block_changes
 from finback.server.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.errors import openai_error
 from finback.server.fields import read_json
-from finback.server.responses_request import CUSTOM_ARGUMENT, ResponsesRequest
+from finback.server.responses_request import ResponsesRequest
+from finback.server.responses_tools import CUSTOM_ARGUMENT, call_heads
 from finback.server.turn import Turn, start_turns
 
 
@@ -31,7 +32,7 @@ def response(job: Job, body: bytes) -> Response:
 class _Answer:
     def __init__(self, model: str, request: ResponsesRequest, sent: Document, turn: Turn) -> None:
         self._turn = turn
-        self._call_heads = request.call_heads()
+        self._call_heads = call_heads(request.all_tools)
         self._key = secrets.token_hex(12)
         self._numbers = itertools.count()
         self._output: list[Document] = []

@@ -1,7 +1,8 @@
 """The body of an OpenAI Responses request. Nothing is stored, so `input` is the whole history."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,20 +15,13 @@ from finback.server.conversation import (
     UNREADABLE,
     Conversation,
     Effort,
-    Function,
     Verbosity,
     tool_call,
 )
 from finback.server.fields import Fields, GenerationFields, Unsupported, if_text
-
-CUSTOM_ARGUMENT = "input"
-"""A custom tool takes free text, so the model sees a function with this one string."""
+from finback.server.responses_tools import CUSTOM_ARGUMENT, Tool, full_name, functions
 
 _AS_PARTS = if_text(lambda text: [{"type": "input_text", "text": text}])
-
-
-def _full_name(namespace: str | None, name: str) -> str:
-    return name if namespace is None else f"{namespace}__{name}"
 
 
 class _Text(Fields):
@@ -78,61 +72,17 @@ class _Output(Fields):
     output: Annotated[list[Annotated[_Text | _Attachment, Field(discriminator="type")]], _AS_PARTS]
 
 
+class _MoreTools(Fields):
+    """How Codex lists its tools when it takes the model for one of OpenAI's."""
+
+    type: Literal["additional_tools"]
+    tools: list[Tool]
+
+
 _Item = Annotated[
-    _Message | _Thought | _FunctionCall | _CustomCall | _Output,
+    _Message | _Thought | _FunctionCall | _CustomCall | _Output | _MoreTools,
     Field(discriminator="type"),
     BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
-]
-
-
-class _FunctionTool(Fields):
-    type: Literal["function"]
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-    def function(self, name: str) -> Function:
-        return Function(name, self.description, self.parameters, self.strict)
-
-
-class _CustomFormat(Fields):
-    type: Literal["text", "grammar"]
-    definition: str = ""
-
-
-class _CustomTool(Fields):
-    type: Literal["custom"]
-    name: str
-    description: str = ""
-    format: _CustomFormat = _CustomFormat(type="text")
-
-    def function(self, name: str) -> Function:
-        text = {"type": "string"}
-        if self.format.type == "grammar":
-            text["description"] = f"Must match this grammar:\n{self.format.definition}"
-        schema = {
-            "type": "object",
-            "properties": {CUSTOM_ARGUMENT: text},
-            "required": [CUSTOM_ARGUMENT],
-        }
-        return Function(name, self.description, schema)
-
-
-class _Namespace(Fields):
-    type: Literal["namespace"]
-    name: str
-    tools: list[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
-
-
-class _WebSearch(Fields):
-    """Codex offers this unasked, so it is left out of the prompt instead of being refused."""
-
-    type: Literal["web_search", "web_search_preview"]
-
-
-_Tool = Annotated[
-    _FunctionTool | _CustomTool | _Namespace | _WebSearch, Field(discriminator="type")
 ]
 
 
@@ -188,7 +138,7 @@ class ResponsesRequest(GenerationFields):
 
     input: Annotated[list[_Item], if_text(lambda text: [{"role": "user", "content": text}])]
     instructions: str | None = None
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )
@@ -207,7 +157,7 @@ class ResponsesRequest(GenerationFields):
         mode = self.tool_choice.type
         return Conversation(
             messages=_in_chat_shapes(self.instructions, self.input),
-            tools=[tool.function(_full_name(group, tool.name)) for group, tool in self._tools()],
+            tools=functions(self.all_tools),
             tool_mode="required" if mode == "function" or mode == "custom" else mode,
             named_tool=self.tool_choice.name,
             parallel_calls=self.parallel_tool_calls,
@@ -216,23 +166,10 @@ class ResponsesRequest(GenerationFields):
             verbosity=self.text.verbosity,
         )
 
-    def call_heads(self) -> Mapping[str, Mapping[str, str]]:
-        """For each name that the model sees, the type, name and namespace of an item calling it."""
-        return {
-            _full_name(group, tool.name): {
-                "type": "custom_tool_call" if tool.type == "custom" else "function_call",
-                "name": tool.name,
-                **({} if group is None else {"namespace": group}),
-            }
-            for group, tool in self._tools()
-        }
-
-    def _tools(self) -> Iterator[tuple[str | None, _FunctionTool | _CustomTool]]:
-        for tool in self.tools:
-            if isinstance(tool, _Namespace):
-                yield from ((tool.name, member) for member in tool.tools)
-            elif not isinstance(tool, _WebSearch):
-                yield None, tool
+    @property
+    def all_tools(self) -> list[Tool]:
+        added = (item.tools for item in self.input if isinstance(item, _MoreTools))
+        return list(itertools.chain(self.tools, *added))
 
 
 def _in_chat_shapes(instructions: str | None, items: Sequence[_Item]) -> list[dict[str, Any]]:
@@ -251,7 +188,7 @@ def _in_chat_shapes(instructions: str | None, items: Sequence[_Item]) -> list[di
             messages.append(
                 {"role": "system" if opens else "user", "content": _joined(item.content)}
             )
-        else:
+        elif not isinstance(item, _MoreTools):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "tool_calls": []})
                 results_at = len(messages)
@@ -261,7 +198,7 @@ def _in_chat_shapes(instructions: str | None, items: Sequence[_Item]) -> list[di
 
 def _extend(turn: dict[str, Any], item: _Message | _Thought | _FunctionCall | _CustomCall) -> None:
     if isinstance(item, _FunctionCall | _CustomCall):
-        name = _full_name(item.namespace, item.name)
+        name = full_name(item.namespace, item.name)
         turn["tool_calls"].append(tool_call(item.call_id, name, item.arguments))
         return
     if isinstance(item, _Thought):

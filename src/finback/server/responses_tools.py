@@ -1,0 +1,89 @@
+"""The kinds of tool in a Responses request, as the plain functions that the model knows."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from finback.server.conversation import Function
+from finback.server.fields import Fields
+
+CUSTOM_ARGUMENT = "input"
+"""A custom tool takes free text, so the model sees a function with this one string."""
+
+
+class _FunctionTool(Fields):
+    type: Literal["function"]
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def function(self, name: str) -> Function:
+        return Function(name, self.description, self.parameters, self.strict)
+
+
+class _CustomFormat(Fields):
+    type: Literal["text", "grammar"]
+    definition: str = ""
+
+
+class _CustomTool(Fields):
+    type: Literal["custom"]
+    name: str
+    description: str = ""
+    format: _CustomFormat = _CustomFormat(type="text")
+
+    def function(self, name: str) -> Function:
+        text = {"type": "string"}
+        if self.format.type == "grammar":
+            text["description"] = f"Must match this grammar:\n{self.format.definition}"
+        schema = {
+            "type": "object",
+            "properties": {CUSTOM_ARGUMENT: text},
+            "required": [CUSTOM_ARGUMENT],
+        }
+        return Function(name, self.description, schema)
+
+
+class _Namespace(Fields):
+    type: Literal["namespace"]
+    name: str
+    tools: list[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
+
+
+class _WebSearch(Fields):
+    """Codex offers this unasked, so it is left out of the prompt instead of being refused."""
+
+    type: Literal["web_search", "web_search_preview"]
+
+
+Tool = Annotated[_FunctionTool | _CustomTool | _Namespace | _WebSearch, Field(discriminator="type")]
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    return name if namespace is None else f"{namespace}__{name}"
+
+
+def functions(tools: Iterable[Tool]) -> list[Function]:
+    return [tool.function(full_name(group, tool.name)) for group, tool in _flattened(tools)]
+
+
+def call_heads(tools: Iterable[Tool]) -> dict[str, dict[str, str]]:
+    """For each name that the model sees, the type, name and namespace of an item that calls it."""
+    return {
+        full_name(group, tool.name): {
+            "type": "custom_tool_call" if tool.type == "custom" else "function_call",
+            "name": tool.name,
+            **({} if group is None else {"namespace": group}),
+        }
+        for group, tool in _flattened(tools)
+    }
+
+
+def _flattened(tools: Iterable[Tool]) -> Iterator[tuple[str | None, _FunctionTool | _CustomTool]]:
+    for tool in tools:
+        if isinstance(tool, _Namespace):
+            yield from ((tool.name, member) for member in tool.tools)
+        elif not isinstance(tool, _WebSearch):
+            yield None, tool
