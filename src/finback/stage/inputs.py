@@ -1,4 +1,8 @@
-"""A batch as one block of 32-bit words, so that a step needs a single copy to the device."""
+"""A batch as one block of 32-bit words, so that a step needs a single copy to the device.
+
+The block is filled without torch, whose calls are slow enough to show when a step cannot be
+launched ahead of time.
+"""
 
 from dataclasses import dataclass
 
@@ -23,14 +27,10 @@ class Inputs:
     draw_floats: Tensor  # f32 [draws, 4]
 
     @classmethod
-    def empty(cls, rows: int, draws: int, device: torch.device, *, pin: bool = False) -> "Inputs":
-        sizes = [rows, 4 * rows, draws, draws, 4 * draws, 4 * draws]
-        # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
-        aligned = [size + -size % 4 for size in sizes]
-        words = torch.empty(sum(aligned), dtype=torch.int32, device=device, pin_memory=pin)
-        tokens, places, draw_rows, draw_slots, integers, floats = (
-            part[:size] for part, size in zip(words.split_with_sizes(aligned), sizes, strict=True)
-        )
+    def empty(cls, rows: int, draws: int, device: torch.device) -> "Inputs":
+        sections = _sections(rows, draws)
+        words = torch.empty(sections[-1].stop, dtype=torch.int32, device=device)
+        tokens, places, draw_rows, draw_slots, integers, floats = (words[s] for s in sections)
         return cls(
             words,
             tokens,
@@ -41,26 +41,46 @@ class Inputs:
             floats.view(torch.float32).view(draws, 4),
         )
 
-    def fill(self, batch: Batch, spare_slot: int) -> None:
-        """Write a batch into a block on the host. Rows and draws left over become padding."""
-        self.words.numpy()[:] = 0
-        tokens, places = self.tokens.numpy(), self.places.numpy()
-        draw_rows, draw_slots = self.draw_rows.numpy(), self.draw_slots.numpy()
-        integers, floats = self.draw_integers.numpy().view(np.uint32), self.draw_floats.numpy()
-        places[:, 3], draw_slots[:] = PADDING_END, spare_slot
-        row = draw = 0
-        for span in batch:
-            rows = slice(row, row + len(span.tokens))
-            tokens[rows] = span.tokens
-            places[rows, 0] = np.arange(span.start, span.end)
-            places[rows, 1:] = span.slot, span.start, span.end
-            row = rows.stop
-            if options := span.sampling:
-                seed_high, seed_low = divmod(options.seed % 2**64, 2**32)
-                draw_rows[draw], draw_slots[draw] = row - 1, span.slot
-                integers[draw] = min(options.top_k, 2**30), span.end, seed_low, seed_high
-                floats[draw] = _as_f32(options.temperature), options.top_p, options.min_p, 0
-                draw += 1
+    def upload(self, batch: Batch, spare_slot: int) -> None:
+        """Rows and draws that the batch leaves over become padding."""
+        sections = _sections(self.tokens.shape[0], self.draw_rows.shape[0])
+        words = np.zeros(sections[-1].stop, np.int32)
+        _fill(batch, spare_slot, *(words[section] for section in sections))
+        host = torch.from_numpy(words)
+        # torch does not reuse a pinned block until the copy from it has finished.
+        self.words.copy_(host.pin_memory() if self.words.is_cuda else host, non_blocking=True)
+
+
+def _sections(rows: int, draws: int) -> list[slice]:
+    sections, start = [], 0
+    for size in (rows, 4 * rows, draws, draws, 4 * draws, 4 * draws):
+        sections.append(slice(start, start + size))
+        # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
+        start += size + -size % 4
+    return sections
+
+
+def _fill(batch: Batch, spare_slot: int, *sections: np.ndarray) -> None:
+    tokens, places, draw_rows, draw_slots, integers, floats = sections
+    places = places.reshape(-1, 4)
+    integers, floats = (
+        integers.view(np.uint32).reshape(-1, 4),
+        floats.view(np.float32).reshape(-1, 4),
+    )
+    places[:, 3], draw_slots[:] = PADDING_END, spare_slot
+    row = draw = 0
+    for span in batch:
+        rows = slice(row, row + len(span.tokens))
+        tokens[rows] = span.tokens
+        places[rows, 0] = np.arange(span.start, span.end)
+        places[rows, 1:] = span.slot, span.start, span.end
+        row = rows.stop
+        if options := span.sampling:
+            seed_high, seed_low = divmod(options.seed % 2**64, 2**32)
+            draw_rows[draw], draw_slots[draw] = row - 1, span.slot
+            integers[draw] = min(options.top_k, 2**30), span.end, seed_low, seed_high
+            floats[draw] = _as_f32(options.temperature), options.top_p, options.min_p, 0
+            draw += 1
 
 
 def _as_f32(temperature: float) -> float:

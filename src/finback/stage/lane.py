@@ -19,9 +19,15 @@ class Lane:
         """Selects the device and the queue, in whichever thread enters."""
         if self.stream is None:
             yield
-        else:
-            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            return
+        # `torch.cuda.stream` does the same in several times as long, and this is on a token's path.
+        with torch.cuda.device(self.stream.device_index):
+            previous = torch.accelerator.current_stream(self.stream.device_index)
+            torch.accelerator.set_stream(self.stream)
+            try:
                 yield
+            finally:
+                torch.accelerator.set_stream(previous)
 
     def handover(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A buffer that the lane's stages use in turn. It is freed with the last that holds it."""

@@ -19,13 +19,12 @@ from finback.stage.logits import steering_offsets
 from finback.stage.page_table import PageTable
 from finback.stage.results import LOGIT_ROWS, FinalStep, HandedStep, Outputs
 
-HOST = torch.device("cpu")
-
 
 @dataclass(frozen=True)
 class _Captured:
     """A step that reads and writes the same tensors on every replay."""
 
+    rows: int
     segments: Segments
     inputs: Inputs
     outputs: Outputs
@@ -51,7 +50,7 @@ class Runner:
         rows = sum(len(span.tokens) for span in batch)
         self._check(batch, rows, streams)
         self._page_table.update(batch)
-        captured = next((c for c in self._captured if len(c.inputs.tokens) >= rows), None)
+        captured = next((c for c in self._captured if c.rows >= rows), None)
         if captured:
             inputs = self._upload(batch, captured.inputs)
             if streams and streams.values.data_ptr() != self._graph_streams.data_ptr():
@@ -82,7 +81,7 @@ class Runner:
             inputs, streams = self._padding(rows), Streams(self._graph_streams[:rows])
             with torch.cuda.stream(stream), recorder.capturing() as segments:
                 outputs = self._run(inputs, streams, self._capacity.ctx)
-            self._captured.insert(0, _Captured(segments, inputs, outputs))
+            self._captured.insert(0, _Captured(rows, segments, inputs, outputs))
 
     def _run(self, inputs: Inputs, streams: Streams, reach: int) -> Outputs:
         model = self._model
@@ -114,11 +113,7 @@ class Runner:
         return replace(outputs, tokens=self._draw(logits, inputs))
 
     def _upload(self, batch: Batch, inputs: Inputs) -> Inputs:
-        # torch does not reuse a pinned block until the copy from it has finished.
-        pin = self._device.type == "cuda"
-        host = Inputs.empty(len(inputs.tokens), len(inputs.draw_rows), HOST, pin=pin)
-        host.fill(batch, spare_slot=self._capacity.slots)
-        inputs.words.copy_(host.words, non_blocking=True)
+        inputs.upload(batch, spare_slot=self._capacity.slots)
         return inputs
 
     def _padding(self, rows: int) -> Inputs:
