@@ -7,8 +7,9 @@ import torch
 
 from finback.core.errors import DeviceError
 from finback.planner.checkup import examine
+from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
-from finback.planner.place import place
+from finback.planner.place import place, usable
 from finback.weights.checkpoint import open_checkpoint
 
 
@@ -72,3 +73,14 @@ def test_a_missing_compiler_is_refused_before_loading(mini, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(DeviceError, match="C compiler"):
         place(mini, Options())
+
+
+def test_a_card_too_old_for_the_kernels_is_left_out_unless_named(caplog):
+    new, old = (
+        Gpu(device=f"cuda:{index}", name="card", architecture=architecture, free=2**34, total=2**34)
+        for index, architecture in enumerate(["sm_86", "sm_75"])
+    )
+    hardware = Hardware(gpus=(new, old), host_free=2**36)
+    assert usable(hardware, Options()).gpus == (new,)
+    assert "cuda:1 (card) is sm_75" in caplog.text
+    assert usable(hardware, Options(devices=["cuda:0", "cuda:1"])) == hardware

@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from finback.core.errors import DeviceError
+from finback.core.errors import DeviceError, DeviceMemoryError
+from finback.ops.triton.backend import TritonOps
 from finback.stage.boundary import Boundary, Parcel
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
@@ -77,7 +78,7 @@ def test_a_boundary_between_lanes_changes_no_bit(mini_q2, device, unsplit):
 def test_copies_that_deliver_zeros_go_through_the_host(
     mini_q2, device, unsplit, monkeypatch, caplog
 ):
-    monkeypatch.setattr(Boundary, "_copy_directly", lambda _, x: Parcel(torch.zeros_like(x), None))
+    monkeypatch.setattr(Boundary, "_copy_directly", lambda _, x: torch.zeros_like(x))
     with on_separate_lanes(mini_q2, device, 2) as stage:
         assert a_b_a(stage, device) == unsplit
     assert caplog.text.count("through host memory") == 1
@@ -99,6 +100,38 @@ def test_devices_that_really_differ_meet_the_golden_logits(mini_q2, devices):
         assert torch.equal(logits_of(stage, golden["tokens"].tolist(), 350), first)
         assert sampled_after(stage, text(5), 4, slot=1) == second
     assert against_golden(first, golden, "rounded").within(LOW_PRECISION)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs of one kind")
+@pytest.mark.parametrize("device", ["cuda:0"], scope="module")
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 1)], ids=str)
+def test_a_second_gpu_gives_the_same_bits(mini_q2, device, unsplit, order):
+    with open_split(mini_q2, [f"cuda:{index}" for index in order], [3]) as stage:
+        assert a_b_a(stage, device) == unsplit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("while_capturing", [False, True])
+def test_running_out_of_memory_frees_every_stage(mini_q2, monkeypatch, while_capturing):
+    route = TritonOps.route
+
+    def route_until_memory_ends(self, logits, router, tokens):
+        in_second_stage = router.table is None
+        if in_second_stage and torch.cuda.is_current_stream_capturing() == while_capturing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return route(self, logits, router, tokens)
+
+    gc.collect()
+    before = torch.cuda.memory_allocated(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(TritonOps, "route", route_until_memory_ends)
+        with pytest.raises(DeviceMemoryError, match="cuda:0 ran out of memory"):
+            open_split(mini_q2, ["cuda:0"] * 2, [3])
+    gc.collect()
+    assert torch.cuda.memory_allocated(0) == before
+    with open_stage(mini_q2, "cuda:0") as again:
+        assert len(sampled_after(again, text(3), 2)) == 2
 
 
 @pytest.mark.gpu

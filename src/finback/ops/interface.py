@@ -1,8 +1,10 @@
 """The ops, cut where kernels fuse. `ops.reference` defines what each one computes.
 
 An *input* is a tensor in the dtype that the backend multiplies in: f32 in the reference, f16 in
-Triton. Only normalised or clamped values become inputs; the streams and whatever is added to
-them stay f32. `turns` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
+Triton. Only normalised or clamped values, and projections of them, become inputs; the streams and
+whatever is added to them stay f32.
+
+`turns` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
 """
 
 from collections.abc import Callable, Sequence

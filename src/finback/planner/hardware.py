@@ -127,7 +127,7 @@ def _free_bytes(index: int) -> int:
         free, _ = torch.cuda.mem_get_info(index)
     except RuntimeError:  # too full for a context, or another process has it to itself
         return 0
-    return free + torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    return free  # without what torch has cached, which may be another model's scratch
 
 
 def _carve_out(domain: int, bus: int, slot: int) -> int:

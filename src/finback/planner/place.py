@@ -1,12 +1,14 @@
 """Probe, plan and check: all that happens between reading a header and loading weights."""
 
+import itertools
 import logging
+from dataclasses import replace
 
 from finback.core.errors import DeviceError
 from finback.core.placement import LOCAL, Capacity, Share, StagePlacement
 from finback.planner import doctor
 from finback.planner.estimate import estimate_decode
-from finback.planner.hardware import Hardware, probe
+from finback.planner.hardware import Gpu, Hardware, probe
 from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
 from finback.planner.options import Options
 from finback.planner.plan import plan
@@ -32,6 +34,7 @@ def place(
             _refuse_problems(findings)
         for finding in findings:
             _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
+    hardware = usable(hardware, options)
     placement = plan(checkpoint, hardware, options, share, capacity)
     for stage in {stage.device: stage for stage in placement.stages}.values():
         _refuse_problems(_check_stage(stage, hardware))
@@ -45,11 +48,30 @@ def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Re
     return Report(placement, estimate_decode(checkpoint, {LOCAL: hardware}, placement))
 
 
+def usable(hardware: Hardware, options: Options) -> Hardware:
+    """Without the GPUs that cannot run the model, unless they were named or are all there is."""
+    if options.named_devices or len(hardware.gpus) < 2:
+        return hardware
+    kernels = options.backend != "reference"
+    problems = {
+        gpu: [f for f in _check_gpu(gpu, kernels=kernels) if f.fix] for gpu in hardware.gpus
+    }
+    if all(problems.values()):
+        return hardware
+    for finding in itertools.chain(*problems.values()):
+        _log.warning("Leaving out a GPU: %s", finding.summary)
+    return replace(hardware, gpus=tuple(gpu for gpu in hardware.gpus if not problems[gpu]))
+
+
+def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[doctor.Finding]:
+    findings = doctor.check_architecture(gpu, probe_torch())
+    return findings + (doctor.check_kernel_target(gpu) if kernels else [])
+
+
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[doctor.Finding]:
     gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
-    findings = doctor.check_architecture(gpu, probe_torch()) if gpu else []
+    findings = _check_gpu(gpu, kernels=stage.backend == "triton") if gpu else []
     if stage.backend == "triton":
-        findings += doctor.check_kernel_target(gpu) if gpu else []
         findings += doctor.check_toolchain(probe_toolchain(), on_gpu=gpu is not None)
     return findings
 

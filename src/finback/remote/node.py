@@ -12,7 +12,7 @@ from finback.core.progress import Progress
 from finback.planner.bandwidth import with_bandwidths
 from finback.planner.hardware import Hardware, probe
 from finback.planner.options import Options
-from finback.planner.place import place
+from finback.planner.place import place, usable
 from finback.stage.assemble import opening
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ class ThisNode:
     expert_profile: Path | None
 
     def survey(self, *, measure: bool) -> Hardware:
-        hardware = probe(self.options.named_devices, self.checkpoint.path)
+        hardware = usable(probe(self.options.named_devices, self.checkpoint.path), self.options)
         return with_bandwidths(hardware) if measure else hardware
 
     def load(

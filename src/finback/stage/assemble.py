@@ -11,6 +11,7 @@ from finback.stage.experts.profile import read_profile
 from finback.stage.interface import Stage
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
+from finback.stage.memory import is_out_of_memory, out_of_memory
 from finback.stage.pipeline import Pipeline
 from finback.weights.checkpoint import Checkpoint
 
@@ -45,7 +46,7 @@ def opening(
     stages = []
     # A head without layers comes after other nodes' stages, and must not hold up the first lane.
     lanes = itertools.groupby(placement.stages, lambda part: (part.device, bool(part.layers)))
-    with ExitStack() as undo:
+    with ExitStack() as undo, _reporting_lack_of_memory(placement):
         for (device, _), parts in lanes:
             lane = Lane(device)
             for part in parts:
@@ -60,5 +61,18 @@ def opening(
                 )
                 undo.callback(stage.close)
                 stages.append(stage)
+        for stage in stages:
+            stage.reserve_scratch()
         yield stages
         undo.pop_all()
+
+
+@contextmanager
+def _reporting_lack_of_memory(placement: Placement) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        devices = dict.fromkeys(part.device for part in placement.stages)
+        raise out_of_memory(" or ".join(devices)) from None

@@ -24,13 +24,16 @@ class Parcel:
 
 
 class Boundary:
-    """`send` runs in the sending lane's thread, and `receive` in the other's."""
+    """`send` runs in the sending lane's thread, and `receive` in the other's.
+
+    Each allocates on its own lane, and so from the scratch that its stage has reserved.
+    """
 
     def __init__(self, sender: Lane, receiver: Lane) -> None:
         self._sender = sender
         self._receiver = receiver
-        # A direct copy waits for the receiving device's current queue, so it gets an idle one.
-        self._inlet = Lane(str(receiver.device))
+        # torch queues a direct copy on the sending device, where it must not wait for later steps.
+        self._outlet = Lane(str(sender.device))
         self.direct = sender.device.type == receiver.device.type == "cuda"
         # Some boards advertise copies between GPUs and deliver zeros.
         if self.direct and not self._delivers():
@@ -45,9 +48,9 @@ class Boundary:
 
     def send(self, streams: Streams) -> Parcel:
         with self._sender.current():
-            if not self.direct:
-                return Parcel(streams.values.to("cpu", non_blocking=True), self._sender.mark())
-            return self._copy_directly(streams.values)
+            values = streams.values
+            kept = values.clone() if self.direct else values.to("cpu", non_blocking=True)
+        return Parcel(kept, self._sender.mark())
 
     def receive(self, parcel: Parcel) -> Streams:
         lane = self._receiver
@@ -58,17 +61,17 @@ class Boundary:
         if parcel.ready:
             lane.stream.wait_event(parcel.ready)
         if parcel.values.is_cuda:
-            parcel.values.record_stream(lane.stream)
+            return Streams(self._copy_directly(parcel.values))
         with lane.current():
             return Streams(parcel.values.to(lane.device, non_blocking=True))
 
-    def _copy_directly(self, values: Tensor) -> Parcel:
-        with self._inlet.current():
-            arrived = torch.empty_like(values, device=self._inlet.device)
-        # torch queues the copy on the sending device's current stream.
-        with self._inlet.current(), self._sender.current():
-            arrived.copy_(values, non_blocking=True)
-        return Parcel(arrived, self._sender.mark())
+    def _copy_directly(self, values: Tensor) -> Tensor:
+        """torch makes the copy wait for the receiving lane, and that lane for the copy."""
+        assert self._receiver.stream is not None
+        with self._outlet.current(), self._receiver.current():
+            arrived = values.to(self._receiver.device, non_blocking=True, copy=True)
+        values.record_stream(self._receiver.stream)
+        return arrived
 
     def _delivers(self) -> bool:
         pattern = torch.arange(1, PATTERN_VALUES + 1, dtype=torch.float32, device="cpu")

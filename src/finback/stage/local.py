@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from finback.core.batch import Batch
-from finback.core.errors import DeviceMemoryError, EngineError
+from finback.core.errors import EngineError
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
 from finback.model.footprint import step_bytes
@@ -18,7 +18,13 @@ from finback.stage.graphs import Recorder
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
 from finback.stage.loading import load_model
-from finback.stage.memory import is_out_of_memory, peak_bytes, release_memory, reserve
+from finback.stage.memory import (
+    is_out_of_memory,
+    out_of_memory,
+    peak_bytes,
+    release_memory,
+    reserve,
+)
 from finback.stage.runner import Runner
 from finback.weights.checkpoint import Checkpoint
 
@@ -41,6 +47,7 @@ class LocalStage:
         """Load, compile and capture, so that no step ever waits for those."""
         self.lane = lane or Lane(placement.device)
         self._placement = placement
+        self._step_bytes = step_bytes(checkpoint.config, capacity, placement.backend)
         self._runner: Runner | None = None
         self._cache: ExpertCache | None = None
         try:
@@ -57,10 +64,13 @@ class LocalStage:
                 raise
         if self._runner is None:  # only now has the traceback let go of the tensors
             self._release()
-            raise DeviceMemoryError(
-                f"{placement.device} ran out of memory while loading. Another program may be "
-                "using it; free it, or lower --ctx, --chunk or --max-streams."
-            )
+            raise out_of_memory(placement.device)
+
+    def reserve_scratch(self) -> None:
+        """To be called again after another stage loads, which frees what any device reserved."""
+        if self.lane.stream is not None:
+            with self.lane.current():
+                reserve(self.lane.device, self._step_bytes)
 
     def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
         if self._runner is None:
@@ -125,7 +135,7 @@ class LocalStage:
             return runner
 
         release_memory(device)  # what loading passed through
-        reserve(device, step_bytes(config, capacity, "triton"))
+        self.reserve_scratch()
         sizes = ops.distinct_sizes(capacity.chunk)
         with ops.compiling(progress):
             for rows in sizes:

@@ -6,6 +6,8 @@ import sys
 
 import torch
 
+from finback.core.errors import DeviceMemoryError
+
 
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
@@ -31,6 +33,16 @@ def reserve(device: torch.device, size: int) -> None:
     torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def out_of_memory(device: str) -> DeviceMemoryError:
+    return DeviceMemoryError(
+        f"{device} ran out of memory while loading. Another program may be using it; free it, or "
+        "lower --ctx, --chunk or --max-streams."
+    )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
     """Outside torch's allocator, as when a graph or a kernel loads, only the message tells."""
-    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+    if isinstance(error, RuntimeError) and "out of memory" in str(error).lower():
+        return True
+    # A capture that is abandoned for want of memory raises an error of its own.
+    return isinstance(error, RuntimeError) and is_out_of_memory(error.__context__)

@@ -67,7 +67,8 @@ class _Uploader:
             piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
             try:
                 read_into(buffer.numpy().data[: len(piece)], tensor, start)
-                with torch.cuda.stream(stream):
+                # The device first, or leaving the stream would open a context on the first GPU.
+                with torch.cuda.device(self._device), torch.cuda.stream(stream):
                     piece.copy_(buffer[: len(piece)], non_blocking=True)
                     copied = stream.record_event()
                 copied.synchronize()

@@ -149,11 +149,12 @@ class TritonOps:
             return first(), second()
         main = torch.cuda.current_stream(side.device)
         side.wait_stream(main)
-        first_result = first()
-        with torch.cuda.stream(side):
-            second_result = second()
-        main.wait_stream(side)
-        return first_result, second_result
+        try:
+            first_result = first()
+            with torch.cuda.stream(side):
+                return first_result, second()
+        finally:
+            main.wait_stream(side)  # after an error too, or the capture could not end
 
 
 def _check_shapes(config: Config) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from finback.core.errors import DeviceError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.core.progress import Progress
-from finback.core.units import format_bytes
+from finback.core.units import MIB, format_bytes
 from finback.model.footprint import STAGING_AREAS, expert_slots, routed_tensors
 from finback.ops.operands import Experts, Matrix
 from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher
@@ -28,6 +28,8 @@ from finback.stage.experts.ring import Ring
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
+
+SPARE_PINNED_BYTES = 384 * MIB  # for the ring, and the buffers of loading and of steps
 
 _log = logging.getLogger(__name__)
 
@@ -133,32 +135,28 @@ class ExpertCache:
     ) -> dict[int, Sequence[Tensor] | Unpinned]:
         sources: dict[int, Sequence[Tensor] | Unpinned] = {}
         allowance = self._placement.pinned_bytes
-        for done, (layer, tensors) in enumerate(self._tensors.items(), 1):
-            allowance -= sum(tensor.nbytes for tensor in tensors)
-            pinned = self._pinned.pin(tensors) if allowance >= 0 else None
-            if pinned is None:
-                allowance = -1  # what the driver has refused once, it would refuse again
-                sources[layer] = Unpinned(tensors, self._shared_ring(), on_host)
-            else:
+        with self._pinned.leaving_room(SPARE_PINNED_BYTES):
+            for done, (layer, tensors) in enumerate(self._tensors.items(), 1):
+                allowance -= sum(tensor.nbytes for tensor in tensors)
+                if allowance < 0 or (pinned := self._pinned.pin(tensors)) is None:
+                    break
                 sources[layer] = pinned
-            progress("Pinning experts", done, len(self._tensors))
+                progress("Pinning experts", done, len(self._tensors))
+        if unpinned := {n: tensors for n, tensors in self._tensors.items() if n not in sources}:
+            self._ring = Ring(list(itertools.chain(*unpinned.values())))
+            sources |= {n: Unpinned(each, self._ring, on_host) for n, each in unpinned.items()}
         if self._pinned.copied_bytes:
             _log.warning(
                 "The driver would not pin the model's file in place, so %s of experts were copied.",
                 format_bytes(self._pinned.copied_bytes),
             )
-        if unpinned := sum(isinstance(source, Unpinned) for source in sources.values()):
+        if unpinned:
             _log.warning(
                 "The experts of %d of %d layers on %s could not be pinned. Their misses are read "
                 "from the file, which is slower.",
-                *(unpinned, len(sources), self._device),
+                *(len(unpinned), len(sources), self._device),
             )
         return sources
-
-    def _shared_ring(self) -> Ring:
-        if self._ring is None:
-            self._ring = Ring([tensor for each in self._tensors.values() for tensor in each])
-        return self._ring
 
     def _initial_residency(
         self, layer: int, first_home: int, uses: list[int], lookups: Tensor

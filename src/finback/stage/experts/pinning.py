@@ -1,8 +1,9 @@
 """Makes experts in host memory readable by a GPU, in the file's layout."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -39,6 +40,20 @@ class PinnedMemory:
                 list(threads.map(self._unregister, self._regions[kept:]))
                 del self._regions[kept:]
         return None
+
+    @contextmanager
+    def leaving_room(self, size: int) -> Iterator[None]:
+        """Holds `size` of any quota that the driver has, so that the block cannot use it up."""
+        region = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        with ThreadPoolExecutor(1, "finback-pin") as thread:
+            held = thread.submit(self._register, region, 0).result()
+            if held:
+                self._regions.pop()
+            try:
+                yield
+            finally:
+                if held:
+                    thread.submit(self._unregister, region).result()
 
     def close(self) -> None:
         """No kernel may still be reading."""
