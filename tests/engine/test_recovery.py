@@ -112,6 +112,19 @@ def test_a_request_that_kills_every_worker_is_given_up():
         assert ids(submit(engine, PROMPTS[1])) == alone(PROMPTS[1], 3, 6)
 
 
+def test_its_neighbours_do_not_share_its_blame():
+    class Poisoned(Flaky):
+        def step(self, batch, streams=None):
+            self.deaths = range(10**9) if any(77 in span.tokens for span in batch) else ()
+            return super().step(batch, streams)
+
+    with engine_over(Poisoned(())) as engine:
+        poison, harmless = submit(engine, [2] * 9 + [77]), submit(engine, list(range(2, 70)))
+        with pytest.raises(EngineError, match=f"{MOST_LOSSES} times in a row"):
+            ids(poison)
+        assert ids(harmless) == alone(list(range(2, 70)), 3, 6)
+
+
 def test_closing_ends_the_wait():
     stage = Flaky({1}, repairs=False)
     with engine_over(stage) as engine:

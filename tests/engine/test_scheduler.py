@@ -165,9 +165,9 @@ def test_random_traffic_gives_each_sequence_its_own_answer_and_leaks_nothing(see
 
 def test_decodes_and_short_prompts_get_past_a_long_prompt():
     scheduler = Scheduler(Capacity(ctx=1024, chunk=64, slots=8, pages=64))
-    long, longer, short, another = sequences = [
+    long, longer, medium, short, another = sequences = [
         Sequence(tokens=[5] * length, limit=1024, chunk=64, sampling=Sampling())
-        for length in (500, 600, 20, 20)
+        for length in (500, 600, 100, 20, 20)
     ]
     for each in sequences:
         scheduler.add(each)
@@ -175,6 +175,6 @@ def test_decodes_and_short_prompts_get_past_a_long_prompt():
     def rows():
         return {each: len(span.tokens) for each, span in scheduler.schedule().items()}
 
-    assert rows() == {short: 20, long: 44}
-    assert rows() == {short: 1, another: 20, long: 43}
+    assert rows() == {short: 20, another: 12, long: 32}
+    assert rows() == {short: 1, another: 8, medium: 24, long: 31}
     assert longer.fed == 0

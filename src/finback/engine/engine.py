@@ -149,8 +149,8 @@ def _plain(sampling: Sampling) -> Sampling:
     """With Python's own integers. Any other kind could fail a step, and so every request."""
     return replace(
         sampling,
-        top_k=_whole("top_k", sampling.top_k),
-        seed=_whole("seed", sampling.seed),
+        top_k=min(_whole("top_k", sampling.top_k), 2**30),
+        seed=_whole("seed", sampling.seed) % 2**64,
         logprobs=None if sampling.logprobs is None else _whole("logprobs", sampling.logprobs),
     )
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_LOSSES = 5  # for one request without a token in between: it may be what kills the workers
+SUSPICIOUS_LOSSES = 2  # from here it runs alone, so that others do not share its blame
 OUTAGE_POLL_SECONDS = 0.05
 
 
@@ -146,6 +147,7 @@ class StepLoop:
         self._scheduler.start_over(self._open)
         for sequence in lost & self._open.keys():
             self._open[sequence].losses += 1
+            sequence.solitary = self._open[sequence].losses >= SUSPICIOUS_LOSSES
             if self._open[sequence].losses == MOST_LOSSES:
                 often = f"That has happened {MOST_LOSSES} times in a row during this request."
                 self._end(sequence, WorkerLostError(f"{error} {often}"))
@@ -217,7 +219,7 @@ def _deliver(
         request.generation.prompt_scores[span.start :] = result.scores
     for token in result.tokens:
         sequence.accept(token.id)
-        request.losses = 0
+        request.losses, sequence.solitary = 0, False
         request.generation.sampled_at.append(now)
         if token.id == request.eos:
             return "stop"

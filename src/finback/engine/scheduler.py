@@ -1,7 +1,7 @@
 """Decides what each step holds, and accounts for slots and pages. Plain integers only.
 
-Requests are admitted in order of arrival. In a step, decodes come first, then prompts short enough
-to finish in it, then the rest from the oldest on: so a long prompt holds up nobody for long.
+Requests are admitted in order of arrival. In a step, decodes come first, then prompts shorter than
+the oldest, then the rest in order: so a long prompt holds up nobody for long.
 
 A step is planned before the last one's tokens are read, so the plan counts tokens that are still
 in flight. Steps run in order, so a slot or a page can be handed on as soon as its owner's last step
@@ -33,6 +33,8 @@ class Sequence:
     steering: Steering | None = None  # of its next draw
     most_unread: int = MOST_UNREAD  # 1 if its steering depends on its last token
     scoring: int | None = None  # alternatives for each prompt token, until all are scored
+
+    solitary: bool = False  # it may be what kills a worker, so its steps hold nobody else
 
     unread: int = 0  # tokens that launched steps will sample
     fed: int = 0  # positions that launched steps cover
@@ -103,10 +105,10 @@ class Scheduler:
         self._steps += 1
         step: dict[Sequence, Span] = {}
         rows = self._chunk
-        for sequence in self._quick_first(self._due()):
+        for sequence, most in self._claims(self._due()):
             if rows:
                 sequence.turn = self._steps
-                step[sequence] = self._advance(sequence, rows)
+                step[sequence] = self._advance(sequence, min(rows, most))
                 rows -= len(step[sequence].tokens)
         for sequence in step:
             if sequence.fed == sequence.limit or (
@@ -115,18 +117,22 @@ class Scheduler:
                 self._release(sequence)
         return step
 
-    def _quick_first(self, due: list[Sequence]) -> list[Sequence]:
-        """Short prompts may overtake with half of a step, so that a long one is never starved."""
-        decodes, short, long, room = [], [], [], self._chunk // 2
-        for sequence in due:
-            if sequence.backlog == 1:
-                decodes.append(sequence)
-            elif sequence.backlog <= room:
-                short.append(sequence)
-                room -= sequence.backlog
-            else:
-                long.append(sequence)
-        return decodes + short + long
+    def _claims(self, due: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """Who gets rows, in order, and the most that each may take.
+
+        The shortest prompts may overtake the oldest with half of a step. It keeps the other half.
+        """
+        if suspect := next((each for each in self._running if each.solitary), None):
+            return [(suspect, self._chunk)] if suspect in due else []
+        claims = [(each, 1) for each in due if each.backlog == 1]
+        prompts, room = [each for each in due if each.backlog > 1], self._chunk // 2
+        for sequence in sorted(prompts, key=lambda each: each.backlog):
+            if not room or sequence is prompts[0]:
+                break
+            prompts.remove(sequence)
+            claims.append((sequence, min(sequence.backlog, room)))
+            room -= claims[-1][1]
+        return claims + [(each, self._chunk) for each in prompts]
 
     def _due(self) -> list[Sequence]:
         """Oldest first: all that read a prompt, and the decodes that have waited longest."""
