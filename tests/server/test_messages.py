@@ -133,3 +133,9 @@ def test_a_wrong_key_a_wait_and_a_failure(monkeypatch):
     error = json.loads(data.removeprefix("data: "))["error"]
     assert (name, error["type"]) == ("event: error", "api_error")
     assert "the device fell off" in error["message"]
+
+
+@pytest.mark.parametrize("gap", ["\n", "\r\n", "\n\n"])
+def test_only_the_line_of_the_billing_header_is_dropped(server, sdk, gap):
+    sdk.messages.create(**HI, system=f"x-anthropic-billing-header: cch=1{gap}Be kind.\nBe brief.")
+    assert server.last_prompt.startswith(f"{BOS}Be kind.\nBe brief.<")

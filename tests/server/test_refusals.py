@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support.dsml import WEATHER
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-RESPONSES = "/v1/responses"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
+SMALLEST = {CHAT: HI, TEXT: {"prompt": "a"}, RESPONSES: {"input": "Hi"}, MESSAGES: HI}
 UNIQUE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
 
 
@@ -148,3 +149,47 @@ messages = st.builds(lambda r, rest: {**rest, "role": r}, words, st.dictionaries
 def test_no_shape_of_conversation_is_a_server_error(shared_server, messages, tools):
     response = shared_server.http.post("/tokenize", json={"messages": messages, "tools": tools})
     assert response.status_code in (200, 400)
+
+
+@pytest.mark.parametrize("route", SMALLEST)
+def test_stop_strings_and_biases_are_bounded(server, route):
+    def post(**fields):
+        return server.http.post(route, json={**SMALLEST[route], **fields})
+
+    def biases(count):  # padded with zeros, since this vocabulary has too few ids
+        return {"0" * (at // 256) + str(at % 256): 0 for at in range(count)}
+
+    assert post(stop=["x" * 1024] * 64, logit_bias=biases(1024)).status_code == 200
+    for field, value, bound in [
+        ("stop", ["x"] * 65, "64 items"),
+        ("stop", "x" * 1025, "1024 characters"),
+        ("stop_sequences", ["x"] * 65, "64 items"),
+        ("stop_sequences", ["x" * 1025], "1024 characters"),
+        ("logit_bias", biases(1025), "1024 items"),
+    ]:
+        response = post(**{field: value})
+        assert response.status_code == 400
+        message = response.json()["error"]["message"]
+        assert message.startswith(field)
+        assert f"at most {bound}" in message
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "value", "own"),
+    [
+        (RESPONSES, "reasoning_effort", "none", "reasoning.effort"),
+        (RESPONSES, "thinking", {"type": "disabled"}, "reasoning.effort"),
+        (RESPONSES, "chat_template_kwargs", {"thinking": False}, "reasoning.effort"),
+        (RESPONSES, "response_format", {"type": "json_object"}, "text.format"),
+        (MESSAGES, "reasoning_effort", "max", "output_config.effort"),
+        (MESSAGES, "reasoning", {"effort": "max"}, "output_config.effort"),
+        (MESSAGES, "chat_template_kwargs", {"thinking": True}, "output_config.effort"),
+        (MESSAGES, "response_format", {"type": "json_object"}, "output_config.format"),
+    ],
+)
+def test_another_routes_field_is_refused_with_this_routes_own(server, route, field, value, own):
+    response = server.http.post(route, json={**SMALLEST[route], field: value})
+    assert response.status_code == 400
+    message = response.json()["error"]["message"]
+    assert field in message
+    assert own in message

@@ -29,6 +29,13 @@ from finback.server.errors import FieldError
 MAX_CHOICES = 256
 """The most answers, over all its prompts, that one request may ask for."""
 
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+"""Stop strings are looked for after each token, on the loop that serves every client."""
+
+MAX_BIASES = 1024
+"""A request's biases travel with each of its steps."""
+
 Unsupported = Mapping[str, tuple[Any, ...]]
 """Fields that finback does not obey, each with the values at which it changes nothing."""
 
@@ -64,6 +71,8 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     unsupported: ClassVar[Unsupported] = MappingProxyType({})
+    # For an unsupported field of another protocol, this protocol's field with the same job.
+    counterparts: ClassVar[Mapping[str, str]] = MappingProxyType({})
 
     @model_validator(mode="before")
     @classmethod
@@ -77,7 +86,9 @@ class Fields(BaseModel):
         for name, neutral in cls.unsupported.items():
             if document.get(name) not in (None, *neutral):
                 other = f" other than {json.dumps(neutral[0])}" if neutral else ""
-                raise FieldError(name, f"finback does not support {name}{other}.")
+                own = cls.counterparts.get(name)
+                advice = f" on this route. Use {own}" if own else ""
+                raise FieldError(name, f"finback does not support {name}{other}{advice}.")
         try:
             return cls.model_validate(document)
         except ValidationError as error:
@@ -136,11 +147,13 @@ class GenerationFields(Fields):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict)
+    ] = Field(default_factory=dict, max_length=MAX_BIASES)
     seed: int | None = None
-    stop: Annotated[list[str], if_text(lambda stop: [stop])] = Field(
-        default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop")
-    )
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOPS),
+        if_text(lambda stop: [stop]),
+    ] = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
     ignore_eos: bool = False
 
     def submit(

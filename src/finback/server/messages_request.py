@@ -1,7 +1,7 @@
 """The body of an Anthropic Messages request."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,7 +17,7 @@ from finback.server.conversation import (
 )
 from finback.server.fields import Fields, GenerationFields, Unsupported, if_text
 
-# Claude Code opens its system text with this, and what follows it changes with each request.
+# Claude Code opens its system text with this, and the rest of that line changes with each request.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 _TOOL_MODES: MappingProxyType[str, ToolMode] = MappingProxyType(
@@ -142,10 +142,21 @@ class MessagesRequest(GenerationFields):
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
             **GenerationFields.unsupported,
+            "chat_template_kwargs": ({},),
             "container": (),
             "mcp_servers": ([],),
             "n": (1,),
+            "reasoning": ({},),
+            "reasoning_effort": (),
             "response_format": (),
+        }
+    )
+    counterparts: ClassVar[Mapping[str, str]] = MappingProxyType(
+        {
+            "chat_template_kwargs": "thinking and output_config.effort",
+            "reasoning": "thinking and output_config.effort",
+            "reasoning_effort": "thinking and output_config.effort",
+            "response_format": "output_config.format",
         }
     )
 
@@ -159,9 +170,7 @@ class MessagesRequest(GenerationFields):
 
     def conversation(self) -> Conversation:
         messages: list[dict[str, Any]] = [
-            {"role": "system", "content": block.text}
-            for block in self.system
-            if not block.text.startswith(_BILLING_HEADER)
+            {"role": "system", "content": text} for text in _without_billing(self.system)
         ]
         for message in self.messages:
             messages += message.in_chat_shapes()
@@ -179,6 +188,14 @@ class MessagesRequest(GenerationFields):
             thinking_budget=self.thinking.budget_tokens,
             schema=output_format.json_schema if output_format else None,
         )
+
+
+def _without_billing(system: Iterable[_Text]) -> Iterator[str]:
+    for block in system:
+        if not block.text.startswith(_BILLING_HEADER):
+            yield block.text
+        elif rest := block.text.partition("\n")[2].lstrip("\r\n"):
+            yield rest
 
 
 def _joined(texts: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -126,13 +126,24 @@ class ResponsesRequest(GenerationFields):
         {
             **GenerationFields.unsupported,
             "background": (False,),
+            "chat_template_kwargs": ({},),
             "context_management": ([],),
             "conversation": (),
             "n": (1,),
             "previous_response_id": (),
             "prompt": (),
+            "reasoning_effort": (),
             "response_format": (),
+            "thinking": (),
             "truncation": ("disabled",),
+        }
+    )
+    counterparts: ClassVar[Mapping[str, str]] = MappingProxyType(
+        {
+            "chat_template_kwargs": "reasoning.effort",
+            "reasoning_effort": "reasoning.effort",
+            "response_format": "text.format",
+            "thinking": "reasoning.effort",
         }
     )
 
