@@ -1,15 +1,17 @@
 """Clients that leave, steps that fail and work that is slow."""
 
+import asyncio
 import http.client
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import openai
 import pytest
 
-from finback.server import delivery
+from finback.server import completions, delivery
 from support.scripted import PATIENCE, Pause
 from support.serving import scripted_server
 
@@ -128,3 +130,60 @@ def test_a_slow_tokenization_holds_up_no_other_request(server, monkeypatch):
             pause.wait()
             assert server.chat(stream=True)["reasoning"] == "ok"
         assert long.result()["reasoning"] == "ok"
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (completions._Choice, "_echo"),
+        (completions, "completion_logprobs"),
+        (delivery, "_long_json"),
+    ],
+)
+def test_a_long_echo_holds_up_no_other_request(server, monkeypatch, stream, owner, name):
+    work, pause = getattr(owner, name), Pause()
+
+    def slow(*args, **options):
+        monkeypatch.setattr(owner, name, work)
+        pause.hold()
+        return work(*args, **options)
+
+    monkeypatch.setattr(owner, name, slow)
+    server.says("ok")
+    body = {"prompt": "abc", "echo": True, "logprobs": 1, "stream": stream}
+    with ThreadPoolExecutor(1) as pool:
+        with pause:
+            long = pool.submit(server.http.post, "/v1/completions", json=body)
+            pause.wait()
+            assert server.http.get("/health").status_code == 200
+            assert not long.done()
+        assert '"tokens":["a","b","c"' in long.result().text
+
+
+def test_keep_alives_are_timed_from_the_last_write(monkeypatch):
+    now, writes, real_sleep = 0.0, [], asyncio.sleep
+
+    async def sleep(seconds):
+        due = now + seconds
+        while now < due:
+            await real_sleep(0)
+
+    async def events():
+        nonlocal now
+        for second in range(1, 14):
+            for _ in range(3):  # lets the keep-alive see each second
+                await real_sleep(0)
+            now = second
+            if second == 1:
+                yield "opening"
+
+    async def send(message):
+        if message.get("body"):
+            writes.append((now, message["body"]))
+
+    monkeypatch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(delivery, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    stream = delivery.EventStream(events(), keep_alive=lambda: "alive", failure=str)
+    asyncio.run(stream({}, asyncio.Event().wait, send))
+    assert writes == [(1, b"opening"), (6, b"alive"), (11, b"alive")]

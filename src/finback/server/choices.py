@@ -8,7 +8,13 @@ from typing import Any, Protocol
 
 from fastapi import Response
 
-from finback.server.delivery import Document, EventStream, WholeResponse, data_event
+from finback.server.delivery import (
+    Document,
+    EventStream,
+    WholeResponse,
+    data_event,
+    long_data_event,
+)
 from finback.server.errors import openai_error
 from finback.server.fields import ChoiceFields
 
@@ -30,8 +36,12 @@ def deliver_choices(
     prompt_tokens: int,
     id_prefix: str,
     kind: str,
+    echo: bool = False,
 ) -> Response:
-    """`kind` is the `object` of the answer, or of each chunk."""
+    """`kind` is the `object` of the answer, or of each chunk.
+
+    With `echo`, each choice's first chunk holds a whole prompt.
+    """
     head = {
         "id": f"{id_prefix}-{secrets.token_hex(12)}",
         "object": kind,
@@ -54,8 +64,14 @@ def deliver_choices(
         return {**head, "choices": listed, "usage": usage()}
 
     async def events() -> AsyncIterator[str]:
+        echoed = set()
         async for index, chunk in _merged([choice.chunks() for choice in choices]):
-            yield data_event({**head, "choices": [{"index": index, **chunk}]})
+            document = {**head, "choices": [{"index": index, **chunk}]}
+            if echo and index not in echoed:
+                echoed.add(index)
+                yield await long_data_event(document)
+            else:
+                yield data_event(document)
         if fields.stream_options.include_usage:
             yield data_event({**head, "choices": [], "usage": usage()})
         yield "data: [DONE]\n\n"

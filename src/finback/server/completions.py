@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import ClassVar
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import AliasChoices, Field, field_validator
 
 from finback.chat.decoding import TextDecoder, utf8_decoder
@@ -62,6 +63,7 @@ def completion(job: Job, body: bytes) -> Response:
         prompt_tokens=sum(map(len, prompts)),
         id_prefix="cmpl",
         kind="text_completion",
+        echo=request.echo,
     )
 
 
@@ -98,19 +100,22 @@ class _Choice:
         )
 
     async def whole(self) -> Document:
-        return self._document([piece async for piece in self._pieces()])
+        return await run_in_threadpool(self._document, [piece async for piece in self._pieces()])
 
     async def chunks(self) -> AsyncIterator[Document]:
         # A chunk for every token, even one with no text yet: load generators time the chunks.
         async for piece in self._pieces():
-            yield self._document([piece])
+            if len(piece.tokens) > 1:  # an echo, whose tables can take seconds
+                yield await run_in_threadpool(self._document, [piece])
+            else:
+                yield self._document([piece])
 
     async def _pieces(self) -> AsyncIterator[_Piece]:
         decoder, at_eos = self._decoder, False
         with self._generation as generation:
             async for token in generation:
                 if self._request.echo and not self.completion_tokens:
-                    yield self._echo()
+                    yield await run_in_threadpool(self._echo)
                 if not self._request.max_tokens:
                     break
                 self.completion_tokens += 1

@@ -5,14 +5,16 @@ written. Its `Job` then cancels the work.
 """
 
 import asyncio
+import io
 import json
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
+from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from finback.core.errors import FinbackError
@@ -49,7 +51,8 @@ class WholeResponse(_Delivery):
         self._answer = answer
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await JSONResponse(await self._answer())(scope, receive, send)
+        body = await run_in_threadpool(_long_json, await self._answer(), ascii_only=False)
+        await Response(body, media_type="application/json")(scope, receive, send)
 
 
 class EventStream(_Delivery):
@@ -68,17 +71,18 @@ class EventStream(_Delivery):
         self._failure = failure
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        silent = True
+        written_at = time.monotonic()
 
         async def write(text: str, *, last: bool = False) -> None:
+            nonlocal written_at
+            written_at = time.monotonic()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
         async def keep_alive() -> None:
-            nonlocal silent
             while True:
-                silent = True
-                await asyncio.sleep(KEEP_ALIVE_S)
-                if silent:
+                if (left := written_at + KEEP_ALIVE_S - time.monotonic()) > 0:
+                    await asyncio.sleep(left)
+                else:
                     await write(self._keep_alive())
 
         headers = [
@@ -91,7 +95,6 @@ class EventStream(_Delivery):
         ending = ""
         try:
             async for event in self._events:
-                silent = False
                 await write(event)
         except Exception as error:
             if not isinstance(error, FinbackError):
@@ -110,6 +113,18 @@ async def _departure(receive: Receive) -> None:
 def data_event(document: Document) -> str:
     # ASCII only: some clients also break lines at U+0085 and U+2028.
     return f"data: {json.dumps(document, separators=(',', ':'), allow_nan=False)}\n\n"
+
+
+async def long_data_event(document: Document) -> str:
+    """As `data_event`, for a document so large that encoding it would hold up other clients."""
+    return f"data: {await run_in_threadpool(_long_json, document, ascii_only=True)}\n\n"
+
+
+def _long_json(document: Document, *, ascii_only: bool) -> str:
+    # `dumps` is one C call, which keeps the interpreter's lock from the event loop until it ends.
+    text = io.StringIO()
+    json.dump(document, text, ensure_ascii=ascii_only, separators=(",", ":"), allow_nan=False)
+    return text.getvalue()
 
 
 def named_event(document: Document) -> str:
