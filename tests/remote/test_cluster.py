@@ -106,16 +106,19 @@ def test_a_spawned_worker_that_cannot_start_is_named(tmp_path):
 
 
 @pytest.mark.faults
-def test_a_spawned_worker_is_restarted_and_ended(tmp_path):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_spawned_worker_is_restarted_and_ended(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr("finback.remote.spawn.REJOIN_SECONDS", 1.0)
     pids = tmp_path / "pids"
     body = f'echo $$ >>"{pids}"; exec "{sys.executable}" -m finback "$@" --devices cpu'
     program = script(tmp_path / "finback", body)
     with finback.load("demo", devices=["cpu"], ctx=1024, spawn_worker=program) as model:
-        os.kill(int(pids.read_text()), signal.SIGKILL)
+        os.kill(int(pids.read_text()), fault)
         assert answer(model, "What is 2 plus 2?") == ANSWERS["What is 2 plus 2?"]
-    _, second = pids.read_text().split()
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(second), 0)
+    first, second = pids.read_text().split()
+    for pid in (first, second):
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
 
 
 def test_the_demo_model_over_http_at_the_full_context(nodes):

@@ -1,5 +1,6 @@
 """Workers and coordinators that die, freeze, dawdle or are cut off, as real processes."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -42,6 +43,64 @@ def test_a_stream_continues_on_a_replacement(nodes, step, fault, rows):
         nodes.worker("demo", "3:output")
         assert reply.result(PATIENCE) == ANSWERS[SKY]
         assert model.failure is None
+        assert answer(model, SUM) == ANSWERS[SUM]
+
+
+def test_an_http_stream_continues_on_a_replacement(nodes):
+    httpx = pytest.importorskip("httpx")
+    worker = nodes.worker("demo", "3:output", fault=(12, signal.SIGKILL))
+    server = nodes.server("demo", "0:2", "--ctx", 1024, "--chunk", CHUNK)
+    url = server.says(r"Serving .* at (http://\S+)")
+    messages = [{"role": "user", "content": SKY}]
+    body = {"messages": messages, "temperature": 0, "reasoning_effort": "none", "stream": True}
+    choices = []
+
+    def read():
+        with client.stream("POST", "/v1/chat/completions", json=body) as response:
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    choices.extend(json.loads(line.removeprefix("data: "))["choices"])
+
+    def text():
+        return "".join(choice["delta"].get("content") or "" for choice in choices)
+
+    with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client:
+        assert client.get("/health").status_code == 200
+        reading = in_background(read)
+        assert worker.status() == -signal.SIGKILL
+        until(lambda: client.get("/health").status_code == 503)
+        assert until(text) != ANSWERS[SKY]
+        assert not reading.done()
+        nodes.worker("demo", "3:output")
+        reading.result(PATIENCE)
+        assert (text(), choices[-1]["finish_reason"]) == (ANSWERS[SKY], "stop")
+        assert client.get("/health").status_code == 200
+
+
+def test_a_worker_whose_step_hangs_is_dropped_and_exits(nodes, monkeypatch):
+    worker = nodes.worker("demo", "3:output", fault=(3, "hang"))
+    with nodes.load("demo", "0:2") as model:
+        reply = asking(model)
+        worker.says("Fault")
+        with monkeypatch.context() as patch:
+            patch.setattr("finback.remote.peer.STEP_SECONDS", 1.0)
+            assert "has not finished a step" in until(lambda: model.failure)
+        assert worker.status() == 1
+        assert "A step is stuck" in worker.log
+        nodes.worker("demo", "3:output")
+        assert reply.result(PATIENCE) == ANSWERS[SKY]
+
+
+def test_a_worker_keeps_its_seat_only_while_its_loading_advances(nodes, monkeypatch, caplog):
+    loading = nodes.loading("demo", "0:2")
+    worker = nodes.worker("demo", "3:output", fault=("load", 8, "hang"))
+    worker.says("Joined")
+    with monkeypatch.context() as patch:
+        patch.setattr("finback.remote.peer.STEP_SECONDS", 6.0)
+        until(lambda: "has not advanced in loading" in caplog.text)
+    assert "Fault in loading" in worker.log
+    nodes.worker("demo", "3:output")
+    with loading.result(PATIENCE) as model:
         assert answer(model, SUM) == ANSWERS[SUM]
 
 

@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from concurrent.futures import Future
-from threading import Thread
+from threading import Event, Thread
 
 import finback
 from finback.cli.main import main
@@ -67,7 +67,9 @@ def answer(model, question, **options):
 class Process:
     """`fault` is (n, what): before its nth step the process raises a signal, sleeps or fails.
 
+    If `what` is "hang", the step never ends, and a worker is quick to give up on it.
     With ("load", seconds), it takes that much longer to load, and reports progress meanwhile.
+    With ("load", seconds, "hang"), it then gets no further.
     """
 
     def __init__(self, log, arguments, fault=None):
@@ -145,19 +147,22 @@ def _run(log, arguments, fault):
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if fault and fault[0] == "load":
-        _slow_down_loading(fault[1])
+        _slow_down_loading(*fault[1:])
     elif fault:
         _plant(*fault)
     sys.exit(main(arguments))
 
 
-def _slow_down_loading(seconds):
+def _slow_down_loading(seconds, then=None):
     load = LocalStage.__init__
 
     def slow(self, *arguments, progress, **options):
         for second in range(seconds):
             progress("Dawdling", second, seconds)
             time.sleep(1)
+        if then == "hang":
+            print("Fault in loading.", flush=True)
+            Event().wait()
         load(self, *arguments, progress=progress, **options)
 
     LocalStage.__init__ = slow
@@ -174,6 +179,9 @@ def _plant(due, what):
                 os.kill(os.getpid(), what)
             elif isinstance(what, Exception):
                 raise what
+            elif what == "hang":
+                sys.modules["finback.remote.worker"].ABANDONED_SECONDS = 1.0
+                Event().wait()
             else:
                 time.sleep(what)
         return step(self, batch, streams)

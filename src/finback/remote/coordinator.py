@@ -85,9 +85,10 @@ def _open_doors(
     wanted = f"layers {spell(gaps([own], checkpoint.config.layers))}" if own else f"{count} to join"
     _log.info("Listening for workers at %s %d, and waiting for %s.", host, port, wanted)
     arguments = _worker_arguments(checkpoint.path, listener, path)
+    programs = map(os.path.expanduser, settings.spawn_worker)
     return roster, [
-        services.enter_context(closing(SpawnedWorker([os.path.expanduser(program), *arguments])))  # noqa: PTH111
-        for program in settings.spawn_worker
+        services.enter_context(closing(SpawnedWorker([program, *arguments], roster.is_missing)))
+        for program in programs
     ]
 
 

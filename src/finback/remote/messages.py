@@ -12,7 +12,7 @@ from finback.core.sampling import Token
 from finback.planner.hardware import Hardware
 from finback.planner.options import Options
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it with any change to a message, to a dataclass within one, or to what a step computes."""
 
 
@@ -37,6 +37,7 @@ class Assignment(_Model):
 class Hello(_Model):
     kind: Literal["hello"] = "hello"
     host: Annotated[str, Field(max_length=255)]
+    session: int  # the operating system's; a spawned worker's is the id of the process spawned
     weights: str  # their identity
     hardware: Hardware  # as it was before anything was loaded
     options: Options

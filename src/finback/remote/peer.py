@@ -85,6 +85,7 @@ class Peer:
 
     def assign(self, config: Config, assignment: Assignment) -> None:
         codec = StepCodec(config, assignment)
+        self._waiting_since = time.monotonic()
         self.share, self._assigned = assignment.share, (assignment, codec)
         self.link.most_payload_bytes = codec.most_payload_bytes
         with suppress(LinkError):  # the link's thread reports it
@@ -104,8 +105,10 @@ class Peer:
         return step
 
     def drop_if_stuck(self) -> None:
-        if self._owed and time.monotonic() - self._waiting_since > STEP_SECONDS:
-            self.link.drop(f"it has not finished a step in {STEP_SECONDS:g} seconds")
+        loading = self._assigned is not None and self.placement is None
+        if (loading or self._owed) and time.monotonic() - self._waiting_since > STEP_SECONDS:
+            awaited = "advanced in loading" if loading else "finished a step"
+            self.link.drop(f"it has not {awaited} in {STEP_SECONDS:g} seconds")
 
     def _take(self, message: Message, payload: Payload) -> None:
         match message, self._assigned:
@@ -116,7 +119,7 @@ class Peer:
             case Usage() as usage, _:
                 self.usage = usage
             case Loading() as loading, _:
-                self.loading = loading
+                self.loading, self._waiting_since = loading, time.monotonic()
             case Ready() as ready, (assignment, _):
                 self.placement = ready.placement(assignment.capacity)
             case Failed(reason=reason), _:

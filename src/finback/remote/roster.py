@@ -5,6 +5,7 @@ as a replacement joins and loads.
 """
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -46,6 +47,7 @@ class Roster:
         self._workers = workers
         self._grace = grace
         self._peers: list[Peer] = []  # all whose links are not closed yet
+        self._joined: set[tuple[str, int]] = set()  # every worker's host and session so far
         self._lock = threading.RLock()
         self._closed = False
 
@@ -76,6 +78,7 @@ class Roster:
                 return
             peer = Peer(self._name(hello.host), hello, share, link)
             self._peers.append(peer)
+            self._joined.add((hello.host, hello.session))
             layers = f" for layers {share}" if share else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
             seat = next((seat for seat in self.seats if seat.assignment.share == share), None)
@@ -112,6 +115,12 @@ class Roster:
                 self._note(seat.peer)
         outages = [outage for seat in self.seats if (outage := seat.outage)]
         return min(outages, key=lambda outage: outage.deadline, default=None)
+
+    def is_missing(self, session: int) -> bool:
+        """Whether the worker in that session of this host was lost, and has not rejoined."""
+        with self._lock:
+            present = {(peer.hello.host, peer.hello.session) for peer in self._present()}
+            return (socket.gethostname(), session) in self._joined - present
 
     def tidy(self) -> None:
         """To be called now and then: gives up on stuck workers, and frees lost ones' links."""

@@ -1,39 +1,46 @@
-"""A worker that the coordinator starts, starts again when it dies, and ends."""
+"""A worker that the coordinator starts, starts again when it dies or hangs, and ends."""
 
 import logging
 import subprocess
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from finback.core.errors import OptionError
 
 RESTART_SECONDS = 1.0
+REJOIN_SECONDS = 30.0  # short enough for its replacement to join within the default grace
 EXIT_SECONDS = 10.0
 
 _log = logging.getLogger(__name__)
 
 
 class SpawnedWorker:
-    """The worker watches its stdin, so it ends even if the coordinator is killed outright."""
+    """The worker watches its stdin, so it ends even if the coordinator is killed outright.
 
-    def __init__(self, command: Sequence[str]) -> None:
+    `is_missing` tells whether the process with an id has lost its link and has not rejoined.
+    """
+
+    def __init__(self, command: Sequence[str], is_missing: Callable[[int], bool]) -> None:
         self.command = command
+        self._is_missing = is_missing
+        self._supervised = False
         self._process = self._start()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._restart, name="finback-spawn", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="finback-spawn", daemon=True)
+        self._thread.start()
 
     @property
     def status(self) -> int | None:
         return self._process.poll()
 
     def supervise(self) -> None:
-        """From now on. A worker that fails on its first start would only fail again."""
-        self._thread.start()
+        """Restart it from now on. A worker that fails on its first start would only fail again."""
+        self._supervised = True
 
     def close(self) -> None:
         self._closing.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._thread.join()
         self._end()
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -56,9 +63,17 @@ class SpawnedWorker:
             except subprocess.TimeoutExpired:
                 process.kill()
 
-    def _restart(self) -> None:
+    def _watch(self) -> None:
+        seen_at = time.monotonic()
         while not self._closing.wait(RESTART_SECONDS):
-            if (status := self.status) is not None:
+            status = self.status
+            if status is not None or not self._is_missing(self._process.pid):
+                seen_at = time.monotonic()
+            elif time.monotonic() - seen_at > REJOIN_SECONDS:
+                _log.warning("The spawned worker was lost and has not rejoined. Killing it.")
+                self._process.kill()
+                seen_at = time.monotonic()
+            if status is not None and self._supervised:
                 _log.warning("The spawned worker ended with status %d. Starting another.", status)
                 self._end()
                 try:

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import socket
+import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ from finback.weights.identity import model_identity
 RETRY_SECONDS = 0.5
 PROGRESS_SECONDS = 0.25
 USAGE_SECONDS = 2.0
+ABANDONED_SECONDS = 300.0  # for a step to end once its link is lost
 
 _log = logging.getLogger(__name__)
 
@@ -130,6 +132,7 @@ class Worker:
         )
         return Hello(
             host=socket.gethostname(),
+            session=os.getsid(0),
             weights=self._weights,
             hardware=self._hardware,
             options=options,
@@ -155,6 +158,8 @@ class Worker:
                 raise
             _log.exception("The worker failed")
             raise EngineError(f"The worker stopped after {reason}") from error
+        finally:
+            session.over.set()
 
     def _load(self, assignment: Assignment, progress: Progress) -> _Loaded:
         def adopt(placement: Placement, stages: list[LocalStage]) -> _Loaded:
@@ -178,11 +183,12 @@ class _Session:
     """The time with one coordinator. Its methods raise `LinkError` when that is over."""
 
     def __init__(self, link: Link) -> None:
+        self.over = threading.Event()  # set once the caller no longer waits for a step
         self._link = link
         self._inbox: SimpleQueue[Assignment | StepFuture | None] = SimpleQueue()
         self._running: tuple[Pipeline, StepCodec] | None = None
         self._assigned = False
-        link.listen(self._take, lambda: self._inbox.put(None))
+        link.listen(self._take, self._on_lost)
 
     def assignment(self) -> Assignment:
         if not isinstance(first := self._inbox.get(), Assignment):
@@ -213,6 +219,12 @@ class _Session:
             self._inbox.put(message)
         else:
             raise LinkError(f"it sent {message.kind!r} out of turn")
+
+    def _on_lost(self) -> None:
+        self._inbox.put(None)
+        if self._running and not self.over.wait(ABANDONED_SECONDS):
+            _log.error("A step is stuck, long after the coordinator was lost. Exiting.")
+            os._exit(1)  # unwinding would wait for the step, and only an exit frees its GPU
 
 
 def _also_to(link: Link, progress: Progress) -> Progress:
