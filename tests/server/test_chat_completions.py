@@ -85,7 +85,7 @@ def test_the_wire_format_of_a_stream(server):
 def test_explicit_sampling_values_win_even_while_thinking(server):
     values = {"temperature": 0.25, "top_k": 7, "top_p": 0.5, "min_p": 0.1, "seed": -3}
     server.chat(tools=[WEATHER], **values)
-    assert server.last.sampling == Sampling(**values)
+    assert server.last.sampling == Sampling(**values | {"seed": 2**64 - 3})  # seeds wrap
 
 
 def test_default_sampling(server):
