@@ -6,7 +6,7 @@ CLIENTS := .venv/clients
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-clients test-compile test-faults test-slow lint
+.PHONY: install demo test test-clients test-compile test-faults test-long test-slow lint
 
 install: .venv/.finback
 
@@ -14,7 +14,7 @@ demo: .venv/.finback
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(PYTEST) -m "not slow and not clients and not compile and not faults"
+	$(PYTEST) -m "not slow and not clients and not compile and not faults and not long"
 
 # In a network namespace that has only loopback, so the programs can reach nothing else.
 test-clients: .venv/.test $(CLIENTS)/.agents $(CLIENTS)/.harness
@@ -26,6 +26,9 @@ test-compile: .venv/.test
 
 test-faults: .venv/.test
 	$(PYTEST) -m faults
+
+test-long: .venv/.test
+	$(PYTEST) -m long
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -m slow

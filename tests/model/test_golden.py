@@ -28,7 +28,7 @@ def check(request, name, chunks, flavour, limits, device="cpu"):
             assert found.within(limits), f"chunks of {chunk}"
 
 
-@pytest.mark.parametrize("chunk", CHUNKS)
+@pytest.mark.parametrize("chunk", [*CHUNKS[:-1], pytest.param(1, marks=pytest.mark.long)])
 @pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
 @pytest.mark.parametrize("name", ["mini-q2", "mini-q4"])
 def test_reference_on_mini(request, name, flavour, limits, chunk):
