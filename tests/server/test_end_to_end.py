@@ -70,7 +70,7 @@ def test_later_requests_equal_the_first_on_a_fresh_server(mini_q2):
 def test_stopping_the_server_ends_an_open_stream_with_an_error(mini_q2):
     body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
     with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
-        with server_process(mini_q2, "--ctx", "4096") as server:
+        with server_process(mini_q2, "--ctx", "4096", "--drain-timeout", "1") as server:
             request = client.build_request("POST", f"{server.url}/v1/completions", json=body)
             response = client.send(request, stream=True)
         last = response.read().decode().rpartition("data: ")[2]
