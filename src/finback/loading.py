@@ -7,6 +7,7 @@ from pathlib import Path
 
 from finback.api import Model
 from finback.core.errors import DeviceMemoryError
+from finback.core.paths import expand_home
 from finback.core.placement import Backend, Placement
 from finback.core.progress import Progress, no_progress
 from finback.planner.options import Gibibytes, Options
@@ -110,4 +111,4 @@ def _load_here(
 
 def absolute_path(name: str | os.PathLike[str] | None) -> Path | None:
     """The working directory may have changed by the time that the model closes."""
-    return None if name is None else Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    return None if name is None else expand_home(name).absolute()

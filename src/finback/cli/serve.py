@@ -1,12 +1,11 @@
 """Serve the OpenAI and Anthropic APIs, and a page to chat and watch."""
 
 import argparse
-import os
-from pathlib import Path
 
 from finback.cli import worker
 from finback.cli.flags import add_model_flags, add_role_flags, load_model
 from finback.core.errors import OptionError
+from finback.core.paths import expand_home
 from finback.server.settings import Settings
 
 _LONGEST_KEY = 4096
@@ -73,7 +72,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 def _read_key(name: str) -> str:
     try:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        path = expand_home(name)
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(_LONGEST_KEY + 1)
     except OSError as error:

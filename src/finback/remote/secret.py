@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from finback.core.errors import OptionError
+from finback.core.paths import expand_home
 
 DEFAULT_SECRET_FILE = "~/.config/finback/secret"
 LEAST_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do
@@ -17,7 +18,7 @@ _log = logging.getLogger(__name__)
 def secret_path(name: str | os.PathLike[str] | None, *, loopback: bool) -> Path | None:
     if name is None and loopback:
         return None
-    return Path(os.path.expanduser(DEFAULT_SECRET_FILE if name is None else name)).absolute()  # noqa: PTH111
+    return expand_home(DEFAULT_SECRET_FILE if name is None else name).absolute()
 
 
 def generate_if_missing(path: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
+from finback.core.paths import expand_home
 from finback.core.vocabulary import Vocabulary
 from finback.weights.formats import FORMATS, Format, type_name
 from finback.weights.header import Header, TensorEntry, read_header
@@ -64,8 +65,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Read the header of a GGUF file, or of the bundled model if `model` is the string "demo"."""
-    # Unlike the method of Path, this function does not raise on "~name" for an unknown user.
-    path = DEMO_PATH if model == "demo" else Path(os.path.expanduser(model)).absolute()  # noqa: PTH111
+    path = DEMO_PATH if model == "demo" else expand_home(model).absolute()
     with _naming(path):
         _check_is_file(path)
         header = read_header(path)

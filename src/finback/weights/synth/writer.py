@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from finback.core.errors import ModelFileError, OptionError
+from finback.core.paths import expand_home
 from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
 from finback.weights.header import TensorEntry, aligned, encode_header
@@ -44,7 +45,7 @@ def write_synthetic(
         metadata, [TensorEntry(t.name, t.format.type_id, t.shape, offset) for t, offset in placed]
     )
 
-    target = Path(os.path.expanduser(path))  # noqa: PTH111
+    target = expand_home(path)
     with _mapped_output(target, len(header) + data_bytes) as file:
         file[: len(header)] = np.frombuffer(header, np.uint8)
         data = file[len(header) :]
