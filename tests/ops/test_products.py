@@ -6,8 +6,9 @@ import gguf
 import pytest
 import torch
 
-from finback.ops.operands import Experts, Router, Routing
+from finback.ops.operands import Experts, Matrix, Router, Routing
 from finback.ops.reference.blocks import Decoder
+from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.selftest import run_selftest
 from finback.weights.formats import (
@@ -24,6 +25,7 @@ from finback.weights.formats import (
 )
 from support.twins import (
     COMMON_FORMATS,
+    FLASH,
     MATRIX_FORMATS,
     RANDOM_BLOCKS,
     RARER_FORMATS,
@@ -100,6 +102,38 @@ def test_project(twins, rows, format):
 @with_rows([3], [1, 100, 200])
 def test_project_in_rarer_formats(twins, rows, format):
     check_projection(twins, rows, format)
+
+
+class Measuring(Launcher):
+    """Launches nothing, and notes the largest scratch that it is asked for."""
+
+    largest = 0
+
+    def __call__(self, *arguments, **options):
+        pass
+
+    def empty(self, *shape, **options):
+        scratch = super().empty(*shape, **options)
+        self.largest = max(self.largest, scratch.nbytes)
+        return scratch
+
+
+@pytest.mark.parametrize("rows", [129, 160, 256])
+def test_many_rows_of_logits_need_no_copy_of_the_head(rows):
+    launch = Measuring(Target.named("cuda", 90), torch.device("meta"))
+    shape = (1, FLASH.vocab, FLASH.width)
+    head = Matrix(Q8_0, shape, torch.empty(1, Q8_0.nbytes(shape), dtype=torch.uint8))
+    x = torch.empty(rows, FLASH.width, dtype=torch.float16)
+    logits = Matrices(launch).project(x, head, torch.float32)
+    assert launch.largest == logits.nbytes
+
+
+@pytest.mark.gpu
+def test_the_head_projects_more_rows_than_are_split():
+    twins = Twins("gpu")
+    head, x = twins.matrix(Q8_0, 1, FLASH.vocab, FLASH.width), twins.inputs(160, FLASH.width)
+    found = twins.kernels.project(x, twins.kernels.pack(head))
+    assert error(found, twins.reference.project(x.float(), head)) < F16_WEIGHTS
 
 
 @with_formats([Q8_0, IQ2_XXS])

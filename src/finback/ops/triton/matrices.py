@@ -1,5 +1,6 @@
 """Packs matrices, and chooses the kernel and tiles for each product with one."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from triton import cdiv
 
 from finback.core.batch import EXACT_ROWS
 from finback.core.config import Config
+from finback.core.units import MIB
 from finback.ops.operands import Experts, Matrix, Routing
 from finback.ops.triton import products, routing, tiles, tuning
 from finback.ops.triton.launcher import Launcher
@@ -18,6 +20,8 @@ FEW_JOBS = 8  # in a block of the kernel for few rows: the columns of a tensor-c
 # The most jobs a member that each size of block is used for.
 DENSE_EDGES = (EXACT_ROWS, 32, 128)
 ROUTED_EDGES = (FEW_JOBS, 64)
+
+MOST_UNPACKED_BYTES = 256 * MIB  # any layer's matrix, but not the head's, which no plan allows for
 
 
 @dataclass(frozen=True)
@@ -200,7 +204,8 @@ class Matrices:
     def _suits_cublas(self, x: Tensor, matrix: Matrix) -> bool:
         """For many tokens, it gains far more than unpacking a matrix to scratch costs."""
         whole_tiles = matrix.shape[1] % tiles.TILE_ROWS == 0
-        return self._launch.target.ptx and len(x) > DENSE_EDGES[-1] and whole_tiles
+        fits = 2 * math.prod(matrix.shape) <= MOST_UNPACKED_BYTES
+        return self._launch.target.ptx and len(x) > DENSE_EDGES[-1] and whole_tiles and fits
 
     def _shared_by_cublas(self, x: Tensor, expert: Experts) -> Tensor:
         """Gate and up are multiplied as one matrix."""
