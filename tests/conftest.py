@@ -70,6 +70,14 @@ def mini_q4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def slice_q2(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "slice-q2.gguf"
+    write_synthetic(path, "slice")
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
 def mini_drafters(tmp_path_factory):
     paths = {kind: tmp_path_factory.mktemp("models") / f"{kind}.gguf" for kind in ("mtp", "dspark")}
     for kind, path in paths.items():

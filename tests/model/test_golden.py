@@ -2,20 +2,11 @@
 
 import pytest
 
-from finback.weights.synth import write_synthetic
 from support.golden import F32_PLAIN, F32_ROUNDED, LOW_PRECISION, against_golden, load_golden
 from support.stages import logits_of, open_stage
 
 CHUNKS = [None, 128, 7, 1]
 FLAVOURS = [("plain", F32_PLAIN), ("rounded", F32_ROUNDED)]
-
-
-@pytest.fixture(scope="session")
-def slice_q2(tmp_path_factory):
-    path = tmp_path_factory.mktemp("models") / "slice-q2.gguf"
-    write_synthetic(path, "slice")
-    yield path
-    path.unlink()
 
 
 def check(request, name, chunks, flavour, limits, device="cpu", **options):

@@ -15,6 +15,7 @@ from finback.weights.tensors import TensorInfo, TensorReader, cut_short
 
 PIECE_BYTES = 8 * 2**20
 READERS = 16
+LARGE_BYTES = 64 * 2**20  # the hole that a smaller tensor leaves is soon filled by others
 
 
 @contextmanager
@@ -24,7 +25,9 @@ def open_reader(device: torch.device) -> Iterator[Callable[[TensorInfo], Tensor]
         if device.type == "cpu":
             yield _Mapper(files, threads).read
         else:
-            yield _Uploader(device, files, threads).read
+            uploader = _Uploader(device, files, threads)
+            yield uploader.read
+            uploader.return_large_block()
 
 
 class _Mapper:
@@ -59,6 +62,7 @@ class _Uploader:
         self._device = device
         self._files = files
         self._threads = threads
+        self._last_bytes = 0
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(READERS):
             self._buffers.put(
@@ -66,6 +70,9 @@ class _Uploader:
             )
 
     def read(self, tensor: TensorInfo) -> Tensor:
+        if tensor.nbytes != self._last_bytes:  # one of the same size takes the block whole
+            self.return_large_block()
+        self._last_bytes = tensor.nbytes
         data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=self._device)
         stream = torch.cuda.current_stream(self._device)
 
@@ -83,6 +90,15 @@ class _Uploader:
 
         list(self._threads.map(upload, range(0, tensor.nbytes, PIECE_BYTES)))
         return data
+
+    def return_large_block(self) -> None:
+        """A matrix's bytes are freed once it is packed.
+
+        If torch carved a small tensor from that block, the rest could never go back to the driver.
+        """
+        if self._last_bytes >= LARGE_BYTES:
+            with torch.cuda.device(self._device):
+                torch.cuda.empty_cache()
 
 
 def map_file(path: Path, offset: int = 0, size: int = 0) -> Tensor:
