@@ -7,7 +7,8 @@ It needs Linux. Other flags go to `finback serve`, and those that a worker share
 Workers are killed at random and replaced. The load is described in `soak_load.py`.
 
 The first third of the run is a warm-up, and memory is flat if its peak in the last third is hardly
-above its peak before. A run of a minute or two may still be warming up at its end.
+above its peak before. A run of a minute or two may still be warming up at its end. Without workers,
+a GPU must also stay within `--gpu-vram`, so it may run nothing else.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from pathlib import Path
 
 import httpx
 from soak_load import Fault, Load
+
+from finback.planner.options import Options
 
 MIB = 2**20
 SHARED_FLAGS = ("--devices", "--backend", "--gpu-vram", "--host-ram", "--draft")
@@ -135,6 +138,7 @@ class Soak:
         self._until("The idle server still holds requests, slots or pages.", self._idle)
         load.judge()
         self._judge_gauges()
+        self._judge_budget()
 
     def shut_down(self) -> None:
         for node in self._nodes:
@@ -194,6 +198,15 @@ class Soak:
                 slack = MEMORY_SLACK[0] + MEMORY_SLACK[1] * max(earlier)
             if last > max(earlier) + slack:
                 raise Fault(f"{name} grew from {max(earlier):.0f} to {last:.0f}.")
+
+    def _judge_budget(self) -> None:
+        limits = Options(gpu_vram=self._args.gpu_vram).gpu_limits
+        if self._args.workers or not limits or None in limits:
+            return
+        limit = max(limits) / MIB
+        for name, peaks in self._peaks.items():
+            if name.startswith("gpu") and max(peaks) > limit:
+                raise Fault(f"{name} reached {max(peaks):.0f}, and --gpu-vram allows {limit:.0f}.")
 
     def _status(self) -> dict:
         return self._http.get("/status").raise_for_status().json()
