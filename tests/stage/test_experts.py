@@ -134,14 +134,14 @@ def test_the_hot_set_adapts_outlasts_a_prompt_and_survives_a_restart(mini_q2, tm
         assert misses_of_one_step(restarted) == 0
 
 
-def test_cold_experts_give_back_their_bytes_less_two_staging_areas(mini_q2):
+def test_cold_experts_give_back_their_bytes_less_two_staging_areas_and_page_tables(mini_q2):
     checkpoint = open_checkpoint(mini_q2)
     expert = sum(tensor.nbytes for tensor in routed_tensors(checkpoint, 0)) // 16
     whole, hybrid = (
         weight_bytes(checkpoint, range(6), embedding=True, head=True, cold_experts=cold)
         for cold in (0, 21)
     )
-    assert whole - hybrid == (21 - 2 * 4) * expert
+    assert whole - hybrid == (21 - 2 * 4) * expert - 6 * 16 * expert // 512
 
 
 def test_layers_of_different_formats_share_two_staging_areas(mixed_formats):
@@ -152,7 +152,7 @@ def test_layers_of_different_formats_share_two_staging_areas(mixed_formats):
         for cold in (0, 60)
     )
     assert len(set(sizes)) > 2
-    assert whole - hybrid == 10 * sum(sizes) - 2 * 11 * max(sizes)
+    assert whole - hybrid == 10 * sum(sizes) - 2 * 11 * max(sizes) - 16 * sum(sizes) // 512
 
 
 def test_a_profile_keeps_the_layers_of_other_stages_and_models(tmp_path):

@@ -7,9 +7,11 @@ from finback.core.units import MIB
 from finback.model.layout import SPARE_SLOTS, LayerLayout, layer_layout, layers_by_ratio
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
-# 40 MiB for each captured size, which also covers cuBLAS and torch's own kernels as they load.
+# 40 MiB for each captured size. It also covers cuBLAS, torch's own kernels, and the small holes
+# that loading leaves in torch's blocks.
 GRAPH_BYTES = 560 * MIB
 COMPILER_BYTES = 192 * MIB  # LLVM, once it has compiled the CPU's kernels
+BYTES_MAPPED = 512  # of pinned host memory, by each byte of a GPU's page tables
 STAGING_AREAS = 2  # one fills with a layer's cold experts while the layer before uses the other
 FERRY_PIECES = 10  # of saved state, in pinned memory between a stage and the host
 
@@ -29,11 +31,12 @@ def expert_slots(config: Config, layers: range, cold_experts: int) -> list[int]:
 def weight_bytes(
     checkpoint: Checkpoint, layers: range, *, embedding: bool, head: bool, cold_experts: int = 0
 ) -> int:
-    """On the device. With cold experts, that includes the areas that they pass through."""
+    """On the device. Cold experts take areas to pass through, and page tables to be found by."""
     total = sum(t.nbytes for t in checkpoint.require(layers, embedding=embedding, head=head))
     cold = _cold_experts(checkpoint, layers, cold_experts)
     areas, area = _staging(cold)
-    return total - sum(count * size for count, size in cold) + areas * area
+    tables = checkpoint.config.experts * sum(size for _, size in cold) // BYTES_MAPPED
+    return total - sum(count * size for count, size in cold) + areas * area + tables
 
 
 def expert_bytes(checkpoint: Checkpoint, layer: int) -> int:
