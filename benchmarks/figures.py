@@ -27,12 +27,11 @@ FIGURES = {
     "lookup": "speculation.py {model}",
     "dspark": "speculation.py {model} --draft {drafter}",
     "depth": "long_context.py {model}",
-    "placements": "placements.py {model} whole 24GiB split remote",
+    "placements": "placements.py {model} whole 24GiB 24GiB-cpu split remote",
     "profile": "finback bench {model} --depth 8192 --profile",
     "http": "http_stream.py {model}",
     "formats": "formats.py",
-    "cold-experts-cpu": "placements.py {model} 24GiB-cpu",
-    "ring": "placements.py {model} 24GiB-ring",
+    "ring": "finback bench {model} --depth 8192 --gpu-vram 24 --pinned-ram 1",
 }
 
 

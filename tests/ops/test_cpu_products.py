@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from finback.ops.cpu.blocks import FLOAT_DECODERS, INTEGER_DECODERS
+from finback.ops.cpu.bound_experts import BoundExperts
 from finback.ops.operands import Experts, Router, Routing
 from finback.weights.formats import F16, FP8, IQ2_XXS, MXFP4, Q2_K, Q4_K, Q6_K, Q8_0
 from support.twins import MATRIX_FORMATS, SIMD_KINDS, Twins, error
@@ -145,13 +146,35 @@ def test_experts(host, rows):
         assert error(found, expected) < 2 * EIGHT_BITS
 
 
-def test_experts_without_a_slot_give_zeros(host):
-    experts, routing = random_experts(host, 4), random_routing(host, 5, 4)
-    x, slots = host.inputs(5, 512), torch.tensor([0, -1, 2, -1, -1], device="cpu")
-    expected = host.kernels.apply_experts(x, experts, routing)
-    expected[routing.experts % 2 == 1] = 0
-    found = host.kernels.apply_experts(x, replace(experts, slots=slots.int()), routing)
-    assert torch.equal(found, expected)
+@pytest.mark.parametrize(
+    "formats", [(IQ2_XXS, IQ2_XXS, Q2_K), (F16, Q8_0, F16)], ids=["q2", "mixed"]
+)
+def test_bound_experts_give_each_job_the_bits_of_its_row_alone(host, formats):
+    """Layers take turns, and each call finds what the one before left in the scratch."""
+    shapes, used = [(256, 512), (256, 512), (512, 256)], host.config.experts_used
+    parts = list(zip(formats, shapes, strict=True))
+    layers = [Experts(*(host.matrix(f, 4, *shape) for f, shape in parts), 10.0) for _ in range(2)]
+    x, routing = host.inputs(20, 512), random_routing(host, 20, 4)
+    outputs = host.normal(20, used, 512)
+    bound = BoundExperts(host.kernels.launcher, x, routing, outputs, 256)
+    appliers = [bound.bind(experts) for experts in layers]
+    for turn, rows in enumerate([20, 1, 7, 20, 2]):
+        x.copy_(host.inputs(20, 512))
+        chosen, skipped = random_routing(host, 20, 4).experts, host.integers(3, 20, used) == 0
+        skipped[rows:] = True
+        alone = [
+            host.kernels.apply_experts(
+                x[[row]], layers[turn % 2], Routing(chosen[[row]], weights[None])
+            )
+            for row, weights in enumerate(routing.weights)
+        ]
+        expected = torch.where(skipped[..., None], outputs, torch.cat(alone))
+        routing.experts.copy_(chosen)[:rows].masked_fill_(skipped[:rows], -1)
+        appliers[turn % 2](rows)
+        assert torch.equal(outputs, expected)
+    routing.experts[0, 0] = 4
+    with pytest.raises(ValueError, match="do not hold"):
+        appliers[0](1)
 
 
 def test_a_row_has_the_same_bits_in_any_small_step(host):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from finback.model.footprint import routed_tensors
-from finback.ops.operands import PADDING_END, Routing, Step
+from finback.ops.operands import PADDING_END, Experts, Matrix, Routing, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton.handover import hand_over, take_back
 from finback.ops.triton.launcher import Launcher, Target
@@ -36,7 +36,12 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share
     config, tensors = checkpoint.config, routed_tensors(checkpoint, 3)
     assistant = assisted.Assistant(config, pinned=device == GPU)
     with open_reader(host) as read:
-        experts = assistant.adopt(3, tensors, [read(tensor) for tensor in tensors])
+        data = [read(tensor) for tensor in tensors]
+    compute = assistant.adopt(3, tensors, data)
+    matrices = (
+        Matrix(t.format, t.shape, d.view(16, -1)) for t, d in zip(tensors, data, strict=True)
+    )
+    experts = Experts(*matrices, config.expert_limits[3])
     source = {"generator": torch.Generator().manual_seed(0), "device": host}
     x, weights = torch.randn(3, config.width, **source).half(), torch.rand(3, 6, **source)
     routing = Routing(integers(CHOSEN), weights.to(device))
@@ -47,7 +52,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share
 
     kept = hand_over(launch, assistant.handover, x.to(device), routing, residency, step, bus_share)
     on_cpu = kept.cpu() < 0
-    assistant.compute(experts, 3)
+    compute(3)
     outputs = torch.full((3, 6, config.width), 5.0, device=device)
     take_back(launch, assistant.handover, kept, outputs)
 
@@ -63,11 +68,29 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share
     assert uses.tolist() == [2, 2, 1, 1, 1, 0, 1, 2, 1, 1, *[0] * 6]
 
 
+@pytest.mark.parametrize(
+    ("crossing", "one_job", "all_jobs", "kept"),
+    [(200, 100, 1100, 3), (175, 694, 1559, 5), (100, 3000, 18000, 6), (5000, 100, 600, 0)],
+    ids=["even", "slow-to-start", "slow-cpu", "slow-bus"],
+)
+def test_the_shares_allow_for_what_the_cpu_takes_to_start(crossing, one_job, all_jobs, kept):
+    share = assisted.balanced_bus_share(6, crossing / 1e6, one_job / 1e6, all_jobs / 1e6)
+    assert 0 < share <= 1
+    assert round(6 * share) == kept
+
+
+def test_timing_the_cpu_gives_it_so_many_jobs_and_new_experts_each_round(mini_q2):
+    assistant, seen = assisted.Assistant(open_checkpoint(mini_q2).config, pinned=False), []
+    assistant.seconds_for(
+        lambda rows: seen.append(assistant.handover.experts[:rows].tolist()), 2, 2
+    )
+    assert seen == [[[0, 1, -1, -1, -1, -1]], [[2, 3, -1, -1, -1, -1]]]
+
+
 @pytest.fixture(params=[2**40, 3_600_000, 0], ids=["pinned", "partly", "unpinned"])
 def stage(request, mini_q2, monkeypatch):
     """The CPU takes half of a pinned layer's misses, however fast this machine's is."""
-    monkeypatch.setattr(assisted.Assistant, "expert_seconds", lambda self, experts: 1.0)
-    monkeypatch.setattr("finback.stage.experts.cache.crossing_seconds", lambda cached: 1.0)
+    monkeypatch.setattr(assisted, "balanced_bus_share", lambda *timings: 0.5)
     ctx = max(1280, len(load_golden("mini-q2")["tokens"]))
     with open_stage(mini_q2, GPU, ctx=ctx, cold=70, pinned=request.param, assists=True) as opened:
         yield opened

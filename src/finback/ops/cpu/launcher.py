@@ -71,10 +71,26 @@ class Kernel:
 
     def __call__(self, items: int, work: int, *operands: Any) -> None:
         """`work` is roughly the multiplications in one item; it decides only who does them."""
-        self.load()
-        words = array("q", (0, items))
+        self._launch(self._words(operands), 0, items, work)
+
+    def bind(self, *operands: Any) -> Callable[[int, int, int], None]:
+        """A launch that takes its first item, the item to stop at, and the `work` of one."""
+        words = self._words(operands)
+
+        def launch(first: int, stop: int, work: int, _kept_alive: object = operands) -> None:
+            self._launch(words, first, stop, work)
+
+        return launch
+
+    def _words(self, operands: tuple[Any, ...]) -> "array[int]":
+        words = array("q", (0, 0))
         for send, operand in zip(self._senders, operands, strict=True):
             words.extend(send(operand))
+        return words
+
+    def _launch(self, words: "array[int]", first: int, stop: int, work: int) -> None:
+        self.load()
+        words[0], words[1], items = first, stop, stop - first
         block, threads = words.buffer_info()[0], torch.get_num_threads()
         if items * work < TEAM_WORK:
             self._briefly(block)

@@ -20,7 +20,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-class _Jobs:
+class Jobs:
     """Which output rows use each member of a matrix, in the form that the kernels read."""
 
     def __init__(self, rows_of: Mapping[int, Sequence[int]]) -> None:
@@ -33,19 +33,19 @@ class _Jobs:
             self.words.extend(rows)
 
 
-def _divide(rows_of: Mapping[int, Sequence[int]], step_rows: int) -> tuple[_Jobs, _Jobs]:
+def _divide(rows_of: Mapping[int, Sequence[int]], step_rows: int) -> tuple[Jobs, Jobs]:
     """The jobs for `matvec`, and those for `matmul`."""
     most = TILE if step_rows > EXACT_ROWS else math.inf
     few = {member: rows for member, rows in rows_of.items() if len(rows) <= most}
-    return _Jobs(few), _Jobs({m: rows for m, rows in rows_of.items() if m not in few})
+    return Jobs(few), Jobs({m: rows for m, rows in rows_of.items() if m not in few})
 
 
-def _by_group(rows: int, groups: int) -> tuple[_Jobs, _Jobs]:
+def _by_group(rows: int, groups: int) -> tuple[Jobs, Jobs]:
     return _divide({group: range(group, rows * groups, groups) for group in range(groups)}, rows)
 
 
 class Matrices:
-    """Needs nothing of a model but the matrices, which may be views of its mapped file."""
+    """The matrices may be views of a mapped file."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -70,17 +70,14 @@ class Matrices:
         return out.view(rows, -1)
 
     def apply_experts(self, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
-        """As `Ops.apply_experts`, with zeros for an expert whose entry in `slots` is -1."""
         rows, used = x.shape[0], routing.experts.shape[1] if routing else 1
         rows_of: dict[int, list[int]] = {}
         if routing is None:
             members, weights = [0] * rows, empty(rows).fill_(1)
         else:
-            chosen = routing.experts if experts.slots is None else experts.slots[routing.experts]
-            members, weights = chosen.flatten().tolist(), routing.weights
+            members, weights = routing.experts.flatten().tolist(), routing.weights
         for row, member in enumerate(members):
             rows_of.setdefault(member, []).append(row)
-        absent = rows_of.pop(-1, None)
         if not all(0 <= member < experts.gate.shape[0] for member in rows_of):
             raise ValueError("a routing names an expert that the matrices do not hold")
 
@@ -88,12 +85,10 @@ class Matrices:
         gates, ups = self._multiply(x, [experts.gate, experts.up], jobs, share=used)
         self._swiglu(rows * used, 20 * width, gates, ups, weights, width, experts.limit)
         (out,) = self._multiply(gates, [experts.down], jobs, share=1)
-        if absent:
-            out[absent] = 0
         return out.view(rows, used, -1)
 
     def _multiply(
-        self, x: Tensor, matrices: Sequence[Matrix], jobs: tuple[_Jobs, _Jobs], *, share: int
+        self, x: Tensor, matrices: Sequence[Matrix], jobs: tuple[Jobs, Jobs], *, share: int
     ) -> list[Tensor]:
         """Output row r of each matrix multiplies row r // share of x."""
         x, quantized, results = x.contiguous(), None, []

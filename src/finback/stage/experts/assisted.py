@@ -4,10 +4,12 @@ The two round differently, so who takes a job must follow from its row alone. Th
 stays as it was loaded, and the shares as they were measured then.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -15,8 +17,8 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.core.progress import Progress
 from finback.model.weights import Guess
+from finback.ops.cpu.bound_experts import BoundExperts
 from finback.ops.cpu.launcher import Launcher
-from finback.ops.cpu.matrices import Matrices
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
 from finback.ops.triton.handover import Handover, hand_over, take_back
@@ -24,55 +26,65 @@ from finback.ops.triton.residency import plan_moves
 from finback.stage.experts.layer import ADAPTING_ROWS, CachedExperts
 from finback.weights.tensors import TensorInfo
 
+WAKING_SECONDS = 100e-6  # from a handover to the CPU's start, and from its end to the GPU's
+
+OnCpu = Callable[[int], None]
+"""Computes one layer's jobs in the first so many rows of the handover."""
+
 
 class Assistant:
     """The CPU's side, for all of a stage's layers. They use its one handover in turn."""
 
     def __init__(self, config: Config, *, pinned: bool = True) -> None:
-        self.handover = Handover.empty(config, ADAPTING_ROWS, pinned=pinned)
+        handover = self.handover = Handover.empty(config, ADAPTING_ROWS, pinned=pinned)
         self._config = config
         self._launcher = Launcher()
-        self._matrices = Matrices(self._launcher)
+        self._turns = itertools.cycle(range(config.experts))
+        routing = Routing(handover.experts, handover.weights)
+        self._bound = BoundExperts(
+            self._launcher, handover.x, routing, handover.outputs, config.expert_width
+        )
 
-    def adopt(self, layer: int, tensors: Sequence[TensorInfo], data: Sequence[Tensor]) -> Experts:
+    def adopt(self, layer: int, tensors: Sequence[TensorInfo], data: Sequence[Tensor]) -> OnCpu:
         """A layer's experts, over their bytes in the file's order."""
         matrices = []
         for tensor, stored in zip(tensors, data, strict=True):
             count, outputs, inputs = tensor.shape
             matrices.append(Matrix(tensor.format, (count, outputs, inputs), stored.view(count, -1)))
-            self._matrices.kernels(matrices[-1])
         gate, up, down = matrices
-        return Experts(gate, up, down, self._config.expert_limits[layer])
+        return self._bound.bind(Experts(gate, up, down, self._config.expert_limits[layer]))
 
     def compile(self, progress: Progress) -> None:
         self._launcher.compile(progress)
 
-    def compute(self, experts: Experts, rows: int) -> None:
-        """The jobs that are in the handover."""
-        handover = self.handover
-        routing = Routing(handover.experts[:rows], handover.weights[:rows])
-        if routing.experts.numpy().max() >= 0:
-            outputs = self._matrices.apply_experts(handover.x[:rows], experts, routing)
-            handover.outputs[:rows].copy_(outputs)
-
-    def expert_seconds(self, experts: Experts, rounds: int = 9) -> float:
-        """For one job. Each round reads other experts, which no cache holds."""
-        config, times = self._config, []
-        turns = torch.arange(config.experts_used, device="cpu")
-        self.handover.x.fill_(1)
-        for done in range(rounds):
-            self.handover.experts[0] = (done * len(turns) + turns) % config.experts
+    def seconds_for(self, on_cpu: OnCpu, jobs: int, rounds: int = 15) -> float:
+        """For so many jobs of one row. Each round reads other experts, which no cache holds."""
+        handover, times = self.handover, []
+        handover.x.fill_(1)
+        handover.experts.fill_(-1)
+        for _ in range(rounds):
+            handover.experts.numpy()[0, :jobs] = [next(self._turns) for _ in range(jobs)]
             begun = time.perf_counter()
-            self.compute(experts, 1)
+            on_cpu(1)
             times.append(time.perf_counter() - begun)
-        return sorted(times)[rounds // 2] / len(turns)
+        return median(times)
+
+
+def balanced_bus_share(used: int, crossing: float, one_job: float, all_jobs: float) -> float:
+    """Of `used` misses, the share at which the bus and the CPU finish together.
+
+    The bus takes `crossing` seconds for each. The CPU's first job costs more than its others.
+    """
+    each = max(all_jobs - one_job, 0) / max(used - 1, 1)
+    starting = WAKING_SECONDS + one_job - each
+    return min((starting + used * each) / (crossing + each) / used, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AssistedExperts:
     cached: CachedExperts
-    on_cpu: Experts
-    assistant: Assistant
+    on_cpu: OnCpu
+    handover: Handover
     bus_share: float  # of a row's misses; 0 where the GPU cannot fetch by itself
     on_host: Callable[[Callable[[], None]], None]  # runs work now, or between a graph's segments
     handed: torch.cuda.Event
@@ -82,7 +94,7 @@ class AssistedExperts:
             self.cached.prepare(router, step)
 
     def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
-        cached, launch, handover = self.cached, self.cached.launch, self.assistant.handover
+        cached, launch, handover = self.cached, self.cached.launch, self.handover
         if len(x) > ADAPTING_ROWS:
             return cached.apply(ops, x, routing, step, guess)
         kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus_share)
@@ -99,4 +111,4 @@ class AssistedExperts:
 
     def _compute(self, rows: int) -> None:
         self.handed.synchronize()
-        self.assistant.compute(self.on_cpu, rows)
+        self.on_cpu(rows)

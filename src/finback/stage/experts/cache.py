@@ -163,9 +163,9 @@ class ExpertCache:
     def _enlist_cpu(
         self, on_host: Callable[[Callable[[], None]], None], progress: Progress
     ) -> None:
-        from finback.stage.experts.assisted import Assistant, AssistedExperts  # loads LLVM
+        from finback.stage.experts import assisted  # loads LLVM
 
-        assistant, on_cpu, pinned = Assistant(self._config), {}, []
+        assistant, on_cpu, pinned = assisted.Assistant(self._config), {}, []
         with open_reader(torch.device("cpu")) as mapped:
             for layer, tensors in self._tensors.items():
                 if not isinstance(source := self.layers[layer].source, Unpinned):
@@ -176,19 +176,20 @@ class ExpertCache:
         assistant.compile(progress)
         bus_share = 0.0
         if pinned:
-            crossing = crossing_seconds(self.layers[pinned[0]])
-            computing = assistant.expert_seconds(on_cpu[pinned[0]])
-            bus_share = computing / (computing + crossing)
+            used, crossing = self._config.experts_used, crossing_seconds(self.layers[pinned[0]])
+            one_job, all_jobs = (assistant.seconds_for(on_cpu[pinned[0]], n) for n in (1, used))
+            bus_share = assisted.balanced_bus_share(used, crossing, one_job, all_jobs)
             _log.info(
-                "An expert takes %.0f us on the CPU and %.0f us to reach %s, so the CPU takes "
-                "%.0f%% of the misses.",
-                *(1e6 * computing, 1e6 * crossing, self._device, 100 * (1 - bus_share)),
+                "An expert takes %.0f us to reach %s. The CPU computes one in %.0f us and %d in "
+                "%.0f us, so it takes %.0f%% of the misses.",
+                *(1e6 * crossing, self._device, 1e6 * one_job, used, 1e6 * all_jobs),
+                100 * (1 - bus_share),
             )
         for layer, experts in on_cpu.items():
-            self._assisted[layer] = AssistedExperts(
+            self._assisted[layer] = assisted.AssistedExperts(
                 cached=self.layers[layer],
                 on_cpu=experts,
-                assistant=assistant,
+                handover=assistant.handover,
                 bus_share=bus_share if layer in pinned else 0.0,
                 on_host=on_host,
                 handed=torch.cuda.Event(),

@@ -1,0 +1,94 @@
+"""Routed experts on operands that never move, so that Python does almost nothing for a call.
+
+A GPU waits for these in every layer, and `Matrices.apply_experts` spends as long on preparing its
+launches as sixteen cores do on two or three experts.
+"""
+
+from array import array
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from finback.ops.cpu import products
+from finback.ops.cpu.blocks import INTEGER_DECODERS
+from finback.ops.cpu.launcher import Launcher
+from finback.ops.cpu.matrices import Jobs
+from finback.ops.cpu.products import STRIP, chunk_for, quantized_bytes
+from finback.ops.operands import Experts, Matrix, Routing
+
+
+class _Input:
+    """Rows that products read, and their quantised form."""
+
+    def __init__(self, launcher: Launcher, floats: Tensor) -> None:
+        rows, width = floats.shape
+        self.floats = floats
+        self._codes = floats.new_zeros(rows, quantized_bytes(width), dtype=torch.uint8)
+        self.quantize = launcher.kernel(products.quantize).bind(floats, self._codes, width)
+
+    def bytes_for(self, matrix: Matrix) -> Tensor:
+        return self._codes if matrix.format in INTEGER_DECODERS else self.floats.view(torch.uint8)
+
+
+class BoundExperts:
+    """Reads `x` and `routing`, and writes f32 [rows, used, D], except where the expert is -1."""
+
+    def __init__(
+        self, launcher: Launcher, x: Tensor, routing: Routing, outputs: Tensor, expert_width: int
+    ) -> None:
+        most_jobs = routing.experts.numel()
+        self._launcher = launcher
+        self._chosen, self._weights = routing.experts.numpy(), routing.weights
+        self._x = _Input(launcher, x)
+        self._hidden = _Input(launcher, x.new_zeros(most_jobs, expert_width))
+        self._ups = x.new_zeros(most_jobs, expert_width)
+        self._outputs = outputs.view(most_jobs, -1)
+        # Written through a view, which cannot move the array.
+        self._job_words = array("i", [0] * 4 * most_jobs)
+        self._job_view = memoryview(self._job_words)
+
+    def bind(self, experts: Experts) -> Callable[[int], None]:
+        """A function that applies these experts to the first so many rows."""
+        x, hidden, used = self._x, self._hidden, self._chosen.shape[1]
+        count, expert_width, width = experts.gate.shape
+        gate = self._product(experts.gate, x, used, hidden.floats)
+        up = self._product(experts.up, x, used, self._ups)
+        down = self._product(experts.down, hidden, 1, self._outputs)
+        swiglu = self._launcher.kernel(products.swiglu).bind(
+            hidden.floats, self._ups, self._weights, expert_width, experts.limit
+        )
+
+        def apply(rows: int) -> None:
+            rows_of: dict[int, list[int]] = {}
+            for row, expert in enumerate(self._chosen[:rows].ravel().tolist()):
+                if expert >= 0:
+                    rows_of.setdefault(expert, []).append(row)
+            if not rows_of:
+                return
+            if max(rows_of) >= count:
+                raise ValueError("a routing names an expert that the matrices do not hold")
+            jobs = Jobs(rows_of)
+            self._job_view[: len(jobs.words)] = jobs.words
+            x.quantize(0, rows, 20 * width)
+            gate(jobs)
+            up(jobs)
+            for row in jobs.words[-jobs.rows :]:
+                swiglu(row, row + 1, 20 * expert_width)
+                hidden.quantize(row, row + 1, 20 * expert_width)
+            down(jobs)
+
+        return apply
+
+    def _product(
+        self, matrix: Matrix, x: _Input, share: int, out: Tensor
+    ) -> Callable[[Jobs], None]:
+        _, outputs, inputs = matrix.shape
+        format, strips = matrix.format, -(-outputs // STRIP)
+        kernel = self._launcher.kernel(
+            products.matvec, format=format, chunk=chunk_for(format, inputs)
+        )
+        launch = kernel.bind(
+            matrix.data, self._job_words, x.bytes_for(matrix), share, out, outputs, inputs
+        )
+        return lambda jobs: launch(0, jobs.count * strips, STRIP * inputs)
