@@ -27,7 +27,7 @@ FIGURES = {
     "lookup": "speculation.py {model}",
     "dspark": "speculation.py {model} --draft {drafter}",
     "depth": "long_context.py {model}",
-    "placements": "placements.py {model} whole 24GiB 24GiB-cpu split remote",
+    "placements": "placements.py {model} whole 24GiB split remote 24GiB-cpu",
     "profile": "finback bench {model} --depth 8192 --profile",
     "http": "http_stream.py {model}",
     "formats": "formats.py",

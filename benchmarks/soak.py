@@ -8,7 +8,7 @@ Workers are killed at random and replaced. The load is described in `soak_load.p
 
 The first third of the run is a warm-up, and memory is flat if its peak in the last third is hardly
 above its peak before. A run of a minute or two may still be warming up at its end. Without workers,
-a GPU must also stay within `--gpu-vram`, so it may run nothing else.
+no GPU may pass the largest size in `--gpu-vram`, so it must run nothing else.
 """
 
 import argparse

@@ -34,7 +34,7 @@ class Variable:
 
 
 class Writer:
-    """The function takes 64-bit words: the next item, the number of items, then the operands."""
+    """The function takes 64-bit words: the next item, the item to stop at, then the operands."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
