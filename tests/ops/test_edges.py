@@ -199,7 +199,7 @@ def check_experts(twins, rows):
         trust=twins.tensor([1], torch.float32),
     )
     host = handover.Handover.empty(config, rows, pinned=twins.on_gpu)
-    kept = handover.hand_over(launch, host, x, routing, state, step, 0.5)
+    kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
     taken = found.clone()
     handover.take_back(launch, host, kept, taken)
     twins.agree(taken, lambda: found * (kept >= 0)[..., None])

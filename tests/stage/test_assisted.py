@@ -6,7 +6,7 @@ import torch
 from finback.model.footprint import routed_tensors
 from finback.ops.operands import PADDING_END, Experts, Matrix, Routing, Step
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.triton.handover import hand_over, take_back
+from finback.ops.triton.handover import NO_BUS, BusPart, hand_over, take_back
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.residency import Residency
 from finback.stage.reader import open_reader
@@ -26,9 +26,15 @@ DEVICE = GPU if torch.cuda.is_available() else "cpu"
     "device", [pytest.param(DEVICE, marks=[pytest.mark.gpu] * (DEVICE == GPU))]
 )
 @pytest.mark.parametrize(
-    ("bus_share", "handed"), [(0.0, [{9, 8, 7, 6}, {7}]), (0.4, [{7, 6}, {7}]), (0.7, [{6}, set()])]
+    ("bus", "handed"),
+    [
+        (NO_BUS, [{9, 8, 7, 6}, {7}]),
+        (BusPart(0.0, 0.4), [{7, 6}, {7}]),
+        (BusPart(0.0, 0.7), [{6}, set()]),
+        (BusPart(1.0, 0.25), [{7, 6}, set()]),
+    ],
 )
-def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share, handed):
+def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, handed):
     def integers(values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=device)
 
@@ -50,7 +56,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share
     residency = Residency(integers([*range(5), *[-1] * 11]), None, uses, lookups, *[None] * 4)
     launch = Launcher(Target.of(torch.device(device)), torch.device(device))
 
-    kept = hand_over(launch, assistant.handover, x.to(device), routing, residency, step, bus_share)
+    kept = hand_over(launch, assistant.handover, x.to(device), routing, residency, step, bus)
     on_cpu = kept.cpu() < 0
     compute(3)
     outputs = torch.full((3, 6, config.width), 5.0, device=device)
@@ -69,14 +75,23 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus_share
 
 
 @pytest.mark.parametrize(
-    ("crossing", "one_job", "all_jobs", "kept"),
-    [(200, 100, 1100, 3), (175, 694, 1559, 5), (100, 3000, 18000, 6), (5000, 100, 600, 0)],
-    ids=["even", "slow-to-start", "slow-cpu", "slow-bus"],
+    "micros",
+    [(200, 100, 1100), (175, 694, 1559), (100, 3000, 18000), (5000, 100, 600), (175, 400, 390)],
+    ids=["even", "slow-to-start", "slow-cpu", "slow-bus", "noisy"],
 )
-def test_the_shares_allow_for_what_the_cpu_takes_to_start(crossing, one_job, all_jobs, kept):
-    share = assisted.balanced_bus_share(6, crossing / 1e6, one_job / 1e6, all_jobs / 1e6)
-    assert 0 < share <= 1
-    assert round(6 * share) == kept
+def test_the_cpu_takes_no_job_that_the_bus_alone_would_finish_sooner(micros):
+    crossing, one_job, all_jobs = (each / 1e6 for each in micros)
+    bus = assisted.balanced(crossing, one_job, all_jobs, 6)
+
+    def seconds(misses, fetched):
+        jobs = misses - fetched
+        on_cpu = assisted.WAKING_SECONDS + one_job + (jobs - 1) * (all_jobs - one_job) / 5
+        return max(fetched * crossing, on_cpu if jobs else 0)
+
+    for misses in range(1, 7):
+        taken = seconds(misses, min(int(bus.lead + bus.share * misses + 0.5), misses))
+        assert taken <= misses * crossing
+        assert taken <= 1.1 * min(seconds(misses, fetched) for fetched in range(misses + 1))
 
 
 def test_timing_the_cpu_gives_it_so_many_jobs_and_new_experts_each_round(mini_q2):
@@ -90,7 +105,7 @@ def test_timing_the_cpu_gives_it_so_many_jobs_and_new_experts_each_round(mini_q2
 @pytest.fixture(params=[2**40, 3_600_000, 0], ids=["pinned", "partly", "unpinned"])
 def stage(request, mini_q2, monkeypatch):
     """The CPU takes half of a pinned layer's misses, however fast this machine's is."""
-    monkeypatch.setattr(assisted, "balanced_bus_share", lambda *timings: 0.5)
+    monkeypatch.setattr(assisted, "balanced", lambda *timings: BusPart(0.0, 0.5))
     ctx = max(1280, len(load_golden("mini-q2")["tokens"]))
     with open_stage(mini_q2, GPU, ctx=ctx, cold=70, pinned=request.param, assists=True) as opened:
         yield opened

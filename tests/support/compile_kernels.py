@@ -59,7 +59,7 @@ def compile_cache_kernels(ops, experts, config):
     residency.rehome(launch, pool, words)
     x, routing = zeros(1, config.width).half(), Routing(chosen, chosen.float())
     host = handover.Handover.empty(config, 1, pinned=False)
-    kept = handover.hand_over(launch, host, x, routing, state, step, 0.5)
+    kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
     handover.take_back(launch, host, kept, ops.apply_experts(x, pool, routing))
 
 

@@ -37,6 +37,17 @@ class Handover:
         return cls(zeros(width), zeros(used, dtype=torch.int32), zeros(used), zeros(used, width))
 
 
+@dataclass(frozen=True)
+class BusPart:
+    """Of a row's misses, the GPU keeps the first `lead + share * misses`, rounded."""
+
+    lead: float
+    share: float
+
+
+NO_BUS = BusPart(0.0, 0.0)  # for experts that the GPU cannot fetch by itself
+
+
 @triton.jit
 def hand_over_kernel(
     x,
@@ -50,6 +61,7 @@ def hand_over_kernel(
     host_x,
     host_experts,
     host_weights,
+    bus_lead,
     bus_share,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -63,8 +75,8 @@ def hand_over_kernel(
     live = real & (tl.load(places + 4 * row + 3) != PADDING_END)
     expert = tl.load(chosen + job, mask=real, other=0)
     cold = (live & (tl.load(home + expert) < 0)).to(tl.int32)
-    misses = tl.sum(cold)
-    handed = (cold != 0) & (tl.cumsum(cold, 0) > (misses * bus_share + 0.5).to(tl.int32))
+    fetched = (bus_lead + tl.sum(cold) * bus_share + 0.5).to(tl.int32)
+    handed = (cold != 0) & (tl.cumsum(cold, 0) > fetched)
     tl.store(kept + job, tl.where(handed, -1, expert), mask=real)
     tl.store(host_experts + job, tl.where(handed, expert, -1), mask=real)
     tl.store(host_weights + job, tl.load(weights + job, mask=real), mask=real)
@@ -93,12 +105,9 @@ def hand_over(
     routing: Routing,
     residency: Residency,
     step: Step,
-    bus_share: float,
+    bus: BusPart,
 ) -> Tensor:
-    """The experts that the GPU keeps, with -1 for the CPU's. Counts the step's uses and hits.
-
-    Of each row's misses the GPU keeps the first `bus_share`, whatever the other rows chose.
-    """
+    """The experts that the GPU keeps, with -1 for the CPU's. Counts the step's uses and hits."""
     (rows, width), used = x.shape, routing.experts.shape[1]
     kept = launch.empty(rows, used, dtype=torch.int32)
     launch(
@@ -106,7 +115,7 @@ def hand_over(
         (rows,),
         *(x, routing.experts, routing.weights, step.places),
         *(residency.home, residency.uses, residency.lookups, kept),
-        *(handover.x, handover.experts, handover.weights, bus_share),
+        *(handover.x, handover.experts, handover.weights, bus.lead, bus.share),
         WIDTH=width,
         BLOCK=triton.next_power_of_2(width),
         USED=used,

@@ -21,7 +21,7 @@ from finback.ops.cpu.bound_experts import BoundExperts
 from finback.ops.cpu.launcher import Launcher
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
-from finback.ops.triton.handover import Handover, hand_over, take_back
+from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
 from finback.ops.triton.residency import plan_moves
 from finback.stage.experts.layer import ADAPTING_ROWS, CachedExperts
 from finback.weights.tensors import TensorInfo
@@ -70,14 +70,14 @@ class Assistant:
         return median(times)
 
 
-def balanced_bus_share(used: int, crossing: float, one_job: float, all_jobs: float) -> float:
-    """Of `used` misses, the share at which the bus and the CPU finish together.
+def balanced(crossing: float, one_job: float, all_jobs: float, used: int) -> BusPart:
+    """So that the bus, at `crossing` seconds an expert, finishes when the CPU does.
 
-    The bus takes `crossing` seconds for each. The CPU's first job costs more than its others.
+    The bus has a lead, since the CPU's first job takes longer than each of its others.
     """
     each = max(all_jobs - one_job, 0) / max(used - 1, 1)
     starting = WAKING_SECONDS + one_job - each
-    return min((starting + used * each) / (crossing + each) / used, 1.0)
+    return BusPart(starting / (crossing + each), each / (crossing + each))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class AssistedExperts:
     cached: CachedExperts
     on_cpu: OnCpu
     handover: Handover
-    bus_share: float  # of a row's misses; 0 where the GPU cannot fetch by itself
+    bus: BusPart
     on_host: Callable[[Callable[[], None]], None]  # runs work now, or between a graph's segments
     handed: torch.cuda.Event
 
@@ -97,11 +97,11 @@ class AssistedExperts:
         cached, launch, handover = self.cached, self.cached.launch, self.handover
         if len(x) > ADAPTING_ROWS:
             return cached.apply(ops, x, routing, step, guess)
-        kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus_share)
+        kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus)
         self.on_host(self.handed.record)
         # The GPU's part is queued before the host waits, so the two parts overlap.
         plan_moves(launch, cached.residency, kept, step, cached.staging, adapts=False)
-        if self.bus_share > 0:
+        if self.bus != NO_BUS:
             cached.move()
         outputs = ops.apply_experts(x, cached.pool, routing)  # skips experts that have no slot
         if not launch.compile_only:

@@ -20,6 +20,7 @@ from finback.core.units import MIB, format_bytes
 from finback.model.footprint import expert_bytes, expert_slots, routed_tensors, staging_areas
 from finback.model.weights import RoutedExperts
 from finback.ops.operands import Experts
+from finback.ops.triton.handover import NO_BUS
 from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher
 from finback.ops.triton.residency import DECAY, Residency, pool_over
 from finback.stage.experts.guessing import crossing_seconds, least_trust
@@ -174,23 +175,23 @@ class ExpertCache:
                 elif all(tensor.in_place for tensor in tensors):  # others have no pages to read
                     on_cpu[layer] = assistant.adopt(layer, tensors, list(map(mapped, tensors)))
         assistant.compile(progress)
-        bus_share = 0.0
+        bus = NO_BUS
         if pinned:
             used, crossing = self._config.experts_used, crossing_seconds(self.layers[pinned[0]])
             one_job, all_jobs = (assistant.seconds_for(on_cpu[pinned[0]], n) for n in (1, used))
-            bus_share = assisted.balanced_bus_share(used, crossing, one_job, all_jobs)
+            bus = assisted.balanced(crossing, one_job, all_jobs, used)
             _log.info(
                 "An expert takes %.0f us to reach %s. The CPU computes one in %.0f us and %d in "
-                "%.0f us, so it takes %.0f%% of the misses.",
+                "%.0f us, so it takes about %.1f of that many misses.",
                 *(1e6 * crossing, self._device, 1e6 * one_job, used, 1e6 * all_jobs),
-                100 * (1 - bus_share),
+                max(used * (1 - bus.share) - bus.lead, 0),
             )
         for layer, experts in on_cpu.items():
             self._assisted[layer] = assisted.AssistedExperts(
                 cached=self.layers[layer],
                 on_cpu=experts,
                 handover=assistant.handover,
-                bus_share=bus_share if layer in pinned else 0.0,
+                bus=bus if layer in pinned else NO_BUS,
                 on_host=on_host,
                 handed=torch.cuda.Event(),
             )
