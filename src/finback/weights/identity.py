@@ -7,9 +7,10 @@ depend on where the file or its tensors lie. It samples, so it is no check for d
 import hashlib
 from collections.abc import Iterator, Mapping
 
+from finback.core.config import Config
 from finback.core.saved import STATE_FORMAT
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.drafters.schema import DrafterWeights
+from finback.weights.drafters.schema import Design, DrafterWeights
 from finback.weights.tensors import TensorInfo, TensorReader
 
 SAMPLE_BYTES = 256
@@ -27,7 +28,7 @@ def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
     parts = {_EMBEDDING: (range(0), True, False), "the head": (range(0), False, True)}
     for layer in range(checkpoint.config.layers):
         parts[_layer_name(layer)] = (range(layer, layer + 1), False, False)
-    return {_CONFIG: _identity([], repr(checkpoint.config))} | {
+    return {_CONFIG: _identity([], _config_text(checkpoint.config))} | {
         name: _identity(checkpoint.require(layers, embedding=embedding, head=head))
         for name, (layers, embedding, head) in parts.items()
         if checkpoint.holds(layers, embedding=embedding, head=head)
@@ -35,7 +36,7 @@ def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def drafter_identity(drafter: DrafterWeights) -> str:
-    return _identity(list(drafter.checkpoint.tensors.values()), repr(drafter.design))
+    return _identity(list(drafter.checkpoint.tensors.values()), _design_text(drafter.design))
 
 
 def state_keys(
@@ -62,6 +63,62 @@ def state_keys(
         digest.update(part.encode())
         keys.append(digest.hexdigest())
     return tuple(keys)
+
+
+def _config_text(config: Config) -> str:
+    """The hyper-parameters as users' disk caches are keyed by them. This text must never change."""
+    fields = {
+        "layers": config.layers,
+        "width": config.width,
+        "vocab": config.vocab,
+        "max_context": config.max_context,
+        "norm_eps": config.norm_eps,
+        "streams": config.streams,
+        "sinkhorn_rounds": config.sinkhorn_rounds,
+        "hc_eps": config.hc_eps,
+        "heads": config.heads,
+        "head_dim": config.head_dim,
+        "rope_dim": config.rope_dim,
+        "q_rank": config.q_rank,
+        "out_rank": config.out_rank,
+        "out_groups": config.out_groups,
+        "window": config.window,
+        "ratios": config.ratios,
+        "index_heads": config.index_heads,
+        "index_dim": config.index_dim,
+        "index_top_k": config.index_top_k,
+        "rope_base": config.rope_base,
+        "compress_rope_base": config.compress_rope_base,
+        "yarn_factor": config.yarn_factor,
+        "yarn_context": config.yarn_context,
+        "yarn_beta_fast": config.yarn_beta_fast,
+        "yarn_beta_slow": config.yarn_beta_slow,
+        "experts": config.experts,
+        "experts_used": config.experts_used,
+        "expert_width": config.expert_width,
+        "hash_layers": config.hash_layers,
+        "route_scale": config.route_scale,
+        "expert_limits": config.expert_limits,
+        "shared_limits": config.shared_limits,
+    }
+    return _record_text("Config", fields)
+
+
+def _design_text(design: Design) -> str:
+    """A drafter's design as users' disk caches are keyed by it. This text must never change."""
+    fields = {
+        "kind": design.kind,
+        "layers": design.layers,
+        "block_size": design.block_size,
+        "noise_token": design.noise_token,
+        "taps": design.taps,
+        "markov_rank": design.markov_rank,
+    }
+    return _record_text("Design", fields)
+
+
+def _record_text(title: str, fields: Mapping[str, object]) -> str:
+    return f"{title}({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
 def _layer_name(layer: int) -> str:
