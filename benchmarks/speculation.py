@@ -18,7 +18,7 @@ from statistics import median
 from typing import Any
 
 import finback
-from finback.core.batch import MOST_DRAFTS
+from finback.core.batch import MAX_DRAFTS
 from finback.core.sampling import Sampling
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine
@@ -104,7 +104,7 @@ def measure_costs(bench: Bench, proposed: int) -> None:
     drafting_ms = bench.step_ms(0, proposed) - bench.step_ms(0) if proposed else 0.0
     if proposed:
         report(kind="drafting", drafts=proposed, ms=drafting_ms)
-    for drafts in range(MOST_DRAFTS + 1):
+    for drafts in range(MAX_DRAFTS + 1):
         ms = bench.step_ms(drafts)
         rates = {"lookup_break_even": break_even(drafts, ms / plain_ms)} if drafts else {}
         if 0 < drafts <= proposed:

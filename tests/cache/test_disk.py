@@ -267,7 +267,7 @@ def test_a_read_only_folder_is_reported_at_the_start_and_still_read(folder, monk
 def test_a_stalled_disk_delays_no_request_and_closing_catches_up(tmp_path, monkeypatch):
     encode, let_go = files.encode, threading.Event()
     monkeypatch.setattr(files, "encode", lambda *of: let_go.wait(PATIENCE) and encode(*of))
-    monkeypatch.setattr(disk, "MOST_BACKLOG", 1)
+    monkeypatch.setattr(disk, "MAX_BACKLOG", 1)
     with Cached(folder=tmp_path) as cached:
         cached.ask(PROMPT)
         queued = cached.stats().cache_disk_bytes

@@ -19,7 +19,7 @@ from support.fake_stage import EOS, VOCAB, FakeStage
 from support.waiting import PATIENCE
 
 
-def least_capacity(depth, streams, chunk):
+def min_capacity(depth, streams, chunk):
     return Capacity(
         ctx=benchmark.longest_stream(depth, streams, chunk),
         chunk=chunk,
@@ -69,13 +69,13 @@ def measure(monkeypatch):
 def test_every_stream_decodes_through_the_timed_steps(
     measure, depth, streams, chunk, prefill_steps
 ):
-    run = measure(least_capacity(depth, streams, chunk), depth, streams)
+    run = measure(min_capacity(depth, streams, chunk), depth, streams)
     assert run.decode_tok_s == streams
     assert run.prefill_tok_s == depth * streams / prefill_steps
 
 
 def test_streams_that_take_turns_all_decode_through_the_timed_steps(measure):
-    run = measure(least_capacity(300, 4, 64), 300, 4, devices=2)
+    run = measure(min_capacity(300, 4, 64), 300, 4, devices=2)
     assert run.decode_tok_s == pytest.approx(2, rel=0.01)  # a step holds half of the streams
 
 
@@ -90,4 +90,4 @@ def test_streams_that_take_turns_all_decode_through_the_timed_steps(measure):
 )
 def test_a_run_that_cannot_fit_is_refused(measure, short, message):
     with pytest.raises(OptionError, match=message):
-        measure(replace(least_capacity(300, 4, 64), **short), 300, 4)
+        measure(replace(min_capacity(300, 4, 64), **short), 300, 4)

@@ -9,7 +9,7 @@ from finback.core.errors import EngineError
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 from finback.engine.engine import Engine
-from finback.engine.loop import MOST_LOSSES
+from finback.engine.loop import MAX_LOSSES
 from finback.engine.scheduler import Scheduler
 from support.cluster import in_background
 from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone, logits_alone
@@ -73,7 +73,7 @@ def test_past_the_deadline_requests_fail_until_the_worker_is_back():
 def test_a_request_that_kills_every_worker_is_given_up():
     stage = Flaky(CAPACITY, range(10**9))
     with engine_over(stage) as engine:
-        with pytest.raises(EngineError, match=f"{MOST_LOSSES} times in a row"):
+        with pytest.raises(EngineError, match=f"{MAX_LOSSES} times in a row"):
             ids(submit(engine, PROMPTS[1]))
         stage.deaths = ()
         assert ids(submit(engine, PROMPTS[1])) == alone(PROMPTS[1], 3, 6)
@@ -87,7 +87,7 @@ def test_its_neighbours_do_not_share_its_blame():
 
     with engine_over(Poisoned(CAPACITY, ())) as engine:
         poison, harmless = submit(engine, [2] * 9 + [77]), submit(engine, list(range(2, 70)))
-        with pytest.raises(EngineError, match=f"{MOST_LOSSES} times in a row"):
+        with pytest.raises(EngineError, match=f"{MAX_LOSSES} times in a row"):
             ids(poison)
         assert ids(harmless) == alone(list(range(2, 70)), 3, 6)
 

@@ -60,12 +60,12 @@ def test_drafting_rejections_and_pauses_leave_no_trace(pair):
     tokens, wrong = text(156), text(7, seed=1)
     _, expected = pair.after(tokens)
 
-    pair.after(tokens[:151], slot=1, count=pair.drafter.most_drafts)
+    pair.after(tokens[:151], slot=1, count=pair.drafter.max_drafts)
     # One draft is accepted and six are not, and no drafting follows.
     pair.run([(1, 150, tokens[150:152] + wrong[:6])], enumerate([*tokens[151:153], *wrong[1:]]))
     # All seven are rejected.
     streams = pair.run([(1, 152, [tokens[152], *wrong])], [(0, tokens[153])])
-    pair.draft(streams, [(0, 1, 152, tokens[153])], pair.drafter.most_drafts)
+    pair.draft(streams, [(0, 1, 152, tokens[153])], pair.drafter.max_drafts)
     assert_close(pair.after(tokens, slot=1, start=153)[1], expected)
 
 

@@ -46,7 +46,7 @@ def links():
         joining = in_background(join, far, WORKER)
         receiver, sender = join(near, COORDINATOR), joining.result(PATIENCE)
     heard = SimpleQueue()
-    receiver.most_payload_bytes = 3 * link.PIECE_BYTES
+    receiver.max_payload_bytes = 3 * link.PIECE_BYTES
     receiver.listen(lambda *frame: heard.put(frame), lambda: heard.put(receiver.lost))
     with closing(receiver), closing(sender):
         yield sender, lambda: heard.get(timeout=PATIENCE)

@@ -2,7 +2,7 @@
 
 import random
 
-from finback.core.batch import MOST_DRAFTS
+from finback.core.batch import MAX_DRAFTS
 from finback.engine.speculation.settings import Speculation
 
 ACCURACIES = {"right": 1.0, "wrong": 0.0, "random": 0.6}
@@ -24,7 +24,7 @@ class Oracle:
         return self._text[len(self._tokens) :][:count]
 
 
-def knowing(texts, accuracy, vocab, forced=MOST_DRAFTS, **settings):
+def knowing(texts, accuracy, vocab, forced=MAX_DRAFTS, **settings):
     return Speculation(
         guesser=lambda tokens: Oracle(tokens, texts, accuracy, vocab), forced=forced, **settings
     )

@@ -19,10 +19,10 @@ import pytest
 import torch
 
 import finback
-from finback.core.batch import MOST_DRAFTS, PAGE_TOKENS
+from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS
 from finback.core.units import GIB, MIB
 from finback.engine.cache.disk import Disk
-from finback.engine.loop import MOST_LOSSES
+from finback.engine.loop import MAX_LOSSES
 from finback.engine.scheduler import Scheduler
 from finback.engine.speculation.settings import Speculation
 from finback.planner import plan
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="counts 
 HOST_BYTES, DISK_BYTES = MIB // 2, 2 * MIB  # room for one snapshot, and for about six
 PLACEMENTS = {"monolithic": ["cpu"], "split": ["cpu"] * 3, "remote": ["cpu"]}
 OWN_LAYERS, WORKER_LAYERS = "0:0", ("1:2", "3:output")
-FEWEST_MOVES, MOST_MOVES = 60, 2000
+FEWEST_MOVES, MAX_MOVES = 60, 2000
 TOLERANCE = 2e-4  # on a logit; f32 sums in another order move it by about 1e-5
 
 
@@ -90,7 +90,7 @@ class Game:
         }
         moves |= dict.fromkeys(forcing.values(), 0.2)
         with tapped(self._model, self._note):
-            for number in range(MOST_MOVES):
+            for number in range(MAX_MOVES):
                 self._rng.choices(list(moves), list(moves.values()))[0]()
                 for generation in [each for each, (_, read) in self._open.items() if read.done()]:
                     self._judge(generation)
@@ -129,7 +129,7 @@ class Game:
             self.seen["shared"] += restored * PAGE_TOKENS < span.start
 
     def _submit(self, script):
-        drafters = [None, Speculation(), Speculation(forced=MOST_DRAFTS)]  # the last two look up
+        drafters = [None, Speculation(), Speculation(forced=MAX_DRAFTS)]  # the last two look up
         for accuracy in ACCURACIES.values():
             drafters.append(knowing([script.text], accuracy, VOCAB, self._rng.randint(1, 4)))
         speculate(self._model, self._rng.choice(drafters))
@@ -182,7 +182,7 @@ class Game:
 
     def _restart(self):
         """Too seldom for the engine to give up on a request."""
-        if self._workers and self._model.stats().used_slots and self._restarts < MOST_LOSSES - 1:
+        if self._workers and self._model.stats().used_slots and self._restarts < MAX_LOSSES - 1:
             self._restarts += 1
             self._workers.restart(self._rng.choice(WORKER_LAYERS))
 

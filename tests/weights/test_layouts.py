@@ -177,7 +177,7 @@ def test_assembled_experts_may_be_cold(small, tmp_path, pinned, caplog):
 
 
 def test_types_without_a_kernel_load_and_say_so(small, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(decoding, "MOST_F32_VALUES", 100_000)  # so that the experts count as large
+    monkeypatch.setattr(decoding, "MAX_F32_VALUES", 100_000)  # so that the experts count as large
     kinds = {name: "Q4_0" for name in small.values if "_exps" in name}
     kinds |= {"token_embd.weight": "Q5_0", "blk.2.hc_attn_fn.weight": "Q4_1"}
     path = write_gguf(tmp_path / "rare.gguf", small, lambda name: kinds.get(name, "F32"))

@@ -85,7 +85,7 @@ def test_every_other_type_that_gguf_decodes_is_read_exactly(reader, tmp_path, ki
     ],
 )
 def test_a_large_tensor_is_never_quantised_anew(reader, tmp_path, monkeypatch, kind, made, error):
-    monkeypatch.setattr(decoding, "MOST_F32_VALUES", 0)
+    monkeypatch.setattr(decoding, "MAX_F32_VALUES", 0)
     wanted, found, name = stored_and_loaded(tmp_path, reader, gguf.GGMLQuantizationType[kind])
     assert name == made
     assert not np.isfinite(found[~np.isfinite(wanted)]).any()

@@ -24,7 +24,7 @@ from finback.core.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from finback.api import Model
 
-MOST_BYTES = 64 * MIB
+MAX_BYTES = 64 * MIB
 
 
 class _Record(BaseModel, strict=True):
@@ -57,7 +57,7 @@ class Replay:
 def read_cases(name: str, vocabulary: Vocabulary) -> list[Case]:
     """Parse and render a file of JSON lines. Needs no weights, so a bad file costs no load."""
     tokenizer, cases = Tokenizer(vocabulary), []
-    for number, line in enumerate(file_text("--answers", name, MOST_BYTES).split("\n"), start=1):
+    for number, line in enumerate(file_text("--answers", name, MAX_BYTES).split("\n"), start=1):
         if not line.strip():
             continue
         try:

@@ -23,7 +23,7 @@ from finback.core.errors import OptionError
 from finback.core.placement import ExpertReport
 from finback.core.units import format_bytes
 from finback.engine import benchmark
-from finback.planner.sizing import DEFAULT_CTX, LEAST_DEFAULT_CHUNK
+from finback.planner.sizing import DEFAULT_CTX, MIN_DEFAULT_CHUNK
 from finback.remote.settings import ClusterSettings
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _context_for(args: argparse.Namespace) -> int | None:
     from finback.weights.checkpoint import open_checkpoint
 
     streams = max(args.streams)
-    chunk = args.chunk or max(LEAST_DEFAULT_CHUNK, 2 * streams)
+    chunk = args.chunk or max(MIN_DEFAULT_CHUNK, 2 * streams)
     needed = benchmark.pool_tokens(max(args.depth), streams, chunk)
     if needed <= DEFAULT_CTX:
         return None

@@ -20,14 +20,14 @@ def piped_text() -> str:
     return "" if sys.stdin.isatty() else _decoded("The text on stdin", sys.stdin.buffer.read())
 
 
-def file_text(flag: str, name: str, most_bytes: int) -> str:
+def file_text(flag: str, name: str, max_bytes: int) -> str:
     try:
         with expand_home(name).open("rb") as file:
-            raw = file.read(most_bytes + 1)
+            raw = file.read(max_bytes + 1)
     except OSError as error:
         raise OptionError(f"Cannot read {flag} {name}: {error.strerror}.") from None
-    if len(raw) > most_bytes:
-        raise OptionError(f"{flag} {name} is larger than {most_bytes:,} bytes.")
+    if len(raw) > max_bytes:
+        raise OptionError(f"{flag} {name} is larger than {max_bytes:,} bytes.")
     return _decoded(f"{flag} {name}", raw)
 
 

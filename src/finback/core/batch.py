@@ -25,10 +25,10 @@ LAST_SAMPLED = -1
 EXACT_ROWS = 8
 """In a step of at most so many rows, a row's bits do not depend on the others (invariant 5)."""
 
-MOST_DRAFTS = EXACT_ROWS - 1
+MAX_DRAFTS = EXACT_ROWS - 1
 """In one span, so that drafts do not change a lone sequence's bits."""
 
-MOST_PROPOSING = 32
+MAX_PROPOSING = 32
 """Spans of one batch that may ask for drafts."""
 
 

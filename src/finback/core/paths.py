@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-MOST_LINKS = 40  # as in Linux
+MAX_LINKS = 40  # as in Linux
 
 
 def expand_home(name: str | os.PathLike[str]) -> Path:
@@ -14,7 +14,7 @@ def expand_home(name: str | os.PathLike[str]) -> Path:
 
 def link_chain(path: Path) -> Iterator[Path]:
     """The path, then each that it leads to. `resolve` would skip those in the middle."""
-    for _ in range(MOST_LINKS):
+    for _ in range(MAX_LINKS):
         yield path
         if not path.is_symlink():
             return

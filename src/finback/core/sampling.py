@@ -8,7 +8,7 @@ from typing import Protocol
 from finback.core.errors import RequestError
 
 MAX_LOGPROBS = 20
-_MOST_TOP_K = 2**30  # beyond any vocabulary, and within a kernel's integers
+_MAX_TOP_K = 2**30  # beyond any vocabulary, and within a kernel's integers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         # As Python's own integers, in range. Any other could fail a step, and so every request.
-        object.__setattr__(self, "top_k", min(whole_number("top_k", self.top_k), _MOST_TOP_K))
+        object.__setattr__(self, "top_k", min(whole_number("top_k", self.top_k), _MAX_TOP_K))
         object.__setattr__(self, "seed", whole_number("seed", self.seed) % 2**64)
         if self.logprobs is not None:
             object.__setattr__(self, "logprobs", whole_number("logprobs", self.logprobs))

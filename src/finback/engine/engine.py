@@ -127,7 +127,7 @@ class Engine:
         if steerer:
             sequence.steering = steerer.steering()
             if steerer.follows_tokens:
-                sequence.most_unread = 1
+                sequence.max_unread = 1
         return self._start(sequence, None if ignore_eos else self._eos, steerer).generation
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:

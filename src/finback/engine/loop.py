@@ -26,7 +26,7 @@ from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
 
 log = logging.getLogger(__name__)
 
-MOST_LOSSES = 5  # for one request without a token in between: it may be what kills the workers
+MAX_LOSSES = 5  # for one request without a token in between: it may be what kills the workers
 SUSPICIOUS_LOSSES = 2  # from here it runs alone, so that others do not share its blame
 OUTAGE_POLL_SECONDS = 0.05
 
@@ -66,7 +66,7 @@ class StepLoop:
         self._stage = stage
         self._cluster = stage if isinstance(stage, Recoverable) else None
         self._scheduler = scheduler
-        self._most_ahead = 0 if blocking else scheduler.devices
+        self._max_ahead = 0 if blocking else scheduler.devices
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()  # None stops
         self._cache = scheduler.cache
         self._cache.wake = partial(self._inbox.put, _Wake())
@@ -134,7 +134,7 @@ class StepLoop:
                     future = self._stage.step(list(spans.values()))
                     in_flight.append(_Step(spans, future, time.perf_counter() - began))
                 idle = not in_flight
-                if len(in_flight) > (self._most_ahead if spans else 0):
+                if len(in_flight) > (self._max_ahead if spans else 0):
                     self._collect(in_flight[0])
                     in_flight.popleft()
             except WorkerLostError as error:
@@ -164,8 +164,8 @@ class StepLoop:
         for sequence in lost & self._open.keys():
             self._open[sequence].losses += 1
             sequence.solitary = self._open[sequence].losses >= SUSPICIOUS_LOSSES
-            if self._open[sequence].losses == MOST_LOSSES:
-                often = f"That has happened {MOST_LOSSES} times in a row during this request."
+            if self._open[sequence].losses == MAX_LOSSES:
+                often = f"That has happened {MAX_LOSSES} times in a row during this request."
                 self._end(sequence, WorkerLostError(f"{error} {often}"))
         while self._read_inbox(wait=False):
             if not (self._open and (outage := self.outage)):

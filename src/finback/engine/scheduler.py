@@ -30,7 +30,7 @@ from finback.engine.pages import PagePool
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.controller import Controller, Drafting
 
-MOST_COMPARED = 64  # waiting prompts that a newcomer saves a common prefix for
+MAX_COMPARED = 64  # waiting prompts that a newcomer saves a common prefix for
 
 
 class Scheduler:
@@ -135,7 +135,7 @@ class Scheduler:
         decoding = [each for each in active if each.backlog == 1]
         decoding.sort(key=lambda each: each.turn)
         resting = set(decoding[math.ceil(len(decoding) / self.devices) :])
-        return [each for each in active if each not in resting and each.unread < each.most_unread]
+        return [each for each in active if each not in resting and each.unread < each.max_unread]
 
     def _grow_or_preempt(self) -> None:
         """Give each running sequence room for its next token, at the cost of the youngest.
@@ -173,7 +173,7 @@ class Scheduler:
             return False
         self._waiting.remove(sequence)
         if trail:
-            others = (each.trail for each in islice(self._waiting, MOST_COMPARED) if each.trail)
+            others = (each.trail for each in islice(self._waiting, MAX_COMPARED) if each.trail)
             sequence.pages = self.cache.admit(trail, base, others)
         else:
             self.cache.store.reclaim(pages)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from finback.core.batch import MOST_DRAFTS, Steering
+from finback.core.batch import MAX_DRAFTS, Steering
 from finback.core.sampling import Sampling
 from finback.engine.cache.trail import Trail
 from finback.engine.speculation.outlook import Outlook
 
-MOST_UNREAD = 2  # a sequence's decodes cannot overlap, so any more would only be wasted at its end
+MAX_UNREAD = 2  # a sequence's decodes cannot overlap, so any more would only be wasted at its end
 
 
 @dataclass(eq=False, kw_only=True)
@@ -17,7 +17,7 @@ class Sequence:
     chunk: int  # most tokens in one span
     sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
     steering: Steering | None = None  # of its next draw
-    most_unread: int = MOST_UNREAD  # 1 if its steering depends on its last token
+    max_unread: int = MAX_UNREAD  # 1 if its steering depends on its last token
     scoring: int | None = None  # alternatives for each prompt token, until all are scored
     trail: Trail | None = None  # None keeps it out of the prefix cache
     outlook: Outlook | None = None  # None never drafts
@@ -46,9 +46,9 @@ class Sequence:
         return (self.trail and self.trail.errand) or self.backlog
 
     @property
-    def most_drafts(self) -> int:
+    def max_drafts(self) -> int:
         """In its next step, whose last draw must still be within the limit."""
-        return min(MOST_DRAFTS, self.limit - self.length - 1)
+        return min(MAX_DRAFTS, self.limit - self.length - 1)
 
     def accept(self, token: int) -> None:
         self.scoring = None

@@ -8,8 +8,8 @@ from finback.core.batch import Steering
 from finback.core.errors import RequestError
 from finback.core.sampling import Constraint
 
-MOST_BIAS = 100
-MOST_PENALTY = 2
+MAX_BIAS = 100
+MAX_PENALTY = 2
 
 
 class Steerer:
@@ -25,11 +25,11 @@ class Steerer:
         vocab: int,
     ) -> None:
         self._bias = {
-            _token(token, vocab): _bounded("A logit_bias", bias, MOST_BIAS)
+            _token(token, vocab): _bounded("A logit_bias", bias, MAX_BIAS)
             for token, bias in (logit_bias or {}).items()
         }
-        self._presence = _bounded("presence_penalty", presence_penalty, MOST_PENALTY)
-        self._frequency = _bounded("frequency_penalty", frequency_penalty, MOST_PENALTY)
+        self._presence = _bounded("presence_penalty", presence_penalty, MAX_PENALTY)
+        self._frequency = _bounded("frequency_penalty", frequency_penalty, MAX_PENALTY)
         self._constraint = constraint
         self._vocab = vocab
         self._seen: set[int] = set()

@@ -25,10 +25,10 @@ def memory_bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written together."""
     # Filled, since a host serves all untouched pages from one.
     source, target = torch.ones(2, DEVICE_BYTES, dtype=torch.uint8, device=device)
-    return 2 * DEVICE_BYTES / least_seconds(partial(target.copy_, source), device)
+    return 2 * DEVICE_BYTES / min_seconds(partial(target.copy_, source), device)
 
 
-def least_seconds(work: Callable[[], object], device: torch.device) -> float:
+def min_seconds(work: Callable[[], object], device: torch.device) -> float:
     best = math.inf
     for _ in range(ROUNDS):
         begun = time.perf_counter()
@@ -46,7 +46,7 @@ def _measured(gpu: Gpu) -> Gpu:
             within = memory_bandwidth(device)
             host = torch.empty(HOST_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             upload = partial(host.to, device, non_blocking=True)
-            across = HOST_BYTES / least_seconds(upload, device)
+            across = HOST_BYTES / min_seconds(upload, device)
             torch.cuda.empty_cache()
     except RuntimeError:  # whatever is wrong with the GPU is named when it is planned or loaded
         return gpu

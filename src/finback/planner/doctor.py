@@ -8,8 +8,8 @@ from finback.planner.install import Drivers, Toolchain, TorchBuild, Vendor
 
 TRIED_TORCH = "torch==2.11.*"  # as in scripts/install-torch.sh
 TRIED_TRITON = (3, 6)  # which that brings, and the oldest that compiles the kernels
-LEAST_SM = 80  # the kernels multiply in bf16
-_LEAST_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
+MIN_SM = 80  # the kernels multiply in bf16
+_MIN_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
 _FIRST_SM_OF_CUDA_13 = 100  # the CUDA 12.6 build stops at Hopper
 
 
@@ -57,10 +57,10 @@ def _why_unusable(vendor: Vendor, build: TorchBuild, drivers: Drivers) -> Findin
             f"{present} torch sees none with {' and '.join(drivers.hidden_by)}.",
             "Unset that, or set it to a GPU that exists.",
         )
-    needed = dict(_LEAST_DRIVERS).get(_major(build.runtime), 0)
+    needed = dict(_MIN_DRIVERS).get(_major(build.runtime), 0)
     if vendor == "NVIDIA" and _major(drivers.nvidia_version) < needed:
         fix = f"Upgrade the driver to {needed} or later"
-        if _major(drivers.nvidia_version) >= _LEAST_DRIVERS[-1][1]:
+        if _major(drivers.nvidia_version) >= _MIN_DRIVERS[-1][1]:
             fix += f", or run `{_torch_command(vendor, drivers)}`"
         return Finding(
             f"{present} driver {drivers.nvidia_version} is too old for the CUDA {build.runtime} "
@@ -104,8 +104,8 @@ def _runs(built: str, actual: str) -> bool:
 
 def check_kernel_target(gpu: Gpu) -> list[Finding]:
     """Whether finback's kernels can be compiled for a GPU."""
-    if gpu.architecture.startswith("sm_") and _major(gpu.architecture) < LEAST_SM:
-        summary = f"{gpu.label} is {gpu.architecture}, and the kernels need sm_{LEAST_SM} (Ampere)."
+    if gpu.architecture.startswith("sm_") and _major(gpu.architecture) < MIN_SM:
+        summary = f"{gpu.label} is {gpu.architecture}, and the kernels need sm_{MIN_SM} (Ampere)."
         return [Finding(summary, "Run slowly with --backend reference or --devices cpu.")]
     return []
 
@@ -170,7 +170,7 @@ def _check_headers(tools: Toolchain) -> Finding:
 def _torch_command(vendor: Vendor, drivers: Drivers) -> str:
     if vendor == "AMD":
         return _pip_command("rocm7.2")
-    recent = _major(drivers.nvidia_version) >= _LEAST_DRIVERS[0][1]
+    recent = _major(drivers.nvidia_version) >= _MIN_DRIVERS[0][1]
     return _pip_command("cu130" if recent else "cu126")
 
 

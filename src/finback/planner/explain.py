@@ -50,7 +50,7 @@ def pinning(pinned: int, pinnable: int, room: int, options: Options) -> str:
 
 def refusal(load: Load, capacity: Capacity, options: Options) -> str:
     device, short = load.device, load.shortfall(capacity)
-    hybrid = load.least_weights < load.whole_weights
+    hybrid = load.min_weights < load.whole_weights
     kept = "Even with only the dense weights and the fewest experts, at" if hybrid else "At"
     available = f"{format_bytes(device.budget)} is available"
     if device.gpu:
@@ -58,7 +58,7 @@ def refusal(load: Load, capacity: Capacity, options: Options) -> str:
     return (
         f"The model does not fit on {device.label}: it is {format_bytes(short)} short. "
         f"{kept} a context of {capacity.ctx:,} it needs {format_bytes(device.budget + short)} "
-        f"({_itemised(load, load.least_weights, capacity)}), and {available}. "
+        f"({_itemised(load, load.min_weights, capacity)}), and {available}. "
         f"What would help: {'; '.join(_remedies(load, options))}."
     )
 
@@ -67,7 +67,7 @@ def _remedies(load: Load, options: Options) -> list[str]:
     device, remedies = load.device, []
     given = {"--ctx": options.ctx, "--chunk": options.chunk, "--max-streams": options.max_streams}
     flags = [flag for flag, value in given.items() if value]
-    if flags and load.least_weights < device.budget:
+    if flags and load.min_weights < device.budget:
         remedies.append(f"lower or leave out {' or '.join(flags)}")
     if options.shares:
         remedies.append("give it a smaller share in --split")
@@ -85,7 +85,7 @@ def _remedies(load: Load, options: Options) -> list[str]:
         remedies.append("set --gpu-vram to half of the RAM, to read cold experts from the disk")
     if device.gpu:
         remedies.append("run slowly with --devices cpu")
-    elif load.least_weights > device.budget // 2:
+    elif load.min_weights > device.budget // 2:
         remedies.append("use a GGUF of the usual types, which is mapped and need not fit")
     return remedies
 

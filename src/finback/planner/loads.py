@@ -37,7 +37,7 @@ class Part:
         return sum(each.nbytes for each in (*tensors, *self._drafter) if not each.in_place)
 
     @cached_property
-    def most_cold(self) -> int:
+    def max_cold(self) -> int:
         """In each layer, which keeps one token's worth hot. 0 if that would save nothing."""
         config = self.checkpoint.config
         most = config.experts - config.experts_used
@@ -89,8 +89,8 @@ class Load:
         return sum(part.weights() for part in self.parts)
 
     @cached_property
-    def least_weights(self) -> int:
-        return sum(part.weights(part.most_cold * len(part.layers)) for part in self.parts)
+    def min_weights(self) -> int:
+        return sum(part.weights(part.max_cold * len(part.layers)) for part in self.parts)
 
     def room(self, capacity: Capacity) -> int:
         """What state and scratch leave for weights."""
@@ -98,7 +98,7 @@ class Load:
 
     def shortfall(self, capacity: Capacity) -> int:
         """Above 0 if it does not fit even with as many cold experts as there can be."""
-        return self.least_weights - self.room(capacity)
+        return self.min_weights - self.room(capacity)
 
     def cold_experts(self, capacity: Capacity) -> list[int]:
         """For each part, the fewest with which the device fits. There must be no shortfall."""
@@ -113,14 +113,14 @@ class Load:
         # So find that number of rounds first, and then how much of the last one is needed.
         layers = sum(self._layer_counts)
         rounds = bisect.bisect_left(
-            range(max(part.most_cold for part in self.parts)), True, key=lambda n: fits(n * layers)
+            range(max(part.max_cold for part in self.parts)), True, key=lambda n: fits(n * layers)
         )
         last_round = range((rounds - 1) * layers + 1, rounds * layers)
         return self._deal(last_round.start + bisect.bisect_left(last_round, True, key=fits))
 
     @property
     def _layer_counts(self) -> list[int]:
-        return [len(part.layers) if part.most_cold else 0 for part in self.parts]
+        return [len(part.layers) if part.max_cold else 0 for part in self.parts]
 
     def _deal(self, cold: int) -> list[int]:
         each, extra = divmod(cold, sum(self._layer_counts))

@@ -21,7 +21,7 @@ from finback.planner.hardware import Hardware
 from finback.planner.loads import Load, Part, group_by_device
 from finback.planner.options import Options
 from finback.planner.prefix_cache import cache_bytes
-from finback.planner.sizing import LEAST_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
+from finback.planner.sizing import MIN_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
 from finback.weights.checkpoint import Checkpoint
 
 GPU_DEFAULTS = Defaults(chunk=8192, slots=32, state_bytes=4 * GIB)
@@ -30,7 +30,7 @@ HYBRID_SLOTS = 8
 
 # Prefill streams every cold expert once a chunk, so a hybrid wants a large one. But its scratch
 # displaces experts, so a smaller one is taken rather than leave less than this share hot.
-LEAST_HOT_SHARE = 1 / 16
+MIN_HOT_SHARE = 1 / 16
 SMALL_HYBRID_CHUNK = 4096
 
 
@@ -226,7 +226,7 @@ class _Planner:
     def _even_room(self, devices: Sequence[Device], budgets: Sequence[Fraction]) -> list[range]:
         """Shares overlook the embedding, the head and scratch, which decide a tight fit."""
         checkpoint, config = self.checkpoint, self.checkpoint.config
-        chunk = self.options.chunk or LEAST_DEFAULT_CHUNK
+        chunk = self.options.chunk or MIN_DEFAULT_CHUNK
         least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
         layers = self.share.layers
         all_layers = weight_bytes(checkpoint, layers, embedding=False, head=False)
@@ -285,7 +285,7 @@ def _with_spare_pages(loads: list[Load], capacity: Capacity, defaults: Defaults)
 
 
 def _starved(stage: StagePlacement) -> bool:
-    return stage.hot_experts < LEAST_HOT_SHARE * (stage.hot_experts + stage.cold_experts)
+    return stage.hot_experts < MIN_HOT_SHARE * (stage.hot_experts + stage.cold_experts)
 
 
 def _stage(part: Part, cold: int, capacity: Capacity) -> StagePlacement:

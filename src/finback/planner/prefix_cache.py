@@ -12,7 +12,7 @@ from finback.planner.options import Options
 from finback.planner.pinning import host_taken, pinnable_bytes
 from finback.weights.checkpoint import Checkpoint
 
-MOST_DEFAULT_BYTES = 32 * GIB  # about five million tokens of Flash, with their snapshots
+MAX_DEFAULT_BYTES = 32 * GIB  # about five million tokens of Flash, with their snapshots
 MODEST_BYTES = 2 * GIB  # taken even from the page cache of weights that are read from their file
 
 
@@ -34,7 +34,7 @@ def cache_bytes(
             )
         return named
     mapped = 0 if hardware.model_in_ram else _mapped_bytes(checkpoint, stages) - pinned
-    return min(max((spare - mapped) // 2, min(spare // 2, MODEST_BYTES)), MOST_DEFAULT_BYTES)
+    return min(max((spare - mapped) // 2, min(spare // 2, MODEST_BYTES)), MAX_DEFAULT_BYTES)
 
 
 def _mapped_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:

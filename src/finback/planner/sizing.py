@@ -13,8 +13,8 @@ from finback.core.placement import Capacity
 from finback.planner.options import Options
 
 DEFAULT_CTX = 131072
-LEAST_DEFAULT_CTX = 2048
-LEAST_DEFAULT_CHUNK = 512
+MIN_DEFAULT_CTX = 2048
+MIN_DEFAULT_CHUNK = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ def choose_capacity(
     def with_ctx(tokens: int) -> Capacity:
         return replace(capacity, ctx=tokens, pages=pages_for(tokens))
 
-    lengths = range(min(LEAST_DEFAULT_CTX, ctx), ctx + 1, PAGE_TOKENS)
+    lengths = range(min(MIN_DEFAULT_CTX, ctx), ctx + 1, PAGE_TOKENS)
     return with_ctx(_largest(lengths, lambda tokens: fits(with_ctx(tokens))))
 
 
@@ -56,8 +56,8 @@ def _ever_smaller_steps(
     slots = options.max_streams or defaults.slots
     chunk = options.chunk or min(defaults.chunk, slots * ctx)
     yield chunk, slots
-    while not options.chunk and chunk > LEAST_DEFAULT_CHUNK:
-        chunk = max(chunk // 2, LEAST_DEFAULT_CHUNK)
+    while not options.chunk and chunk > MIN_DEFAULT_CHUNK:
+        chunk = max(chunk // 2, MIN_DEFAULT_CHUNK)
         yield chunk, slots
     while not options.max_streams and slots > 1:
         slots //= 2

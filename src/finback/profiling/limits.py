@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from finback.planner.bandwidth import DEVICE_BYTES, least_seconds, memory_bandwidth
+from finback.planner.bandwidth import DEVICE_BYTES, memory_bandwidth, min_seconds
 from finback.profiling.report import Limits
 
 GPU_MATRIX, CPU_MATRIX = 8192, 1024  # sides
@@ -18,11 +18,11 @@ def measure_limits(name: str) -> Limits:
     bandwidth = max(memory_bandwidth(device), _read_bandwidth(device))
     # Not zeros, which take less power and so allow a faster clock.
     left, right, out = torch.randn(3, side, side, dtype=dtype, device=device)
-    seconds = least_seconds(partial(torch.mm, left, right.T, out=out), device)
+    seconds = min_seconds(partial(torch.mm, left, right.T, out=out), device)
     return Limits(bandwidth, 2 * side**3 / seconds)
 
 
 def _read_bandwidth(device: torch.device) -> float:
     """Memory is often faster when nothing is written, and a decode does little but read."""
     values = torch.ones(2 * DEVICE_BYTES // 4, dtype=torch.float32, device=device)
-    return values.nbytes / least_seconds(values.sum, device)
+    return values.nbytes / min_seconds(values.sum, device)

@@ -12,7 +12,7 @@ from finback.remote.messages import Hello
 from finback.remote.roster import Roster
 from finback.remote.settings import Address
 
-MOST_CALLERS = 32
+MAX_CALLERS = 32
 POLL_SECONDS = 0.2
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Door:
                 self._closing.wait(POLL_SECONDS)
                 continue
             self._callers = {t: c for t, c in self._callers.items() if t.is_alive()}
-            if len(self._callers) >= MOST_CALLERS:
+            if len(self._callers) >= MAX_CALLERS:
                 connection.close()
                 continue
             thread = threading.Thread(target=self._greet, args=(connection, host), daemon=True)

@@ -29,7 +29,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 INLINE_BYTES = MIB
 PIECE_BYTES = 4 * MIB
-MOST_MESSAGE_BYTES = 64 * MIB
+MAX_MESSAGE_BYTES = 64 * MIB
 
 _HEADER = struct.Struct("<QQ")  # the sizes of the message and the payload; zeros are a heartbeat
 _FRAMES, _PIECES, _UNUSED = range(3)  # tags
@@ -39,7 +39,7 @@ class Link:
     """Any thread may send. One receives: the creator's at first, and after `listen` its own."""
 
     def __init__(self, group: Any, rank: int) -> None:
-        self.most_payload_bytes = 0  # raised once the sizes of steps are agreed
+        self.max_payload_bytes = 0  # raised once the sizes of steps are agreed
         self.lost: str | None = None  # why, once it is
         self._group = group
         self._peer = 1 - rank
@@ -77,7 +77,7 @@ class Link:
         while not text_size:
             self._transfer("recv", self._inbound, _FRAMES)
             text_size, payload_size = _HEADER.unpack_from(self._inbound.data)
-        if text_size > MOST_MESSAGE_BYTES or payload_size > self.most_payload_bytes:
+        if text_size > MAX_MESSAGE_BYTES or payload_size > self.max_payload_bytes:
             raise LinkError(f"it announced a frame of {text_size + payload_size:,} bytes")
         if text_size + payload_size <= INLINE_BYTES:
             body = self._inbound[_HEADER.size :]

@@ -11,7 +11,7 @@ from finback.core.placement import Capacity, ExpertReport, Placement, Share, Sta
 from finback.core.sampling import Token
 from finback.planner.hardware import Hardware
 from finback.planner.options import Options
-from finback.weights.drafters.opening import MOST_BLOCKS
+from finback.weights.drafters.opening import MAX_BLOCKS
 
 PROTOCOL = 4
 """Raise it with any change to a message, to a dataclass within one, or to what a step computes."""
@@ -36,7 +36,7 @@ class Assignment(_Model):
     activation_bits: Literal[16, 32]
     # For the worker with the head: the identity of the drafter that it must run, and its blocks.
     drafter: str | None = None
-    drafter_blocks: Annotated[int, Field(ge=0, le=MOST_BLOCKS)] = 0
+    drafter_blocks: Annotated[int, Field(ge=0, le=MAX_BLOCKS)] = 0
 
 
 class Hello(_Model):

@@ -92,7 +92,7 @@ class Peer:
         codec = StepCodec(config, assignment)
         self._waiting_since = time.monotonic()
         self.share, self._assigned = assignment.share, (assignment, codec)
-        self.link.most_payload_bytes = codec.most_payload_bytes
+        self.link.max_payload_bytes = codec.max_payload_bytes
         with suppress(LinkError):  # the link's thread reports it
             self.link.send(assignment)
 

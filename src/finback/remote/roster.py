@@ -21,7 +21,7 @@ from finback.remote.messages import Assignment, Hello, Verdict
 from finback.remote.peer import Peer
 from finback.stage.interface import Outage
 
-MOST_EXTENDERS = 3  # replacements that may extend one outage, lest a crash loop hold requests
+MAX_EXTENDERS = 3  # replacements that may extend one outage, lest a crash loop hold requests
 
 _log = logging.getLogger(__name__)
 
@@ -171,5 +171,5 @@ class Roster:
             elif peer.ready:
                 seat.outage, seat.replacements = None, 0
                 _log.info("Worker %s is ready.", peer.name)
-            elif seat.outage and seat.replacements <= MOST_EXTENDERS:
+            elif seat.outage and seat.replacements <= MAX_EXTENDERS:
                 seat.outage = Outage(seat.outage.reason, deadline)

@@ -10,8 +10,8 @@ from finback.core.errors import OptionError
 from finback.core.paths import expand_home
 
 DEFAULT_SECRET_FILE = "~/.config/finback/secret"
-LEAST_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do
-MOST_BYTES = 4096
+MIN_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do
+MAX_BYTES = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def generate_if_missing(path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w") as file:
-            file.write(f"{secrets.token_hex(LEAST_BYTES)}\n")
+            file.write(f"{secrets.token_hex(MIN_BYTES)}\n")
     except FileExistsError:
         return
     except OSError as error:
@@ -40,15 +40,15 @@ def read_secret(path: Path | None) -> bytes:
         return b""
     try:
         with path.open("rb") as file:
-            secret = file.read(MOST_BYTES).removeprefix(codecs.BOM_UTF8).strip()
+            secret = file.read(MAX_BYTES).removeprefix(codecs.BOM_UTF8).strip()
     except OSError as error:
         raise OptionError(
             f"Cannot read the secret in {path}: {error.strerror}. The coordinator generates one; "
             "copy its file to this machine and name it with --secret-file."
         ) from None
-    if len(secret) < LEAST_BYTES:
+    if len(secret) < MIN_BYTES:
         raise OptionError(
-            f"The secret in {path} is shorter than {LEAST_BYTES} bytes. Delete the file, and the "
+            f"The secret in {path} is shorter than {MIN_BYTES} bytes. Delete the file, and the "
             "coordinator generates a good one."
         )
     return secret

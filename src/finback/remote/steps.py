@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from finback.core.batch import MOST_DRAFTS, Batch, Span, SpanResult, without_restores
+from finback.core.batch import MAX_DRAFTS, Batch, Span, SpanResult, without_restores
 from finback.core.config import Config
 from finback.core.errors import LinkError
 from finback.core.sampling import MAX_LOGPROBS
@@ -27,7 +27,7 @@ class StepCodec:
         self._pages: dict[int, tuple[int, ...]] = {}
 
     @property
-    def most_payload_bytes(self) -> int:
+    def max_payload_bytes(self) -> int:
         config = self._config
         step = 4 * self._capacity.chunk * max(config.streams * config.width, config.vocab)
         return max(step, self.state.form.piece_bytes)
@@ -99,7 +99,7 @@ class StepCodec:
             ids += scoring.targets
             if len(scoring.targets) > len(span.tokens) or scoring.alternatives > MAX_LOGPROBS:
                 return False
-        if not 0 <= span.drafts <= min(MOST_DRAFTS, max(len(span.tokens) - 1, 0)):
+        if not 0 <= span.drafts <= min(MAX_DRAFTS, max(len(span.tokens) - 1, 0)):
             return False
         return span.restore is None and self._in_vocabulary(ids)
 

@@ -206,7 +206,7 @@ class _Session:
 
     def run(self, loaded: _Loaded, codec: StepCodec) -> NoReturn:
         link, pipeline = self._link, loaded.pipeline
-        link.most_payload_bytes, self._running = codec.most_payload_bytes, (pipeline, codec)
+        link.max_payload_bytes, self._running = codec.max_payload_bytes, (pipeline, codec)
         link.send(Ready.of(loaded.placement))
         reported = -math.inf
         while True:

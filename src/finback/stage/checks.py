@@ -2,7 +2,7 @@
 
 import torch
 
-from finback.core.batch import MOST_DRAFTS, Batch, Span, pages_for
+from finback.core.batch import MAX_DRAFTS, Batch, Span, pages_for
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.streams import Streams
@@ -59,7 +59,7 @@ class Checks:
             raise ValueError(f"slot {span.slot}'s span steers no draw")
         if (span.drafts or span.propose) and not span.sampling:
             raise ValueError(f"slot {span.slot}'s span speculates without a draw")
-        if not 0 <= span.drafts <= min(MOST_DRAFTS, len(span.tokens) - 1):
+        if not 0 <= span.drafts <= min(MAX_DRAFTS, len(span.tokens) - 1):
             raise ValueError(f"slot {span.slot}'s span cannot have {span.drafts} drafts")
         targets = span.scoring.targets if span.scoring else ()
         if len(targets) > len(span.tokens):

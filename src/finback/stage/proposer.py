@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import MOST_DRAFTS, MOST_PROPOSING, Batch
+from finback.core.batch import MAX_DRAFTS, MAX_PROPOSING, Batch
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
@@ -22,7 +22,7 @@ from finback.stage.inputs import Inputs, fill_draw, send
 from finback.stage.results import Outputs
 
 NO_DRAFT = -2  # equals no draw, not even a failed one
-_WIDTHS = (4, MOST_DRAFTS + 1, 4, 4)  # words of each span, in the sections of a `_Round`
+_WIDTHS = (4, MAX_DRAFTS + 1, 4, 4)  # words of each span, in the sections of a `_Round`
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Proposer:
         # A step's outputs are copied here, so that one graph can follow steps of every size.
         draws = max(capacity.slots, GRAPH_ROWS[-1])
         self._streams = zeros(draws, config.streams, config.width, dtype=torch.float32)
-        self._drawn = zeros(draws + MOST_DRAFTS + 1)
-        self._offsets = torch.arange(MOST_DRAFTS + 1, dtype=torch.int32, device=device)
+        self._drawn = zeros(draws + MAX_DRAFTS + 1)
+        self._offsets = torch.arange(MAX_DRAFTS + 1, dtype=torch.int32, device=device)
         self._no_draw = zeros(1) - 1
-        most = min(capacity.slots, MOST_PROPOSING)
+        most = min(capacity.slots, MAX_PROPOSING)
         sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
         self._rounds = [_Round(spans, zeros(spans * sum(_WIDTHS))) for spans in sizes]
 

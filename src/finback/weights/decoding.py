@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from finback.weights.formats import F16, F32, Q6_K, Q8_0, Format
 from finback.weights.tensors import Bytes, Extent
 
-MOST_F32_VALUES = 1 << 24  # of a tensor that is simply decoded
+MAX_F32_VALUES = 1 << 24  # of a tensor that is simply decoded
 
 Floats = NDArray[np.float32]
 
@@ -75,7 +75,7 @@ _REPACKINGS: Mapping[str, _Repacking] = {
 
 def stand_in(stored: Format, values: int) -> Format:
     """Large tensors must stay packed if they can, or no machine would hold them."""
-    if values <= MOST_F32_VALUES:
+    if values <= MAX_F32_VALUES:
         return F32
     return _REPACKINGS[stored.name].format if stored.name in _REPACKINGS else F16
 

@@ -12,7 +12,7 @@ from finback.weights.faults import check_is_file, naming
 from finback.weights.header import Header, read_header
 from finback.weights.metadata import ARCHITECTURE
 
-MOST_PARTS = 1024
+MAX_PARTS = 1024
 
 _PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
@@ -34,7 +34,7 @@ def read_parts(path: Path) -> list[Part]:
     count, index = metadata.get("split.count", 1), metadata.get("split.no", 0)
     if count in (0, 1):
         return [given]
-    if type(count) is not int or type(index) is not int or not 0 <= index < count <= MOST_PARTS:
+    if type(count) is not int or type(index) is not int or not 0 <= index < count <= MAX_PARTS:
         raise ModelFileError(f"it claims to be part {index!r:.20} (from 0) of {count!r:.20}")
 
     # A link may have a name of its own, or be all that was linked of its set.
@@ -87,7 +87,7 @@ def _read(path: Path, remedy: str) -> Part:
 
 
 def _siblings(path: Path) -> list[Path]:
-    if not (match := _PART_NAME.fullmatch(path.name)) or int(match["count"]) > MOST_PARTS:
+    if not (match := _PART_NAME.fullmatch(path.name)) or int(match["count"]) > MAX_PARTS:
         return []
     stem, count, suffix = match.group("stem", "count", "suffix")
     return [path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, int(count) + 1)]

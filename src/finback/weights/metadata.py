@@ -30,7 +30,7 @@ _BUILT_IN: Mapping[str, Scalar] = {
 }
 
 # No tensor's shape would show that these are absurd.
-_MOST_ROUNDS, _MOST_ROWS = 1000, 1 << 16
+_MAX_ROUNDS, _MAX_ROWS = 1000, 1 << 16
 
 _Item = TypeVar("_Item", int, str)
 
@@ -76,7 +76,7 @@ def read_config(
         max_context=keys.integer("context_length"),
         norm_eps=keys.positive("attention.layer_norm_rms_epsilon"),
         streams=keys.integer("hyper_connection.count"),
-        sinkhorn_rounds=keys.integer("hyper_connection.sinkhorn_iterations", most=_MOST_ROUNDS),
+        sinkhorn_rounds=keys.integer("hyper_connection.sinkhorn_iterations", most=_MAX_ROUNDS),
         hc_eps=keys.positive("hyper_connection.epsilon"),
         heads=keys.integer("attention.head_count"),
         head_dim=keys.integer("attention.key_length"),
@@ -84,11 +84,11 @@ def read_config(
         q_rank=keys.integer("attention.q_lora_rank"),
         out_rank=keys.integer("attention.output_lora_rank"),
         out_groups=keys.integer("attention.output_group_count"),
-        window=keys.integer("attention.sliding_window", most=_MOST_ROWS),
+        window=keys.integer("attention.sliding_window", most=_MAX_ROWS),
         ratios=ratios,
         index_heads=keys.integer("attention.indexer.head_count"),
         index_dim=keys.integer("attention.indexer.key_length"),
-        index_top_k=keys.integer("attention.indexer.top_k", most=_MOST_ROWS),
+        index_top_k=keys.integer("attention.indexer.top_k", most=_MAX_ROWS),
         rope_base=keys.positive("rope.freq_base"),
         compress_rope_base=keys.positive("attention.compress_rope_freq_base"),
         yarn_factor=keys.positive("rope.scaling.factor"),

@@ -15,7 +15,7 @@ from finback.engine.cache.tree import TOKEN, Entry, File, state_bytes
 
 log = logging.getLogger(__name__)
 
-MOST_BACKLOG = 256 * MIB  # of queued writes, which keep their state in memory
+MAX_BACKLOG = 256 * MIB  # of queued writes, which keep their state in memory
 PAUSE_SECONDS = 30.0  # after a failed write
 
 
@@ -48,10 +48,10 @@ class Disk:
         paused = time.monotonic() < self._paused_until
         new: dict[Entry, files.Header] = {}
         for entry in (each for tip in tips for each in tip.path() if each.file is None):
-            if not last and (paused or backlog > MOST_BACKLOG):
+            if not last and (paused or backlog > MAX_BACKLOG):
                 break
             header = new[entry] = self._header(entry)
-            size = files.most_bytes(header, state_bytes(entry.pages) + state_bytes(entry.snapshot))
+            size = files.max_bytes(header, state_bytes(entry.pages) + state_bytes(entry.snapshot))
             self._file(entry, File(self.folder.file_name(entry.name), size, header.has_snapshot))
             backlog += size
         evicted = self._trim(pinned)

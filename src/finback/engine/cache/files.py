@@ -22,7 +22,7 @@ FORMAT = "finback-prefix-cache"
 VERSION = 1
 _HEADER_BYTES = 1024  # at most, besides what each layer adds
 _LAYER_HEADER_BYTES = 256  # at most, besides its key
-_MOST_HEADER_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 1 << 20
 _DTYPES: Mapping[str, np.dtype[Any]] = {"U8": np.dtype(np.uint8), "I32": TOKEN}
 
 Part = Literal["pages", "snapshot"]
@@ -51,7 +51,7 @@ class Header:
         return zlib.crc32(self.tokens, zlib.crc32(json.dumps(fields).encode()))
 
 
-def most_bytes(header: Header, state_bytes: int) -> int:
+def max_bytes(header: Header, state_bytes: int) -> int:
     layers = sum(_LAYER_HEADER_BYTES + len(key) for key in header.layer_keys)
     return _HEADER_BYTES + layers + len(header.tokens) + state_bytes
 
@@ -109,7 +109,7 @@ class _Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         length = int.from_bytes(file.read(8), "little")
-        if length > _MOST_HEADER_BYTES:
+        if length > _MAX_HEADER_BYTES:
             raise DamagedError("it has no safetensors header")
         self.tensors: dict[str, Any] = json.loads(file.read(length))
         self.metadata: Mapping[str, str] = self.tensors.pop("__metadata__")

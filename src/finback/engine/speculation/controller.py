@@ -7,14 +7,14 @@ worth it the decodes wait for that together, and otherwise they run ahead as if 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from finback.core.batch import EXACT_ROWS, MOST_DRAFTS, MOST_PROPOSING, Batch
+from finback.core.batch import EXACT_ROWS, MAX_DRAFTS, MAX_PROPOSING, Batch
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.outlook import Outlook
 
-MOST_ROWS = 64  # of the largest graph
-LEAST_GAIN = 1.05  # that is worth the risk of a wrong estimate
-BEST_CHANCES = [0.9**draft for draft in range(1, MOST_DRAFTS + 1)]  # to expect of any drafter
+MAX_ROWS = 64  # of the largest graph
+MIN_GAIN = 1.05  # that is worth the risk of a wrong estimate
+BEST_CHANCES = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]  # to expect of any drafter
 
 Chances = Mapping[Sequence, list[float]]
 
@@ -44,8 +44,8 @@ class Controller:
         if any(each.verifying for each in decodes):
             return None
         streams = len(decodes)
-        room = min(EXACT_ROWS if streams <= EXACT_ROWS else MOST_ROWS, self._chunk) - streams
-        outlooks = {each: each.outlook for each in decodes if each.outlook and each.most_drafts > 0}
+        room = min(EXACT_ROWS if streams <= EXACT_ROWS else MAX_ROWS, self._chunk) - streams
+        outlooks = {each: each.outlook for each in decodes if each.outlook and each.max_drafts > 0}
         if room <= 0 or not outlooks:
             return Drafting()
         if any(outlook.settings.forced is not None for outlook in outlooks.values()):
@@ -75,15 +75,15 @@ class Controller:
         chances: dict[Sequence, list[float]] = {}
         for each, outlook in outlooks.items():
             proposed = outlook.proposal_chances()
-            if proposed and len(chances) < MOST_PROPOSING:
+            if proposed and len(chances) < MAX_PROPOSING:
                 chances[each] = proposed
         if not any(sum(chances[each]) > sum(outlooks[each].guess_chances()) for each in chances):
             return [], False
-        if self._allot(chances, streams, room, True)[0] > LEAST_GAIN:
+        if self._allot(chances, streams, room, True)[0] > MIN_GAIN:
             return list(chances), False
         if any(outlooks[each].probe_due for each in chances):
             hopes = {each: BEST_CHANCES[: len(chances[each])] for each in chances}
-            if self._allot(hopes, streams, room, True)[0] > LEAST_GAIN:
+            if self._allot(hopes, streams, room, True)[0] > MIN_GAIN:
                 return list(chances), True
         return [], False
 
@@ -92,7 +92,7 @@ class Controller:
     ) -> tuple[float, dict[Sequence, int]]:
         """The best speed, relative to plain decoding, and each sequence's drafts for it."""
         likeliest = [
-            (chance, each) for each in chances for chance in chances[each][: each.most_drafts]
+            (chance, each) for each in chances for chance in chances[each][: each.max_drafts]
         ]
         likeliest.sort(key=lambda pair: -pair[0])
         best, taken, tokens = 1 / self._costs.relative(streams, 0, proposing), 0, 1.0
@@ -100,7 +100,7 @@ class Controller:
             tokens += chance / streams
             speed = tokens / self._costs.relative(streams, drafts, proposing)
             # Drafts that add hardly a token are not taken on the word of a noisy measurement.
-            if tokens > LEAST_GAIN and speed > best * (1 if taken else LEAST_GAIN):
+            if tokens > MIN_GAIN and speed > best * (1 if taken else MIN_GAIN):
                 best, taken = speed, drafts
         counts: dict[Sequence, int] = {}
         for _, each in likeliest[:taken]:
@@ -119,8 +119,8 @@ def _foresee(sequence: Sequence, outlook: Outlook) -> list[float]:
 def _forced(outlooks: Mapping[Sequence, Outlook], room: int) -> Drafting:
     drafts = {}
     for each, outlook in outlooks.items():
-        count = min(outlook.settings.forced or 0, each.most_drafts, -(-room // len(outlooks)))
+        count = min(outlook.settings.forced or 0, each.max_drafts, -(-room // len(outlooks)))
         drafts[each] = list(outlook.offer()[0][:count])
         room -= len(drafts[each])
     proposing = [each for each, outlook in outlooks.items() if outlook.settings.proposed]
-    return Drafting(drafts, frozenset(proposing[:MOST_PROPOSING]))
+    return Drafting(drafts, frozenset(proposing[:MAX_PROPOSING]))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import mul
 
-from finback.core.batch import MOST_DRAFTS
+from finback.core.batch import MAX_DRAFTS
 from finback.engine.speculation.settings import Speculation
 
 MEMORY = 0.95  # of earlier trials, at each new one
@@ -35,7 +35,7 @@ class Outlook:
         self._guesser = settings.guesser(tokens)
         self._guess: Sequence[int] = ()  # the next token, if the guesser has a view
         self._streak = 0
-        self._guessed = _Rates(streak / (streak + 2) for streak in range(MOST_DRAFTS + 1))
+        self._guessed = _Rates(streak / (streak + 2) for streak in range(MAX_DRAFTS + 1))
         self._proposal: Sequence[int] = ()  # the model drafter's latest, until one is wrong
         self._judged = 0  # of its drafts
         self._proposed = _Rates([0.5] * settings.proposed)
@@ -62,7 +62,7 @@ class Outlook:
             proposed = self.proposal_chances()[: len(self._proposal)]
             if sum(proposed) > sum(guessed):
                 return self._proposal, proposed
-        drafts = self._guesser.guess(MOST_DRAFTS) if guessed else ()
+        drafts = self._guesser.guess(MAX_DRAFTS) if guessed else ()
         return drafts, guessed[: len(drafts)]
 
     def saw(self, token: int, *, steady: bool) -> None:
@@ -70,7 +70,7 @@ class Outlook:
         right = steady and token in self._guess
         if self._guess:
             self._guessed.record(self._streak, right)
-        self._streak = min(self._streak + 1, MOST_DRAFTS) if right else 0
+        self._streak = min(self._streak + 1, MAX_DRAFTS) if right else 0
         self._guess = self._guesser.guess(1)
 
         self._until_probe -= 1

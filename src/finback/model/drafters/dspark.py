@@ -23,7 +23,7 @@ class Dspark:
     config: Config
     body: Transformer  # its blocks, between the main model's embedding and output matrix
     taps: Sequence[int]
-    most_drafts: int  # the size of a block, all of which runs however few drafts are wanted
+    max_drafts: int  # the size of a block, all of which runs however few drafts are wanted
     noise_token: int
     main_proj: Matrix
     main_norm: Tensor
@@ -58,7 +58,7 @@ class Dspark:
 
     def _run_blocks(self, tips: Tips, first: Tensor) -> Tensor:
         """f32 [n, block, S, D]. Padding becomes a block at position 0, which reads no state."""
-        config, size, real = self.config, self.most_drafts, tips.positions >= 0
+        config, size, real = self.config, self.max_drafts, tips.positions >= 0
         tokens = first.new_full((len(first), size), self.noise_token)
         tokens[:, 0] = first
         slots, starts = (

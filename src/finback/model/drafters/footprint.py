@@ -1,6 +1,6 @@
 """What a drafter adds to the stage that holds the head. Imports no torch."""
 
-from finback.core.batch import MOST_DRAFTS, MOST_PROPOSING
+from finback.core.batch import MAX_DRAFTS, MAX_PROPOSING
 from finback.core.placement import Capacity
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import Design
@@ -12,7 +12,7 @@ STREAM_COPIES = 8  # more than a block and the head keep alive at once
 
 def proposed_drafts(design: Design) -> int:
     """How many it makes at a time."""
-    return MTP_DRAFTS if design.kind == "mtp" else min(design.block_size, MOST_DRAFTS)
+    return MTP_DRAFTS if design.kind == "mtp" else min(design.block_size, MAX_DRAFTS)
 
 
 def tensors_read(checkpoint: Checkpoint, *, embedding: bool) -> list[TensorInfo]:
@@ -34,6 +34,6 @@ def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
     if checkpoint.drafter is None:
         return 0
     config = checkpoint.config
-    rows = min(capacity.slots, MOST_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
+    rows = min(capacity.slots, MAX_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
     streams = STREAM_COPIES * config.streams * config.width
     return 4 * rows * (3 * config.vocab + streams + 3 * config.heads * config.head_dim)

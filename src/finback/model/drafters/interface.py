@@ -42,7 +42,7 @@ class Drafter(Protocol):
         """The layers to tap in the main model's forward pass."""
 
     @property
-    def most_drafts(self) -> int: ...
+    def max_drafts(self) -> int: ...
 
     def observe(
         self, step: Step, streams: Streams, tapped: Sequence[Tensor], drawn: Tensor
@@ -55,7 +55,7 @@ class Drafter(Protocol):
     def draft(self, streams: Streams, tips: Tips, count: int) -> Tensor:
         """i32 [n, count], for the positions from `tips.positions` + 2 on.
 
-        Follows `observe` of the same step. `count` is from 1 to `most_drafts`.
+        Follows `observe` of the same step. `count` is from 1 to `max_drafts`.
         """
 
 

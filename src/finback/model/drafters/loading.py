@@ -72,7 +72,7 @@ class _Loader(WeightLoader):
             config=self._config,
             body=body,
             taps=design.taps,
-            most_drafts=design.block_size,
+            max_drafts=design.block_size,
             noise_token=design.noise_token,
             main_proj=self._matrix("main_proj"),
             main_norm=main_norm,

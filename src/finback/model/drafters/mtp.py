@@ -27,7 +27,7 @@ class Mtp:
     kv: Matrix  # the block's, apart from its queries
 
     taps: Sequence[int] = ()
-    most_drafts: int = 7  # each writes a ring's place, so well within the spare ones
+    max_drafts: int = 7  # each writes a ring's place, so well within the spare ones
 
     def observe(
         self, step: Step, streams: Streams, tapped: Sequence[Tensor], drawn: Tensor

@@ -37,15 +37,15 @@ class BoundExperts:
     def __init__(
         self, launcher: Launcher, x: Tensor, routing: Routing, outputs: Tensor, expert_width: int
     ) -> None:
-        most_jobs = routing.experts.numel()
+        max_jobs = routing.experts.numel()
         self._launcher = launcher
         self._chosen, self._weights = routing.experts.numpy(), routing.weights
         self._x = _Input(launcher, x)
-        self._hidden = _Input(launcher, x.new_zeros(most_jobs, expert_width))
-        self._ups = x.new_zeros(most_jobs, expert_width)
-        self._outputs = outputs.view(most_jobs, -1)
+        self._hidden = _Input(launcher, x.new_zeros(max_jobs, expert_width))
+        self._ups = x.new_zeros(max_jobs, expert_width)
+        self._outputs = outputs.view(max_jobs, -1)
         # Written through a view, which cannot move the array.
-        self._job_words = array("i", [0] * 4 * most_jobs)
+        self._job_words = array("i", [0] * 4 * max_jobs)
         self._job_view = memoryview(self._job_words)
 
     def bind(self, experts: Experts) -> Callable[[int], None]:

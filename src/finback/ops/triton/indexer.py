@@ -199,16 +199,16 @@ def keep_best(launch: Launcher, ranks: Tensor, places: Tensor, ratio: int, chose
     """From u32 [rows, a multiple of 128], which it overwrites, into i32 [rows, top_k]."""
     (rows, width), top_k = ranks.shape, chosen.shape[1]
     top = triton.next_power_of_2(top_k)
-    most_candidates = triton.cdiv(width // FOLD.value + 2 * top, 128) * 128
+    max_candidates = triton.cdiv(width // FOLD.value + 2 * top, 128) * 128
     launch(
         choose_kernel,
         (rows,),
         ranks,
-        launch.empty(rows, most_candidates, dtype=torch.int32),
+        launch.empty(rows, max_candidates, dtype=torch.int32),
         places,
         chosen,
         width,
-        most_candidates,
+        max_candidates,
         RATIO=ratio,
         TOP_K=top_k,
         BLOCK=FOLD.value * top,

@@ -21,7 +21,7 @@ FEW_JOBS = 8  # in a block of the kernel for few rows: the columns of a tensor-c
 DENSE_EDGES = (EXACT_ROWS, 32, 128)
 ROUTED_EDGES = (FEW_JOBS, 64)
 
-MOST_UNPACKED_BYTES = 256 * MIB  # any layer's matrix, but not the head's, which no plan allows for
+MAX_UNPACKED_BYTES = 256 * MIB  # any layer's matrix, but not the head's, which no plan allows for
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class Matrices:
     def _suits_cublas(self, x: Tensor, matrix: Matrix) -> bool:
         """For many tokens, it gains far more than unpacking a matrix to scratch costs."""
         whole_tiles = matrix.shape[1] % tiles.TILE_ROWS == 0
-        fits = 2 * math.prod(matrix.shape) <= MOST_UNPACKED_BYTES
+        fits = 2 * math.prod(matrix.shape) <= MAX_UNPACKED_BYTES
         return self._launch.target.ptx and len(x) > DENSE_EDGES[-1] and whole_tiles and fits
 
     def _shared_by_cublas(self, x: Tensor, expert: Experts) -> Tensor:

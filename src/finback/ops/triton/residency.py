@@ -48,7 +48,7 @@ def _first_best(candidates, values, expert):
 
 @triton.jit(do_not_specialize=["staging"])
 def guess_kernel(
-    likely, places, home, trust, guess, staging, least_trust, USED: tl.constexpr, PDL: tl.constexpr
+    likely, places, home, trust, guess, staging, min_trust, USED: tl.constexpr, PDL: tl.constexpr
 ):
     await_inputs(PDL)
     first_cold = tl.full((), -1, tl.int32)
@@ -56,7 +56,7 @@ def guess_kernel(
         expert = tl.load(likely + turn)
         first_cold = tl.where((first_cold < 0) & (tl.load(home + expert) < 0), expert, first_cold)
     first_cold = tl.where(tl.load(places + 3) == PADDING_END, -1, first_cold)
-    tl.store(guess, ((first_cold >= 0) & (tl.load(trust) >= least_trust)).to(tl.int32))
+    tl.store(guess, ((first_cold >= 0) & (tl.load(trust) >= min_trust)).to(tl.int32))
     tl.store(guess + 1, first_cold)
     tl.store(guess + 2, staging)
 
@@ -211,11 +211,11 @@ def plan_guess(
     likely: Tensor,
     step: Step,
     staging: int,
-    least_trust: float,
+    min_trust: float,
 ) -> None:
     """Give slot `staging` to the first cold expert of `likely` [1, used], if guesses pay."""
     operands = (likely, step.places, residency.home, residency.trust, residency.guess)
-    launch(guess_kernel, (1,), *operands, staging, least_trust, USED=likely.shape[1], num_warps=1)
+    launch(guess_kernel, (1,), *operands, staging, min_trust, USED=likely.shape[1], num_warps=1)
 
 
 def plan_moves(

@@ -33,7 +33,7 @@ def update_kernel(
     second_parts,
     WIDTH: tl.constexpr,
     MIXES: tl.constexpr,
-    MOST_PARTS: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -64,7 +64,7 @@ def update_kernel(
     for start in range(0, WIDTH // SPLITS, COLUMNS):
         column = split * (WIDTH // SPLITS) + start + tl.arange(0, COLUMNS)[None, :]
         output = tl.load(second + token * WIDTH + column, mask=live & (second_parts > 0), other=0.0)
-        for part in tl.static_range(MOST_PARTS):
+        for part in tl.static_range(MAX_PARTS):
             place = first + (token * first_parts + part) * WIDTH + column
             output += tl.load(place, mask=live & (part < first_parts), other=0.0)
         old, own = (), streams + token * 4 * WIDTH + column
@@ -230,8 +230,8 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
     # The streams stand in for a missing operand, of which no part is read.
     first, second = (*residual.outputs, streams, streams)[:2]
     parts = [output.shape[1] for output in residual.outputs] + [0, 0]
-    most_splits = math.gcd(config.width // columns, 64)
-    splits = most_splits if tokens <= SPREAD_ROWS else min(most_splits, 8)
+    max_splits = math.gcd(config.width // columns, 64)
+    splits = max_splits if tokens <= SPREAD_ROWS else min(max_splits, 8)
     together = 1 if tokens <= EXACT_ROWS else 16
     sums = launch.empty(tokens, splits, SUMS.value)
     launch(
@@ -247,7 +247,7 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
         *parts[:2],
         WIDTH=config.width,
         MIXES=0 if fn is None else len(fn),
-        MOST_PARTS=config.experts_used,
+        MAX_PARTS=config.experts_used,
         TOKENS=together,
         COLUMNS=columns,
         SPLITS=splits,

@@ -23,7 +23,7 @@ SMALL_TURN_WORDS = 704  # of the tiles that a warp loads at once
 LARGE_TURN_WORDS = 2176
 FEW_TURNS = 4
 PIPELINED_WORDS = 1088  # the most words of tiles a warp that leave room for a third stage
-LEAST_PROGRAMS = 256
+MIN_PROGRAMS = 256
 
 
 def few_rows(
@@ -56,7 +56,7 @@ def many_rows(target: Target, pair: Sequence[Matrix], *, split: bool) -> dict[st
         return {"num_warps": 8 if target.roomy else 4, "num_stages": stages, "SPLITS": 1}
     (members, outputs, inputs), warps, splits = pair[0].shape, 4, 1
     programs = members * cdiv(outputs, warps * TILE_ROWS)
-    while splits * programs < LEAST_PROGRAMS and inputs // TILE_COLUMNS % (4 * splits) == 0:
+    while splits * programs < MIN_PROGRAMS and inputs // TILE_COLUMNS % (4 * splits) == 0:
         splits *= 2
     return {"num_warps": warps, "num_stages": stages, "SPLITS": splits}
 

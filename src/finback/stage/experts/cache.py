@@ -23,7 +23,7 @@ from finback.ops.operands import Experts
 from finback.ops.triton.handover import NO_BUS
 from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher
 from finback.ops.triton.residency import DECAY, Residency, pool_over
-from finback.stage.experts.guessing import crossing_seconds, least_trust
+from finback.stage.experts.guessing import crossing_seconds, min_trust
 from finback.stage.experts.layer import CachedExperts, Unpinned
 from finback.stage.experts.pinning import PinnedMemory
 from finback.stage.experts.profile import read_profile, update_profile
@@ -157,9 +157,9 @@ class ExpertCache:
         ]
         if self._guesses and eligible:
             first = eligible[0]
-            needed = least_trust(self._checkpoint, first, self.layers[first], staging_area)
+            needed = min_trust(self._checkpoint, first, self.layers[first], staging_area)
             for layer in eligible:
-                self.layers[layer].least_trust = needed
+                self.layers[layer].min_trust = needed
 
     def _enlist_cpu(
         self, on_host: Callable[[Callable[[], None]], None], progress: Progress

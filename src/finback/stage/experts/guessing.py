@@ -19,7 +19,7 @@ LAUNCH_SECONDS = 50e-6  # of a layer's computing that is not the reading of its 
 MARGIN = 0.1
 
 
-def least_trust(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spare: Tensor) -> float:
+def min_trust(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spare: Tensor) -> float:
     """Times one fetch into the layer's staging area, and one pass over `spare`."""
     config, spare, crossing = checkpoint.config, spare[: 1024 * MIB], crossing_seconds(cached)
     tensors = checkpoint.require(range(layer, layer + 1), embedding=False, head=False)

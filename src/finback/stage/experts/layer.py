@@ -45,7 +45,7 @@ class CachedExperts:
     source: Sequence[Tensor] | Unpinned
     copy_stream: torch.cuda.Stream
     following: CachedExperts | None = None
-    least_trust: float | None = None  # that repays fetching a guess at this layer; None: no guesses
+    min_trust: float | None = None  # that repays fetching a guess at this layer; None: no guesses
     _arrival: torch.cuda.Event | None = field(default=None, init=False)
     _guessed_for: Step | None = field(default=None, init=False)
 
@@ -62,7 +62,7 @@ class CachedExperts:
         arrival, self._arrival = self._arrival, None
         main, copying = torch.cuda.current_stream(), self.copy_stream
         following = self.following if len(x) <= ADAPTING_ROWS else None
-        if following and following.least_trust is None:
+        if following and following.min_trust is None:
             following = None
 
         if arrival is None:
@@ -125,8 +125,8 @@ class CachedExperts:
         )
 
     def _plan_guess(self, likely: Tensor, step: Step) -> None:
-        assert self.least_trust is not None
-        plan_guess(self.launch, self.residency, likely, step, self.staging, self.least_trust)
+        assert self.min_trust is not None
+        plan_guess(self.launch, self.residency, likely, step, self.staging, self.min_trust)
         self._guessed_for = step
 
     def _fetch_guess(self) -> None:

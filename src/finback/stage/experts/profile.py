@@ -15,7 +15,7 @@ from finback.core.errors import OptionError
 
 FORMAT = "finback-expert-profile"
 VERSION = 1
-MOST_BYTES = 2**24
+MAX_BYTES = 2**24
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def read_profile(path: Path) -> dict[str, list[int]]:
         if not path.exists() and path.parent.is_dir():
             return {}
         with path.open("rb") as file:
-            document = json.loads(file.read(MOST_BYTES))
+            document = json.loads(file.read(MAX_BYTES))
     except OSError as error:
         raise OptionError(f"Cannot use the expert profile {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):

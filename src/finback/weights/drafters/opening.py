@@ -27,8 +27,8 @@ from finback.weights.metadata import ARCHITECTURE, Keys
 from finback.weights.schema import TensorSpec
 from finback.weights.tensors import TensorInfo
 
-MOST_BLOCKS = 16
-MOST_BLOCK_SIZE = 16
+MAX_BLOCKS = 16
+MAX_BLOCK_SIZE = 16
 RANK_UNIT = 128  # kernels multiply so many inputs at a time
 
 _LUCEBOX_ARCHITECTURE = "deepseek4-dflash-draft"
@@ -140,12 +140,12 @@ class _Source:
     def _antirez_dspark(self, names: list[str]) -> Design:
         keys = Keys(self._metadata, "dspark.")
         if "stage_count" in keys:
-            blocks = keys.integer("stage_count", most=MOST_BLOCKS)
+            blocks = keys.integer("stage_count", most=MAX_BLOCKS)
         else:  # DeepSeek's configuration says 1, however many there are
             blocks = len({name.split(".")[1] for name in names if name.startswith("mtp.")}) or 1
         return self._dspark(
             blocks,
-            block_size=keys.integer("block_size", most=MOST_BLOCK_SIZE),
+            block_size=keys.integer("block_size", most=MAX_BLOCK_SIZE),
             noise_token=keys.integer("noise_token_id", least=0),
             taps=keys.array("target_layer_ids", int),
             markov_rank=keys.integer("markov_rank"),
@@ -153,8 +153,8 @@ class _Source:
 
     def _llama_cpp_dspark(self) -> Design:
         return self._dspark(
-            self._keys.integer("block_count", most=MOST_BLOCKS),
-            block_size=self._keys.integer("block_size", most=MOST_BLOCK_SIZE),
+            self._keys.integer("block_count", most=MAX_BLOCKS),
+            block_size=self._keys.integer("block_size", most=MAX_BLOCK_SIZE),
             noise_token=Keys(self._metadata, "tokenizer.ggml.").integer("mask_token_id", least=0),
             # It counts the layers that the streams go into.
             taps=tuple(layer - 1 for layer in self._keys.array("target_layers", int)),

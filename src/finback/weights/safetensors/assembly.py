@@ -13,7 +13,7 @@ from finback.weights.safetensors.header import Entry
 from finback.weights.safetensors.names import FUSED_EXPERTS, Role, role_of, split_expert
 from finback.weights.tensors import Extent, Source, TensorInfo
 
-MOST_EXPERTS = 4096
+MAX_EXPERTS = 4096
 
 _PLAIN: Mapping[str, Format] = {fmt.name: fmt for fmt in (F32, F16, BF16, I32)}
 _EXPONENTS = ("F8_E8M0", "U8")
@@ -58,7 +58,7 @@ def _pieces(entries: Iterable[Entry]) -> Iterator[tuple[Role, int | None, Entry]
 def _unstacked(role: Role, entry: Entry) -> Iterator[tuple[Role, int, Entry]]:
     """Experts that are stored as one tensor are taken apart, so that all are joined alike."""
     names = unfused(role.name)
-    if len(entry.shape) != 3 or entry.shape[0] > MOST_EXPERTS or entry.shape[1] % len(names):
+    if len(entry.shape) != 3 or entry.shape[0] > MAX_EXPERTS or entry.shape[1] % len(names):
         _refuse(entry, f"has the shape {list(entry.shape)}, which is not that of a layer's experts")
     experts, rows, columns = entry.shape
     size = entry.extent.size // (experts * len(names))
