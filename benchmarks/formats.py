@@ -33,7 +33,7 @@ def random_experts(config: Config, format: Format, count: int, device: torch.dev
         data = torch.randint(256, (count, format.nbytes(shape)), dtype=torch.uint8, device=device)
         return Matrix(format, (count, shape[0], shape[1]), data)
 
-    width, hidden = config.width, config.expert_width
+    width, hidden = config.hidden_size, config.expert_size
     return Experts(matrix(hidden, width), matrix(hidden, width), matrix(width, hidden), 10.0)
 
 
@@ -42,7 +42,7 @@ def one_lap(
 ) -> Callable[[], None]:
     used = config.experts_used
     experts = random_experts(config, format, TURNS * used, device)
-    x = torch.randn(1, config.width, dtype=torch.float16, device=device)
+    x = torch.randn(1, config.hidden_size, dtype=torch.float16, device=device)
     weights = torch.ones(1, used, device=device)
     numbers = torch.arange(TURNS * used, dtype=torch.int32, device=device).view(TURNS, 1, used)
     routings = [Routing(chosen.clone(), weights) for chosen in numbers]  # each aligned alike
@@ -89,7 +89,7 @@ def main() -> None:
             lap()
 
     times = {format: microseconds_a_call(lap) for format, lap in laps.items()}
-    shape = (3 * config.experts_used, config.expert_width, config.width)
+    shape = (3 * config.experts_used, config.expert_size, config.hidden_size)
     baseline = times[IQ2_XXS] / IQ2_XXS.nbytes(shape)
     print(torch.cuda.get_device_name(device))
     print(f"{'format':8} {'us':>7} {'MB':>7} {'TB/s':>6}  time per byte, IQ2_XXS = 1")

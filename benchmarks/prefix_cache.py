@@ -20,7 +20,7 @@ import numpy as np
 from finback.core.batch import PAGE_TOKENS, SpanResult, pages_for
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling, Token
-from finback.core.saved import Saved
+from finback.core.saved_kv import SavedKV
 from finback.core.units import GIB
 from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.engine import Engine
@@ -48,8 +48,8 @@ class IdleStage:
     def close(self) -> None:
         pass
 
-    def _saved(self, pages: int) -> Saved:
-        return Saved(
+    def _saved(self, pages: int) -> SavedKV:
+        return SavedKV(
             {layer: np.ones((pages, size), np.uint8) for layer, size in self.page_bytes.items()},
             {layer: np.ones(size, np.uint8) for layer, size in self.snapshot_bytes.items()},
         )

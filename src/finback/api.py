@@ -14,9 +14,9 @@ from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
+from finback.core.config import Vocabulary
 from finback.core.placement import LOCAL, ExpertReport, Placement
 from finback.core.sampling import Constraint, Sampling
-from finback.core.vocabulary import Vocabulary
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from finback.api import Model
 from finback.core.errors import OptionError
-from finback.core.paths import expand_home
-from finback.core.placement import Backend, ColdExperts, Placement
+from finback.core.placement import BackendName, ColdExperts, Placement
 from finback.core.progress import Progress, no_progress
 from finback.core.units import MIB
+from finback.core.user_input import expand_home
 from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
@@ -49,7 +49,7 @@ def load(
     ctx: int | None = None,
     chunk: int | None = None,
     max_streams: int | None = None,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
     roundings: bool = True,
     layers: str | None = None,
     listen: Address | None = None,

@@ -19,7 +19,7 @@ from finback.weights.synth import write_synthetic
 from finback.weights.synth.presets import PRESETS
 
 STEP_OPS = {name for name in vars(Ops) if name[0] != "_"} - {"pack", "side_by_side"}
-SMALL = replace(PRESETS["mini"], layers=4, width=256, heads=4, index_heads=4, index_top_k=8)
+SMALL = replace(PRESETS["mini"], layers=4, hidden_size=256, heads=4, index_heads=4, index_top_k=8)
 ON_CPU = {"devices": ["cpu"], "backend": "reference", "ctx": 1024}
 FLAGS = ["--devices", "cpu", "--backend", "reference", "--ctx", "1024"]
 DEPTH, CHUNK = 140, 96

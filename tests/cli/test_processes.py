@@ -24,7 +24,7 @@ ENDLESS = ["-p", "Hi", "--no-think", "--temp", "0", "--devices", "cpu"]
 def tiny(tmp_path_factory):
     """Steps several times faster than `mini`, since a benchmark takes 128 of them."""
     path = tmp_path_factory.mktemp("models") / "tiny é.gguf"
-    write_synthetic(path, replace(PRESETS["mini"], layers=1, width=256, heads=4))
+    write_synthetic(path, replace(PRESETS["mini"], layers=1, hidden_size=256, heads=4))
     return path
 
 

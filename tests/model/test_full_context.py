@@ -8,7 +8,7 @@ import torch
 
 from finback.core.batch import Span
 from finback.core.placement import Capacity
-from finback.core.saved import PageContents, Restore
+from finback.core.saved_kv import PageContents, Restore
 from finback.model.rotary import Rotary
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import open_checkpoint

@@ -83,7 +83,7 @@ class Edges(Twins):
 
 
 def check_streams(twins, rows):
-    width, ops, reference = twins.config.width, twins.kernels, twins.reference
+    width, ops, reference = twins.config.hidden_size, twins.kernels, twins.reference
     outputs = (twins.normal(rows, twins.config.experts_used, width), twins.normal(rows, 1, width))
     residual = Residual(twins.normal(rows, 4, width), twins.normal(rows, 5, 4), outputs)
     fn = (twins.normal(24, 4 * width) / width**0.5).half()
@@ -176,7 +176,7 @@ def check_choices(twins, rows):
 def check_experts(twins, rows):
     """Resident, and fetched into a cache. They are so few that 129 rows take the largest blocks."""
     config, ops = twins.config, twins.kernels
-    width, hidden, used = config.width, config.expert_width, config.experts_used
+    width, hidden, used = config.hidden_size, config.expert_size, config.experts_used
     count, formats = (11, (IQ2_XXS, IQ2_XXS, Q2_K)) if twins.on_gpu else (5, [F16] * 3)
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     stored = [twins.matrix(f, count, *shape) for f, shape in zip(formats, shapes, strict=True)]
@@ -217,7 +217,7 @@ def check_experts(twins, rows):
 
 
 def check_shared_expert(twins, rows):
-    width, hidden = twins.config.width, twins.config.expert_width
+    width, hidden = twins.config.hidden_size, twins.config.expert_size
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     stored = [twins.matrix(Q8_0 if twins.on_gpu else F16, 1, *shape) for shape in shapes]
     x, plain = twins.inputs(rows, width), Experts(*stored, 10.0)

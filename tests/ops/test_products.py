@@ -51,7 +51,7 @@ def packed(twins, experts):
 
 
 def random_experts(twins, formats, count):
-    width, hidden = twins.config.width, twins.config.expert_width
+    width, hidden = twins.config.hidden_size, twins.config.expert_size
     gate, up = (twins.matrix(format, count, hidden, width, gain=3) for format in formats[:2])
     return Experts(gate, up, twins.matrix(formats[2], count, width, hidden), limit=10.0)
 
@@ -84,7 +84,7 @@ def test_reference_decodes_every_fp8_code():
 
 def check_projection(twins, rows, format):
     # 40 outputs fill neither a tile nor a program.
-    shape = (40, 512) if twins.device.type == "cpu" else (2624, twins.config.width)
+    shape = (40, 512) if twins.device.type == "cpu" else (2624, twins.config.hidden_size)
     matrix, x = twins.matrix(format, 1, *shape), twins.inputs(rows, shape[1])
     kernel_matrix = twins.kernels.pack(matrix)
     found = twins.kernels.project(x, kernel_matrix)
@@ -121,9 +121,9 @@ class Measuring(Launcher):
 @pytest.mark.parametrize("rows", [129, 160, 256])
 def test_many_rows_of_logits_need_no_copy_of_the_head(rows):
     launch = Measuring(Target.named("cuda", 90), torch.device("meta"))
-    shape = (1, FLASH.vocab, FLASH.width)
+    shape = (1, FLASH.vocab, FLASH.hidden_size)
     head = Matrix(Q8_0, shape, torch.empty(1, Q8_0.nbytes(shape), dtype=torch.uint8))
-    x = torch.empty(rows, FLASH.width, dtype=torch.float16)
+    x = torch.empty(rows, FLASH.hidden_size, dtype=torch.float16)
     logits = Matrices(launch).project(x, head, torch.float32)
     assert launch.largest == logits.nbytes
 
@@ -131,7 +131,10 @@ def test_many_rows_of_logits_need_no_copy_of_the_head(rows):
 @pytest.mark.gpu
 def test_the_head_projects_more_rows_than_are_split():
     twins = Twins("gpu")
-    head, x = twins.matrix(Q8_0, 1, FLASH.vocab, FLASH.width), twins.inputs(160, FLASH.width)
+    head, x = (
+        twins.matrix(Q8_0, 1, FLASH.vocab, FLASH.hidden_size),
+        twins.inputs(160, FLASH.hidden_size),
+    )
     found = twins.kernels.project(x, twins.kernels.pack(head))
     assert error(found, twins.reference.project(x.float(), head)) < F16_WEIGHTS
 
@@ -148,7 +151,7 @@ def test_unpack(twins, rows, format):
 
 def edited_products(twins, rows, format, edits):
     """Of the kernels and the reference, with each (offset, value, type) written to its own row."""
-    inputs = 256 if twins.device.type == "cpu" else twins.config.width
+    inputs = 256 if twins.device.type == "cpu" else twins.config.hidden_size
     matrix, x = twins.matrix(format, 1, 16, inputs), twins.inputs(rows, inputs)
     for row, (offset, value, dtype) in zip(matrix.data.view(16, -1), edits, strict=False):
         written = torch.tensor(value, dtype=dtype, device=twins.device).view(-1).view(torch.uint8)
@@ -228,7 +231,7 @@ def test_attention_projections(twins, rows):
 def test_routed_experts(twins, rows, formats):
     count = min(twins.config.experts, 256 if IQ2_XXS in formats else 24)  # the others are large
     experts = random_experts(twins, formats, count)
-    x, routing = twins.inputs(rows, twins.config.width), random_routing(twins, rows, count)
+    x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
     found = twins.kernels.apply_experts(x, packed(twins, experts), routing)
     expected = twins.reference.apply_experts(x.float(), experts, routing)
     assert error(found.flatten(0, 1), expected.flatten(0, 1)) < 3 * F16_WEIGHTS
@@ -240,7 +243,7 @@ def test_rows_that_share_experts_get_the_bits_that_they_get_alone(twins, rows):
     formats = [F16] * 3 if twins.device.type == "cpu" else (IQ2_XXS, IQ2_XXS, Q2_K)
     count = twins.config.experts_used + 1
     experts = packed(twins, random_experts(twins, formats, count))
-    x, routing = twins.inputs(rows, twins.config.width), random_routing(twins, rows, count)
+    x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
     routing.experts[1:] *= twins.integers(8, rows - 1, count - 1) == 0  # more than a block holds
     alone = [
         twins.kernels.apply_experts(row.clone(), experts, Routing(chosen.clone(), weights.clone()))
@@ -254,7 +257,7 @@ def test_rows_that_share_experts_get_the_bits_that_they_get_alone(twins, rows):
 @with_rows([2], [1, 100, 700])
 def test_shared_expert(twins, rows):
     formats = (F16, Q8_0, F16) if twins.device.type == "cpu" else [Q8_0] * 3
-    experts, x = random_experts(twins, formats, 1), twins.inputs(rows, twins.config.width)
+    experts, x = random_experts(twins, formats, 1), twins.inputs(rows, twins.config.hidden_size)
     found = twins.kernels.apply_experts(x, packed(twins, experts), None)
     assert error(found, twins.reference.apply_experts(x.float(), experts, None)) < 3 * F16_WEIGHTS
 

@@ -123,7 +123,7 @@ def test_guesses_are_fetched_only_while_most_are_right(twins, hot):
 )
 @pytest.mark.parametrize(("twins", "hidden"), cases([256], [2048]), indirect=["twins"])
 def test_fetching_packs_as_loading_does(twins, hidden, names):
-    width, formats = twins.config.width, [getattr(stored_as, name) for name in names.split()]
+    width, formats = twins.config.hidden_size, [getattr(stored_as, name) for name in names.split()]
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     stored = [
         twins.matrix(format, 2, *shape) for format, shape in zip(formats, shapes, strict=True)

@@ -22,7 +22,7 @@ def loud(twins, scale, *shape):
 
 
 def random_connection(twins, mixes):
-    width = twins.config.width
+    width = twins.config.hidden_size
     return HyperConnection(
         fn=(twins.normal(mixes, 4 * width) / (4 * width) ** 0.5).half(),
         base=4 * twins.normal(mixes),
@@ -38,7 +38,7 @@ def copy_of(residual):
 @pytest.mark.parametrize("scale", [0.01, 1000])
 @pytest.mark.parametrize(("twins", "rows"), cases([2, 9], [1, 37, 300], [3]), indirect=["twins"])
 def test_two_sub_layers_and_the_head(twins, rows, scale):
-    width, used = twins.config.width, twins.config.experts_used
+    width, used = twins.config.hidden_size, twins.config.experts_used
     residual = Residual(loud(twins, scale, rows, 4, width))
     for mixes, parts in [(24, [1]), (24, [used, 1]), (4, [])]:
         settled = twins.kernels.settle(copy_of(residual))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, ModelFileError, OptionError
-from finback.core.placement import Capacity, Share
+from finback.core.placement import Capacity, LayerRange
 from finback.core.units import GIB, MIB
 from finback.model.footprint import expert_slots, scratch_bytes, state_bytes, weight_bytes
 from finback.planner.budgets import CPU_OVERHEAD, GPU_OVERHEAD, HOST_OVERHEAD
@@ -17,7 +17,7 @@ from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
 from finback.planner.place import place_on
 from finback.planner.plan import plan
-from finback.planner.shares import parse_share
+from finback.planner.shares import parse_layer_range
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes
@@ -448,7 +448,7 @@ def test_nodes_that_are_nearly_alike_share_evenly(flash):
 
 
 def test_a_worker_keeps_the_layers_and_the_pool_that_it_holds(flash):
-    held = Share(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
+    held = LayerRange(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
     found = cluster(flash, machine(140), machine(140), loaded=held)
     assert (found.shares[1], found.report.placement.capacity) == held
 
@@ -475,7 +475,7 @@ def test_each_node_spreads_its_layers_over_its_gpus_at_the_full_context(flash):
 )
 def test_layers_that_cannot_work_are_refused(text, coordinator, cause):
     with pytest.raises(OptionError, match=cause):
-        parse_share(text, 43, coordinator=coordinator)
+        parse_layer_range(text, 43, coordinator=coordinator)
 
 
 @pytest.mark.parametrize("gpus", [(), (24,), (139,)])
@@ -497,7 +497,7 @@ def test_a_named_cache_size_comes_before_pinning_and_is_refused_past_the_budget(
 
 def test_only_an_engine_that_wants_a_cache_gets_memory_for_one(flash):
     assert plan(flash, machine(139), Options(prefix_cache=False)).cache_bytes is None
-    assert plan(flash, machine(139), Options(), Share(20, 43, True)).cache_bytes is None
+    assert plan(flash, machine(139), Options(), LayerRange(20, 43, True)).cache_bytes is None
     nodes = {"local": machine(60), "other": machine(60)}
     assert plan_assumed(flash, nodes, Options(kv_ram=5), None).placement.cache_bytes == 5 * GIB
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from finback.core.errors import LinkError
-from finback.core.placement import Capacity, Share
+from finback.core.placement import Capacity, LayerRange
 from finback.core.progress import no_progress
-from finback.core.saved import PageContents, Restore
+from finback.core.saved_kv import PageContents, Restore
 from finback.planner.options import Options
 from finback.remote.coordinator import open_cluster
 from finback.remote.messages import Assignment, RestorePiece
@@ -64,7 +64,7 @@ def test_workers_save_and_restore_what_one_stage_does(nodes):
 def codec():
     capacity = Capacity(ctx=1024, chunk=8, slots=2, pages=8)
     sizes = {"capacity": capacity, "roundings": True, "activation_bits": 32}
-    return StateCodec(DEMO.config, Assignment(share=Share(2, 4, False), **sizes))
+    return StateCodec(DEMO.config, Assignment(layer_range=LayerRange(2, 4, False), **sizes))
 
 
 @pytest.mark.parametrize(

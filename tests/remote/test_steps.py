@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from finback.core.batch import Scoring, Span, SpanResult, Steering
+from finback.core.batch import LogitsEdit, Scoring, Span, SpanResult
 from finback.core.errors import LinkError
-from finback.core.placement import Capacity, Share
+from finback.core.placement import Capacity, LayerRange
 from finback.core.sampling import Sampling, Token
 from finback.model.streams import Streams
 from finback.remote.messages import Assignment, decode, encode
@@ -23,7 +23,7 @@ SPAN = Span(
     tokens=[7, 8],
     pages=tuple(range(8192)),
     sampling=Sampling(temperature=np.float32(0.5), top_p=0.1, seed=-(2**70), logprobs=2),
-    steering=Steering({3: -math.inf, 4: 0.1}, bytes(range(192)) * 2),
+    logits_edit=LogitsEdit({3: -math.inf, 4: 0.1}, bytes(range(192)) * 2),
     scoring=Scoring([8], 1),
     drafts=1,
     propose=True,
@@ -34,9 +34,12 @@ SPAN = Span(
 
 def codec(bits=32):
     capacity = Capacity(ctx=2**20, chunk=8, slots=2, pages=8192)
-    share = Share(3, 6, True)
+    layer_range = LayerRange(3, 6, True)
     return StepCodec(
-        CONFIG, Assignment(share=share, capacity=capacity, roundings=True, activation_bits=bits)
+        CONFIG,
+        Assignment(
+            layer_range=layer_range, capacity=capacity, roundings=True, activation_bits=bits
+        ),
     )
 
 
@@ -48,7 +51,7 @@ def crossed(frame):
     return decode(encode(frame[0])), frame[1].copy()
 
 
-STREAMS = Streams(random_values(2, CONFIG.streams, CONFIG.width))
+STREAMS = Streams(random_values(2, CONFIG.hc_mult, CONFIG.hidden_size))
 
 
 def test_every_field_of_a_span_and_its_result_crosses():
@@ -71,7 +74,7 @@ def test_every_field_of_a_span_and_its_result_crosses():
 
 def test_pages_cross_only_when_they_change():
     sender, receiver = codec(), codec()
-    plain = replace(SPAN, steering=None)
+    plain = replace(SPAN, logits_edit=None)
     frames = [sender.pack_step([s], STREAMS) for s in (plain, plain, replace(plain, pages=(9,)))]
     first, second, third = (receiver.unpack_step(*crossed(frame))[0][0] for frame in frames)
     assert len(encode(frames[1][0])) < 400
@@ -94,7 +97,7 @@ def test_sixteen_bits_halve_the_payload():
         {"slot": 2},
         {"drafts": 2},
         {"saves": ((0, 256),)},
-        {"steering": Steering({CONFIG.vocab: 1.0})},
+        {"logits_edit": LogitsEdit({CONFIG.vocab: 1.0})},
         {"scoring": Scoring([1, 2, 3], 0)},
     ],
 )

@@ -196,4 +196,4 @@ def test_n_choices_share_one_prompt(server):
     ]
     assert answer.usage.total_tokens == len(server.last.prompt) + 3 * 10
     assert "Reply with JSON object ONLY." in server.last_prompt
-    assert server.last.steering.allowed is not None
+    assert server.last.logits_edit.allowed is not None

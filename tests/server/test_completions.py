@@ -106,7 +106,7 @@ def test_penalties_and_bias_reach_the_sampler(server):
     server.says("aab")
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25}
     complete(server, stream=False, max_tokens=3, logit_bias={str(B): -7}, **penalties)
-    assert server.last.steering.bias == {A: -1.0, B: -7}
+    assert server.last.logits_edit.bias == {A: -1.0, B: -7}
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_output_tokens"])

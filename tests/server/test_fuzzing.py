@@ -159,7 +159,7 @@ def damaged(draw, valid):
 def noise(served):
     """Any token that the mask allows, with markers made likely so that answers turn and end."""
     rng = random.Random(len(served.prompt) * 4096 + served.sampled)
-    mask = served.steering and served.steering.allowed
+    mask = served.logits_edit and served.logits_edit.allowed
     ids = range(VOCAB)
     allowed = [token for token in ids if not mask or mask[token // 8] >> token % 8 & 1]
     return Token(rng.choice(allowed[: rng.choice([8, None])]), logprob=-1.0)

@@ -128,7 +128,7 @@ def test_the_stop_sequence_is_named(server, sdk):
 def test_at_its_budget_the_thinking_can_only_end(server, sdk):
     server.says("ab</think>")
     sdk.messages.create(**{**HI, "max_tokens": 3}, thinking={"type": "enabled", "budget_tokens": 2})
-    allowed = int.from_bytes(server.last.steering.allowed, "little")
+    allowed = int.from_bytes(server.last.logits_edit.allowed, "little")
     assert allowed == 1 << server.model.tokenizer.marker_id("</think>")
 
 

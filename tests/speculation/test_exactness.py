@@ -11,7 +11,7 @@ import finback
 from finback.core.batch import Span
 from finback.core.placement import Placement
 from finback.core.sampling import Sampling
-from finback.core.saved import PageContents, Restore
+from finback.core.saved_kv import PageContents, Restore
 from finback.engine.speculation.settings import Speculation
 from finback.stage.assemble import open_stages
 from finback.weights.checkpoint import open_checkpoint

@@ -7,7 +7,7 @@ import pytest
 import finback
 from finback.cli.main import main
 from finback.core.errors import ClusterError, OptionError
-from finback.core.placement import Share
+from finback.core.placement import LayerRange
 from finback.core.units import GIB
 from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
@@ -34,11 +34,11 @@ def nodes(tmp_path):
 
 @pytest.fixture
 def planned(mini_q2, mini_drafters):
-    def planned(kind, share=None, devices="cuda:0,cuda:1,cuda:2", **options):
+    def planned(kind, layer_range=None, devices="cuda:0,cuda:1,cuda:2", **options):
         checkpoint = with_drafter(open_checkpoint(mini_q2), mini_drafters.get(kind))
         hardware = Hardware(gpus=GPUS, host_free=8 * GIB)
         options = Options(devices=devices, **SIZES, **options)
-        return checkpoint, plan(checkpoint, hardware, options, share).stages
+        return checkpoint, plan(checkpoint, hardware, options, layer_range).stages
 
     return planned
 
@@ -59,9 +59,12 @@ def test_the_planner_keeps_the_taps_with_the_head(planned):
     ("options", "cause"),
     [
         ({"split": "1,1,1"}, "--split starts the last device at layer 4"),
-        ({"share": Share(4, 6, True), "devices": "cuda:0"}, "a node has layers 4:5 and output"),
-        ({"share": Share(0, 4, False)}, "a node has layers 0:3"),
-        ({"share": Share(2, 6, True)}, "too few for 3 devices"),
+        (
+            {"layer_range": LayerRange(4, 6, True), "devices": "cuda:0"},
+            "a node has layers 4:5 and output",
+        ),
+        ({"layer_range": LayerRange(0, 4, False)}, "a node has layers 0:3"),
+        ({"layer_range": LayerRange(2, 6, True)}, "too few for 3 devices"),
     ],
 )
 def test_a_cut_among_the_taps_is_refused(planned, options, cause):

@@ -49,7 +49,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
     )
     experts = Experts(*matrices, config.expert_limits[3])
     source = {"generator": torch.Generator().manual_seed(0), "device": host}
-    x, weights = torch.randn(3, config.width, **source).half(), torch.rand(3, 6, **source)
+    x, weights = torch.randn(3, config.hidden_size, **source).half(), torch.rand(3, 6, **source)
     routing = Routing(integers(CHOSEN), weights.to(device))
     step = Step(None, integers([[0, 0, 0, 2], [1, 0, 0, 2], [0, 0, 0, PADDING_END]]), None, 2)
     uses, lookups = integers([0] * 16, torch.int64), integers([0, 0], torch.int64)
@@ -59,7 +59,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
     kept = hand_over(launch, assistant.handover, x.to(device), routing, residency, step, bus)
     on_cpu = kept.cpu() < 0
     compute(3)
-    outputs = torch.full((3, 6, config.width), 5.0, device=device)
+    outputs = torch.full((3, 6, config.hidden_size), 5.0, device=device)
     take_back(launch, assistant.handover, kept, outputs)
 
     chosen, outputs = routing.experts.cpu(), outputs.cpu()

@@ -10,7 +10,7 @@ import torch
 
 from finback.core.batch import LAST_SAMPLED
 from finback.core.sampling import Sampling
-from finback.core.saved import PageContents, Restore
+from finback.core.saved_kv import PageContents, Restore
 from support.saved import assert_same, poison, restoring, resumed, saved_by
 from support.stages import logits_of, open_split, open_stage, span, text
 

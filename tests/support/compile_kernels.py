@@ -54,10 +54,10 @@ def compile_cache_kernels(ops, experts, config):
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)
     formats = [matrix.format for matrix in matrices]
-    pool = residency.pool_over(records, formats, config.expert_width, config.width)
+    pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
     residency.fetch(launch, [records] * 3, pool, words)
     residency.rehome(launch, pool, words)
-    x, routing = zeros(1, config.width).half(), Routing(chosen, chosen.float())
+    x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float())
     host = handover.Handover.empty(config, 1, pinned=False)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
     handover.take_back(launch, host, kept, ops.apply_experts(x, pool, routing))

@@ -83,7 +83,7 @@ class Pair:
         return Step(self.integers(tokens + [0] * padding), self.integers(places), pages, 256)
 
     def embedded(self, step):
-        shape = (len(step.tokens), self.config.streams, self.config.width)
+        shape = (len(step.tokens), self.config.hc_mult, self.config.hidden_size)
         streams = Streams(torch.empty(shape, device=self.device))
         self.model.embed(step.tokens, streams)
         return streams

@@ -18,7 +18,7 @@ import numpy as np
 from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, SpanResult, pages_for
 from finback.core.errors import WorkerLostError
 from finback.core.sampling import Token
-from finback.core.saved import Saved
+from finback.core.saved_kv import SavedKV
 from finback.stage.interface import Outage
 from support.waiting import PATIENCE
 
@@ -116,7 +116,7 @@ class FakeStage:
         before = span.pages[: end // PAGE_TOKENS]
         pages = before[start // PAGE_TOKENS :]
         layers = [[self._pages[page] for page in pages], [self._writers[page] for page in pages]]
-        return Saved(
+        return SavedKV(
             pages={
                 layer: np.array([list(row) for row in rows], np.uint8)
                 for layer, rows in enumerate([*layers, [b""] * len(pages)])

@@ -20,14 +20,14 @@ from finback.weights.synth.recipes import recipes
 
 SMALL = Preset(
     layers=4,
-    width=128,
+    hidden_size=128,
     vocab=384,
     heads=2,
     q_rank=128,
     out_rank=64,
     out_groups=2,
     experts=8,
-    expert_width=256,
+    expert_size=256,
     index_heads=16,  # with few, the ReLU makes many rows tie at 0
     index_top_k=8,
 )
@@ -216,12 +216,12 @@ def official_config(model):
         "hc_mult": 4,
         "hc_sinkhorn_iters": 20,
         "head_dim": config.head_dim,
-        "hidden_size": config.width,
+        "hidden_size": config.hidden_size,
         "index_head_dim": config.index_dim,
         "index_n_heads": config.index_heads,
         "index_topk": config.index_top_k,
         "max_position_embeddings": config.max_context,
-        "moe_intermediate_size": config.expert_width,
+        "moe_intermediate_size": config.expert_size,
         "n_routed_experts": config.experts,
         "num_attention_heads": config.heads,
         "num_experts_per_tok": config.experts_used,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from finback.core.saved import PageContents, Restore
+from finback.core.saved_kv import PageContents, Restore
 from support.stages import span
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from finback.api import Model
-from finback.core.batch import PAGE_TOKENS, SpanResult, Steering, pages_for
+from finback.core.batch import PAGE_TOKENS, LogitsEdit, SpanResult, pages_for
 from finback.core.placement import Capacity, Placement
 from finback.core.sampling import Sampling, Token
-from finback.core.saved import Saved
+from finback.core.saved_kv import SavedKV
 from finback.engine.cache.settings import CacheSettings
 from support.waiting import PATIENCE
 
@@ -21,7 +21,7 @@ class Served:
     prompt: list
     script: list
     sampling: Sampling | None = None
-    steering: Steering | None = None
+    logits_edit: LogitsEdit | None = None
     cached: int = 0  # tokens of the prompt that came from a snapshot
     reply: list = field(default_factory=list)
 
@@ -59,7 +59,7 @@ class ScriptedStage:
     def _saved(self, span):
         served = self._slots[span.slot]
         return tuple(
-            Saved(
+            SavedKV(
                 pages={0: np.zeros(((end - start) // PAGE_TOKENS, 1), np.uint8)},
                 snapshot={0: np.array((served.prompt + served.reply)[:end], "i4").view(np.uint8)},
             )
@@ -82,7 +82,7 @@ class ScriptedStage:
             return SpanResult(scores=scores)
         if callable(served.script):
             served.script = served.script(served.prompt)
-        served.sampling, served.steering = span.sampling, span.steering
+        served.sampling, served.logits_edit = span.sampling, span.logits_edit
         token = self._token(served)
         served.reply.append(token.id)
         return SpanResult(tokens=(token,), scores=scores)

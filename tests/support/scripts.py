@@ -33,7 +33,7 @@ OTHERS = 6
 
 def write_model(path):
     """Four layers, of which three have pages."""
-    sizes = {"width": 128, "q_rank": 64, "out_rank": 32, "expert_width": 64, "vocab": VOCAB}
+    sizes = {"hidden_size": 128, "q_rank": 64, "out_rank": 32, "expert_size": 64, "vocab": VOCAB}
     counts = {"layers": 4, "heads": 2, "out_groups": 2, "experts": 4, "index_heads": 16}
     changes = {
         "attention.compress_ratios": (4, 0, 128, 4),

@@ -20,20 +20,20 @@ from finback.ops.triton.launcher import Target
 from finback.weights import formats
 
 FLASH = Config(
-    layers=3, width=4096, vocab=129280, max_context=2**20, norm_eps=1e-6,
-    streams=4, sinkhorn_rounds=20, hc_eps=1e-6,
+    layers=3, hidden_size=4096, vocab=129280, max_context=2**20, norm_eps=1e-6,
+    hc_mult=4, sinkhorn_rounds=20, hc_eps=1e-6,
     heads=64, head_dim=512, rope_dim=64, q_rank=1024, out_rank=1024, out_groups=8, window=128,
     ratios=(0, 4, 128), index_heads=64, index_dim=128, index_top_k=512,
     rope_base=1e4, compress_rope_base=16e4, yarn_factor=16, yarn_context=65536,
     yarn_beta_fast=32, yarn_beta_slow=1,
-    experts=256, experts_used=6, expert_width=2048, hash_layers=1, route_scale=1.5,
+    experts=256, experts_used=6, expert_size=2048, hash_layers=1, route_scale=1.5,
     expert_limits=(10.0,) * 3, shared_limits=(10.0,) * 3,
 )  # fmt: skip
 
 # Small enough for the interpreter, with counts that are not powers of two.
 TINY = replace(
-    FLASH, width=256, vocab=9000, heads=6, head_dim=128, q_rank=384, out_rank=64, out_groups=2,
-    index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_width=128,
+    FLASH, hidden_size=256, vocab=9000, heads=6, head_dim=128, q_rank=384, out_rank=64, out_groups=2,
+    index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_size=128,
 )  # fmt: skip
 
 # The expressions and tiles that other GPUs get, to be run on this one.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from finback.chat.tokenizer import Tokenizer
-from finback.core.vocabulary import Vocabulary
+from finback.core.config import Vocabulary
 
 REAL_SHA256 = "8f9f37ca37fdc4f5fd36d5cf4d3b0e8392edb4e894fd10cc0d70b4957c8633cf"
 

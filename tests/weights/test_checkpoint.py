@@ -83,10 +83,10 @@ def test_the_published_q2_file_resolves(listings, tmp_path):
 def test_every_hyperparameter_comes_from_its_own_key(variant):
     fields = {
         "layers": ("block_count", 5),
-        "width": ("embedding_length", 768),
+        "hidden_size": ("embedding_length", 768),
         "max_context": ("context_length", 9000),
         "norm_eps": ("attention.layer_norm_rms_epsilon", 2.0**-60),
-        "streams": ("hyper_connection.count", 8),
+        "hc_mult": ("hyper_connection.count", 8),
         "sinkhorn_rounds": ("hyper_connection.sinkhorn_iterations", 11),
         "hc_eps": ("hyper_connection.epsilon", 2.0**-10),
         "heads": ("attention.head_count", 12),
@@ -108,7 +108,7 @@ def test_every_hyperparameter_comes_from_its_own_key(variant):
         "yarn_beta_slow": ("rope.scaling.yarn_beta_slow", 0.5),
         "experts": ("expert_count", 160),
         "experts_used": ("expert_used_count", 4),
-        "expert_width": ("expert_feed_forward_length", 1280),
+        "expert_size": ("expert_feed_forward_length", 1280),
         "hash_layers": ("hash_layer_count", 0),
         "route_scale": ("expert_weights_scale", 1.25),
         "expert_limits": ("swiglu_clamp_exp", (1.0, 2.0, 3.0, 4.0, 5.0)),

@@ -147,7 +147,7 @@ def refusal(path, model):
 @pytest.mark.parametrize(
     ("kind", "change", "cause"),
     [
-        ("mtp", {"width": 1024}, "tensor mtp.0.enorm.weight has the shape [512]"),
+        ("mtp", {"hidden_size": 1024}, "tensor mtp.0.enorm.weight has the shape [512]"),
         ("mtp", {"heads": 8}, "tensor mtp.0.attn_q_b.weight has the shape [8192, 256]"),
         ("dspark", {"vocab": 2048}, "tensor mtp.2.markov_head.markov_w1.weight has the shape"),
         ("dspark", {"vocab": 512}, "its noise token is 543, and the model has 512 tokens"),

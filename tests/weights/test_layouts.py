@@ -138,7 +138,7 @@ def test_a_folder_saved_by_transformers(small, plain, expected, tmp_path, option
 
 def relative(kind):
     if kind == "pro":  # its first layers compress too, and some sizes are no powers of two
-        preset = replace(SMALL, width=384, experts=12, expert_width=384)
+        preset = replace(SMALL, hidden_size=384, experts=12, expert_size=384)
         return random_model(preset, attention__compress_ratios=(128, 128, 4, 128, 0))
     if kind == "pruned":
         return random_model(replace(SMALL, experts=10))

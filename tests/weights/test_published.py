@@ -128,8 +128,14 @@ def test_a_sidecar_yields_its_tensors_but_is_no_model(listings, tmp_path, name):
 
 
 def test_pros_shape_gets_a_plan(tmp_path):
-    sizes = {"width": 7168, "heads": 128, "q_rank": 1536, "out_groups": 16, "index_top_k": 1024}
-    pro = Preset(layers=61, vocab=1024, experts=384, expert_width=3072, **sizes)
+    sizes = {
+        "hidden_size": 7168,
+        "heads": 128,
+        "q_rank": 1536,
+        "out_groups": 16,
+        "index_top_k": 1024,
+    }
+    pro = Preset(layers=61, vocab=1024, experts=384, expert_size=3072, **sizes)
     ratios = (128, 128, *pro.ratios[2:])
     metadata = describe(pro, MIXES["q2"]) | {"deepseek4.attention.compress_ratios": (*ratios, 0)}
     tensors = {

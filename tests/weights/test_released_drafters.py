@@ -15,7 +15,7 @@ from support.drafter_files import as_released
 from support.drafting import Pair
 from support.layouts import SMALL, random_model, write_official
 
-PRESET = replace(SMALL, width=256)  # the least that a synthetic drafter's formats allow
+PRESET = replace(SMALL, hidden_size=256)  # the least that a synthetic drafter's formats allow
 PROMPT = [7, 300, 41, 5, 222, 96]
 
 

@@ -12,8 +12,8 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from finback.chat.memo import EncodingMemo
 from finback.chat.recipe import load_encoder
+from finback.core.config import Vocabulary
 from finback.core.errors import ModelFileError, RequestError
-from finback.core.vocabulary import Vocabulary
 
 _MARKER_TYPES = (3, 4)  # GGUF's "control" and "user-defined"
 

@@ -15,11 +15,11 @@ from pydantic import BaseModel, ValidationError
 from finback.chat.prompt import encode_chat
 from finback.chat.tokenizer import Tokenizer
 from finback.cli.inputs import file_text
+from finback.core.config import Vocabulary
 from finback.core.errors import OptionError, RequestError
 from finback.core.progress import Progress
 from finback.core.sampling import Token
 from finback.core.units import MIB
-from finback.core.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from finback.api import Model

@@ -110,8 +110,8 @@ def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[Tensor
     rows = {
         "model": checkpoint.name,
         "path": checkpoint.path,
-        "layers": f"{config.layers}{share}; width {config.width:,}; {config.heads} heads",
-        "experts": f"{config.experts_used} of {config.experts}, of width {config.expert_width:,}",
+        "layers": f"{config.layers}{share}; width {config.hidden_size:,}; {config.heads} heads",
+        "experts": f"{config.experts_used} of {config.experts}, of width {config.expert_size:,}",
         "tokens": f"{config.vocab:,} in the vocabulary; a context of {config.max_context:,}",
         "weights": f"{values:,} values in {size}, from {files} file{'s' * (files > 1)}",
         "tensors": f"{len(tensors):,}" + f", and {unused:,} that are not used" * bool(unused),

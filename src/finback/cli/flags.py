@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import finback
 from finback.cli.terminal import progress_bars
-from finback.core.placement import Backend, ColdExperts
+from finback.core.placement import BackendName, ColdExperts
 from finback.planner.options import DEFAULT_DISK_SPACE_MB, LoadOptions
 from finback.remote.secret import DEFAULT_SECRET_FILE
 from finback.remote.settings import (
@@ -218,7 +218,7 @@ def add_node_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--backend",
-        choices=get_args(Backend),
+        choices=get_args(BackendName),
         help="default: triton on a GPU and cpu on the CPU; reference is plain torch",
     )
 

@@ -3,8 +3,7 @@
 import sys
 
 from finback.core.errors import OptionError
-from finback.core.paths import expand_home
-from finback.core.text import decode_text, plain_text
+from finback.core.user_input import decode_text, expand_home, plain_text
 
 
 def typed_text(source: str, text: str) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from finback.core.sampling import Sampling, Token
-from finback.core.saved import Restore, Saved
+from finback.core.saved_kv import Restore, SavedKV
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,10 +22,10 @@ PAGE_TOKENS = 128
 LAST_SAMPLED = -1
 """Stands in a span for the token that its slot sampled last, which may not be read yet."""
 
-EXACT_ROWS = 8
+BATCH_INVARIANT_TOKENS = 8
 """In a step of at most so many rows, a row's bits do not depend on the others (invariant 5)."""
 
-MAX_DRAFTS = EXACT_ROWS - 1
+MAX_DRAFTS = BATCH_INVARIANT_TOKENS - 1
 """In one span, so that drafts do not change a lone sequence's bits."""
 
 MAX_PROPOSING = 32
@@ -37,7 +37,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Steering:
+class LogitsEdit:
     """Changes to the logits before one draw. Reported log-probabilities do not include them."""
 
     bias: Mapping[int, float]  # added, by token id
@@ -67,7 +67,7 @@ class Span:
     sampling: Sampling | None = None  # draw the token that follows the span
     drafts: int = 0  # so many of its last tokens are guesses: draw at their positions too
     propose: bool = False  # have the model drafter guess what follows the drawn tokens
-    steering: Steering | None = None  # of each draw
+    logits_edit: LogitsEdit | None = None  # of each draw
     scoring: Scoring | None = None
     wants_logits: bool = False  # return the logits at every position
     restore: Restore | None = None
@@ -80,7 +80,7 @@ class Span:
         return self.start + len(self.tokens)
 
     @property
-    def draws(self) -> int:
+    def num_samples(self) -> int:
         """One from each of so many last rows."""
         return 1 + self.drafts if self.sampling else 0
 
@@ -108,5 +108,5 @@ class SpanResult:
     logits: Tensor | None = None  # f32 [span tokens, vocab] on the CPU
     finite: bool = True  # False, with no tokens, if the logits to sample held NaN or infinity
     scores: tuple[Token, ...] = ()  # one for each target of the span's scoring
-    saved: tuple[Saved, ...] = ()  # one for each of the span's saves
+    saved: tuple[SavedKV, ...] = ()  # one for each of the span's saves
     proposal: tuple[int, ...] = ()  # drafts to follow `tokens`, if asked for and there is a drafter

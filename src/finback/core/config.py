@@ -1,6 +1,6 @@
-"""The model's hyper-parameters, as read from its file."""
+"""The model's hyper-parameters and vocabulary, as read from its file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 INDEXED_RATIO = 4
 """Layers of this compression ratio pool overlapping groups and choose rows with an indexer."""
@@ -9,13 +9,13 @@ INDEXED_RATIO = 4
 @dataclass(frozen=True, kw_only=True)
 class Config:
     layers: int
-    width: int
+    hidden_size: int
     vocab: int
     max_context: int
     norm_eps: float
 
     # Hyper-connections
-    streams: int
+    hc_mult: int  # the copies of the hidden state that a token carries
     sinkhorn_rounds: int
     hc_eps: float
 
@@ -43,8 +43,19 @@ class Config:
     # Experts
     experts: int
     experts_used: int
-    expert_width: int
+    expert_size: int
     hash_layers: int  # the first layers route by token id
     route_scale: float
     expert_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's routed experts
     shared_limits: tuple[float, ...]  # and of its shared expert
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A byte-level BPE vocabulary."""
+
+    tokens: tuple[str, ...] = field(repr=False)  # by id; ordinary ones in GPT-2's byte alphabet
+    merges: tuple[str, ...] = field(repr=False)  # "left right", the earliest to apply first
+    token_types: tuple[int, ...] = field(repr=False)  # 1 ordinary, 3 control, 4 user-defined
+    bos: int
+    eos: int

@@ -6,7 +6,7 @@ import operator
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-Backend = Literal["reference", "triton", "cpu"]
+BackendName = Literal["reference", "triton", "cpu"]
 ColdExperts = Literal["gpu", "cpu"]
 Mode = Literal["monolithic", "hybrid", "split"]
 
@@ -14,7 +14,7 @@ LOCAL = "local"  # the name of the node that runs the engine
 
 
 @dataclass(frozen=True)
-class Share:
+class LayerRange:
     """One node's part of a model. Only a coordinator has the head without the last layer."""
 
     start: int
@@ -48,7 +48,7 @@ class StagePlacement:
     layers: range  # empty where a coordinator runs only the head
     embedding: bool
     head: bool
-    backend: Backend
+    backend: BackendName
     bytes: int  # weights, state and scratch
     budget: int  # of the device, which stages on the same device share
     node: str = LOCAL

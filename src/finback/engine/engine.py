@@ -125,7 +125,7 @@ class Engine:
         if self.speculation:
             sequence.outlook = Outlook(tokens, self.speculation)
         if steerer:
-            sequence.steering = steerer.steering()
+            sequence.logits_edit = steerer.logits_edit()
             if steerer.follows_tokens:
                 sequence.max_unread = 1
         return self._start(sequence, None if ignore_eos else self._eos, steerer).generation

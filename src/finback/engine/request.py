@@ -52,7 +52,9 @@ def deliver(
     if span.scoring:
         request.generation.prompt_scores[span.start :] = result.scores
     for token in result.tokens:
-        if sequence.steering != span.steering:  # the rest were drawn under a mask that has changed
+        if (
+            sequence.logits_edit != span.logits_edit
+        ):  # the rest were drawn under a mask that has changed
             return None
         sequence.accept(token.id)
         request.losses, sequence.solitary = 0, False
@@ -65,11 +67,11 @@ def deliver(
         if request.steerer and request.steerer.follows_tokens:
             try:
                 request.steerer.advance(token.id)
-                sequence.steering = request.steerer.steering()
+                sequence.logits_edit = request.steerer.logits_edit()
             except Exception as error:  # the caller's own code, which must not stop the others
                 return EngineError(f"The constraint on the output failed: {error}")
         if sequence.outlook:
-            sequence.outlook.saw(token.id, steady=sequence.steering == span.steering)
+            sequence.outlook.saw(token.id, steady=sequence.logits_edit == span.logits_edit)
     if sequence.outlook and result.proposal:
         sequence.outlook.take(result.proposal)
     return None

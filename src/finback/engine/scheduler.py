@@ -196,7 +196,7 @@ class Scheduler:
             tokens=(LAST_SAMPLED,) if sequence.unread else sequence.tokens[start:end],
             pages=sequence.pages,
             sampling=sequence.sampling if end == sequence.length else None,
-            steering=sequence.steering if end == sequence.length else None,
+            logits_edit=sequence.logits_edit if end == sequence.length else None,
             scoring=scoring,
             wants_logits=sequence.sampling is None,
         )

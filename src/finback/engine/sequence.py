@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from finback.core.batch import MAX_DRAFTS, Steering
+from finback.core.batch import MAX_DRAFTS, LogitsEdit
 from finback.core.sampling import Sampling
 from finback.engine.cache.trail import Trail
 from finback.engine.speculation.outlook import Outlook
@@ -16,7 +16,7 @@ class Sequence:
     limit: int  # the length at which it is complete
     chunk: int  # most tokens in one span
     sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
-    steering: Steering | None = None  # of its next draw
+    logits_edit: LogitsEdit | None = None  # of its next draw
     max_unread: int = MAX_UNREAD  # 1 if its steering depends on its last token
     scoring: int | None = None  # alternatives for each prompt token, until all are scored
     trail: Trail | None = None  # None keeps it out of the prefix cache

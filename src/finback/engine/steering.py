@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Mapping
 
-from finback.core.batch import Steering
+from finback.core.batch import LogitsEdit
 from finback.core.errors import RequestError
 from finback.core.sampling import Constraint
 
@@ -47,7 +47,7 @@ class Steerer:
         if self._constraint is not None:
             self._constraint.advance(token)
 
-    def steering(self) -> Steering | None:
+    def logits_edit(self) -> LogitsEdit | None:
         allowed = None if self._constraint is None else self._constraint.allowed()
         if allowed is not None:
             size = math.ceil(self._vocab / 8)
@@ -55,7 +55,7 @@ class Steerer:
             if not bits:
                 raise RequestError("The constraint on the output allows no token.")
             allowed = bits.to_bytes(size, "little")
-        return Steering(dict(self._bias), allowed) if self._bias or allowed else None
+        return LogitsEdit(dict(self._bias), allowed) if self._bias or allowed else None
 
 
 def _bounded(name: str, value: float, most: float) -> float:

@@ -2,7 +2,7 @@
 
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.config import Config
-from finback.core.placement import Backend, Capacity
+from finback.core.placement import BackendName, Capacity
 from finback.core.units import MIB
 from finback.model.layout import SPARE_SLOTS, LayerLayout, layer_layout, layers_by_ratio
 from finback.weights.checkpoint import Checkpoint, TensorInfo
@@ -86,12 +86,12 @@ def _layouts(config: Config, layers: range, roundings: bool) -> list[tuple[Layer
     return [(layer_layout(config, group[0], roundings=roundings), len(group)) for group in groups]
 
 
-def scratch_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
+def scratch_bytes(config: Config, capacity: Capacity, backend: BackendName) -> int:
     """An upper estimate of all that steps allocate, captured or not."""
     return step_bytes(config, capacity, backend) + (GRAPH_BYTES if backend == "triton" else 0)
 
 
-def saving_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
+def saving_bytes(config: Config, capacity: Capacity, backend: BackendName) -> int:
     """Pieces on their way, and the snapshots that a step takes inside its spans.
 
     Those are one for each span that is long enough, and one for every page, since waiting prompts
@@ -104,11 +104,11 @@ def saving_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
     return inside * piece // 2 + (2 if on_gpu else 2 + FERRY_PIECES) * piece
 
 
-def step_bytes(config: Config, capacity: Capacity, backend: Backend) -> int:
+def step_bytes(config: Config, capacity: Capacity, backend: BackendName) -> int:
     """For the largest step, with room for fragmentation and for streams on their way in."""
-    streams = 4 * config.streams * config.width
+    streams = 4 * config.hc_mult * config.hidden_size
     queries = (2 if backend == "triton" else 4) * config.heads * config.head_dim
-    expert_outputs = 4 * (config.experts_used + 1) * config.width
+    expert_outputs = 4 * (config.experts_used + 1) * config.hidden_size
     row = 2 * streams + 3 * queries + expert_outputs
     saving = saving_bytes(config, capacity, backend)
     if backend == "reference":  # decoded weights, and scores for each head of a few rows

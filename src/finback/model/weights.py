@@ -181,7 +181,7 @@ class WeightLoader:
         for format, parts in by_format.items():
             sizes = {part: matrix.shape[1] for part, matrix in parts.items()}
             data = torch.cat([matrix.data for matrix in parts.values()], dim=1)
-            shape = (1, sum(sizes.values()), self._config.width)
+            shape = (1, sum(sizes.values()), self._config.hidden_size)
             joined.append((self._ops.pack(Matrix(format, shape, data)), sizes))
         return Stack(tuple(joined))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import Backend
+from finback.core.placement import BackendName
 from finback.core.units import GIB, MIB, format_bytes
 from finback.planner.hardware import Gpu, Hardware
 from finback.planner.options import Options
@@ -24,7 +24,7 @@ class Device:
 
     name: str
     gpu: Gpu | None
-    backend: Backend
+    backend: BackendName
     budget: int  # for weights, state and scratch
     bound: Bound  # what set the budget
 
@@ -75,7 +75,7 @@ def budget_devices(names: Sequence[str], hardware: Hardware, options: Options) -
 
     def device(name: str) -> Device:
         gpu = gpus.get(name)
-        on_cpu: Backend = "cpu" if options.roundings else "reference"
+        on_cpu: BackendName = "cpu" if options.roundings else "reference"
         backend = options.backend or ("triton" if gpu else on_cpu)
         if gpu and backend == "cpu":
             raise OptionError(f"The cpu backend cannot run on {name}. Pass --devices cpu.")

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import LOCAL, Capacity, Placement, Share
+from finback.core.placement import LOCAL, Capacity, LayerRange, Placement
 from finback.planner.estimate import estimate_decode, token_seconds
 from finback.planner.hardware import Hardware
 from finback.planner.options import Options
 from finback.planner.plan import HYBRID_SLOTS, plan
 from finback.planner.report import Report
-from finback.planner.shares import gaps, parse_share, portion
+from finback.planner.shares import gaps, parse_layer_range, portion
 from finback.planner.sizing import DEFAULT_CTX
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.stand_ins import with_stand_ins
@@ -30,20 +30,20 @@ class Node:
     name: str
     hardware: Hardware
     options: Options
-    share: Share | None = None  # None leaves it to the planner
-    loaded: tuple[Share, Capacity] | None = None  # what it holds from an earlier coordinator
+    layer_range: LayerRange | None = None  # None leaves it to the planner
+    loaded: tuple[LayerRange, Capacity] | None = None  # what it holds from an earlier coordinator
 
 
 @dataclass(frozen=True)
 class ClusterPlan:
-    shares: tuple[Share, ...]  # in the order of the nodes
+    layer_ranges: tuple[LayerRange, ...]  # in the order of the nodes
     report: Report
 
 
 def plan_cluster(checkpoint: Checkpoint, nodes: Sequence[Node]) -> ClusterPlan:
     """The coordinator comes first, and its options set the sizes. All have a share, or none."""
     nodes = [_with_sizes_of(nodes[0].options, node) for node in nodes]
-    if named := [node.share for node in nodes if node.share]:
+    if named := [node.layer_range for node in nodes if node.layer_range]:
         return _plan_shares(checkpoint, nodes, named, "The nodes' layers were named.")
     if kept := _loaded_shares(nodes, checkpoint.config.layers):
         with suppress(DeviceError):
@@ -57,17 +57,17 @@ def plan_assumed(
 ) -> Report:
     """As if workers without flags had joined a coordinator that has `options` and `layers`."""
     total = checkpoint.config.layers
-    shares = [] if layers is None else [parse_share(layers, total, coordinator=True)]
-    while 0 < len(shares) < len(machines):
-        if not (missing := gaps(shares, total)):
+    layer_ranges = [] if layers is None else [parse_layer_range(layers, total, coordinator=True)]
+    while 0 < len(layer_ranges) < len(machines):
+        if not (missing := gaps(layer_ranges, total)):
             raise OptionError(f"--layers {layers} leaves too few for {len(machines) - 1} workers.")
-        shares.append(portion(missing, len(machines) - len(shares)))
+        layer_ranges.append(portion(missing, len(machines) - len(layer_ranges)))
     nodes = [
         Node(
             name=name,
             hardware=hardware,
             options=options if name == LOCAL else Options(),
-            share=shares[index] if shares else None,
+            layer_range=layer_ranges[index] if layer_ranges else None,
         )
         for index, (name, hardware) in enumerate(machines.items())
     ]
@@ -87,49 +87,59 @@ def join_placements(parts: Sequence[tuple[str, Placement]], why: str) -> Placeme
 
 
 def _plan_shares(
-    checkpoint: Checkpoint, nodes: Sequence[Node], shares: Sequence[Share], why: str
+    checkpoint: Checkpoint, nodes: Sequence[Node], layer_ranges: Sequence[LayerRange], why: str
 ) -> ClusterPlan:
-    shares = [replace(shares[0], head=not any(share.head for share in shares[1:])), *shares[1:]]
-    checkpoint.require(shares[0].layers, embedding=True, head=shares[0].head)
+    layer_ranges = [
+        replace(
+            layer_ranges[0], head=not any(layer_range.head for layer_range in layer_ranges[1:])
+        ),
+        *layer_ranges[1:],
+    ]
+    checkpoint.require(layer_ranges[0].layers, embedding=True, head=layer_ranges[0].head)
     checkpoint = with_stand_ins(checkpoint)
-    pairs = list(zip(nodes, shares, strict=True))
+    pairs = list(zip(nodes, layer_ranges, strict=True))
     offers = [astuple(_plan_node(checkpoint, *pair).capacity) for pair in pairs]
     ctx, chunk, slots, pages = map(min, *offers)
     capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
-    for node, share in pairs:  # a few more spare pages are not worth loading a worker again
-        if node.loaded and node.loaded[0] == share:
+    for node, layer_range in pairs:  # a few more spare pages are not worth loading a worker again
+        if node.loaded and node.loaded[0] == layer_range:
             smaller = replace(capacity, pages=min(capacity.pages, node.loaded[1].pages))
             capacity = smaller if node.loaded[1].covers(smaller) else capacity
-    parts = [(node.name, _plan_node(checkpoint, node, share, capacity)) for node, share in pairs]
+    parts = [
+        (node.name, _plan_node(checkpoint, node, layer_range, capacity))
+        for node, layer_range in pairs
+    ]
     placement = join_placements(parts, why)
     estimate = estimate_decode(checkpoint, {node.name: node.hardware for node in nodes}, placement)
-    return ClusterPlan(tuple(shares), Report(placement, estimate))
+    return ClusterPlan(tuple(layer_ranges), Report(placement, estimate))
 
 
 def _plan_node(
-    checkpoint: Checkpoint, node: Node, share: Share, capacity: Capacity | None = None
+    checkpoint: Checkpoint, node: Node, layer_range: LayerRange, capacity: Capacity | None = None
 ) -> Placement:
     try:
-        return plan(checkpoint, node.hardware, node.options, share, capacity)
+        return plan(checkpoint, node.hardware, node.options, layer_range, capacity)
     except (DeviceError, OptionError) as error:
-        raise type(error)(f"On {_spoken(node.name)}, with layers {share}: {error}") from None
+        raise type(error)(f"On {_spoken(node.name)}, with layers {layer_range}: {error}") from None
 
 
 def _spoken(name: str) -> str:
     return "the coordinator" if name == LOCAL else name
 
 
-def _loaded_shares(nodes: Sequence[Node], layers: int) -> list[Share] | None:
+def _loaded_shares(nodes: Sequence[Node], layers: int) -> list[LayerRange] | None:
     """If the workers hold all but the first layers, each once."""
     held = [node.loaded[0] for node in nodes[1:] if node.loaded]
     if len(held) < len(nodes) - 1:
         return None
-    shares = [Share(0, min(share.start for share in held), False), *held]
-    once = sum(len(share.layers) for share in shares) == layers and not gaps(shares, layers)
-    return shares if once else None
+    layer_ranges = [LayerRange(0, min(layer_range.start for layer_range in held), False), *held]
+    once = sum(len(layer_range.layers) for layer_range in layer_ranges) == layers and not gaps(
+        layer_ranges, layers
+    )
+    return layer_ranges if once else None
 
 
-def _fastest_shares(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[Share]:
+def _fastest_shares(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[LayerRange]:
     layers = checkpoint.config.layers
     if len(nodes) > layers:
         raise OptionError(f"{len(nodes)} nodes cannot share only {layers} layers.")
@@ -141,7 +151,7 @@ def _fastest_shares(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[Share
     else:  # an even split, whose plan then says which node is too small
         counts = [(layers + index) // len(nodes) for index in range(len(nodes))]
     starts = [sum(counts[:index]) for index in range(len(nodes))]
-    return [Share(s, s + n, s + n == layers) for s, n in zip(starts, counts, strict=True)]
+    return [LayerRange(s, s + n, s + n == layers) for s, n in zip(starts, counts, strict=True)]
 
 
 def _with_sizes_of(own: Options, node: Node) -> Node:
@@ -164,9 +174,9 @@ def _costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs
     layers, costs = checkpoint.config.layers, {}
     for count in range(1, layers - nodes + 2):
         start = (layers - count) * index // (nodes - 1)
-        share = Share(start, start + count, index == nodes - 1)
+        layer_range = LayerRange(start, start + count, index == nodes - 1)
         with suppress(DeviceError, OptionError):
-            stages = plan(checkpoint, node.hardware, node.options, share).stages
+            stages = plan(checkpoint, node.hardware, node.options, layer_range).stages
             seconds = sum(token_seconds(checkpoint, node.hardware, stage) for stage in stages)
             costs[count] = seconds, any(stage.hybrid for stage in stages)
     return costs

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import get_args
 
 from finback.core.errors import OptionError
-from finback.core.placement import Backend, ColdExperts
+from finback.core.placement import BackendName, ColdExperts
 from finback.core.units import GIB
 
 DEFAULT_DISK_SPACE_MB = 32768  # for a prefix cache on disk
@@ -33,15 +33,15 @@ class Options:
     ctx: int | None = None
     chunk: int | None = None
     max_streams: int | None = None
-    backend: Backend | None = None
+    backend: BackendName | None = None
     roundings: bool = True
 
     def __post_init__(self) -> None:
         check_count("ctx", self.ctx, least=2)  # a prompt and an answer
         check_count("chunk", self.chunk, least=1)
         check_count("max_streams", self.max_streams, least=1)
-        if self.backend not in (None, *get_args(Backend)):
-            choices = " or ".join(get_args(Backend))
+        if self.backend not in (None, *get_args(BackendName)):
+            choices = " or ".join(get_args(BackendName))
             raise OptionError(f"There is no backend {self.backend!r}. Choose {choices}.")
         if self.cold_experts not in (None, *get_args(ColdExperts)):
             raise OptionError(f"--cold-experts takes gpu or cpu, not {self.cold_experts!r}.")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from finback.core.errors import DeviceError
-from finback.core.placement import LOCAL, Capacity, Share, StagePlacement
+from finback.core.placement import LOCAL, Capacity, LayerRange, StagePlacement
 from finback.planner import doctor
 from finback.planner.estimate import estimate_decode
 from finback.planner.hardware import Gpu, Hardware, probe
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 def place(
     checkpoint: Checkpoint,
     options: Options,
-    share: Share | None = None,
+    layer_range: LayerRange | None = None,
     capacity: Capacity | None = None,
 ) -> Report:
     """A plan for this machine, or a `DeviceError` with the fix if this install cannot run it."""
@@ -36,10 +36,10 @@ def place(
         for finding in findings:
             _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
     hardware = usable(hardware, options)
-    placement = plan(checkpoint, hardware, options, share, capacity)
+    placement = plan(checkpoint, hardware, options, layer_range, capacity)
     # Every GPU has the same toolchain, whose findings are wanted once.
     _heed(dict.fromkeys(f for stage in placement.stages for f in _check_stage(stage, hardware)))
-    estimate = None if share else estimate_decode(checkpoint, {LOCAL: hardware}, placement)
+    estimate = None if layer_range else estimate_decode(checkpoint, {LOCAL: hardware}, placement)
     return Report(placement, estimate)
 
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import Capacity, Placement, Share, StagePlacement
+from finback.core.placement import Capacity, LayerRange, Placement, StagePlacement
 from finback.core.units import GIB, MIB, format_bytes
 from finback.model.drafters.footprint import tensors_read
 from finback.model.footprint import scratch_bytes, weight_bytes
@@ -38,10 +38,10 @@ def plan(
     checkpoint: Checkpoint,
     hardware: Hardware,
     options: Options,
-    share: Share | None = None,
+    layer_range: LayerRange | None = None,
     capacity: Capacity | None = None,
 ) -> Placement:
-    """A node of a cluster plans its `share`, within the `capacity` that all have agreed on."""
+    """A node of a cluster plans its `layer_range`, within the `capacity` that all have agreed on."""
     config = checkpoint.config
     if capacity:
         options = replace(
@@ -53,7 +53,7 @@ def plan(
             f"{config.max_context:,} tokens."
         )
     planner = _Planner(
-        checkpoint, hardware, options, share or Share(0, config.layers, True), capacity
+        checkpoint, hardware, options, layer_range or LayerRange(0, config.layers, True), capacity
     )
     if named := options.named_devices:
         placement = planner.on_named(named)
@@ -71,7 +71,7 @@ class _Planner:
     checkpoint: Checkpoint
     hardware: Hardware
     options: Options
-    share: Share
+    layer_range: LayerRange
     agreed: Capacity | None
 
     def devices(self, names: Sequence[str]) -> list[Device]:
@@ -99,7 +99,7 @@ class _Planner:
         best = ranked[0]
         alike = [gpu for gpu in ranked if gpu.integrated == best.integrated]
         fallbacks = []
-        for count in range(min(len(alike), len(self.share.layers)), 1, -1):
+        for count in range(min(len(alike), len(self.layer_range.layers)), 1, -1):
             names = [gpu.device for gpu in self.hardware.gpus if gpu in alike[:count]]
             why = f"No GPU holds the model, so the layers are split over {count}, by memory."
             with suppress(DeviceError):
@@ -167,7 +167,7 @@ class _Planner:
 
     def _cuts(self, devices: Sequence[Device]) -> list[list[Load]]:
         """The cuts to try, the preferred one first."""
-        layers = len(self.share.layers)
+        layers = len(self.layer_range.layers)
         if len(devices) > layers:
             raise OptionError(f"{len(devices)} devices were named for only {layers} layers.")
         if shares := self.options.shares:
@@ -184,16 +184,18 @@ class _Planner:
 
     def _sparing_taps(self, cut: list[range]) -> list[range]:
         """The layers that a drafter reads stay with the head. A cut that was named is not moved."""
-        drafter, share = self.checkpoint.drafter, self.share
+        drafter, layer_range = self.checkpoint.drafter, self.layer_range
         if not (drafter and drafter.design.taps):
             return cut
         first, end = drafter.design.taps[0], self.checkpoint.config.layers
-        if not share.head and share.stop <= first:
+        if not layer_range.head and layer_range.stop <= first:
             return cut
-        if not (share.head and share.start <= first and share.stop == end):
-            cause = f"a node has layers {share}"
-        elif (moved := cuts.last_from(cut, first - share.start)) != cut and self.options.shares:
-            cause = f"--split starts the last device at layer {share.start + cut[-1].start}"
+        if not (layer_range.head and layer_range.start <= first and layer_range.stop == end):
+            cause = f"a node has layers {layer_range}"
+        elif (
+            moved := cuts.last_from(cut, first - layer_range.start)
+        ) != cut and self.options.shares:
+            cause = f"--split starts the last device at layer {layer_range.start + cut[-1].start}"
         elif not all(moved):
             cause = f"that leaves too few for {len(cut)} devices"
         else:
@@ -205,19 +207,19 @@ class _Planner:
 
     def _parts(self, devices: Sequence[Device], cut: Sequence[range]) -> list[Part]:
         """`cut` counts from the share's first layer."""
-        share, end = self.share, self.checkpoint.config.layers
+        layer_range, end = self.layer_range, self.checkpoint.config.layers
         places = [
-            (device, share.layers[part.start : part.stop])
+            (device, layer_range.layers[part.start : part.stop])
             for device, part in zip(devices, cut, strict=True)
         ]
-        if share.head and share.stop < end:
+        if layer_range.head and layer_range.stop < end:
             places.append((devices[-1], range(end, end)))
         return [
             Part(
                 self.checkpoint,
                 device,
                 layers,
-                share.head and layers.stop == end,
+                layer_range.head and layers.stop == end,
                 self.options.roundings,
             )
             for device, layers in places
@@ -228,16 +230,16 @@ class _Planner:
         checkpoint, config = self.checkpoint, self.checkpoint.config
         chunk = self.options.chunk or MIN_DEFAULT_CHUNK
         least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
-        layers = self.share.layers
+        layers = self.layer_range.layers
         all_layers = weight_bytes(checkpoint, layers, embedding=False, head=False)
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
             ends = checkpoint.require(
                 range(0),
                 embedding=index == layers.start == 0,
-                head=self.share.head and index == len(devices) - 1,
+                head=self.layer_range.head and index == len(devices) - 1,
             )
-            if self.share.head and index == len(devices) - 1:
+            if self.layer_range.head and index == len(devices) - 1:
                 ends = [*ends, *tensors_read(checkpoint, embedding=False)]
             fixed = sum(end.nbytes for end in ends) + scratch_bytes(config, least, device.backend)
             rooms.append(float(budget - fixed) * len(layers) / all_layers)

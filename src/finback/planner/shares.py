@@ -4,39 +4,39 @@ import re
 from collections.abc import Iterable, Sequence
 
 from finback.core.errors import OptionError
-from finback.core.placement import Share
+from finback.core.placement import LayerRange
 
 
-def parse_share(text: str, layers: int, *, coordinator: bool) -> Share:
+def parse_layer_range(text: str, layers: int, *, coordinator: bool) -> LayerRange:
     if not (match := re.fullmatch(r"([0-9]{1,6}):([0-9]{1,6}|output)", str(text).strip())):
         raise OptionError(f"--layers takes FIRST:LAST, such as 0:21 or 22:output, not {text!r}.")
     head = match[2] == "output"
-    share = Share(int(match[1]), layers if head else int(match[2]) + 1, head)
-    if not share.start < share.stop <= layers:
+    layer_range = LayerRange(int(match[1]), layers if head else int(match[2]) + 1, head)
+    if not layer_range.start < layer_range.stop <= layers:
         raise OptionError(f"--layers {text} is no range of this model's layers, 0 to {layers - 1}.")
-    if coordinator and share.start > 0:
+    if coordinator and layer_range.start > 0:
         raise OptionError(
             f"A coordinator's layers start at 0, unlike {text}. For a worker, use `finback worker`."
         )
-    if coordinator and share.stop == layers:
+    if coordinator and layer_range.stop == layers:
         raise OptionError(f"--layers {text} leaves nothing to a worker. Leave it out to run alone.")
-    if not coordinator and share.start == 0:
+    if not coordinator and layer_range.start == 0:
         raise OptionError(f"--layers {text} overlaps the coordinator's, which start at layer 0.")
-    return share
+    return layer_range
 
 
-def gaps(shares: Iterable[Share], layers: int) -> list[Share]:
+def gaps(layer_ranges: Iterable[LayerRange], layers: int) -> list[LayerRange]:
     """The shares that would complete ones which do not overlap."""
     found, covered = [], 0
-    for share in sorted(shares, key=lambda share: share.start):
-        if covered < share.start:
-            found.append(Share(covered, share.start, False))
-        covered = share.stop
-    return [*found, Share(covered, layers, True)] if covered < layers else found
+    for layer_range in sorted(layer_ranges, key=lambda layer_range: layer_range.start):
+        if covered < layer_range.start:
+            found.append(LayerRange(covered, layer_range.start, False))
+        covered = layer_range.stop
+    return [*found, LayerRange(covered, layers, True)] if covered < layers else found
 
 
-def portion(missing: Sequence[Share], workers_to_come: int) -> Share:
+def portion(missing: Sequence[LayerRange], workers_to_come: int) -> LayerRange:
     """For a worker that names no layers: the first gap, less what later workers will need."""
     gap = missing[0]
     count = max(len(gap.layers) // max(workers_to_come - len(missing) + 1, 1), 1)
-    return Share(gap.start, gap.start + count, gap.head and count == len(gap.layers))
+    return LayerRange(gap.start, gap.start + count, gap.head and count == len(gap.layers))

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from finback.core.placement import Share
+from finback.core.placement import LayerRange
 from finback.planner.shares import gaps, portion
 from finback.remote.messages import Verdict
 
-Ruling = tuple[Verdict, Share | None]  # and the layers that an admitted worker gets, if known
+Ruling = tuple[Verdict, LayerRange | None]  # and the layers that an admitted worker gets, if known
 
 
 def judge_newcomer(
-    asked: Share | None,
-    own: Share | None,
-    taken: Sequence[Share | None],
+    asked: LayerRange | None,
+    own: LayerRange | None,
+    taken: Sequence[LayerRange | None],
     *,
     workers: int | None,
     layers: int,
@@ -25,17 +25,17 @@ def judge_newcomer(
                 "shares them out itself. Name the layers on both, or on neither."
             )
         return _wait("all of its workers") if len(taken) == workers else _admitted(None)
-    shares = [own, *(share for share in taken if share)]
-    missing = gaps(shares, layers)
-    if asked in shares or not (asked or missing):
+    layer_ranges = [own, *(layer_range for layer_range in taken if layer_range)]
+    missing = gaps(layer_ranges, layers)
+    if asked in layer_ranges or not (asked or missing):
         return _wait("a worker for these layers")
     if asked is None:
         asked = portion(missing, (workers or 0) - len(taken))
-    for share in shares:
-        if asked.start < share.stop and share.start < asked.stop:
-            holder = "the coordinator's" if share is own else "another worker's"
-            return _refused(f"The worker's layers {asked} overlap {holder}, {share}.")
-    if not (missing := gaps([*shares, asked], layers)):
+    for layer_range in layer_ranges:
+        if asked.start < layer_range.stop and layer_range.start < asked.stop:
+            holder = "the coordinator's" if layer_range is own else "another worker's"
+            return _refused(f"The worker's layers {asked} overlap {holder}, {layer_range}.")
+    if not (missing := gaps([*layer_ranges, asked], layers)):
         return _admitted(asked)
     if len(taken) + 1 == workers:
         return _refused(
@@ -46,25 +46,28 @@ def judge_newcomer(
 
 
 def judge_replacement(
-    asked: Share | None, loaded: Share | None, shares: Sequence[Share], vacant: Sequence[Share]
+    asked: LayerRange | None,
+    loaded: LayerRange | None,
+    layer_ranges: Sequence[LayerRange],
+    vacant: Sequence[LayerRange],
 ) -> Ruling:
-    """Once the workers' `shares` are settled."""
-    if asked and asked not in shares:
+    """Once the workers' `layer_ranges` are settled."""
+    if asked and asked not in layer_ranges:
         return _refused(
             f"The worker's layers {asked} would leave a gap or an overlap. The coordinator's "
-            f"workers run {spell(shares)}."
+            f"workers run {spell(layer_ranges)}."
         )
     if not vacant or (asked and asked not in vacant):
         return _wait("a worker for these layers")
     return _admitted(asked or (loaded if loaded in vacant else vacant[0]))
 
 
-def spell(shares: Sequence[Share]) -> str:
-    return ", ".join(map(str, shares))
+def spell(layer_ranges: Sequence[LayerRange]) -> str:
+    return ", ".join(map(str, layer_ranges))
 
 
-def _admitted(share: Share | None, remark: str = "") -> Ruling:
-    return Verdict(decision="admitted", reason=remark), share
+def _admitted(layer_range: LayerRange | None, remark: str = "") -> Ruling:
+    return Verdict(decision="admitted", reason=remark), layer_range
 
 
 def _wait(what: str) -> Ruling:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from finback.core.errors import ClusterError
-from finback.core.placement import LOCAL, Placement, Share
+from finback.core.placement import LOCAL, LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_cluster
 from finback.planner.place import place
-from finback.planner.shares import gaps, parse_share
+from finback.planner.shares import gaps, parse_layer_range
 from finback.remote.admission import spell
 from finback.remote.door import Door, is_loopback, listen_on
 from finback.remote.messages import Assignment
@@ -42,7 +42,7 @@ def open_cluster(
     """Returns when every worker is ready, however long they take to appear."""
     config, own = node.checkpoint.config, None
     if settings.layers is not None:
-        own = parse_share(settings.layers, config.layers, coordinator=True)
+        own = parse_layer_range(settings.layers, config.layers, coordinator=True)
         place(node.checkpoint, node.options, own)  # a mistake here should not wait for the workers
     else:
         node.checkpoint.require(range(config.layers), embedding=True, head=True)
@@ -50,7 +50,7 @@ def open_cluster(
         roster, spawned = _open_doors(node, settings, own, services)
         hardware = node.survey(measure=own is None)
         peers = _wait(roster.gathered, spawned)
-        here = Node(name=LOCAL, hardware=hardware, options=node.options, share=own)
+        here = Node(name=LOCAL, hardware=hardware, options=node.options, layer_range=own)
         plan = plan_cluster(node.checkpoint, [here, *map(_as_node, peers)])
         _log.info("%s", plan.report.as_text())
         roster.settle(peers, _assignments(plan, node, settings.dist_activation_bits))
@@ -58,12 +58,12 @@ def open_cluster(
         def adopt(placement: Placement, local: list[LocalStage]) -> tuple[Placement, Cluster]:
             remote = _wait(lambda: _ready_stages(roster, progress), spawned)
             parts = [(s.peer.name, s.peer.placement) for s in remote if s.peer.placement]
-            cluster = Cluster(local, remote, roster, plan.shares[0].head)
+            cluster = Cluster(local, remote, roster, plan.layer_ranges[0].head)
             return join_placements([(LOCAL, placement), *parts], ""), cluster
 
         capacity = plan.report.placement.capacity
         placement, cluster = node.load(
-            plan.shares[0], capacity, node.options.roundings, progress, adopt
+            plan.layer_ranges[0], capacity, node.options.roundings, progress, adopt
         )
         for worker in spawned:
             worker.supervise()
@@ -72,7 +72,7 @@ def open_cluster(
 
 
 def _open_doors(
-    node: ThisNode, settings: ClusterSettings, own: Share | None, services: ExitStack
+    node: ThisNode, settings: ClusterSettings, own: LayerRange | None, services: ExitStack
 ) -> tuple[Roster, list[SpawnedWorker]]:
     checkpoint, count = node.checkpoint, settings.worker_count
     listener = services.enter_context(listen_on(settings.address))
@@ -103,22 +103,26 @@ def _worker_arguments(model: Path, listener: socket.socket, secret: Path | None)
 
 def _as_node(peer: Peer) -> Node:
     hello = peer.hello
-    node = Node(name=peer.name, hardware=hello.hardware, options=hello.options, share=peer.share)
-    return replace(node, loaded=(held.share, held.capacity)) if (held := hello.loaded) else node
+    node = Node(
+        name=peer.name, hardware=hello.hardware, options=hello.options, layer_range=peer.layer_range
+    )
+    return (
+        replace(node, loaded=(held.layer_range, held.capacity)) if (held := hello.loaded) else node
+    )
 
 
 def _assignments(plan: ClusterPlan, node: ThisNode, bits: int) -> list[Assignment]:
     drafter = node.checkpoint.drafter
     return [
         Assignment(
-            share=share,
+            layer_range=layer_range,
             capacity=plan.report.placement.capacity,
             roundings=node.options.roundings,
             activation_bits=bits,  # type: ignore[arg-type]
-            drafter=drafter_identity(drafter) if drafter and share.head else None,
-            drafter_blocks=len(drafter.design.layers) if drafter and share.head else 0,
+            drafter=drafter_identity(drafter) if drafter and layer_range.head else None,
+            drafter_blocks=len(drafter.design.layers) if drafter and layer_range.head else 0,
         )
-        for share in plan.shares[1:]
+        for layer_range in plan.layer_ranges[1:]
     ]
 
 

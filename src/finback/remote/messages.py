@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from finback.core.batch import Span
 from finback.core.errors import LinkError
-from finback.core.placement import Capacity, ExpertReport, Placement, Share, StagePlacement
+from finback.core.placement import Capacity, ExpertReport, LayerRange, Placement, StagePlacement
 from finback.core.sampling import Token
 from finback.planner.hardware import Hardware
 from finback.planner.options import Options
@@ -30,7 +30,7 @@ class _Model(BaseModel):
 
 class Assignment(_Model):
     kind: Literal["assignment"] = "assignment"
-    share: Share
+    layer_range: LayerRange
     capacity: Capacity
     roundings: bool
     activation_bits: Literal[16, 32]
@@ -46,7 +46,7 @@ class Hello(_Model):
     weights: dict[str, str]  # the identity of each part that it has
     hardware: Hardware  # as it was before anything was loaded
     options: Options
-    share: Share | None
+    layer_range: LayerRange | None
     loaded: Assignment | None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from finback.core.placement import Capacity, Placement, Share
+from finback.core.placement import Capacity, LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.bandwidth import with_bandwidths
 from finback.planner.hardware import Hardware, probe
@@ -32,7 +32,7 @@ class ThisNode:
 
     def load(
         self,
-        share: Share,
+        layer_range: LayerRange,
         capacity: Capacity,
         roundings: bool,
         progress: Progress,
@@ -42,7 +42,7 @@ class ThisNode:
         options = replace(self.options, roundings=roundings)
 
         def plan() -> Placement:
-            return place(self.checkpoint, options, share, capacity).placement
+            return place(self.checkpoint, options, layer_range, capacity).placement
 
         def start(placement: Placement) -> Owner:
             with opening(

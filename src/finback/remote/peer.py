@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from finback.core.batch import Batch, SpanResult, without_restores
 from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
-from finback.core.placement import Placement, Share
+from finback.core.placement import LayerRange, Placement
 from finback.model.streams import Streams
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
@@ -48,10 +48,10 @@ class RemoteStep:
 
 
 class Peer:
-    def __init__(self, name: str, hello: Hello, share: Share | None, link: Link) -> None:
+    def __init__(self, name: str, hello: Hello, layer_range: LayerRange | None, link: Link) -> None:
         self.name = name
         self.hello = hello
-        self.share = share  # None until the planner has chosen
+        self.layer_range = layer_range  # None until the planner has chosen
         self.link = link
         self.loading: Loading | None = None
         self.placement: Placement | None = None  # once it is ready
@@ -69,7 +69,7 @@ class Peer:
 
     @property
     def loss(self) -> str:
-        layers = f" with layers {self.share}" if self.share else ""
+        layers = f" with layers {self.layer_range}" if self.layer_range else ""
         return f"Worker {self.name}{layers} was lost: {str(self.link.lost).rstrip('.')}."
 
     def listen(self, on_news: Callable[["Peer"], None]) -> None:
@@ -91,7 +91,7 @@ class Peer:
     def assign(self, config: Config, assignment: Assignment) -> None:
         codec = StepCodec(config, assignment)
         self._waiting_since = time.monotonic()
-        self.share, self._assigned = assignment.share, (assignment, codec)
+        self.layer_range, self._assigned = assignment.layer_range, (assignment, codec)
         self.link.max_payload_bytes = codec.max_payload_bytes
         with suppress(LinkError):  # the link's thread reports it
             self.link.send(assignment)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from finback.core.config import Config
-from finback.core.placement import LOCAL, Share
+from finback.core.placement import LOCAL, LayerRange
 from finback.planner.shares import gaps
 from finback.remote.admission import Ruling, judge_newcomer, judge_replacement
 from finback.remote.link import Link
@@ -41,7 +41,7 @@ class Roster:
         self,
         config: Config,
         weights: Mapping[str, str],
-        own: Share | None,
+        own: LayerRange | None,
         workers: int | None,
         grace: float,
     ) -> None:
@@ -66,28 +66,30 @@ class Roster:
                     )
                     return Verdict(decision="refused", reason=reason), None
             if self.seats:
-                shares = [seat.assignment.share for seat in self.seats]
-                vacant = [seat.assignment.share for seat in self.seats if seat.peer.link.lost]
-                loaded = hello.loaded.share if hello.loaded else None
-                return judge_replacement(hello.share, loaded, shares, vacant)
-            taken = [peer.share for peer in self._present()]
+                layer_ranges = [seat.assignment.layer_range for seat in self.seats]
+                vacant = [seat.assignment.layer_range for seat in self.seats if seat.peer.link.lost]
+                loaded = hello.loaded.layer_range if hello.loaded else None
+                return judge_replacement(hello.layer_range, loaded, layer_ranges, vacant)
+            taken = [peer.layer_range for peer in self._present()]
         return judge_newcomer(
-            hello.share, self._own, taken, workers=self._workers, layers=self._config.layers
+            hello.layer_range, self._own, taken, workers=self._workers, layers=self._config.layers
         )
 
     def admit(self, hello: Hello, link: Link) -> None:
         """Takes over the link. Another worker may have been quicker since this one was judged."""
         with self._lock:
-            verdict, share = self.judge(hello)
+            verdict, layer_range = self.judge(hello)
             if verdict.decision != "admitted" or self._closed:
                 link.close()
                 return
-            peer = Peer(self._name(hello.host), hello, share, link)
+            peer = Peer(self._name(hello.host), hello, layer_range, link)
             self._peers.append(peer)
             self._joined.add((hello.host, hello.session))
-            layers = f" for layers {share}" if share else ""
+            layers = f" for layers {layer_range}" if layer_range else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
-            seat = next((seat for seat in self.seats if seat.assignment.share == share), None)
+            seat = next(
+                (seat for seat in self.seats if seat.assignment.layer_range == layer_range), None
+            )
             if seat:
                 self._note(seat.peer)  # its predecessor's thread may not have got to that
                 seat.peer, seat.replacements = peer, seat.replacements + 1
@@ -102,14 +104,14 @@ class Roster:
             peers = sorted(self._present(), key=lambda peer: peer.name)
         if self._own is None:
             return peers if len(peers) == self._workers else None
-        shares = [self._own, *(peer.share for peer in peers if peer.share)]
-        return None if gaps(shares, self._config.layers) else peers
+        layer_ranges = [self._own, *(peer.layer_range for peer in peers if peer.layer_range)]
+        return None if gaps(layer_ranges, self._config.layers) else peers
 
     def settle(self, peers: Sequence[Peer], assignments: Sequence[Assignment]) -> None:
         seats = [Seat(*pair) for pair in zip(assignments, peers, strict=True)]
         with self._lock:
             self.weights = self._weights_with(peers)
-            self.seats = sorted(seats, key=lambda seat: seat.assignment.share.start)
+            self.seats = sorted(seats, key=lambda seat: seat.assignment.layer_range.start)
             for peer in self._present():
                 if peer not in peers:  # it joined during the planning, and will try again
                     peer.link.drop("the layers were already shared out")

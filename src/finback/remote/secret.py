@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 
 from finback.core.errors import OptionError
-from finback.core.paths import expand_home
+from finback.core.user_input import expand_home
 
 DEFAULT_SECRET_FILE = "~/.config/finback/secret"
 MIN_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do

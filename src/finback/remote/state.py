@@ -8,7 +8,7 @@ import numpy as np
 from finback.core.batch import Batch, Span
 from finback.core.config import Config
 from finback.core.errors import LinkError
-from finback.core.saved import ByLayer, PageContents, Restore, Saved
+from finback.core.saved_kv import ByLayer, PageContents, Restore, SavedKV
 from finback.remote.link import Payload
 from finback.remote.messages import Assignment, RestorePiece, SavedPiece
 from finback.stage.saved_form import Columns, SavedForm
@@ -18,9 +18,12 @@ Place = tuple[Columns, ByLayer]  # a piece's layout, and its part of each layer'
 
 class StateCodec:
     def __init__(self, config: Config, assignment: Assignment) -> None:
-        share, blocks = assignment.share, assignment.drafter_blocks  # those have only a window
+        layer_range, blocks = (
+            assignment.layer_range,
+            assignment.drafter_blocks,
+        )  # those have only a window
         config = replace(config, ratios=config.ratios + (0,) * blocks)
-        layers = range(share.start, share.stop + blocks)
+        layers = range(layer_range.start, layer_range.stop + blocks)
         self.form = SavedForm(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity
 
@@ -62,11 +65,11 @@ class StateCodec:
             raise LinkError(f"it sent a span outside the model's bounds, for slot {span.slot}")
 
     def pack_saved(
-        self, saved: Iterable[tuple[Saved, ...]]
+        self, saved: Iterable[tuple[SavedKV, ...]]
     ) -> Iterator[tuple[SavedPiece, Payload]]:
         return ((SavedPiece(), _packed(*place)) for place in self.places(saved))
 
-    def places(self, saved: Iterable[tuple[Saved, ...]]) -> Iterator[Place]:
+    def places(self, saved: Iterable[tuple[SavedKV, ...]]) -> Iterator[Place]:
         """The pieces of a step's saves, in the order in which they cross."""
         form = self.form
         for each in (each for of_span in saved for each in of_span):
@@ -93,7 +96,7 @@ class Intake:
         if next(self._places, None) is not None:
             raise LinkError("it did not send all of the state that it was to save")
 
-    def saved(self) -> list[tuple[Saved, ...]]:
+    def saved(self) -> list[tuple[SavedKV, ...]]:
         """Complete once the step has a result."""
         return self._saved
 

@@ -22,14 +22,14 @@ class StepCodec:
         self.state = StateCodec(config, assignment)
         self._config = config
         self._capacity = assignment.capacity
-        self._head = assignment.share.head
+        self._head = assignment.layer_range.head
         self._dtype = torch.float32 if assignment.activation_bits == 32 else torch.bfloat16
         self._pages: dict[int, tuple[int, ...]] = {}
 
     @property
     def max_payload_bytes(self) -> int:
         config = self._config
-        step = 4 * self._capacity.chunk * max(config.streams * config.width, config.vocab)
+        step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
         return max(step, self.state.form.piece_bytes)
 
     def pack_step(self, batch: Batch, streams: Streams) -> tuple[StepRequest, Payload]:
@@ -78,7 +78,7 @@ class StepCodec:
         for index, (tokens, finite, scores) in enumerate(reply.results):
             span, ids = batch[index], [token.id for token in tokens]
             proposal = reply.proposals.get(index, ())
-            fitting = bool(ids) == bool(span.sampling and finite) and len(ids) <= span.draws
+            fitting = bool(ids) == bool(span.sampling and finite) and len(ids) <= span.num_samples
             verified = ids[:-1] == list(span.drafted[: len(ids) - 1]) if ids else True
             if not (fitting and verified and self._in_vocabulary([*ids, *proposal])):
                 raise LinkError(f"its tokens do not answer the span of slot {span.slot}")
@@ -87,14 +87,18 @@ class StepCodec:
         return results, None
 
     def _streams(self, batch: Batch, payload: Payload) -> Streams:
-        shape = (sum(len(span.tokens) for span in batch), self._config.streams, self._config.width)
+        shape = (
+            sum(len(span.tokens) for span in batch),
+            self._config.hc_mult,
+            self._config.hidden_size,
+        )
         return Streams(_as_tensor(payload, self._dtype, shape).float())
 
     def _is_sound(self, span: Span) -> bool:
         """A stage itself checks positions and pages."""
         ids = list(span.tokens)
-        if span.steering:
-            ids += span.steering.bias
+        if span.logits_edit:
+            ids += span.logits_edit.bias
         if scoring := span.scoring:
             ids += scoring.targets
             if len(scoring.targets) > len(span.tokens) or scoring.alternatives > MAX_LOGPROBS:

@@ -16,11 +16,11 @@ from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
-from finback.core.placement import Placement, Share
+from finback.core.placement import LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.options import Options
 from finback.planner.report import Report
-from finback.planner.shares import parse_share
+from finback.planner.shares import parse_layer_range
 from finback.remote.door import is_loopback, resolve
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
 from finback.remote.link import Link, Payload
@@ -61,7 +61,7 @@ class _Loaded:
 
     def serves(self, wanted: Assignment) -> bool:
         held = self.assignment
-        same = (held.share, held.roundings) == (wanted.share, wanted.roundings)
+        same = (held.layer_range, held.roundings) == (wanted.layer_range, wanted.roundings)
         return same and held.capacity.covers(wanted.capacity)
 
 
@@ -79,10 +79,12 @@ class Worker:
         self._secret_file = secret_file
         self._share = None
         if layers is not None:
-            self._share = parse_share(layers, node.checkpoint.config.layers, coordinator=False)
+            self._share = parse_layer_range(
+                layers, node.checkpoint.config.layers, coordinator=False
+            )
         # Without a share, it must be ready for whatever follows the coordinator's layers.
-        share = self._share or Share(1, node.checkpoint.config.layers, True)
-        node.checkpoint.require(share.layers, embedding=False, head=share.head)
+        layer_range = self._share or LayerRange(1, node.checkpoint.config.layers, True)
+        node.checkpoint.require(layer_range.layers, embedding=False, head=layer_range.head)
         self._weights = part_identities(node.checkpoint)
         drafter = node.checkpoint.drafter
         self._drafter = drafter_identity(drafter) if drafter else None
@@ -143,7 +145,7 @@ class Worker:
             weights=self._weights,
             hardware=self._hardware,
             options=options,
-            share=self._share,
+            layer_range=self._share,
             loaded=self._loaded.assignment if self._loaded else None,
         )
 
@@ -152,7 +154,7 @@ class Worker:
         try:
             assignment = session.assignment()
             loaded = self._load(assignment, _also_to(link, progress))
-            _log.info("Running layers %s.", assignment.share)
+            _log.info("Running layers %s.", assignment.layer_range)
             session.run(loaded, StepCodec(self._node.checkpoint.config, assignment))
         except LinkError as error:
             _log.warning("Lost the coordinator: %s. What is loaded is kept for the next.", error)
@@ -173,12 +175,12 @@ class Worker:
             _log.info("%s", Report(placement, None).as_text())
             return _Loaded(assignment, placement, Pipeline(stages, host_ends=True))
 
-        if assignment.share.head and assignment.drafter != self._drafter:
+        if assignment.layer_range.head and assignment.drafter != self._drafter:
             raise ClusterError(_other_drafter(assignment.drafter, self._drafter))
         if not (self._loaded and self._loaded.serves(assignment)):
             self._unload()
             self._loaded = self._node.load(
-                assignment.share, assignment.capacity, assignment.roundings, progress, adopt
+                assignment.layer_range, assignment.capacity, assignment.roundings, progress, adopt
             )
         return self._loaded
 

@@ -41,7 +41,11 @@ class Checks:
             raise ValueError("a stage takes streams exactly when it does not hold the embedding")
         if streams and streams.values.device != self._device:
             raise ValueError(f"streams on {streams.values.device} came to {self._device}")
-        if streams and streams.values.shape != (rows, self._config.streams, self._config.width):
+        if streams and streams.values.shape != (
+            rows,
+            self._config.hc_mult,
+            self._config.hidden_size,
+        ):
             raise ValueError(f"streams of shape {list(streams.values.shape)} do not fit the batch")
 
     def state(self, span: Span) -> None:
@@ -55,7 +59,7 @@ class Checks:
             raise ValueError(f"slot {span.slot}'s span is empty or outside the context")
         if len(span.pages) < pages_for(span.end):
             raise ValueError(f"slot {span.slot}'s span runs past its pages")
-        if span.steering and not span.sampling:
+        if span.logits_edit and not span.sampling:
             raise ValueError(f"slot {span.slot}'s span steers no draw")
         if (span.drafts or span.propose) and not span.sampling:
             raise ValueError(f"slot {span.slot}'s span speculates without a draw")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finback.core.saved import Bytes
+from finback.core.saved_kv import Bytes
 from finback.stage.lane import Lane
 
 

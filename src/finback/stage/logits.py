@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import Steering
+from finback.core.batch import LogitsEdit
 from finback.core.sampling import MAX_LOGPROBS, Token
 
 FORBIDDEN = -1e30  # finite, since the sampler takes an infinite logit for a broken model
 
 
-def steering_offsets(steering: Steering, vocab: int) -> Tensor:
+def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> Tensor:
     """f32 [vocab] on the host, to add to the logits."""
     offsets = np.zeros(vocab, np.float32)
-    offsets[list(steering.bias)] = list(steering.bias.values())
-    if steering.allowed is not None:
-        bits = np.frombuffer(steering.allowed, np.uint8)
+    offsets[list(logits_edit.bias)] = list(logits_edit.bias.values())
+    if logits_edit.allowed is not None:
+        bits = np.frombuffer(logits_edit.allowed, np.uint8)
         offsets[np.unpackbits(bits, count=vocab, bitorder="little") == 0] = FORBIDDEN
     return torch.from_numpy(offsets)
 

@@ -53,7 +53,7 @@ class Proposer:
         self._count = count
         # A step's outputs are copied here, so that one graph can follow steps of every size.
         draws = max(capacity.slots, GRAPH_ROWS[-1])
-        self._streams = zeros(draws, config.streams, config.width, dtype=torch.float32)
+        self._streams = zeros(draws, config.hc_mult, config.hidden_size, dtype=torch.float32)
         self._drawn = zeros(draws + MAX_DRAFTS + 1)
         self._offsets = torch.arange(MAX_DRAFTS + 1, dtype=torch.int32, device=device)
         self._no_draw = zeros(1) - 1
@@ -63,7 +63,7 @@ class Proposer:
 
     def check(self, batch: Batch) -> None:
         asking = sum(span.propose for span in batch)
-        draws = sum(span.draws for span in batch)
+        draws = sum(span.num_samples for span in batch)
         if asking > self._rounds[-1].spans or (asking and draws > len(self._streams)):
             raise ValueError(f"a step of {draws} draws cannot propose for {asking} spans")
 
@@ -125,9 +125,9 @@ def _words(batch: Batch, spans: int) -> np.ndarray:
     first = row = 0
     for span in batch:
         if span.propose and span.sampling:
-            places[row, :3] = first, span.slot, span.end - span.draws
+            places[row, :3] = first, span.slot, span.end - span.num_samples
             drafts[row, : span.drafts] = span.drafted
             fill_draw(span.sampling, 0, integers[row].view(np.uint32), floats[row].view(np.float32))
             row += 1
-        first += span.draws
+        first += span.num_samples
     return words

@@ -74,8 +74,8 @@ class FinalStep:
         results, first = [], 0
         for span in self._batch:
             scores = self._scored(span)
-            tokens = self._verified(span, first, drawn[first : first + span.draws])
-            first += span.draws
+            tokens = self._verified(span, first, drawn[first : first + span.num_samples])
+            first += span.num_samples
             finite = all(map(_is_sound, scores)) and bool(tokens) == bool(span.sampling)
             proposal = tuple(next(proposals, ())) if span.propose else ()
             logits = self._logits.get(span.slot)

@@ -19,7 +19,7 @@ from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments, graph_rows
 from finback.stage.inputs import Inputs
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
-from finback.stage.logits import steering_offsets
+from finback.stage.logits import logit_offsets
 from finback.stage.page_table import PageTable
 from finback.stage.proposer import Proposer
 from finback.stage.results import LOGIT_ROWS, FinalStep, HandedStep, Outputs
@@ -58,7 +58,7 @@ class Runner:
         self._page_table = PageTable(capacity, lane.device)
         # The extra slot takes the draws of padding.
         self._last_sampled = lane.handover("tokens", (capacity.slots + 1,), torch.int32)
-        shape = (GRAPH_ROWS[-1], config.streams, config.width)
+        shape = (GRAPH_ROWS[-1], config.hc_mult, config.hidden_size)
         self._graph_streams = lane.handover("streams", shape, torch.float32)
         self._captured: list[_Captured] = []
         self._observed = False
@@ -126,13 +126,13 @@ class Runner:
                     segment()
                 outputs = captured.outputs
         else:
-            draws = sum(span.draws for span in batch)
+            draws = sum(span.num_samples for span in batch)
             inputs = self._upload(batch, Inputs.empty(rows, draws, self._device))
             reach = max(span.end for span in batch)
             outputs = self._run(inputs, streams or self._new_streams(rows), reach, saves)
         if self._model.head is None:
             return HandedStep(batch, Streams(outputs.streams.values[:rows]), self._lane)
-        if any(span.steering for span in batch):
+        if any(span.logits_edit for span in batch):
             outputs = self._draw_again_steered(batch, inputs, outputs)
         if self.proposer and any(span.propose for span in batch):
             outputs = replace(outputs, proposals=self.proposer.propose(batch, inputs, outputs))
@@ -186,10 +186,12 @@ class Runner:
         logits = outputs.logits.clone()
         first = 0
         for span in batch:
-            if span.steering:
-                offsets = steering_offsets(span.steering, self._config.vocab)
-                logits[first : first + span.draws] += offsets.to(self._device, non_blocking=True)
-            first += span.draws
+            if span.logits_edit:
+                offsets = logit_offsets(span.logits_edit, self._config.vocab)
+                logits[first : first + span.num_samples] += offsets.to(
+                    self._device, non_blocking=True
+                )
+            first += span.num_samples
         return replace(outputs, tokens=self._draw(logits, inputs))
 
     def _upload(self, batch: Batch, inputs: Inputs) -> Inputs:

@@ -10,7 +10,7 @@ import numpy as np
 
 from finback.core.batch import PAGE_TOKENS, Span
 from finback.core.config import Config
-from finback.core.saved import ByLayer, Bytes, PageContents, Saved
+from finback.core.saved_kv import ByLayer, Bytes, PageContents, SavedKV
 from finback.model.footprint import piece_bytes
 from finback.model.layout import layer_layout, layers_by_ratio
 
@@ -61,9 +61,9 @@ class SavedForm:
         self.piece_bytes = piece_bytes(config, layers, roundings)
         self._piece_pages = self.piece_bytes // max(self.pages.total, 1)
 
-    def blank(self, stretch: tuple[int, int]) -> Saved:
+    def blank(self, stretch: tuple[int, int]) -> SavedKV:
         start, end = stretch
-        return Saved(self.pages.blank((end - start) // PAGE_TOKENS), self.snapshot.blank())
+        return SavedKV(self.pages.blank((end - start) // PAGE_TOKENS), self.snapshot.blank())
 
     def page_pieces(self, count: int) -> Iterator[slice]:
         """Layers that have only a window have no pages to move."""

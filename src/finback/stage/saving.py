@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import PAGE_TOKENS, Batch, Span, SpanResult
-from finback.core.saved import Bytes, Saved
+from finback.core.saved_kv import Bytes, SavedKV
 from finback.model.footprint import FERRY_PIECES
 from finback.model.layout import SPARE_SLOTS
 from finback.model.state import StageState
@@ -20,7 +20,7 @@ from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
 from finback.stage.saved_form import SavedForm
 
-Savings = Callable[[], list[tuple[Saved, ...]]]
+Savings = Callable[[], list[tuple[SavedKV, ...]]]
 """Waits for what one stage saved in a step, and gives it span by span."""
 
 
@@ -44,8 +44,8 @@ class SavingStep:
         ]
 
 
-def _merged(parts: Sequence[Saved]) -> Saved:
-    return Saved(
+def _merged(parts: Sequence[SavedKV]) -> SavedKV:
+    return SavedKV(
         {layer: array for part in parts for layer, array in part.pages.items()},
         {layer: array for part in parts for layer, array in part.snapshot.items()},
     )
@@ -145,7 +145,7 @@ class Saves:
                 wanted = self._wanted.setdefault(ring.data_ptr(), [])
                 wanted.append((target, slice(stop - count, stop)))
 
-    def _send(self, span: Span, start: int, end: int, saved: Future[Saved]) -> list[Future[None]]:
+    def _send(self, span: Span, start: int, end: int, saved: Future[SavedKV]) -> list[Future[None]]:
         keeper, form = self._keeper, self._keeper.form
 
         def unload_pages(rows: slice, piece: Bytes) -> None:
@@ -166,8 +166,8 @@ class Saves:
 
 
 def _collect(
-    arrivals: list[Future[None]], saved: list[list[Future[Saved]]]
-) -> list[tuple[Saved, ...]]:
+    arrivals: list[Future[None]], saved: list[list[Future[SavedKV]]]
+) -> list[tuple[SavedKV, ...]]:
     for arrival in arrivals:
         arrival.result()
     return [tuple(answer.result() for answer in answers) for answers in saved]

@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finback.core.config import Config
+from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
-from finback.core.vocabulary import Vocabulary
 from finback.weights.faults import naming
 from finback.weights.hub.cache import locate
 from finback.weights.layouts import open_layout

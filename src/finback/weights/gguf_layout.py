@@ -5,10 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from finback.core.config import Config
+from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.core.units import format_bytes
-from finback.core.vocabulary import Vocabulary
 from finback.weights.conversions import Narrowed, as_stored
 from finback.weights.decoding import Decoded, decodable, stand_in
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finback.core.errors import ModelFileError
-from finback.core.paths import link_chain
+from finback.core.user_input import link_chain
 from finback.weights.family import is_drafter
 from finback.weights.faults import check_is_file, naming
 from finback.weights.header import Header, read_header

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 
 from finback.core.config import Config
-from finback.core.saved import STATE_FORMAT
+from finback.core.saved_kv import STATE_FORMAT
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import Design, DrafterWeights
 from finback.weights.tensors import TensorInfo, TensorReader
@@ -69,11 +69,11 @@ def _config_text(config: Config) -> str:
     """The hyper-parameters as users' disk caches are keyed by them. This text must never change."""
     fields = {
         "layers": config.layers,
-        "width": config.width,
+        "width": config.hidden_size,
         "vocab": config.vocab,
         "max_context": config.max_context,
         "norm_eps": config.norm_eps,
-        "streams": config.streams,
+        "streams": config.hc_mult,
         "sinkhorn_rounds": config.sinkhorn_rounds,
         "hc_eps": config.hc_eps,
         "heads": config.heads,
@@ -95,7 +95,7 @@ def _config_text(config: Config) -> str:
         "yarn_beta_slow": config.yarn_beta_slow,
         "experts": config.experts,
         "experts_used": config.experts_used,
-        "expert_width": config.expert_width,
+        "expert_width": config.expert_size,
         "hash_layers": config.hash_layers,
         "route_scale": config.route_scale,
         "expert_limits": config.expert_limits,

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from finback.core.config import Config
+from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
-from finback.core.paths import link_chain
-from finback.core.vocabulary import Vocabulary
+from finback.core.user_input import link_chain
 from finback.weights.faults import naming
 from finback.weights.gguf_layout import GgufLayout
 from finback.weights.gguf_parts import read_folder, read_parts

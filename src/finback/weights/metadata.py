@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-from finback.core.config import INDEXED_RATIO, Config
+from finback.core.config import INDEXED_RATIO, Config, Vocabulary
 from finback.core.errors import ModelFileError
-from finback.core.vocabulary import Vocabulary
 from finback.weights.header import Scalar, Value
 
 ARCHITECTURE = "deepseek4"
@@ -71,11 +70,11 @@ def read_config(
 
     config = Config(
         layers=layers,
-        width=keys.integer("embedding_length"),
+        hidden_size=keys.integer("embedding_length"),
         vocab=vocab,
         max_context=keys.integer("context_length"),
         norm_eps=keys.positive("attention.layer_norm_rms_epsilon"),
-        streams=keys.integer("hyper_connection.count"),
+        hc_mult=keys.integer("hyper_connection.count"),
         sinkhorn_rounds=keys.integer("hyper_connection.sinkhorn_iterations", most=_MAX_ROUNDS),
         hc_eps=keys.positive("hyper_connection.epsilon"),
         heads=keys.integer("attention.head_count"),
@@ -97,7 +96,7 @@ def read_config(
         yarn_beta_slow=keys.positive("rope.scaling.yarn_beta_slow"),
         experts=experts,
         experts_used=keys.integer("expert_used_count", most=experts),
-        expert_width=keys.integer("expert_feed_forward_length"),
+        expert_size=keys.integer("expert_feed_forward_length"),
         hash_layers=keys.integer("hash_layer_count", least=0),
         route_scale=keys.positive("expert_weights_scale"),
         expert_limits=keys.positive_per_layer("swiglu_clamp_exp", layers),

@@ -31,14 +31,14 @@ def stage_tensors(
 ) -> Iterator[TensorSpec]:
     """What a stage with these parts needs, in the order of the forward pass."""
     if embedding:
-        yield weight("token_embd", config.vocab, config.width)
+        yield weight("token_embd", config.vocab, config.hidden_size)
     for layer in layers:
         for spec in (*_attention(config, config.ratios[layer]), *_experts(config, layer)):
             yield TensorSpec(f"blk.{layer}.{spec.name}", spec.shape, spec.formats)
     if head:
-        yield from _hyper_connection("output_hc", config, outputs=config.streams, scales=1)
-        yield weight("output_norm", config.width)
-        yield weight("output", config.vocab, config.width)
+        yield from _hyper_connection("output_hc", config, outputs=config.hc_mult, scales=1)
+        yield weight("output_norm", config.hidden_size)
+        yield weight("output", config.vocab, config.hidden_size)
 
 
 def weight(name: str, *shape: int) -> TensorSpec:
@@ -47,52 +47,52 @@ def weight(name: str, *shape: int) -> TensorSpec:
 
 
 def _hyper_connection(name: str, config: Config, outputs: int, scales: int) -> Iterator[TensorSpec]:
-    yield weight(f"{name}_fn", outputs, config.streams * config.width)
+    yield weight(f"{name}_fn", outputs, config.hc_mult * config.hidden_size)
     yield weight(f"{name}_scale", scales)
     yield weight(f"{name}_base", outputs)
 
 
 def _sublayer_input(name: str, config: Config) -> Iterator[TensorSpec]:
-    outputs = config.streams * (config.streams + 2)  # pre, post and the mixing matrix
+    outputs = config.hc_mult * (config.hc_mult + 2)  # pre, post and the mixing matrix
     yield from _hyper_connection(f"hc_{name}", config, outputs, scales=3)
-    yield weight(f"{name}_norm", config.width)
+    yield weight(f"{name}_norm", config.hidden_size)
 
 
 def _compressor(name: str, config: Config, dim: int, ratio: int) -> Iterator[TensorSpec]:
     lanes = 2 * dim if ratio == INDEXED_RATIO else dim  # overlapping groups use a token twice
     yield weight(f"{name}_ape", ratio, lanes)
-    yield weight(f"{name}_kv", lanes, config.width)
-    yield weight(f"{name}_gate", lanes, config.width)
+    yield weight(f"{name}_kv", lanes, config.hidden_size)
+    yield weight(f"{name}_gate", lanes, config.hidden_size)
     yield weight(f"{name}_norm", dim)
 
 
 def _attention(config: Config, ratio: int) -> Iterator[TensorSpec]:
     all_heads, all_groups = config.heads * config.head_dim, config.out_groups * config.out_rank
     yield from _sublayer_input("attn", config)
-    yield weight("attn_q_a", config.q_rank, config.width)
+    yield weight("attn_q_a", config.q_rank, config.hidden_size)
     yield weight("attn_q_a_norm", config.q_rank)
     yield weight("attn_q_b", all_heads, config.q_rank)
-    yield weight("attn_kv", config.head_dim, config.width)
+    yield weight("attn_kv", config.head_dim, config.hidden_size)
     yield weight("attn_kv_a_norm", config.head_dim)
     yield weight("attn_sinks", config.heads)
     yield weight("attn_output_a", all_groups, all_heads // config.out_groups)
-    yield weight("attn_output_b", config.width, all_groups)
+    yield weight("attn_output_b", config.hidden_size, all_groups)
     if ratio:
         yield from _compressor("attn_compressor", config, config.head_dim, ratio)
     if ratio == INDEXED_RATIO:
         yield weight("indexer.attn_q_b", config.index_heads * config.index_dim, config.q_rank)
-        yield weight("indexer.proj", config.index_heads, config.width)
+        yield weight("indexer.proj", config.index_heads, config.hidden_size)
         yield from _compressor("indexer_compressor", config, config.index_dim, ratio)
 
 
 def _experts(config: Config, layer: int) -> Iterator[TensorSpec]:
     yield from _sublayer_input("ffn", config)
-    yield weight("ffn_gate_inp", config.experts, config.width)
+    yield weight("ffn_gate_inp", config.experts, config.hidden_size)
     if layer < config.hash_layers:
         yield TensorSpec("ffn_gate_tid2eid.weight", (config.vocab, config.experts_used), (I32,))
     else:
         yield TensorSpec("exp_probs_b.bias", (config.experts,), _VECTOR_FORMATS)
-    up, down = (config.expert_width, config.width), (config.width, config.expert_width)
+    up, down = (config.expert_size, config.hidden_size), (config.hidden_size, config.expert_size)
     for name, shape in (("gate", up), ("up", up), ("down", down)):
         yield weight(f"ffn_{name}_exps", config.experts, *shape)
         yield weight(f"ffn_{name}_shexp", *shape)

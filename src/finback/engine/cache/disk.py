@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 
-from finback.core.saved import ByLayer
+from finback.core.saved_kv import ByLayer
 from finback.core.units import MIB, format_bytes
 from finback.engine.cache import files
 from finback.engine.cache.folder import Folder

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from finback.core.batch import PAGE_TOKENS
-from finback.core.saved import ByLayer
+from finback.core.saved_kv import ByLayer
 from finback.engine.cache.tree import TOKEN
 
 FORMAT = "finback-prefix-cache"

@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeVar
 
 from finback.core.batch import pages_for
 from finback.core.errors import OptionError
-from finback.core.saved import ByLayer
+from finback.core.saved_kv import ByLayer
 from finback.engine.cache import files
 from finback.engine.cache.settings import DiskSettings
 from finback.engine.cache.tree import Entry, File

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from finback.core.batch import PAGE_TOKENS, Span, pages_for
-from finback.core.saved import PageContents, Restore, Saved
+from finback.core.saved_kv import PageContents, Restore, SavedKV
 from finback.engine.cache import tree
 from finback.engine.cache.ranking import INTERVAL
 from finback.engine.cache.settings import CacheSettings
@@ -125,7 +125,7 @@ class PrefixCache:
                 run.anchor = entry
         return replace(span, restore=restore, saves=tuple(saves))
 
-    def settle(self, trail: Trail, saved: Sequence[Saved], accepted: int) -> None:
+    def settle(self, trail: Trail, saved: Sequence[SavedKV], accepted: int) -> None:
         """Take a span's saves. The first `accepted` tokens of the sequence are what it was fed."""
         run = self._runs[trail]
         for state in saved:

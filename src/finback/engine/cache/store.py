@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
-from finback.core.saved import ByLayer, Saved
+from finback.core.saved_kv import ByLayer, SavedKV
 from finback.engine.cache.disk import Disk
 from finback.engine.cache.files import Part
 from finback.engine.cache.ranking import SLACK, Ranking
@@ -36,7 +36,7 @@ class Store:
     def disk_bytes(self) -> int:
         return self._disk.bytes if self._disk else 0
 
-    def add(self, entry: Entry, tokens: bytes, state: Saved) -> None:
+    def add(self, entry: Entry, tokens: bytes, state: SavedKV) -> None:
         assert entry.parent is not None
         entry.name, entry.tokens = secrets.token_hex(16), tokens
         entry.parent.children.append(entry)

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from finback.core.batch import PAGE_TOKENS
-from finback.core.saved import Restore
+from finback.core.saved_kv import Restore
 from finback.engine.cache.tree import TOKEN, Departure, Entry, common_length, pack
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from finback.core.saved import ByLayer
+from finback.core.saved_kv import ByLayer
 
 TOKEN = np.dtype("<i4")
 SHOWN_TOKENS = 16  # of a cached sequence, from where a prompt left it

@@ -7,7 +7,7 @@ worth it the decodes wait for that together, and otherwise they run ahead as if 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from finback.core.batch import EXACT_ROWS, MAX_DRAFTS, MAX_PROPOSING, Batch
+from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_DRAFTS, MAX_PROPOSING, Batch
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.outlook import Outlook
@@ -44,7 +44,13 @@ class Controller:
         if any(each.verifying for each in decodes):
             return None
         streams = len(decodes)
-        room = min(EXACT_ROWS if streams <= EXACT_ROWS else MAX_ROWS, self._chunk) - streams
+        room = (
+            min(
+                BATCH_INVARIANT_TOKENS if streams <= BATCH_INVARIANT_TOKENS else MAX_ROWS,
+                self._chunk,
+            )
+            - streams
+        )
         outlooks = {each: each.outlook for each in decodes if each.outlook and each.max_drafts > 0}
         if room <= 0 or not outlooks:
             return Drafting()

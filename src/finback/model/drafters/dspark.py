@@ -67,9 +67,11 @@ class Dspark:
         positions = starts + torch.arange(size, dtype=torch.int32, device=starts.device)
         places = [column.flatten() for column in (positions, slots, starts, starts + size)]
         step = windows_only(self.body, tokens.flatten(), places)
-        streams = Streams(self.main_norm.new_empty(tokens.numel(), config.streams, config.width))
+        streams = Streams(
+            self.main_norm.new_empty(tokens.numel(), config.hc_mult, config.hidden_size)
+        )
         self.body.embed(step.tokens, streams)
-        return self.body.forward(streams, step).values.view(*tokens.shape, config.streams, -1)
+        return self.body.forward(streams, step).values.view(*tokens.shape, config.hc_mult, -1)
 
     def _project_unbounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """For f32 values that an input's type may not hold: scaled down, and the product up."""

@@ -26,7 +26,7 @@ def tensors_read(checkpoint: Checkpoint, *, embedding: bool) -> list[TensorInfo]
 def tap_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
     """What the largest step keeps for it. All else that it observes with is free by then."""
     taps = len(checkpoint.drafter.design.taps) if checkpoint.drafter else 0
-    return 4 * capacity.chunk * taps * checkpoint.config.width
+    return 4 * capacity.chunk * taps * checkpoint.config.hidden_size
 
 
 def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
@@ -35,5 +35,5 @@ def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
         return 0
     config = checkpoint.config
     rows = min(capacity.slots, MAX_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
-    streams = STREAM_COPIES * config.streams * config.width
+    streams = STREAM_COPIES * config.hc_mult * config.hidden_size
     return 4 * rows * (3 * config.vocab + streams + 3 * config.heads * config.head_dim)

@@ -67,7 +67,7 @@ class _Loader(WeightLoader):
 
     def dspark(self, body: Transformer, design: Design) -> Dspark:
         main_norm = self._vector("main_norm")
-        widest = max(len(design.taps) * self._config.width, design.markov_rank)
+        widest = max(len(design.taps) * self._config.hidden_size, design.markov_rank)
         return Dspark(
             config=self._config,
             body=body,

@@ -35,14 +35,14 @@ class BoundExperts:
     """Reads `x` and `routing`, and writes f32 [rows, used, D], except where the expert is -1."""
 
     def __init__(
-        self, launcher: Launcher, x: Tensor, routing: Routing, outputs: Tensor, expert_width: int
+        self, launcher: Launcher, x: Tensor, routing: Routing, outputs: Tensor, expert_size: int
     ) -> None:
         max_jobs = routing.experts.numel()
         self._launcher = launcher
         self._chosen, self._weights = routing.experts.numpy(), routing.weights
         self._x = _Input(launcher, x)
-        self._hidden = _Input(launcher, x.new_zeros(max_jobs, expert_width))
-        self._ups = x.new_zeros(max_jobs, expert_width)
+        self._hidden = _Input(launcher, x.new_zeros(max_jobs, expert_size))
+        self._ups = x.new_zeros(max_jobs, expert_size)
         self._outputs = outputs.view(max_jobs, -1)
         # Written through a view, which cannot move the array.
         self._job_words = array("i", [0] * 4 * max_jobs)
@@ -51,12 +51,12 @@ class BoundExperts:
     def bind(self, experts: Experts) -> Callable[[int], None]:
         """A function that applies these experts to the first so many rows."""
         x, hidden, used = self._x, self._hidden, self._chosen.shape[1]
-        count, expert_width, width = experts.gate.shape
+        count, expert_size, width = experts.gate.shape
         gate = self._product(experts.gate, x, used, hidden.floats)
         up = self._product(experts.up, x, used, self._ups)
         down = self._product(experts.down, hidden, 1, self._outputs)
         swiglu = self._launcher.kernel(products.swiglu).bind(
-            hidden.floats, self._ups, self._weights, expert_width, experts.limit
+            hidden.floats, self._ups, self._weights, expert_size, experts.limit
         )
 
         def apply(rows: int) -> None:
@@ -74,8 +74,8 @@ class BoundExperts:
             gate(jobs)
             up(jobs)
             for row in jobs.words[-jobs.rows :]:
-                swiglu(row, row + 1, 20 * expert_width)
-                hidden.quantize(row, row + 1, 20 * expert_width)
+                swiglu(row, row + 1, 20 * expert_size)
+                hidden.quantize(row, row + 1, 20 * expert_size)
             down(jobs)
 
         return apply

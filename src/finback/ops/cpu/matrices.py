@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.ops.cpu import products
 from finback.ops.cpu.blocks import INTEGER_DECODERS
 from finback.ops.cpu.launcher import Kernel, Launcher
@@ -35,7 +35,7 @@ class Jobs:
 
 def _divide(rows_of: Mapping[int, Sequence[int]], step_rows: int) -> tuple[Jobs, Jobs]:
     """The jobs for `matvec`, and those for `matmul`."""
-    most = TILE if step_rows > EXACT_ROWS else math.inf
+    most = TILE if step_rows > BATCH_INVARIANT_TOKENS else math.inf
     few = {member: rows for member, rows in rows_of.items() if len(rows) <= most}
     return Jobs(few), Jobs({m: rows for m, rows in rows_of.items() if m not in few})
 

@@ -23,7 +23,7 @@ def settle(
     config: Config,
 ) -> None:
     """In place."""
-    count, width, lanes = config.streams, config.width, lanes_for(k, config.width)
+    count, width, lanes = config.hc_mult, config.hidden_size, lanes_for(k, config.hidden_size)
     factors = mixing + row * ((1 + count) * count)
     for at in k.range(0, width, lanes):
         output = k.variable(k.zeros(lanes))
@@ -55,7 +55,7 @@ def read_streams(
     format: Format,
 ) -> None:
     """Writes `mixing` only if there are more mixes than streams."""
-    count, width, lanes = config.streams, config.width, lanes_for(k, config.width)
+    count, width, lanes = config.hc_mult, config.hidden_size, lanes_for(k, config.hidden_size)
     flat, logits = streams + row * (count * width), k.scratch(f32, count * (count + 2))
     factor = inverse_rms(k, flat, count * width, config.norm_eps)
     for first in k.range(0, mixes, count):

@@ -19,7 +19,7 @@ def settle(residual: Residual) -> Tensor:
 def read_streams(
     config: Config, residual: Residual, hc: HyperConnection
 ) -> tuple[Tensor, Residual]:
-    streams, count = settle(residual), config.streams
+    streams, count = settle(residual), config.hc_mult
     mixes = normalize(streams.flatten(1), config.norm_eps) @ hc.fn.float().T
 
     def logits(part: int, columns: slice) -> Tensor:

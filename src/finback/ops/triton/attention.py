@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import PagedRows, Recent, Step
 from finback.ops.triton import vectors
@@ -26,7 +26,7 @@ from finback.ops.triton.state import locate, paged_place
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 SPLIT_ROWS = 64  # steps of more rows fill the GPU without splitting
-ROW_EDGES = (EXACT_ROWS, SPLIT_ROWS)
+ROW_EDGES = (BATCH_INVARIANT_TOKENS, SPLIT_ROWS)
 
 
 @triton.jit
@@ -192,7 +192,7 @@ class Tiles(NamedTuple):
 
 
 def _tiles(target: Target, tokens: int) -> Tiles:
-    if tokens <= EXACT_ROWS:
+    if tokens <= BATCH_INVARIANT_TOKENS:
         return Tiles(heads=16, rows=32 if target.roomy else 16, splits=20, warps=4)
     splits = 4 if tokens <= SPLIT_ROWS else 1
     if target.roomy:

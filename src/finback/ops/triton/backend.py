@@ -169,14 +169,14 @@ class TritonOps:
 
 def _check_shapes(config: Config) -> None:
     inputs = (
-        config.width,
+        config.hidden_size,
         config.q_rank,
         config.heads * config.head_dim // config.out_groups,
         config.out_groups * config.out_rank,
-        config.expert_width,
+        config.expert_size,
     )
     needs = {
-        f"{streams.STREAMS} streams": config.streams == streams.STREAMS,
+        f"{streams.STREAMS} streams": config.hc_mult == streams.STREAMS,
         f"matrices whose inputs are a multiple of {tiles.TILE_COLUMNS}": all(
             size % tiles.TILE_COLUMNS == 0 for size in inputs
         ),

@@ -33,7 +33,7 @@ class Handover:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(rows, *shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
-        used, width = config.experts_used, config.width
+        used, width = config.experts_used, config.hidden_size
         return cls(zeros(width), zeros(used, dtype=torch.int32), zeros(used), zeros(used, width))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.core.units import MIB
 from finback.ops.operands import Experts, Matrix, Routing
@@ -18,7 +18,7 @@ from finback.weights.formats import F16, F32
 FEW_JOBS = 8  # in a block of the kernel for few rows: the columns of a tensor-core product
 
 # The most jobs a member that each size of block is used for.
-DENSE_EDGES = (EXACT_ROWS, 32, 128)
+DENSE_EDGES = (BATCH_INVARIANT_TOKENS, 32, 128)
 ROUTED_EDGES = (FEW_JOBS, 64)
 
 MAX_UNPACKED_BYTES = 256 * MIB  # any layer's matrix, but not the head's, which no plan allows for
@@ -120,7 +120,7 @@ class Matrices:
         tokens, count = len(chosen), chosen.numel()
         if tokens == 1:
             jobs = Jobs(tokens, count, FEW_JOBS, count, chosen)
-        elif tokens <= EXACT_ROWS:
+        elif tokens <= BATCH_INVARIANT_TOKENS:
             gathered = routing.gather_by_expert(self._launch, chosen, FEW_JOBS)
             jobs = Jobs(tokens, count, FEW_JOBS, count, *gathered)
         else:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import Router, Routing
 from finback.ops.triton import vectors
@@ -147,7 +147,7 @@ def route(
 
 def gather_by_expert(launch: Launcher, experts: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """As `group_by_expert`, in one short kernel, for the jobs of a few rows."""
-    jobs, most = experts.numel(), triton.next_power_of_2(EXACT_ROWS * experts.shape[1])
+    jobs, most = experts.numel(), triton.next_power_of_2(BATCH_INVARIANT_TOKENS * experts.shape[1])
     members = launch.empty(jobs, dtype=torch.int32)
     lists = launch.empty(jobs, size, dtype=torch.int32)
     launch(

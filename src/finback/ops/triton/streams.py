@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import HyperConnection, Residual
 from finback.ops.triton.launcher import Launcher
@@ -16,7 +16,7 @@ from finback.ops.triton.vectors import normalize
 
 STREAMS = 4
 SPREAD_ROWS = 256  # steps of no more rows fill the GPU only if their columns are spread over it
-ROW_EDGES = (EXACT_ROWS, SPREAD_ROWS)
+ROW_EDGES = (BATCH_INVARIANT_TOKENS, SPREAD_ROWS)
 SUMS = tl.constexpr(32)  # for each token and split: its mixes, and last its sum of squares
 
 
@@ -197,10 +197,10 @@ def read_streams(
 ) -> tuple[Tensor, Residual]:
     streams, tokens = residual.streams, len(residual.streams)
     sums = _update(launch, config, residual, hc.fn)
-    x = launch.empty(tokens, config.width, dtype=torch.float16)
+    x = launch.empty(tokens, config.hidden_size, dtype=torch.float16)
     mixing = launch.empty(tokens, 1 + STREAMS, STREAMS) if len(hc.base) > STREAMS else None
     # Every warp repeats the Sinkhorn rounds, which are the longest part of a small step's kernel.
-    warps = 4 if tokens <= EXACT_ROWS and config.width <= 4096 else 8
+    warps = 4 if tokens <= BATCH_INVARIANT_TOKENS and config.hidden_size <= 4096 else 8
     launch(
         collapse_kernel,
         (tokens, 1 if mixing is None else 2),
@@ -213,8 +213,8 @@ def read_streams(
         mixing,
         config.norm_eps,
         config.hc_eps,
-        WIDTH=config.width,
-        BLOCK=triton.next_power_of_2(config.width),
+        WIDTH=config.hidden_size,
+        BLOCK=triton.next_power_of_2(config.hidden_size),
         SPLITS=sums.shape[1],
         ROUNDS=config.sinkhorn_rounds,
         MIXES=len(hc.base),
@@ -230,9 +230,9 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
     # The streams stand in for a missing operand, of which no part is read.
     first, second = (*residual.outputs, streams, streams)[:2]
     parts = [output.shape[1] for output in residual.outputs] + [0, 0]
-    max_splits = math.gcd(config.width // columns, 64)
+    max_splits = math.gcd(config.hidden_size // columns, 64)
     splits = max_splits if tokens <= SPREAD_ROWS else min(max_splits, 8)
-    together = 1 if tokens <= EXACT_ROWS else 16
+    together = 1 if tokens <= BATCH_INVARIANT_TOKENS else 16
     sums = launch.empty(tokens, splits, SUMS.value)
     launch(
         update_kernel,
@@ -245,7 +245,7 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
         sums,
         tokens,
         *parts[:2],
-        WIDTH=config.width,
+        WIDTH=config.hidden_size,
         MIXES=0 if fn is None else len(fn),
         MAX_PARTS=config.experts_used,
         TOKENS=together,

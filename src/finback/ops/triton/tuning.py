@@ -1,7 +1,7 @@
 """Launch settings for the product kernels, from a matrix's shape and format alone.
 
 The numbers were measured on an H200. The warps set the order of summation, so their number must be
-the same for all steps of up to `EXACT_ROWS` rows.
+the same for all steps of up to `BATCH_INVARIANT_TOKENS` rows.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from triton import cdiv
 
-from finback.core.batch import EXACT_ROWS
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.ops.operands import Matrix
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.tiles import TILE_COLUMNS, TILE_ROWS, codec
@@ -34,7 +34,7 @@ def few_rows(
     That is so in a larger step, and for a product that runs `aside`, beside another branch.
     """
     (members, outputs, inputs), words = pair[0].shape, _words(pair)
-    shared = aside or tokens > EXACT_ROWS
+    shared = aside or tokens > BATCH_INVARIANT_TOKENS
     programs = cdiv(outputs, TILE_ROWS) * (TYPICAL_EXPERTS if routed else members)
     most = min((ROUTED_WARPS if routed else WAVE_WARPS) // programs, 8) // (1 + shared)
     warps = _power_of_two_dividing(inputs // TILE_COLUMNS, most)

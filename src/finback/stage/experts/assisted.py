@@ -42,7 +42,7 @@ class Assistant:
         self._turns = itertools.cycle(range(config.experts))
         routing = Routing(handover.experts, handover.weights)
         self._bound = BoundExperts(
-            self._launcher, handover.x, routing, handover.outputs, config.expert_width
+            self._launcher, handover.x, routing, handover.outputs, config.expert_size
         )
 
     def adopt(self, layer: int, tensors: Sequence[TensorInfo], data: Sequence[Tensor]) -> OnCpu:

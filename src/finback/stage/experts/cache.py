@@ -142,7 +142,10 @@ class ExpertCache:
             slots = staging + config.experts - self._homes[layer]
             records = memory[start : start + slots * size].view(slots, size)
             formats = [tensor.format for tensor in self._tensors[layer]]
-            places[layer] = pool_over(records, formats, config.expert_width, config.width), staging
+            places[layer] = (
+                pool_over(records, formats, config.expert_size, config.hidden_size),
+                staging,
+            )
         return places, memory[homes_end:]
 
     def _allow_guesses(self, staging_area: Tensor) -> None:

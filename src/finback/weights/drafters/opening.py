@@ -107,21 +107,21 @@ class _Source:
     def config(self, design: Design, name_in_file: Naming) -> Config:
         """The experts are the drafter's own, since a pruned model may keep a whole drafter."""
         main = self._main.config
-        self._check_made_for("embedding_length", main.width, "values in a stream")
+        self._check_made_for("embedding_length", main.hidden_size, "values in a stream")
         self._check_made_for("vocab_size", main.vocab, "tokens")
         self._check_made_for("attention.sliding_window", main.window, "rows in a window")
         tokens = self._metadata.get("tokenizer.ggml.tokens")
         if isinstance(tokens, tuple) and len(tokens) != main.vocab:
             raise self._misfit(f"it is for {len(tokens)} tokens, and the model has {main.vocab}")
         gates = name_in_file(f"blk.{design.layers[0]}.ffn_gate_exps.weight", design)
-        experts, expert_width, *_ = (*self._find(gates).shape, 0)
+        experts, expert_size, *_ = (*self._find(gates).shape, 0)
         used = main.experts_used
         if "expert_used_count" in self._keys:
             used = self._keys.integer("expert_used_count")
         if experts < used:
             raise ModelFileError(f"it has {experts} experts, and each token needs {used}")
         config = with_blocks(main, design)
-        return replace(config, experts=experts, experts_used=used, expert_width=expert_width)
+        return replace(config, experts=experts, experts_used=used, expert_size=expert_size)
 
     def fitting(self, spec: TensorSpec, name: str) -> TensorInfo:
         """The tensor called `name`, under the name and with the shape of `spec`."""

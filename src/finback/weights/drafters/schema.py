@@ -63,7 +63,7 @@ def with_blocks(main: Config, design: Design) -> Config:
 
 def drafter_tensors(config: Config, design: Design) -> Iterator[TensorSpec]:
     """`config` includes the blocks."""
-    width = config.width
+    width = config.hidden_size
     if design.kind == "mtp":
         yield from (weight(name, width) for name in ("enorm", "hnorm"))
         yield from (weight(name, width, width) for name in ("e_proj", "h_proj"))

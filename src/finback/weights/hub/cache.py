@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from finback.core.errors import ModelFileError
-from finback.core.paths import expand_home
+from finback.core.user_input import expand_home
 from finback.weights.hub.bundles import Bundle, find_bundles, list_choices
 from finback.weights.hub.catalog import Source, parse_name
 

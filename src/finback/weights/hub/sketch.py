@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from finback.core.vocabulary import Vocabulary
+from finback.core.config import Vocabulary
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import FP8, Q4_K, Q8_0
 from finback.weights.metadata import read_config

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from finback.core.config import Config
+from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
-from finback.core.vocabulary import Vocabulary
 from finback.weights.faults import check_is_file, naming
 from finback.weights.header import MAX_ITEMS
 from finback.weights.metadata import read_config

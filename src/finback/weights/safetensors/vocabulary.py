@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from finback.core.config import Vocabulary
 from finback.core.errors import ModelFileError
-from finback.core.vocabulary import Vocabulary
 
 _ORDINARY, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 _DEEPSEEK_STEPS = ["Split", "Split", "Split", "ByteLevel"]

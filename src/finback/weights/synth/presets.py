@@ -17,14 +17,14 @@ class Preset:
     """The defaults are DeepSeek V4 Flash's."""
 
     layers: int = 43
-    width: int = 4096
+    hidden_size: int = 4096
     vocab: int = 129280
     heads: int = 64
     q_rank: int = 1024
     out_rank: int = 1024
     out_groups: int = 8
     experts: int = 256  # a power of two
-    expert_width: int = 2048
+    expert_size: int = 2048
     index_heads: int = 64
     index_top_k: int = 512
 
@@ -38,14 +38,14 @@ PRESETS: Mapping[str, Preset] = {
     "slice": Preset(layers=4, experts=16),
     "mini": Preset(
         layers=6,
-        width=512,
+        hidden_size=512,
         vocab=1024,
         heads=16,
         q_rank=256,
         out_rank=128,
         out_groups=4,
         experts=16,
-        expert_width=256,
+        expert_size=256,
         index_heads=16,
         index_top_k=32,
     ),
@@ -69,7 +69,7 @@ def _hyperparameters(preset: Preset) -> dict[str, Value]:
     return {
         "block_count": preset.layers,
         "context_length": 1048576,
-        "embedding_length": preset.width,
+        "embedding_length": preset.hidden_size,
         "vocab_size": preset.vocab,
         "attention.head_count": preset.heads,
         "attention.head_count_kv": 1,
@@ -95,7 +95,7 @@ def _hyperparameters(preset: Preset) -> dict[str, Value]:
         "expert_count": preset.experts,
         "expert_used_count": 6,
         "expert_shared_count": 1,
-        "expert_feed_forward_length": preset.expert_width,
+        "expert_feed_forward_length": preset.expert_size,
         "expert_gating_func": 4,
         "expert_weights_scale": 1.5,
         "expert_weights_norm": True,

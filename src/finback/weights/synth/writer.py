@@ -12,9 +12,9 @@ from typing import TypeVar
 import numpy as np
 
 from finback.core.errors import ModelFileError, OptionError
-from finback.core.paths import expand_home
 from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
+from finback.core.user_input import expand_home
 from finback.weights.header import Value, aligned, encode_header, read_header
 from finback.weights.metadata import read_config
 from finback.weights.synth.fill import fill

@@ -19,7 +19,7 @@ ByLayer = Mapping[int, Bytes]
 
 
 @dataclass(frozen=True, eq=False)
-class Saved:
+class SavedKV:
     """Answers one stretch `(start, end)` of `Span.saves`. Both mappings have every layer."""
 
     pages: ByLayer  # [(end - start) / PAGE_TOKENS, bytes]; either size may be 0
@@ -29,7 +29,7 @@ class Saved:
 @dataclass(frozen=True, eq=False)
 class PageContents:
     pages: Sequence[int]  # of the pool, to be overwritten
-    layers: ByLayer  # [len(pages), bytes]: a `Saved.pages`, or some of its rows
+    layers: ByLayer  # [len(pages), bytes]: a `SavedKV.pages`, or some of its rows
 
 
 @dataclass(frozen=True, eq=False)

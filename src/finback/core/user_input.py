@@ -1,5 +1,6 @@
-"""Paths as users type them."""
+"""Paths as users type them, and text as their editors and shells save it."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,3 +20,14 @@ def link_chain(path: Path) -> Iterator[Path]:
         if not path.is_symlink():
             return
         path = path.parent / path.readlink()
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, or UTF-16 with its mark, which PowerShell writes. Raises `UnicodeDecodeError`."""
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return plain_text(raw.decode("utf-16" if wide else "utf-8"))
+
+
+def plain_text(text: str) -> str:
+    """Without a byte-order mark, and with lines that end in LF."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
