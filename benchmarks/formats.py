@@ -17,7 +17,7 @@ from finback.core.progress import no_progress
 from finback.ops.operands import Experts, Matrix, Routing
 from finback.ops.triton.backend import TritonOps
 from finback.weights.formats import F32, FORMATS, I32, IQ2_XXS, Format
-from finback.weights.metadata import read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
 

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from finback.weights.formats import FORMATS
-from finback.weights.header import aligned, encode_header, read_header
+from finback.weights.gguf.header import aligned, encode_header, read_header
 from support.gguf_files import pack
 from support.layouts import random_fp4, random_fp8
 

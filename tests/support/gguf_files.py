@@ -3,8 +3,8 @@
 import itertools
 
 from finback.weights.formats import FORMATS
-from finback.weights.header import TensorEntry, aligned, encode_header
-from finback.weights.metadata import read_config
+from finback.weights.gguf.header import TensorEntry, aligned, encode_header
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes

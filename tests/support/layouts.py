@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import torch
 
-from finback.weights.metadata import read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES
 from finback.weights.synth.presets import Preset, describe
 from finback.weights.synth.recipes import recipes

@@ -18,7 +18,7 @@ from finback.core.batch import PAGE_TOKENS
 from finback.core.progress import no_progress
 from finback.engine import loop
 from finback.ops.reference import attention, experts
-from finback.weights.metadata import ARCHITECTURE, read_config
+from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.synth import MIXES, Preset
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes

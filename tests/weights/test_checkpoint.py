@@ -14,7 +14,7 @@ from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.formats import F16, F32, GGML_FORMATS, I32, IQ2_XXS, Q4_K, Q8_0, grid
-from finback.weights.header import TensorEntry
+from finback.weights.gguf.header import TensorEntry
 from support.gguf_files import listing, pack, write_hollow
 
 

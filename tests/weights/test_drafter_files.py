@@ -16,7 +16,7 @@ from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import open_drafter
 from finback.weights.drafters.schema import Design
 from finback.weights.formats import F32, FORMATS, FP8, I32, MXFP4
-from finback.weights.header import TensorEntry, read_header
+from finback.weights.gguf.header import TensorEntry, read_header
 from finback.weights.synth import drafters as synth
 from support.drafter_files import (
     as_llama_cpp,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from finback.core.errors import ModelFileError
 from finback.weights.checkpoint import open_checkpoint
-from finback.weights.header import read_header
+from finback.weights.gguf.header import read_header
 from support.gguf_files import listing, pack, write_hollow
 
 

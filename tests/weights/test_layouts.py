@@ -11,8 +11,8 @@ import torch
 
 import finback
 from finback.core.errors import EngineError, ModelFileError
-from finback.weights import decoding
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.convert import decoding
 from finback.weights.identity import part_identities
 from support.cluster import Nodes
 from support.golden import F32_PLAIN, LOW_PRECISION, agreement

@@ -14,10 +14,10 @@ from finback.planner.hardware import assume
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.containers import open_layout
 from finback.weights.formats import FORMATS
-from finback.weights.header import TensorEntry, aligned
-from finback.weights.layouts import open_layout
-from finback.weights.metadata import read_config
+from finback.weights.gguf.header import TensorEntry, aligned
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES
 from finback.weights.synth.presets import PRESETS, Preset, describe
 from finback.weights.synth.recipes import recipes

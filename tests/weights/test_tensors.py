@@ -10,10 +10,11 @@ import torch
 
 from finback.core.errors import ModelFileError
 from finback.stage.experts.pinning import READ_ONLY, PinnedMemory
-from finback.weights import decoding, tensors
-from finback.weights.decoding import decodable
+from finback.weights import tensors
+from finback.weights.containers import open_layout
+from finback.weights.convert import decoding
+from finback.weights.convert.decoding import decodable
 from finback.weights.formats import F32, FP8, GGML_FORMATS, MXFP4
-from finback.weights.layouts import open_layout
 from finback.weights.safetensors.assembly import assemble
 from finback.weights.safetensors.header import read_entries
 from finback.weights.tensors import TensorReader

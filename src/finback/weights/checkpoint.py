@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
+from finback.weights.containers import open_layout
 from finback.weights.faults import naming
 from finback.weights.hub.cache import locate
-from finback.weights.layouts import open_layout
 from finback.weights.schema import TensorSpec, stage_tensors
 from finback.weights.tensors import TensorInfo as TensorInfo
 

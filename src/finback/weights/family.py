@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
-from finback.weights.header import Value
-from finback.weights.metadata import ARCHITECTURE
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.metadata import ARCHITECTURE
 
 V41 = "DeepSeek V4.1, a different design, which vLLM, SGLang and ds4 run"
 INSTEAD = "`finback pull` lists files that work"

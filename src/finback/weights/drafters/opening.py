@@ -11,6 +11,7 @@ from dataclasses import replace
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
 from finback.weights.checkpoint import Checkpoint, model_location
+from finback.weights.containers import Layout, open_layout
 from finback.weights.drafters.halves import half_of_inputs
 from finback.weights.drafters.names import (
     DFLASH_ARCHITECTURE,
@@ -21,9 +22,8 @@ from finback.weights.drafters.names import (
 )
 from finback.weights.drafters.schema import Design, DrafterWeights, drafter_tensors, with_blocks
 from finback.weights.faults import naming
-from finback.weights.header import Value
-from finback.weights.layouts import Layout, open_layout
-from finback.weights.metadata import ARCHITECTURE, Keys
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.metadata import ARCHITECTURE, Keys
 from finback.weights.schema import TensorSpec
 from finback.weights.tensors import TensorInfo
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from finback.core.config import Vocabulary
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import FP8, Q4_K, Q8_0
-from finback.weights.metadata import read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth.mixes import MIXES, Mix, Rule
 from finback.weights.synth.presets import PRESETS, describe
 from finback.weights.synth.recipes import recipes

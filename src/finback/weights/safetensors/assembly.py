@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from finback.core.errors import ModelFileError
-from finback.weights.conversions import FP8_TILE, Fp4Blocks, Fp8Rows, Narrowed, as_stored
+from finback.weights.convert.stored import FP8_TILE, Fp4Blocks, Fp8Rows, Narrowed, as_stored
 from finback.weights.family import INSTEAD
 from finback.weights.faults import naming
 from finback.weights.formats import BF16, F16, F32, FP8, I32, MXFP4, Format

@@ -11,8 +11,8 @@ import numpy as np
 
 from finback.core.errors import ModelFileError
 from finback.weights.family import INSTEAD, V41
-from finback.weights.header import Value
-from finback.weights.metadata import ARCHITECTURE
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.metadata import ARCHITECTURE
 
 MODEL_TYPE = "deepseek_v4"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.weights.faults import check_is_file, naming
-from finback.weights.header import MAX_ITEMS
-from finback.weights.metadata import read_config
+from finback.weights.gguf.header import MAX_ITEMS
+from finback.weights.gguf.metadata import read_config
 from finback.weights.safetensors.assembly import assemble, unfused
 from finback.weights.safetensors.config import translate
 from finback.weights.safetensors.header import Entry, read_entries, read_json

@@ -14,8 +14,8 @@ from finback.weights.drafters.names import (
 )
 from finback.weights.drafters.schema import Design, drafter_tensors, with_blocks
 from finback.weights.formats import F32, Q8_0
-from finback.weights.header import Value
-from finback.weights.metadata import ARCHITECTURE, read_config
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.schema import TensorSpec
 from finback.weights.synth.mixes import MIXES, Mix, Rule
 from finback.weights.synth.presets import PRESETS, SYNTHETIC, Preset, describe

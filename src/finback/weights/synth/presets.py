@@ -5,8 +5,8 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from finback.weights.header import Value
-from finback.weights.metadata import ARCHITECTURE
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.metadata import ARCHITECTURE
 from finback.weights.synth.mixes import Mix
 
 SYNTHETIC = "(synthetic weights)"  # ends the name in every file's header

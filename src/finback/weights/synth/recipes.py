@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from finback.core.config import Config
 from finback.weights.formats import F32, I32, Format
-from finback.weights.header import TensorEntry
+from finback.weights.gguf.header import TensorEntry
 from finback.weights.schema import TensorSpec, stage_tensors
 from finback.weights.synth.mixes import Mix
 

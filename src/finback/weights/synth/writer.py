@@ -15,8 +15,8 @@ from finback.core.errors import ModelFileError, OptionError
 from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
 from finback.core.user_input import expand_home
-from finback.weights.header import Value, aligned, encode_header, read_header
-from finback.weights.metadata import read_config
+from finback.weights.gguf.header import Value, aligned, encode_header, read_header
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth.fill import fill
 from finback.weights.synth.mixes import MIXES
 from finback.weights.synth.presets import PRESETS, SYNTHETIC, Preset, describe

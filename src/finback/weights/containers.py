@@ -11,9 +11,9 @@ from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.core.user_input import link_chain
 from finback.weights.faults import naming
-from finback.weights.gguf_layout import GgufLayout
-from finback.weights.gguf_parts import read_folder, read_parts
-from finback.weights.header import Value
+from finback.weights.gguf.header import Value
+from finback.weights.gguf.layout import GgufLayout
+from finback.weights.gguf.parts import read_folder, read_parts
 from finback.weights.safetensors.layout import CONFIG, SafetensorsLayout, check_member
 from finback.weights.tensors import TensorInfo
 

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from finback.core.config import INDEXED_RATIO, Config, Vocabulary
 from finback.core.errors import ModelFileError
-from finback.weights.header import Scalar, Value
+from finback.weights.gguf.header import Scalar, Value
 
 ARCHITECTURE = "deepseek4"
 RATIOS = (0, INDEXED_RATIO, 128)

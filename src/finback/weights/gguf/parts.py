@@ -9,8 +9,8 @@ from finback.core.errors import ModelFileError
 from finback.core.user_input import link_chain
 from finback.weights.family import is_drafter
 from finback.weights.faults import check_is_file, naming
-from finback.weights.header import Header, read_header
-from finback.weights.metadata import ARCHITECTURE
+from finback.weights.gguf.header import Header, read_header
+from finback.weights.gguf.metadata import ARCHITECTURE
 
 MAX_PARTS = 1024
 

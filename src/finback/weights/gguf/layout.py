@@ -8,14 +8,14 @@ from pathlib import Path
 from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.core.units import format_bytes
-from finback.weights.conversions import Narrowed, as_stored
-from finback.weights.decoding import Decoded, decodable, stand_in
+from finback.weights.convert.decoding import Decoded, decodable, stand_in
+from finback.weights.convert.stored import Narrowed, as_stored
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks
 from finback.weights.faults import check_extents, naming
 from finback.weights.formats import GGML_FORMATS, I32, Format, type_name
-from finback.weights.gguf_parts import Part, model_name
-from finback.weights.header import TensorEntry
-from finback.weights.metadata import read_config, read_vocabulary
+from finback.weights.gguf.header import TensorEntry
+from finback.weights.gguf.metadata import read_config, read_vocabulary
+from finback.weights.gguf.parts import Part, model_name
 from finback.weights.tensors import Extent, Source, TensorInfo
 
 _I64 = Format("I64", 27, 1, 8)

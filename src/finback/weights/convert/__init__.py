@@ -1,0 +1,1 @@
+"""Conversions from the ways that files store values to the formats that kernels read."""

@@ -1,0 +1,1 @@
+"""GGUF files, single or in parts: their headers, metadata and tensors."""
