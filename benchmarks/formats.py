@@ -49,7 +49,7 @@ def one_lap(
 
     def lap() -> None:
         for routing in routings:
-            ops.apply_experts(x, experts, routing)
+            ops.moe(x, experts, routing)
 
     return lap
 

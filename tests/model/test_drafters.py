@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from finback.ops.operands import Draws
+from finback.ops.operands import SamplingBatch
 from finback.ops.reference.backend import ReferenceOps
 from support.drafting import Pair
 from support.golden import LOW_PRECISION, agreement, load_golden
@@ -88,7 +88,7 @@ def test_each_draft_has_the_noise_of_the_position_that_it_stands_for(pair):
     drafts, logits = pair.after(text(6), temperature=20.0, seed=5)
     options = pair.tips([(0, 0, 0, 0)] * 3, temperature=20.0, seed=5).draws
     integers = pair.integers([(0, position, 5, 0) for position in (6, 7, 8)])
-    expected = pair.ops.sample(logits[0], Draws(integers, options.floats))
+    expected = pair.ops.sample(logits[0], SamplingBatch(integers, options.floats))
     assert drafts[0].tolist() == expected.tolist() != logits[0].argmax(1).tolist()
 
 
@@ -109,8 +109,8 @@ def test_taps_leave_the_main_models_bits_alone(pair):
 class HalfInputs(ReferenceOps):
     """Holds inputs in f16, as the GPU's kernels do."""
 
-    def project(self, x, matrix, *, as_input=False):
-        return super().project(x.half().float(), matrix)
+    def linear(self, x, matrix, *, as_input=False):
+        return super().linear(x.half().float(), matrix)
 
 
 def test_streams_beyond_f16_are_observed(mini_q2, mini_drafters, kind):

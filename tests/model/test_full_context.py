@@ -34,8 +34,8 @@ def official_frequencies(compressed):
 def test_rotary_angles_are_right_at_the_last_position(device, ratio):
     positions = np.array([0, 65_537, CTX - 2, CTX - 1], np.int32)
     rotary = Rotary(FLASH, torch.device(device))
-    turns = rotary.turns(torch.from_numpy(positions).to(device))[ratio]
-    for found, lag in ((turns.token, 0), (turns.group, max(ratio - 1, 0))):
+    cos_sin = rotary.cos_sin(torch.from_numpy(positions).to(device))[ratio]
+    for found, lag in ((cos_sin.token, 0), (cos_sin.group, max(ratio - 1, 0))):
         products = np.outer((positions - lag).astype(np.float32), official_frequencies(ratio > 0))
         angles = products.astype(np.float64)
         expected = np.stack([np.cos(angles), np.sin(angles)], axis=-1)

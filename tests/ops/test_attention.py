@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from finback.model.layout import SPARE_SLOTS
-from finback.ops.operands import Compressor, PagedRows, Recent
+from finback.ops.operands import Compressor, PagedKV, Recent
 from finback.ops.reference.attention import index_scores
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
 from finback.ops.triton.indexer import keep_best
@@ -44,12 +44,10 @@ def test_normalize_and_window_rows(twins, spans):
     both = 1000 * twins.inputs(len(step.places), config.q_rank + config.head_dim).float()
     q, kv = both.split([config.q_rank, config.head_dim], dim=1)
     gain = twins.normal(config.q_rank)
-    assert error(twins.kernels.normalize(q, gain), twins.reference.normalize(q, gain)) < 5e-4
+    assert error(twins.kernels.rms_norm(q, gain), twins.reference.rms_norm(q, gain)) < 5e-4
 
-    operands = (kv, twins.normal(config.head_dim), twins.turns(step, 4).token)
-    assert_same_rounding(
-        twins.kernels.window_rows(*operands), twins.reference.window_rows(*operands)
-    )
+    operands = (kv, twins.normal(config.head_dim), twins.cos_sin(step, 4).token)
+    assert_same_rounding(twins.kernels.window_kv(*operands), twins.reference.window_kv(*operands))
 
 
 @pytest.mark.parametrize(("kind", "ratio"), [("rows", 4), ("rows", 128), ("keys", 4)])
@@ -63,9 +61,9 @@ def test_compress(twins, spans, kind, ratio):
     compressor = Compressor(ratio, twins.normal(ratio, groups * width), twins.normal(width))
     before, stored = twins.paged(step, ratio, width, codec), []
     for ops in (twins.kernels, twins.reference):
-        paged = PagedRows(before.values.clone(), before.exponents.clone(), ratio)
+        paged = PagedKV(before.values.clone(), before.exponents.clone(), ratio)
         compress = getattr(ops, f"compress_{kind}")
-        compress(values, gates, compressor, twins.turns(step, ratio).group, paged, step)
+        compress(values, gates, compressor, twins.cos_sin(step, ratio).group, paged, step)
         stored.append(codec.decode(paged.values, paged.exponents).flatten(0, 1))
 
     old = codec.decode(before.values, before.exponents).flatten(0, 1)
@@ -81,10 +79,10 @@ def test_choose_rows(twins, spans):
     rows, top_k = len(step.places), config.index_top_k
     queries = twins.inputs(rows, config.index_heads * config.index_dim)
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
-    operands = (twins.normal(rows, config.index_heads), twins.turns(step, 4).token, keys, step)
+    operands = (twins.normal(rows, config.index_heads), twins.cos_sin(step, 4).token, keys, step)
     operands[0][-1] = 0  # every score ties
-    found = twins.kernels.choose_rows(queries, *operands)
-    expected = twins.reference.choose_rows(queries.float(), *operands)
+    found = twins.kernels.indexer_topk(queries, *operands)
+    expected = twins.reference.indexer_topk(queries.float(), *operands)
 
     listed = torch.arange(top_k, device=twins.device) < (step.places[:, :1] + 1) // 4
     differs = ((found != expected) & listed).any(1)
@@ -125,7 +123,9 @@ def test_nan_scores_still_name_real_rows(twins, position):
     queries = twins.inputs(1, config.index_heads * config.index_dim)
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
     highest_nan = (twins.integers(1, 1, config.index_heads) + 0x7FFFFFFF).view(torch.float32)
-    chosen = twins.kernels.choose_rows(queries, highest_nan, twins.turns(step, 4).token, keys, step)
+    chosen = twins.kernels.indexer_topk(
+        queries, highest_nan, twins.cos_sin(step, 4).token, keys, step
+    )
     assert chosen[0].tolist() == list(range(config.index_top_k))
 
 
@@ -143,8 +143,8 @@ def test_attend(twins, spans, ratio):
         chosen = (
             luck.masked_fill(~visible, -1e9).topk(config.index_top_k).indices.sort().values.int()
         )
-    sinks, turns = 2 + 2 * twins.normal(config.heads), twins.turns(step, ratio).token
-    operands = (sinks, turns, window, paged, chosen, step)
+    sinks, cos_sin = 2 + 2 * twins.normal(config.heads), twins.cos_sin(step, ratio).token
+    operands = (sinks, cos_sin, window, paged, chosen, step)
     found = twins.kernels.attend(queries, *operands)
     assert error(found, twins.reference.attend(queries.float(), *operands)) < 2e-3
 
@@ -157,7 +157,7 @@ def test_attend_without_a_causal_mask(twins, blocks):
     )
     queries = 100 * twins.inputs(len(step.places), config.heads * config.head_dim)
     window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
-    operands = (twins.normal(config.heads), twins.turns(step, 0).token, window, None, None, step)
+    operands = (twins.normal(config.heads), twins.cos_sin(step, 0).token, window, None, None, step)
     found = twins.kernels.attend(queries, *operands, causal=False)
     assert error(found, twins.reference.attend(queries.float(), *operands, causal=False)) < 2e-3
 
@@ -167,8 +167,8 @@ def test_remember(twins, spans):
     step = twins.step(SPANS[spans])
     recents = [twins.recent(step, 144, 128, torch.float16), twins.recent(step, 24, 256)]
     copies = [Recent(recent.fresh, recent.ring.clone()) for recent in recents]
-    twins.kernels.remember(recents, step)
-    twins.reference.remember(copies, step)
+    twins.kernels.store_window(recents, step)
+    twins.reference.store_window(copies, step)
     for found, expected in zip(recents, copies, strict=True):
         assert torch.equal(found.ring.nan_to_num(), expected.ring.nan_to_num())
 

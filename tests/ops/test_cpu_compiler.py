@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from finback.core.errors import ModelFileError
-from finback.ops.cpu import compiler, products, rows
+from finback.ops.cpu import compiler, gemm, kv_entries
 from finback.ops.cpu.arguments import Floats
 from finback.ops.cpu.backend import CpuOps
 from finback.ops.cpu.launcher import Launcher
@@ -37,7 +37,7 @@ TARGETS = {
 def compile_normalize():
     """Gives how many kernels had to be compiled, having checked that the result works."""
     launcher, reports = Launcher(), []
-    kernel = launcher.kernel(rows.normalize, eps=0.0)
+    kernel = launcher.kernel(kv_entries.rms_norm, eps=0.0)
     launcher.compile(lambda *report: reports.append(report))
     x, gain, out = (torch.full((1, 19), value, device="cpu") for value in (3.0, 2.0, 0.0))
     kernel(1, 0, x, gain, out, 19)
@@ -76,7 +76,7 @@ def test_only_the_users_own_file_of_that_very_kernel_is_run(folder, monkeypatch)
     path.chmod(0o666)
     assert (compile_normalize(), compile_normalize()) == (1, 0)
 
-    Launcher().kernel(rows.normalize, eps=100.0).load()
+    Launcher().kernel(kv_entries.rms_norm, eps=100.0).load()
     (other,) = set(folder.iterdir()) - {path}
     other.replace(path)
     assert compile_normalize() == 1
@@ -114,7 +114,7 @@ def test_a_block_attends_to_itself_and_the_window_before_it():
     step = twins.step([(0, 5), (100, 1), (300, 5)])
     window = twins.recent(step, 144, TINY.head_dim, torch.float16)
     queries, sinks = twins.inputs(11, TINY.heads * TINY.head_dim), twins.normal(TINY.heads)
-    operands = (queries, sinks, twins.turns(step, 0).token, window, None, None, step)
+    operands = (queries, sinks, twins.cos_sin(step, 0).token, window, None, None, step)
     found, expected = (o.attend(*operands, causal=False) for o in (twins.kernels, twins.reference))
     assert error(found, expected) < 1e-5
 
@@ -134,9 +134,9 @@ def test_the_doctors_selftest():
 def test_products_use_the_dot_instructions_of_other_processors(name):
     target, instruction = TARGETS[name]
     for kernel, format, chunk in (
-        (products.matvec, Q8_0, 32),
-        (products.matvec, MXFP4, 64),
-        (products.matmul, Q2_K, 256),
+        (gemm.matvec, Q8_0, 32),
+        (gemm.matvec, MXFP4, 64),
+        (gemm.matmul, Q2_K, 256),
     ):
         found = compiler.assembly(kernel, {"format": format, "chunk": chunk}, target)
         assert chunk == 32 or re.search(instruction, found)

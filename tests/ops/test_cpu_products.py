@@ -74,7 +74,7 @@ def test_project(twins, format):
     matrix = before_a_guard_page(twins.matrix(format, 1, 40, 4352))
     for rows in (1, 6, 13):
         x = whole_inputs(twins, rows, 4352)
-        assert error(twins.kernels.project(x, matrix), twins.reference.project(x, matrix)) < EXACT
+        assert error(twins.kernels.linear(x, matrix), twins.reference.linear(x, matrix)) < EXACT
 
 
 @pytest.mark.parametrize(("format", "inputs"), [(Q8_0, 96), (MXFP4, 32), (F16, 25)])
@@ -82,7 +82,7 @@ def test_groups_of_odd_sizes(host, format, inputs):
     matrix = before_a_guard_page(host.matrix(format, 3, 7, inputs))
     for rows in (3, 10):
         x = whole_inputs(host, rows, 96 * 3)[:, : 3 * inputs]
-        assert error(host.kernels.project(x, matrix), host.reference.project(x, matrix)) < EXACT
+        assert error(host.kernels.linear(x, matrix), host.reference.linear(x, matrix)) < EXACT
 
 
 @pytest.mark.parametrize("twins", SIMD_KINDS[:2], indirect=True)
@@ -95,7 +95,7 @@ def test_the_largest_codes_overflow_no_sum(twins, format, codes, byte):
     matrix.data.view(-1, format.block_bytes)[:, codes] = byte
     for rows in (2, 10):
         x = torch.tensor([[1.0], [-1.0]], device="cpu").repeat(rows // 2, 256)
-        assert error(twins.kernels.project(x, matrix), twins.reference.project(x, matrix)) < EXACT
+        assert error(twins.kernels.linear(x, matrix), twins.reference.linear(x, matrix)) < EXACT
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
@@ -103,7 +103,7 @@ def test_an_outlier_costs_only_its_own_block(host, scale):
     matrix, x = host.matrix(Q8_0, 1, 64, 1024), scale * host.normal(3, 1024)
     matrix.data.view(64, -1)[:, :2] = 0  # nothing reads the first block
     x[:, 0] *= 1e6
-    assert error(host.kernels.project(x, matrix), host.reference.project(x, matrix)) < 0.01
+    assert error(host.kernels.linear(x, matrix), host.reference.linear(x, matrix)) < 0.01
 
 
 def test_real_activations_survive_eight_bits(host, vectors):
@@ -114,14 +114,14 @@ def test_real_activations_survive_eight_bits(host, vectors):
     names = ("router.input", "hc.streams", "hc.branch_output", "hc.expected_streams")
     x = torch.cat([samples[name].float().view(-1, 4096) for name in names])
     matrix = host.matrix(Q8_0, 1, 512, 4096)
-    assert error(host.kernels.project(x, matrix), host.reference.project(x, matrix)) < 0.015
+    assert error(host.kernels.linear(x, matrix), host.reference.linear(x, matrix)) < 0.015
 
 
 @pytest.mark.parametrize("rows", [2, 10])
 def test_nan_and_infinity_are_not_lost(host, rows):
     experts, x = random_experts(host, 1), host.normal(rows + 2, 512)
     x[0, 7], x[1, 300], x[2] = math.nan, math.inf, 0
-    found = host.kernels.apply_experts(x, experts, None)
+    found = host.kernels.moe(x, experts, None)
     assert found[:2].isnan().all()
     assert (found[2] == 0).all()
     assert found[3:].isfinite().all()
@@ -131,7 +131,7 @@ def test_nan_and_infinity_are_not_lost(host, rows):
 def test_a_weight_that_is_nan_spoils_its_output(host, format, offset):
     matrix = host.matrix(format, 1, 32, 256)
     matrix.data[0, offset] = 255
-    found = host.kernels.project(host.normal(1, 256), matrix)
+    found = host.kernels.linear(host.normal(1, 256), matrix)
     assert found.isnan().tolist() == [[True] + [False] * 31]
 
 
@@ -140,9 +140,7 @@ def test_experts(host, rows):
     experts, routing = random_experts(host, 8), random_routing(host, rows, 8)
     x = host.inputs(rows, 512)
     for chosen in (routing, None):
-        found, expected = (
-            ops.apply_experts(x, experts, chosen) for ops in (host.kernels, host.reference)
-        )
+        found, expected = (ops.moe(x, experts, chosen) for ops in (host.kernels, host.reference))
         assert error(found, expected) < 2 * EIGHT_BITS
 
 
@@ -163,9 +161,7 @@ def test_bound_experts_give_each_job_the_bits_of_its_row_alone(host, formats):
         chosen, skipped = random_routing(host, 20, 4).experts, host.integers(3, 20, used) == 0
         skipped[rows:] = True
         alone = [
-            host.kernels.apply_experts(
-                x[[row]], layers[turn % 2], Routing(chosen[[row]], weights[None])
-            )
+            host.kernels.moe(x[[row]], layers[turn % 2], Routing(chosen[[row]], weights[None]))
             for row, weights in enumerate(routing.weights)
         ]
         expected = torch.where(skipped[..., None], outputs, torch.cat(alone))
@@ -183,7 +179,7 @@ def test_a_row_has_the_same_bits_in_any_small_step(host):
 
     def of(rows):
         some = Routing(routing.experts[rows], routing.weights[rows])
-        return host.kernels.apply_experts(x[rows], experts, some)
+        return host.kernels.moe(x[rows], experts, some)
 
     alone = torch.cat([of(slice(row, row + 1)) for row in range(8)])
     for count in range(2, 9):
@@ -210,10 +206,8 @@ def test_route(twins, hashed):
 def test_operands_that_a_kernel_would_misread_are_refused(host):
     matrix = host.matrix(Q4_K, 1, 32, 256)
     with pytest.raises(ValueError, match="256 inputs was given 512"):
-        host.kernels.project(host.normal(1, 512), matrix)
+        host.kernels.linear(host.normal(1, 512), matrix)
     with pytest.raises(ValueError, match="float16"):
-        host.kernels.project(host.normal(1, 256).half(), matrix)
+        host.kernels.linear(host.normal(1, 256).half(), matrix)
     with pytest.raises(ValueError, match="do not hold"):
-        host.kernels.apply_experts(
-            host.normal(9, 512), random_experts(host, 1), random_routing(host, 9, 8)
-        )
+        host.kernels.moe(host.normal(9, 512), random_experts(host, 1), random_routing(host, 9, 8))

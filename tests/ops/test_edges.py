@@ -15,14 +15,14 @@ from finback.core.progress import no_progress
 from finback.model.layout import SPARE_SLOTS
 from finback.ops.operands import (
     Compressor,
-    Draws,
     Experts,
     HyperConnection,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Router,
     Routing,
+    SamplingBatch,
 )
 from finback.ops.triton import handover, residency
 from finback.ops.triton.backend import TritonOps
@@ -88,8 +88,8 @@ def check_streams(twins, rows):
     residual = Residual(twins.normal(rows, 4, width), twins.normal(rows, 5, 4), outputs)
     fn = (twins.normal(24, 4 * width) / width**0.5).half()
     hc = HyperConnection(fn, twins.normal(24), twins.normal(3), twins.normal(width))
-    x, _ = ops.read_streams(replace(residual, streams=residual.streams.clone()), hc)
-    twins.agree(x, lambda: reference.read_streams(residual, hc)[0], 1e-3)
+    x, _ = ops.hc_pre(replace(residual, streams=residual.streams.clone()), hc)
+    twins.agree(x, lambda: reference.hc_pre(residual, hc)[0], 1e-3)
 
 
 def check_projections(twins, rows):
@@ -101,23 +101,23 @@ def check_projections(twins, rows):
     shapes.append((Q8_0 if twins.on_gpu else F16, config.out_groups, config.out_rank, inputs))
     for format, *shape in shapes:
         matrix, x = twins.matrix(format, *shape), twins.inputs(rows, shape[0] * shape[2])
-        found = twins.kernels.project(x, twins.kernels.pack(matrix))
-        twins.agree(found, lambda x=x, m=matrix: twins.reference.project(x.float(), m), 2e-3)
+        found = twins.kernels.linear(x, twins.kernels.pack(matrix))
+        twins.agree(found, lambda x=x, m=matrix: twins.reference.linear(x.float(), m), 2e-3)
 
 
 def check_attention(twins, rows):
     config, step, ops = twins.config, twins.last_step(rows), twins.kernels
-    turns, gain = twins.turns(step, 4).token, twins.normal(config.head_dim)
+    cos_sin, gain = twins.cos_sin(step, 4).token, twins.normal(config.head_dim)
     window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
-    window = replace(window, fresh=ops.window_rows(window.fresh.float(), gain, turns))
+    window = replace(window, fresh=ops.window_kv(window.fresh.float(), gain, cos_sin))
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
     probes = twins.inputs(rows, config.index_heads * config.index_dim)
-    chosen = ops.choose_rows(probes, twins.normal(rows, config.index_heads), turns, keys, step)
+    chosen = ops.indexer_topk(probes, twins.normal(rows, config.index_heads), cos_sin, keys, step)
     listed = twins.tensor(range(config.index_top_k)) < (step.places[:, :1] + 1) // 4
 
     queries = twins.inputs(rows, config.heads * config.head_dim)
     paged = twins.paged(step, 4, config.head_dim, twins.row_codec)
-    operands = (twins.normal(config.heads), turns, window, paged)
+    operands = (twins.normal(config.heads), cos_sin, window, paged)
     twins.agree(
         ops.attend(queries, *operands, chosen, step),
         lambda: twins.reference.attend(queries.float(), *operands, chosen * listed, step),
@@ -143,14 +143,14 @@ def check_compressor(twins, step, kind, ratio):
     before = twins.paged(step, ratio, width, codec)
 
     def pool_after(ops):
-        paged = PagedRows(before.values.clone(), before.exponents.clone(), ratio)
-        operands = (compressor, twins.turns(step, ratio).group, paged, step)
+        paged = PagedKV(before.values.clone(), before.exponents.clone(), ratio)
+        operands = (compressor, twins.cos_sin(step, ratio).group, paged, step)
         getattr(ops, f"compress_{kind}")(values, gates, *operands)
         return codec.decode(paged.values, paged.exponents).flatten(0, 1)
 
     def ring_after(ops):
         recent = Recent(values.fresh, values.ring.clone())
-        ops.remember([recent], step)
+        ops.store_window([recent], step)
         return recent.ring.nan_to_num()
 
     twins.agree(pool_after(twins.kernels), lambda: pool_after(twins.reference), 0.1)
@@ -169,7 +169,7 @@ def check_choices(twins, rows):
     logits = twins.normal(rows, config.vocab)
     logits[0, -1] = 20
     options = twins.tensor([[1, 0.9, 0, 0]] * rows, torch.float32)
-    draws = Draws(twins.tensor([[50, row, 1, 2] for row in range(rows)]), options)
+    draws = SamplingBatch(twins.tensor([[50, row, 1, 2] for row in range(rows)]), options)
     twins.agree(ops.sample(logits, draws), lambda: reference.sample(logits, draws))
 
 
@@ -184,8 +184,8 @@ def check_experts(twins, rows):
     liking[0, -1] = 9
     routing = Routing(HOT + liking.topk(used).indices.int(), 1 + twins.normal(rows, used).abs())
     x, plain = twins.inputs(rows, width), Experts(*stored, 10.0)
-    found = ops.apply_experts(x, Experts(*map(ops.pack, stored), 10.0), routing)
-    twins.agree(found, lambda: twins.reference.apply_experts(x.float(), plain, routing), 5e-3)
+    found = ops.moe(x, Experts(*map(ops.pack, stored), 10.0), routing)
+    twins.agree(found, lambda: twins.reference.moe(x.float(), plain, routing), 5e-3)
 
     home, launch, step = [*range(HOT), *[-1] * (count - HOT)], twins.launch, twins.step([(0, rows)])
     state = residency.Residency(
@@ -212,7 +212,7 @@ def check_experts(twins, rows):
     residency.plan_moves(launch, state, routing.experts, step, HOT, adapts=rows < 65, guessed=True)
     residency.rehome(launch, pool, state.guess)
     residency.fetch(launch, sources, pool, state.moves)
-    cached = ops.apply_experts(x, replace(pool, limit=10.0, slots=state.slots), routing)
+    cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots), routing)
     twins.agree(cached, lambda: found)
 
 
@@ -221,8 +221,8 @@ def check_shared_expert(twins, rows):
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     stored = [twins.matrix(Q8_0 if twins.on_gpu else F16, 1, *shape) for shape in shapes]
     x, plain = twins.inputs(rows, width), Experts(*stored, 10.0)
-    found = twins.kernels.apply_experts(x, Experts(*map(twins.kernels.pack, stored), 10.0), None)
-    twins.agree(found, lambda: twins.reference.apply_experts(x.float(), plain, None), 5e-3)
+    found = twins.kernels.moe(x, Experts(*map(twins.kernels.pack, stored), 10.0), None)
+    twins.agree(found, lambda: twins.reference.moe(x.float(), plain, None), 5e-3)
 
 
 CHECKS = {

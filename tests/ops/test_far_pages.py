@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finback.model.layout import SPARE_SLOTS
-from finback.ops.operands import Compressor, PagedRows
+from finback.ops.operands import Compressor, PagedKV
 from support.twins import cases, error
 
 LAST = 2**20 - 1
@@ -22,7 +22,7 @@ def near_and_far(twins, last, width, codec):
     first = 2**32 // near.values[0].numel() + 1
     pools = [x.new_empty(first + DISTINCT, *x.shape[1:]) for x in (near.values, near.exponents)]
     pools[0][first:], pools[1][first:] = near.values, near.exponents
-    return (near, step), (PagedRows(*pools, 4), replace(step, page_table=step.page_table + first))
+    return (near, step), (PagedKV(*pools, 4), replace(step, page_table=step.page_table + first))
 
 
 @pytest.mark.parametrize("kind", ["rows", "keys"])
@@ -31,11 +31,11 @@ def test_compress(twins, last, kind):
     width = twins.config.head_dim if kind == "rows" else twins.config.index_dim
     codec = twins.row_codec if kind == "rows" else twins.key_codec
     (near, step), far = near_and_far(twins, last, width, codec)
-    before, turns = near.values.clone(), twins.turns(step, 4).group
+    before, cos_sin = near.values.clone(), twins.cos_sin(step, 4).group
     values, gates = (twins.recent(step, 8 + SPARE_SLOTS, 2 * width) for _ in "ab")
     compressor = Compressor(4, twins.normal(4, 2 * width), twins.normal(width))
     for where in ((near, step), far):
-        getattr(twins.kernels, f"compress_{kind}")(values, gates, compressor, turns, *where)
+        getattr(twins.kernels, f"compress_{kind}")(values, gates, compressor, cos_sin, *where)
     assert not torch.equal(near.values, before)
     assert torch.equal(far[0].values[-DISTINCT:], near.values)
     assert torch.equal(far[0].exponents[-DISTINCT:], near.exponents)
@@ -46,9 +46,9 @@ def test_choose_rows(twins, last):
     config = twins.config
     near, far = near_and_far(twins, last, config.index_dim, twins.key_codec)
     queries = twins.inputs(2, config.index_heads * config.index_dim)
-    operands = (queries, twins.normal(2, config.index_heads), twins.turns(near[1], 4).token)
-    chosen = twins.kernels.choose_rows(*operands, *near)
-    assert torch.equal(twins.kernels.choose_rows(*operands, *far), chosen)
+    operands = (queries, twins.normal(2, config.index_heads), twins.cos_sin(near[1], 4).token)
+    chosen = twins.kernels.indexer_topk(*operands, *near)
+    assert torch.equal(twins.kernels.indexer_topk(*operands, *far), chosen)
 
 
 @at_the_end
@@ -59,7 +59,7 @@ def test_attend(twins, last):
     window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
     ranks = torch.arange(-config.index_top_k, 0, dtype=torch.int32, device=twins.device)
     chosen = (last // 4 + 3 * ranks).repeat(2, 1)
-    operands = (twins.normal(config.heads), twins.turns(step, 4).token, window)
+    operands = (twins.normal(config.heads), twins.cos_sin(step, 4).token, window)
     found = twins.kernels.attend(queries, *operands, far, chosen, far_step)
     expected = twins.reference.attend(queries.float(), *operands, near, chosen, step)
     assert error(found, expected) < 2e-3

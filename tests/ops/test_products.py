@@ -87,8 +87,8 @@ def check_projection(twins, rows, format):
     shape = (40, 512) if twins.device.type == "cpu" else (2624, twins.config.hidden_size)
     matrix, x = twins.matrix(format, 1, *shape), twins.inputs(rows, shape[1])
     kernel_matrix = twins.kernels.pack(matrix)
-    found = twins.kernels.project(x, kernel_matrix)
-    assert error(found, twins.reference.project(x.float(), matrix)) < F16_WEIGHTS
+    found = twins.kernels.linear(x, kernel_matrix)
+    assert error(found, twins.reference.linear(x.float(), matrix)) < F16_WEIGHTS
     assert kernel_matrix.data.numel() <= matrix.data.numel() * (-(-shape[0] // 16) * 16) // shape[0]
 
 
@@ -124,7 +124,7 @@ def test_many_rows_of_logits_need_no_copy_of_the_head(rows):
     shape = (1, FLASH.vocab, FLASH.hidden_size)
     head = Matrix(Q8_0, shape, torch.empty(1, Q8_0.nbytes(shape), dtype=torch.uint8))
     x = torch.empty(rows, FLASH.hidden_size, dtype=torch.float16)
-    logits = Matrices(launch).project(x, head, torch.float32)
+    logits = Matrices(launch).linear(x, head, torch.float32)
     assert launch.largest == logits.nbytes
 
 
@@ -135,8 +135,8 @@ def test_the_head_projects_more_rows_than_are_split():
         twins.matrix(Q8_0, 1, FLASH.vocab, FLASH.hidden_size),
         twins.inputs(160, FLASH.hidden_size),
     )
-    found = twins.kernels.project(x, twins.kernels.pack(head))
-    assert error(found, twins.reference.project(x.float(), head)) < F16_WEIGHTS
+    found = twins.kernels.linear(x, twins.kernels.pack(head))
+    assert error(found, twins.reference.linear(x.float(), head)) < F16_WEIGHTS
 
 
 @with_formats([Q8_0, IQ2_XXS])
@@ -156,8 +156,8 @@ def edited_products(twins, rows, format, edits):
     for row, (offset, value, dtype) in zip(matrix.data.view(16, -1), edits, strict=False):
         written = torch.tensor(value, dtype=dtype, device=twins.device).view(-1).view(torch.uint8)
         row[offset : offset + len(written)] = written
-    found = twins.kernels.project(x, twins.kernels.pack(matrix))
-    return found, twins.reference.project(x.float(), matrix)
+    found = twins.kernels.linear(x, twins.kernels.pack(matrix))
+    return found, twins.reference.linear(x.float(), matrix)
 
 
 # Edits that make a weight NaN or infinite; that put one beyond f16; and that are only extreme.
@@ -214,8 +214,8 @@ def test_attention_projections(twins, rows):
     ]:
         format = F16 if twins.device.type == "cpu" else Q8_0
         matrix, x = twins.matrix(format, *shape), twins.inputs(rows, shape[0] * shape[2])
-        found = twins.kernels.project(x, twins.kernels.pack(matrix), as_input=True)
-        assert error(found, twins.reference.project(x.float(), matrix)) < F16_WEIGHTS
+        found = twins.kernels.linear(x, twins.kernels.pack(matrix), as_input=True)
+        assert error(found, twins.reference.linear(x.float(), matrix)) < F16_WEIGHTS
 
 
 @pytest.mark.parametrize(
@@ -232,8 +232,8 @@ def test_routed_experts(twins, rows, formats):
     count = min(twins.config.experts, 256 if IQ2_XXS in formats else 24)  # the others are large
     experts = random_experts(twins, formats, count)
     x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
-    found = twins.kernels.apply_experts(x, packed(twins, experts), routing)
-    expected = twins.reference.apply_experts(x.float(), experts, routing)
+    found = twins.kernels.moe(x, packed(twins, experts), routing)
+    expected = twins.reference.moe(x.float(), experts, routing)
     assert error(found.flatten(0, 1), expected.flatten(0, 1)) < 3 * F16_WEIGHTS
 
 
@@ -246,20 +246,20 @@ def test_rows_that_share_experts_get_the_bits_that_they_get_alone(twins, rows):
     x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
     routing.experts[1:] *= twins.integers(8, rows - 1, count - 1) == 0  # more than a block holds
     alone = [
-        twins.kernels.apply_experts(row.clone(), experts, Routing(chosen.clone(), weights.clone()))
+        twins.kernels.moe(row.clone(), experts, Routing(chosen.clone(), weights.clone()))
         for row, chosen, weights in zip(
             x[:, None], routing.experts[:, None], routing.weights[:, None], strict=True
         )
     ]
-    assert torch.equal(twins.kernels.apply_experts(x, experts, routing), torch.cat(alone))
+    assert torch.equal(twins.kernels.moe(x, experts, routing), torch.cat(alone))
 
 
 @with_rows([2], [1, 100, 700])
 def test_shared_expert(twins, rows):
     formats = (F16, Q8_0, F16) if twins.device.type == "cpu" else [Q8_0] * 3
     experts, x = random_experts(twins, formats, 1), twins.inputs(rows, twins.config.hidden_size)
-    found = twins.kernels.apply_experts(x, packed(twins, experts), None)
-    assert error(found, twins.reference.apply_experts(x.float(), experts, None)) < 3 * F16_WEIGHTS
+    found = twins.kernels.moe(x, packed(twins, experts), None)
+    assert error(found, twins.reference.moe(x.float(), experts, None)) < 3 * F16_WEIGHTS
 
 
 @pytest.mark.parametrize("hashed", [False, True])

@@ -145,7 +145,7 @@ def test_fetching_packs_as_loading_does(twins, hidden, names):
 
 @pytest.mark.parametrize(("twins", "size"), cases([128], [2048]), indirect=["twins"])
 def test_experts_multiply_the_same_in_a_cache_as_in_their_matrices(twins, size):
-    formats, apply = [stored_as.Q8_0] * 3, twins.kernels.apply_experts
+    formats, apply = [stored_as.Q8_0] * 3, twins.kernels.moe
     packed = [twins.kernels.pack(twins.matrix(format, 2, size, size)) for format in formats]
     records = torch.cat([matrix.data for matrix in packed], dim=1).flip(0)
     pool = pool_over(records, formats, size, size)

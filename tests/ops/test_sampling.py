@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from finback.ops.operands import Draws
+from finback.ops.operands import SamplingBatch
 from finback.ops.reference.sampling import sample
 from support.twins import cases
 
@@ -19,7 +19,7 @@ def draws(rows, device="cpu"):
     """Rows are (temperature, top_k, top_p, min_p, position, seed)."""
     integers = [(top_k, position, seed, -seed) for _, top_k, _, _, position, seed in rows]
     floats = [(temperature, top_p, min_p, 0) for temperature, _, top_p, min_p, _, _ in rows]
-    return Draws(
+    return SamplingBatch(
         torch.tensor(integers, dtype=torch.int32, device=device),
         torch.tensor(floats, dtype=torch.float32, device=device),
     )

@@ -41,12 +41,12 @@ def test_two_sub_layers_and_the_head(twins, rows, scale):
     width, used = twins.config.hidden_size, twins.config.experts_used
     residual = Residual(loud(twins, scale, rows, 4, width))
     for mixes, parts in [(24, [1]), (24, [used, 1]), (4, [])]:
-        settled = twins.kernels.settle(copy_of(residual))
-        assert error(settled, twins.reference.settle(residual)) < 1e-6
+        settled = twins.kernels.hc_post(copy_of(residual))
+        assert error(settled, twins.reference.hc_post(residual)) < 1e-6
 
         hc = random_connection(twins, mixes)
-        x, found = twins.kernels.read_streams(copy_of(residual), hc)
-        expected_x, expected = twins.reference.read_streams(residual, hc)
+        x, found = twins.kernels.hc_pre(copy_of(residual), hc)
+        expected_x, expected = twins.reference.hc_pre(residual, hc)
         assert error(x, expected_x) < F16_OUTPUT
         assert torch.equal(found.streams, settled)
         if parts:
@@ -77,8 +77,8 @@ def test_real_hyper_connection(real):
     hc = HyperConnection(
         floats["hc.fn"], floats["hc.base"], floats["hc.scale"], torch.ones_like(collapsed[0])
     )
-    x, residual = ops.read_streams(Residual(floats["hc.streams"].view(1, 4, -1)), hc)
-    streams = ops.settle(replace(residual, outputs=(floats["hc.branch_output"].view(1, 1, -1),)))
+    x, residual = ops.hc_pre(Residual(floats["hc.streams"].view(1, 4, -1)), hc)
+    streams = ops.hc_post(replace(residual, outputs=(floats["hc.branch_output"].view(1, 1, -1),)))
     # The expected values are rounded to bf16.
     assert error(x, collapsed / collapsed.square().mean().sqrt()) < 3e-3
     assert error(streams, floats["hc.expected_streams"].view(1, 4, -1)) < 3e-3
@@ -90,6 +90,6 @@ def test_real_router(real):
     matrix = Matrix(F32, (1, *weight.shape), weight.view(torch.uint8).view(1, -1))
     x = x.half() if isinstance(ops, TritonOps) else x.float()
     router, token = Router(samples["router.bias"], None), x.new_zeros(1, dtype=torch.int32)
-    routing = ops.route(ops.project(x, ops.pack(matrix)), router, token)
+    routing = ops.route(ops.linear(x, ops.pack(matrix)), router, token)
     assert routing.experts[0].tolist() == samples["router.expected_ids"].flatten().tolist()
     assert error(routing.weights, samples["router.expected_weights"].view(1, -1)) < 2e-3

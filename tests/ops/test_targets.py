@@ -59,5 +59,5 @@ def test_every_kernel_compiles(name, tmp_path):
 def test_every_other_format_compiles(name):
     formats = [format.name for format in RARER_FORMATS]
     compiled = compiled_by(["-m", "support.compile_formats"], name, formats)
-    for kernel in ("pack_kernel", "few_rows_kernel", "many_rows_kernel"):
+    for kernel in ("pack_kernel", "gemv_kernel", "gemm_kernel"):
         assert compiled.count(kernel) == len(formats)

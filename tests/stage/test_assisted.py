@@ -65,9 +65,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
     chosen, outputs = routing.experts.cpu(), outputs.cpu()
     assert [set(chosen[row, on_cpu[row]].tolist()) for row in range(3)] == [*handed, set()]
     assert torch.equal(kept.cpu()[~on_cpu], chosen[~on_cpu])
-    expected = ReferenceOps(config, host).apply_experts(
-        x.float(), experts, Routing(chosen, weights)
-    )
+    expected = ReferenceOps(config, host).moe(x.float(), experts, Routing(chosen, weights))
     assert error(outputs[on_cpu], expected[on_cpu]) < 0.03
     assert (outputs[~on_cpu] == 5).all()
     assert lookups.tolist() == [7, 5]

@@ -27,7 +27,7 @@ def compile_formats(names, target):
             data = torch.zeros(1, format.nbytes(SHAPE), dtype=torch.uint8)
             matrix = ops.pack(Matrix(format, SHAPE, data))
             for rows in (1, 100):
-                ops.project(torch.zeros(rows, SHAPE[2], dtype=torch.float16), matrix)
+                ops.linear(torch.zeros(rows, SHAPE[2], dtype=torch.float16), matrix)
     return compiled
 
 

@@ -60,7 +60,7 @@ def compile_cache_kernels(ops, experts, config):
     x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float())
     host = handover.Handover.empty(config, 1, pinned=False)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
-    handover.take_back(launch, host, kept, ops.apply_experts(x, pool, routing))
+    handover.take_back(launch, host, kept, ops.moe(x, pool, routing))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from finback.model.drafters.interface import Tips
 from finback.model.drafters.loading import load_drafter
 from finback.model.state import StageState
 from finback.model.streams import Streams
-from finback.ops.operands import PADDING_END, Draws, Step
+from finback.ops.operands import PADDING_END, SamplingBatch, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.stage.loading import load_model
 from finback.stage.reader import open_reader
@@ -99,7 +99,7 @@ class Pair:
     def tips(self, tips, temperature=0.0, seed=0):
         """Tips are (row, slot, position, token)."""
         floats = torch.tensor([(temperature, 1, 0, 0)] * len(tips), device=self.device)
-        draws = Draws(self.integers([(0, 0, seed, 0)] * len(tips)), floats)
+        draws = SamplingBatch(self.integers([(0, 0, seed, 0)] * len(tips)), floats)
         return Tips(*map(self.integers, zip(*tips, strict=True)), draws)
 
     def draft(self, streams, tips, count=3, **options):

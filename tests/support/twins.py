@@ -12,7 +12,7 @@ import finback.ops.triton
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.config import Config
 from finback.model.rotary import Rotary
-from finback.ops.operands import Matrix, PagedRows, Recent, Step
+from finback.ops.operands import Matrix, PagedKV, Recent, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows
 from finback.ops.triton.backend import TritonOps
@@ -182,8 +182,8 @@ class Twins:
         tokens = self.integers(self.config.vocab, len(places))
         return Step(tokens, places, pages.view(slots, -1), reach)
 
-    def turns(self, step, ratio):
-        return Rotary(self.config, self.device).turns(step.places[:, 0])[ratio]
+    def cos_sin(self, step, ratio):
+        return Rotary(self.config, self.device).cos_sin(step.places[:, 0])[ratio]
 
     def recent(self, step, size, width, dtype=torch.float32):
         """Ring places that the sequence has not written hold NaN."""
@@ -195,4 +195,4 @@ class Twins:
     def paged(self, step, ratio, width, codec):
         shape = (step.page_table.numel(), PAGE_TOKENS // ratio)
         loudness = torch.exp(self.normal(*shape, 1) / 2)
-        return PagedRows(*codec.encode(loudness * self.normal(*shape, width)), ratio)
+        return PagedKV(*codec.encode(loudness * self.normal(*shape, width)), ratio)

@@ -44,39 +44,39 @@ class Transformer:
         if not self.layers:  # a stage of only the head
             return streams, means
         ops, residual = self.ops, Residual(streams.values)
-        turns = self.rotary.turns(step.places[:, 0])
+        cos_sin = self.rotary.cos_sin(step.places[:, 0])
         for after, (layer, state) in enumerate(self.layers, 1):
             layer.routed.prepare(layer.router, step)
-            x, residual = ops.read_streams(residual, layer.attention_input)
-            output = attention(ops, x, layer.attention, state, turns[layer.ratio], step)
+            x, residual = ops.hc_pre(residual, layer.attention_input)
+            output = attention(ops, x, layer.attention, state, cos_sin[layer.ratio], step)
             residual = replace(residual, outputs=(output[:, None],))
 
-            x, residual = ops.read_streams(residual, layer.experts_input)
+            x, residual = ops.hc_pre(residual, layer.experts_input)
             guess = partial(self._likely_experts, after, residual.streams, step)
             residual = replace(residual, outputs=mixture_of_experts(ops, x, layer, step, guess))
             if layer.index in taps:  # like a cut between stages, this changes no bits
-                residual = Residual(ops.settle(residual))
+                residual = Residual(ops.hc_post(residual))
                 means.append(residual.streams.mean(1))
-        return Streams(ops.settle(residual)), means
+        return Streams(ops.hc_post(residual)), means
 
     def logits(self, streams: Streams) -> Tensor:
         """f32 [tokens, vocab]."""
         assert self.head is not None
-        x, _ = self.ops.read_streams(Residual(streams.values), self.head.input)
-        return self.ops.project(x, self.head.output)
+        x, _ = self.ops.hc_pre(Residual(streams.values), self.head.input)
+        return self.ops.linear(x, self.head.output)
 
     def _likely_experts(self, place: int, streams: Tensor, step: Step) -> Tensor:
         """What a layer would choose for the first row, if the streams came to it unchanged."""
         ops, (layer, _) = self.ops, self.layers[place]
-        x, _ = ops.read_streams(Residual(streams[:1]), layer.experts_input)
-        return ops.route(ops.project(x, layer.scores), layer.router, step.tokens[:1]).experts
+        x, _ = ops.hc_pre(Residual(streams[:1]), layer.experts_input)
+        return ops.route(ops.linear(x, layer.scores), layer.router, step.tokens[:1]).experts
 
 
 def mixture_of_experts(
     ops: Ops, x: Tensor, layer: Layer, step: Step, guess: Guess
 ) -> tuple[Tensor, Tensor]:
     def routed() -> Tensor:
-        routing = ops.route(ops.project(x, layer.scores), layer.router, step.tokens)
+        routing = ops.route(ops.linear(x, layer.scores), layer.router, step.tokens)
         return layer.routed.apply(ops, x, routing, step, guess)
 
-    return ops.side_by_side(routed, lambda: ops.apply_experts(x, layer.shared, None))
+    return ops.fork_join(routed, lambda: ops.moe(x, layer.shared, None))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from finback.core.batch import PAGE_TOKENS
 from finback.core.config import INDEXED_RATIO, Config
-from finback.ops.row_format import RowBytes, compressed_row_bytes, index_key_bytes
+from finback.ops.kv_format import KVBytes, compressed_kv_bytes, index_key_bytes
 
 SPARE_SLOTS = 16
 """A span may start this many positions before the end of the last one in its slot."""
@@ -24,7 +24,7 @@ class PoolingLayout:
     ring: tuple[int, int]
     carried: tuple[int, int]  # the last rows and first columns of each ring that a snapshot needs
     page_rows: int
-    row: RowBytes
+    row: KVBytes
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
     indexed = ratio == INDEXED_RATIO
     groups = 2 if indexed else 1  # an indexed layer also pools the group before
 
-    def pooling(width: int, row: RowBytes) -> PoolingLayout:
+    def pooling(width: int, row: KVBytes) -> PoolingLayout:
         ring = (groups * ratio + SPARE_SLOTS, groups * width)
         # At the end of a page no token is pending, and the next row takes half of the last group.
         carried = ((groups - 1) * ratio, width)
@@ -69,7 +69,7 @@ def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
         window=(config.window + SPARE_SLOTS, config.head_dim),
         carried=(config.window, config.head_dim),
         window_value_bytes=2 if roundings else 4,  # f16 holds the rounded values
-        rows=pooling(config.head_dim, compressed_row_bytes(config, roundings)) if ratio else None,
+        rows=pooling(config.head_dim, compressed_kv_bytes(config, roundings)) if ratio else None,
         keys=pooling(config.index_dim, index_key_bytes(config, roundings)) if indexed else None,
     )
 

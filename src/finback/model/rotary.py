@@ -25,7 +25,7 @@ class Rotary:
         self._frequencies = torch.stack(tables).to(device)[:, None, None, :]
         self._lags = torch.tensor(lags, dtype=torch.float32, device=device)[:, :, None, None]
 
-    def turns(self, positions: Tensor) -> dict[int, Turns]:
+    def cos_sin(self, positions: Tensor) -> dict[int, Turns]:
         """i32 [T] -> the turns of the layers of each compression ratio."""
         angles = (positions[:, None] - self._lags) * self._frequencies
         both = torch.stack([angles.cos(), angles.sin()], dim=-1)

@@ -18,7 +18,7 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.layout import LayerLayout, PoolingLayout, layer_layout, layers_by_ratio
-from finback.ops.operands import PagedRows
+from finback.ops.operands import PagedKV
 
 ALIGNMENT = 256  # of each layer's part of a tensor, in bytes
 
@@ -27,7 +27,7 @@ ALIGNMENT = 256  # of each layer's part of a tensor, in bytes
 class PoolingState:
     values: Tensor  # f32 ring
     gates: Tensor  # f32 ring
-    paged: PagedRows
+    paged: PagedKV
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Group:
             self.rings += [(tail, part.carried) for tail in tails if part.carried[0]]
             self.pools += [pool.flatten(2) for pool in pools if pool.numel()]
             return [
-                PoolingState(values, gates, PagedRows(codes, exponents, part.ratio))
+                PoolingState(values, gates, PagedKV(codes, exponents, part.ratio))
                 for values, gates, codes, exponents in zip(*tails, *pools, strict=True)
             ]
 

@@ -53,7 +53,7 @@ class RoutedExperts(Protocol):
         """The layer is starting: a chance to fetch experts while its attention runs."""
 
     def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
-        """As `Ops.apply_experts`. `guess` may be called until this returns."""
+        """As `Ops.moe`. `guess` may be called until this returns."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ResidentExperts:
         pass
 
     def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
-        return ops.apply_experts(x, self.experts, routing)
+        return ops.moe(x, self.experts, routing)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ An *input* is a tensor in the dtype that the backend multiplies in: f32 in the r
 Triton. Only normalised or clamped values, and projections of them, become inputs; the streams and
 whatever is added to them stay f32.
 
-`turns` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
+`cos_sin` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from finback.ops.operands import (
     Compressor,
-    Draws,
     Experts,
     HyperConnection,
     Matrix,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Router,
     Routing,
+    SamplingBatch,
     Step,
 )
 
@@ -37,28 +37,28 @@ class Ops(Protocol):
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """Rows of a table in the file's order -> f32 [T, D]."""
 
-    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+    def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
         """Mix the streams and normalise -> input [T, D], and a residual that awaits outputs."""
 
-    def settle(self, residual: Residual) -> Tensor:
+    def hc_post(self, residual: Residual) -> Tensor:
         """The streams that a residual stands for -> f32 [T, S, D]."""
 
-    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
         """Input [T, count * in] -> f32 or input [T, count * out], group by group."""
 
-    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
         """RMS norm of f32 [T, n] -> input [T, n]."""
 
-    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
+    def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
         """Normalise, rotate and round f32 [T, head_dim] -> the same shape in the rings' dtype."""
 
-    def compress_rows(
+    def compress_kv(
         self,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        rows: PagedRows,
+        cos_sin: Tensor,
+        rows: PagedKV,
         step: Step,
     ) -> None:
         """Store a compressed row for each token that completes a group."""
@@ -68,14 +68,14 @@ class Ops(Protocol):
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        keys: PagedRows,
+        cos_sin: Tensor,
+        keys: PagedKV,
         step: Step,
     ) -> None:
         """Store an indexer key for each token that completes a group."""
 
-    def choose_rows(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
         """The indexer: input [T, heads * dim] and f32 [T, heads] -> i32 [T, top_k].
 
@@ -87,9 +87,9 @@ class Ops(Protocol):
         self,
         queries: Tensor,
         sinks: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         window: Recent,
-        rows: PagedRows | None,
+        rows: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
@@ -105,17 +105,17 @@ class Ops(Protocol):
         compressed rows and no padding.
         """
 
-    def remember(self, recents: Sequence[Recent], step: Step) -> None:
+    def store_window(self, recents: Sequence[Recent], step: Step) -> None:
         """Copy this step's values into their rings. Must follow every read of those rings."""
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
         """Choose and weigh experts from f32 [T, experts]."""
 
-    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+    def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         """Input [T, D] -> f32 [T, used, D], weighted; with no routing, one expert of weight 1."""
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """f32 [rows, vocab] -> i32 [rows]; -1 for a row that holds NaN or infinity."""
 
-    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Run two independent pieces of work, at once if the backend can. Does not nest."""

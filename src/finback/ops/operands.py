@@ -95,8 +95,8 @@ class Recent:
 
 
 @dataclass(frozen=True)
-class PagedRows:
-    """A layer's pool of compressed rows or indexer keys. `ops.row_format` gives their bytes."""
+class PagedKV:
+    """A layer's pool of compressed rows or indexer keys. `ops.kv_format` gives their bytes."""
 
     values: Tensor  # u8 [pages, rows a page, bytes]
     exponents: Tensor  # u8 [pages, rows a page, blocks]
@@ -119,7 +119,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """The sampling options of each row of logits."""
 
     integers: Tensor  # i32 [rows, 4]: top_k, position, the seed's low and high word

@@ -19,7 +19,7 @@ from finback.ops.operands import (
     Experts,
     HyperConnection,
     Matrix,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Routing,
@@ -50,19 +50,17 @@ class Formulas:
         rows = table.format.nbytes((len(tokens), table.shape[2]))
         return Work(other_bytes=out.nbytes, weights=rows)
 
-    def read_streams(
-        self, out: tuple[Tensor, Residual], residual: Residual, hc: HyperConnection
-    ) -> Work:
-        streams = self.settle(residual.streams, residual).other_bytes or residual.streams.nbytes
+    def hc_pre(self, out: tuple[Tensor, Residual], residual: Residual, hc: HyperConnection) -> Work:
+        streams = self.hc_post(residual.streams, residual).other_bytes or residual.streams.nbytes
         flops = 2 * len(residual.streams) * hc.fn.numel()
         return Work("", streams + out[0].nbytes, flops, hc.fn.nbytes + hc.gain.nbytes)
 
-    def settle(self, out: Tensor, residual: Residual) -> Work:
+    def hc_post(self, out: Tensor, residual: Residual) -> Work:
         if residual.mixing is None:
             return Work()
         return Work(other_bytes=2 * out.nbytes + sum(each.nbytes for each in residual.outputs))
 
-    def project(self, out: Tensor, x: Tensor, matrix: Matrix, **_: object) -> Work:
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix, **_: object) -> Work:
         return Work(
             f"{self._roles[id(matrix)]} {matrix.format.name}",
             other_bytes=x.nbytes + out.nbytes,
@@ -70,34 +68,34 @@ class Formulas:
             weights=matrix.format.nbytes(matrix.shape),
         )
 
-    def normalize(self, out: Tensor, x: Tensor, gain: Tensor, *_: object) -> Work:
+    def rms_norm(self, out: Tensor, x: Tensor, gain: Tensor, *_: object) -> Work:
         return Work(other_bytes=x.nbytes + out.nbytes, weights=gain.nbytes)
 
-    window_rows = normalize
+    window_kv = rms_norm
 
-    def compress_rows(
+    def compress_kv(
         self,
         out: None,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        rows: PagedRows,
+        cos_sin: Tensor,
+        rows: PagedKV,
         *_: object,
     ) -> Work:
         groups = sum(int((lengths % rows.ratio == 0).sum()) for lengths in self._lengths)
         pooled = rows.ratio * (_row_bytes(values.ring) + _row_bytes(gates.ring))
         return Work(other_bytes=groups * (pooled + _paged_row_bytes(rows)))
 
-    compress_keys = compress_rows
+    compress_keys = compress_kv
 
-    def choose_rows(
+    def indexer_topk(
         self,
         out: Tensor,
         queries: Tensor,
         weights: Tensor,
-        turns: Tensor,
-        keys: PagedRows,
+        cos_sin: Tensor,
+        keys: PagedKV,
         *_: object,
     ) -> Work:
         moved, pairs = queries.nbytes + weights.nbytes + out.nbytes, 0
@@ -113,9 +111,9 @@ class Formulas:
         out: Tensor,
         queries: Tensor,
         sinks: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         window: Recent,
-        rows: PagedRows | None,
+        rows: PagedKV | None,
         chosen: Tensor | None,
         *_: object,
         **__: object,
@@ -133,7 +131,7 @@ class Formulas:
         variant = "window" if rows is None else "all rows" if chosen is None else "chosen rows"
         return Work(variant, moved, 4 * pairs * queries.shape[1])  # scores, then their sum of rows
 
-    def remember(self, out: None, recents: Sequence[Recent], *_: object) -> Work:
+    def store_window(self, out: None, recents: Sequence[Recent], *_: object) -> Work:
         kept = (
             min(len(lengths), recent.ring.shape[1]) * _row_bytes(recent.ring)
             for recent in recents
@@ -144,9 +142,7 @@ class Formulas:
     def route(self, out: Routing, logits: Tensor, *_: object) -> Work:
         return Work(other_bytes=logits.nbytes + out.experts.nbytes + out.weights.nbytes)
 
-    def apply_experts(
-        self, out: Tensor, x: Tensor, weights: Experts, routing: Routing | None
-    ) -> Work:
+    def moe(self, out: Tensor, x: Tensor, weights: Experts, routing: Routing | None) -> Work:
         matrices = (weights.gate, weights.up, weights.down)
         formats = "/".join(dict.fromkeys(matrix.format.name for matrix in matrices))
         jobs = routing.experts.numel() if routing else len(x)
@@ -179,5 +175,5 @@ def _row_bytes(rows: Tensor) -> int:
     return rows.shape[-1] * rows.element_size()
 
 
-def _paged_row_bytes(rows: PagedRows) -> int:
+def _paged_row_bytes(rows: PagedKV) -> int:
     return _row_bytes(rows.values) + _row_bytes(rows.exponents)

@@ -25,7 +25,7 @@ class Inputs:
     row_draws: Tensor  # i32 [rows]: each one's draw, or the number of draws
     draw_rows: Tensor  # i32 [draws]
     draw_slots: Tensor  # i32 [draws]
-    draw_integers: Tensor  # i32 [draws, 4], as in `Draws`
+    draw_integers: Tensor  # i32 [draws, 4], as in `SamplingBatch`
     draw_floats: Tensor  # f32 [draws, 4]
 
     @classmethod
@@ -60,7 +60,7 @@ def send(words: np.ndarray, target: Tensor) -> None:
 
 
 def fill_draw(options: Sampling, position: int, integers: np.ndarray, floats: np.ndarray) -> None:
-    """One row each of `Draws`, as u32 and f32."""
+    """One row each of `SamplingBatch`, as u32 and f32."""
     seed_high, seed_low = divmod(options.seed, 2**32)
     integers[:] = options.top_k, position, seed_low, seed_high
     floats[:] = _as_f32(options.temperature), options.top_p, options.min_p, 0

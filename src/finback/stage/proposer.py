@@ -16,7 +16,7 @@ from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
 from finback.model.streams import Streams
-from finback.ops.operands import Draws, Step
+from finback.ops.operands import SamplingBatch, Step
 from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments
 from finback.stage.inputs import Inputs, fill_draw, send
 from finback.stage.results import Outputs
@@ -30,7 +30,7 @@ class _Round:
     """Drafting for up to `spans` spans.
 
     Its words are, section by section: each span's first draw, slot and first drawing position;
-    its drafts; and the two parts of its `Draws`.
+    its drafts; and the two parts of its `SamplingBatch`.
     """
 
     spans: int
@@ -112,7 +112,7 @@ class Proposer:
         accepted = matches.cumprod(1, dtype=torch.int32).sum(1, dtype=torch.int32)
         rows = firsts + accepted
         tokens = self._drawn.index_select(0, rows)
-        options = Draws(integers, floats.view(torch.float32))
+        options = SamplingBatch(integers, floats.view(torch.float32))
         tips = Tips(rows, slots, positions + accepted, tokens, options)
         return self._drafter.draft(Streams(self._streams), tips, self._count)
 

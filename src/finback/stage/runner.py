@@ -13,7 +13,7 @@ from finback.core.placement import Capacity
 from finback.model.forward import Transformer
 from finback.model.streams import Streams
 from finback.ops.interface import Ops
-from finback.ops.operands import Draws, Step
+from finback.ops.operands import SamplingBatch, Step
 from finback.stage.checks import Checks
 from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments, graph_rows
 from finback.stage.inputs import Inputs
@@ -175,7 +175,9 @@ class Runner:
         return outputs
 
     def _draw(self, logits: Tensor, inputs: Inputs) -> Tensor:
-        drawn = self._model.ops.sample(logits, Draws(inputs.draw_integers, inputs.draw_floats))
+        drawn = self._model.ops.sample(
+            logits, SamplingBatch(inputs.draw_integers, inputs.draw_floats)
+        )
         # A failed draw is -1, and the step already launched after it must index nothing by that.
         self._last_sampled.index_copy_(0, inputs.draw_slots.long(), drawn.clamp(min=0))
         return drawn

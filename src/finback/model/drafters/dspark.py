@@ -37,11 +37,11 @@ class Dspark:
     ) -> None:
         ops = self.body.ops
         joined = self._project_unbounded(torch.cat(list(tapped), dim=1), self.main_proj)
-        x = ops.normalize(joined, self.main_norm)
-        turns = self.body.rotary.turns(step.places[:, 0])[0].token
+        x = ops.rms_norm(joined, self.main_norm)
+        cos_sin = self.body.rotary.cos_sin(step.places[:, 0])[0].token
         recents = []
         for (layer, state), kv in zip(self.body.layers, self.kv, strict=True):
-            rows = ops.window_rows(ops.project(x, kv), layer.attention.kv_norm, turns)
+            rows = ops.window_kv(ops.linear(x, kv), layer.attention.kv_norm, cos_sin)
             recents.append(Recent(rows, state.window))
         keep(ops, recents, step)
 
@@ -76,6 +76,6 @@ class Dspark:
     def _project_unbounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """For f32 values that an input's type may not hold: scaled down, and the product up."""
         ops = self.body.ops
-        scaled = ops.normalize(x, self.unit_gain[: x.shape[1]])
+        scaled = ops.rms_norm(x, self.unit_gain[: x.shape[1]])
         rms = (x.square().mean(1, keepdim=True) + self.config.norm_eps).sqrt()
-        return ops.project(scaled, matrix).mul_(rms)
+        return ops.linear(scaled, matrix).mul_(rms)

@@ -15,7 +15,7 @@ from torch import Tensor
 from finback.model.forward import Transformer
 from finback.model.streams import Streams
 from finback.ops.interface import Ops
-from finback.ops.operands import Draws, Recent, Step
+from finback.ops.operands import Recent, SamplingBatch, Step
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Tips:
     slots: Tensor
     positions: Tensor  # of that token; negative marks padding, whose slot and token are ignored
     tokens: Tensor  # drawn from that row
-    draws: Draws  # the sequence's options; their positions are ignored
+    draws: SamplingBatch  # the sequence's options; their positions are ignored
 
     def draw(self, ops: Ops, logits: Tensor, index: int) -> Tensor:
         """Each sequence's `index`th draft, with the noise that the main model will draw it with."""
         integers = self.draws.integers.clone()
         integers[:, 1] = self.positions + (2 + index)
         # A failed draw is -1. Any token may stand in for it, since drafts are verified.
-        return ops.sample(logits, Draws(integers, self.draws.floats)).clamp(min=0)
+        return ops.sample(logits, SamplingBatch(integers, self.draws.floats)).clamp(min=0)
 
 
 class Drafter(Protocol):
@@ -63,7 +63,7 @@ def keep(ops: Ops, windows: Sequence[Recent], step: Step) -> None:
     """Write observed rows into their rings, and into the snapshots that the step saves."""
     if step.watch:
         step.watch(windows)
-    ops.remember(windows, step)
+    ops.store_window(windows, step)
 
 
 def windows_only(body: Transformer, tokens: Tensor, places: Sequence[Tensor]) -> Step:

@@ -36,9 +36,9 @@ class Mtp:
         positions, _, _, ends = step.places.unbind(1)
         following = torch.where(positions + 1 < ends, step.tokens.roll(-1), step.tokens)
         paired = self._paired(streams, torch.where(drawn >= 0, drawn, following))
-        x, _ = ops.read_streams(Residual(paired.values), layer.attention_input)
-        turns = self.body.rotary.turns(positions)[0].token
-        rows = ops.window_rows(ops.project(x, self.kv), layer.attention.kv_norm, turns)
+        x, _ = ops.hc_pre(Residual(paired.values), layer.attention_input)
+        cos_sin = self.body.rotary.cos_sin(positions)[0].token
+        rows = ops.window_kv(ops.linear(x, self.kv), layer.attention.kv_norm, cos_sin)
         keep(ops, [Recent(rows, state.window)], step)
 
     def draft(self, streams: Streams, tips: Tips, count: int) -> Tensor:
@@ -62,6 +62,6 @@ class Mtp:
     def _paired(self, streams: Streams, following: Tensor) -> Streams:
         ops, embedding = self.body.ops, self.body.embedding
         assert embedding is not None
-        token = ops.project(ops.normalize(ops.embed(embedding, following), self.enorm), self.e_proj)
-        past = ops.project(ops.normalize(streams.values.flatten(0, 1), self.hnorm), self.h_proj)
+        token = ops.linear(ops.rms_norm(ops.embed(embedding, following), self.enorm), self.e_proj)
+        past = ops.linear(ops.rms_norm(streams.values.flatten(0, 1), self.hnorm), self.h_proj)
         return Streams(past.view_as(streams.values).add_(token[:, None]))

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from finback.ops.cpu.values import Index, Kind, Pointer, Value, f32, i32, i64, u8, u16
 from finback.ops.cpu.writer import Writer
-from finback.ops.operands import PagedRows, Recent, Step
-from finback.ops.row_format import RowBytes
+from finback.ops.kv_format import KVBytes
+from finback.ops.operands import PagedKV, Recent, Step
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class PagedView:
     def visible(self, place: Place) -> Value:
         return (place.position + 1) // self.ratio
 
-    def locate(self, place: Place, number: Value, size: RowBytes) -> tuple[Pointer, Pointer]:
+    def locate(self, place: Place, number: Value, size: KVBytes) -> tuple[Pointer, Pointer]:
         """The values and the exponents of a sequence's row."""
         page = place.pages[number.to(i32) // self.page_rows.to(i32)]
         row = page * self.page_rows + number.to(i32) % self.page_rows.to(i32)
@@ -127,7 +127,7 @@ def _recent(dtype: torch.dtype, kind: Kind) -> Passing:
     return Passing(5, send, receive)
 
 
-def _send_paged(paged: PagedRows | None) -> Sequence[int]:
+def _send_paged(paged: PagedKV | None) -> Sequence[int]:
     if paged is None:
         return 0, 0, 1, 2**40  # no group ever completes
     values, exponents = (_address(part, torch.uint8) for part in (paged.values, paged.exponents))

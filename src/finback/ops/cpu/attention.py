@@ -23,7 +23,7 @@ from finback.ops.cpu.target import Target
 from finback.ops.cpu.values import Pointer, Value, concatenate, f32
 from finback.ops.cpu.vectors import add_outer_products, exp, transpose
 from finback.ops.cpu.writer import Writer
-from finback.ops.row_format import compressed_row_bytes
+from finback.ops.kv_format import compressed_kv_bytes
 
 TILE_KEYS = 32
 
@@ -45,7 +45,7 @@ def attend(
     item: Value,
     queries: FloatRows,
     sinks: Floats,
-    turns: Floats,
+    cos_sin: Floats,
     window: RecentHalves,
     paged: Paged,
     chosen: Integers,
@@ -64,7 +64,7 @@ def attend(
     )
     blocks = -(-config.heads // heads)
     row, first_head = item // blocks, item % blocks * heads
-    place, turn = step.place(row), turns + row * config.rope_dim
+    place, turn = step.place(row), cos_sin + row * config.rope_dim
 
     def head(index: Value | int) -> Value:
         """Lanes past the last head repeat it."""
@@ -105,7 +105,7 @@ def attend(
             with k.when(number.value >= 0):
                 with k.when(listed > 0):
                     number.value = k.index(chosen[row * listed + number.value])
-                stored = paged.locate(place, number.value, compressed_row_bytes(config, True))
+                stored = paged.locate(place, number.value, compressed_kv_bytes(config, True))
                 read_row(k, config, *stored, key)
 
         before = largest.value

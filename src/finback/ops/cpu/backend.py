@@ -7,26 +7,26 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
-from finback.ops.cpu import attention, choices, indexer, rows, streams
+from finback.ops.cpu import attention, choices, indexer, kv_entries, mhc
 from finback.ops.cpu.launcher import Kernel, Launcher
 from finback.ops.cpu.matrices import Matrices, empty
 from finback.ops.cpu.target import Target
 from finback.ops.interface import A, B
+from finback.ops.kv_format import FP8_BLOCK
 from finback.ops.operands import (
     Compressor,
-    Draws,
     Experts,
     HyperConnection,
     Matrix,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Router,
     Routing,
+    SamplingBatch,
     Step,
 )
 from finback.ops.reference.blocks import Decoder
-from finback.ops.row_format import FP8_BLOCK
 from finback.weights.formats import F16, F32
 
 INDEXED_ROWS = 64  # whose scores are held at once
@@ -48,18 +48,18 @@ class CpuOps:
         self._target, kernel = self.launcher.compiler.target, self.launcher.kernel
         self._decoder = Decoder(torch.device("cpu"))
         self._matrices = Matrices(self.launcher)
-        self._settle = kernel(streams.settle, config=config)
+        self._settle = kernel(mhc.hc_post, config=config)
         self._read_streams = {
-            dtype: kernel(streams.read_streams, config=config, format=format)
+            dtype: kernel(mhc.hc_pre, config=config, format=format)
             for dtype, format in ((torch.float16, F16), (torch.float32, F32))
         }
-        self._normalize = kernel(rows.normalize, eps=config.norm_eps)
-        self._window_rows = kernel(rows.window_rows, config=config)
-        self._compress_rows = kernel(rows.compress, config=config, keys=False)
-        self._compress_keys = kernel(rows.compress, config=config, keys=True)
+        self._normalize = kernel(kv_entries.rms_norm, eps=config.norm_eps)
+        self._window_rows = kernel(kv_entries.window_kv, config=config)
+        self._compress_rows = kernel(kv_entries.compress, config=config, keys=False)
+        self._compress_keys = kernel(kv_entries.compress, config=config, keys=True)
         self._remember = {
-            torch.float16: kernel(rows.remember_halves),
-            torch.float32: kernel(rows.remember_floats),
+            torch.float16: kernel(kv_entries.remember_halves),
+            torch.float32: kernel(kv_entries.remember_floats),
         }
         self._prepare_queries = kernel(indexer.prepare_queries, config=config)
         self._score_keys = kernel(indexer.score_keys, config=config)
@@ -75,15 +75,15 @@ class CpuOps:
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self._decoder.lookup(table, tokens)
 
-    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        settled = self.settle(residual).contiguous()
+    def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+        settled = self.hc_post(residual).contiguous()
         (count, each, width), mixes = settled.shape, hc.fn.shape[0]
         x, mixing = empty(count, width), empty(count, 1 + each, each) if mixes > each else None
         weights = (hc.fn.view(torch.uint8), mixes, hc.base, hc.scale, hc.gain)
         self._read_streams[hc.fn.dtype](count, mixes * each * width, settled, *weights, x, mixing)
         return x, Residual(settled, mixing)
 
-    def settle(self, residual: Residual) -> Tensor:
+    def hc_post(self, residual: Residual) -> Tensor:
         if residual.mixing is None:
             return residual.streams
         settled, mixing = residual.streams.contiguous(), residual.mixing.contiguous()
@@ -93,45 +93,45 @@ class CpuOps:
         self._settle(count, 8 * each * width, settled, mixing, first, first.shape[1], *second)
         return settled
 
-    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
-        return self._matrices.project(x, matrix)
+    def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+        return self._matrices.linear(x, matrix)
 
-    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
         count, width = x.shape
         out = empty(count, width)
         self._normalize(count, 4 * width, x, gain, out, width)
         return out
 
-    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
+    def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
         count, width = kv.shape
         out = empty(count, width, dtype=torch.float16)
-        self._window_rows(count, 50 * width, kv, gain, turns, out)
+        self._window_rows(count, 50 * width, kv, gain, cos_sin, out)
         return out
 
-    def compress_rows(
+    def compress_kv(
         self,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        rows: PagedRows,
+        cos_sin: Tensor,
+        rows: PagedKV,
         step: Step,
     ) -> None:
-        _compress(self._compress_rows, values, gates, compressor, turns, rows, step)
+        _compress(self._compress_rows, values, gates, compressor, cos_sin, rows, step)
 
     def compress_keys(
         self,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        keys: PagedRows,
+        cos_sin: Tensor,
+        keys: PagedKV,
         step: Step,
     ) -> None:
-        _compress(self._compress_keys, values, gates, compressor, turns, keys, step)
+        _compress(self._compress_keys, values, gates, compressor, cos_sin, keys, step)
 
-    def choose_rows(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
         config, (total, width) = self._config, queries.shape
         chosen = empty(total, config.index_top_k, dtype=torch.int32)
@@ -143,7 +143,7 @@ class CpuOps:
         for first in range(0, total, held):
             count, scoring = min(held, total - first), (keys, step, ranks, segments)
             if segments:
-                operands = (first, queries, weights, turns, keys, step, prepared)
+                operands = (first, queries, weights, cos_sin, keys, step, prepared)
                 self._prepare_queries(count, 50 * width, *operands)
                 work = width * min(most, indexer.SEGMENT)
                 self._score_keys(count * segments, work, first, prepared, *scoring)
@@ -154,9 +154,9 @@ class CpuOps:
         self,
         queries: Tensor,
         sinks: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         window: Recent,
-        rows: PagedRows | None,
+        rows: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
@@ -165,11 +165,11 @@ class CpuOps:
         config, (count, width) = self._config, queries.shape
         blocks = -(-config.heads // attention.head_block(config.heads, self._target))
         out, listed = empty(count, width), 0 if chosen is None else chosen.shape[1]
-        operands = (queries, sinks, turns, window, rows, chosen, listed, causal, step, out)
+        operands = (queries, sinks, cos_sin, window, rows, chosen, listed, causal, step, out)
         self._attend(count * blocks, 2 * width // blocks * config.window, *operands)
         return out
 
-    def remember(self, recents: Sequence[Recent], step: Step) -> None:
+    def store_window(self, recents: Sequence[Recent], step: Step) -> None:
         for recent in recents:
             self._remember[recent.ring.dtype](*recent.fresh.shape, recent, step)
 
@@ -180,17 +180,17 @@ class CpuOps:
         self._route(count, 50 * experts, logits, *ways, routing.experts, routing.weights)
         return routing
 
-    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
-        return self._matrices.apply_experts(x, weights, routing)
+    def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+        return self._matrices.moe(x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         count, vocab = logits.shape
         tokens, scratch = empty(count, dtype=torch.int32), empty(count, 2, vocab)
         kernel = self.launcher.kernel(choices.sample, vocab=vocab)
         kernel(count, 50 * vocab, logits, draws.integers, draws.floats, scratch, tokens)
         return tokens
 
-    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         return first(), second()
 
 
@@ -199,10 +199,10 @@ def _compress(
     values: Recent,
     gates: Recent,
     compressor: Compressor,
-    turns: Tensor,
-    paged: PagedRows,
+    cos_sin: Tensor,
+    paged: PagedKV,
     step: Step,
 ) -> None:
     count, width = values.fresh.shape
     weights = (compressor.ape, 1 + compressor.overlaps, compressor.gain)
-    kernel(count, 50 * width, values, gates, *weights, turns, paged, step)
+    kernel(count, 50 * width, values, gates, *weights, cos_sin, paged, step)

@@ -1,6 +1,6 @@
 """Routed experts on operands that never move, so that Python does almost nothing for a call.
 
-A GPU waits for these in every layer, and `Matrices.apply_experts` spends as long on preparing its
+A GPU waits for these in every layer, and `Matrices.moe` spends as long on preparing its
 launches as sixteen cores do on two or three experts.
 """
 
@@ -10,11 +10,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from finback.ops.cpu import products
+from finback.ops.cpu import gemm
 from finback.ops.cpu.blocks import INTEGER_DECODERS
+from finback.ops.cpu.gemm import STRIP, chunk_for, quantized_bytes
 from finback.ops.cpu.launcher import Launcher
 from finback.ops.cpu.matrices import Jobs
-from finback.ops.cpu.products import STRIP, chunk_for, quantized_bytes
 from finback.ops.operands import Experts, Matrix, Routing
 
 
@@ -25,7 +25,7 @@ class _Input:
         rows, width = floats.shape
         self.floats = floats
         self._codes = floats.new_zeros(rows, quantized_bytes(width), dtype=torch.uint8)
-        self.quantize = launcher.kernel(products.quantize).bind(floats, self._codes, width)
+        self.quantize = launcher.kernel(gemm.quantize).bind(floats, self._codes, width)
 
     def bytes_for(self, matrix: Matrix) -> Tensor:
         return self._codes if matrix.format in INTEGER_DECODERS else self.floats.view(torch.uint8)
@@ -55,7 +55,7 @@ class BoundExperts:
         gate = self._product(experts.gate, x, used, hidden.floats)
         up = self._product(experts.up, x, used, self._ups)
         down = self._product(experts.down, hidden, 1, self._outputs)
-        swiglu = self._launcher.kernel(products.swiglu).bind(
+        swiglu = self._launcher.kernel(gemm.swiglu).bind(
             hidden.floats, self._ups, self._weights, expert_size, experts.limit
         )
 
@@ -85,9 +85,7 @@ class BoundExperts:
     ) -> Callable[[Jobs], None]:
         _, outputs, inputs = matrix.shape
         format, strips = matrix.format, -(-outputs // STRIP)
-        kernel = self._launcher.kernel(
-            products.matvec, format=format, chunk=chunk_for(format, inputs)
-        )
+        kernel = self._launcher.kernel(gemm.matvec, format=format, chunk=chunk_for(format, inputs))
         launch = kernel.bind(
             matrix.data, self._job_words, x.bytes_for(matrix), share, out, outputs, inputs
         )

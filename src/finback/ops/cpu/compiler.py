@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from finback.ops import row_format
+from finback.ops import kv_format
 from finback.ops.cpu.arguments import Passing
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.writer import Writer
@@ -28,7 +28,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def _hash_sources() -> str:
-    helpers = [Path(str(module.__file__)) for module in (row_format, formats)]
+    helpers = [Path(str(module.__file__)) for module in (kv_format, formats)]
     paths = [*sorted(Path(__file__).parent.glob("*.py")), *helpers]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

@@ -13,7 +13,7 @@ from finback.ops.cpu.target import Target
 from finback.ops.cpu.values import Value, concatenate, f32, i32, u8, u32
 from finback.ops.cpu.vectors import hadamard, highest_rank, rank, rotate
 from finback.ops.cpu.writer import Writer
-from finback.ops.row_format import index_key_bytes
+from finback.ops.kv_format import index_key_bytes
 
 SEGMENT = 256  # keys in an item of work; a row of scores is a whole number of these
 
@@ -30,7 +30,7 @@ def prepare_queries(
     first_row: Count,
     queries: FloatRows,
     weights: FloatRows,
-    turns: Floats,
+    cos_sin: Floats,
     keys: Paged,
     step: Places,
     prepared: FloatRows,
@@ -46,7 +46,7 @@ def prepare_queries(
         for head in k.range(0, config.index_heads):
             query[0] = queries[row][head * dim, dim]
             rotate(
-                k, query + (dim - config.rope_dim), turns + row * config.rope_dim, config.rope_dim
+                k, query + (dim - config.rope_dim), cos_sin + row * config.rope_dim, config.rope_dim
             )
             query[0] = hadamard(query[0, dim])
             write_key(k, config, query, values, exponents)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import BATCH_INVARIANT_TOKENS
-from finback.ops.cpu import products
+from finback.ops.cpu import gemm
 from finback.ops.cpu.blocks import INTEGER_DECODERS
+from finback.ops.cpu.gemm import STRIP, TILE, chunk_for, quantized_bytes
 from finback.ops.cpu.launcher import Kernel, Launcher
-from finback.ops.cpu.products import STRIP, TILE, chunk_for, quantized_bytes
 from finback.ops.operands import Experts, Matrix, Routing
 
 
@@ -49,19 +49,19 @@ class Matrices:
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._quantize = launcher.kernel(products.quantize)
-        self._swiglu = launcher.kernel(products.swiglu)
+        self._quantize = launcher.kernel(gemm.quantize)
+        self._swiglu = launcher.kernel(gemm.swiglu)
         self._jobs_by_group = lru_cache(maxsize=32)(_by_group)
 
     def kernels(self, matrix: Matrix) -> tuple[Kernel, Kernel]:
         """Asking for them at load is what gets them compiled before the first step."""
         format, chunk = matrix.format, chunk_for(matrix.format, matrix.shape[2])
         return (
-            self._launcher.kernel(products.matvec, format=format, chunk=chunk),
-            self._launcher.kernel(products.matmul, format=format, chunk=chunk),
+            self._launcher.kernel(gemm.matvec, format=format, chunk=chunk),
+            self._launcher.kernel(gemm.matmul, format=format, chunk=chunk),
         )
 
-    def project(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         rows, groups = x.shape[0], matrix.shape[0]
         jobs = self._jobs_by_group(rows, groups)
         if groups == 1:
@@ -69,7 +69,7 @@ class Matrices:
         (out,) = self._multiply(x.reshape(rows * groups, -1), [matrix], jobs, share=1)
         return out.view(rows, -1)
 
-    def apply_experts(self, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
+    def moe(self, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
         rows, used = x.shape[0], routing.experts.shape[1] if routing else 1
         rows_of: dict[int, list[int]] = {}
         if routing is None:

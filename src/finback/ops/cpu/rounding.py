@@ -1,11 +1,11 @@
-"""The model's FP8 and FP4 roundings, to and from the bytes of `ops.row_format`."""
+"""The model's FP8 and FP4 roundings, to and from the bytes of `ops.kv_format`."""
 
 from finback.core.config import Config
 from finback.ops.cpu.instructions import from_half, look_up
 from finback.ops.cpu.values import Pointer, Value, f32, i8, i16, i32, u8, u16
 from finback.ops.cpu.vectors import largest_size, nearest
 from finback.ops.cpu.writer import Writer
-from finback.ops.row_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
+from finback.ops.kv_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
 
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 

@@ -20,7 +20,7 @@ def run_selftest() -> str:
     matrix = Matrix(Q8_0, (1, SIZE, SIZE), blocks.view(1, -1))
     x = torch.randn(2, SIZE, device=device, generator=source)
     launcher = Launcher()
-    found, expected = Matrices(launcher).project(x, matrix), Decoder(device).multiply(x, matrix, 0)
+    found, expected = Matrices(launcher).linear(x, matrix), Decoder(device).multiply(x, matrix, 0)
     if not (found - expected).norm() < 0.02 * expected.norm():
         raise ArithmeticError("a product came out wrong")
     return f"{launcher.compiler.target.summary}; threads: {launcher.threads()}"

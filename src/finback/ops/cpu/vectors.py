@@ -67,17 +67,17 @@ def inverse_rms(k: Writer, x: Pointer, count: Index, eps: float) -> Value:
     return 1 / k.sqrt(total / k.index(count).to(f32) + eps)
 
 
-def normalize(k: Writer, x: Pointer, gain: Pointer, out: Pointer, count: Index, eps: float) -> None:
+def rms_norm(k: Writer, x: Pointer, gain: Pointer, out: Pointer, count: Index, eps: float) -> None:
     factor = inverse_rms(k, x, count, eps)
     for at, lanes in k.sweep(0, k.index(count)):
         out[at] = gain[at, lanes] * (x[at, lanes] * factor)
 
 
-def rotate(k: Writer, x: Pointer, turns: Pointer, count: int) -> None:
+def rotate(k: Writer, x: Pointer, cos_sin: Pointer, count: int) -> None:
     """Turns `count` values in place, in adjacent pairs."""
     lanes = lanes_for(k, count)
     for at in k.range(0, count, lanes):
-        pairs, turn = x[at, lanes], turns[at, lanes]
+        pairs, turn = x[at, lanes], cos_sin[at, lanes]
         swapped = pairs[(lane ^ 1 for lane in range(lanes))]
         x[at] = pairs * turn[0::2].repeat(2) + swapped * (turn[1::2].repeat(2) * (-1, 1))
 

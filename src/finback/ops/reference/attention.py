@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops.operands import Compressor, PagedRows, Recent, Step
+from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.reference.rounding import Codec, rounded
 from finback.ops.reference.state import Run, runs
-from finback.ops.reference.vectors import hadamard, normalize, rotate
+from finback.ops.reference.vectors import hadamard, rms_norm, rotate
 
 
 def pool_groups(
-    config: Config, values: Recent, gates: Recent, compressor: Compressor, turns: Tensor, step: Step
+    config: Config,
+    values: Recent,
+    gates: Recent,
+    compressor: Compressor,
+    cos_sin: Tensor,
+    step: Step,
 ) -> Iterator[tuple[Run, Tensor, Tensor]]:
     """For each run that completes groups: their numbers, and their rows before rounding."""
     ratio, width = compressor.ratio, len(compressor.gain)
@@ -33,16 +38,16 @@ def pool_groups(
                 torch.cat([both[:, :ratio, :width], both[:, ratio:, width:]], dim=1)
                 for both in (value, gate)
             )
-        pooled = compressor.gain * normalize((gate.softmax(1) * value).sum(1), config.norm_eps)
-        yield run, last // ratio, rotate(pooled, turns[run.rows][completes])
+        pooled = compressor.gain * rms_norm((gate.softmax(1) * value).sum(1), config.norm_eps)
+        yield run, last // ratio, rotate(pooled, cos_sin[run.rows][completes])
 
 
 def index_scores(
     config: Config,
     queries: Tensor,
     weights: Tensor,
-    turns: Tensor,
-    keys: PagedRows,
+    cos_sin: Tensor,
+    keys: PagedKV,
     step: Step,
     codec: Codec,
 ) -> Iterator[tuple[Run, Tensor]]:
@@ -51,7 +56,7 @@ def index_scores(
     weights = weights / math.sqrt(config.index_dim * config.index_heads)
     for run in runs(step):
         stored, visible = run.read(keys, codec)
-        query = rounded(hadamard(rotate(queries[run.rows], turns[run.rows])), codec)
+        query = rounded(hadamard(rotate(queries[run.rows], cos_sin[run.rows])), codec)
         scores = (weights[run.rows, :, None] * (query @ stored.T).relu()).sum(1)
         yield run, scores.masked_fill(~visible, -math.inf)
 
@@ -60,9 +65,9 @@ def attend(
     config: Config,
     queries: Tensor,
     sinks: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     window: Recent,
-    rows: PagedRows | None,
+    rows: PagedKV | None,
     chosen: Tensor | None,
     step: Step,
     codec: Codec,
@@ -78,13 +83,13 @@ def attend(
             seen, visible = torch.cat([seen, compressed]), torch.cat([visible, allowed], dim=1)
 
         query = queries[run.rows].unflatten(1, (config.heads, config.head_dim))
-        query = rotate(normalize(query, config.norm_eps), turns[run.rows])
+        query = rotate(rms_norm(query, config.norm_eps), cos_sin[run.rows])
         scores = query @ seen.T / math.sqrt(config.head_dim)
         scores = scores.masked_fill(~visible[:, None], -math.inf)
         # The sink takes a share of the softmax and has no value.
         scores = torch.cat([scores, sinks.expand(len(query), -1)[..., None]], dim=2)
         mixed = scores.softmax(2)[..., :-1] @ seen
-        outputs.append(rotate(mixed, turns[run.rows], backwards=True).flatten(1))
+        outputs.append(rotate(mixed, cos_sin[run.rows], backwards=True).flatten(1))
     return torch.cat(outputs)
 
 

@@ -9,21 +9,21 @@ from finback.core.config import Config
 from finback.ops.interface import A, B
 from finback.ops.operands import (
     Compressor,
-    Draws,
     Experts,
     HyperConnection,
     Matrix,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Router,
     Routing,
+    SamplingBatch,
     Step,
 )
-from finback.ops.reference import attention, experts, sampling, state, streams
+from finback.ops.reference import attention, experts, mhc, sampling, state
 from finback.ops.reference.blocks import Decoder
 from finback.ops.reference.rounding import Codec, Fp4Keys, Fp8Rows, Unrounded, rounded
-from finback.ops.reference.vectors import hadamard, normalize, rotate
+from finback.ops.reference.vectors import hadamard, rms_norm, rotate
 
 
 class ReferenceOps:
@@ -40,33 +40,33 @@ class ReferenceOps:
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self._decoder.lookup(table, tokens)
 
-    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        return streams.read_streams(self._config, residual, hc)
+    def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+        return mhc.hc_pre(self._config, residual, hc)
 
-    def settle(self, residual: Residual) -> Tensor:
-        return streams.settle(residual)
+    def hc_post(self, residual: Residual) -> Tensor:
+        return mhc.hc_post(residual)
 
-    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
         groups = enumerate(x.chunk(matrix.shape[0], dim=1))
         return torch.cat([self._decoder.multiply(part, matrix, g) for g, part in groups], dim=1)
 
-    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
-        return gain * normalize(x, self._config.norm_eps)
+    def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return gain * rms_norm(x, self._config.norm_eps)
 
-    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
-        rows = rotate(self.normalize(kv, gain), turns)
+    def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        rows = rotate(self.rms_norm(kv, gain), cos_sin)
         return rounded(rows, self._row_codec).to(self._window_dtype)
 
-    def compress_rows(
+    def compress_kv(
         self,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        rows: PagedRows,
+        cos_sin: Tensor,
+        rows: PagedKV,
         step: Step,
     ) -> None:
-        groups = attention.pool_groups(self._config, values, gates, compressor, turns, step)
+        groups = attention.pool_groups(self._config, values, gates, compressor, cos_sin, step)
         for run, numbers, pooled in groups:
             run.write(rows, numbers, pooled, self._row_codec)
 
@@ -75,21 +75,21 @@ class ReferenceOps:
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        keys: PagedRows,
+        cos_sin: Tensor,
+        keys: PagedKV,
         step: Step,
     ) -> None:
-        groups = attention.pool_groups(self._config, values, gates, compressor, turns, step)
+        groups = attention.pool_groups(self._config, values, gates, compressor, cos_sin, step)
         for run, numbers, pooled in groups:
             run.write(keys, numbers, hadamard(pooled), self._key_codec)
 
-    def choose_rows(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
         top_k = self._config.index_top_k
         chosen = step.tokens.new_zeros(len(queries), top_k)
         for run, scores in attention.index_scores(
-            self._config, queries, weights, turns, keys, step, self._key_codec
+            self._config, queries, weights, cos_sin, keys, step, self._key_codec
         ):
             best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
             chosen[run.rows, : best.shape[1]] = best.sort(dim=1).values.int()
@@ -99,29 +99,38 @@ class ReferenceOps:
         self,
         queries: Tensor,
         sinks: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         window: Recent,
-        rows: PagedRows | None,
+        rows: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
         causal: bool = True,
     ) -> Tensor:
         return attention.attend(
-            self._config, queries, sinks, turns, window, rows, chosen, step, self._row_codec, causal
+            self._config,
+            queries,
+            sinks,
+            cos_sin,
+            window,
+            rows,
+            chosen,
+            step,
+            self._row_codec,
+            causal,
         )
 
-    def remember(self, recents: Sequence[Recent], step: Step) -> None:
-        state.remember(recents, step)
+    def store_window(self, recents: Sequence[Recent], step: Step) -> None:
+        state.store_window(recents, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
         return experts.route(self._config, logits, router, tokens)
 
-    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
-        return experts.apply_experts(self._decoder, x, weights, routing)
+    def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+        return experts.moe(self._decoder, x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits, draws)
 
-    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         return first(), second()

@@ -23,7 +23,7 @@ def route(config: Config, logits: Tensor, router: Router, tokens: Tensor) -> Rou
     return Routing(chosen.int(), weights)
 
 
-def apply_experts(decoder: Decoder, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
+def moe(decoder: Decoder, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
     def expert(index: int, rows: Tensor) -> Tensor:
         gate = decoder.multiply(rows, experts.gate, index).clamp(max=experts.limit)
         up = decoder.multiply(rows, experts.up, index).clamp(-experts.limit, experts.limit)

@@ -1,11 +1,11 @@
-"""The model's FP8 and FP4 roundings, to and from the bytes of `ops.row_format`."""
+"""The model's FP8 and FP4 roundings, to and from the bytes of `ops.kv_format`."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from finback.ops.row_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
+from finback.ops.kv_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
 
 
 class Codec(Protocol):

@@ -9,13 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from finback.ops.operands import Draws
+from finback.ops.operands import SamplingBatch
 
 WORD = 0xFFFFFFFF
 Words = TypeVar("Words", int, Tensor)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
     tokens = []
     for row, integers, floats in zip(
         logits, draws.integers.tolist(), draws.floats.tolist(), strict=True

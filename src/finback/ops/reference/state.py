@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from finback.ops.operands import PADDING_END, PagedRows, Recent, Step
+from finback.ops.operands import PADDING_END, PagedKV, Recent, Step
 from finback.ops.reference.rounding import Codec
 
 RUN_ROWS = 64  # bounds the memory of attention's and the indexer's scores
@@ -31,11 +31,11 @@ class Run:
         values = torch.where((positions >= self.span.start)[..., None], fresh, earlier)
         return torch.where((positions >= 0)[..., None], values, 0).float()
 
-    def write(self, paged: PagedRows, numbers: Tensor, x: Tensor, codec: Codec) -> None:
+    def write(self, paged: PagedKV, numbers: Tensor, x: Tensor, codec: Codec) -> None:
         place = self._locate(paged, numbers)
         paged.values[place], paged.exponents[place] = codec.encode(x)
 
-    def read(self, paged: PagedRows, codec: Codec) -> tuple[Tensor, Tensor]:
+    def read(self, paged: PagedKV, codec: Codec) -> tuple[Tensor, Tensor]:
         """All rows that the run's last token sees, and bool [rows, n]: which each token sees.
 
         The token that completes a group already sees its row.
@@ -45,7 +45,7 @@ class Run:
         visible = numbers < ((self.positions + 1) // paged.ratio)[:, None]
         return codec.decode(paged.values[place], paged.exponents[place]), visible
 
-    def _locate(self, paged: PagedRows, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    def _locate(self, paged: PagedKV, numbers: Tensor) -> tuple[Tensor, Tensor]:
         page_rows = paged.values.shape[1]
         return self.pages[numbers // page_rows].long(), numbers % page_rows
 
@@ -68,7 +68,7 @@ def runs(step: Step) -> Iterator[Run]:
         row += count
 
 
-def remember(recents: Sequence[Recent], step: Step) -> None:
+def store_window(recents: Sequence[Recent], step: Step) -> None:
     positions, slots, _, ends = step.places.long().unbind(1)
     for recent in recents:
         size = recent.ring.shape[1]

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-def normalize(x: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def rotate(x: Tensor, turns: Tensor, *, backwards: bool = False) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
     """Turn the last values of x [T, ..., n] in adjacent pairs."""
-    pairs = turns.shape[1]
-    cos, sin = turns.view(len(x), *[1] * (x.dim() - 2), pairs, 2).unbind(-1)
+    pairs = cos_sin.shape[1]
+    cos, sin = cos_sin.view(len(x), *[1] * (x.dim() - 2), pairs, 2).unbind(-1)
     if backwards:
         sin = -sin
     a, b = x[..., -2 * pairs :].unflatten(-1, (pairs, 2)).unbind(-1)

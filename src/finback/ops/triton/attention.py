@@ -17,7 +17,7 @@ from torch import Tensor
 
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
-from finback.ops.operands import PagedRows, Recent, Step
+from finback.ops.operands import PagedKV, Recent, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.primitives import await_inputs
@@ -45,14 +45,14 @@ def _absorb(query, scale, rows, present, highest, total, mixed):
 
 
 @triton.jit
-def _query(first, turns, row, eps, BANDS: tl.constexpr):
+def _query(first, cos_sin, row, eps, BANDS: tl.constexpr):
     """A query's bands, and the factor that stands for its norm and the softmax's scale."""
     query, squares = (), tl.zeros(first.shape, tl.float32)
     for band in tl.static_range(BANDS):
         values = tl.load(first + band * BAND)
         squares += values.to(tl.float32) * values.to(tl.float32)
         if band == BANDS - 1:
-            values = vectors.rotate(values.to(tl.float32), turns, row, 1, BAND).to(tl.float16)
+            values = vectors.rotate(values.to(tl.float32), cos_sin, row, 1, BAND).to(tl.float16)
         query += (values,)
     return query, tl.rsqrt(tl.sum(squares, 1) + eps * BANDS * BAND) * LOG2_E
 
@@ -70,7 +70,7 @@ def _listed_places(number, count, chosen, pages, PAGE_ROWS: tl.constexpr):
 def attend_kernel(
     queries,
     sinks,
-    turns,
+    cos_sin,
     fresh,
     ring,
     pool,
@@ -114,7 +114,7 @@ def attend_kernel(
         # The splits take turns, going on from where the window's tiles ended.
         first_listed = (split + SPLITS - WINDOW_TILES % SPLITS) % SPLITS * ROWS
         stored = _listed_places(first_listed + tile, count, chosen, pages, PAGE_ROWS)
-    query, scale = _query(queries + own * WIDTH + column, turns, row, eps, BANDS)
+    query, scale = _query(queries + own * WIDTH + column, cos_sin, row, eps, BANDS)
 
     # The first split starts from the sink, which takes a share and has no value.
     highest = tl.where(split == 0, highest, -1e30)
@@ -153,7 +153,7 @@ def attend_kernel(
     for band in tl.static_range(BANDS):
         values = mixed[band] * (1 / total[:, None])
         if SPLITS == 1 and band == BANDS - 1:
-            values = vectors.rotate(values, turns, row, -1, BAND)
+            values = vectors.rotate(values, cos_sin, row, -1, BAND)
         tl.store(out + share * WIDTH + band * BAND + column, values, mask=real[:, None])
 
 
@@ -161,7 +161,7 @@ def attend_kernel(
 def join_kernel(
     shares,
     log_totals,
-    turns,
+    cos_sin,
     out,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -180,7 +180,7 @@ def join_kernel(
         total += weight
         mixed += weight * tl.load(shares + (own * SPLITS + split) * WIDTH + column).to(tl.float32)
     tl.store(
-        out + own * WIDTH + column, vectors.rotate(mixed / total, turns, own // HEADS, -1, BAND)
+        out + own * WIDTH + column, vectors.rotate(mixed / total, cos_sin, own // HEADS, -1, BAND)
     )
 
 
@@ -205,9 +205,9 @@ def attend(
     config: Config,
     queries: Tensor,
     sinks: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     window: Recent,
-    rows: PagedRows | None,
+    rows: PagedKV | None,
     chosen: Tensor | None,
     step: Step,
     causal: bool,
@@ -225,7 +225,7 @@ def attend(
         (tokens * triton.cdiv(config.heads, head_block), tiles.splits),
         queries,
         sinks,
-        turns,
+        cos_sin,
         window.fresh,
         window.ring,
         rows and rows.values,
@@ -258,7 +258,7 @@ def attend(
             (tokens * config.heads,),
             shares,
             log_totals,
-            turns,
+            cos_sin,
             out,
             **shapes,
             SPLITS=tiles.splits,

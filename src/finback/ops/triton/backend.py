@@ -12,20 +12,20 @@ from finback.core.progress import Progress
 from finback.ops.interface import A, B
 from finback.ops.operands import (
     Compressor,
-    Draws,
     Experts,
     HyperConnection,
     Matrix,
-    PagedRows,
+    PagedKV,
     Recent,
     Residual,
     Router,
     Routing,
+    SamplingBatch,
     Step,
 )
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton import attention, indexer, routing, sampling, state, streams, tiles
-from finback.ops.triton import rows as row_kernels
+from finback.ops.triton import attention, indexer, mhc, routing, sampling, state, tiles
+from finback.ops.triton import kv_entries as row_kernels
 from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.rounding import key_order
@@ -59,7 +59,7 @@ class TritonOps:
 
     def distinct_sizes(self, chunk: int) -> list[int]:
         """Row counts up to `chunk` that between them use every kernel that any count would."""
-        edges = {*Matrices.row_edges(self._config), *attention.ROW_EDGES, *streams.ROW_EDGES}
+        edges = {*Matrices.row_edges(self._config), *attention.ROW_EDGES, *mhc.ROW_EDGES}
         return [*sorted(edge for edge in edges if 0 < edge < chunk), chunk]
 
     def stop_branching(self) -> None:
@@ -72,32 +72,32 @@ class TritonOps:
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self._decoder.lookup(table, tokens)
 
-    def read_streams(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        return streams.read_streams(self.launch, self._config, residual, hc)
+    def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+        return mhc.hc_pre(self.launch, self._config, residual, hc)
 
-    def settle(self, residual: Residual) -> Tensor:
-        return streams.settle(self.launch, self._config, residual)
+    def hc_post(self, residual: Residual) -> Tensor:
+        return mhc.hc_post(self.launch, self._config, residual)
 
-    def project(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
-        return self._matrices.project(x, matrix, torch.float16 if as_input else torch.float32)
+    def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
+        return self._matrices.linear(x, matrix, torch.float16 if as_input else torch.float32)
 
-    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
-        return row_kernels.normalize(self.launch, self._config, x, gain, None)
+    def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return row_kernels.rms_norm(self.launch, self._config, x, gain, None)
 
-    def window_rows(self, kv: Tensor, gain: Tensor, turns: Tensor) -> Tensor:
-        return row_kernels.normalize(self.launch, self._config, kv, gain, turns)
+    def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return row_kernels.rms_norm(self.launch, self._config, kv, gain, cos_sin)
 
-    def compress_rows(
+    def compress_kv(
         self,
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        rows: PagedRows,
+        cos_sin: Tensor,
+        rows: PagedKV,
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self.launch, self._config, values, gates, compressor, turns, rows, step, None
+            self.launch, self._config, values, gates, compressor, cos_sin, rows, step, None
         )
 
     def compress_keys(
@@ -105,50 +105,58 @@ class TritonOps:
         values: Recent,
         gates: Recent,
         compressor: Compressor,
-        turns: Tensor,
-        keys: PagedRows,
+        cos_sin: Tensor,
+        keys: PagedKV,
         step: Step,
     ) -> None:
         row_kernels.compress(
-            self.launch, self._config, values, gates, compressor, turns, keys, step, self._key_signs
+            self.launch,
+            self._config,
+            values,
+            gates,
+            compressor,
+            cos_sin,
+            keys,
+            step,
+            self._key_signs,
         )
 
-    def choose_rows(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, keys: PagedRows, step: Step
+    def indexer_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        return indexer.choose_rows(
-            self.launch, self._config, queries, weights, turns, self._query_signs, keys, step
+        return indexer.indexer_topk(
+            self.launch, self._config, queries, weights, cos_sin, self._query_signs, keys, step
         )
 
     def attend(
         self,
         queries: Tensor,
         sinks: Tensor,
-        turns: Tensor,
+        cos_sin: Tensor,
         window: Recent,
-        rows: PagedRows | None,
+        rows: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
         causal: bool = True,
     ) -> Tensor:
         return attention.attend(
-            self.launch, self._config, queries, sinks, turns, window, rows, chosen, step, causal
+            self.launch, self._config, queries, sinks, cos_sin, window, rows, chosen, step, causal
         )
 
-    def remember(self, recents: Sequence[Recent], step: Step) -> None:
-        state.remember(self.launch, recents, step)
+    def store_window(self, recents: Sequence[Recent], step: Step) -> None:
+        state.store_window(self.launch, recents, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
         return routing.route(self.launch, self._config, logits, router, tokens)
 
-    def apply_experts(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
-        return self._matrices.apply_experts(x, weights, routing)
+    def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
+        return self._matrices.moe(x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(self.launch, logits, draws)
 
-    def side_by_side(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Branches only in a captured graph: a step too large for one fills the GPU anyway.
 
         Neither branch can be given memory that the other still uses. torch reuses a block only on
@@ -176,7 +184,7 @@ def _check_shapes(config: Config) -> None:
         config.expert_size,
     )
     needs = {
-        f"{streams.STREAMS} streams": config.hc_mult == streams.STREAMS,
+        f"{mhc.STREAMS} streams": config.hc_mult == mhc.STREAMS,
         f"matrices whose inputs are a multiple of {tiles.TILE_COLUMNS}": all(
             size % tiles.TILE_COLUMNS == 0 for size in inputs
         ),

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops.operands import PagedRows, Step
+from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
@@ -21,7 +21,7 @@ FOLD = tl.constexpr(8)  # a block of `choose_kernel` holds this many times the r
 def score_kernel(
     queries,
     weights,
-    turns,
+    cos_sin,
     signs,
     pool,
     exponents,
@@ -55,7 +55,7 @@ def score_kernel(
     query = tl.load(place, mask=head[:, None] < HEADS, other=0.0).to(tl.float32)
     weight = tl.load(weights + row * weight_stride + head, mask=head < HEADS, other=0.0)
     pages, stride = page_table + slot * table_stride, tl.num_programs(1) * KEYS
-    query, _, _ = round_key(vectors.hadamard(vectors.rotate(query, turns, row, 1, ROPE), signs))
+    query, _, _ = round_key(vectors.hadamard(vectors.rotate(query, cos_sin, row, 1, ROPE), signs))
     query, weight = query.to(tl.float16).T, weight * (WIDTH * HEADS) ** -0.5
     for first in range(own_first, visible, stride):
         each = first + tl.arange(0, KEYS * WIDTH // FP4_BLOCK) // (WIDTH // FP4_BLOCK)
@@ -145,14 +145,14 @@ def choose_kernel(
         tl.debug_barrier()
 
 
-def choose_rows(
+def indexer_topk(
     launch: Launcher,
     config: Config,
     queries: Tensor,
     weights: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     signs: Tensor,
-    keys: PagedRows,
+    keys: PagedKV,
     step: Step,
 ) -> Tensor:
     """`signs` is the Hadamard matrix with its columns in `key_order`."""
@@ -168,7 +168,7 @@ def choose_rows(
             (rows, min(width // block, triton.cdiv(256, rows))),
             queries,
             weights,
-            turns,
+            cos_sin,
             signs,
             keys.values,
             keys.exponents,

@@ -11,7 +11,7 @@ from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.core.units import MIB
 from finback.ops.operands import Experts, Matrix, Routing
-from finback.ops.triton import products, routing, tiles, tuning
+from finback.ops.triton import gemm, routing, tiles, tuning
 from finback.ops.triton.launcher import Launcher
 from finback.weights.formats import F16, F32
 
@@ -90,13 +90,13 @@ class Matrices:
             num_warps=warps,
         )
 
-    def project(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         if self._suits_cublas(x, matrix):
             return self._cublas(x, self._unpacked(matrix)[0], dtype).view(len(x), -1)
         jobs = self._every_token(len(x), matrix.shape[0])
         return self._multiply(x, matrix, jobs, dtype).view(len(x), -1)
 
-    def apply_experts(self, x: Tensor, experts: Experts, chosen: Routing | None) -> Tensor:
+    def moe(self, x: Tensor, experts: Experts, chosen: Routing | None) -> Tensor:
         if chosen is None and self._suits_cublas(x, experts.gate):
             return self._shared_by_cublas(x, experts)
         if chosen is None:
@@ -154,10 +154,10 @@ class Matrices:
         routed = jobs.members is not None
         grid: tuple[int, ...]
         if jobs.size == FEW_JOBS:
-            kernel, grid = products.few_rows_kernel, (jobs.blocks, bands)
+            kernel, grid = gemm.gemv_kernel, (jobs.blocks, bands)
             options = tuning.few_rows(launch, pair, jobs.tokens, routed=routed, aside=aside)
         else:
-            kernel, x = products.many_rows_kernel, self._in_operand_order(x)
+            kernel, x = gemm.gemm_kernel, self._in_operand_order(x)
             split = not routed and jobs.tokens <= DENSE_EDGES[-1]
             options = tuning.many_rows(launch.target, pair, split=split)
             grid = (jobs.blocks * cdiv(bands, options["num_warps"]), options["SPLITS"])
@@ -197,7 +197,7 @@ class Matrices:
         jobs, splits, matrices, outputs = shares.shape
         out, grid = self._launch.empty(jobs, outputs, dtype=dtype), (jobs, cdiv(outputs, 512))
         self._launch(
-            products.sum_kernel, grid, shares, out, limit, outputs, SPLITS=splits, MATRICES=matrices
+            gemm.sum_kernel, grid, shares, out, limit, outputs, SPLITS=splits, MATRICES=matrices
         )
         return out
 
@@ -234,5 +234,5 @@ class Matrices:
 
     def _in_operand_order(self, x: Tensor) -> Tensor:
         out, runs = torch.empty_like(x), x.numel() // tiles.TILE_COLUMNS
-        self._launch(products.operand_order_kernel, (cdiv(runs, 32),), x, out, runs, RUNS=32)
+        self._launch(gemm.operand_order_kernel, (cdiv(runs, 32),), x, out, runs, RUNS=32)
         return out

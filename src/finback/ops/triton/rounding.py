@@ -1,4 +1,4 @@
-"""The model's FP8 and FP4 roundings, and the bytes of `ops.row_format`.
+"""The model's FP8 and FP4 roundings, and the bytes of `ops.kv_format`.
 
 Ampere and most AMD cards have no instructions for either type, and need none: a small float's
 bits, moved to the top of an f16's mantissa, read as the same value times a power of two.
@@ -7,7 +7,7 @@ bits, moved to the top of an f16's mantissa, read as the same value times a powe
 import triton
 import triton.language as tl
 
-from finback.ops import row_format
+from finback.ops import kv_format
 from finback.ops.triton.primitives import (
     convert_fp8_pair,
     multiply_pairs,
@@ -16,13 +16,13 @@ from finback.ops.triton.primitives import (
     stack,
 )
 
-FP8_BLOCK = tl.constexpr(row_format.FP8_BLOCK)
-FP8_MAX = tl.constexpr(row_format.FP8_MAX)
-FP8_FLOOR = tl.constexpr(row_format.FP8_FLOOR)
+FP8_BLOCK = tl.constexpr(kv_format.FP8_BLOCK)
+FP8_MAX = tl.constexpr(kv_format.FP8_MAX)
+FP8_FLOOR = tl.constexpr(kv_format.FP8_FLOOR)
 BAND = FP8_BLOCK  # of a row: the values that share a scale, or all that rotate
-FP4_BLOCK = tl.constexpr(row_format.FP4_BLOCK)
-FP4_MAX = tl.constexpr(row_format.FP4_MAX)
-FP4_FLOOR = tl.constexpr(row_format.FP4_FLOOR)
+FP4_BLOCK = tl.constexpr(kv_format.FP4_BLOCK)
+FP4_MAX = tl.constexpr(kv_format.FP4_MAX)
+FP4_FLOOR = tl.constexpr(kv_format.FP4_FLOOR)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.ops.operands import Draws
+from finback.ops.operands import SamplingBatch
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
@@ -125,7 +125,7 @@ def finish_kernel(
     tl.store(tokens + row, tl.min(tl.where(best == tl.max(best), winner, 2**31 - 1)))
 
 
-def sample(launch: Launcher, logits: Tensor, draws: Draws) -> Tensor:
+def sample(launch: Launcher, logits: Tensor, draws: SamplingBatch) -> Tensor:
     (rows, vocab), block = logits.shape, 2048
     parts = triton.cdiv(vocab, block)
     given = (logits, draws.integers, draws.floats, launch.empty(rows, 2, dtype=torch.uint32))

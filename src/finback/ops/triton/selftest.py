@@ -18,6 +18,6 @@ def run_selftest(device: str) -> None:
         matrices = Matrices(Launcher(Target.of(place), place))
         data = weights.half().to(place).view(torch.uint8).view(1, -1)
         matrix = matrices.pack(Matrix(F16, (1, 32, 256), data))
-        found = matrices.project(x.half().to(place), matrix, torch.float32).cpu()
+        found = matrices.linear(x.half().to(place), matrix, torch.float32).cpu()
     if not torch.equal(found, (x @ weights.T).float()):
         raise DeviceError(f"A test kernel ran on {device} and gave wrong numbers.")

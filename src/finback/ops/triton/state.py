@@ -38,7 +38,7 @@ def remember_kernel(fresh, strides, rings, places, SHAPES: tl.constexpr, PDL: tl
         tl.store(rings[i] + place * SHAPES[2 * i + 1] + column, values, mask=kept)
 
 
-def remember(launch: Launcher, recents: Sequence[Recent], step: Step) -> None:
+def store_window(launch: Launcher, recents: Sequence[Recent], step: Step) -> None:
     launch(
         remember_kernel,
         (len(step.places),),

@@ -6,19 +6,19 @@ import triton.language as tl
 
 
 @triton.jit
-def normalize(x, eps, COUNT: tl.constexpr):
+def rms_norm(x, eps, COUNT: tl.constexpr):
     """Columns past COUNT must be zero."""
     return x * tl.rsqrt(tl.sum(x * x, 1) / COUNT + eps)[:, None]
 
 
 @triton.jit
-def rotate(x, turns, row, SIGN: tl.constexpr, ROPE: tl.constexpr):
-    """Turn the last ROPE values by a row of `turns`, or back if SIGN is -1."""
+def rotate(x, cos_sin, row, SIGN: tl.constexpr, ROPE: tl.constexpr):
+    """Turn the last ROPE values by a row of `cos_sin`, or back if SIGN is -1."""
     rows: tl.constexpr = x.shape[0]
     width: tl.constexpr = x.shape[1]
     pair = tl.arange(0, width // 2)[None, :] - (width - ROPE) // 2
-    cos = tl.load(turns + row * ROPE + 2 * pair, mask=pair >= 0, other=1.0)
-    sin = SIGN * tl.load(turns + row * ROPE + 2 * pair + 1, mask=pair >= 0, other=0.0)
+    cos = tl.load(cos_sin + row * ROPE + 2 * pair, mask=pair >= 0, other=1.0)
+    sin = SIGN * tl.load(cos_sin + row * ROPE + 2 * pair + 1, mask=pair >= 0, other=0.0)
     a, b = x.reshape(rows, width // 2, 2).split()
     return tl.join(a * cos - b * sin, a * sin + b * cos).reshape(rows, width)
 

@@ -103,7 +103,7 @@ class AssistedExperts:
         plan_moves(launch, cached.residency, kept, step, cached.staging, adapts=False)
         if self.bus != NO_BUS:
             cached.move()
-        outputs = ops.apply_experts(x, cached.pool, routing)  # skips experts that have no slot
+        outputs = ops.moe(x, cached.pool, routing)  # skips experts that have no slot
         if not launch.compile_only:
             self.on_host(partial(self._compute, len(x)))
         take_back(launch, handover, kept, outputs)

@@ -85,7 +85,7 @@ class CachedExperts:
             following._fetch_guess()
         if ready is not None:  # the guess has arrived, and nothing still reads the streams
             main.wait_event(ready)
-        return ops.apply_experts(x, self.pool, routing)
+        return ops.moe(x, self.pool, routing)
 
     def move(self) -> None:
         """Carry out the planned moves."""

@@ -12,7 +12,7 @@ from finback.core.config import Config
 from finback.ops.operands import HyperConnection, Residual
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, opaque, prefetch, reciprocal
-from finback.ops.triton.vectors import normalize
+from finback.ops.triton.vectors import rms_norm
 
 STREAMS = 4
 SPREAD_ROWS = 256  # steps of no more rows fill the GPU only if their columns are spread over it
@@ -178,7 +178,7 @@ def collapse_kernel(
         mixed = tl.zeros((1, BLOCK), tl.float32)
         for stream in tl.static_range(4):
             mixed += (_entry(gates, stream) + hc_eps) * values[stream]
-        mixed = gains * normalize(mixed, norm_eps, WIDTH)
+        mixed = gains * rms_norm(mixed, norm_eps, WIDTH)
         tl.store(x + token * WIDTH + column, mixed, mask=column < WIDTH)
     elif mixing is not None:
         for stream in tl.static_range(4):
@@ -186,13 +186,13 @@ def collapse_kernel(
         _store_sinkhorn(mixing + token * 20 + 4, mixes, hc_eps, ROUNDS, PTX)
 
 
-def settle(launch: Launcher, config: Config, residual: Residual) -> Tensor:
+def hc_post(launch: Launcher, config: Config, residual: Residual) -> Tensor:
     if residual.mixing is not None:
         _update(launch, config, residual, None)
     return residual.streams
 
 
-def read_streams(
+def hc_pre(
     launch: Launcher, config: Config, residual: Residual, hc: HyperConnection
 ) -> tuple[Tensor, Residual]:
     streams, tokens = residual.streams, len(residual.streams)

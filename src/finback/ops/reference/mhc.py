@@ -5,10 +5,10 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.ops.operands import HyperConnection, Residual
-from finback.ops.reference.vectors import normalize
+from finback.ops.reference.vectors import rms_norm
 
 
-def settle(residual: Residual) -> Tensor:
+def hc_post(residual: Residual) -> Tensor:
     if residual.mixing is None:
         return residual.streams
     post, comb = residual.mixing[:, 0], residual.mixing[:, 1:]
@@ -16,17 +16,15 @@ def settle(residual: Residual) -> Tensor:
     return post[..., None] * output + comb.mT @ residual.streams
 
 
-def read_streams(
-    config: Config, residual: Residual, hc: HyperConnection
-) -> tuple[Tensor, Residual]:
-    streams, count = settle(residual), config.hc_mult
-    mixes = normalize(streams.flatten(1), config.norm_eps) @ hc.fn.float().T
+def hc_pre(config: Config, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
+    streams, count = hc_post(residual), config.hc_mult
+    mixes = rms_norm(streams.flatten(1), config.norm_eps) @ hc.fn.float().T
 
     def logits(part: int, columns: slice) -> Tensor:
         return hc.scale[part] * mixes[:, columns] + hc.base[columns]
 
     pre = torch.sigmoid(logits(0, slice(count))) + config.hc_eps
-    x = hc.gain * normalize((pre[..., None] * streams).sum(1), config.norm_eps)
+    x = hc.gain * rms_norm((pre[..., None] * streams).sum(1), config.norm_eps)
     if len(hc.base) == count:
         return x, Residual(streams)
     post = 2 * torch.sigmoid(logits(1, slice(count, 2 * count)))

@@ -10,7 +10,7 @@ from finback.ops.cpu.writer import Writer
 from finback.weights.formats import Format
 
 
-def settle(
+def hc_post(
     k: Writer,
     row: Value,
     streams: Floats,
@@ -39,7 +39,7 @@ def settle(
             streams[place] = total
 
 
-def read_streams(
+def hc_pre(
     k: Writer,
     row: Value,
     streams: Floats,
@@ -74,7 +74,7 @@ def read_streams(
         for stream in range(1, count):
             mixed = k.fma(flat[stream * width + at, lanes], pre[stream], mixed)
         x[row][at] = mixed
-    vectors.normalize(k, x[row], gain, x[row], width, config.norm_eps)
+    vectors.rms_norm(k, x[row], gain, x[row], width, config.norm_eps)
 
     with k.when(mixes > count):
         post = 2 * sigmoid(k, logits[count, count])

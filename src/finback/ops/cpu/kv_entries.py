@@ -20,29 +20,29 @@ from finback.ops.cpu.rounding import read_row, to_half, write_key, write_row
 from finback.ops.cpu.values import Value, f32, u8
 from finback.ops.cpu.vectors import exp, hadamard, rotate
 from finback.ops.cpu.writer import Writer
-from finback.ops.row_format import compressed_row_bytes, index_key_bytes
+from finback.ops.kv_format import compressed_kv_bytes, index_key_bytes
 
 
-def normalize(
+def rms_norm(
     k: Writer, row: Value, x: FloatRows, gain: Floats, out: FloatRows, width: Count, *, eps: float
 ) -> None:
-    vectors.normalize(k, x[row], gain, out[row], width, eps)
+    vectors.rms_norm(k, x[row], gain, out[row], width, eps)
 
 
-def window_rows(
+def window_kv(
     k: Writer,
     row: Value,
     kv: FloatRows,
     gain: Floats,
-    turns: Floats,
+    cos_sin: Floats,
     out: Halves,
     *,
     config: Config,
 ) -> None:
     width, x = config.head_dim, k.scratch(f32, config.head_dim)
-    vectors.normalize(k, kv[row], gain, x, width, config.norm_eps)
-    rotate(k, x + (width - config.rope_dim), turns + row * config.rope_dim, config.rope_dim)
-    values, exponents = (k.scratch(u8, size) for size in compressed_row_bytes(config, True))
+    vectors.rms_norm(k, kv[row], gain, x, width, config.norm_eps)
+    rotate(k, x + (width - config.rope_dim), cos_sin + row * config.rope_dim, config.rope_dim)
+    values, exponents = (k.scratch(u8, size) for size in compressed_kv_bytes(config, True))
     write_row(k, config, x, values, exponents)
     read_row(k, config, values, exponents, x)
     for at in k.range(0, width, k.lanes):
@@ -57,7 +57,7 @@ def compress(
     ape: FloatRows,
     groups: Count,
     gain: Floats,
-    turns: Floats,
+    cos_sin: Floats,
     paged: Paged,
     step: Places,
     *,
@@ -85,12 +85,12 @@ def compress(
                     else:
                         largest.value = largest.value.at_least(gate)
             pooled[at] = total.value / mass.value
-        vectors.normalize(k, pooled, gain, pooled, width, config.norm_eps)
+        vectors.rms_norm(k, pooled, gain, pooled, width, config.norm_eps)
         rotated = pooled + (width - config.rope_dim)
-        rotate(k, rotated, turns + row * config.rope_dim, config.rope_dim)
+        rotate(k, rotated, cos_sin + row * config.rope_dim, config.rope_dim)
         if keys:
             pooled[0] = hadamard(pooled[0, width])
-        size = (index_key_bytes if keys else compressed_row_bytes)(config, True)
+        size = (index_key_bytes if keys else compressed_kv_bytes)(config, True)
         write = write_key if keys else write_row
         write(k, config, pooled, *paged.locate(place, place.position // ratio, size))
 

@@ -22,19 +22,19 @@ FP4_MAX = 6.0
 FP4_FLOOR = 6 * 2.0**-126
 
 
-class RowBytes(NamedTuple):
+class KVBytes(NamedTuple):
     values: int
     exponents: int
 
 
-def compressed_row_bytes(config: Config, roundings: bool) -> RowBytes:
+def compressed_kv_bytes(config: Config, roundings: bool) -> KVBytes:
     if not roundings:
-        return RowBytes(4 * config.head_dim, 0)
+        return KVBytes(4 * config.head_dim, 0)
     # The rotated block's exponent is unused; it keeps rows aligned.
-    return RowBytes(config.head_dim + config.rope_dim, config.head_dim // FP8_BLOCK)
+    return KVBytes(config.head_dim + config.rope_dim, config.head_dim // FP8_BLOCK)
 
 
-def index_key_bytes(config: Config, roundings: bool) -> RowBytes:
+def index_key_bytes(config: Config, roundings: bool) -> KVBytes:
     if not roundings:
-        return RowBytes(4 * config.index_dim, 0)
-    return RowBytes(config.index_dim // 2, config.index_dim // FP4_BLOCK)
+        return KVBytes(4 * config.index_dim, 0)
+    return KVBytes(config.index_dim // 2, config.index_dim // FP4_BLOCK)

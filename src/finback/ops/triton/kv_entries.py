@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops.operands import Compressor, PagedRows, Recent, Step
+from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
@@ -18,7 +18,7 @@ from finback.ops.triton.state import locate, paged_place
 def normalize_kernel(
     x,
     gain,
-    turns,
+    cos_sin,
     out,
     stride,
     eps,
@@ -27,14 +27,14 @@ def normalize_kernel(
     ROPE: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """With `turns`, goes on to make a window row."""
+    """With `cos_sin`, goes on to make a window row."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)
     await_inputs(PDL)
     values = tl.load(x + row * stride + column, mask=column < WIDTH, other=0.0)
-    values = gains * vectors.normalize(values, eps, WIDTH)
-    if turns is not None:
-        values, _, _ = round_row(vectors.rotate(values, turns, row, 1, ROPE), ROPE)
+    values = gains * vectors.rms_norm(values, eps, WIDTH)
+    if cos_sin is not None:
+        values, _, _ = round_row(vectors.rotate(values, cos_sin, row, 1, ROPE), ROPE)
     tl.store(out + row * WIDTH + column, values, mask=column < WIDTH)
 
 
@@ -51,7 +51,7 @@ def compress_kernel(
     gate_ring,
     ape,
     gain,
-    turns,
+    cos_sin,
     signs,
     pool,
     exponents,
@@ -98,8 +98,8 @@ def compress_kernel(
         total = total * decay + tl.sum(weight, 0, keep_dims=True)
         pooled = pooled * decay + tl.sum(weight * value, 0, keep_dims=True)
         highest = higher
-    pooled = tl.load(gain + column) * vectors.normalize(pooled / total, eps, WIDTH)
-    pooled = vectors.rotate(pooled, turns, row, 1, ROPE)
+    pooled = tl.load(gain + column) * vectors.rms_norm(pooled / total, eps, WIDTH)
+    pooled = vectors.rotate(pooled, cos_sin, row, 1, ROPE)
     place = paged_place(page_table + slot * table_stride, last // RATIO, True, PAGE_ROWS)
     if signs is not None:
         store_key(
@@ -109,8 +109,8 @@ def compress_kernel(
         store_row(pool, exponents, place, pooled, ROPE)
 
 
-def normalize(
-    launch: Launcher, config: Config, x: Tensor, gain: Tensor, turns: Tensor | None
+def rms_norm(
+    launch: Launcher, config: Config, x: Tensor, gain: Tensor, cos_sin: Tensor | None
 ) -> Tensor:
     out = launch.empty(*x.shape, dtype=torch.float16)
     launch(
@@ -118,7 +118,7 @@ def normalize(
         (len(x),),
         x,
         gain,
-        turns,
+        cos_sin,
         out,
         x.stride(0),
         config.norm_eps,
@@ -135,8 +135,8 @@ def compress(
     values: Recent,
     gates: Recent,
     compressor: Compressor,
-    turns: Tensor,
-    paged: PagedRows,
+    cos_sin: Tensor,
+    paged: PagedKV,
     step: Step,
     signs: Tensor | None,
 ) -> None:
@@ -150,7 +150,7 @@ def compress(
         gates.ring,
         compressor.ape,
         compressor.gain,
-        turns,
+        cos_sin,
         signs,
         paged.values,
         paged.exponents,

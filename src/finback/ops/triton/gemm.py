@@ -110,7 +110,7 @@ def _prefetch_band(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def few_rows_kernel(
+def gemv_kernel(
     x,
     matrix,
     up_matrix,
@@ -202,7 +202,7 @@ def _rows_of_warps(matrix, tile, table, tiles, CODEC: tl.constexpr, PTX: tl.cons
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def many_rows_kernel(
+def gemm_kernel(
     x,
     matrix,
     up_matrix,
@@ -297,7 +297,7 @@ def sum_kernel(
 
 @triton.jit(do_not_specialize=["runs"])
 def operand_order_kernel(x, out, runs, RUNS: tl.constexpr, PDL: tl.constexpr):
-    """Reorders each run of 128 inputs, so that `many_rows_kernel` can load them as they lie."""
+    """Reorders each run of 128 inputs, so that `gemm_kernel` can load them as they lie."""
     await_inputs(PDL)
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
     place = 128 * run + tl.arange(0, 128)[None, :]
