@@ -81,9 +81,9 @@ def test_a_request_that_kills_every_worker_is_given_up():
 
 def test_its_neighbours_do_not_share_its_blame():
     class Poisoned(Flaky):
-        def step(self, batch, streams=None):
+        def step(self, batch, hidden=None):
             self.deaths = range(10**9) if any(77 in span.tokens for span in batch) else ()
-            return super().step(batch, streams)
+            return super().step(batch, hidden)
 
     with engine_over(Poisoned(CAPACITY, ())) as engine:
         poison, harmless = submit(engine, [2] * 9 + [77]), submit(engine, list(range(2, 70)))
@@ -107,9 +107,9 @@ def test_a_suspect_does_not_wait_for_the_turn_of_those_that_it_keeps_out(streams
     capacity, gate = replace(CAPACITY, slots=3), Gate()
 
     class Held(Flaky):
-        def step(self, batch, streams=None):
+        def step(self, batch, hidden=None):
             gate(self.steps)
-            return super().step(batch, streams)
+            return super().step(batch, hidden)
 
     stage, prompts = Held(capacity, range(1, 8)), [[5 + number] for number in range(streams)]
     with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=2)) as engine:

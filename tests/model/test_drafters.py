@@ -45,10 +45,10 @@ def test_a_batch_with_padding_drafts_as_its_sequences_do_alone(pair):
     first, second = text(9, seed=1), text(4, seed=2)
     alone = [pair.after(first, slot=0), pair.after(second, slot=1)]
     before = pair.windows()
-    streams = pair.run(
+    hidden = pair.run(
         [(2, 0, second[:-1]), (1, 0, first[:-1])], [(2, second[-1]), (10, first[-1])], padding=2
     )
-    _, logits = pair.draft(streams, [(10, 1, 7, first[-1]), (0, 3, -1, -1), (2, 2, 2, second[-1])])
+    _, logits = pair.draft(hidden, [(10, 1, 7, first[-1]), (0, 3, -1, -1), (2, 2, 2, second[-1])])
     assert_close(logits[::2], torch.cat([each for _, each in alone]))
     assert logits[1].isfinite().all()
     assert torch.equal(pair.windows()[:, 0], before[:, 0])  # the slot that padding names
@@ -64,8 +64,8 @@ def test_drafting_rejections_and_pauses_leave_no_trace(pair):
     # One draft is accepted and six are not, and no drafting follows.
     pair.run([(1, 150, tokens[150:152] + wrong[:6])], enumerate([*tokens[151:153], *wrong[1:]]))
     # All seven are rejected.
-    streams = pair.run([(1, 152, [tokens[152], *wrong])], [(0, tokens[153])])
-    pair.draft(streams, [(0, 1, 152, tokens[153])], pair.drafter.max_drafts)
+    hidden = pair.run([(1, 152, [tokens[152], *wrong])], [(0, tokens[153])])
+    pair.draft(hidden, [(0, 1, 152, tokens[153])], pair.drafter.max_drafts)
     assert_close(pair.after(tokens, slot=1, start=153)[1], expected)
 
 
@@ -79,8 +79,8 @@ def test_observing_does_not_mix_sequences(pair):
 def test_observed_rows_are_shown_to_a_step_that_saves(pair):
     shown = []
     step = replace(pair.step([(1, 0, text(3))]), watch=shown.extend)
-    streams = pair.embedded(step)
-    pair.drafter.observe(step, streams, [streams.values.mean(1)] * 3, step.tokens)
+    hidden = pair.embedded(step)
+    pair.drafter.observe(step, hidden, [hidden.values.mean(1)] * 3, step.tokens)
     assert torch.equal(torch.stack([each.fresh for each in shown]), pair.windows()[:, 1, :3])
 
 
@@ -93,8 +93,8 @@ def test_each_draft_has_the_noise_of_the_position_that_it_stands_for(pair):
 
 
 def test_a_broken_window_still_gives_valid_tokens(pair):
-    streams = pair.run([(0, 0, text(3))])
-    drafts, logits = pair.draft(streams, [(2, 1, 2, 5)])  # a slot that was never written
+    hidden = pair.run([(0, 0, text(3))])
+    drafts, logits = pair.draft(hidden, [(2, 1, 2, 5)])  # a slot that was never written
     assert logits.isnan().all()
     assert drafts.tolist() == [[0, 0, 0]]
 
@@ -117,9 +117,9 @@ def test_streams_beyond_f16_are_observed(mini_q2, mini_drafters, kind):
     pair = Pair(mini_q2, mini_drafters[kind], backend=HalfInputs, layers=range(3, 6))
     step, windows = pair.step([(0, 0, text(4))]), []
     for size in (1, 1e5):
-        streams = pair.embedded(step)
-        streams = replace(streams, values=size * streams.values)
-        pair.drafter.observe(step, streams, [streams.values.mean(1)] * 3, step.tokens)
+        hidden = pair.embedded(step)
+        hidden = replace(hidden, values=size * hidden.values)
+        pair.drafter.observe(step, hidden, [hidden.values.mean(1)] * 3, step.tokens)
         windows.append(pair.windows().float())
     assert (windows[1] - windows[0]).norm() < 0.05 * windows[0].norm()
 
@@ -145,11 +145,11 @@ def test_a_captured_graph_drafts_the_same(mini_q2, mini_drafters, kind):
 
     pair = Pair(mini_q2, mini_drafters[kind], "cuda:0", TritonOps)
     step, tips = pair.step([(1, 0, text(6))], 2), pair.tips([(5, 1, 5, 9), (0, 3, -1, -1)], 1.0)
-    streams, tapped = pair.model.forward_tapped(pair.embedded(step), step, pair.drafter.taps)
+    hidden, tapped = pair.model.forward_tapped(pair.embedded(step), step, pair.drafter.taps)
 
     def observe_and_draft():
-        pair.drafter.observe(step, streams, tapped, step.tokens)
-        return pair.drafter.draft(streams, tips, 3)
+        pair.drafter.observe(step, hidden, tapped, step.tokens)
+        return pair.drafter.draft(hidden, tips, 3)
 
     expected, graph = observe_and_draft(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

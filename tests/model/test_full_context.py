@@ -9,7 +9,7 @@ import torch
 from finback.core.batch import Span
 from finback.core.placement import Capacity
 from finback.core.saved_kv import PageContents, Restore
-from finback.model.rotary import Rotary
+from finback.model.rope import Rope
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import open_checkpoint
 from support.saved import assert_same, rings, saved_by
@@ -33,8 +33,8 @@ def official_frequencies(compressed):
 @pytest.mark.parametrize("ratio", [0, 4, 128])
 def test_rotary_angles_are_right_at_the_last_position(device, ratio):
     positions = np.array([0, 65_537, CTX - 2, CTX - 1], np.int32)
-    rotary = Rotary(FLASH, torch.device(device))
-    cos_sin = rotary.cos_sin(torch.from_numpy(positions).to(device))[ratio]
+    rope = Rope(FLASH, torch.device(device))
+    cos_sin = rope.cos_sin(torch.from_numpy(positions).to(device))[ratio]
     for found, lag in ((cos_sin.token, 0), (cos_sin.group, max(ratio - 1, 0))):
         products = np.outer((positions - lag).astype(np.float32), official_frequencies(ratio > 0))
         angles = products.astype(np.float64)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback.model.layout import SPARE_SLOTS
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Compressor, PagedKV, Recent
 from finback.ops.reference.attention import index_scores
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
@@ -57,7 +57,9 @@ def test_compress(twins, spans, kind, ratio):
     width = config.head_dim if kind == "rows" else config.index_dim
     codec = twins.row_codec if kind == "rows" else twins.key_codec
     groups = 2 if ratio == 4 else 1
-    values, gates = (twins.recent(step, groups * ratio + SPARE_SLOTS, groups * width) for _ in "ab")
+    values, gates = (
+        twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"
+    )
     compressor = Compressor(ratio, twins.normal(ratio, groups * width), twins.normal(width))
     before, stored = twins.paged(step, ratio, width, codec), []
     for ops in (twins.kernels, twins.reference):
@@ -135,7 +137,7 @@ def test_attend(twins, spans, ratio):
     config, step = twins.config, twins.step(SPANS[spans])
     rows, chosen = len(step.places), None
     queries = 100 * twins.inputs(rows, config.heads * config.head_dim)
-    window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
+    window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     paged = twins.paged(step, ratio, config.head_dim, twins.row_codec) if ratio else None
     if ratio == 4:
         luck = twins.normal(rows, max(config.index_top_k, step.reach // 4))
@@ -156,7 +158,7 @@ def test_attend_without_a_causal_mask(twins, blocks):
         twins.step([(start, 5) for start in ([200, 3, 0, 128] * 4)[:blocks]]),
     )
     queries = 100 * twins.inputs(len(step.places), config.heads * config.head_dim)
-    window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
+    window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     operands = (twins.normal(config.heads), twins.cos_sin(step, 0).token, window, None, None, step)
     found = twins.kernels.attend(queries, *operands, causal=False)
     assert error(found, twins.reference.attend(queries.float(), *operands, causal=False)) < 2e-3

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.progress import no_progress
-from finback.model.layout import SPARE_SLOTS
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -88,7 +88,7 @@ def check_streams(twins, rows):
     residual = Residual(twins.normal(rows, 4, width), twins.normal(rows, 5, 4), outputs)
     fn = (twins.normal(24, 4 * width) / width**0.5).half()
     hc = HyperConnection(fn, twins.normal(24), twins.normal(3), twins.normal(width))
-    x, _ = ops.hc_pre(replace(residual, streams=residual.streams.clone()), hc)
+    x, _ = ops.hc_pre(replace(residual, hidden=residual.hidden.clone()), hc)
     twins.agree(x, lambda: reference.hc_pre(residual, hc)[0], 1e-3)
 
 
@@ -108,7 +108,7 @@ def check_projections(twins, rows):
 def check_attention(twins, rows):
     config, step, ops = twins.config, twins.last_step(rows), twins.kernels
     cos_sin, gain = twins.cos_sin(step, 4).token, twins.normal(config.head_dim)
-    window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
+    window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     window = replace(window, fresh=ops.window_kv(window.fresh.float(), gain, cos_sin))
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
     probes = twins.inputs(rows, config.index_heads * config.index_dim)
@@ -138,7 +138,9 @@ def check_pooling(twins, rows):
 def check_compressor(twins, step, kind, ratio):
     width = twins.config.head_dim if kind == "rows" else twins.config.index_dim
     codec, groups = twins.row_codec if kind == "rows" else twins.key_codec, 2 if ratio == 4 else 1
-    values, gates = (twins.recent(step, groups * ratio + SPARE_SLOTS, groups * width) for _ in "ab")
+    values, gates = (
+        twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"
+    )
     compressor = Compressor(ratio, twins.normal(ratio, groups * width), twins.normal(width))
     before = twins.paged(step, ratio, width, codec)
 

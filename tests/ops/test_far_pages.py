@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from finback.model.layout import SPARE_SLOTS
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Compressor, PagedKV
 from support.twins import cases, error
 
@@ -32,7 +32,7 @@ def test_compress(twins, last, kind):
     codec = twins.row_codec if kind == "rows" else twins.key_codec
     (near, step), far = near_and_far(twins, last, width, codec)
     before, cos_sin = near.values.clone(), twins.cos_sin(step, 4).group
-    values, gates = (twins.recent(step, 8 + SPARE_SLOTS, 2 * width) for _ in "ab")
+    values, gates = (twins.recent(step, 8 + SPARE_POSITIONS, 2 * width) for _ in "ab")
     compressor = Compressor(4, twins.normal(4, 2 * width), twins.normal(width))
     for where in ((near, step), far):
         getattr(twins.kernels, f"compress_{kind}")(values, gates, compressor, cos_sin, *where)
@@ -56,7 +56,7 @@ def test_attend(twins, last):
     config = twins.config
     (near, step), (far, far_step) = near_and_far(twins, last, config.head_dim, twins.row_codec)
     queries = twins.inputs(2, config.heads * config.head_dim)
-    window = twins.recent(step, config.window + SPARE_SLOTS, config.head_dim, torch.float16)
+    window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     ranks = torch.arange(-config.index_top_k, 0, dtype=torch.int32, device=twins.device)
     chosen = (last // 4 + 3 * ranks).repeat(2, 1)
     operands = (twins.normal(config.heads), twins.cos_sin(step, 4).token, window)

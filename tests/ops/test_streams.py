@@ -32,7 +32,7 @@ def random_connection(twins, mixes):
 
 
 def copy_of(residual):
-    return replace(residual, streams=residual.streams.clone())
+    return replace(residual, hidden=residual.hidden.clone())
 
 
 @pytest.mark.parametrize("scale", [0.01, 1000])
@@ -48,7 +48,7 @@ def test_two_sub_layers_and_the_head(twins, rows, scale):
         x, found = twins.kernels.hc_pre(copy_of(residual), hc)
         expected_x, expected = twins.reference.hc_pre(residual, hc)
         assert error(x, expected_x) < F16_OUTPUT
-        assert torch.equal(found.streams, settled)
+        assert torch.equal(found.hidden, settled)
         if parts:
             assert (found.mixing - expected.mixing).abs().max() < 1e-4
         outputs = tuple(loud(twins, scale, rows, count, width) for count in parts)
@@ -78,10 +78,10 @@ def test_real_hyper_connection(real):
         floats["hc.fn"], floats["hc.base"], floats["hc.scale"], torch.ones_like(collapsed[0])
     )
     x, residual = ops.hc_pre(Residual(floats["hc.streams"].view(1, 4, -1)), hc)
-    streams = ops.hc_post(replace(residual, outputs=(floats["hc.branch_output"].view(1, 1, -1),)))
+    hidden = ops.hc_post(replace(residual, outputs=(floats["hc.branch_output"].view(1, 1, -1),)))
     # The expected values are rounded to bf16.
     assert error(x, collapsed / collapsed.square().mean().sqrt()) < 3e-3
-    assert error(streams, floats["hc.expected_streams"].view(1, 4, -1)) < 3e-3
+    assert error(hidden, floats["hc.expected_streams"].view(1, 4, -1)) < 3e-3
 
 
 def test_real_router(real):

@@ -11,7 +11,7 @@ from finback.core.batch import LogitsEdit, Scoring, Span, SpanResult
 from finback.core.errors import LinkError
 from finback.core.placement import Capacity, LayerRange
 from finback.core.sampling import Sampling, Token
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.remote.messages import Assignment, decode, encode
 from finback.remote.steps import StepCodec
 from finback.weights.checkpoint import open_checkpoint
@@ -51,7 +51,7 @@ def crossed(frame):
     return decode(encode(frame[0])), frame[1].copy()
 
 
-STREAMS = Streams(random_values(2, CONFIG.hc_mult, CONFIG.hidden_size))
+STREAMS = HiddenStates(random_values(2, CONFIG.hc_mult, CONFIG.hidden_size))
 
 
 def test_every_field_of_a_span_and_its_result_crosses():
@@ -63,9 +63,9 @@ def test_every_field_of_a_span_and_its_result_crosses():
     names = [field.name for field in fields(SpanResult)]
     assert names == ["tokens", "logits", "finite", "scores", "saved", "proposal"]
 
-    batch, streams = codec().unpack_step(*crossed(codec().pack_step([SPAN], STREAMS)))
+    batch, hidden = codec().unpack_step(*crossed(codec().pack_step([SPAN], STREAMS)))
     assert batch == [SPAN]
-    assert torch.equal(streams.values, STREAMS.values)
+    assert torch.equal(hidden.values, STREAMS.values)
     batch.append(replace(SPAN, slot=0, wants_logits=False))
     results, _ = codec().unpack_reply(batch, *crossed(codec().pack_reply([result, drawn], None)))
     assert torch.equal(results[0].logits, result.logits)
@@ -85,8 +85,8 @@ def test_pages_cross_only_when_they_change():
 def test_sixteen_bits_halve_the_payload():
     frame = codec(16).pack_step([SPAN], STREAMS)
     assert len(frame[1]) == STREAMS.values.nbytes // 2
-    _, streams = codec(16).unpack_step(*crossed(frame))
-    assert torch.equal(streams.values, STREAMS.values.bfloat16().float())
+    _, hidden = codec(16).unpack_step(*crossed(frame))
+    assert torch.equal(hidden.values, STREAMS.values.bfloat16().float())
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def decode(monkeypatch):
     monkeypatch.setattr("finback.engine.loop.time", clock)
 
     class Timed(FakeStage):
-        def step(self, batch, streams=None):
+        def step(self, batch, hidden=None):
             rows = sum(len(span.tokens) for span in batch)
             drafting = any(span.propose for span in batch)
             clock.now += self.cost(rows) + 1.2 * drafting + 0.5 * (not self.in_flight)

@@ -12,7 +12,7 @@ import torch
 
 import finback
 from finback.core.sampling import Sampling
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.ops.cpu import launcher
 from finback.ops.cpu.compiler import Compiler
 from finback.stage.local import LocalStage
@@ -123,14 +123,14 @@ def test_streams_as_loud_as_the_real_models_stay_right(mini_q2):
     logits = []
     for backend in ("cpu", "reference"):
         with open_stage(mini_q2, layers=range(2, 6), backend=backend) as stage:
-            launched = stage.step([span(text(24), wants_logits=True)], Streams(loud.clone()))
+            launched = stage.step([span(text(24), wants_logits=True)], HiddenStates(loud.clone()))
             logits.append(launched.result()[0].logits)
     assert agreement(*logits, logits[0].argmax(1) == logits[1].argmax(1)).within(LOW_PRECISION)
 
 
 def test_nan_gives_no_token(mini_q2):
-    streams = torch.ones(3, 4, 512, device="cpu")
-    streams[0, 0, 0] = math.nan  # reaches the last row only through its window
+    hidden = torch.ones(3, 4, 512, device="cpu")
+    hidden[0, 0, 0] = math.nan  # reaches the last row only through its window
     with open_stage(mini_q2, layers=range(4, 6), backend="cpu") as stage:
-        (result,) = stage.step([span(text(3), sampling=Sampling())], Streams(streams)).result()
+        (result,) = stage.step([span(text(3), sampling=Sampling())], HiddenStates(hidden)).result()
     assert (result.finite, result.tokens) == (False, ())

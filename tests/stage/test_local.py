@@ -11,8 +11,8 @@ import torch
 from finback.core.batch import LAST_SAMPLED
 from finback.core.errors import EngineError, ModelFileError
 from finback.core.sampling import Sampling
-from finback.model.layout import SPARE_SLOTS
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import LOW_PRECISION, agreement
 from support.stages import CPU, GPU, logits_of, open_stage, span, text
@@ -40,7 +40,7 @@ def test_a_smaller_start_undoes_tokens(stage, device):
     prompt, rest = text(120), text(12, seed=1)
     for slot in (0, 1):
         stage.step([span(prompt, slot=slot)]).result()
-    stage.step([span(text(SPARE_SLOTS, seed=2), 120, slot=1)]).result()
+    stage.step([span(text(SPARE_POSITIONS, seed=2), 120, slot=1)]).result()
     never_drafted, undone = (logits_of(stage, rest, start=120, slot=slot) for slot in (0, 1))
     assert torch.equal(undone, never_drafted)
 
@@ -96,8 +96,8 @@ def test_streams_as_loud_as_the_real_models_stay_finite_and_right(mini_q2, rows)
     logits = []
     for device in ("cuda:0", "cpu"):
         with open_stage(mini_q2, device, layers=range(2, 6)) as stage:
-            streams = Streams(loud.to(device, copy=True))
-            launched = stage.step([span(text(rows), wants_logits=True)], streams)
+            hidden = HiddenStates(loud.to(device, copy=True))
+            launched = stage.step([span(text(rows), wants_logits=True)], hidden)
             logits.append(launched.result()[0].logits)
     assert agreement(*logits, logits[0].argmax(1) == logits[1].argmax(1)).within(LOW_PRECISION)
 
@@ -139,7 +139,7 @@ def test_a_later_stage_takes_only_whole_streams(mini_q2):
         with pytest.raises(ValueError, match="takes streams"):
             stage.step([span([1])])
         with pytest.raises(ValueError, match="do not fit"):
-            stage.step([span([1])], Streams(torch.zeros(1, 512, device="cpu")))
+            stage.step([span([1])], HiddenStates(torch.zeros(1, 512, device="cpu")))
     with pytest.raises(EngineError, match="closed"):
         stage.step([span([1])])
 

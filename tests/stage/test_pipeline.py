@@ -143,8 +143,8 @@ def test_stages_on_one_device_hand_over_the_same_buffer(mini_q2, rows):
         open_stage(mini_q2, "cuda:0", layers=range(2), lane=lane) as first,
         open_stage(mini_q2, "cuda:0", layers=range(2, 4), lane=lane) as second,
     ):
-        handed = first.step(batch).streams
-        assert second.step(batch, handed).streams.values.data_ptr() == handed.values.data_ptr()
+        handed = first.step(batch).hidden
+        assert second.step(batch, handed).hidden.values.data_ptr() == handed.values.data_ptr()
 
 
 @pytest.mark.gpu
@@ -159,12 +159,12 @@ def test_closing_frees_every_stage(mini_q2):
 def test_the_first_lane_runs_ahead_of_the_second(mini_q2, monkeypatch):
     step, second_chunk_began = LocalStage.step, threading.Event()
 
-    def watched(self, batch, streams=None):
-        if streams is not None:
+    def watched(self, batch, hidden=None):
+        if hidden is not None:
             assert second_chunk_began.wait(60)
         elif batch[0].start > 0:
             second_chunk_began.set()
-        return step(self, batch, streams)
+        return step(self, batch, hidden)
 
     monkeypatch.setattr(LocalStage, "step", watched)
     with on_separate_lanes(mini_q2, "cpu", 1) as stage:

@@ -163,7 +163,7 @@ def _slow_down_loading(seconds, then=None):
 def _plant(due, what):
     step, steps = LocalStage.step, []
 
-    def faulty(self, batch, streams=None):
+    def faulty(self, batch, hidden=None):
         steps.append(len(batch[0].tokens))
         if len(steps) == due:
             print(f"Fault before a step of {steps[-1]}.", flush=True)
@@ -176,6 +176,6 @@ def _plant(due, what):
                 Event().wait()
             else:
                 time.sleep(what)
-        return step(self, batch, streams)
+        return step(self, batch, hidden)
 
     LocalStage.step = faulty

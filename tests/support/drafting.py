@@ -7,9 +7,9 @@ import torch
 from finback.core.batch import pages_for
 from finback.core.progress import no_progress
 from finback.model.drafters.interface import Tips
-from finback.model.drafters.loading import load_drafter
-from finback.model.state import StageState
-from finback.model.streams import Streams
+from finback.model.drafters.weights import load_drafter
+from finback.model.forward import HiddenStates
+from finback.model.kv_cache import KVCache
 from finback.ops.operands import PADDING_END, SamplingBatch, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.stage.loading import load_model
@@ -57,7 +57,7 @@ class Pair:
         self.weights = open_drafter(drafter, checkpoint)
         config, blocks = self.weights.checkpoint.config, self.weights.design.layers
         self.ops = Recording(backend(config, self.device))
-        self.state = StageState(config, blocks, CAPACITY, self.device, roundings=roundings)
+        self.state = KVCache(config, blocks, CAPACITY, self.device, roundings=roundings)
         borrowed = {"embedding": self.model.embedding, "output": self.model.head.output}
         with open_reader(self.device) as read:
             self.drafter = load_drafter(self.weights, self.ops, read, self.state, **borrowed)
@@ -84,17 +84,17 @@ class Pair:
 
     def embedded(self, step):
         shape = (len(step.tokens), self.config.hc_mult, self.config.hidden_size)
-        streams = Streams(torch.empty(shape, device=self.device))
-        self.model.embed(step.tokens, streams)
-        return streams
+        hidden = HiddenStates(torch.empty(shape, device=self.device))
+        self.model.embed(step.tokens, hidden)
+        return hidden
 
     def run(self, spans, drawn=(), padding=0):
         """A step of the main model, observed. `drawn` has (row, token) pairs."""
         step = self.step(spans, padding)
-        streams, tapped = self.model.forward_tapped(self.embedded(step), step, self.drafter.taps)
+        hidden, tapped = self.model.forward_tapped(self.embedded(step), step, self.drafter.taps)
         drawn = dict.fromkeys(range(len(step.tokens)), -1) | dict(drawn)
-        self.drafter.observe(step, streams, tapped, self.integers([*drawn.values()]))
-        return streams
+        self.drafter.observe(step, hidden, tapped, self.integers([*drawn.values()]))
+        return hidden
 
     def tips(self, tips, temperature=0.0, seed=0):
         """Tips are (row, slot, position, token)."""
@@ -102,17 +102,17 @@ class Pair:
         draws = SamplingBatch(self.integers([(0, 0, seed, 0)] * len(tips)), floats)
         return Tips(*map(self.integers, zip(*tips, strict=True)), draws)
 
-    def draft(self, streams, tips, count=3, **options):
+    def draft(self, hidden, tips, count=3, **options):
         """The drafts, and their logits as [sequences, count, vocab]."""
         self.ops.logits.clear()
-        drafts = self.drafter.draft(streams, self.tips(tips, **options), count)
+        drafts = self.drafter.draft(hidden, self.tips(tips, **options), count)
         return drafts, torch.stack(self.ops.logits, dim=1)
 
     def after(self, tokens, slot=0, start=0, **options):
         """Runs all but the last token, which stands for the one drawn, and drafts."""
         *fed, last = tokens[start:]
-        streams = self.run([(slot, start, fed)], [(len(fed) - 1, last)])
-        return self.draft(streams, [(len(fed) - 1, slot, len(tokens) - 2, last)], **options)
+        hidden = self.run([(slot, start, fed)], [(len(fed) - 1, last)])
+        return self.draft(hidden, [(len(fed) - 1, slot, len(tokens) - 2, last)], **options)
 
     def windows(self):
         return torch.stack([state.window for state in self.state.layers.values()]).nan_to_num(0)

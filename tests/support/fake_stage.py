@@ -51,7 +51,7 @@ def logits_alone(prompt):
 class FakeFuture:
     stage: "FakeStage"
     results: list
-    streams = None
+    hidden = None
 
     def result(self):
         self.stage.in_flight -= 1
@@ -76,7 +76,7 @@ class FakeStage:
         self._slots = [bytearray() for _ in range(capacity.slots)]
         self._last_sampled = [None] * capacity.slots
 
-    def step(self, batch, streams=None):
+    def step(self, batch, hidden=None):
         self.before_step(len(self.batches))
         assert not self.closed.is_set()
         assert self.in_flight <= self.devices
@@ -191,7 +191,7 @@ class Flaky:
         self.steps, self.missing, self.died = 0, False, threading.Event()
         self.inner = FakeStage(self.capacity, devices=2)
 
-    def step(self, batch, streams=None):
+    def step(self, batch, hidden=None):
         self.steps += 1
         if self.steps in self.deaths:
             self.inner, self.missing = None, not self.repairs

@@ -33,7 +33,7 @@ class Served:
 @dataclass
 class _Done:
     results: list
-    streams = None
+    hidden = None
 
     def result(self):
         return self.results
@@ -53,7 +53,7 @@ class ScriptedStage:
         self._eos = eos
         self._slots = {}
 
-    def step(self, batch, streams=None):
+    def step(self, batch, hidden=None):
         return _Done([replace(self._run(span), saved=self._saved(span)) for span in batch])
 
     def _saved(self, span):

@@ -11,7 +11,7 @@ import torch
 import finback.ops.triton
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.config import Config
-from finback.model.rotary import Rotary
+from finback.model.rope import Rope
 from finback.ops.operands import Matrix, PagedKV, Recent, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows
@@ -183,7 +183,7 @@ class Twins:
         return Step(tokens, places, pages.view(slots, -1), reach)
 
     def cos_sin(self, step, ratio):
-        return Rotary(self.config, self.device).cos_sin(step.places[:, 0])[ratio]
+        return Rope(self.config, self.device).cos_sin(step.places[:, 0])[ratio]
 
     def recent(self, step, size, width, dtype=torch.float32):
         """Ring places that the sequence has not written hold NaN."""

@@ -8,15 +8,15 @@ from functools import partial
 
 from torch import Tensor
 
-from finback.model.rotary import Turns
-from finback.model.state import LayerState
+from finback.model.kv_cache import LayerCache
+from finback.model.rope import CosSin
 from finback.model.weights import Attention, Stack
 from finback.ops.interface import Ops
 from finback.ops.operands import Recent, Step
 
 
 def attention(
-    ops: Ops, x: Tensor, weights: Attention, state: LayerState, cos_sin: Turns, step: Step
+    ops: Ops, x: Tensor, weights: Attention, state: LayerCache, cos_sin: CosSin, step: Step
 ) -> Tensor:
     """Input [T, D] -> f32 [T, D]."""
 

@@ -4,7 +4,7 @@ from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.config import Config
 from finback.core.placement import BackendName, Capacity
 from finback.core.units import MIB
-from finback.model.layout import SPARE_SLOTS, LayerLayout, layer_layout, layers_by_ratio
+from finback.model.kv_layout import SPARE_POSITIONS, LayerLayout, layer_layout, layers_by_ratio
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
 # 40 MiB for each captured size. It also covers cuBLAS, torch's own kernels, and the small holes
@@ -98,7 +98,7 @@ def saving_bytes(config: Config, capacity: Capacity, backend: BackendName) -> in
     may part from a span at each. Off a GPU the ferry's ring counts here too.
     """
     on_gpu = backend == "triton"
-    spans = min(capacity.slots, capacity.chunk // (SPARE_SLOTS + 1))
+    spans = min(capacity.slots, capacity.chunk // (SPARE_POSITIONS + 1))
     inside = spans + capacity.chunk // PAGE_TOKENS
     piece = piece_bytes(config, range(config.layers), roundings=backend != "reference")
     return inside * piece // 2 + (2 if on_gpu else 2 + FERRY_PIECES) * piece
@@ -106,10 +106,10 @@ def saving_bytes(config: Config, capacity: Capacity, backend: BackendName) -> in
 
 def step_bytes(config: Config, capacity: Capacity, backend: BackendName) -> int:
     """For the largest step, with room for fragmentation and for streams on their way in."""
-    streams = 4 * config.hc_mult * config.hidden_size
+    hidden = 4 * config.hc_mult * config.hidden_size
     queries = (2 if backend == "triton" else 4) * config.heads * config.head_dim
     expert_outputs = 4 * (config.experts_used + 1) * config.hidden_size
-    row = 2 * streams + 3 * queries + expert_outputs
+    row = 2 * hidden + 3 * queries + expert_outputs
     saving = saving_bytes(config, capacity, backend)
     if backend == "reference":  # decoded weights, and scores for each head of a few rows
         return 2 * capacity.chunk * row + 256 * MIB + 192 * config.heads * capacity.ctx + saving

@@ -14,7 +14,7 @@ from finback.ops.operands import Compressor, Experts, HyperConnection, Matrix, R
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F16, Format
 
-Guess = Callable[[], Tensor]
+ExpertPredictor = Callable[[], Tensor]
 """Gives the next layer's likely experts for a step's first row, best first: i32 [1, used]."""
 
 
@@ -52,7 +52,9 @@ class RoutedExperts(Protocol):
     def prepare(self, router: Router, step: Step) -> None:
         """The layer is starting: a chance to fetch experts while its attention runs."""
 
-    def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
+    def apply(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+    ) -> Tensor:
         """As `Ops.moe`. `guess` may be called until this returns."""
 
 
@@ -63,7 +65,9 @@ class ResidentExperts:
     def prepare(self, router: Router, step: Step) -> None:
         pass
 
-    def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
+    def apply(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+    ) -> Tensor:
         return ops.moe(x, self.experts, routing)
 
 

@@ -77,11 +77,11 @@ class Routing:
 class Residual:
     """The streams, with the last sub-layer's output still to be mixed in.
 
-    Stands for `post ⊗ Σ outputs + combᵀ · streams`. Deferring that lets the next sub-layer
+    Stands for `post ⊗ Σ outputs + combᵀ · hidden`. Deferring that lets the next sub-layer
     write and read the streams in one pass. An op that takes a residual may overwrite it.
     """
 
-    streams: Tensor  # f32 [T, S, D]
+    hidden: Tensor  # f32 [T, S, D]
     mixing: Tensor | None = None  # f32 [T, 1 + S, S]: post, then comb[source, destination]
     outputs: tuple[Tensor, ...] = ()  # f32 [T, parts, D], and perhaps a second, f32 [T, 1, D]
 

@@ -116,7 +116,7 @@ class _Driver:
 def _copy_first_sequence(stage: LocalStage, sequences: int, pages: int) -> None:
     """Into the following slots and runs of pages. To prefill them all would take far longer."""
     with stage.lane.current():
-        for state in stage.runner.model.state.layers.values():
+        for state in stage.runner.model.kv_cache.layers.values():
             parts = [(state.window, 1)]
             for pooling in filter(None, (state.rows, state.keys)):
                 parts += [(pooling.values, 1), (pooling.gates, 1)]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from finback.core.batch import Batch
 from finback.model.forward import Transformer
-from finback.model.layout import SPARE_SLOTS
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -51,9 +51,9 @@ class Formulas:
         return Work(other_bytes=out.nbytes, weights=rows)
 
     def hc_pre(self, out: tuple[Tensor, Residual], residual: Residual, hc: HyperConnection) -> Work:
-        streams = self.hc_post(residual.streams, residual).other_bytes or residual.streams.nbytes
-        flops = 2 * len(residual.streams) * hc.fn.numel()
-        return Work("", streams + out[0].nbytes, flops, hc.fn.nbytes + hc.gain.nbytes)
+        hidden = self.hc_post(residual.hidden, residual).other_bytes or residual.hidden.nbytes
+        flops = 2 * len(residual.hidden) * hc.fn.numel()
+        return Work("", hidden + out[0].nbytes, flops, hc.fn.nbytes + hc.gain.nbytes)
 
     def hc_post(self, out: Tensor, residual: Residual) -> Work:
         if residual.mixing is None:
@@ -118,7 +118,7 @@ class Formulas:
         *_: object,
         **__: object,
     ) -> Work:
-        size = window.ring.shape[1] - SPARE_SLOTS
+        size = window.ring.shape[1] - SPARE_POSITIONS
         moved, pairs = queries.nbytes + out.nbytes, 0
         for lengths in self._lengths:
             moved += min(int(lengths[-1]), size + len(lengths) - 1) * _row_bytes(window.ring)

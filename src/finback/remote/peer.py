@@ -12,7 +12,7 @@ from finback.core.batch import Batch, SpanResult, without_restores
 from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.placement import LayerRange, Placement
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
     Assignment,
@@ -37,10 +37,10 @@ PIECES_IN_FLIGHT = 4  # of a restore; bounds the memory that it takes on a busy 
 @dataclass(frozen=True)
 class RemoteStep:
     batch: Batch
-    outcome: Future[tuple[list[SpanResult], Streams | None]] = field(default_factory=Future)
+    outcome: Future[tuple[list[SpanResult], HiddenStates | None]] = field(default_factory=Future)
 
     @property
-    def streams(self) -> Streams | None:
+    def hidden(self) -> HiddenStates | None:
         return self.outcome.result()[1]
 
     def result(self) -> list[SpanResult]:
@@ -96,7 +96,7 @@ class Peer:
         with suppress(LinkError):  # the link's thread reports it
             self.link.send(assignment)
 
-    def step(self, batch: Batch, streams: Streams) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates) -> StepFuture:
         assert self._assigned is not None
         codec = self._assigned[1]
         pieces: deque[RemoteStep] = deque()
@@ -105,7 +105,7 @@ class Peer:
                 pieces.popleft().result()
             pieces.append(self._send(frame, [], Intake(codec.state, [])))
         intake = Intake(codec.state, batch)
-        step = self._send(codec.pack_step(batch, streams), without_restores(batch), intake)
+        step = self._send(codec.pack_step(batch, hidden), without_restores(batch), intake)
         if any(span.saves for span in batch):
             return SavingStep(step, [intake.saved])
         return step

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from finback.core.batch import Batch
 from finback.core.errors import WorkerLostError
 from finback.core.placement import ExpertReport
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.remote.roster import Roster, Seat
 from finback.stage.interface import Outage, StepFuture
 from finback.stage.lane import Lane
@@ -25,9 +25,9 @@ class RemoteStage:
         if (peer := self._seat.peer).ready:
             self.peer = peer
 
-    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
-        assert streams is not None
-        return self.peer.step(batch, streams)
+    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
+        assert hidden is not None
+        return self.peer.step(batch, hidden)
 
     def peak_bytes(self) -> int:
         """As the worker last reported it."""
@@ -54,11 +54,11 @@ class Cluster:
         self._remote = remote
         self._roster = roster
 
-    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         for stage in self._remote:
             if stage.peer.link.lost:
                 raise WorkerLostError(stage.peer.loss)
-        return self._pipeline.step(batch, streams)
+        return self._pipeline.step(batch, hidden)
 
     def outage(self) -> Outage | None:
         return self._roster.outage()

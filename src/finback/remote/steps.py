@@ -9,7 +9,7 @@ from finback.core.batch import MAX_DRAFTS, Batch, Span, SpanResult, without_rest
 from finback.core.config import Config
 from finback.core.errors import LinkError
 from finback.core.sampling import MAX_LOGPROBS
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.remote.link import NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepReply, StepRequest
 from finback.remote.state import StateCodec
@@ -32,15 +32,15 @@ class StepCodec:
         step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
         return max(step, self.state.form.piece_bytes)
 
-    def pack_step(self, batch: Batch, streams: Streams) -> tuple[StepRequest, Payload]:
+    def pack_step(self, batch: Batch, hidden: HiddenStates) -> tuple[StepRequest, Payload]:
         spans = []
         for span in without_restores(batch):  # they have gone ahead
             known = span.pages is self._pages.get(span.slot)
             self._pages[span.slot] = span.pages
             spans.append(replace(span, pages=()) if known else span)
-        return StepRequest(spans=spans), _as_bytes(streams.values.to(self._dtype))
+        return StepRequest(spans=spans), _as_bytes(hidden.values.to(self._dtype))
 
-    def unpack_step(self, request: StepRequest, payload: Payload) -> tuple[Batch, Streams]:
+    def unpack_step(self, request: StepRequest, payload: Payload) -> tuple[Batch, HiddenStates]:
         batch = []
         for span in request.spans:
             if not self._is_sound(span):
@@ -51,20 +51,20 @@ class StepCodec:
         return batch, self._streams(batch, payload)
 
     def pack_reply(
-        self, results: list[SpanResult], streams: Streams | None
+        self, results: list[SpanResult], hidden: HiddenStates | None
     ) -> tuple[StepReply, Payload]:
         reply = StepReply(
             results=[(each.tokens, each.finite, each.scores) for each in results],
             proposals={index: each.proposal for index, each in enumerate(results) if each.proposal},
         )
-        if streams:
-            return reply, _as_bytes(streams.values.to(self._dtype))
+        if hidden:
+            return reply, _as_bytes(hidden.values.to(self._dtype))
         logits = [each.logits for each in results if each.logits is not None]
         return reply, _as_bytes(torch.cat(logits)) if logits else NO_PAYLOAD
 
     def unpack_reply(
         self, batch: Batch, reply: StepReply, payload: Payload
-    ) -> tuple[list[SpanResult], Streams | None]:
+    ) -> tuple[list[SpanResult], HiddenStates | None]:
         if len(reply.results) != len(batch):
             raise LinkError(f"it answered {len(batch)} spans with {len(reply.results)} results")
         if not batch:  # a piece of a restore
@@ -86,13 +86,13 @@ class StepCodec:
             results.append(SpanResult(tokens, wanted, finite, scores, proposal=proposal))
         return results, None
 
-    def _streams(self, batch: Batch, payload: Payload) -> Streams:
+    def _streams(self, batch: Batch, payload: Payload) -> HiddenStates:
         shape = (
             sum(len(span.tokens) for span in batch),
             self._config.hc_mult,
             self._config.hidden_size,
         )
-        return Streams(_as_tensor(payload, self._dtype, shape).float())
+        return HiddenStates(_as_tensor(payload, self._dtype, shape).float())
 
     def _is_sound(self, span: Span) -> bool:
         """A stage itself checks positions and pages."""

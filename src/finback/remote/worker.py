@@ -226,7 +226,7 @@ class _Session:
         results = step.result()
         for frame in codec.state.pack_saved(result.saved for result in results):
             self._link.send(*frame)
-        self._link.send(*codec.pack_reply(results, step.streams))
+        self._link.send(*codec.pack_reply(results, step.hidden))
 
     def _take(self, message: Message, payload: Payload) -> None:
         if isinstance(message, StepRequest) and self._running:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.core.errors import DeviceError
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.stage.lane import Lane
 
 PATTERN_VALUES = 1 << 18
@@ -48,24 +48,24 @@ class Boundary:
         if not self.direct and not self._delivers():
             raise DeviceError(f"Copies from {sender.device} to {receiver.device} arrive damaged.")
 
-    def send(self, streams: Streams) -> Parcel:
+    def send(self, hidden: HiddenStates) -> Parcel:
         with self._sender.current():
-            values = streams.values
+            values = hidden.values
             kept = values.clone() if self.direct else values.to("cpu", non_blocking=True)
         return Parcel(kept, self._sender.mark())
 
-    def receive(self, parcel: Parcel) -> Streams:
+    def receive(self, parcel: Parcel) -> HiddenStates:
         lane = self._receiver
         if lane.stream is None:
             if parcel.ready:
                 parcel.ready.synchronize()
-            return Streams(parcel.values)
+            return HiddenStates(parcel.values)
         if parcel.ready:
             lane.stream.wait_event(parcel.ready)
         if parcel.values.is_cuda:
-            return Streams(self._copy_directly(parcel.values))
+            return HiddenStates(self._copy_directly(parcel.values))
         with lane.current():
-            return Streams(parcel.values.to(lane.device, non_blocking=True))
+            return HiddenStates(parcel.values.to(lane.device, non_blocking=True))
 
     def _copy_directly(self, values: Tensor) -> Tensor:
         """torch makes the copy wait for the receiving lane, and that lane for the copy."""
@@ -78,7 +78,7 @@ class Boundary:
     def _delivers(self) -> bool:
         pattern = torch.arange(1, PATTERN_VALUES + 1, dtype=torch.float32, device="cpu")
         with self._sender.current():
-            sent = Streams(pattern.to(self._sender.device))
+            sent = HiddenStates(pattern.to(self._sender.device))
         received = self.receive(self.send(sent))
         with self._receiver.current():
             return torch.equal(received.values.cpu(), pattern)

@@ -5,7 +5,7 @@ import torch
 from finback.core.batch import MAX_DRAFTS, Batch, Span, pages_for
 from finback.core.config import Config
 from finback.core.placement import Capacity
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.stage.saved_form import SavedForm
 
 
@@ -36,17 +36,17 @@ class Checks:
             self.state(span)
             self._span(span)
 
-    def streams(self, streams: Streams | None, rows: int) -> None:
-        if (streams is None) != self._embeds:
+    def hidden(self, hidden: HiddenStates | None, rows: int) -> None:
+        if (hidden is None) != self._embeds:
             raise ValueError("a stage takes streams exactly when it does not hold the embedding")
-        if streams and streams.values.device != self._device:
-            raise ValueError(f"streams on {streams.values.device} came to {self._device}")
-        if streams and streams.values.shape != (
+        if hidden and hidden.values.device != self._device:
+            raise ValueError(f"streams on {hidden.values.device} came to {self._device}")
+        if hidden and hidden.values.shape != (
             rows,
             self._config.hc_mult,
             self._config.hidden_size,
         ):
-            raise ValueError(f"streams of shape {list(streams.values.shape)} do not fit the batch")
+            raise ValueError(f"streams of shape {list(hidden.values.shape)} do not fit the batch")
 
     def state(self, span: Span) -> None:
         """Its slot, and what it saves and restores."""

@@ -9,14 +9,14 @@ from finback.core.batch import Batch, SpanResult
 from finback.core.placement import ExpertReport
 
 if TYPE_CHECKING:
-    from finback.model.streams import Streams
+    from finback.model.forward import HiddenStates
 
 
 class StepFuture(Protocol):
     """A step that has been launched."""
 
     @property
-    def streams(self) -> Streams | None:
+    def hidden(self) -> HiddenStates | None:
         """The next stage's input, or None after the head. Valid until this stage's next step."""
 
     def result(self) -> list[SpanResult]:
@@ -24,12 +24,12 @@ class StepFuture(Protocol):
 
 
 class Stage(Protocol):
-    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         """Launch a step without waiting for the device. Steps run in the order of the calls.
 
         A lone stage on the CPU has no queue, and does the work in the call.
 
-        `streams` is None for the stage that holds the embedding, and required by any other.
+        `hidden` is None for the stage that holds the embedding, and required by any other.
         """
 
     def peak_bytes(self) -> int:

@@ -9,11 +9,11 @@ from torch import Tensor
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress
 from finback.model.drafters.footprint import proposed_drafts, tensors_read
-from finback.model.drafters.loading import load_drafter
+from finback.model.drafters.weights import load_drafter
 from finback.model.footprint import routed_tensors
 from finback.model.forward import Transformer
-from finback.model.rotary import Rotary
-from finback.model.state import StageState
+from finback.model.kv_cache import KVCache
+from finback.model.rope import Rope
 from finback.model.weights import RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
 from finback.stage.proposer import Proposer
@@ -45,14 +45,14 @@ def load_model(
         layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
         head = loader.head() if placement.head else None
     stateful = checkpoint.stateful(placement.layers, head=placement.head)
-    state = StageState(*stateful, capacity, device, roundings=roundings)
+    state = KVCache(*stateful, capacity, device, roundings=roundings)
     return Transformer(
         ops=ops,
-        rotary=Rotary(config, device),
+        rope=Rope(config, device),
         embedding=embedding,
         layers=[(layer, state.layers[layer.index]) for layer in layers],
         head=head,
-        state=state,
+        kv_cache=state,
     )
 
 
@@ -70,7 +70,7 @@ def load_proposer(
     with _reporting_reader(device, "Loading the drafter", total, progress) as read:
         embedding = model.embedding or WeightLoader(checkpoint, ops, read).embedding()
         drafter = load_drafter(
-            weights, ops, read, model.state, embedding=embedding, output=head.output
+            weights, ops, read, model.kv_cache, embedding=embedding, output=head.output
         )
     return Proposer(drafter, proposed_drafts(weights.design), checkpoint.config, capacity, device)
 

@@ -16,8 +16,7 @@ from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
 from finback.model.drafters.footprint import tap_bytes
 from finback.model.footprint import step_bytes
-from finback.model.forward import Transformer
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates, Transformer
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import Ops
 from finback.ops.reference.backend import ReferenceOps
@@ -99,9 +98,9 @@ class LocalStage:
             raise EngineError("The model is closed.")
         return self._runner
 
-    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         with self.lane.current():
-            return self.runner.step(batch, streams)
+            return self.runner.step(batch, hidden)
 
     def restore(self, span: Span) -> None:
         """Apply a span's restore and nothing else, in the order of the steps."""

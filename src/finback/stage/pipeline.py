@@ -18,7 +18,7 @@ import torch
 from finback.core.batch import LAST_SAMPLED, Batch, Span, SpanResult, without_restores
 from finback.core.errors import EngineError
 from finback.core.placement import ExpertReport
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.stage.boundary import Boundary, Parcel
 from finback.stage.interface import Stage, StepFuture
 from finback.stage.lane import Lane
@@ -39,7 +39,7 @@ class _Passage:
     """A step on its way through the lanes. Each lane's thread has it in turn."""
 
     batch: Batch
-    cargo: Streams | Parcel | None
+    cargo: HiddenStates | Parcel | None
     samplers: dict[int, tuple["_PipelinedStep", int]]  # by slot: who draws its LAST_SAMPLED
     launched: StepFuture | None = None  # of the latest stage, until its streams are a parcel
 
@@ -51,9 +51,9 @@ class _PipelinedStep:
     exit: Boundary | None  # to the host
 
     @property
-    def streams(self) -> Streams | None:
+    def hidden(self) -> HiddenStates | None:
         if launched := self._launched():
-            return launched.streams
+            return launched.hidden
         assert self.exit is not None
         assert isinstance(self.passage.cargo, Parcel)
         return self.exit.receive(self.passage.cargo)
@@ -92,28 +92,28 @@ class _Leg:
         """Launch after the lane `before` has, and hand on once the next lane has made `room`."""
         if before:
             before.result()
-        streams, passage.cargo = passage.cargo, None
-        if streams is None and passage.launched:  # a remote stage's, which come only now
-            streams = passage.launched.streams
-        if self.inbound and isinstance(streams, Streams):
-            streams = Parcel(streams.values, None)
-        if isinstance(streams, Parcel):
+        hidden, passage.cargo = passage.cargo, None
+        if hidden is None and passage.launched:  # a remote stage's, which come only now
+            hidden = passage.launched.hidden
+        if self.inbound and isinstance(hidden, HiddenStates):
+            hidden = Parcel(hidden.values, None)
+        if isinstance(hidden, Parcel):
             assert self.inbound is not None
-            streams = self.inbound.receive(streams)
+            hidden = self.inbound.receive(hidden)
         passage.batch = _with_tokens_read(passage)
         for stage in self.stages:
-            passage.launched = stage.step(passage.batch, streams)
+            passage.launched = stage.step(passage.batch, hidden)
             if isinstance(passage.launched, SavingStep):
                 savings += passage.launched.savings
                 passage.launched = passage.launched.step
             # To wait for a remote stage here would keep its next step from being sent.
-            streams = passage.launched.streams if isinstance(stage, LocalStage) else None
+            hidden = passage.launched.hidden if isinstance(stage, LocalStage) else None
         if self.last:
             passage.batch = without_restores(passage.batch)
-        if self.outbound and streams:
+        if self.outbound and hidden:
             if room and not room.exception() and (done := room.result()):
                 done.synchronize()
-            passage.cargo, passage.launched = self.outbound.send(streams), None
+            passage.cargo, passage.launched = self.outbound.send(hidden), None
         return self.stages[0].lane.mark()
 
     def restore(self, span: Span) -> None:
@@ -125,7 +125,7 @@ class _Leg:
 @dataclass(frozen=True)
 class _Restoring:
     legs: list[Future[None]]
-    streams = None
+    hidden = None
 
     def result(self) -> list[SpanResult]:
         for leg in self.legs:
@@ -155,12 +155,12 @@ class Pipeline:
     def stages(self) -> Sequence[Member]:
         return self._stages
 
-    def step(self, batch: Batch, streams: Streams | None = None) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         if self._closed:
             raise EngineError("The model is closed.")
         # Within one lane a sampled token reaches the next step on the device.
         waiting = [s.slot for s in batch if len(self._legs) > 1 and LAST_SAMPLED in s.tokens[:1]]
-        passage = _Passage(batch, streams, {slot: self._samplers[slot] for slot in waiting})
+        passage = _Passage(batch, hidden, {slot: self._samplers[slot] for slot in waiting})
         before = None
         savings: list[Savings] = []  # not in the passage, which `_samplers` keeps alive
         for leg, following in itertools.zip_longest(self._legs, self._legs[1:]):

@@ -15,7 +15,7 @@ from finback.core.batch import MAX_DRAFTS, MAX_PROPOSING, Batch
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
 from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments
 from finback.stage.inputs import Inputs, fill_draw, send
@@ -71,9 +71,7 @@ class Proposer:
         draws = self._no_draw
         if outputs.tokens is not None:
             draws = torch.cat([outputs.tokens, draws])
-        self._drafter.observe(
-            step, outputs.streams, tapped, draws.index_select(0, inputs.row_draws)
-        )
+        self._drafter.observe(step, outputs.hidden, tapped, draws.index_select(0, inputs.row_draws))
 
     def propose(self, batch: Batch, inputs: Inputs, outputs: Outputs) -> Tensor:
         """i32 [at least the spans that ask, count], valid until the stage's next step."""
@@ -81,7 +79,7 @@ class Proposer:
         asking, draws = sum(span.propose for span in batch), len(inputs.draw_rows)
         drafting = next(each for each in self._rounds if each.spans >= asking)
         self._drawn[:draws].copy_(outputs.tokens)
-        torch.index_select(outputs.streams.values, 0, inputs.draw_rows, out=self._streams[:draws])
+        torch.index_select(outputs.hidden.values, 0, inputs.draw_rows, out=self._streams[:draws])
         send(_words(batch, drafting.spans), drafting.words)
         if drafting.segments is None or drafting.proposals is None:
             return self._draft(drafting)
@@ -114,7 +112,7 @@ class Proposer:
         tokens = self._drawn.index_select(0, rows)
         options = SamplingBatch(integers, floats.view(torch.float32))
         tips = Tips(rows, slots, positions + accepted, tokens, options)
-        return self._drafter.draft(Streams(self._streams), tips, self._count)
+        return self._drafter.draft(HiddenStates(self._streams), tips, self._count)
 
 
 def _words(batch: Batch, spans: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.core.batch import Batch, Span, SpanResult
 from finback.core.sampling import Token
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
 from finback.stage.lane import Lane
 from finback.stage.logits import Likelihoods, to_host
 
@@ -21,7 +21,7 @@ LOGIT_ROWS = 128  # of a span's logits on the device at a time
 class Outputs:
     """What a step leaves on the device."""
 
-    streams: Streams
+    hidden: HiddenStates
     logits: Tensor | None = None  # f32 [draws, vocab]
     tokens: Tensor | None = None  # i32 [draws]
     proposals: Tensor | None = None  # i32 [at least the spans that propose, drafts]
@@ -30,8 +30,8 @@ class Outputs:
 class HandedStep:
     """A step of a stage before the head."""
 
-    def __init__(self, batch: Batch, streams: Streams, lane: Lane) -> None:
-        self.streams = streams
+    def __init__(self, batch: Batch, hidden: HiddenStates, lane: Lane) -> None:
+        self.hidden = hidden
         self._spans = len(batch)
         self._done = lane.mark()
 
@@ -44,10 +44,10 @@ class HandedStep:
 class FinalStep:
     """Queues its copies to the host at once, before a later step can overwrite the outputs."""
 
-    streams = None
+    hidden = None
 
     def __init__(
-        self, batch: Batch, outputs: Outputs, head: Callable[[Streams], Tensor], lane: Lane
+        self, batch: Batch, outputs: Outputs, head: Callable[[HiddenStates], Tensor], lane: Lane
     ) -> None:
         self._batch = batch
         self._tokens = None if outputs.tokens is None else to_host(outputs.tokens)
@@ -62,7 +62,7 @@ class FinalStep:
         row = 0
         for span in batch:
             if span.wants_logits or span.scoring:
-                self._read_positions(span, outputs.streams.values[row:], head)
+                self._read_positions(span, outputs.hidden.values[row:], head)
             row += len(span.tokens)
         self._done = lane.mark()
 
@@ -90,15 +90,15 @@ class FinalStep:
         return tuple(takewhile(_is_sound, (self._drawn_token(span, *each) for each in kept)))
 
     def _read_positions(
-        self, span: Span, streams: Tensor, head: Callable[[Streams], Tensor]
+        self, span: Span, hidden: Tensor, head: Callable[[HiddenStates], Tensor]
     ) -> None:
         def logits(rows: int) -> Iterator[Tensor]:
-            return (head(Streams(part)) for part in streams[:rows].split(LOGIT_ROWS))
+            return (head(HiddenStates(part)) for part in hidden[:rows].split(LOGIT_ROWS))
 
         if span.wants_logits:
             self._logits[span.slot] = torch.cat([part.cpu() for part in logits(len(span.tokens))])
         if span.scoring and span.scoring.targets:
-            targets = torch.tensor(span.scoring.targets, device=streams.device)
+            targets = torch.tensor(span.scoring.targets, device=hidden.device)
             slices = map(Likelihoods.of, logits(len(targets)), targets.split(LOGIT_ROWS))
             self._scores[span.slot] = list(slices)
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from finback.core.batch import Batch, Span, without_restores
 from finback.core.config import Config
 from finback.core.placement import Capacity
-from finback.model.forward import Transformer
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates, Transformer
 from finback.ops.interface import Ops
 from finback.ops.operands import SamplingBatch, Step
 from finback.stage.checks import Checks
@@ -62,26 +61,26 @@ class Runner:
         self._graph_streams = lane.handover("streams", shape, torch.float32)
         self._captured: list[_Captured] = []
         self._observed = False
-        form = SavedForm(config, model.state.numbers, roundings=model.state.roundings)
-        self._keeper = Keeper(model.state, form, lane)
+        form = SavedForm(config, model.kv_cache.numbers, roundings=model.kv_cache.roundings)
+        self._keeper = Keeper(model.kv_cache, form, lane)
         self._checks = Checks(
             config, capacity, form, lane.device, embeds=model.embedding is not None
         )
 
-    def step(self, batch: Batch, streams: Streams | None) -> StepFuture:
+    def step(self, batch: Batch, hidden: HiddenStates | None) -> StepFuture:
         rows = sum(len(span.tokens) for span in batch)
         self._checks.batch(batch, rows)
         if self.proposer:
             self.proposer.check(batch)
-        self._checks.streams(streams, rows)
+        self._checks.hidden(hidden, rows)
         self._page_table.update(batch)
         for span in batch:
             self._keeper.restore(span)
         batch = without_restores(batch)
         if not (self._model.state.numbers and any(span.saves for span in batch)):
-            return self._launch(batch, rows, streams, None)
+            return self._launch(batch, rows, hidden, None)
         saves = Saves(self._keeper, batch)
-        launched = self._launch(batch, rows, streams, saves if saves.need_watching else None)
+        launched = self._launch(batch, rows, hidden, saves if saves.need_watching else None)
         return SavingStep(launched, [saves.finish()])
 
     def restore(self, span: Span) -> None:
@@ -110,16 +109,16 @@ class Runner:
         self._keeper.close()
 
     def _launch(
-        self, batch: Batch, rows: int, streams: Streams | None, saves: Saves | None
+        self, batch: Batch, rows: int, hidden: HiddenStates | None, saves: Saves | None
     ) -> StepFuture:
         captured = next((c for c in self._captured if c.rows >= rows), None)
         if captured:
             inputs = self._upload(batch, captured.inputs)
-            if streams and streams.values.data_ptr() != self._graph_streams.data_ptr():
-                self._graph_streams[:rows].copy_(streams.values)
+            if hidden and hidden.values.data_ptr() != self._graph_streams.data_ptr():
+                self._graph_streams[:rows].copy_(hidden.values)
             # A replay cannot be watched. With the graph's shapes, the bits are the same.
             if saves or self._observed:
-                padded = Streams(self._graph_streams[: captured.rows])
+                padded = HiddenStates(self._graph_streams[: captured.rows])
                 outputs = self._run(inputs, padded, self._capacity.ctx, saves)
             else:
                 for segment in captured.segments:
@@ -129,9 +128,9 @@ class Runner:
             draws = sum(span.num_samples for span in batch)
             inputs = self._upload(batch, Inputs.empty(rows, draws, self._device))
             reach = max(span.end for span in batch)
-            outputs = self._run(inputs, streams or self._new_streams(rows), reach, saves)
+            outputs = self._run(inputs, hidden or self._new_streams(rows), reach, saves)
         if self._model.head is None:
-            return HandedStep(batch, Streams(outputs.streams.values[:rows]), self._lane)
+            return HandedStep(batch, HiddenStates(outputs.hidden.values[:rows]), self._lane)
         if any(span.logits_edit for span in batch):
             outputs = self._draw_again_steered(batch, inputs, outputs)
         if self.proposer and any(span.propose for span in batch):
@@ -142,34 +141,34 @@ class Runner:
         """Run a step of nothing but padding, which changes no state."""
         outputs = self._run(self._padding(rows), self._new_streams(rows), self._capacity.ctx)
         if self._model.head is not None:
-            self._model.logits(Streams(outputs.streams.values[:LOGIT_ROWS]))
+            self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_ROWS]))
 
     def capture(self, recorder: Recorder, stream: torch.cuda.Stream) -> None:
         # Largest first, so that the smaller graphs fit in its blocks.
         for rows in reversed(graph_rows(self._capacity.chunk)):
-            inputs, streams = self._padding(rows), Streams(self._graph_streams[:rows])
+            inputs, hidden = self._padding(rows), HiddenStates(self._graph_streams[:rows])
             with torch.cuda.stream(stream), recorder.capturing() as segments:
-                outputs = self._run(inputs, streams, self._capacity.ctx)
+                outputs = self._run(inputs, hidden, self._capacity.ctx)
             self._captured.insert(0, _Captured(rows, segments, inputs, outputs))
         if self.proposer:
             self.proposer.capture(recorder, stream)
 
     def _run(
-        self, inputs: Inputs, streams: Streams, reach: int, saves: Saves | None = None
+        self, inputs: Inputs, hidden: HiddenStates, reach: int, saves: Saves | None = None
     ) -> Outputs:
         model = self._model
         last_sampled = self._last_sampled.index_select(0, inputs.places[:, 1])
         tokens = torch.where(inputs.tokens < 0, last_sampled, inputs.tokens)
         if model.embedding is not None:
-            model.embed(tokens, streams)
+            model.embed(tokens, hidden)
         watch = saves.watch if saves else None
         step = Step(tokens, inputs.places, self._page_table.entries, reach, watch)
         proposer = self.proposer
-        streams, tapped = model.forward_tapped(streams, step, proposer.taps if proposer else ())
-        outputs = Outputs(streams)
+        hidden, tapped = model.forward_tapped(hidden, step, proposer.taps if proposer else ())
+        outputs = Outputs(hidden)
         if model.head is not None and len(inputs.draw_rows):
-            logits = model.logits(Streams(streams.values.index_select(0, inputs.draw_rows)))
-            outputs = Outputs(streams, logits, self._draw(logits, inputs))
+            logits = model.logits(HiddenStates(hidden.values.index_select(0, inputs.draw_rows)))
+            outputs = Outputs(hidden, logits, self._draw(logits, inputs))
         if proposer:
             proposer.observe(step, inputs, outputs, tapped)
         return outputs
@@ -204,5 +203,5 @@ class Runner:
         draws = min(rows, max(self._capacity.slots, GRAPH_ROWS[-1]))
         return self._upload([], Inputs.empty(rows, draws, self._device))
 
-    def _new_streams(self, rows: int) -> Streams:
-        return Streams(self._graph_streams.new_empty(rows, *self._graph_streams.shape[1:]))
+    def _new_streams(self, rows: int) -> HiddenStates:
+        return HiddenStates(self._graph_streams.new_empty(rows, *self._graph_streams.shape[1:]))

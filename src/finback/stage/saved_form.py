@@ -12,7 +12,7 @@ from finback.core.batch import PAGE_TOKENS, Span
 from finback.core.config import Config
 from finback.core.saved_kv import ByLayer, Bytes, PageContents, SavedKV
 from finback.model.footprint import piece_bytes
-from finback.model.layout import layer_layout, layers_by_ratio
+from finback.model.kv_layout import layer_layout, layers_by_ratio
 
 
 class Columns:

@@ -11,9 +11,9 @@ from torch import Tensor
 from finback.core.batch import PAGE_TOKENS, Batch, Span, SpanResult
 from finback.core.saved_kv import Bytes, SavedKV
 from finback.model.footprint import FERRY_PIECES
-from finback.model.layout import SPARE_SLOTS
-from finback.model.state import StageState
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates
+from finback.model.kv_cache import KVCache
+from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Recent
 from finback.stage.ferry import Ferry
 from finback.stage.interface import StepFuture
@@ -32,8 +32,8 @@ class SavingStep:
     savings: Sequence[Savings]  # complete once the step has a result
 
     @property
-    def streams(self) -> Streams | None:
-        return self.step.streams
+    def hidden(self) -> HiddenStates | None:
+        return self.step.hidden
 
     def result(self) -> list[SpanResult]:
         results = self.step.result()
@@ -54,7 +54,7 @@ def _merged(parts: Sequence[SavedKV]) -> SavedKV:
 class Keeper:
     """Its methods expect the lane to be current, and spans that `form` has checked."""
 
-    def __init__(self, state: StageState, form: SavedForm, lane: Lane) -> None:
+    def __init__(self, state: KVCache, form: SavedForm, lane: Lane) -> None:
         self.state = state
         self.form = form
         self.ferry = Ferry(FERRY_PIECES * form.piece_bytes, lane)
@@ -113,7 +113,7 @@ class Saves:
         self._saved = [[submit(blank, stretch) for stretch in span.saves] for span in batch]
         row = 0
         for span in batch:
-            for end in {end for _, end in span.saves if span.end - end > SPARE_SLOTS}:
+            for end in {end for _, end in span.saves if span.end - end > SPARE_POSITIONS}:
                 self._expect(span, end, row)
             row += len(span.tokens)
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.model.drafters.interface import Tips, keep, windows_only
-from finback.model.forward import Transformer
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates, Transformer
 from finback.ops.operands import Matrix, Recent, Step
 
 
@@ -33,24 +32,24 @@ class Dspark:
     unit_gain: Tensor  # ones, for the widest input
 
     def observe(
-        self, step: Step, streams: Streams, tapped: Sequence[Tensor], drawn: Tensor
+        self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], drawn: Tensor
     ) -> None:
         ops = self.body.ops
         joined = self._project_unbounded(torch.cat(list(tapped), dim=1), self.main_proj)
         x = ops.rms_norm(joined, self.main_norm)
-        cos_sin = self.body.rotary.cos_sin(step.places[:, 0])[0].token
+        cos_sin = self.body.rope.cos_sin(step.places[:, 0])[0].token
         recents = []
         for (layer, state), kv in zip(self.body.layers, self.kv, strict=True):
             rows = ops.window_kv(ops.linear(x, kv), layer.attention.kv_norm, cos_sin)
             recents.append(Recent(rows, state.window))
         keep(ops, recents, step)
 
-    def draft(self, streams: Streams, tips: Tips, count: int) -> Tensor:
+    def draft(self, hidden: HiddenStates, tips: Tips, count: int) -> Tensor:
         ops = self.body.ops
         drafts = [tips.tokens.clamp(min=0) * (tips.positions >= 0)]
         # Draft by draft, so that each one's rows are adjacent.
         blocks = self._run_blocks(tips, drafts[0])[:, :count].transpose(0, 1).contiguous()
-        logits = self.body.logits(Streams(blocks.flatten(0, 1)))
+        logits = self.body.logits(HiddenStates(blocks.flatten(0, 1)))
         for index, alone in enumerate(logits.chunk(count)):
             bias = self._project_unbounded(ops.embed(self.markov_w1, drafts[-1]), self.markov_w2)
             drafts.append(tips.draw(ops, bias.add_(alone), index))
@@ -67,11 +66,11 @@ class Dspark:
         positions = starts + torch.arange(size, dtype=torch.int32, device=starts.device)
         places = [column.flatten() for column in (positions, slots, starts, starts + size)]
         step = windows_only(self.body, tokens.flatten(), places)
-        streams = Streams(
+        hidden = HiddenStates(
             self.main_norm.new_empty(tokens.numel(), config.hc_mult, config.hidden_size)
         )
-        self.body.embed(step.tokens, streams)
-        return self.body.forward(streams, step).values.view(*tokens.shape, config.hc_mult, -1)
+        self.body.embed(step.tokens, hidden)
+        return self.body.forward(hidden, step).values.view(*tokens.shape, config.hc_mult, -1)
 
     def _project_unbounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """For f32 values that an input's type may not hold: scaled down, and the product up."""

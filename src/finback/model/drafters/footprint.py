@@ -35,5 +35,5 @@ def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
         return 0
     config = checkpoint.config
     rows = min(capacity.slots, MAX_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
-    streams = STREAM_COPIES * config.hc_mult * config.hidden_size
-    return 4 * rows * (3 * config.vocab + streams + 3 * config.heads * config.head_dim)
+    hidden = STREAM_COPIES * config.hc_mult * config.hidden_size
+    return 4 * rows * (3 * config.vocab + hidden + 3 * config.heads * config.head_dim)

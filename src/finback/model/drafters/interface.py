@@ -12,8 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from finback.model.forward import Transformer
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates, Transformer
 from finback.ops.interface import Ops
 from finback.ops.operands import Recent, SamplingBatch, Step
 
@@ -45,14 +44,14 @@ class Drafter(Protocol):
     def max_drafts(self) -> int: ...
 
     def observe(
-        self, step: Step, streams: Streams, tapped: Sequence[Tensor], drawn: Tensor
+        self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], drawn: Tensor
     ) -> None:
         """Write the window rows of a step that the main model has run. Must follow every step.
 
         `drawn` is i32 [T]: the token that the main model drew from each row, or -1.
         """
 
-    def draft(self, streams: Streams, tips: Tips, count: int) -> Tensor:
+    def draft(self, hidden: HiddenStates, tips: Tips, count: int) -> Tensor:
         """i32 [n, count], for the positions from `tips.positions` + 2 on.
 
         Follows `observe` of the same step. `count` is from 1 to `max_drafts`.

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from finback.model.drafters.interface import Tips, keep, windows_only
-from finback.model.forward import Transformer
-from finback.model.streams import Streams
+from finback.model.forward import HiddenStates, Transformer
 from finback.ops.operands import PADDING_END, Matrix, Recent, Residual, Step
 
 
@@ -30,38 +29,38 @@ class Mtp:
     max_drafts: int = 7  # each writes a ring's place, so well within the spare ones
 
     def observe(
-        self, step: Step, streams: Streams, tapped: Sequence[Tensor], drawn: Tensor
+        self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], drawn: Tensor
     ) -> None:
         ops, ((layer, state),) = self.body.ops, self.body.layers
         positions, _, _, ends = step.places.unbind(1)
         following = torch.where(positions + 1 < ends, step.tokens.roll(-1), step.tokens)
-        paired = self._paired(streams, torch.where(drawn >= 0, drawn, following))
+        paired = self._paired(hidden, torch.where(drawn >= 0, drawn, following))
         x, _ = ops.hc_pre(Residual(paired.values), layer.attention_input)
-        cos_sin = self.body.rotary.cos_sin(positions)[0].token
+        cos_sin = self.body.rope.cos_sin(positions)[0].token
         rows = ops.window_kv(ops.linear(x, self.kv), layer.attention.kv_norm, cos_sin)
         keep(ops, [Recent(rows, state.window)], step)
 
-    def draft(self, streams: Streams, tips: Tips, count: int) -> Tensor:
+    def draft(self, hidden: HiddenStates, tips: Tips, count: int) -> Tensor:
         """The block's output stands in for the main model's streams from the second draft on.
 
         The rows that this writes lie ahead of the sequence, where `observe` overwrites them
         before they are read again; the first is the one that `observe` has just written.
         """
         real = tips.positions >= 0
-        streams = Streams(streams.values.index_select(0, tips.rows))
+        hidden = HiddenStates(hidden.values.index_select(0, tips.rows))
         drafts = [tips.tokens.clamp(min=0) * real]
         for index in range(count):
             positions = (tips.positions + index) * real
             ends = torch.where(real, positions + 1, PADDING_END)
             places = (positions, tips.slots * real, positions, ends)
             step = windows_only(self.body, drafts[-1], places)
-            streams = self.body.forward(self._paired(streams, drafts[-1]), step)
-            drafts.append(tips.draw(self.body.ops, self.body.logits(streams), index))
+            hidden = self.body.forward(self._paired(hidden, drafts[-1]), step)
+            drafts.append(tips.draw(self.body.ops, self.body.logits(hidden), index))
         return torch.stack(drafts[1:], dim=1)
 
-    def _paired(self, streams: Streams, following: Tensor) -> Streams:
+    def _paired(self, hidden: HiddenStates, following: Tensor) -> HiddenStates:
         ops, embedding = self.body.ops, self.body.embedding
         assert embedding is not None
         token = ops.linear(ops.rms_norm(ops.embed(embedding, following), self.enorm), self.e_proj)
-        past = ops.linear(ops.rms_norm(streams.values.flatten(0, 1), self.hnorm), self.h_proj)
-        return Streams(past.view_as(streams.values).add_(token[:, None]))
+        past = ops.linear(ops.rms_norm(hidden.values.flatten(0, 1), self.hnorm), self.h_proj)
+        return HiddenStates(past.view_as(hidden.values).add_(token[:, None]))

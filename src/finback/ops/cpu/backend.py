@@ -85,8 +85,8 @@ class CpuOps:
 
     def hc_post(self, residual: Residual) -> Tensor:
         if residual.mixing is None:
-            return residual.streams
-        settled, mixing = residual.streams.contiguous(), residual.mixing.contiguous()
+            return residual.hidden
+        settled, mixing = residual.hidden.contiguous(), residual.mixing.contiguous()
         first, *rest = (output.contiguous() for output in residual.outputs)
         second = (rest[0], rest[0].shape[1]) if rest else (None, 0)
         count, each, width = settled.shape

@@ -13,7 +13,7 @@ from finback.weights.formats import Format
 def hc_post(
     k: Writer,
     row: Value,
-    streams: Floats,
+    hidden: Floats,
     mixing: Floats,
     first: Floats,
     first_parts: Count,
@@ -31,18 +31,18 @@ def hc_post(
             for part in k.range(0, parts):
                 output.value += outputs[(row * parts + part) * width + at, lanes]
         places = [(row * count + stream) * width + at for stream in range(count)]
-        sources = [streams[place, lanes] for place in places]
+        sources = [hidden[place, lanes] for place in places]
         for destination, place in enumerate(places):
             total = output.value * factors[destination]
             for index, source in enumerate(sources, 1):
                 total = k.fma(source, factors[index * count + destination], total)
-            streams[place] = total
+            hidden[place] = total
 
 
 def hc_pre(
     k: Writer,
     row: Value,
-    streams: Floats,
+    hidden: Floats,
     fn: ByteRows,
     mixes: Count,
     base: Floats,
@@ -56,7 +56,7 @@ def hc_pre(
 ) -> None:
     """Writes `mixing` only if there are more mixes than streams."""
     count, width, lanes = config.hc_mult, config.hidden_size, lanes_for(k, config.hidden_size)
-    flat, logits = streams + row * (count * width), k.scratch(f32, count * (count + 2))
+    flat, logits = hidden + row * (count * width), k.scratch(f32, count * (count + 2))
     factor = inverse_rms(k, flat, count * width, config.norm_eps)
     for first in k.range(0, mixes, count):
         sums = [k.variable(k.zeros(lanes)) for _ in range(count)]

@@ -22,7 +22,7 @@ SUMS = tl.constexpr(32)  # for each token and split: its mixes, and last its sum
 
 @triton.jit(do_not_specialize=["tokens", "first_parts", "second_parts"])
 def update_kernel(
-    streams,
+    hidden,
     mixing,
     first,
     second,
@@ -67,7 +67,7 @@ def update_kernel(
         for part in tl.static_range(MAX_PARTS):
             place = first + (token * first_parts + part) * WIDTH + column
             output += tl.load(place, mask=live & (part < first_parts), other=0.0)
-        old, own = (), streams + token * 4 * WIDTH + column
+        old, own = (), hidden + token * 4 * WIDTH + column
         for source in tl.static_range(4):
             old += (tl.load(own + source * WIDTH, mask=live, other=0.0),)
         if MIXES > 0:
@@ -143,7 +143,7 @@ def _store_sinkhorn(out, mixes, eps, ROUNDS: tl.constexpr, PTX: tl.constexpr):
 # Loaded one by one, a sum lands in the lane of its number, which is where `_entry` wants it.
 @triton.jit(do_not_specialize_on_alignment=["sums"])
 def collapse_kernel(
-    streams,
+    hidden,
     sums,
     base,
     scale,
@@ -170,7 +170,7 @@ def collapse_kernel(
     await_inputs(PDL)
     shares = tl.load(sums + (token * SPLITS + tl.arange(0, SPLITS)[:, None]) * SUMS + mix)
     for stream in tl.static_range(4):
-        values += (tl.load(streams + (token * 4 + stream) * WIDTH + column, wanted, 0.0),)
+        values += (tl.load(hidden + (token * 4 + stream) * WIDTH + column, wanted, 0.0),)
     totals = tl.sum(shares, 0)
     mixes = scales * (totals * tl.rsqrt(_entry(totals, SUMS - 1) / (4 * WIDTH) + norm_eps)) + bases
     gates = tl.sigmoid(mixes)
@@ -189,13 +189,13 @@ def collapse_kernel(
 def hc_post(launch: Launcher, config: Config, residual: Residual) -> Tensor:
     if residual.mixing is not None:
         _update(launch, config, residual, None)
-    return residual.streams
+    return residual.hidden
 
 
 def hc_pre(
     launch: Launcher, config: Config, residual: Residual, hc: HyperConnection
 ) -> tuple[Tensor, Residual]:
-    streams, tokens = residual.streams, len(residual.streams)
+    hidden, tokens = residual.hidden, len(residual.hidden)
     sums = _update(launch, config, residual, hc.fn)
     x = launch.empty(tokens, config.hidden_size, dtype=torch.float16)
     mixing = launch.empty(tokens, 1 + STREAMS, STREAMS) if len(hc.base) > STREAMS else None
@@ -204,7 +204,7 @@ def hc_pre(
     launch(
         collapse_kernel,
         (tokens, 1 if mixing is None else 2),
-        streams,
+        hidden,
         sums,
         hc.base,
         hc.scale,
@@ -222,13 +222,13 @@ def hc_pre(
         num_warps=warps,
         **launch.registers(min(1024 // warps, 255)),
     )
-    return x, Residual(streams, mixing)
+    return x, Residual(hidden, mixing)
 
 
 def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | None) -> Tensor:
-    streams, tokens, columns = residual.streams, len(residual.streams), 64
+    hidden, tokens, columns = residual.hidden, len(residual.hidden), 64
     # The streams stand in for a missing operand, of which no part is read.
-    first, second = (*residual.outputs, streams, streams)[:2]
+    first, second = (*residual.outputs, hidden, hidden)[:2]
     parts = [output.shape[1] for output in residual.outputs] + [0, 0]
     max_splits = math.gcd(config.hidden_size // columns, 64)
     splits = max_splits if tokens <= SPREAD_ROWS else min(max_splits, 8)
@@ -237,8 +237,8 @@ def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | N
     launch(
         update_kernel,
         (triton.cdiv(tokens, together), splits),
-        streams,
-        streams if residual.mixing is None else residual.mixing,
+        hidden,
+        hidden if residual.mixing is None else residual.mixing,
         first,
         second,
         fn,

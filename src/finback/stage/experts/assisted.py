@@ -16,7 +16,7 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.core.progress import Progress
-from finback.model.weights import Guess
+from finback.model.weights import ExpertPredictor
 from finback.ops.cpu.bound_experts import BoundExperts
 from finback.ops.cpu.launcher import Launcher
 from finback.ops.interface import Ops
@@ -93,7 +93,9 @@ class AssistedExperts:
         if len(step.tokens) > ADAPTING_ROWS:
             self.cached.prepare(router, step)
 
-    def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
+    def apply(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+    ) -> Tensor:
         cached, launch, handover = self.cached, self.cached.launch, self.handover
         if len(x) > ADAPTING_ROWS:
             return cached.apply(ops, x, routing, step, guess)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from finback.model.weights import Guess
+from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
 from finback.ops.triton.launcher import Launcher
@@ -57,7 +57,9 @@ class CachedExperts:
         elif router.table is not None:
             self._fetch_ahead(router.table, step)
 
-    def apply(self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: Guess) -> Tensor:
+    def apply(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+    ) -> Tensor:
         guessed, self._guessed_for = self._guessed_for is step, None
         arrival, self._arrival = self._arrival, None
         main, copying = torch.cuda.current_stream(), self.copy_stream

@@ -17,24 +17,24 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.core.placement import Capacity
-from finback.model.layout import LayerLayout, PoolingLayout, layer_layout, layers_by_ratio
+from finback.model.kv_layout import CompressorLayout, LayerLayout, layer_layout, layers_by_ratio
 from finback.ops.operands import PagedKV
 
 ALIGNMENT = 256  # of each layer's part of a tensor, in bytes
 
 
 @dataclass(frozen=True)
-class PoolingState:
+class CompressorCache:
     values: Tensor  # f32 ring
     gates: Tensor  # f32 ring
     paged: PagedKV
 
 
 @dataclass(frozen=True)
-class LayerState:
+class LayerCache:
     window: Tensor  # ring
-    rows: PoolingState | None
-    keys: PoolingState | None
+    rows: CompressorCache | None
+    keys: CompressorCache | None
 
 
 class _Group:
@@ -48,7 +48,7 @@ class _Group:
             padded = torch.empty(count, size + -size % unit, dtype=dtype, device=device)
             return padded[:, :size].view(count, *shape)
 
-        def pooling(part: PoolingLayout | None) -> Sequence[PoolingState | None]:
+        def pooling(part: CompressorLayout | None) -> Sequence[CompressorCache | None]:
             if part is None:
                 return [None] * count
             tails = [empty(torch.float32, capacity.slots, *part.ring) for _ in range(2)]
@@ -56,7 +56,7 @@ class _Group:
             self.rings += [(tail, part.carried) for tail in tails if part.carried[0]]
             self.pools += [pool.flatten(2) for pool in pools if pool.numel()]
             return [
-                PoolingState(values, gates, PagedKV(codes, exponents, part.ratio))
+                CompressorCache(values, gates, PagedKV(codes, exponents, part.ratio))
                 for values, gates, codes, exponents in zip(*tails, *pools, strict=True)
             ]
 
@@ -65,10 +65,10 @@ class _Group:
         self.layout = layout
         self.rings = [(windows, layout.carried)]  # and the rows and columns that a snapshot has
         self.pools: list[Tensor] = []  # u8 [layers, pages, bytes]
-        self.layers = list(map(LayerState, windows, pooling(layout.rows), pooling(layout.keys)))
+        self.layers = list(map(LayerCache, windows, pooling(layout.rows), pooling(layout.keys)))
 
 
-class StageState:
+class KVCache:
     """A *piece* is u8 on the device, with the layers' bytes in the order of `layers_by_ratio`."""
 
     def __init__(
@@ -82,7 +82,7 @@ class StageState:
     ) -> None:
         self.roundings = roundings
         self.numbers = layers
-        self.layers: dict[int, LayerState] = {}
+        self.layers: dict[int, LayerCache] = {}
         self._groups = []
         for members in layers_by_ratio(config, layers):
             layout = layer_layout(config, members[0], roundings=roundings)

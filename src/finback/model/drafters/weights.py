@@ -10,8 +10,8 @@ from finback.model.drafters.dspark import Dspark
 from finback.model.drafters.interface import Drafter
 from finback.model.drafters.mtp import Mtp
 from finback.model.forward import Transformer
-from finback.model.rotary import Rotary
-from finback.model.state import StageState
+from finback.model.kv_cache import KVCache
+from finback.model.rope import Rope
 from finback.model.weights import Head, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
@@ -23,7 +23,7 @@ def load_drafter(
     weights: DrafterWeights,
     ops: Ops,
     read: Callable[[TensorInfo], Tensor],
-    state: StageState,
+    state: KVCache,
     *,
     embedding: Matrix,
     output: Matrix,
@@ -42,11 +42,11 @@ def load_drafter(
         layers.append((replace(layer, attention=attention), state.layers[index]))
     body = Transformer(
         ops=ops,
-        rotary=Rotary(replace(config, ratios=(0,)), device),
+        rope=Rope(replace(config, ratios=(0,)), device),
         embedding=embedding,
         layers=layers,
         head=loader.head_onto(output),
-        state=state,
+        kv_cache=state,
     )
     return loader.mtp(body, design) if design.kind == "mtp" else loader.dspark(body, design)
 

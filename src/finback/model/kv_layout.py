@@ -12,12 +12,12 @@ from finback.core.batch import PAGE_TOKENS
 from finback.core.config import INDEXED_RATIO, Config
 from finback.ops.kv_format import KVBytes, compressed_kv_bytes, index_key_bytes
 
-SPARE_SLOTS = 16
+SPARE_POSITIONS = 16
 """A span may start this many positions before the end of the last one in its slot."""
 
 
 @dataclass(frozen=True)
-class PoolingLayout:
+class CompressorLayout:
     """One compressor: an f32 ring each for its values and gates, and its rows in a page."""
 
     ratio: int
@@ -32,8 +32,8 @@ class LayerLayout:
     window: tuple[int, int]
     carried: tuple[int, int]  # of the window, in a snapshot
     window_value_bytes: int
-    rows: PoolingLayout | None
-    keys: PoolingLayout | None
+    rows: CompressorLayout | None
+    keys: CompressorLayout | None
 
     @property
     def slot_bytes(self) -> int:
@@ -50,7 +50,7 @@ class LayerLayout:
         return sum(part.page_rows * sum(part.row) for part in self._poolings)
 
     @property
-    def _poolings(self) -> list[PoolingLayout]:
+    def _poolings(self) -> list[CompressorLayout]:
         return [part for part in (self.rows, self.keys) if part]
 
 
@@ -59,14 +59,14 @@ def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
     indexed = ratio == INDEXED_RATIO
     groups = 2 if indexed else 1  # an indexed layer also pools the group before
 
-    def pooling(width: int, row: KVBytes) -> PoolingLayout:
-        ring = (groups * ratio + SPARE_SLOTS, groups * width)
+    def pooling(width: int, row: KVBytes) -> CompressorLayout:
+        ring = (groups * ratio + SPARE_POSITIONS, groups * width)
         # At the end of a page no token is pending, and the next row takes half of the last group.
         carried = ((groups - 1) * ratio, width)
-        return PoolingLayout(ratio, ring, carried, PAGE_TOKENS // ratio, row)
+        return CompressorLayout(ratio, ring, carried, PAGE_TOKENS // ratio, row)
 
     return LayerLayout(
-        window=(config.window + SPARE_SLOTS, config.head_dim),
+        window=(config.window + SPARE_POSITIONS, config.head_dim),
         carried=(config.window, config.head_dim),
         window_value_bytes=2 if roundings else 4,  # f16 holds the rounded values
         rows=pooling(config.head_dim, compressed_kv_bytes(config, roundings)) if ratio else None,

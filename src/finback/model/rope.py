@@ -10,14 +10,14 @@ from finback.core.config import Config
 
 
 @dataclass(frozen=True)
-class Turns:
+class CosSin:
     """Cosines and sines, each f32 [T, rope_dim / 2, 2]."""
 
     token: Tensor  # at each row's position
     group: Tensor  # at the first position of the group that the row would complete
 
 
-class Rotary:
+class Rope:
     def __init__(self, config: Config, device: torch.device) -> None:
         self._ratios = sorted(set(config.ratios))
         tables = [frequencies(config, compressed=ratio > 0) for ratio in self._ratios]
@@ -25,11 +25,11 @@ class Rotary:
         self._frequencies = torch.stack(tables).to(device)[:, None, None, :]
         self._lags = torch.tensor(lags, dtype=torch.float32, device=device)[:, :, None, None]
 
-    def cos_sin(self, positions: Tensor) -> dict[int, Turns]:
+    def cos_sin(self, positions: Tensor) -> dict[int, CosSin]:
         """i32 [T] -> the turns of the layers of each compression ratio."""
         angles = (positions[:, None] - self._lags) * self._frequencies
         both = torch.stack([angles.cos(), angles.sin()], dim=-1)
-        return {ratio: Turns(*pair) for ratio, pair in zip(self._ratios, both, strict=True)}
+        return {ratio: CosSin(*pair) for ratio, pair in zip(self._ratios, both, strict=True)}
 
 
 def frequencies(config: Config, *, compressed: bool) -> Tensor:
