@@ -27,7 +27,7 @@ from finback.planner.options import Options
 from finback.planner.place import place
 from finback.stage.assemble import open_stages
 from finback.stage.interface import Stage
-from finback.stage.saved_form import SavedForm
+from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.identity import part_identities, state_keys
 
@@ -50,7 +50,7 @@ class Bench:
         self, checkpoint: Checkpoint, placement: Placement, stage: Stage, folder: Path
     ) -> None:
         keys = state_keys(part_identities(checkpoint), checkpoint.config.layers, roundings=True)
-        form = SavedForm(checkpoint.config, range(checkpoint.config.layers), roundings=True)
+        form = SavedLayout(checkpoint.config, range(checkpoint.config.layers), roundings=True)
         disk = DiskSettings(
             folder=folder,
             budget_bytes=32 * GIB,

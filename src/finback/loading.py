@@ -20,7 +20,7 @@ from finback.planner.place import place
 from finback.planner.retry import load_or_replan
 from finback.remote.settings import DEFAULT_GRACE_SECONDS, Address, ClusterSettings
 from finback.stage.interface import Stage
-from finback.stage.saved_form import SavedForm
+from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.identity import part_identities, state_keys
@@ -171,7 +171,7 @@ def _cache_settings(
         keys = state_keys(
             weights(), layers, roundings=roundings, link_bits=link_bits, drafter=drafter
         )
-        form = SavedForm(*checkpoint.stateful(range(layers), head=True), roundings=roundings)
+        form = SavedLayout(*checkpoint.stateful(range(layers), head=True), roundings=roundings)
         disk = replace(
             disk, layer_keys=keys, page_bytes=form.pages.widths, snapshot_bytes=form.snapshot.widths
         )

@@ -9,7 +9,7 @@ import pytest
 
 from finback import EngineError
 from finback.model.footprint import saving_bytes
-from finback.stage.saved_form import SavedForm
+from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import open_checkpoint
 from support.caching import PLENTY, Cached, finished, room_for, text
 from support.fake_stage import Flaky, Gate, logits_alone
@@ -197,7 +197,7 @@ def test_the_plan_has_room_for_a_snapshot_wherever_prompts_part():
         assert [finished(each).cached_tokens for each in generations[1:]] == [*range(1920, 0, -128)]
     saves = len(cached.stage.batches[1][0].saves)
     config = open_checkpoint("demo").config
-    snapshot = SavedForm(config, range(config.layers), roundings=True).snapshot.total
+    snapshot = SavedLayout(config, range(config.layers), roundings=True).snapshot.total
     assert saves == 16
     assert saves * snapshot <= saving_bytes(config, cached.engine.capacity, "triton")
 

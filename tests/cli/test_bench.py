@@ -13,7 +13,7 @@ from finback.engine import benchmark
 from finback.ops.interface import Ops
 from finback.profiling import steps
 from finback.profiling.report import Limits, OpTime
-from finback.stage.results import FinalStep
+from finback.stage.runner.results import FinalStep
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from finback.weights.synth.presets import PRESETS

@@ -9,13 +9,13 @@ from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton.handover import NO_BUS, BusPart, hand_over, take_back
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.residency import Residency
-from finback.stage.reader import open_reader
+from finback.stage.loading.reader import open_reader
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import LOW_PRECISION, against_golden, load_golden
 from support.stages import logits_of, open_stage, text
 from support.twins import error
 
-assisted = pytest.importorskip("finback.stage.experts.assisted", reason="needs llvmlite")
+assisted = pytest.importorskip("finback.stage.offload.assisted", reason="needs llvmlite")
 
 GPU = "cuda:0"
 CHOSEN = [[9, 0, 8, 1, 7, 6], [0, 1, 2, 7, 3, 4], [9, 8, 7, 6, 5, 4]]  # the last row is padding

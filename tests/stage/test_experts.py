@@ -8,9 +8,9 @@ import torch
 
 from finback.core.errors import OptionError
 from finback.model.footprint import expert_bytes, routed_tensors, weight_bytes
-from finback.stage.experts import ring
-from finback.stage.experts.pinning import PinnedMemory
-from finback.stage.experts.profile import read_profile, update_profile
+from finback.stage.offload import ring
+from finback.stage.offload.pinning import PinnedMemory
+from finback.stage.offload.profile import read_profile, update_profile
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
@@ -97,7 +97,7 @@ def test_layers_of_different_formats_take_turns_in_the_staging_areas(mixed_forma
 
 @pytest.mark.gpu
 def test_guesses_are_fetched_and_change_no_count(mini_q2, resident, monkeypatch):
-    from finback.stage.experts import cache
+    from finback.stage.offload import cache
 
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:
         assert a_b_a(stage) == resident

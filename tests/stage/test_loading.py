@@ -7,7 +7,7 @@ from finback.core.progress import no_progress
 from finback.core.units import MIB
 from finback.ops.triton.backend import TritonOps
 from finback.stage.lane import Lane
-from finback.stage.loading import load_model
+from finback.stage.loading.weights import load_model
 from finback.stage.memory import release_memory
 from finback.weights.checkpoint import open_checkpoint
 from support.stages import capacity_for, place_layers

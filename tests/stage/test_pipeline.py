@@ -10,11 +10,11 @@ import torch
 
 from finback.core.errors import DeviceError, DeviceMemoryError
 from finback.ops.triton.backend import TritonOps
-from finback.stage.boundary import Boundary, Parcel
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
-from finback.stage.pipeline import Pipeline
+from finback.stage.pipeline.boundary import Boundary, Parcel
+from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import LOW_PRECISION, against_golden, load_golden
 from support.stages import (

@@ -21,8 +21,8 @@ from finback.ops.triton import handover, residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.stage.lane import Lane
-from finback.stage.loading import load_model
-from finback.stage.runner import Runner
+from finback.stage.loading.weights import load_model
+from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
 
 
@@ -87,7 +87,7 @@ def compile_kernels(path, target, chunk=3000):
     ops = TritonOps(config, device, Target.named(target.backend, target.arch))
     with keeping_kernels(ops) as compiled:
         model = load_model(checkpoint, placement, capacity, ops, no_progress)
-        runner = Runner(model, config, capacity, Lane("cpu"))
+        runner = ModelRunner(model, config, capacity, Lane("cpu"))
         for rows in ops.distinct_sizes(chunk):
             runner.rehearse(rows)
         for layer, _ in model.layers[-2:]:

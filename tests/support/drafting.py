@@ -12,8 +12,8 @@ from finback.model.forward import HiddenStates
 from finback.model.kv_cache import KVCache
 from finback.ops.operands import PADDING_END, SamplingBatch, Step
 from finback.ops.reference.backend import ReferenceOps
-from finback.stage.loading import load_model
-from finback.stage.reader import open_reader
+from finback.stage.loading.reader import open_reader
+from finback.stage.loading.weights import load_model
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import open_drafter
 from support.stages import capacity_for, place_layers

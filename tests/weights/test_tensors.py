@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from finback.core.errors import ModelFileError
-from finback.stage.experts.pinning import READ_ONLY, PinnedMemory
+from finback.stage.offload.pinning import READ_ONLY, PinnedMemory
 from finback.weights import tensors
 from finback.weights.containers import open_layout
 from finback.weights.convert import decoding

@@ -13,7 +13,7 @@ GRAPH_BYTES = 560 * MIB
 COMPILER_BYTES = 192 * MIB  # LLVM, once it has compiled the CPU's kernels
 BYTES_MAPPED = 512  # of pinned host memory, by each byte of a GPU's page tables
 STAGING_AREAS = 2  # one fills with a layer's cold experts while the layer before uses the other
-FERRY_PIECES = 10  # of saved state, in pinned memory between a stage and the host
+STAGING_PIECES = 10  # of saved state, in pinned memory between a stage and the host
 
 
 def routed_tensors(checkpoint: Checkpoint, layer: int) -> list[TensorInfo]:
@@ -101,7 +101,7 @@ def saving_bytes(config: Config, capacity: Capacity, backend: BackendName) -> in
     spans = min(capacity.slots, capacity.chunk // (SPARE_POSITIONS + 1))
     inside = spans + capacity.chunk // PAGE_TOKENS
     piece = piece_bytes(config, range(config.layers), roundings=backend != "reference")
-    return inside * piece // 2 + (2 if on_gpu else 2 + FERRY_PIECES) * piece
+    return inside * piece // 2 + (2 if on_gpu else 2 + STAGING_PIECES) * piece
 
 
 def step_bytes(config: Config, capacity: Capacity, backend: BackendName) -> int:

@@ -22,7 +22,7 @@ from finback.profiling.timing import TimedOps
 from finback.profiling.work import Formulas
 from finback.stage.local import LocalStage
 from finback.stage.memory import is_out_of_memory
-from finback.stage.pipeline import Pipeline
+from finback.stage.pipeline.pipeline import Pipeline
 
 DECODE_STEPS = 9
 

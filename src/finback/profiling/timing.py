@@ -14,8 +14,8 @@ import torch
 from finback.ops.interface import Ops
 from finback.profiling.report import OpTime
 from finback.profiling.work import Formulas, Work
-from finback.stage.graphs import Recorder
 from finback.stage.lane import Lane
+from finback.stage.runner.cuda_graphs import GraphRecorder
 
 REPLAYS = 7
 
@@ -77,7 +77,7 @@ class TimedOps:
     def _replayed(self) -> list[float]:
         from finback.ops.triton.launcher import CAPTURE_PRIORITY  # a CPU install has no Triton
 
-        recorder, graphs = Recorder(), []
+        recorder, graphs = GraphRecorder(), []
         with torch.cuda.stream(torch.cuda.Stream(self._lane.device, priority=CAPTURE_PRIORITY)):
             for calls in self._calls.values():
                 with recorder.capturing() as segments:
@@ -94,13 +94,13 @@ class TimedOps:
         return [statistics.median(seconds[kind :: len(graphs)]) for kind in range(len(graphs))]
 
     def _mark(self) -> Mark:
-        if self._lane.stream is None:
+        if self._lane.cuda_stream is None:
             return time.perf_counter()
-        return self._lane.stream.record_event(torch.cuda.Event(enable_timing=True))
+        return self._lane.cuda_stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def _between(self, begun: Mark, ended: Mark) -> float:
         return float(
-            ended - begun if self._lane.stream is None else begun.elapsed_time(ended) / 1e3
+            ended - begun if self._lane.cuda_stream is None else begun.elapsed_time(ended) / 1e3
         )
 
 

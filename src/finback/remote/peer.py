@@ -28,7 +28,7 @@ from finback.remote.messages import (
 from finback.remote.state import Intake
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
-from finback.stage.saving import SavingStep
+from finback.stage.kv_transfer.transfer import SavingStep
 
 STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
 PIECES_IN_FLIGHT = 4  # of a restore; bounds the memory that it takes on a busy worker

@@ -10,7 +10,7 @@ from finback.remote.roster import Roster, Seat
 from finback.stage.interface import Outage, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.pipeline import Member, Pipeline
+from finback.stage.pipeline.pipeline import Member, Pipeline
 
 
 class RemoteStage:

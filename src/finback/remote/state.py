@@ -11,7 +11,7 @@ from finback.core.errors import LinkError
 from finback.core.saved_kv import ByLayer, PageContents, Restore, SavedKV
 from finback.remote.link import Payload
 from finback.remote.messages import Assignment, RestorePiece, SavedPiece
-from finback.stage.saved_form import Columns, SavedForm
+from finback.stage.kv_transfer.layout import Columns, SavedLayout
 
 Place = tuple[Columns, ByLayer]  # a piece's layout, and its part of each layer's array
 
@@ -24,7 +24,7 @@ class StateCodec:
         )  # those have only a window
         config = replace(config, ratios=config.ratios + (0,) * blocks)
         layers = range(layer_range.start, layer_range.stop + blocks)
-        self.form = SavedForm(config, layers, roundings=assignment.roundings)
+        self.form = SavedLayout(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity
 
     def pack_restores(self, batch: Batch) -> Iterator[tuple[RestorePiece, Payload]]:

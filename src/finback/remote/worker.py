@@ -42,7 +42,7 @@ from finback.remote.settings import Address
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.local import LocalStage
-from finback.stage.pipeline import Pipeline
+from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.identity import drafter_identity, part_identities
 
 RETRY_SECONDS = 0.5

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from finback.core.placement import Placement
 from finback.core.progress import Progress, no_progress
-from finback.stage.experts.profile import read_profile
 from finback.stage.interface import Stage
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 from finback.stage.memory import is_out_of_memory, out_of_memory
-from finback.stage.pipeline import Pipeline
+from finback.stage.offload.profile import read_profile
+from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import Checkpoint
 
 

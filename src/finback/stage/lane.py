@@ -11,19 +11,19 @@ from torch import Tensor
 class Lane:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
-        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self.cuda_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._buffers: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Selects the device and the queue, in whichever thread enters."""
-        if self.stream is None:
+        if self.cuda_stream is None:
             yield
             return
         # `torch.cuda.stream` does the same in several times as long, and this is on a token's path.
-        with torch.cuda.device(self.stream.device_index):
-            previous = torch.accelerator.current_stream(self.stream.device_index)
-            torch.accelerator.set_stream(self.stream)
+        with torch.cuda.device(self.cuda_stream.device_index):
+            previous = torch.accelerator.current_stream(self.cuda_stream.device_index)
+            torch.accelerator.set_stream(self.cuda_stream)
             try:
                 yield
             finally:
@@ -38,8 +38,8 @@ class Lane:
 
     def mark(self) -> torch.cuda.Event | None:
         """An event after all that is queued so far. The CPU has nothing to wait for."""
-        return None if self.stream is None else self.stream.record_event()
+        return None if self.cuda_stream is None else self.cuda_stream.record_event()
 
     def drain(self) -> None:
-        if self.stream is not None:
-            self.stream.synchronize()
+        if self.cuda_stream is not None:
+            self.cuda_stream.synchronize()

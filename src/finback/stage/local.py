@@ -20,10 +20,9 @@ from finback.model.forward import HiddenStates, Transformer
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import Ops
 from finback.ops.reference.backend import ReferenceOps
-from finback.stage.graphs import Recorder, graph_rows
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
-from finback.stage.loading import load_model, load_proposer
+from finback.stage.loading.weights import load_model, load_proposer
 from finback.stage.memory import (
     is_out_of_memory,
     out_of_memory,
@@ -31,13 +30,14 @@ from finback.stage.memory import (
     release_memory,
     reserve,
 )
-from finback.stage.runner import Runner
+from finback.stage.runner.cuda_graphs import GraphRecorder, graph_sizes
+from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import with_blocks
 from finback.weights.inspection import refuse_hidden_faults
 
 if TYPE_CHECKING:
-    from finback.stage.experts.cache import ExpertCache
+    from finback.stage.offload.cache import ExpertCache
 
 
 class LocalStage:
@@ -64,7 +64,7 @@ class LocalStage:
         self._placement = placement
         self._step_bytes = step_bytes(checkpoint.config, capacity, placement.backend)
         self._step_bytes += tap_bytes(checkpoint, capacity) * placement.head
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._cache: ExpertCache | None = None
         try:
             with self.lane.current():
@@ -88,12 +88,12 @@ class LocalStage:
 
     def reserve_scratch(self) -> None:
         """To be called again after another stage loads, which frees what any device reserved."""
-        if self.lane.stream is not None:
+        if self.lane.cuda_stream is not None:
             with self.lane.current():
                 reserve(self.lane.device, self._step_bytes)
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         if self._runner is None:
             raise EngineError("The model is closed.")
         return self._runner
@@ -136,7 +136,7 @@ class LocalStage:
 
     def _start_reference(
         self, checkpoint: Checkpoint, capacity: Capacity, roundings: bool, progress: Progress
-    ) -> Runner:
+    ) -> ModelRunner:
         ops = ReferenceOps(checkpoint.config, self.lane.device, roundings=roundings)
         model = load_model(
             checkpoint, self._placement, capacity, ops, progress, roundings=roundings
@@ -144,7 +144,9 @@ class LocalStage:
         build = partial(ReferenceOps, device=self.lane.device, roundings=roundings)
         return self._runner_for(checkpoint, model, capacity, build, progress)
 
-    def _start_cpu(self, checkpoint: Checkpoint, capacity: Capacity, progress: Progress) -> Runner:
+    def _start_cpu(
+        self, checkpoint: Checkpoint, capacity: Capacity, progress: Progress
+    ) -> ModelRunner:
         from finback.ops.cpu.backend import CpuOps  # loads LLVM, which a GPU's stage can do without
 
         ops = CpuOps(checkpoint.config)
@@ -161,26 +163,26 @@ class LocalStage:
         capacity: Capacity,
         build_ops: Callable[[Config], Ops],
         progress: Progress,
-    ) -> Runner:
+    ) -> ModelRunner:
         """A drafter shares the model's ops, unless its experts are of another number or size."""
         if not (checkpoint.drafter and model.head):
-            return Runner(model, checkpoint.config, capacity, self.lane)
+            return ModelRunner(model, checkpoint.config, capacity, self.lane)
         config = checkpoint.drafter.checkpoint.config
         alike = config == with_blocks(checkpoint.config, checkpoint.drafter.design)
         ops = model.ops if alike else build_ops(config)
         proposer = load_proposer(checkpoint, model, capacity, ops, progress)
-        return Runner(model, config, capacity, self.lane, proposer)
+        return ModelRunner(model, config, capacity, self.lane, proposer)
 
     def _start_kernels(
         self, checkpoint: Checkpoint, capacity: Capacity, profile: Path | None, progress: Progress
-    ) -> Runner:
+    ) -> ModelRunner:
         # A CPU install has no Triton.
         from finback.ops.triton.backend import TritonOps
         from finback.ops.triton.launcher import CAPTURE_PRIORITY
-        from finback.stage.experts.cache import ExpertCache
+        from finback.stage.offload.cache import ExpertCache
 
         config, placement, device = checkpoint.config, self._placement, self.lane.device
-        ops, recorder = TritonOps(config, device), Recorder()
+        ops, recorder = TritonOps(config, device), GraphRecorder()
         if placement.hybrid:
             self._cache = ExpertCache(checkpoint, placement, profile)
             self._cache.load(ops.launch, recorder.on_host, progress)
@@ -197,7 +199,7 @@ class LocalStage:
         self.reserve_scratch()
         sizes = ops.distinct_sizes(capacity.chunk)
         if runner.proposer:  # MTP multiplies each stream as a row, which moves the edges
-            sizes = sorted({*sizes, *graph_rows(capacity.chunk)})
+            sizes = sorted({*sizes, *graph_sizes(capacity.chunk)})
 
         def rehearse() -> None:
             for rows in sizes:

@@ -23,12 +23,12 @@ from finback.ops.operands import Experts
 from finback.ops.triton.handover import NO_BUS
 from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher
 from finback.ops.triton.residency import DECAY, Residency, pool_over
-from finback.stage.experts.guessing import crossing_seconds, min_trust
-from finback.stage.experts.layer import CachedExperts, Unpinned
-from finback.stage.experts.pinning import PinnedMemory
-from finback.stage.experts.profile import read_profile, update_profile
-from finback.stage.experts.ring import Ring
-from finback.stage.reader import open_reader
+from finback.stage.loading.reader import open_reader
+from finback.stage.offload.guessing import crossing_seconds, min_trust
+from finback.stage.offload.layer import CachedExperts, Unpinned
+from finback.stage.offload.pinning import PinnedMemory
+from finback.stage.offload.profile import read_profile, update_profile
+from finback.stage.offload.ring import Ring
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
@@ -167,7 +167,7 @@ class ExpertCache:
     def _enlist_cpu(
         self, on_host: Callable[[Callable[[], None]], None], progress: Progress
     ) -> None:
-        from finback.stage.experts import assisted  # loads LLVM
+        from finback.stage.offload import assisted  # loads LLVM
 
         assistant, on_cpu, pinned = assisted.Assistant(self._config), {}, []
         with open_reader(torch.device("cpu")) as mapped:

@@ -13,17 +13,17 @@ from finback.core.placement import Capacity
 from finback.model.forward import HiddenStates, Transformer
 from finback.ops.interface import Ops
 from finback.ops.operands import SamplingBatch, Step
-from finback.stage.checks import Checks
-from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments, graph_rows
-from finback.stage.inputs import Inputs
 from finback.stage.interface import StepFuture
+from finback.stage.kv_transfer.layout import SavedLayout
+from finback.stage.kv_transfer.transfer import KVTransfer, SavingStep, StepSaves
 from finback.stage.lane import Lane
-from finback.stage.logits import logit_offsets
-from finback.stage.page_table import PageTable
-from finback.stage.proposer import Proposer
-from finback.stage.results import LOGIT_ROWS, FinalStep, HandedStep, Outputs
-from finback.stage.saved_form import SavedForm
-from finback.stage.saving import Keeper, Saves, SavingStep
+from finback.stage.runner.checks import Checks
+from finback.stage.runner.cuda_graphs import GRAPH_SIZES, GraphRecorder, Segments, graph_sizes
+from finback.stage.runner.inputs import Inputs
+from finback.stage.runner.logits import logit_offsets
+from finback.stage.runner.page_table import PageTable
+from finback.stage.runner.proposer import Proposer
+from finback.stage.runner.results import LOGIT_ROWS, FinalStep, HandedStep, Outputs
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Captured:
     outputs: Outputs
 
 
-class Runner:
+class ModelRunner:
     """Its methods expect the lane to be current."""
 
     def __init__(
@@ -57,12 +57,12 @@ class Runner:
         self._page_table = PageTable(capacity, lane.device)
         # The extra slot takes the draws of padding.
         self._last_sampled = lane.handover("tokens", (capacity.slots + 1,), torch.int32)
-        shape = (GRAPH_ROWS[-1], config.hc_mult, config.hidden_size)
+        shape = (GRAPH_SIZES[-1], config.hc_mult, config.hidden_size)
         self._graph_streams = lane.handover("streams", shape, torch.float32)
         self._captured: list[_Captured] = []
         self._observed = False
-        form = SavedForm(config, model.kv_cache.numbers, roundings=model.kv_cache.roundings)
-        self._keeper = Keeper(model.kv_cache, form, lane)
+        form = SavedLayout(config, model.kv_cache.numbers, roundings=model.kv_cache.roundings)
+        self._kv_transfer = KVTransfer(model.kv_cache, form, lane)
         self._checks = Checks(
             config, capacity, form, lane.device, embeds=model.embedding is not None
         )
@@ -75,18 +75,18 @@ class Runner:
         self._checks.hidden(hidden, rows)
         self._page_table.update(batch)
         for span in batch:
-            self._keeper.restore(span)
+            self._kv_transfer.restore(span)
         batch = without_restores(batch)
         if not (self._model.state.numbers and any(span.saves for span in batch)):
             return self._launch(batch, rows, hidden, None)
-        saves = Saves(self._keeper, batch)
+        saves = StepSaves(self._kv_transfer, batch)
         launched = self._launch(batch, rows, hidden, saves if saves.need_watching else None)
         return SavingStep(launched, [saves.finish()])
 
     def restore(self, span: Span) -> None:
         """Only its restore, for one that comes in pieces ahead of its step."""
         self._checks.state(span)
-        self._keeper.restore(span)
+        self._kv_transfer.restore(span)
 
     @property
     def model(self) -> Transformer:
@@ -106,10 +106,10 @@ class Runner:
             self._model, self._observed = model, False
 
     def close(self) -> None:
-        self._keeper.close()
+        self._kv_transfer.close()
 
     def _launch(
-        self, batch: Batch, rows: int, hidden: HiddenStates | None, saves: Saves | None
+        self, batch: Batch, rows: int, hidden: HiddenStates | None, saves: StepSaves | None
     ) -> StepFuture:
         captured = next((c for c in self._captured if c.rows >= rows), None)
         if captured:
@@ -143,9 +143,9 @@ class Runner:
         if self._model.head is not None:
             self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_ROWS]))
 
-    def capture(self, recorder: Recorder, stream: torch.cuda.Stream) -> None:
+    def capture(self, recorder: GraphRecorder, stream: torch.cuda.Stream) -> None:
         # Largest first, so that the smaller graphs fit in its blocks.
-        for rows in reversed(graph_rows(self._capacity.chunk)):
+        for rows in reversed(graph_sizes(self._capacity.chunk)):
             inputs, hidden = self._padding(rows), HiddenStates(self._graph_streams[:rows])
             with torch.cuda.stream(stream), recorder.capturing() as segments:
                 outputs = self._run(inputs, hidden, self._capacity.ctx)
@@ -154,7 +154,7 @@ class Runner:
             self.proposer.capture(recorder, stream)
 
     def _run(
-        self, inputs: Inputs, hidden: HiddenStates, reach: int, saves: Saves | None = None
+        self, inputs: Inputs, hidden: HiddenStates, reach: int, saves: StepSaves | None = None
     ) -> Outputs:
         model = self._model
         last_sampled = self._last_sampled.index_select(0, inputs.places[:, 1])
@@ -200,7 +200,7 @@ class Runner:
         return inputs
 
     def _padding(self, rows: int) -> Inputs:
-        draws = min(rows, max(self._capacity.slots, GRAPH_ROWS[-1]))
+        draws = min(rows, max(self._capacity.slots, GRAPH_SIZES[-1]))
         return self._upload([], Inputs.empty(rows, draws, self._device))
 
     def _new_streams(self, rows: int) -> HiddenStates:

@@ -16,8 +16,8 @@ from finback.model.kv_cache import KVCache
 from finback.model.rope import Rope
 from finback.model.weights import RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
-from finback.stage.proposer import Proposer
-from finback.stage.reader import open_reader
+from finback.stage.loading.reader import open_reader
+from finback.stage.runner.proposer import Proposer
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
 

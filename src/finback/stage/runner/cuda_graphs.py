@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-GRAPH_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)  # `GRAPH_BYTES` pays for each
+GRAPH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)  # `GRAPH_BYTES` pays for each
 
 Segments = list[Callable[[], None]]
 
 
-def graph_rows(chunk: int) -> list[int]:
+def graph_sizes(chunk: int) -> list[int]:
     """The row counts to capture, through the first that holds a whole chunk."""
-    smaller = [rows for rows in GRAPH_ROWS if rows < chunk]
-    return list(GRAPH_ROWS[: len(smaller) + 1])
+    smaller = [rows for rows in GRAPH_SIZES if rows < chunk]
+    return list(GRAPH_SIZES[: len(smaller) + 1])
 
 
-class Recorder:
+class GraphRecorder:
     """Its captures share their scratch, so a replay's outputs last only until the next replay."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from finback.core.batch import MAX_DRAFTS, Batch, Span, pages_for
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.forward import HiddenStates
-from finback.stage.saved_form import SavedForm
+from finback.stage.kv_transfer.layout import SavedLayout
 
 
 class Checks:
@@ -16,7 +16,7 @@ class Checks:
         self,
         config: Config,
         capacity: Capacity,
-        form: SavedForm,
+        form: SavedLayout,
         device: torch.device,
         *,
         embeds: bool,

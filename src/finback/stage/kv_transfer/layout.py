@@ -49,7 +49,7 @@ class Columns:
                 raise ValueError(f"{what} must have bytes of shape {list(shape)} for layer {layer}")
 
 
-class SavedForm:
+class SavedLayout:
     def __init__(self, config: Config, layers: range, *, roundings: bool) -> None:
         layouts = {
             layer: layer_layout(config, layer, roundings=roundings)

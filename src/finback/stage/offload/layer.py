@@ -20,7 +20,7 @@ from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.residency import Residency, fetch, plan_guess, plan_moves, rehome
-from finback.stage.experts.ring import Ring
+from finback.stage.offload.ring import Ring
 from finback.weights.checkpoint import TensorInfo
 
 ADAPTING_ROWS = 64  # a longer step is a prompt's, which must not evict what decoding uses

@@ -23,7 +23,7 @@ from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
 from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
 from finback.ops.triton.residency import plan_moves
-from finback.stage.experts.layer import ADAPTING_ROWS, CachedExperts
+from finback.stage.offload.layer import ADAPTING_ROWS, CachedExperts
 from finback.weights.tensors import TensorInfo
 
 WAKING_SECONDS = 100e-6  # from a handover to the CPU's start, and from its end to the GPU's

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from finback.stage.reader import READERS, fill, map_file
+from finback.stage.loading.reader import READERS, fill, map_file
 from finback.weights.tensors import TensorInfo, TensorReader
 
 PORTABLE_AND_MAPPED = 1 | 2

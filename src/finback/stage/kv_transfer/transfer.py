@@ -10,15 +10,15 @@ from torch import Tensor
 
 from finback.core.batch import PAGE_TOKENS, Batch, Span, SpanResult
 from finback.core.saved_kv import Bytes, SavedKV
-from finback.model.footprint import FERRY_PIECES
+from finback.model.footprint import STAGING_PIECES
 from finback.model.forward import HiddenStates
 from finback.model.kv_cache import KVCache
 from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Recent
-from finback.stage.ferry import Ferry
 from finback.stage.interface import StepFuture
+from finback.stage.kv_transfer.layout import SavedLayout
+from finback.stage.kv_transfer.pinned_staging import PinnedStaging
 from finback.stage.lane import Lane
-from finback.stage.saved_form import SavedForm
 
 Savings = Callable[[], list[tuple[SavedKV, ...]]]
 """Waits for what one stage saved in a step, and gives it span by span."""
@@ -51,13 +51,13 @@ def _merged(parts: Sequence[SavedKV]) -> SavedKV:
     )
 
 
-class Keeper:
+class KVTransfer:
     """Its methods expect the lane to be current, and spans that `form` has checked."""
 
-    def __init__(self, state: KVCache, form: SavedForm, lane: Lane) -> None:
+    def __init__(self, state: KVCache, form: SavedLayout, lane: Lane) -> None:
         self.state = state
         self.form = form
-        self.ferry = Ferry(FERRY_PIECES * form.piece_bytes, lane)
+        self.staging = PinnedStaging(STAGING_PIECES * form.piece_bytes, lane)
         self._device = lane.device
 
     def restore(self, span: Span) -> None:
@@ -67,11 +67,11 @@ class Keeper:
         for parts in form.regroup(restore.contents):
             pages = [page for part in parts for page in part.pages]
             shape = (len(pages), form.pages.total)
-            piece = self.ferry.to_device(shape, partial(form.pack_pages, parts))
+            piece = self.staging.to_device(shape, partial(form.pack_pages, parts))
             self.state.write_pages(self._numbers(pages), piece)
         if restore.snapshot is not None and form.snapshot.total:
             load = partial(form.snapshot.pack, restore.snapshot)
-            piece = self.ferry.to_device((form.snapshot.total,), load)
+            piece = self.staging.to_device((form.snapshot.total,), load)
             self.state.write_snapshot(span.slot, span.start, piece)
 
     def pages(self, pages: Sequence[int]) -> Tensor:
@@ -85,7 +85,7 @@ class Keeper:
         return piece
 
     def close(self) -> None:
-        self.ferry.thread.shutdown()
+        self.staging.thread.shutdown()
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
@@ -96,20 +96,20 @@ class Keeper:
         return host.to(self._device, non_blocking=True)
 
 
-class Saves:
+class StepSaves:
     """Those of one step. Made before it is launched, and finished after.
 
     A snapshot near its span's end is read from the rings afterwards. One further back never gets
     there, so it starts as what the rings hold before the step, and `watch` adds the step's rows.
     """
 
-    def __init__(self, keeper: Keeper, batch: Batch) -> None:
-        self._keeper = keeper
+    def __init__(self, transfer: KVTransfer, batch: Batch) -> None:
+        self._kv_transfer = transfer
         self._batch = batch
         self._early: dict[tuple[int, int], Tensor] = {}  # by slot and position
         # By the address of a layer's ring: where in a snapshot some of the step's rows go.
         self._wanted: dict[int, list[tuple[Tensor, slice]]] = {}
-        submit, blank = keeper.ferry.thread.submit, keeper.form.blank
+        submit, blank = transfer.staging.thread.submit, transfer.form.blank
         self._saved = [[submit(blank, stretch) for stretch in span.saves] for span in batch]
         row = 0
         for span in batch:
@@ -137,16 +137,16 @@ class Saves:
         return partial(_collect, arrivals, self._saved)
 
     def _expect(self, span: Span, end: int, row: int) -> None:
-        piece = self._early[span.slot, end] = self._keeper.snapshot(span.slot, end)
+        piece = self._early[span.slot, end] = self._kv_transfer.snapshot(span.slot, end)
         stop = row + end - span.start
-        for rings, targets in self._keeper.state.snapshot_parts(piece):
+        for rings, targets in self._kv_transfer.state.snapshot_parts(piece):
             count = min(targets.shape[1], end - span.start)
             for ring, target in zip(rings, targets[:, -count:], strict=True):
                 wanted = self._wanted.setdefault(ring.data_ptr(), [])
                 wanted.append((target, slice(stop - count, stop)))
 
     def _send(self, span: Span, start: int, end: int, saved: Future[SavedKV]) -> list[Future[None]]:
-        keeper, form = self._keeper, self._keeper.form
+        transfer, form = self._kv_transfer, self._kv_transfer.form
 
         def unload_pages(rows: slice, piece: Bytes) -> None:
             form.pages.unpack(piece, form.pages.rows(saved.result().pages, rows))
@@ -156,13 +156,13 @@ class Saves:
 
         pages = span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS]
         arrivals = [
-            keeper.ferry.to_host(keeper.pages(pages[rows]), partial(unload_pages, rows))
+            transfer.staging.to_host(transfer.pages(pages[rows]), partial(unload_pages, rows))
             for rows in form.page_pieces(len(pages))
         ]
         snapshot = self._early.get((span.slot, end))
         if snapshot is None:
-            snapshot = keeper.snapshot(span.slot, end)
-        return [*arrivals, keeper.ferry.to_host(snapshot, unload_snapshot)]
+            snapshot = transfer.snapshot(span.slot, end)
+        return [*arrivals, transfer.staging.to_host(snapshot, unload_snapshot)]
 
 
 def _collect(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.core.units import MIB
-from finback.stage.reader import READERS
+from finback.stage.loading.reader import READERS
 from finback.weights.tensors import TensorInfo, TensorReader
 
 HALF_BYTES = 64 * MIB

@@ -16,20 +16,20 @@ from finback.core.saved_kv import Bytes
 from finback.stage.lane import Lane
 
 
-class _Berth(NamedTuple):
+class _Region(NamedTuple):
     place: slice
     vacate: Callable[[], object]  # returns once its bytes are no longer needed
 
 
-class Ferry:
+class PinnedStaging:
     """Its methods expect the lane to be current."""
 
     def __init__(self, size: int, lane: Lane) -> None:
         self.thread = ThreadPoolExecutor(1, "finback-ferry")
         self._lane = lane
-        pinned = lane.stream is not None and size > 0
+        pinned = lane.cuda_stream is not None and size > 0
         self._ring = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self._taken: deque[_Berth] = deque()  # the oldest first
+        self._taken: deque[_Region] = deque()  # the oldest first
         self._next = 0
 
     def to_device(self, shape: tuple[int, ...], load: Callable[[Bytes], None]) -> Tensor:
@@ -37,7 +37,7 @@ class Ferry:
         load(staged.numpy())
         piece = staged.to(self._lane.device, non_blocking=True, copy=True)
         if (copied := self._lane.mark()) is not None:
-            self._taken.append(_Berth(place, copied.synchronize))
+            self._taken.append(_Region(place, copied.synchronize))
         return piece
 
     def to_host(self, piece: Tensor, unload: Callable[[Bytes], None]) -> Future[None]:
@@ -51,7 +51,7 @@ class Ferry:
             unload(staged.numpy())
 
         unloaded = self.thread.submit(arrive)
-        self._taken.append(_Berth(place, unloaded.exception))
+        self._taken.append(_Region(place, unloaded.exception))
         return unloaded
 
     def _make_room(self, shape: tuple[int, ...]) -> tuple[slice, Tensor]:

@@ -17,9 +17,9 @@ from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
 from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
-from finback.stage.graphs import GRAPH_ROWS, Recorder, Segments
-from finback.stage.inputs import Inputs, fill_draw, send
-from finback.stage.results import Outputs
+from finback.stage.runner.cuda_graphs import GRAPH_SIZES, GraphRecorder, Segments
+from finback.stage.runner.inputs import Inputs, fill_draw, send
+from finback.stage.runner.results import Outputs
 
 NO_DRAFT = -2  # equals no draw, not even a failed one
 _WIDTHS = (4, MAX_DRAFTS + 1, 4, 4)  # words of each span, in the sections of a `_Round`
@@ -52,7 +52,7 @@ class Proposer:
         self._drafter = drafter
         self._count = count
         # A step's outputs are copied here, so that one graph can follow steps of every size.
-        draws = max(capacity.slots, GRAPH_ROWS[-1])
+        draws = max(capacity.slots, GRAPH_SIZES[-1])
         self._streams = zeros(draws, config.hc_mult, config.hidden_size, dtype=torch.float32)
         self._drawn = zeros(draws + MAX_DRAFTS + 1)
         self._offsets = torch.arange(MAX_DRAFTS + 1, dtype=torch.int32, device=device)
@@ -93,7 +93,7 @@ class Proposer:
             send(_words([], drafting.spans), drafting.words)
             self._draft(drafting)
 
-    def capture(self, recorder: Recorder, stream: torch.cuda.Stream) -> None:
+    def capture(self, recorder: GraphRecorder, stream: torch.cuda.Stream) -> None:
         """After the steps' graphs, whose outputs must outlast a replay of these."""
         for index, drafting in reversed(list(enumerate(self._rounds))):
             with torch.cuda.stream(stream), recorder.capturing() as segments:

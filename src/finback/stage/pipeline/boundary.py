@@ -56,12 +56,12 @@ class Boundary:
 
     def receive(self, parcel: Parcel) -> HiddenStates:
         lane = self._receiver
-        if lane.stream is None:
+        if lane.cuda_stream is None:
             if parcel.ready:
                 parcel.ready.synchronize()
             return HiddenStates(parcel.values)
         if parcel.ready:
-            lane.stream.wait_event(parcel.ready)
+            lane.cuda_stream.wait_event(parcel.ready)
         if parcel.values.is_cuda:
             return HiddenStates(self._copy_directly(parcel.values))
         with lane.current():
@@ -69,10 +69,10 @@ class Boundary:
 
     def _copy_directly(self, values: Tensor) -> Tensor:
         """torch makes the copy wait for the receiving lane, and that lane for the copy."""
-        assert self._receiver.stream is not None
+        assert self._receiver.cuda_stream is not None
         with self._outlet.current(), self._receiver.current():
             arrived = values.to(self._receiver.device, non_blocking=True, copy=True)
-        values.record_stream(self._receiver.stream)
+        values.record_stream(self._receiver.cuda_stream)
         return arrived
 
     def _delivers(self) -> bool:

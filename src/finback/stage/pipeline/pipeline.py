@@ -19,11 +19,11 @@ from finback.core.batch import LAST_SAMPLED, Batch, Span, SpanResult, without_re
 from finback.core.errors import EngineError
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
-from finback.stage.boundary import Boundary, Parcel
 from finback.stage.interface import Stage, StepFuture
+from finback.stage.kv_transfer.transfer import Savings, SavingStep
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.saving import Savings, SavingStep
+from finback.stage.pipeline.boundary import Boundary, Parcel
 
 PARCELS_IN_FLIGHT = 2  # across a boundary; bounds the memory that a slow lane's queue takes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from finback.core.units import MIB
 from finback.model.footprint import expert_bytes
 from finback.ops.triton.residency import fetch
-from finback.stage.experts.layer import CachedExperts, Unpinned
+from finback.stage.offload.layer import CachedExperts, Unpinned
 from finback.weights.checkpoint import Checkpoint
 
 LAUNCH_SECONDS = 50e-6  # of a layer's computing that is not the reading of its weights

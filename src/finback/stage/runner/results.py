@@ -12,7 +12,7 @@ from finback.core.batch import Batch, Span, SpanResult
 from finback.core.sampling import Token
 from finback.model.forward import HiddenStates
 from finback.stage.lane import Lane
-from finback.stage.logits import Likelihoods, to_host
+from finback.stage.runner.logits import Likelihoods, to_host
 
 LOGIT_ROWS = 128  # of a span's logits on the device at a time
 

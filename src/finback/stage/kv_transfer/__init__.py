@@ -1,0 +1,1 @@
+"""Moves a sequence's KV cache between a device and host memory, for the prefix cache."""

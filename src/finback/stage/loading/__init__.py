@@ -1,0 +1,1 @@
+"""Reads a stage's weights from the file onto its device."""

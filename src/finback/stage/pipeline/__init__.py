@@ -1,0 +1,1 @@
+"""Pipeline parallelism: stages in a row, and the copies between them."""

@@ -1,0 +1,1 @@
+"""The model runner: from a batch to a forward pass and its results, on one device."""
