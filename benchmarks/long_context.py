@@ -24,7 +24,7 @@ from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
 from finback.planner.options import Options
-from finback.planner.place import place
+from finback.planner.preflight import place
 from finback.stage.assemble import open_stages
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout

@@ -26,7 +26,7 @@ from finback.engine.speculation.lookup import Lookup
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
 from finback.planner.options import Options
-from finback.planner.place import place
+from finback.planner.preflight import place
 from finback.stage.assemble import open_stages
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter

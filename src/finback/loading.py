@@ -16,8 +16,7 @@ from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
 from finback.planner.options import DEFAULT_DISK_SPACE_MB, Gibibytes, LoadOptions, Options
-from finback.planner.place import place
-from finback.planner.retry import load_or_replan
+from finback.planner.preflight import load_or_replan, place
 from finback.remote.settings import DEFAULT_GRACE_SECONDS, Address, ClusterSettings
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout

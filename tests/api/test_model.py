@@ -11,7 +11,7 @@ import torch
 
 import finback
 from finback.planner.options import Options
-from finback.planner.place import place
+from finback.planner.preflight import place
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import F32_PLAIN, LOW_PRECISION, agreement

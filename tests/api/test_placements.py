@@ -11,7 +11,7 @@ import finback
 from finback.core.errors import DeviceMemoryError
 from finback.core.placement import Capacity, ExpertReport, Placement, StagePlacement
 from finback.core.units import GIB
-from finback.planner import host
+from finback.hardware import host
 from finback.stage import assemble
 from support.fake_stage import FakeStage
 from support.vocabularies import small_vocabulary

@@ -37,7 +37,7 @@ def short_runs(monkeypatch):
     monkeypatch.setattr(benchmark, "DECODE_TOKENS", 2)
     monkeypatch.setattr(benchmark, "WARM_UP_TOKENS", 1)
     monkeypatch.setattr(steps, "DECODE_STEPS", 1)
-    monkeypatch.setattr("finback.planner.bandwidth.DEVICE_BYTES", 2**22)
+    monkeypatch.setattr("finback.hardware.bandwidth.DEVICE_BYTES", 2**22)
     monkeypatch.setattr("finback.profiling.limits.CPU_MATRIX", 128)
 
 

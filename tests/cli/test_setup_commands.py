@@ -1,9 +1,9 @@
 """The commands that come before a model is loaded: `synth` and `doctor`."""
 
 from finback.cli.main import main
-from finback.planner import checkup
-from finback.planner.hardware import Hardware
-from finback.planner.install import Drivers
+from finback.doctor import examine
+from finback.doctor.install import Drivers
+from finback.hardware.devices import Hardware
 from finback.weights.checkpoint import open_checkpoint
 
 
@@ -22,11 +22,11 @@ def test_synth_reports_a_bad_preset_in_one_message(tmp_path, capsys):
 
 
 def test_doctor_fails_only_when_there_is_something_to_fix(monkeypatch, capsys):
-    monkeypatch.setattr(checkup, "probe", lambda: Hardware(host_free=1 << 30))
-    monkeypatch.setattr(checkup, "probe_drivers", Drivers)
+    monkeypatch.setattr(examine, "probe", lambda: Hardware(host_free=1 << 30))
+    monkeypatch.setattr(examine, "probe_drivers", Drivers)
     assert main(["doctor"]) == 0
     assert "No GPU was found" in capsys.readouterr().out
 
-    monkeypatch.setattr(checkup, "probe_drivers", lambda: Drivers(vendors=("NVIDIA",)))
+    monkeypatch.setattr(examine, "probe_drivers", lambda: Drivers(vendors=("NVIDIA",)))
     assert main(["doctor"]) == 1
     assert "fix  Install NVIDIA's driver" in capsys.readouterr().out

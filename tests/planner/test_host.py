@@ -5,7 +5,7 @@ import os
 import pytest
 
 from finback.core.units import GIB
-from finback.planner.host import available_bytes, bytes_held_in_ram
+from finback.hardware.host import available_bytes, bytes_held_in_ram
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from finback.core.errors import DeviceError
-from finback.planner.checkup import examine
-from finback.planner.hardware import Gpu, Hardware
+from finback.doctor.examine import examine
+from finback.hardware.devices import Gpu, Hardware
 from finback.planner.options import Options
-from finback.planner.place import place, usable
+from finback.planner.preflight import place, usable
 from finback.weights.checkpoint import open_checkpoint
 
 

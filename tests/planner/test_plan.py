@@ -10,14 +10,14 @@ from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, ModelFileError, OptionError
 from finback.core.placement import Capacity, LayerRange
 from finback.core.units import GIB, MIB
+from finback.hardware.devices import Gpu, Hardware
 from finback.model.footprint import expert_slots, scratch_bytes, state_bytes, weight_bytes
-from finback.planner.budgets import CPU_OVERHEAD, GPU_OVERHEAD, HOST_OVERHEAD
 from finback.planner.cluster import Node, plan_assumed, plan_cluster
-from finback.planner.hardware import Gpu, Hardware
+from finback.planner.layer_ranges import parse_layer_range
+from finback.planner.memory.budgets import CPU_OVERHEAD, GPU_OVERHEAD, HOST_OVERHEAD
 from finback.planner.options import Options
-from finback.planner.place import place_on
 from finback.planner.plan import plan
-from finback.planner.shares import parse_layer_range
+from finback.planner.preflight import place_on
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes

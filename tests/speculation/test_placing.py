@@ -9,7 +9,7 @@ from finback.cli.main import main
 from finback.core.errors import ClusterError, OptionError
 from finback.core.placement import LayerRange
 from finback.core.units import GIB
-from finback.planner.hardware import Gpu, Hardware
+from finback.hardware.devices import Gpu, Hardware
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint

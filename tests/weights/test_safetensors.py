@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from finback.core.errors import DeviceError, ModelFileError
 from finback.core.units import GIB
-from finback.planner.hardware import Hardware
+from finback.hardware.devices import Hardware
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint

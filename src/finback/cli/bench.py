@@ -23,7 +23,7 @@ from finback.core.errors import OptionError
 from finback.core.placement import ExpertReport
 from finback.core.units import format_bytes
 from finback.engine import benchmark
-from finback.planner.sizing import DEFAULT_CTX, MIN_DEFAULT_CHUNK
+from finback.planner.memory.capacity import DEFAULT_CTX, MIN_DEFAULT_CHUNK
 from finback.remote.settings import ClusterSettings
 
 if TYPE_CHECKING:

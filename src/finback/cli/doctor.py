@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from finback.planner.checkup import examine
+    from finback.doctor.examine import examine
 
     status = 0
     for finding in examine():

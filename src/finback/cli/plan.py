@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from finback.hardware.devices import assume_nodes
     from finback.planner.cluster import plan_assumed
-    from finback.planner.hardware import assume_nodes
-    from finback.planner.place import place, place_on
+    from finback.planner.preflight import place, place_on
     from finback.weights.checkpoint import open_checkpoint
     from finback.weights.drafters.opening import with_drafter
 

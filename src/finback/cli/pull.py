@@ -12,7 +12,7 @@ from finback.core.units import format_bytes
 
 if TYPE_CHECKING:
     from finback.core.placement import Placement
-    from finback.planner.hardware import Hardware
+    from finback.hardware.devices import Hardware
     from finback.weights.hub.catalog import Source
 
 
@@ -55,9 +55,9 @@ def _download(name: str) -> None:
 
 
 def _list_choices(assumed: list[str] | None) -> None:
-    from finback.planner.hardware import assume, probe
+    from finback.hardware.devices import assume, probe
     from finback.planner.options import Options
-    from finback.planner.place import usable
+    from finback.planner.preflight import usable
     from finback.weights.hub.catalog import DRAFTERS, MODELS
 
     hardware = assume(assumed) if assumed else usable(probe(), Options())

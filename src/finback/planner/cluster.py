@@ -6,13 +6,13 @@ from dataclasses import astuple, dataclass, replace
 
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import LOCAL, Capacity, LayerRange, Placement
-from finback.planner.estimate import estimate_decode, token_seconds
-from finback.planner.hardware import Hardware
+from finback.hardware.devices import Hardware
+from finback.planner.layer_ranges import gaps, parse_layer_range, portion
+from finback.planner.memory.capacity import DEFAULT_CTX
 from finback.planner.options import Options
 from finback.planner.plan import HYBRID_SLOTS, plan
-from finback.planner.report import Report
-from finback.planner.shares import gaps, parse_layer_range, portion
-from finback.planner.sizing import DEFAULT_CTX
+from finback.planner.report.estimate import estimate_decode, token_seconds
+from finback.planner.report.summary import Report
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.stand_ins import with_stand_ins
 

@@ -13,15 +13,17 @@ from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import Capacity, LayerRange, Placement, StagePlacement
 from finback.core.units import GIB, MIB, format_bytes
+from finback.hardware.devices import Hardware
 from finback.model.drafters.footprint import tensors_read
 from finback.model.footprint import scratch_bytes, weight_bytes
-from finback.planner import cuts, explain, pinning
-from finback.planner.budgets import Device, budget_devices
-from finback.planner.hardware import Hardware
-from finback.planner.loads import Load, Part, group_by_device
+from finback.planner import cuts
+from finback.planner.memory import pinning
+from finback.planner.memory.budgets import Device, budget_devices
+from finback.planner.memory.capacity import MIN_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
+from finback.planner.memory.loads import Load, Part, group_by_device
+from finback.planner.memory.prefix_cache import cache_bytes
 from finback.planner.options import Options
-from finback.planner.prefix_cache import cache_bytes
-from finback.planner.sizing import MIN_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
+from finback.planner.report import explain
 from finback.weights.checkpoint import Checkpoint
 
 GPU_DEFAULTS = Defaults(chunk=8192, slots=32, state_bytes=4 * GIB)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from finback.planner.bandwidth import DEVICE_BYTES, memory_bandwidth, min_seconds
+from finback.hardware.bandwidth import DEVICE_BYTES, memory_bandwidth, min_seconds
 from finback.profiling.report import Limits
 
 GPU_MATRIX, CPU_MATRIX = 8192, 1024  # sides

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from finback.core.placement import LayerRange
-from finback.planner.shares import gaps, portion
+from finback.planner.layer_ranges import gaps, portion
 from finback.remote.messages import Verdict
 
 Ruling = tuple[Verdict, LayerRange | None]  # and the layers that an admitted worker gets, if known

@@ -14,8 +14,8 @@ from finback.core.errors import ClusterError
 from finback.core.placement import LOCAL, LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_cluster
-from finback.planner.place import place
-from finback.planner.shares import gaps, parse_layer_range
+from finback.planner.layer_ranges import gaps, parse_layer_range
+from finback.planner.preflight import place
 from finback.remote.admission import spell
 from finback.remote.door import Door, is_loopback, listen_on
 from finback.remote.messages import Assignment

@@ -9,7 +9,7 @@ from finback.core.batch import Span
 from finback.core.errors import LinkError
 from finback.core.placement import Capacity, ExpertReport, LayerRange, Placement, StagePlacement
 from finback.core.sampling import Token
-from finback.planner.hardware import Hardware
+from finback.hardware.devices import Hardware
 from finback.planner.options import Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from finback.core.placement import Capacity, LayerRange, Placement
 from finback.core.progress import Progress
-from finback.planner.bandwidth import with_bandwidths
-from finback.planner.hardware import Hardware, probe
+from finback.hardware.bandwidth import with_bandwidths
+from finback.hardware.devices import Hardware, probe
 from finback.planner.options import Options
-from finback.planner.place import place, usable
-from finback.planner.retry import load_or_replan
+from finback.planner.preflight import load_or_replan, place, usable
 from finback.stage.assemble import opening
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import Checkpoint

@@ -14,7 +14,7 @@ from itertools import count
 
 from finback.core.config import Config
 from finback.core.placement import LOCAL, LayerRange
-from finback.planner.shares import gaps
+from finback.planner.layer_ranges import gaps
 from finback.remote.admission import Ruling, judge_newcomer, judge_replacement
 from finback.remote.link import Link
 from finback.remote.messages import Assignment, Hello, Verdict

@@ -18,9 +18,9 @@ from typing import NoReturn
 from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
 from finback.core.placement import LayerRange, Placement
 from finback.core.progress import Progress
+from finback.planner.layer_ranges import parse_layer_range
 from finback.planner.options import Options
-from finback.planner.report import Report
-from finback.planner.shares import parse_layer_range
+from finback.planner.report.summary import Report
 from finback.remote.door import is_loopback, resolve
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
 from finback.remote.link import Link, Payload

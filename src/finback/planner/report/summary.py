@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from finback.core.batch import PAGE_TOKENS
 from finback.core.placement import Placement, StagePlacement
 from finback.core.units import format_bytes
-from finback.planner.estimate import Estimate
+from finback.planner.report.estimate import Estimate
 
 BAR_CELLS = 20
 TEXT_WIDTH = 100

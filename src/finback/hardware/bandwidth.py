@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from finback.core.units import GIB, MIB
-from finback.planner.hardware import Gpu, Hardware
+from finback.hardware.devices import Gpu, Hardware
 
 DEVICE_BYTES = 512 * MIB  # well beyond a processor's caches
 HOST_BYTES = 32 * MIB

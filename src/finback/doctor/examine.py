@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from finback.core.units import format_bytes
-from finback.planner import doctor
-from finback.planner.doctor import Finding
-from finback.planner.hardware import Gpu, probe
-from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
+from finback.doctor import checks
+from finback.doctor.checks import Finding
+from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
+from finback.hardware.devices import Gpu, probe
 
 
 def examine() -> Iterator[Finding]:
@@ -20,16 +20,16 @@ def examine() -> Iterator[Finding]:
     yield Finding(f"cpu: {format_bytes(hardware.host_free)} of memory free")
     yield _run_cpu_kernel()
     if not hardware.gpus:
-        missing = doctor.check_missing_gpus(build, probe_drivers())
+        missing = checks.check_missing_gpus(build, probe_drivers())
         yield from missing or [Finding("No GPU was found, so models run on the CPU.")]
         return
 
-    tools = doctor.check_toolchain(probe_toolchain(), on_gpu=True)
+    tools = checks.check_toolchain(probe_toolchain(), on_gpu=True)
     yield from tools
     for gpu in hardware.gpus:
         memory = f"{format_bytes(gpu.free)} of {format_bytes(gpu.total)} free"
         yield Finding(f"{gpu.label}: {gpu.architecture}, {memory}")
-        problems = doctor.check_architecture(gpu, build) + doctor.check_kernel_target(gpu)
+        problems = checks.check_architecture(gpu, build) + checks.check_kernel_target(gpu)
         yield from problems
         if not problems and not any(finding.fix for finding in tools):
             yield _run_kernel(gpu)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from finback.core.placement import StagePlacement
+from finback.hardware.devices import Hardware
 from finback.model.footprint import routed_tensors
-from finback.planner.budgets import GPU_OVERHEAD, host_budget, process_bytes
-from finback.planner.hardware import Hardware
+from finback.planner.memory.budgets import GPU_OVERHEAD, host_budget, process_bytes
 from finback.planner.options import Options
 from finback.weights.checkpoint import Checkpoint
 

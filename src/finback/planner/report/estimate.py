@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from finback.core.placement import Placement, StagePlacement
-from finback.planner.hardware import Gpu, Hardware
-from finback.planner.pinning import routed_bytes
+from finback.hardware.devices import Gpu, Hardware
+from finback.planner.memory.pinning import routed_bytes
 from finback.weights.checkpoint import Checkpoint
 
 GB = 1e9

@@ -8,7 +8,7 @@ from pathlib import Path
 from finback.core.errors import OptionError
 from finback.core.placement import LOCAL
 from finback.core.units import GIB
-from finback.planner import host
+from finback.hardware import host
 from finback.planner.options import size_in_bytes, torch_spelling
 
 ASSUMED_HOST_BYTES = 128 * GIB

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from finback.core.errors import DeviceError
 from finback.core.placement import StagePlacement
 from finback.core.units import GIB, format_bytes
+from finback.hardware.devices import Hardware
 from finback.model.footprint import weight_bytes
-from finback.planner.budgets import host_budget
-from finback.planner.hardware import Hardware
+from finback.planner.memory.budgets import host_budget
+from finback.planner.memory.pinning import host_taken, pinnable_bytes
 from finback.planner.options import Options
-from finback.planner.pinning import host_taken, pinnable_bytes
 from finback.weights.checkpoint import Checkpoint
 
 MAX_DEFAULT_BYTES = 32 * GIB  # about five million tokens of Flash, with their snapshots

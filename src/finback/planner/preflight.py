@@ -2,21 +2,24 @@
 
 import itertools
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import TypeVar
 
-from finback.core.errors import DeviceError
-from finback.core.placement import LOCAL, Capacity, LayerRange, StagePlacement
-from finback.planner import doctor
-from finback.planner.estimate import estimate_decode
-from finback.planner.hardware import Gpu, Hardware, probe
-from finback.planner.install import probe_drivers, probe_toolchain, probe_torch
+from finback.core.errors import DeviceError, DeviceMemoryError
+from finback.core.placement import LOCAL, Capacity, LayerRange, Placement, StagePlacement
+from finback.doctor import checks
+from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
+from finback.hardware.devices import Gpu, Hardware, probe
 from finback.planner.options import Options
 from finback.planner.plan import plan
-from finback.planner.report import Report
+from finback.planner.report.estimate import estimate_decode
+from finback.planner.report.summary import Report
 from finback.weights.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
+
+Loaded = TypeVar("Loaded")
 
 
 def place(
@@ -30,7 +33,7 @@ def place(
     wants_gpu = set(named) != {"cpu"}
     hardware = probe(named, checkpoint.pinnable_files)
     if wants_gpu and not hardware.gpus:
-        findings = doctor.check_missing_gpus(probe_torch(), probe_drivers())
+        findings = checks.check_missing_gpus(probe_torch(), probe_drivers())
         if named:
             _heed(findings)
         for finding in findings:
@@ -49,6 +52,19 @@ def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Re
     return Report(placement, estimate_decode(checkpoint, {LOCAL: hardware}, placement))
 
 
+def load_or_replan(
+    load: Callable[[Placement], Loaded], placement: Placement, replan: Callable[[], Placement]
+) -> Loaded:
+    """Load a placement, and plan once more if another program has taken the memory meanwhile."""
+    try:
+        return load(placement)
+    except DeviceMemoryError:
+        pass  # measure again only once the traceback has let go of what it holds
+    placement = replan()
+    _log.warning("Memory ran out while loading. Planned again: %s", placement.reason)
+    return load(placement)
+
+
 def usable(hardware: Hardware, options: Options) -> Hardware:
     """Without the GPUs that cannot run the model, unless they were named or are all there is."""
     if options.named_devices or len(hardware.gpus) < 2:
@@ -64,20 +80,20 @@ def usable(hardware: Hardware, options: Options) -> Hardware:
     return replace(hardware, gpus=tuple(gpu for gpu in hardware.gpus if not problems[gpu]))
 
 
-def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[doctor.Finding]:
-    findings = doctor.check_architecture(gpu, probe_torch())
-    return findings + (doctor.check_kernel_target(gpu) if kernels else [])
+def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[checks.Finding]:
+    findings = checks.check_architecture(gpu, probe_torch())
+    return findings + (checks.check_kernel_target(gpu) if kernels else [])
 
 
-def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[doctor.Finding]:
+def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[checks.Finding]:
     gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
     findings = _check_gpu(gpu, kernels=stage.backend == "triton") if gpu else []
     if stage.backend == "triton":
-        findings += doctor.check_toolchain(probe_toolchain(), on_gpu=gpu is not None)
+        findings += checks.check_toolchain(probe_toolchain(), on_gpu=gpu is not None)
     return findings
 
 
-def _heed(findings: Collection[doctor.Finding]) -> None:
+def _heed(findings: Collection[checks.Finding]) -> None:
     if problems := [str(finding) for finding in findings if finding.fix]:
         raise DeviceError("\n".join(problems))
     for finding in findings:

@@ -8,7 +8,7 @@ from functools import cached_property
 from finback.core.placement import Capacity
 from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
 from finback.model.footprint import scratch_bytes, state_bytes, weight_bytes
-from finback.planner.budgets import Device
+from finback.planner.memory.budgets import Device
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from finback.planner.hardware import Gpu
-from finback.planner.install import Drivers, Toolchain, TorchBuild, Vendor
+from finback.doctor.install import Drivers, Toolchain, TorchBuild, Vendor
+from finback.hardware.devices import Gpu
 
 TRIED_TORCH = "torch==2.11.*"  # as in scripts/install-torch.sh
 TRIED_TRITON = (3, 6)  # which that brings, and the oldest that compiles the kernels

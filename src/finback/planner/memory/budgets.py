@@ -7,7 +7,7 @@ from typing import Literal
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import BackendName
 from finback.core.units import GIB, MIB, format_bytes
-from finback.planner.hardware import Gpu, Hardware
+from finback.hardware.devices import Gpu, Hardware
 from finback.planner.options import Options
 
 GPU_OVERHEAD = GIB  # on each GPU: the driver's context, kernel code and graphs

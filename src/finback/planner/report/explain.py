@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.units import format_bytes
-from finback.planner.budgets import GPU_OVERHEAD, Device
-from finback.planner.loads import Load
+from finback.planner.memory.budgets import GPU_OVERHEAD, Device
+from finback.planner.memory.loads import Load
 from finback.planner.options import Options
 
 _GTT = (

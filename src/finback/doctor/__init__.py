@@ -1,0 +1,1 @@
+"""Finds broken installs and names their fixes, for `finback doctor` and before each load."""

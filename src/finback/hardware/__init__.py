@@ -1,0 +1,1 @@
+"""Probes this machine: its devices, their free memory and their bandwidth."""

@@ -1,0 +1,1 @@
+"""The memory model: what each device may spend, and what a placement would take."""

@@ -1,0 +1,1 @@
+"""Tells the user about a plan: its table, its reasons and its estimated speed."""
