@@ -9,8 +9,8 @@ import pytest
 
 from finback.core.errors import ClusterError, LinkError, OptionError
 from finback.remote import handshake, link, messages
-from finback.remote.door import listen_on
 from finback.remote.handshake import COORDINATOR, WORKER, Handshake
+from finback.remote.listener import listen_on
 from finback.remote.messages import Failed, Verdict
 from finback.remote.secret import generate_if_missing, read_secret, secret_path
 from support.cluster import in_background

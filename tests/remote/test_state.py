@@ -12,10 +12,10 @@ from finback.core.progress import no_progress
 from finback.core.saved_kv import PageContents, Restore
 from finback.planner.options import Options
 from finback.remote.coordinator import open_cluster
+from finback.remote.kv_transfer import Intake, KVCodec
 from finback.remote.messages import Assignment, RestorePiece
 from finback.remote.node import ThisNode
 from finback.remote.settings import ClusterSettings
-from finback.remote.state import Intake, StateCodec
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import part_identities
 from support.saved import assert_same, resumed, saved_by
@@ -64,7 +64,7 @@ def test_workers_save_and_restore_what_one_stage_does(nodes):
 def codec():
     capacity = Capacity(ctx=1024, chunk=8, slots=2, pages=8)
     sizes = {"capacity": capacity, "roundings": True, "activation_bits": 32}
-    return StateCodec(DEMO.config, Assignment(layer_range=LayerRange(2, 4, False), **sizes))
+    return KVCodec(DEMO.config, Assignment(layer_range=LayerRange(2, 4, False), **sizes))
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_clu
 from finback.planner.layer_ranges import gaps, parse_layer_range
 from finback.planner.preflight import place
 from finback.remote.admission import spell
-from finback.remote.door import Door, is_loopback, listen_on
+from finback.remote.listener import Listener, is_loopback, listen_on
 from finback.remote.messages import Assignment
 from finback.remote.node import ThisNode
 from finback.remote.peer import Peer
-from finback.remote.roster import Roster
+from finback.remote.registry import WorkerRegistry
 from finback.remote.secret import generate_if_missing, read_secret, secret_path
 from finback.remote.settings import ClusterSettings
 from finback.remote.spawn import SpawnedWorker
@@ -47,18 +47,18 @@ def open_cluster(
     else:
         node.checkpoint.require(range(config.layers), embedding=True, head=True)
     with ExitStack() as services:
-        roster, spawned = _open_doors(node, settings, own, services)
+        registry, spawned = _open_doors(node, settings, own, services)
         hardware = node.survey(measure=own is None)
-        peers = _wait(roster.gathered, spawned)
+        peers = _wait(registry.gathered, spawned)
         here = Node(name=LOCAL, hardware=hardware, options=node.options, layer_range=own)
         plan = plan_cluster(node.checkpoint, [here, *map(_as_node, peers)])
         _log.info("%s", plan.report.as_text())
-        roster.settle(peers, _assignments(plan, node, settings.dist_activation_bits))
+        registry.settle(peers, _assignments(plan, node, settings.dist_activation_bits))
 
         def adopt(placement: Placement, local: list[LocalStage]) -> tuple[Placement, Cluster]:
-            remote = _wait(lambda: _ready_stages(roster, progress), spawned)
+            remote = _wait(lambda: _ready_stages(registry, progress), spawned)
             parts = [(s.peer.name, s.peer.placement) for s in remote if s.peer.placement]
-            cluster = Cluster(local, remote, roster, plan.layer_ranges[0].head)
+            cluster = Cluster(local, remote, registry, plan.layer_ranges[0].head)
             return join_placements([(LOCAL, placement), *parts], ""), cluster
 
         capacity = plan.report.placement.capacity
@@ -73,23 +73,23 @@ def open_cluster(
 
 def _open_doors(
     node: ThisNode, settings: ClusterSettings, own: LayerRange | None, services: ExitStack
-) -> tuple[Roster, list[SpawnedWorker]]:
+) -> tuple[WorkerRegistry, list[SpawnedWorker]]:
     checkpoint, count = node.checkpoint, settings.worker_count
     listener = services.enter_context(listen_on(settings.address))
     host, port, *_ = listener.getsockname()
     if path := secret_path(settings.secret_file, loopback=is_loopback(host)):
         generate_if_missing(path)
     identity = part_identities(checkpoint)
-    roster = Roster(checkpoint.config, identity, own, count, settings.worker_grace)
-    services.enter_context(closing(Door(listener, read_secret(path), roster)))
+    registry = WorkerRegistry(checkpoint.config, identity, own, count, settings.worker_grace)
+    services.enter_context(closing(Listener(listener, read_secret(path), registry)))
     wanted = f"layers {spell(gaps([own], checkpoint.config.layers))}" if own else f"{count} to join"
     _log.info("Listening for workers at %s %d, and waiting for %s.", host, port, wanted)
     arguments = _worker_arguments(checkpoint.path, listener, path)
     if checkpoint.drafter:
         arguments += ["--draft", str(checkpoint.drafter.checkpoint.path)]
     programs = map(os.path.expanduser, settings.spawn_worker)
-    return roster, [
-        services.enter_context(closing(SpawnedWorker([program, *arguments], roster.is_missing)))
+    return registry, [
+        services.enter_context(closing(SpawnedWorker([program, *arguments], registry.is_missing)))
         for program in programs
     ]
 
@@ -126,8 +126,8 @@ def _assignments(plan: ClusterPlan, node: ThisNode, bits: int) -> list[Assignmen
     ]
 
 
-def _ready_stages(roster: Roster, progress: Progress) -> list[RemoteStage] | None:
-    stages = [RemoteStage(seat) for seat in roster.seats]
+def _ready_stages(registry: WorkerRegistry, progress: Progress) -> list[RemoteStage] | None:
+    stages = [RemoteStage(worker_slot) for worker_slot in registry.worker_slots]
     for peer in (stage.peer for stage in stages):
         if peer.failure:
             raise ClusterError(f"Worker {peer.name} could not load its layers. {peer.failure}")

@@ -13,7 +13,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 4
+PROTOCOL = 5
 """Raise it with any change to a message, to a dataclass within one, or to what a step computes."""
 
 

@@ -13,6 +13,7 @@ from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.placement import LayerRange, Placement
 from finback.model.forward import HiddenStates
+from finback.remote.kv_transfer import Intake
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
     Assignment,
@@ -25,7 +26,6 @@ from finback.remote.messages import (
     StepReply,
     Usage,
 )
-from finback.remote.state import Intake
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.kv_transfer.transfer import SavingStep

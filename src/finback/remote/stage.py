@@ -6,7 +6,7 @@ from finback.core.batch import Batch
 from finback.core.errors import WorkerLostError
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
-from finback.remote.roster import Roster, Seat
+from finback.remote.registry import WorkerRegistry, WorkerSlot
 from finback.stage.interface import Outage, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
@@ -16,13 +16,13 @@ from finback.stage.pipeline.pipeline import Member, Pipeline
 class RemoteStage:
     """A replacement has none of its predecessor's state, so it gets no step before `resume`."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, worker_slot: WorkerSlot) -> None:
         self.lane = Lane("cpu")
-        self.peer = seat.peer
-        self._seat = seat
+        self.peer = worker_slot.peer
+        self._worker_slot = worker_slot
 
     def resume(self) -> None:
-        if (peer := self._seat.peer).ready:
+        if (peer := self._worker_slot.peer).ready:
             self.peer = peer
 
     def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
@@ -44,15 +44,19 @@ class Cluster:
     """The coordinator's stages and the workers', in order. `services` are closed with it."""
 
     def __init__(
-        self, local: list[LocalStage], remote: list[RemoteStage], roster: Roster, own_head: bool
+        self,
+        local: list[LocalStage],
+        remote: list[RemoteStage],
+        registry: WorkerRegistry,
+        own_head: bool,
     ) -> None:
         before = len(local) - own_head
         members: list[Member] = [*local[:before], *remote, *local[before:]]
         self.services = ExitStack()
-        self.weights = roster.weights  # the identity of each part of the model
+        self.weights = registry.weights  # the identity of each part of the model
         self._pipeline = Pipeline(members)
         self._remote = remote
-        self._roster = roster
+        self._registry = registry
 
     def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         for stage in self._remote:
@@ -61,14 +65,14 @@ class Cluster:
         return self._pipeline.step(batch, hidden)
 
     def outage(self) -> Outage | None:
-        return self._roster.outage()
+        return self._registry.outage()
 
     def resume(self) -> None:
         for stage in self._remote:
             stage.resume()
 
     def disconnect(self) -> None:
-        self._roster.disconnect()
+        self._registry.disconnect()
 
     def peak_bytes(self) -> int:
         return self._pipeline.peak_bytes()

@@ -10,16 +10,16 @@ from finback.core.config import Config
 from finback.core.errors import LinkError
 from finback.core.sampling import MAX_LOGPROBS
 from finback.model.forward import HiddenStates
+from finback.remote.kv_transfer import KVCodec
 from finback.remote.link import NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepReply, StepRequest
-from finback.remote.state import StateCodec
 
 
 class StepCodec:
     """One end of one link. Both ends remember each slot's pages, which cross only when new."""
 
     def __init__(self, config: Config, assignment: Assignment) -> None:
-        self.state = StateCodec(config, assignment)
+        self.state = KVCodec(config, assignment)
         self._config = config
         self._capacity = assignment.capacity
         self._head = assignment.layer_range.head

@@ -21,9 +21,9 @@ from finback.core.progress import Progress
 from finback.planner.layer_ranges import parse_layer_range
 from finback.planner.options import Options
 from finback.planner.report.summary import Report
-from finback.remote.door import is_loopback, resolve
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
 from finback.remote.link import Link, Payload
+from finback.remote.listener import is_loopback, resolve
 from finback.remote.messages import (
     Assignment,
     Failed,

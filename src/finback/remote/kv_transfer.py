@@ -16,7 +16,7 @@ from finback.stage.kv_transfer.layout import Columns, SavedLayout
 Place = tuple[Columns, ByLayer]  # a piece's layout, and its part of each layer's array
 
 
-class StateCodec:
+class KVCodec:
     def __init__(self, config: Config, assignment: Assignment) -> None:
         layer_range, blocks = (
             assignment.layer_range,
@@ -82,7 +82,7 @@ class StateCodec:
 class Intake:
     """Puts together what a worker saved in one step."""
 
-    def __init__(self, codec: StateCodec, batch: Batch) -> None:
+    def __init__(self, codec: KVCodec, batch: Batch) -> None:
         self._saved = [tuple(map(codec.form.blank, span.saves)) for span in batch]
         self._places = codec.places(self._saved)
 

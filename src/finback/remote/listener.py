@@ -9,7 +9,7 @@ from contextlib import suppress
 from finback.core.errors import FinbackError, OptionError
 from finback.remote.handshake import COORDINATOR, Handshake
 from finback.remote.messages import Hello
-from finback.remote.roster import Roster
+from finback.remote.registry import WorkerRegistry
 from finback.remote.settings import Address
 
 MAX_CALLERS = 32
@@ -40,11 +40,11 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host).is_loopback
 
 
-class Door:
-    def __init__(self, listener: socket.socket, secret: bytes, roster: Roster) -> None:
+class Listener:
+    def __init__(self, listener: socket.socket, secret: bytes, registry: WorkerRegistry) -> None:
         self._listener = listener
         self._secret = secret
-        self._roster = roster
+        self._registry = registry
         self._callers: dict[threading.Thread, socket.socket] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="finback-door", daemon=True)
@@ -54,17 +54,17 @@ class Door:
         self._closing.set()
         self._thread.join()
         self._listener.close()
-        self._roster.disconnect()
+        self._registry.disconnect()
         for thread, connection in self._callers.items():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             thread.join()
-        self._roster.tidy()
+        self._registry.tidy()
 
     def _accept(self) -> None:
         self._listener.settimeout(POLL_SECONDS)
         while not self._closing.is_set():
-            self._roster.tidy()
+            self._registry.tidy()
             try:
                 connection, (host, *_) = self._listener.accept()
             except TimeoutError:
@@ -85,12 +85,12 @@ class Door:
             with connection:
                 handshake = Handshake(connection, COORDINATOR, self._secret)
                 hello = handshake.receive(Hello)
-                verdict, _ = self._roster.judge(hello)
+                verdict, _ = self._registry.judge(hello)
                 if verdict.decision == "refused":
                     _log.warning("Refused a worker from %s. %s", host, verdict.reason)
                 handshake.send(verdict)
                 if verdict.decision == "admitted":
-                    self._roster.admit(hello, handshake.open_link())
+                    self._registry.admit(hello, handshake.open_link())
         except FinbackError as error:
             if not self._closing.is_set():
                 _log.warning("A worker from %s could not join: %s", host, error)

@@ -27,14 +27,14 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Seat:
+class WorkerSlot:
     assignment: Assignment
     peer: Peer  # the latest, which may be lost
     outage: Outage | None = None
     replacements: int = 0  # during this outage
 
 
-class Roster:
+class WorkerRegistry:
     """Every method may be called from any thread."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Roster:
         workers: int | None,
         grace: float,
     ) -> None:
-        self.seats: list[Seat] = []
+        self.worker_slots: list[WorkerSlot] = []
         self._config = config
         self.weights = weights  # the identity of each part; once settled, the workers' too
         self._own = own
@@ -65,9 +65,15 @@ class Roster:
                         "node needs the same model file."
                     )
                     return Verdict(decision="refused", reason=reason), None
-            if self.seats:
-                layer_ranges = [seat.assignment.layer_range for seat in self.seats]
-                vacant = [seat.assignment.layer_range for seat in self.seats if seat.peer.link.lost]
+            if self.worker_slots:
+                layer_ranges = [
+                    worker_slot.assignment.layer_range for worker_slot in self.worker_slots
+                ]
+                vacant = [
+                    worker_slot.assignment.layer_range
+                    for worker_slot in self.worker_slots
+                    if worker_slot.peer.link.lost
+                ]
                 loaded = hello.loaded.layer_range if hello.loaded else None
                 return judge_replacement(hello.layer_range, loaded, layer_ranges, vacant)
             taken = [peer.layer_range for peer in self._present()]
@@ -87,16 +93,21 @@ class Roster:
             self._joined.add((hello.host, hello.session))
             layers = f" for layers {layer_range}" if layer_range else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
-            seat = next(
-                (seat for seat in self.seats if seat.assignment.layer_range == layer_range), None
+            worker_slot = next(
+                (
+                    worker_slot
+                    for worker_slot in self.worker_slots
+                    if worker_slot.assignment.layer_range == layer_range
+                ),
+                None,
             )
-            if seat:
-                self._note(seat.peer)  # its predecessor's thread may not have got to that
-                seat.peer, seat.replacements = peer, seat.replacements + 1
+            if worker_slot:
+                self._note(worker_slot.peer)  # its predecessor's thread may not have got to that
+                worker_slot.peer, worker_slot.replacements = peer, worker_slot.replacements + 1
                 self._note(peer)
             peer.listen(self._note)
-        if seat:
-            peer.assign(self._config, seat.assignment)
+        if worker_slot:
+            peer.assign(self._config, worker_slot.assignment)
 
     def gathered(self) -> list[Peer] | None:
         """The first workers, once there are enough."""
@@ -108,10 +119,12 @@ class Roster:
         return None if gaps(layer_ranges, self._config.layers) else peers
 
     def settle(self, peers: Sequence[Peer], assignments: Sequence[Assignment]) -> None:
-        seats = [Seat(*pair) for pair in zip(assignments, peers, strict=True)]
+        worker_slots = [WorkerSlot(*pair) for pair in zip(assignments, peers, strict=True)]
         with self._lock:
             self.weights = self._weights_with(peers)
-            self.seats = sorted(seats, key=lambda seat: seat.assignment.layer_range.start)
+            self.worker_slots = sorted(
+                worker_slots, key=lambda worker_slot: worker_slot.assignment.layer_range.start
+            )
             for peer in self._present():
                 if peer not in peers:  # it joined during the planning, and will try again
                     peer.link.drop("the layers were already shared out")
@@ -119,10 +132,12 @@ class Roster:
             peer.assign(self._config, assignment)
 
     def outage(self) -> Outage | None:
-        for seat in self.seats:
-            if seat.peer.link.lost:  # its own thread may be stuck in a transfer for a while yet
-                self._note(seat.peer)
-        outages = [outage for seat in self.seats if (outage := seat.outage)]
+        for worker_slot in self.worker_slots:
+            if (
+                worker_slot.peer.link.lost
+            ):  # its own thread may be stuck in a transfer for a while yet
+                self._note(worker_slot.peer)
+        outages = [outage for worker_slot in self.worker_slots if (outage := worker_slot.outage)]
         return min(outages, key=lambda outage: outage.deadline, default=None)
 
     def is_missing(self, session: int) -> bool:
@@ -161,17 +176,21 @@ class Roster:
 
     def _note(self, peer: Peer) -> None:
         with self._lock:
-            seat = next((seat for seat in self.seats if seat.peer is peer), None)
+            worker_slot = next(
+                (worker_slot for worker_slot in self.worker_slots if worker_slot.peer is peer), None
+            )
             if peer.link.lost and not (peer.missed or self._closed):
                 peer.missed = True
                 _log.warning("%s", peer.loss)
-            if seat is None:
+            if worker_slot is None:
                 return
             deadline = time.monotonic() + self._grace
             if peer.link.lost:
-                seat.outage = Outage(peer.loss, seat.outage.deadline if seat.outage else deadline)
+                worker_slot.outage = Outage(
+                    peer.loss, worker_slot.outage.deadline if worker_slot.outage else deadline
+                )
             elif peer.ready:
-                seat.outage, seat.replacements = None, 0
+                worker_slot.outage, worker_slot.replacements = None, 0
                 _log.info("Worker %s is ready.", peer.name)
-            elif seat.outage and seat.replacements <= MAX_EXTENDERS:
-                seat.outage = Outage(seat.outage.reason, deadline)
+            elif worker_slot.outage and worker_slot.replacements <= MAX_EXTENDERS:
+                worker_slot.outage = Outage(worker_slot.outage.reason, deadline)
