@@ -22,7 +22,7 @@ from finback.core.batch import MAX_DRAFTS
 from finback.core.sampling import Sampling
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine
-from finback.engine.speculation.lookup import Lookup
+from finback.engine.speculation.ngram import NgramDrafter
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
 from finback.planner.options import Options
@@ -45,7 +45,11 @@ class Wrong:
     """Pays for a real lookup, then guesses at random, so that drafts go to different experts."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._lookup, self._ids, self._rng = Lookup(tokens), range(max(tokens)), random.Random(0)
+        self._lookup, self._ids, self._rng = (
+            NgramDrafter(tokens),
+            range(max(tokens)),
+            random.Random(0),
+        )
 
     def guess(self, count: int) -> Sequence[int]:
         self._lookup.guess(count)
@@ -70,7 +74,7 @@ class Bench:
 
     def step_ms(self, drafts: int, proposed: int = 0) -> float:
         """From one step's result to the next, with none launched ahead."""
-        forced = Speculation(guesser=Wrong, forced=drafts, proposed=proposed)
+        forced = Speculation(host_drafter=Wrong, forced=drafts, proposed=proposed)
         times = self.times(forced, STEPS + 2 + drafts)[: STEPS + 1]
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))
 
@@ -91,7 +95,7 @@ def measure_costs(bench: Bench, proposed: int) -> None:
     plain, wrong, before = [], [], bench.engine.stats()
     for _ in range(REPEATS):
         plain.append(bench.rate(None))
-        wrong.append(bench.rate(Speculation(guesser=Wrong, proposed=proposed)))
+        wrong.append(bench.rate(Speculation(host_drafter=Wrong, proposed=proposed)))
     after, plain_ms = bench.engine.stats(), 1000 / median(plain)
     report(kind="plain", tok_s=median(plain), step_ms=plain_ms, drafter_observes=bool(proposed))
     report(

@@ -18,11 +18,10 @@ from finback.core.config import Vocabulary
 from finback.core.placement import LOCAL, ExpertReport, Placement
 from finback.core.sampling import Constraint, Sampling
 from finback.engine.cache.settings import CacheSettings
-from finback.engine.engine import Engine
+from finback.engine.engine import Engine, Stats
 from finback.engine.generation import Generation
+from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.speculation.settings import Speculation
-from finback.engine.stats import Stats
-from finback.engine.steering import Steerer
 from finback.stage.interface import Stage
 
 if TYPE_CHECKING:
@@ -158,7 +157,7 @@ class Model:
             seed=secrets.randbits(64) if seed is None else seed,
             logprobs=logprobs,
         )
-        steerer = Steerer(
+        logits_processor = LogitsProcessor(
             logit_bias=logit_bias,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
@@ -170,7 +169,7 @@ class Model:
             sampling,
             max_tokens=max_tokens,
             ignore_eos=ignore_eos,
-            steerer=steerer,
+            logits_processor=logits_processor,
             prompt_logprobs=prompt_logprobs,
         )
 

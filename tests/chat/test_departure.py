@@ -2,7 +2,7 @@
 
 import pytest
 
-from finback.chat.departure import explain_departure
+from finback.chat.divergence import explain_divergence
 from finback.chat.prompt import encode_chat
 from support.dsml import WEATHER
 
@@ -39,7 +39,7 @@ def prompt(
 def explained(tokenizer, cached, new):
     pairs = enumerate(zip(cached, new.tokens, strict=False))
     position = next(at for at, (theirs, ours) in pairs if theirs != ours)
-    return explain_departure(tokenizer, new, position, cached[position : position + INSTEAD])
+    return explain_divergence(tokenizer, new, position, cached[position : position + INSTEAD])
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,9 @@ def misfit(model):
     """Pearson's statistic for pairs of tokens, against what the model's logits say of them."""
     prompt, ids, trials = PROMPT[:2], [10, 11, 12], 90
     options = {"temperature": 4.0, "logit_bias": dict.fromkeys(ids, 100), "ignore_eos": True}
-    speculate(model, Speculation(guesser=lambda _: SimpleNamespace(guess=lambda n: [10]), forced=1))
+    speculate(
+        model, Speculation(host_drafter=lambda _: SimpleNamespace(guess=lambda n: [10]), forced=1)
+    )
     observed = torch.zeros(3, 3, device="cpu")
     for seed in range(trials):
         first, second, _ = model.submit(prompt, max_tokens=3, seed=seed, **options)

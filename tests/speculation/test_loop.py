@@ -11,7 +11,7 @@ from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 from finback.engine.engine import Engine
 from finback.engine.speculation.costs import StepCosts
-from finback.engine.speculation.lookup import INDEXED_AT_ONCE, Lookup
+from finback.engine.speculation.ngram import INDEXED_AT_ONCE, NgramDrafter
 from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
 from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone
@@ -163,7 +163,7 @@ def test_streams_and_drafts_are_not_taken_for_each_other():
 
 def test_lookup_continues_the_source_that_it_is_copying():
     tokens = [1, 2, 3, 4, 5, 6, 7, 8, 0, 3, 4, 5, 9, 9, 1, 2]
-    lookup = Lookup(tokens)
+    lookup = NgramDrafter(tokens)
     assert not lookup.guess(3)
     tokens.append(3)
     assert lookup.guess(3) == [4, 5, 6]
@@ -176,5 +176,5 @@ def test_lookup_continues_the_source_that_it_is_copying():
 def test_lookup_indexes_a_long_prompt_a_piece_at_a_time():
     tokens = random.Random(0).choices(range(129_280), k=5 * INDEXED_AT_ONCE)
     tokens += tokens[-50:-47]
-    lookup = Speculation().guesser(tokens)
+    lookup = Speculation().host_drafter(tokens)
     assert [list(lookup.guess(2)) for _ in range(6)] == [[]] * 4 + [tokens[-50:-48]] * 2

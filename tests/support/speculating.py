@@ -26,7 +26,9 @@ class Oracle:
 
 def knowing(texts, accuracy, vocab, forced=MAX_DRAFTS, **settings):
     return Speculation(
-        guesser=lambda tokens: Oracle(tokens, texts, accuracy, vocab), forced=forced, **settings
+        host_drafter=lambda tokens: Oracle(tokens, texts, accuracy, vocab),
+        forced=forced,
+        **settings,
     )
 
 

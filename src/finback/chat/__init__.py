@@ -11,5 +11,5 @@
 
 Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
 `CompiledRules` (constraint.py) gives the masks that hold a reply to a schema or a call.
-`explain_departure` (departure.py) says where and why a prompt left a cached one.
+`explain_divergence` (departure.py) says where and why a prompt left a cached one.
 """

@@ -5,27 +5,49 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsIndex
 
 from finback.core.batch import pages_for
 from finback.core.errors import ContextLengthError, RequestError
 from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS, Sampling, whole_number
+from finback.engine.cache.handle import CacheHandle
 from finback.engine.cache.settings import CacheSettings
-from finback.engine.cache.trail import Trail
 from finback.engine.generation import Generation
+from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.loop import StepLoop
 from finback.engine.request import Request
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
-from finback.engine.speculation.outlook import Outlook
+from finback.engine.speculation.draft_state import DraftState
 from finback.engine.speculation.settings import Speculation
-from finback.engine.stats import Stats
-from finback.engine.steering import Steerer
 from finback.stage.interface import Stage
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What the engine is doing, as plain numbers."""
+
+    waiting: int
+    slots: int
+    used_slots: int  # one for each running sequence
+    pages: int
+    used_pages: int  # by running sequences
+    cached_pages: int  # that only the prefix cache holds, and gives up on demand
+    cache_host_bytes: int
+    cache_disk_bytes: int
+
+    # Totals since the engine started
+    prefilled_tokens: int
+    cached_tokens: int  # of prompts, which the prefix cache saved reading
+    sampled_tokens: int
+    drafted_tokens: int  # that steps verified
+    accepted_tokens: int  # of those
+    preemptions: int
 
 
 class Engine:
@@ -102,7 +124,7 @@ class Engine:
         *,
         max_tokens: int | None = None,
         ignore_eos: bool = False,
-        steerer: Steerer | None = None,
+        logits_processor: LogitsProcessor | None = None,
         prompt_logprobs: int | None = None,
     ) -> Generation:
         """Queue a request. `max_tokens` is clamped to the room that the context has left."""
@@ -121,14 +143,14 @@ class Engine:
             if not 0 <= sequence.scoring <= MAX_LOGPROBS:
                 raise RequestError(f"prompt_logprobs must be between 0 and {MAX_LOGPROBS}")
         elif self._caches:  # a score needs every position to be run
-            sequence.trail = Trail(tokens)
+            sequence.cache_handle = CacheHandle(tokens)
         if self.speculation:
-            sequence.outlook = Outlook(tokens, self.speculation)
-        if steerer:
-            sequence.logits_edit = steerer.logits_edit()
-            if steerer.follows_tokens:
+            sequence.draft_state = DraftState(tokens, self.speculation)
+        if logits_processor:
+            sequence.logits_edit = logits_processor.logits_edit()
+            if logits_processor.follows_tokens:
                 sequence.max_unread = 1
-        return self._start(sequence, None if ignore_eos else self._eos, steerer).generation
+        return self._start(sequence, None if ignore_eos else self._eos, logits_processor).generation
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
         """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
@@ -152,11 +174,13 @@ class Engine:
         self._finalizer.detach()
 
     def _start(
-        self, sequence: Sequence, eos: int | None, steerer: Steerer | None = None
+        self, sequence: Sequence, eos: int | None, logits_processor: LogitsProcessor | None = None
     ) -> Request:
         # Through `self._cancel`, a generation keeps its engine alive.
         generation = Generation(len(sequence.tokens), self._cancel)
-        request = Request(sequence=sequence, generation=generation, eos=eos, steerer=steerer)
+        request = Request(
+            sequence=sequence, generation=generation, eos=eos, logits_processor=logits_processor
+        )
         self._loop.submit(request)
         return request
 

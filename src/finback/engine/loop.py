@@ -216,15 +216,15 @@ class StepLoop:
                 if unused := known + len(result.tokens) - len(sequence.tokens):
                     self.sampled_tokens -= unused
                     self.accepted_tokens -= unused
-            if sequence.trail and not result.finite:
-                self._cache.distrust(sequence.trail)
-            if sequence.trail and span.saves:
+            if sequence.cache_handle and not result.finite:
+                self._cache.distrust(sequence.cache_handle)
+            if sequence.cache_handle and span.saves:
                 # The newest token of a step was drawn by it, and not fed to it.
                 self._cache.settle(
-                    sequence.trail, result.saved, max(known, len(sequence.tokens) - 1)
+                    sequence.cache_handle, result.saved, max(known, len(sequence.tokens) - 1)
                 )
-            if sequence.trail and result.tokens:
-                self._cache.trust(sequence.trail)
+            if sequence.cache_handle and result.tokens:
+                self._cache.trust(sequence.cache_handle)
             if ending:
                 self._end(sequence, ending)
         seconds = step.launch_seconds + time.perf_counter() - began

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from finback.core.batch import Span, SpanResult
 from finback.core.errors import EngineError
 from finback.engine.generation import FinishReason, Generation
+from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.sequence import Sequence
-from finback.engine.steering import Steerer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,18 +20,18 @@ class Request:
     sequence: Sequence
     generation: Generation
     eos: int | None = None
-    steerer: Steerer | None = None
+    logits_processor: LogitsProcessor | None = None
     logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
     losses: int = 0  # of a worker that was running it, since its last token
 
 
 def report_reuse(request: Request) -> None:
-    generation, trail = request.generation, request.sequence.trail
-    if trail:
-        generation.cached_tokens = trail.cached_tokens
-        if trail.departure:
-            generation.departure = trail.departure.position
-            generation.cached_instead = trail.departure.instead
+    generation, cache_handle = request.generation, request.sequence.cache_handle
+    if cache_handle:
+        generation.cached_tokens = cache_handle.cached_tokens
+        if cache_handle.departure:
+            generation.departure = cache_handle.departure.position
+            generation.cached_instead = cache_handle.departure.instead
 
 
 def deliver(
@@ -64,14 +64,14 @@ def deliver(
         request.generation.put(token)
         if len(sequence.tokens) == sequence.limit:
             return "length"
-        if request.steerer and request.steerer.follows_tokens:
+        if request.logits_processor and request.logits_processor.follows_tokens:
             try:
-                request.steerer.advance(token.id)
-                sequence.logits_edit = request.steerer.logits_edit()
+                request.logits_processor.advance(token.id)
+                sequence.logits_edit = request.logits_processor.logits_edit()
             except Exception as error:  # the caller's own code, which must not stop the others
                 return EngineError(f"The constraint on the output failed: {error}")
-        if sequence.outlook:
-            sequence.outlook.saw(token.id, steady=sequence.logits_edit == span.logits_edit)
-    if sequence.outlook and result.proposal:
-        sequence.outlook.take(result.proposal)
+        if sequence.draft_state:
+            sequence.draft_state.saw(token.id, steady=sequence.logits_edit == span.logits_edit)
+    if sequence.draft_state and result.proposal:
+        sequence.draft_state.take(result.proposal)
     return None

@@ -71,8 +71,8 @@ class Scheduler:
             self._release(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
-            if sequence.trail:
-                self.cache.stop_waiting(sequence.trail)
+            if sequence.cache_handle:
+                self.cache.stop_waiting(sequence.cache_handle)
 
     def start_over(self, sequences: Iterable[Sequence]) -> None:
         """All state is gone, and no step is in flight. `sequences` are all that are unfinished."""
@@ -102,7 +102,9 @@ class Scheduler:
             if rows and not sequence.verifying:
                 sequence.turn = self._steps
                 span = self._speculate(sequence, self._advance(sequence, min(rows, most)), drafting)
-                step[sequence] = self.cache.plan(sequence.trail, span) if sequence.trail else span
+                step[sequence] = (
+                    self.cache.plan(sequence.cache_handle, span) if sequence.cache_handle else span
+                )
                 rows -= len(span.tokens)
         for sequence in step:
             if sequence.fed == sequence.limit or (
@@ -118,7 +120,7 @@ class Scheduler:
         """
         claims = [(each, 1) for each in due if each.backlog == 1]
         prompts, room = [each for each in due if each.backlog > 1], self._chunk // 2
-        for sequence in sorted(prompts, key=lambda each: each.errand):
+        for sequence in sorted(prompts, key=lambda each: each.tokens_awaited):
             if not room or sequence is prompts[0]:
                 break
             prompts.remove(sequence)
@@ -160,21 +162,27 @@ class Scheduler:
         for sequence in self._waiting:
             if sequence.unread:  # just preempted, and its last token is needed to recompute it
                 return False
-            trail, pages = sequence.trail, pages_for(sequence.length)
-            if not (base := self.cache.find(trail) if trail else self.cache.store.root):
+            cache_handle, pages = sequence.cache_handle, pages_for(sequence.length)
+            if not (
+                base := self.cache.find(cache_handle) if cache_handle else self.cache.store.root
+            ):
                 continue
             needed = pages - self.cache.pages_in_use(base)
             if not slots or needed > room:
                 return False
-            if not trail or self.cache.fetch(trail, base):
+            if not cache_handle or self.cache.fetch(cache_handle, base):
                 break
             slots, room = slots - 1, room - needed - 1
         else:
             return False
         self._waiting.remove(sequence)
-        if trail:
-            others = (each.trail for each in islice(self._waiting, MAX_COMPARED) if each.trail)
-            sequence.pages = self.cache.admit(trail, base, others)
+        if cache_handle:
+            others = (
+                each.cache_handle
+                for each in islice(self._waiting, MAX_COMPARED)
+                if each.cache_handle
+            )
+            sequence.pages = self.cache.admit(cache_handle, base, others)
         else:
             self.cache.store.reclaim(pages)
             sequence.pages = self.pool.take(pages)
@@ -231,5 +239,5 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         self.pool.release(sequence.pages)
         sequence.slot, sequence.pages = None, ()
-        if sequence.trail:
-            self.cache.release(sequence.trail)
+        if sequence.cache_handle:
+            self.cache.release(sequence.cache_handle)

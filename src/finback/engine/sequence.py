@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from finback.core.batch import MAX_DRAFTS, LogitsEdit
 from finback.core.sampling import Sampling
-from finback.engine.cache.trail import Trail
-from finback.engine.speculation.outlook import Outlook
+from finback.engine.cache.handle import CacheHandle
+from finback.engine.speculation.draft_state import DraftState
 
 MAX_UNREAD = 2  # a sequence's decodes cannot overlap, so any more would only be wasted at its end
 
@@ -19,8 +19,8 @@ class Sequence:
     logits_edit: LogitsEdit | None = None  # of its next draw
     max_unread: int = MAX_UNREAD  # 1 if its steering depends on its last token
     scoring: int | None = None  # alternatives for each prompt token, until all are scored
-    trail: Trail | None = None  # None keeps it out of the prefix cache
-    outlook: Outlook | None = None  # None never drafts
+    cache_handle: CacheHandle | None = None  # None keeps it out of the prefix cache
+    draft_state: DraftState | None = None  # None never drafts
 
     solitary: bool = False  # it may be what kills a worker, so its steps hold nobody else
 
@@ -41,9 +41,9 @@ class Sequence:
         return self.length - self.fed
 
     @property
-    def errand(self) -> int:
+    def tokens_awaited(self) -> int:
         """The tokens that it must run before it, or a sequence that waits for it, is served."""
-        return (self.trail and self.trail.errand) or self.backlog
+        return (self.cache_handle and self.cache_handle.tokens_awaited) or self.backlog
 
     @property
     def max_drafts(self) -> int:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from finback.chat.departure import explain_departure
+from finback.chat.divergence import explain_divergence
 from finback.server.admission import Job
 from finback.server.endpoint import JOB
 
@@ -109,4 +109,4 @@ def _departure(job: Job) -> str | None:
     place = f"left the cached prompt at token {position}"
     if job.prompt is None:
         return place
-    return f"{place} {explain_departure(job.tokenizer, job.prompt, position, instead)}"
+    return f"{place} {explain_divergence(job.tokenizer, job.prompt, position, instead)}"

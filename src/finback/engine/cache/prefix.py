@@ -18,10 +18,10 @@ from dataclasses import replace
 from finback.core.batch import PAGE_TOKENS, Span, pages_for
 from finback.core.saved_kv import PageContents, Restore, SavedKV
 from finback.engine.cache import tree
+from finback.engine.cache.handle import CacheHandle, Residency, page_start
 from finback.engine.cache.ranking import INTERVAL
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.store import Store
-from finback.engine.cache.trail import Run, Trail, page_start
 from finback.engine.cache.tree import Entry
 from finback.engine.pages import PagePool
 
@@ -34,28 +34,32 @@ class PrefixCache:
         self.wake: Callable[[], None] = lambda: None
         self.cached_tokens = 0
         self._pool = pool
-        self._runs: dict[Trail, Run] = {}
-        self._reader: Trail | None = None  # for whom entries are pinned
+        self._runs: dict[CacheHandle, Residency] = {}
+        self._reader: CacheHandle | None = None  # for whom entries are pinned
 
-    def find(self, trail: Trail) -> Entry | None:
+    def find(self, cache_handle: CacheHandle) -> Entry | None:
         """Where to resume, or None to wait for a sequence that is about to save a better place.
 
         It waits only for one that has a slot or a step in flight, so the wait always ends.
         """
-        if trail.leader and Run.will_save(*trail.leader):  # spares a search at every step
+        if cache_handle.leader and Residency.will_save(
+            *cache_handle.leader
+        ):  # spares a search at every step
             return None
-        base = tree.resume_point(self.store.root, trail.packed)
+        base = tree.resume_point(self.store.root, cache_handle.packed)
         for other, run in self._runs.items():
-            shared = trail.shares(other)
+            shared = cache_handle.shares(other)
             if shared > base.end and run.will_save(shared):
-                trail.leader = run, shared
+                cache_handle.leader = run, shared
                 run.marks.add(shared)
                 run.awaited.add(shared)
                 return None
             if run.arriving and not run.arriving.keys().isdisjoint(base.path()):
                 run.awaited.add(run.fed + 1)  # its first span brings those pages to the pool
                 return None
-            if other is trail or any(base.end < entry.end <= shared for entry in run.pending):
+            if other is cache_handle or any(
+                base.end < entry.end <= shared for entry in run.pending
+            ):
                 return None
         return base
 
@@ -63,46 +67,51 @@ class PrefixCache:
         """Of those that resuming from `base` needs: the ones that running sequences hold anyway."""
         return sum(self._pool.leading_used(entry.pool_pages) for entry in base.path())
 
-    def fetch(self, trail: Trail, base: Entry) -> bool:
+    def fetch(self, cache_handle: CacheHandle, base: Entry) -> bool:
         """Whether `admit` can be called now. If not, a read is under way: its own, or another's."""
         if not (lacking := self.store.lacking(base)):
             return True
         if not self.store.reading:
-            self._reader = trail
+            self._reader = cache_handle
             self.store.fetch(base, lacking, self.wake)
         return False
 
-    def admit(self, trail: Trail, base: Entry, waiting: Iterable[Trail]) -> tuple[int, ...]:
+    def admit(
+        self, cache_handle: CacheHandle, base: Entry, waiting: Iterable[CacheHandle]
+    ) -> tuple[int, ...]:
         """Returns the pages for all of its tokens. Those up to `base` may be shared."""
-        pages, arriving = self._gather_pages(base, pages_for(len(trail.tokens)))
-        departure = tree.departure(self.store.root, trail.packed)
-        if trail.run is None:
-            trail.cached_tokens, trail.departure = base.end, departure
+        pages, arriving = self._gather_pages(base, pages_for(len(cache_handle.tokens)))
+        departure = tree.departure(self.store.root, cache_handle.packed)
+        if cache_handle.run is None:
+            cache_handle.cached_tokens, cache_handle.departure = base.end, departure
             self.cached_tokens += base.end
-        marks = {page_start(trail.prompt_tokens - 1), *(other.shares(trail) for other in waiting)}
+        marks = {
+            page_start(cache_handle.prompt_tokens - 1),
+            *(other.shares(cache_handle) for other in waiting),
+        }
         if departure:
             marks.add(page_start(departure.position))
 
         stamp = base.wanted = self.store.touch(base)
-        self.store.ranking.promised[stamp] = len(trail.tokens)
+        self.store.ranking.promised[stamp] = len(cache_handle.tokens)
         base.provisional = False
-        run = Run(stamp=stamp, base=base, anchor=base, latest=base, fed=base.end, marks=marks)
+        run = Residency(stamp=stamp, base=base, anchor=base, latest=base, fed=base.end, marks=marks)
         if base.end:
             contents = [PageContents(to, each.pages or {}) for each, to in arriving.items()]
             run.restore, run.arriving = Restore(contents, base.snapshot), arriving
-        trail.run = self._runs[trail] = run
-        self.stop_waiting(trail)
+        cache_handle.run = self._runs[cache_handle] = run
+        self.stop_waiting(cache_handle)
         return pages
 
-    def stop_waiting(self, trail: Trail) -> None:
-        trail.shared, trail.leader = {}, None
-        if self._reader is trail:
+    def stop_waiting(self, cache_handle: CacheHandle) -> None:
+        cache_handle.shared, cache_handle.leader = {}, None
+        if self._reader is cache_handle:
             self._reader = None
             self.store.unpin()
 
-    def plan(self, trail: Trail, span: Span) -> Span:
+    def plan(self, cache_handle: CacheHandle, span: Span) -> Span:
         """Add what it restores and saves to a span that is certain to be launched."""
-        run = self._runs[trail]
+        run = self._runs[cache_handle]
         restore, run.restore, run.fed = run.restore, None, span.end
         while run.arriving:
             self.store.keep_pages(*run.arriving.popitem())
@@ -125,9 +134,9 @@ class PrefixCache:
                 run.anchor = entry
         return replace(span, restore=restore, saves=tuple(saves))
 
-    def settle(self, trail: Trail, saved: Sequence[SavedKV], accepted: int) -> None:
+    def settle(self, cache_handle: CacheHandle, saved: Sequence[SavedKV], accepted: int) -> None:
         """Take a span's saves. The first `accepted` tokens of the sequence are what it was fed."""
-        run = self._runs[trail]
+        run = self._runs[cache_handle]
         for state in saved:
             entry = run.pending.popleft()
             assert entry.parent is not None
@@ -136,7 +145,7 @@ class PrefixCache:
                 if run.anchor is entry and entry.end > accepted:  # it may yet get there
                     run.anchor = entry.parent
                 continue
-            self.store.add(entry, tree.pack(trail.tokens[entry.start : entry.end]), state)
+            self.store.add(entry, tree.pack(cache_handle.tokens[entry.start : entry.end]), state)
             if entry.end in run.marks:
                 entry.wanted = entry.used
             if run.latest.provisional:
@@ -144,39 +153,39 @@ class PrefixCache:
             run.latest = entry
             if not entry.provisional:
                 self.store.persist([entry])
-        self._finish(trail, run)
+        self._finish(cache_handle, run)
 
-    def release(self, trail: Trail) -> None:
+    def release(self, cache_handle: CacheHandle) -> None:
         """The sequence has left its slot. Its steps in flight must still be settled."""
-        run = self._runs[trail]
+        run = self._runs[cache_handle]
         run.running, run.restore, run.arriving = False, None, {}
-        self._finish(trail, run)
+        self._finish(cache_handle, run)
 
-    def trust(self, trail: Trail) -> None:
+    def trust(self, cache_handle: CacheHandle) -> None:
         """A token has been drawn for it, and that step is settled."""
-        assert trail.run is not None
-        entry = trail.run.latest
+        assert cache_handle.run is not None
+        entry = cache_handle.run.latest
         while entry.parent and not entry.sound:
             entry.sound, entry = True, entry.parent
 
-    def distrust(self, trail: Trail) -> None:
+    def distrust(self, cache_handle: CacheHandle) -> None:
         """Its logits were not finite.
 
         The fault may lie in what it saved, in the snapshot that it resumed from, or further back,
         in a part of a cancelled prompt that no logits have been seen from.
         """
-        assert trail.run is not None
-        run = trail.run
+        assert cache_handle.run is not None
+        run = cache_handle.run
         for entry in [run.base, *run.latest.path(), *run.pending]:
             if entry.parent and (entry.end >= run.base.end or not entry.sound):
                 self.store.drop(entry)
 
     def start_over(self) -> None:
         """The pool's contents are lost, with all steps in flight. No sequence has a slot."""
-        for trail, run in list(self._runs.items()):
+        for cache_handle, run in list(self._runs.items()):
             while run.pending:
                 self.store.drop(run.pending.pop())
-            self._finish(trail, run)
+            self._finish(cache_handle, run)
         self.store.forget_pool()
 
     def close(self) -> None:
@@ -200,9 +209,9 @@ class PrefixCache:
         pages = tuple(page for entry in path for page in entry.pool_pages or arriving[entry])
         return pages + self._pool.take(count - len(pages)), arriving
 
-    def _finish(self, trail: Trail, run: Run) -> None:
+    def _finish(self, cache_handle: CacheHandle, run: Residency) -> None:
         if not (run.running or run.pending):
-            del self._runs[trail], self.store.ranking.promised[run.stamp]
+            del self._runs[cache_handle], self.store.ranking.promised[run.stamp]
             tip = self._without_twin(run.latest)
             if not tip.dropped:
                 tip.provisional = False

@@ -75,7 +75,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Departure:
+class Divergence:
     position: int
     instead: tuple[int, ...]
 
@@ -103,7 +103,7 @@ def resume_point(root: Entry, tokens: Packed) -> Entry:
     return max(found, key=lambda each: (each.end, each.used), default=root)
 
 
-def departure(root: Entry, tokens: Packed) -> Departure | None:
+def departure(root: Entry, tokens: Packed) -> Divergence | None:
     """Where `tokens` differ from the cached sequence that they follow the furthest."""
     size, prefixes = TOKEN.itemsize, list(_prefixes(root, tokens))
     deepest = max(prefixes, key=lambda each: (each.end, not each.children))
@@ -118,7 +118,7 @@ def departure(root: Entry, tokens: Packed) -> Departure | None:
                 reached, rest = entry.end + count, child.tokens[count * size :]
     if not rest or reached in (0, len(tokens) // size):
         return None
-    return Departure(reached, tuple(np.frombuffer(rest, TOKEN)[:SHOWN_TOKENS].tolist()))
+    return Divergence(reached, tuple(np.frombuffer(rest, TOKEN)[:SHOWN_TOKENS].tolist()))
 
 
 def _prefixes(root: Entry, tokens: Packed) -> Iterator[Entry]:

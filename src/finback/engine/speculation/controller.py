@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_DRAFTS, MAX_PROPOSING, Batch
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.costs import StepCosts
-from finback.engine.speculation.outlook import Outlook
+from finback.engine.speculation.draft_state import DraftState
 
 MAX_ROWS = 64  # of the largest graph
 MIN_GAIN = 1.05  # that is worth the risk of a wrong estimate
@@ -51,43 +51,49 @@ class Controller:
             )
             - streams
         )
-        outlooks = {each: each.outlook for each in decodes if each.outlook and each.max_drafts > 0}
-        if room <= 0 or not outlooks:
+        draft_states = {
+            each: each.draft_state for each in decodes if each.draft_state and each.max_drafts > 0
+        }
+        if room <= 0 or not draft_states:
             return Drafting()
-        if any(outlook.settings.forced is not None for outlook in outlooks.values()):
-            return None if any(each.unread for each in decodes) else _forced(outlooks, room)
+        if any(draft_state.settings.forced is not None for draft_state in draft_states.values()):
+            return None if any(each.unread for each in decodes) else _forced(draft_states, room)
         if not self._costs.knows(streams):
             return Drafting()
 
-        proposing, probing = self._proposers(outlooks, streams, room)
+        proposing, probing = self._proposers(draft_states, streams, room)
         if any(each.unread for each in decodes):
-            foreseen = {each: _foresee(each, outlook) for each, outlook in outlooks.items()}
+            foreseen = {
+                each: _foresee(each, draft_state) for each, draft_state in draft_states.items()
+            }
             if self._allot(foreseen, streams, room, bool(proposing))[1]:
                 return None
             drafts = {}
         else:
-            offers = {each: outlook.offer() for each, outlook in outlooks.items()}
+            offers = {each: draft_state.offer() for each, draft_state in draft_states.items()}
             chances = {each: offer[1] for each, offer in offers.items()}
             _, counts = self._allot(chances, streams, room, bool(proposing))
             drafts = {each: list(offers[each][0][:count]) for each, count in counts.items()}
         for each in proposing:
-            outlooks[each].ask(probing=probing)
+            draft_states[each].ask(probing=probing)
         return Drafting(drafts, frozenset(proposing))
 
     def _proposers(
-        self, outlooks: Mapping[Sequence, Outlook], streams: int, room: int
+        self, draft_states: Mapping[Sequence, DraftState], streams: int, room: int
     ) -> tuple[list[Sequence], bool]:
         """For whom the model drafter runs, and whether only to see how it is doing."""
         chances: dict[Sequence, list[float]] = {}
-        for each, outlook in outlooks.items():
-            proposed = outlook.proposal_chances()
+        for each, draft_state in draft_states.items():
+            proposed = draft_state.proposal_chances()
             if proposed and len(chances) < MAX_PROPOSING:
                 chances[each] = proposed
-        if not any(sum(chances[each]) > sum(outlooks[each].guess_chances()) for each in chances):
+        if not any(
+            sum(chances[each]) > sum(draft_states[each].guess_chances()) for each in chances
+        ):
             return [], False
         if self._allot(chances, streams, room, True)[0] > MIN_GAIN:
             return list(chances), False
-        if any(outlooks[each].probe_due for each in chances):
+        if any(draft_states[each].probe_due for each in chances):
             hopes = {each: BEST_CHANCES[: len(chances[each])] for each in chances}
             if self._allot(hopes, streams, room, True)[0] > MIN_GAIN:
                 return list(chances), True
@@ -114,19 +120,23 @@ class Controller:
         return best, counts
 
 
-def _foresee(sequence: Sequence, outlook: Outlook) -> list[float]:
+def _foresee(sequence: Sequence, draft_state: DraftState) -> list[float]:
     """The chances of the drafts that it will probably have once it has been read."""
     if not sequence.unread:
-        return outlook.offer()[1]
-    proposed = outlook.proposal_chances() if sequence.proposing else []
-    return max(outlook.guess_chances(), proposed, key=sum)
+        return draft_state.offer()[1]
+    proposed = draft_state.proposal_chances() if sequence.proposing else []
+    return max(draft_state.guess_chances(), proposed, key=sum)
 
 
-def _forced(outlooks: Mapping[Sequence, Outlook], room: int) -> Drafting:
+def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> Drafting:
     drafts = {}
-    for each, outlook in outlooks.items():
-        count = min(outlook.settings.forced or 0, each.max_drafts, -(-room // len(outlooks)))
-        drafts[each] = list(outlook.offer()[0][:count])
+    for each, draft_state in draft_states.items():
+        count = min(
+            draft_state.settings.forced or 0, each.max_drafts, -(-room // len(draft_states))
+        )
+        drafts[each] = list(draft_state.offer()[0][:count])
         room -= len(drafts[each])
-    proposing = [each for each, outlook in outlooks.items() if outlook.settings.proposed]
+    proposing = [
+        each for each, draft_state in draft_states.items() if draft_state.settings.proposed
+    ]
     return Drafting(drafts, frozenset(proposing[:MAX_PROPOSING]))

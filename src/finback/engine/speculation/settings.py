@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from finback.engine.speculation.lookup import Lookup
+from finback.engine.speculation.ngram import NgramDrafter
 
 
-class Guesser(Protocol):
+class HostDrafter(Protocol):
     """Drafts for one sequence on the engine's thread. Asked after each token, so must be quick."""
 
     def guess(self, count: int) -> Sequence[int]:
@@ -16,6 +16,8 @@ class Guesser(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
-    guesser: Callable[[list[int]], Guesser] = Lookup  # is given a sequence's growing list of tokens
+    host_drafter: Callable[[list[int]], HostDrafter] = (
+        NgramDrafter  # is given a sequence's growing list of tokens
+    )
     proposed: int = 0  # drafts that the last stage's drafter makes at a time; 0 without one
     forced: int | None = None  # for measurements: verify so many drafts, whatever that costs

@@ -11,7 +11,7 @@ INDEXED_AT_ONCE = 4096  # so a long prompt is indexed over its answer's first to
 FEW = 16  # positions, which Python indexes sooner than numpy starts
 
 
-class Lookup:
+class NgramDrafter:
     """`tokens` is the sequence's own list, which grows."""
 
     def __init__(self, tokens: list[int]) -> None:

@@ -12,7 +12,7 @@ MAX_BIAS = 100
 MAX_PENALTY = 2
 
 
-class Steerer:
+class LogitsProcessor:
     """Penalties count only generated tokens."""
 
     def __init__(

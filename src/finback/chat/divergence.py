@@ -32,7 +32,7 @@ _HEADINGS = (
 _MODELS_OWN = (Part.REASONING, Part.ANSWER, Part.CALLS)
 
 
-def explain_departure(
+def explain_divergence(
     tokenizer: Tokenizer, prompt: Prompt, position: int, instead: Sequence[int]
 ) -> str:
     """From `position` on, the cached prompt had the tokens `instead`."""

@@ -27,12 +27,12 @@ class _Rates:
         self.chances[streak] += (right - self.chances[streak]) / trials
 
 
-class Outlook:
+class DraftState:
     """A list of *chances* has, for each draft, the probability that all up to it are accepted."""
 
     def __init__(self, tokens: list[int], settings: Speculation) -> None:
         self.settings = settings
-        self._guesser = settings.guesser(tokens)
+        self._host_drafter = settings.host_drafter(tokens)
         self._guess: Sequence[int] = ()  # the next token, if the guesser has a view
         self._streak = 0
         self._guessed = _Rates(streak / (streak + 2) for streak in range(MAX_DRAFTS + 1))
@@ -62,7 +62,7 @@ class Outlook:
             proposed = self.proposal_chances()[: len(self._proposal)]
             if sum(proposed) > sum(guessed):
                 return self._proposal, proposed
-        drafts = self._guesser.guess(MAX_DRAFTS) if guessed else ()
+        drafts = self._host_drafter.guess(MAX_DRAFTS) if guessed else ()
         return drafts, guessed[: len(drafts)]
 
     def saw(self, token: int, *, steady: bool) -> None:
@@ -71,7 +71,7 @@ class Outlook:
         if self._guess:
             self._guessed.record(self._streak, right)
         self._streak = min(self._streak + 1, MAX_DRAFTS) if right else 0
-        self._guess = self._guesser.guess(1)
+        self._guess = self._host_drafter.guess(1)
 
         self._until_probe -= 1
         if self._judged < len(self._proposal):

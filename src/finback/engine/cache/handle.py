@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from finback.core.batch import PAGE_TOKENS
 from finback.core.saved_kv import Restore
-from finback.engine.cache.tree import TOKEN, Departure, Entry, common_length, pack
+from finback.engine.cache.tree import TOKEN, Divergence, Entry, common_length, pack
 
 
 @dataclass(eq=False, kw_only=True)
-class Run:
+class Residency:
     """From a sequence's admission until it has left its slot and its last save has been read."""
 
     stamp: int
@@ -31,18 +31,18 @@ class Run:
         return self.running and not self.anchor.dropped and position > self.fed
 
 
-class Trail:
+class CacheHandle:
     """`tokens` is the sequence's own list, which grows."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
-        self.run: Run | None = None  # the latest
-        self.shared: dict[Trail, int] = {}  # remembers `shares` while it waits
-        self.leader: tuple[Run, int] | None = None  # whom it last waited for, to reach where
+        self.run: Residency | None = None  # the latest
+        self.shared: dict[CacheHandle, int] = {}  # remembers `shares` while it waits
+        self.leader: tuple[Residency, int] | None = None  # whom it last waited for, to reach where
         # As its first admission found them.
         self.cached_tokens = 0
-        self.departure: Departure | None = None
+        self.departure: Divergence | None = None
         self._packed = bytearray(pack(tokens))
 
     @property
@@ -51,13 +51,13 @@ class Trail:
         return self._packed
 
     @property
-    def errand(self) -> int | None:
+    def tokens_awaited(self) -> int | None:
         """The tokens that it must run before a sequence that waits for it can start."""
         run = self.run
         ahead = [end - run.fed for end in run.awaited if end > run.fed] if run else []
         return min(ahead, default=None)
 
-    def shares(self, other: Trail) -> int:
+    def shares(self, other: CacheHandle) -> int:
         """The furthest position at which it could resume from the state of `other`."""
         if other not in self.shared:
             common = common_length(self.packed, other.packed)
