@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from finback.chat.tokenizer import Tokenizer
-from finback.server.body import read_json
-from finback.server.messages_request import MessagesRequest
+from finback.server.anthropic.messages_request import MessagesRequest
+from finback.server.http.body import read_json
 from support.vocabularies import real_tokenizer
 
 TOKENS = 131_072

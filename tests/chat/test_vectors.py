@@ -5,7 +5,7 @@ import json
 import pytest
 
 from finback.chat.prompt import encode_chat
-from finback.server.chat_request import ChatRequest
+from finback.server.openai.chat_request import ChatRequest
 from support.vocabularies import EOS
 
 

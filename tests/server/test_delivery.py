@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from finback.server import completions, delivery
+from finback.server.http import delivery
+from finback.server.openai import completions
 from support.scripted import Pause
 from support.serving import scripted_server
 from support.waiting import PATIENCE

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
-from finback.server import body
-from finback.server.admission import Admission
 from finback.server.app import create_app
+from finback.server.http import body
+from finback.server.http.admission import Admission
 from finback.server.routes import GET_ROUTES, POST_ROUTES
 from finback.server.settings import Settings
 from support.serving import scripted_server

@@ -6,7 +6,7 @@ import re
 import anthropic
 import pytest
 
-from finback.server import delivery
+from finback.server.http import delivery
 from support.dsml import block
 from support.protocols import anthropic_sdk
 from support.scripted import Pause

@@ -3,7 +3,7 @@
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from finback.server import delivery
+from finback.server.http import delivery
 from support.dsml import block
 from support.scripted import Pause
 from support.serving import scripted_server

@@ -10,10 +10,10 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
 from finback.core.errors import FinbackError
-from finback.server.admission import Admission, try_later
-from finback.server.endpoint import Endpoint
-from finback.server.guard import Guard
-from finback.server.journal import Journal
+from finback.server.http.access_log import AccessLog
+from finback.server.http.admission import Admission, try_later
+from finback.server.http.endpoint import Endpoint
+from finback.server.http.guard import Guard
 from finback.server.metrics import Metrics
 from finback.server.models import model_card, model_list
 from finback.server.page import Page
@@ -60,7 +60,7 @@ def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    return Journal(app, metrics.count)
+    return AccessLog(app, metrics.count)
 
 
 def _router(admission: Admission, views: Mapping[str, View]) -> FastAPI:

@@ -13,8 +13,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from finback.server.admission import Admission
-from finback.server.journal import Record
+from finback.server.http.access_log import Record
+from finback.server.http.admission import Admission
 from finback.server.status import ExpertWatch
 
 _WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

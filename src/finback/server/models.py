@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from finback.api import Model
-from finback.server.delivery import Document
+from finback.server.http.delivery import Document
 
 
 def model_card(model: Model) -> Document:

@@ -5,12 +5,12 @@ from types import MappingProxyType
 
 from fastapi import Response
 
-from finback.server.admission import Job
-from finback.server.chat_completions import chat_completion
-from finback.server.completions import completion
-from finback.server.errors import anthropic_error, error_response, openai_error
-from finback.server.messages import count_tokens, message
-from finback.server.responses import response
+from finback.server.anthropic.messages import count_tokens, message
+from finback.server.http.admission import Job
+from finback.server.http.errors import anthropic_error, error_response, openai_error
+from finback.server.openai.chat_completions import chat_completion
+from finback.server.openai.completions import completion
+from finback.server.openai.responses import response
 from finback.server.tokens import detokenize, tokenize, tokenizer_info
 
 Handler = Callable[[Job, bytes], Response]

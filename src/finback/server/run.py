@@ -14,9 +14,9 @@ import uvicorn
 
 from finback.api import Model
 from finback.core.errors import EngineError, OptionError
-from finback.server.admission import Admission
 from finback.server.app import create_app
-from finback.server.guard import is_loopback
+from finback.server.http.admission import Admission
+from finback.server.http.guard import is_loopback
 from finback.server.settings import Settings
 
 log = logging.getLogger(__name__)

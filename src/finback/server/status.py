@@ -9,7 +9,7 @@ from typing import Any
 from finback.api import Model
 from finback.core.errors import FinbackError
 from finback.core.placement import ExpertReport, StagePlacement
-from finback.server.admission import Admission
+from finback.server.http.admission import Admission
 
 _EXPERTS_EVERY_S = 5
 

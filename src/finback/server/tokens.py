@@ -4,10 +4,10 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from finback.core.errors import RequestError
-from finback.server.admission import Job
-from finback.server.body import read_json
-from finback.server.chat_request import ChatRequest
-from finback.server.fields import Fields
+from finback.server.http.admission import Job
+from finback.server.http.body import read_json
+from finback.server.openai.chat_request import ChatRequest
+from finback.server.protocol.fields import Fields
 
 
 class _Text(Fields):

@@ -8,8 +8,8 @@ from pydantic import AliasChoices, Field
 
 from finback.core.sampling import Constraint
 from finback.engine.generation import Generation
-from finback.server.admission import Job
-from finback.server.fields import Fields, Unsupported, if_text
+from finback.server.http.admission import Job
+from finback.server.protocol.fields import Fields, Unsupported, if_text
 
 MAX_CHOICES = 256
 """The most answers, over all its prompts, that one request may ask for."""

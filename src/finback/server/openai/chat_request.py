@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from finback.core.sampling import MAX_LOGPROBS
-from finback.server.conversation import Conversation, Verbosity
-from finback.server.fields import Fields, Unsupported, if_text
-from finback.server.sampling import ChoiceFields
-from finback.server.shapes import Effort, Format, Function, OutputConfig
+from finback.server.protocol.conversation import Conversation, Verbosity
+from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.protocol.sampling import ChoiceFields
+from finback.server.protocol.shapes import Effort, Format, Function, OutputConfig
 
 
 class _Switches(Fields):

@@ -6,8 +6,8 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
-from finback.server.admission import Admission, Job
-from finback.server.body import read_body
+from finback.server.http.admission import Admission, Job
+from finback.server.http.body import read_body
 from finback.server.routes import Handler
 
 JOB = "finback.job"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from finback.chat.reply import CallArguments, CallStart, Content, Reasoning
-from finback.server.turn import Turn
+from finback.server.protocol.turn import Turn
 
 Kind = Literal["reasoning", "content", "call"]
 

@@ -10,8 +10,8 @@ from finback.chat.grammar import Schema
 from finback.chat.prompt import Message, Prompt, encode_chat
 from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
-from finback.server.errors import FieldError
-from finback.server.shapes import Effort, Function
+from finback.server.http.errors import FieldError
+from finback.server.protocol.shapes import Effort, Function
 
 Verbosity = Literal["low", "medium", "high"]
 ToolMode = Literal["auto", "none", "required"]

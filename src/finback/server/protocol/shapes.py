@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from finback.chat.grammar import Schema
 from finback.chat.recipe import ANY_OBJECT
-from finback.server.fields import Fields
+from finback.server.protocol.fields import Fields
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

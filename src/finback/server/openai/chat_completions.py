@@ -6,13 +6,13 @@ from typing import Any
 from fastapi import Response
 
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, Reply
-from finback.server.admission import Job
-from finback.server.body import read_json
-from finback.server.chat_request import ChatRequest
-from finback.server.choices import deliver_choices
-from finback.server.delivery import Document
-from finback.server.errors import FieldError
-from finback.server.turn import Piece, Turn, start_turns
+from finback.server.http.admission import Job
+from finback.server.http.body import read_json
+from finback.server.http.delivery import Document
+from finback.server.http.errors import FieldError
+from finback.server.openai.chat_request import ChatRequest
+from finback.server.openai.choices import deliver_choices
+from finback.server.protocol.turn import Piece, Turn, start_turns
 
 
 def chat_completion(job: Job, body: bytes) -> Response:

@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from finback.core.sampling import MAX_LOGPROBS
-from finback.server.conversation import UNREADABLE, Conversation, Verbosity, tool_call
-from finback.server.fields import Fields, Unsupported, if_text
-from finback.server.responses_tools import CUSTOM_ARGUMENT, Tool, full_name, functions
-from finback.server.sampling import GenerationFields
-from finback.server.shapes import Effort, Format
+from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, Tool, full_name, functions
+from finback.server.protocol.conversation import UNREADABLE, Conversation, Verbosity, tool_call
+from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.protocol.sampling import GenerationFields
+from finback.server.protocol.shapes import Effort, Format
 
 _AS_PARTS = if_text(lambda text: [{"type": "input_text", "text": text}])
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from finback.server.conversation import UNREADABLE, Conversation, ToolMode, tool_call
-from finback.server.fields import Fields, Unsupported, if_text
-from finback.server.sampling import GenerationFields
-from finback.server.shapes import Format, Function, OutputConfig, paragraphs
+from finback.server.protocol.conversation import UNREADABLE, Conversation, ToolMode, tool_call
+from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.protocol.sampling import GenerationFields
+from finback.server.protocol.shapes import Format, Function, OutputConfig, paragraphs
 
 _TOOL_MODES: MappingProxyType[str, ToolMode] = MappingProxyType(
     {"auto": "auto", "none": "none", "any": "required", "tool": "required"}

@@ -8,14 +8,14 @@ from typing import Any
 
 from fastapi import Response
 
-from finback.server.admission import Job
-from finback.server.blocks import Block, Closed, Grew, Opened, block_changes
-from finback.server.body import read_json
-from finback.server.delivery import Document, EventStream, WholeResponse, named_event
-from finback.server.errors import openai_error
-from finback.server.responses_request import ResponsesRequest
-from finback.server.responses_tools import CUSTOM_ARGUMENT, call_heads
-from finback.server.turn import Turn, start_turns
+from finback.server.http.admission import Job
+from finback.server.http.body import read_json
+from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
+from finback.server.http.errors import openai_error
+from finback.server.openai.responses_request import ResponsesRequest
+from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, call_heads
+from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
+from finback.server.protocol.turn import Turn, start_turns
 
 
 def response(job: Job, body: bytes) -> Response:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from finback.server.errors import FieldError
+from finback.server.http.errors import FieldError
 
 Unsupported = Mapping[str, tuple[Any, ...]]
 """Fields that finback does not obey, each with the values at which it changes nothing.

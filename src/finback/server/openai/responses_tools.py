@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finback.server.fields import Fields
-from finback.server.shapes import Function, paragraphs
+from finback.server.protocol.fields import Fields
+from finback.server.protocol.shapes import Function, paragraphs
 
 CUSTOM_ARGUMENT = "input"
 """A custom tool takes free text, so the model sees a function with this one string."""

@@ -9,8 +9,8 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from finback.chat.divergence import explain_divergence
-from finback.server.admission import Job
-from finback.server.endpoint import JOB
+from finback.server.http.admission import Job
+from finback.server.http.endpoint import JOB
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Record:
         return ", ".join(parts)
 
 
-class Journal:
+class AccessLog:
     """Wraps the whole app, so that refusals are recorded too."""
 
     def __init__(self, app: ASGIApp, count: Callable[[Record], None]) -> None:

@@ -8,15 +8,15 @@ from typing import Any, Protocol
 
 from fastapi import Response
 
-from finback.server.delivery import (
+from finback.server.http.delivery import (
     Document,
     EventStream,
     WholeResponse,
     data_event,
     long_data_event,
 )
-from finback.server.errors import openai_error
-from finback.server.sampling import ChoiceFields
+from finback.server.http.errors import openai_error
+from finback.server.protocol.sampling import ChoiceFields
 
 
 class Choice(Protocol):

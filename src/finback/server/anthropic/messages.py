@@ -7,13 +7,13 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from finback.server.admission import Job
-from finback.server.blocks import Block, Closed, Grew, Opened, block_changes
-from finback.server.body import read_json
-from finback.server.delivery import Document, EventStream, WholeResponse, named_event
-from finback.server.errors import anthropic_error
-from finback.server.messages_request import MessagesRequest
-from finback.server.turn import Turn, start_turns
+from finback.server.anthropic.messages_request import MessagesRequest
+from finback.server.http.admission import Job
+from finback.server.http.body import read_json
+from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
+from finback.server.http.errors import anthropic_error
+from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
+from finback.server.protocol.turn import Turn, start_turns
 
 _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing checks it
 

@@ -11,14 +11,14 @@ from pydantic import Field, field_validator
 
 from finback.chat.decoding import TextDecoder, utf8_decoder
 from finback.core.sampling import MAX_LOGPROBS, Token
-from finback.server.admission import Job
-from finback.server.body import read_json
-from finback.server.choices import deliver_choices
-from finback.server.delivery import Document
-from finback.server.errors import FieldError
-from finback.server.fields import Unsupported
-from finback.server.logprobs import completion_logprobs
-from finback.server.sampling import LIMIT_NAMES, MAX_CHOICES, ChoiceFields
+from finback.server.http.admission import Job
+from finback.server.http.body import read_json
+from finback.server.http.delivery import Document
+from finback.server.http.errors import FieldError
+from finback.server.openai.choices import deliver_choices
+from finback.server.openai.logprobs import completion_logprobs
+from finback.server.protocol.fields import Unsupported
+from finback.server.protocol.sampling import LIMIT_NAMES, MAX_CHOICES, ChoiceFields
 
 
 class _Request(ChoiceFields):

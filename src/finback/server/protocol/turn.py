@@ -9,10 +9,10 @@ from finback.chat.parser import ReplyParser
 from finback.chat.reply import Delta
 from finback.chat.tokenizer import Tokenizer
 from finback.engine.generation import Generation
-from finback.server.admission import Job
-from finback.server.conversation import Conversation
-from finback.server.logprobs import chat_logprob
-from finback.server.sampling import GenerationFields
+from finback.server.http.admission import Job
+from finback.server.openai.logprobs import chat_logprob
+from finback.server.protocol.conversation import Conversation
+from finback.server.protocol.sampling import GenerationFields
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The plumbing under every route: keys, limits, bodies, streaming, errors and the access log."""

@@ -1,0 +1,1 @@
+"""What the protocols share: request fields, a conversation, and the model's turn in it."""
