@@ -32,8 +32,8 @@ FLASH = Config(
 
 # Small enough for the interpreter, with counts that are not powers of two.
 TINY = replace(
-    FLASH, hidden_size=256, vocab=9000, heads=6, head_dim=128, q_rank=384, out_rank=64, out_groups=2,
-    index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_size=128,
+    FLASH, hidden_size=256, vocab=9000, heads=6, head_dim=128, q_rank=384, out_rank=64,
+    out_groups=2, index_heads=5, index_top_k=24, experts=3, experts_used=2, expert_size=128,
 )  # fmt: skip
 
 # The expressions and tiles that other GPUs get, to be run on this one.

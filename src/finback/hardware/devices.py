@@ -8,8 +8,8 @@ from pathlib import Path
 from finback.core.errors import OptionError
 from finback.core.placement import LOCAL
 from finback.core.units import GIB
+from finback.core.user_input import size_in_bytes, torch_spelling
 from finback.hardware import host
-from finback.planner.options import size_in_bytes, torch_spelling
 
 ASSUMED_HOST_BYTES = 128 * GIB
 _PCI_ADDRESS = ("domain", "bus", "device")

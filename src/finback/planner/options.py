@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,7 +9,7 @@ from typing import get_args
 
 from finback.core.errors import OptionError
 from finback.core.placement import BackendName, ColdExperts
-from finback.core.units import GIB
+from finback.core.user_input import parse_number, size_in_bytes, torch_spelling
 
 DEFAULT_DISK_SPACE_MB = 32768  # for a prefix cache on disk
 
@@ -101,39 +100,15 @@ class LoadOptions(Options):
             raise OptionError("--draft is for speculation, which is turned off.")
 
 
-def torch_spelling(name: str) -> str:
-    plain = name.strip().lower()
-    if plain == "cpu":
-        return plain
-    # A ROCm build of torch calls its GPUs "cuda" too.
-    if match := re.fullmatch(r"(?:cuda|hip)(?::([0-9]{1,4}))?", plain):
-        return f"cuda:{int(match[1] or 0)}"
-    raise OptionError(f"There is no device {name!r}. Devices are cpu, cuda:N and hip:N.")
-
-
-def size_in_bytes(flag: str, gibibytes: object) -> int:
-    size = _number(gibibytes) * GIB
-    if not 0 <= size < math.inf:
-        raise OptionError(f"{flag} takes a number of GiB, such as 24, not {gibibytes!r}.")
-    return int(size)
-
-
 def _limit(flag: str, value: object) -> int | None:
     automatic = value is None or str(value).strip().lower() == "auto"
     return None if automatic else size_in_bytes(flag, value)
 
 
 def _share(value: object) -> Fraction:
-    if not 0 < (share := _number(value)) < math.inf:
+    if not 0 < (share := parse_number(value)) < math.inf:
         raise OptionError(f"--split takes numbers above 0, such as 22,21, not {value!r}.")
     return Fraction(str(share))  # the decimal that was written, so that a half rounds as one
-
-
-def _number(value: object) -> float:
-    try:
-        return float(str(value))
-    except ValueError:
-        return math.nan
 
 
 def _listed(value: object) -> Sequence[object]:

@@ -43,7 +43,7 @@ def plan(
     layer_range: LayerRange | None = None,
     capacity: Capacity | None = None,
 ) -> Placement:
-    """A node of a cluster plans its `layer_range`, within the `capacity` that all have agreed on."""
+    """Place a model, or a cluster node's `layer_range` within the agreed `capacity`."""
     config = checkpoint.config
     if capacity:
         options = replace(

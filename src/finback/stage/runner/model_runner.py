@@ -77,7 +77,7 @@ class ModelRunner:
         for span in batch:
             self._kv_transfer.restore(span)
         batch = without_restores(batch)
-        if not (self._model.state.numbers and any(span.saves for span in batch)):
+        if not (self._model.kv_cache.numbers and any(span.saves for span in batch)):
             return self._launch(batch, rows, hidden, None)
         saves = StepSaves(self._kv_transfer, batch)
         launched = self._launch(batch, rows, hidden, saves if saves.need_watching else None)
