@@ -15,6 +15,7 @@ from finback.core.user_input import expand_home
 from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
+from finback.ops.backend import BACKENDS
 from finback.planner.options import DEFAULT_DISK_SPACE_MB, Gibibytes, LoadOptions, Options
 from finback.planner.preflight import load_or_replan, place
 from finback.remote.settings import DEFAULT_GRACE_SECONDS, Address, ClusterSettings
@@ -183,7 +184,7 @@ def _speculation(
     if checkpoint.drafter:
         return Speculation(proposed=proposed_drafts(checkpoint.drafter.design))
     if wanted is None:
-        wanted = all(stage.backend != "reference" for stage in placement.stages)
+        wanted = all(BACKENDS[stage.backend].batch_invariant for stage in placement.stages)
     return Speculation() if wanted else None
 
 

@@ -8,7 +8,8 @@ from itertools import chain
 import pytest
 
 from finback import EngineError
-from finback.model.footprint import saving_bytes
+from finback.ops.backend import TRITON
+from finback.stage.kv_transfer.footprint import transfer_bytes
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import open_checkpoint
 from support.caching import PLENTY, Cached, finished, room_for, text
@@ -199,7 +200,7 @@ def test_the_plan_has_room_for_a_snapshot_wherever_prompts_part():
     config = open_checkpoint("demo").config
     snapshot = SavedLayout(config, range(config.layers), roundings=True).snapshot.total
     assert saves == 16
-    assert saves * snapshot <= saving_bytes(config, cached.engine.capacity, "triton")
+    assert saves * snapshot <= transfer_bytes(config, cached.engine.capacity, TRITON)
 
 
 def test_side_requests_do_not_evict_a_long_conversation():

@@ -18,7 +18,7 @@ from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from finback.weights.synth.presets import PRESETS
 
-STEP_OPS = {name for name in vars(Ops) if name[0] != "_"} - {"pack", "side_by_side"}
+STEP_OPS = {name for name in vars(Ops) if name[0] != "_"} - {"pack", "fork_join"}
 SMALL = replace(PRESETS["mini"], layers=4, hidden_size=256, heads=4, index_heads=4, index_top_k=8)
 ON_CPU = {"devices": ["cpu"], "backend": "reference", "ctx": 1024}
 FLAGS = ["--devices", "cpu", "--backend", "reference", "--ctx", "1024"]
@@ -68,7 +68,7 @@ def check_profile(profile, path, streams):
         ("decode", DEPTH, streams, streams),
     ]
     for step in profile["steps"]:
-        assert {op["op"] for op in ops_of(step)} == STEP_OPS
+        assert {op["method"] for op in ops_of(step)} == STEP_OPS
         assert min(step["step_s"], *(op["seconds"] for op in ops_of(step))) > 0
         assert step["ops_s"] == pytest.approx(sum(op["seconds"] for op in ops_of(step)))
         assert total(step, "calls", "attend") == config.layers

@@ -11,13 +11,16 @@ from finback.core.errors import DeviceError, ModelFileError, OptionError
 from finback.core.placement import Capacity, LayerRange
 from finback.core.units import GIB, MIB
 from finback.hardware.devices import Gpu, Hardware
-from finback.model.footprint import expert_slots, scratch_bytes, state_bytes, weight_bytes
+from finback.model.kv_layout import kv_cache_bytes
+from finback.ops.backend import BACKENDS
 from finback.planner.cluster import Node, plan_assumed, plan_cluster
 from finback.planner.layer_ranges import parse_layer_range
 from finback.planner.memory.budgets import CPU_OVERHEAD, GPU_OVERHEAD, HOST_OVERHEAD
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.preflight import place_on
+from finback.stage.footprint import StageFootprint
+from finback.stage.offload.footprint import hot_experts
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes
@@ -55,20 +58,21 @@ def just_enough(checkpoint, **sizes):
     return machine((gpu_bytes(checkpoint, capacity) + GPU_OVERHEAD) / GIB)
 
 
+def footprint(checkpoint, layers, backend="triton"):
+    ends = {"embedding": layers.start == 0, "head": layers.stop == checkpoint.config.layers}
+    return StageFootprint(checkpoint=checkpoint, backend=BACKENDS[backend], layers=layers, **ends)
+
+
 def gpu_bytes(checkpoint, capacity):
-    config = checkpoint.config
+    whole = footprint(checkpoint, range(checkpoint.config.layers))
     weights = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    state = state_bytes(config, range(config.layers), capacity)
-    return weights + state + scratch_bytes(config, capacity, "triton")
+    return weights + whole.kv_cache(capacity) + whole.scratch(capacity)
 
 
 def stage_bytes(checkpoint, stage, capacity):
-    config, parts = checkpoint.config, {"embedding": stage.embedding, "head": stage.head}
-    weights = weight_bytes(checkpoint, stage.layers, cold_experts=stage.cold_experts, **parts)
-    state = state_bytes(config, stage.layers, capacity)
-    return (
-        weights * (stage.device != "cpu") + state + scratch_bytes(config, capacity, stage.backend)
-    )
+    part = footprint(checkpoint, stage.layers, stage.backend)
+    weights = 0 if stage.device == "cpu" else part.weights(stage.cold_experts)
+    return weights + part.kv_cache(capacity) + part.scratch(capacity)
 
 
 def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
@@ -78,7 +82,7 @@ def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
     assert (stage.embedding, stage.head) == (True, True)
     assert (capacity.ctx, capacity.chunk, capacity.slots) == (131072, 8192, 32)
     assert capacity.pages > 4 * pages_for(capacity.ctx)
-    assert state_bytes(flash.config, stage.layers, capacity) <= 4 * GIB
+    assert kv_cache_bytes(flash.config, stage.layers, capacity) <= 4 * GIB
     assert "cuda:0 (Card 0)" in placement.reason
 
 
@@ -242,9 +246,8 @@ def test_eight_cards_hold_the_q4_mix(flash):
 
 
 def test_a_tight_split_moves_a_boundary_rather_than_go_hybrid(flash):
-    stateless = weight_bytes(flash, range(22), embedding=True, head=False) + scratch_bytes(
-        flash.config, Capacity(ctx=2048, chunk=512, slots=1, pages=16), "triton"
-    )
+    first = footprint(flash, range(22))
+    stateless = first.weights() + first.scratch(Capacity(ctx=2048, chunk=512, slots=1, pages=16))
     free, options = machine(*[(stateless + GPU_OVERHEAD) / GIB] * 2), {"devices": "cuda:0,cuda:1"}
     assert plan(flash, free, Options(split=[1, 1], **options)).stages[0].hybrid
     placement = plan(flash, free, Options(**options))
@@ -323,7 +326,7 @@ def test_every_plan_covers_each_layer_once_and_keeps_every_budget(flash, situati
     used = Counter()
     for stage in stages:
         assert stage.hot_experts + stage.cold_experts == 256 * len(stage.layers)
-        assert min(expert_slots(flash.config, stage.layers, stage.cold_experts)) >= 6
+        assert min(hot_experts(flash.config, stage.layers, stage.cold_experts)) >= 6
         assert stage.bytes == stage_bytes(flash, stage, capacity)
         used[stage.device] += stage.bytes
     assert all(used[stage.device] <= stage.budget for stage in stages)
@@ -505,4 +508,4 @@ def test_only_an_engine_that_wants_a_cache_gets_memory_for_one(flash):
 def test_the_longest_context_is_not_reserved_for_each_slot(flash):
     capacity = plan(flash, machine(139), Options(ctx=2**20)).capacity
     assert (capacity.slots, capacity.chunk) == (32, 8192)
-    assert state_bytes(flash.config, range(43), capacity) < 4.5 * GIB
+    assert kv_cache_bytes(flash.config, range(43), capacity) < 4.5 * GIB

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from finback.model.footprint import routed_tensors
 from finback.ops.operands import PADDING_END, Experts, Matrix, Routing, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton.handover import NO_BUS, BusPart, hand_over, take_back
@@ -39,7 +38,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
         return torch.tensor(values, dtype=dtype, device=device)
 
     checkpoint, host = open_checkpoint(mini_q2), torch.device("cpu")
-    config, tensors = checkpoint.config, routed_tensors(checkpoint, 3)
+    config, tensors = checkpoint.config, checkpoint.routed_experts(3)
     assistant = assisted.Assistant(config, pinned=device == GPU)
     with open_reader(host) as read:
         data = [read(tensor) for tensor in tensors]

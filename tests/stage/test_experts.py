@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from finback.core.errors import OptionError
-from finback.model.footprint import expert_bytes, routed_tensors, weight_bytes
 from finback.stage.offload import ring
+from finback.stage.offload.footprint import saved_bytes
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import read_profile, update_profile
 from finback.weights.checkpoint import open_checkpoint
@@ -136,23 +136,17 @@ def test_the_hot_set_adapts_outlasts_a_prompt_and_survives_a_restart(mini_q2, tm
 
 def test_cold_experts_give_back_their_bytes_less_two_staging_areas_and_page_tables(mini_q2):
     checkpoint = open_checkpoint(mini_q2)
-    expert = sum(tensor.nbytes for tensor in routed_tensors(checkpoint, 0)) // 16
-    whole, hybrid = (
-        weight_bytes(checkpoint, range(6), embedding=True, head=True, cold_experts=cold)
-        for cold in (0, 21)
-    )
-    assert whole - hybrid == (21 - 2 * 4) * expert - 6 * 16 * expert // 512
+    expert = sum(tensor.nbytes for tensor in checkpoint.routed_experts(0)) // 16
+    saved = saved_bytes(checkpoint, range(6), cold_experts=21)
+    assert saved == (21 - 2 * 4) * expert - 6 * 16 * expert // 512
 
 
 def test_layers_of_different_formats_share_two_staging_areas(mixed_formats):
     checkpoint = open_checkpoint(mixed_formats)
-    sizes = [expert_bytes(checkpoint, layer) for layer in range(6)]
-    whole, hybrid = (
-        weight_bytes(checkpoint, range(6), embedding=True, head=True, cold_experts=cold)
-        for cold in (0, 60)
-    )
+    sizes = [checkpoint.expert_bytes(layer) for layer in range(6)]
+    saved = saved_bytes(checkpoint, range(6), cold_experts=60)
     assert len(set(sizes)) > 2
-    assert whole - hybrid == 10 * sum(sizes) - 2 * 11 * max(sizes) - 16 * sum(sizes) // 512
+    assert saved == 10 * sum(sizes) - 2 * 11 * max(sizes) - 16 * sum(sizes) // 512
 
 
 def test_a_profile_keeps_the_layers_of_other_stages_and_models(tmp_path):

@@ -88,8 +88,7 @@ def compile_kernels(path, target, chunk=3000):
     with keeping_kernels(ops) as compiled:
         model = load_model(checkpoint, placement, capacity, ops, no_progress)
         runner = ModelRunner(model, config, capacity, Lane("cpu"))
-        for rows in ops.distinct_sizes(chunk):
-            runner.rehearse(rows)
+        runner.rehearse(ops.distinct_sizes(chunk))
         for layer, _ in model.layers[-2:]:
             compile_cache_kernels(ops, layer.routed.experts, config)
     return compiled

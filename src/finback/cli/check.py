@@ -69,8 +69,8 @@ def execute(args: argparse.Namespace) -> int:
         from finback.cli.answers import read_cases
 
         cases = read_cases(args.answers, checkpoint.vocabulary)
-    layers = _layers_held(checkpoint)
-    tensors = _required(checkpoint, layers)
+    layers = checkpoint.declared_layers()
+    tensors = checkpoint.require_declared()
     show(_description(checkpoint, layers, tensors))
     _check_values(checkpoint, tensors)
     if drafter := checkpoint.drafter:
@@ -80,24 +80,6 @@ def execute(args: argparse.Namespace) -> int:
     if cases:
         _check_answers(args, cases)
     return 0
-
-
-def _layers_held(checkpoint: Checkpoint) -> range:
-    """All of them, unless the file is one node's share. A shard that is missing is a fault."""
-    every = range(checkpoint.config.layers)
-    names = (*checkpoint.tensors, *checkpoint.absent)
-    named = {name.split(".")[1] for name in names if name.startswith("blk.")}
-    held = [layer for layer in every if str(layer) in named]
-    return range(held[0], held[-1] + 1) if held else every
-
-
-def _required(checkpoint: Checkpoint, layers: range) -> list[TensorInfo]:
-    whole, names = len(layers) == checkpoint.config.layers, checkpoint.tensors
-    return checkpoint.require(
-        layers,
-        embedding=whole or "token_embd.weight" in names,
-        head=whole or "output.weight" in names,
-    )
 
 
 def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[TensorInfo]) -> str:

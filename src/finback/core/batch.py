@@ -22,6 +22,9 @@ PAGE_TOKENS = 128
 LAST_SAMPLED = -1
 """Stands in a span for the token that its slot sampled last, which may not be read yet."""
 
+MAX_GRAPH_TOKENS = 64
+"""The largest *small* step, which replays a CUDA graph, may hold drafts and adapts hot experts."""
+
 BATCH_INVARIANT_TOKENS = 8
 """In a step of at most so many rows, a row's bits do not depend on the others (invariant 5)."""
 

@@ -1,6 +1,6 @@
 """The model's hyper-parameters and vocabulary, as read from its file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 INDEXED_RATIO = 4
 """Layers of this compression ratio pool overlapping groups and choose rows with an indexer."""
@@ -48,6 +48,17 @@ class Config:
     route_scale: float
     expert_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's routed experts
     shared_limits: tuple[float, ...]  # and of its shared expert
+
+    def with_window_layers(self, count: int) -> "Config":
+        """This model with `count` more layers that attend only to a window, as a drafter's do."""
+        return replace(
+            self,
+            layers=self.layers + count,
+            ratios=self.ratios + (0,) * count,
+            hash_layers=min(self.hash_layers, self.layers),
+            expert_limits=self.expert_limits + self.expert_limits[-1:] * count,
+            shared_limits=self.shared_limits + self.shared_limits[-1:] * count,
+        )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from finback.core.batch import PAGE_TOKENS
 from finback.core.config import INDEXED_RATIO, Config
+from finback.core.placement import Capacity
 from finback.ops.kv_format import KVBytes, compressed_kv_bytes, index_key_bytes
 
 SPARE_POSITIONS = 16
@@ -78,3 +79,21 @@ def layers_by_ratio(config: Config, layers: range) -> list[list[int]]:
     """Groups of layers that have the same layout."""
     ratios = sorted({config.ratios[layer] for layer in layers})
     return [[layer for layer in layers if config.ratios[layer] == ratio] for ratio in ratios]
+
+
+def counted_layouts(
+    config: Config, layers: range, *, roundings: bool
+) -> list[tuple[LayerLayout, int]]:
+    """Each distinct layout among some layers, with the number of layers that have it."""
+    groups = layers_by_ratio(config, layers)
+    return [(layer_layout(config, group[0], roundings=roundings), len(group)) for group in groups]
+
+
+def kv_cache_bytes(
+    config: Config, layers: range, capacity: Capacity, *, roundings: bool = True
+) -> int:
+    """The size of some layers' `KVCache`."""
+    return sum(
+        count * (capacity.slots * layout.slot_bytes + capacity.pages * layout.page_bytes)
+        for layout, count in counted_layouts(config, layers, roundings=roundings)
+    )

@@ -12,6 +12,8 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
+from finback.core.config import Config
+from finback.core.progress import Progress
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -25,6 +27,10 @@ from finback.ops.operands import (
     SamplingBatch,
     Step,
 )
+
+# torch deals out a few streams of each priority in turn. With a priority of their own, streams
+# that capture are never ones on which another model is running.
+CAPTURE_PRIORITY = -1
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -119,3 +125,17 @@ class Ops(Protocol):
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Run two independent pieces of work, at once if the backend can. Does not nest."""
+
+
+Rehearsal = Callable[[Sequence[int]], None]
+"""Runs steps of nothing but padding: at least one of each given number of tokens."""
+
+
+class BackendOps(Ops, Protocol):
+    """The ops as `Backend.open` returns them, with what a stage needs of them while it loads."""
+
+    def sibling(self, config: Config) -> Ops:
+        """Ops for a drafter of other sizes, which run in the same steps and compile with these."""
+
+    def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
+        """Compile and load every kernel that a step of up to `chunk` tokens can use."""

@@ -14,8 +14,6 @@ from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import Capacity, LayerRange, Placement, StagePlacement
 from finback.core.units import GIB, MIB, format_bytes
 from finback.hardware.devices import Hardware
-from finback.model.drafters.footprint import tensors_read
-from finback.model.footprint import scratch_bytes, weight_bytes
 from finback.planner import cuts
 from finback.planner.memory import pinning
 from finback.planner.memory.budgets import Device, budget_devices
@@ -24,6 +22,7 @@ from finback.planner.memory.loads import Load, Part, group_by_device
 from finback.planner.memory.prefix_cache import cache_bytes
 from finback.planner.options import Options
 from finback.planner.report import explain
+from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
 
 GPU_DEFAULTS = Defaults(chunk=8192, slots=32, state_bytes=4 * GIB)
@@ -229,21 +228,20 @@ class _Planner:
 
     def _even_room(self, devices: Sequence[Device], budgets: Sequence[Fraction]) -> list[range]:
         """Shares overlook the embedding, the head and scratch, which decide a tight fit."""
-        checkpoint, config = self.checkpoint, self.checkpoint.config
+        checkpoint, layers = self.checkpoint, self.layer_range.layers
         chunk = self.options.chunk or MIN_DEFAULT_CHUNK
         least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
-        layers = self.layer_range.layers
-        all_layers = weight_bytes(checkpoint, layers, embedding=False, head=False)
+        all_layers = sum(t.nbytes for t in checkpoint.require(layers, embedding=False, head=False))
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
-            ends = checkpoint.require(
-                range(0),
+            ends = StageFootprint(
+                checkpoint=checkpoint,
+                backend=device.backend,
+                layers=range(0),
                 embedding=index == layers.start == 0,
                 head=self.layer_range.head and index == len(devices) - 1,
             )
-            if self.layer_range.head and index == len(devices) - 1:
-                ends = [*ends, *tensors_read(checkpoint, embedding=False)]
-            fixed = sum(end.nbytes for end in ends) + scratch_bytes(config, least, device.backend)
+            fixed = ends.weights() + ends.scratch(least)
             rooms.append(float(budget - fixed) * len(layers) / all_layers)
         return cuts.by_room(len(layers), rooms)
 
@@ -280,7 +278,7 @@ def _with_spare_pages(loads: list[Load], capacity: Capacity, defaults: Defaults)
     floors = [(load, (load.room(capacity) + load.whole_weights) // 2) for load in loads]
 
     def affordable(larger: Capacity) -> bool:
-        state = sum(part.state(larger) for load in loads for part in load.parts)
+        state = sum(part.footprint.kv_cache(larger) for load in loads for part in load.parts)
         return state <= defaults.state_bytes and all(
             load.room(larger) >= floor for load, floor in floors
         )
@@ -300,7 +298,7 @@ def _stage(part: Part, cold: int, capacity: Capacity) -> StagePlacement:
         layers=part.layers,
         embedding=part.embedding,
         head=part.head,
-        backend=device.backend,
+        backend=device.backend.name,
         bytes=part.weights(cold) + part.working(capacity),
         budget=device.budget,
         hot_experts=len(part.layers) * part.checkpoint.config.experts - cold,

@@ -11,6 +11,7 @@ from finback.core.placement import LOCAL, Capacity, LayerRange, Placement, Stage
 from finback.doctor import checks
 from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
 from finback.hardware.devices import Gpu, Hardware, probe
+from finback.ops.backend import BACKENDS
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.report.estimate import estimate_decode
@@ -69,7 +70,7 @@ def usable(hardware: Hardware, options: Options) -> Hardware:
     """Without the GPUs that cannot run the model, unless they were named or are all there is."""
     if options.named_devices or len(hardware.gpus) < 2:
         return hardware
-    kernels = options.backend != "reference"
+    kernels = options.backend is None or BACKENDS[options.backend].gpu_kernels
     problems = {
         gpu: [f for f in _check_gpu(gpu, kernels=kernels) if f.fix] for gpu in hardware.gpus
     }
@@ -87,8 +88,9 @@ def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[checks.Finding]:
 
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[checks.Finding]:
     gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
-    findings = _check_gpu(gpu, kernels=stage.backend == "triton") if gpu else []
-    if stage.backend == "triton":
+    kernels = BACKENDS[stage.backend].gpu_kernels
+    findings = _check_gpu(gpu, kernels=kernels) if gpu else []
+    if kernels:
         findings += checks.check_toolchain(probe_toolchain(), on_gpu=gpu is not None)
     return findings
 

@@ -11,6 +11,19 @@ _OVERLAP = (
     "Ops are timed one after another. In a real step on a GPU, small independent branches overlap."
 )
 
+# Scripts that read the JSON know these ops by other names than their methods in `Ops` have.
+_JSON_NAMES = {
+    "hc_pre": "read_streams",
+    "hc_post": "settle",
+    "linear": "project",
+    "rms_norm": "normalize",
+    "window_kv": "window_rows",
+    "compress_kv": "compress_rows",
+    "indexer_topk": "choose_rows",
+    "store_window": "remember",
+    "moe": "apply_experts",
+}
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -91,7 +104,16 @@ class Profile:
         return {
             "device": stage.device,
             "layers": list(stage.layers),
-            "ops": [asdict(op) | {"share": share, "bound": bound} for op, share, bound in shares],
+            "ops": [
+                asdict(op)
+                | {
+                    "op": _JSON_NAMES.get(op.op, op.op),
+                    "method": op.op,
+                    "share": share,
+                    "bound": bound,
+                }
+                for op, share, bound in shares
+            ],
         }
 
     def _table(self, step: StepTimes) -> Iterator[str]:

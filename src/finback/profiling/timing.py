@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from finback.ops.interface import Ops
+from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.profiling.report import OpTime
 from finback.profiling.work import Formulas, Work
 from finback.stage.lane import Lane
@@ -75,8 +75,6 @@ class TimedOps:
         return result
 
     def _replayed(self) -> list[float]:
-        from finback.ops.triton.launcher import CAPTURE_PRIORITY  # a CPU install has no Triton
-
         recorder, graphs = GraphRecorder(), []
         with torch.cuda.stream(torch.cuda.Stream(self._lane.device, priority=CAPTURE_PRIORITY)):
             for calls in self._calls.values():

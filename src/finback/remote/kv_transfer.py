@@ -1,7 +1,6 @@
 """Saved state as frames, a piece to each, and back. What arrives is checked against the model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class KVCodec:
             assignment.layer_range,
             assignment.drafter_blocks,
         )  # those have only a window
-        config = replace(config, ratios=config.ratios + (0,) * blocks)
+        config = config.with_window_layers(blocks)
         layers = range(layer_range.start, layer_range.stop + blocks)
         self.form = SavedLayout(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity

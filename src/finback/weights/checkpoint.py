@@ -58,6 +58,38 @@ class Checkpoint:
             return self.config, layers
         return self.drafter.checkpoint.config, range(layers.start, self.drafter.design.layers.stop)
 
+    def routed_experts(self, layer: int) -> list[TensorInfo]:
+        """The gate, up and down matrices of all of a layer's routed experts."""
+        names = (f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
+        return [self.tensors[name] for name in names]
+
+    def expert_bytes(self, layer: int) -> int:
+        """The size of one of a layer's routed experts."""
+        return sum(tensor.nbytes for tensor in self.routed_experts(layer)) // self.config.experts
+
+    @property
+    def layer_bytes(self) -> int:
+        """The size of all of the layers' tensors, without the embedding and the head."""
+        return sum(each.nbytes for name, each in self.tensors.items() if name.startswith("blk."))
+
+    def declared_layers(self) -> range:
+        """The layers that the files are meant to hold: all, unless they are one node's part."""
+        every = range(self.config.layers)
+        names = (*self.tensors, *self.absent)
+        named = {name.split(".")[1] for name in names if name.startswith("blk.")}
+        held = [layer for layer in every if str(layer) in named]
+        return range(held[0], held[-1] + 1) if held else every
+
+    def require_declared(self) -> list[TensorInfo]:
+        """Every tensor that the files are meant to hold, checked. A missing shard is a fault."""
+        layers = self.declared_layers()
+        whole = len(layers) == self.config.layers
+        return self.require(
+            layers,
+            embedding=whole or "token_embd.weight" in self.tensors,
+            head=whole or "output.weight" in self.tensors,
+        )
+
     @property
     def pinnable_files(self) -> tuple[Path, ...]:
         """The files, if the routed experts can be used in their pages. If not, none."""

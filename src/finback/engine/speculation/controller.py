@@ -7,12 +7,17 @@ worth it the decodes wait for that together, and otherwise they run ahead as if 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_DRAFTS, MAX_PROPOSING, Batch
+from finback.core.batch import (
+    BATCH_INVARIANT_TOKENS,
+    MAX_DRAFTS,
+    MAX_GRAPH_TOKENS,
+    MAX_PROPOSING,
+    Batch,
+)
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.draft_state import DraftState
 
-MAX_ROWS = 64  # of the largest graph
 MIN_GAIN = 1.05  # that is worth the risk of a wrong estimate
 BEST_CHANCES = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]  # to expect of any drafter
 
@@ -46,7 +51,7 @@ class Controller:
         streams = len(decodes)
         room = (
             min(
-                BATCH_INVARIANT_TOKENS if streams <= BATCH_INVARIANT_TOKENS else MAX_ROWS,
+                BATCH_INVARIANT_TOKENS if streams <= BATCH_INVARIANT_TOKENS else MAX_GRAPH_TOKENS,
                 self._chunk,
             )
             - streams

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
+from finback.core.progress import Progress
 from finback.ops.cpu import attention, choices, indexer, kv_entries, mhc
+from finback.ops.cpu.footprint import INDEXED_TOKENS
 from finback.ops.cpu.launcher import Kernel, Launcher
 from finback.ops.cpu.matrices import Matrices, empty
 from finback.ops.cpu.target import Target
-from finback.ops.interface import A, B
+from finback.ops.cpu.team import disband_team
+from finback.ops.interface import A, B, Rehearsal
 from finback.ops.kv_format import FP8_BLOCK
 from finback.ops.operands import (
     Compressor,
@@ -29,7 +32,6 @@ from finback.ops.operands import (
 from finback.ops.reference.blocks import Decoder
 from finback.weights.formats import F16, F32
 
-INDEXED_ROWS = 64  # whose scores are held at once
 WIDEST_HEAD = 1024  # attention keeps its tiles on the stack
 
 
@@ -67,6 +69,14 @@ class CpuOps:
         self._attend = kernel(attention.attend, config=config)
         self._route = kernel(choices.route, config=config)
         kernel(choices.sample, vocab=config.vocab)
+
+    def sibling(self, config: Config) -> "CpuOps":
+        return CpuOps(config, launcher=self.launcher)
+
+    def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
+        """Each kernel was declared when its weights were packed, so no rehearsal is needed."""
+        self.launcher.compile(progress)
+        disband_team()  # another thread runs the steps
 
     def pack(self, matrix: Matrix) -> Matrix:
         self._matrices.kernels(matrix)
@@ -137,7 +147,7 @@ class CpuOps:
         chosen = empty(total, config.index_top_k, dtype=torch.int32)
         most = step.reach // keys.ratio
         segments = -(-most // indexer.SEGMENT) if most > config.index_top_k else 0
-        held = min(total, INDEXED_ROWS)
+        held = min(total, INDEXED_TOKENS)
         prepared = empty(held, indexer.prepared_values(config, self._target))
         ranks = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
         for first in range(0, total, held):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops.interface import A, B
+from finback.core.progress import Progress
+from finback.ops.interface import A, B, Rehearsal
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -29,10 +30,18 @@ from finback.ops.reference.vectors import hadamard, rms_norm, rotate
 class ReferenceOps:
     def __init__(self, config: Config, device: torch.device, *, roundings: bool = True) -> None:
         self._config = config
+        self._device = device
+        self._roundings = roundings
         self._decoder = Decoder(device)
         self._row_codec: Codec = Fp8Rows(config.rope_dim) if roundings else Unrounded()
         self._key_codec: Codec = Fp4Keys() if roundings else Unrounded()
         self._window_dtype = torch.float16 if roundings else torch.float32
+
+    def sibling(self, config: Config) -> "ReferenceOps":
+        return ReferenceOps(config, self._device, roundings=self._roundings)
+
+    def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
+        """Plain torch has nothing to compile."""
 
     def pack(self, matrix: Matrix) -> Matrix:
         return matrix

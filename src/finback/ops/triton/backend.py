@@ -9,7 +9,7 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
 from finback.core.progress import Progress
-from finback.ops.interface import A, B
+from finback.ops.interface import CAPTURE_PRIORITY, A, B, Rehearsal
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -26,7 +26,7 @@ from finback.ops.operands import (
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import attention, indexer, mhc, routing, sampling, state, tiles
 from finback.ops.triton import kv_entries as row_kernels
-from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher, Target
+from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.rounding import key_order
 from finback.ops.triton.vectors import hadamard_signs
@@ -52,6 +52,17 @@ class TritonOps:
         self._side_stream = None
         if device.type == "cuda":
             self._side_stream = torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
+
+    def sibling(self, config: Config) -> "TritonOps":
+        return TritonOps(config, self.launch.device, launch=self.launch)
+
+    def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
+        if self.launch.device.type == "cpu":  # Triton's interpreter compiles nothing
+            return
+        sizes = self.distinct_sizes(chunk)
+        with self.compiling(progress):
+            rehearse(sizes)
+        rehearse(sizes)  # loads each kernel, which a capture must not do
 
     def compiling(self, progress: Progress) -> AbstractContextManager[None]:
         """Inside, ops compile their kernels in parallel, run none, and return nothing of use."""

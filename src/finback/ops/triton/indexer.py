@@ -8,12 +8,13 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
+from finback.ops.triton.footprint import INDEX_SCORE_BYTES
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import FP4_BLOCK, load_keys, round_key
 from finback.ops.triton.state import locate, paged_place
 
-SCORES_AT_ONCE = 3 * 2**24  # a long context is scored in slabs of rows, in under 256 MiB
+SCORES_AT_ONCE = 3 * INDEX_SCORE_BYTES // 16  # f32, with a quarter to spare
 FOLD = tl.constexpr(8)  # a block of `choose_kernel` holds this many times the rows to choose
 
 

@@ -12,10 +12,6 @@ import triton
 
 from finback.core.progress import Progress
 
-# torch deals out a few streams of each priority in turn. With a priority of their own, streams
-# that capture are never ones on which another model is running.
-CAPTURE_PRIORITY = -1
-
 
 @dataclass(frozen=True)
 class Target:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import BackendName
 from finback.core.units import GIB, MIB, format_bytes
 from finback.hardware.devices import Gpu, Hardware
+from finback.ops.backend import BACKENDS, Backend, default_backend
 from finback.planner.options import Options
 
-GPU_OVERHEAD = GIB  # on each GPU: the driver's context, kernel code and graphs
+GPU_OVERHEAD = GIB  # on each GPU: the driver's context and the kernels' code
 HOST_OVERHEAD = 3 * GIB  # of a process that drives GPUs: libraries, and pinned transfer buffers
 CPU_OVERHEAD = 512 * MIB  # of any other: Python, torch and the tokenizer
 DESKTOP_HEADROOM = 4 * GIB  # left to other programs, or an eighth of what is free if that is less
@@ -24,7 +24,7 @@ class Device:
 
     name: str
     gpu: Gpu | None
-    backend: BackendName
+    backend: Backend
     budget: int  # for weights, state and scratch
     bound: Bound  # what set the budget
 
@@ -39,7 +39,7 @@ class Device:
     @property
     def can_be_hybrid(self) -> bool:
         """Not if its own memory is the host's and has run out: cold experts would have none."""
-        return self.gpu is not None and self.backend == "triton" and self.bound != "host RAM"
+        return self.gpu is not None and self.backend.can_offload and self.bound != "host RAM"
 
 
 def host_budget(hardware: Hardware, options: Options, *, pinning: bool = False) -> int:
@@ -75,11 +75,14 @@ def budget_devices(names: Sequence[str], hardware: Hardware, options: Options) -
 
     def device(name: str) -> Device:
         gpu = gpus.get(name)
-        on_cpu: BackendName = "cpu" if options.roundings else "reference"
-        backend = options.backend or ("triton" if gpu else on_cpu)
-        if gpu and backend == "cpu":
-            raise OptionError(f"The cpu backend cannot run on {name}. Pass --devices cpu.")
-        if not options.roundings and backend != "reference":
+        backend = default_backend(on_gpu=gpu is not None, roundings=options.roundings)
+        if options.backend:
+            backend = BACKENDS[options.backend]
+        if gpu and not backend.runs_on_gpu:
+            raise OptionError(
+                f"The {backend.name} backend cannot run on {name}. Pass --devices cpu."
+            )
+        if not (options.roundings or backend.can_skip_roundings):
             raise OptionError("Only the reference backend can turn the roundings off.")
         if gpu is None:
             return Device(name=name, gpu=None, backend=backend, budget=for_cpu, bound="host RAM")

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finback.core.placement import Capacity
-from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
-from finback.model.footprint import scratch_bytes, state_bytes, weight_bytes
 from finback.planner.memory.budgets import Device
-from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.stage.footprint import StageFootprint
+from finback.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -27,54 +26,42 @@ class Part:
         return self.layers.start == 0
 
     @cached_property
+    def footprint(self) -> StageFootprint:
+        return StageFootprint(
+            checkpoint=self.checkpoint,
+            backend=self.device.backend,
+            layers=self.layers,
+            embedding=self.embedding,
+            head=self.head,
+            roundings=self.roundings,
+        )
+
+    @cached_property
     def file_bytes(self) -> int:
-        return self._weights(0)
+        return self.footprint.weights()
 
     @cached_property
     def assembled_bytes(self) -> int:
-        """Of the tensors that are not in place, and so cannot be mapped."""
-        tensors = self.checkpoint.require(self.layers, embedding=self.embedding, head=self.head)
-        return sum(each.nbytes for each in (*tensors, *self._drafter) if not each.in_place)
+        """The size of the tensors that are not in place, and so cannot be mapped."""
+        return sum(each.nbytes for each in self.footprint.tensors() if not each.in_place)
 
     @cached_property
     def max_cold(self) -> int:
-        """In each layer, which keeps one token's worth hot. 0 if that would save nothing."""
+        """The most cold experts in a layer, or 0 if offloading that many would save nothing."""
         config = self.checkpoint.config
-        most = config.experts - config.experts_used
-        saves = (
-            self.device.can_be_hybrid and self._weights(most * len(self.layers)) < self.file_bytes
-        )
-        return most if saves else 0
+        most = config.experts - config.experts_used  # one token's experts stay hot
+        if not self.device.can_be_hybrid:
+            return 0
+        return most if self.footprint.weights(most * len(self.layers)) < self.file_bytes else 0
 
     def weights(self, cold: int = 0) -> int:
         if self.device.gpu is None:
             return self.assembled_bytes  # mapped weights can be evicted, so they need no budget
-        return self._weights(cold) if cold else self.file_bytes
-
-    def state(self, capacity: Capacity) -> int:
-        stateful = self.checkpoint.stateful(self.layers, head=self.head)
-        return state_bytes(*stateful, capacity, self.roundings)
-
-    def scratch(self, capacity: Capacity) -> int:
-        checkpoint = self.checkpoint
-        drafter = tap_bytes(checkpoint, capacity) + drafting_bytes(checkpoint, capacity)
-        return scratch_bytes(checkpoint.config, capacity, self.device.backend) + drafter * self.head
+        return self.footprint.weights(cold) if cold else self.file_bytes
 
     def working(self, capacity: Capacity) -> int:
-        return self.state(capacity) + self.scratch(capacity)
-
-    @cached_property
-    def _drafter(self) -> list[TensorInfo]:
-        return tensors_read(self.checkpoint, embedding=self.embedding) if self.head else []
-
-    def _weights(self, cold: int) -> int:
-        return sum(tensor.nbytes for tensor in self._drafter) + weight_bytes(
-            self.checkpoint,
-            self.layers,
-            embedding=self.embedding,
-            head=self.head,
-            cold_experts=cold,
-        )
+        """The bytes besides the weights: the KV cache and the scratch."""
+        return self.footprint.kv_cache(capacity) + self.footprint.scratch(capacity)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from finback.core.placement import StagePlacement
 from finback.hardware.devices import Hardware
-from finback.model.footprint import routed_tensors
 from finback.planner.memory.budgets import GPU_OVERHEAD, host_budget, process_bytes
 from finback.planner.options import Options
 from finback.weights.checkpoint import Checkpoint
 
 
 def routed_bytes(checkpoint: Checkpoint, layers: range) -> int:
-    return sum(tensor.nbytes for layer in layers for tensor in routed_tensors(checkpoint, layer))
+    return sum(tensor.nbytes for layer in layers for tensor in checkpoint.routed_experts(layer))
 
 
 def pinnable_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:

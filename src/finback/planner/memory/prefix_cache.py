@@ -6,7 +6,6 @@ from finback.core.errors import DeviceError
 from finback.core.placement import StagePlacement
 from finback.core.units import GIB, format_bytes
 from finback.hardware.devices import Hardware
-from finback.model.footprint import weight_bytes
 from finback.planner.memory.budgets import host_budget
 from finback.planner.memory.pinning import host_taken, pinnable_bytes
 from finback.planner.options import Options
@@ -40,7 +39,8 @@ def cache_bytes(
 def _mapped_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:
     """Weights that steps read from the host."""
     return pinnable_bytes(checkpoint, stages) + sum(
-        weight_bytes(checkpoint, stage.layers, embedding=stage.embedding, head=stage.head)
+        tensor.nbytes
         for stage in stages
         if stage.device == "cpu"
+        for tensor in checkpoint.require(stage.layers, embedding=stage.embedding, head=stage.head)
     )

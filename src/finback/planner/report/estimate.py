@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from finback.core.placement import Placement, StagePlacement
 from finback.hardware.devices import Gpu, Hardware
+from finback.ops.backend import BACKENDS
 from finback.planner.memory.pinning import routed_bytes
 from finback.weights.checkpoint import Checkpoint
 
@@ -18,8 +19,6 @@ UNPINNED_BANDWIDTH = 8 * GB  # through the ring, from the page cache
 CPU_EXPERT_BANDWIDTH = 20 * GB  # of cold experts multiplied by a desktop's cores
 HANDOVER_SECONDS = 300e-6  # of a layer whose graph is cut for the CPU
 # These two are good only for ranking nodes.
-CPU_BANDWIDTH = 15 * GB  # of weights multiplied by four cores or so
-REFERENCE_BANDWIDTH = 0.1 * GB  # of weights decoded by plain torch
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def estimate_decode(
 
 def _kernel_gpu(hardware: Hardware, stage: StagePlacement) -> Gpu | None:
     gpus = (gpu for gpu in hardware.gpus if gpu.device == stage.device)
-    return next(gpus, None) if stage.backend == "triton" else None
+    return next(gpus, None) if BACKENDS[stage.backend].gpu_kernels else None
 
 
 def _bandwidth(gpu: Gpu) -> float:
@@ -68,12 +67,11 @@ def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacem
     """Counts every layer as an average one, so that like devices cost the same on any cut."""
     config = checkpoint.config
     used, every = config.experts_used / config.experts, range(config.layers)
-    stored = sum(t.nbytes for name, t in checkpoint.tensors.items() if name.startswith("blk."))
-    layer = (stored - (1 - used) * routed_bytes(checkpoint, every)) / config.layers
+    layer = (checkpoint.layer_bytes - (1 - used) * routed_bytes(checkpoint, every)) / config.layers
     head = sum(t.nbytes for t in checkpoint.require(range(0), embedding=False, head=stage.head))
     read = len(stage.layers) * layer + head
     if (gpu := _kernel_gpu(hardware, stage)) is None:
-        return read / (CPU_BANDWIDTH if stage.backend == "cpu" else REFERENCE_BANDWIDTH)
+        return read / BACKENDS[stage.backend].host_bandwidth
     reading = read / (BANDWIDTH_REACHED * _bandwidth(gpu))
 
     routed = routed_bytes(checkpoint, stage.layers)

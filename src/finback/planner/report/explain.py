@@ -79,7 +79,7 @@ def _remedies(load: Load, options: Options) -> list[str]:
         remedies.append(f"raise {_GTT}")
     else:
         remedies.append("free memory on this GPU, or add another")
-    if device.gpu and device.backend != "triton":
+    if device.gpu and not device.backend.can_offload:
         remedies.append("use the triton backend, which can leave experts in host memory")
     elif device.gpu and device.bound == "host RAM":
         remedies.append("set --gpu-vram to half of the RAM, to read cold experts from the disk")
@@ -98,7 +98,7 @@ def _held_by_gtt(device: Device) -> bool:
 def _itemised(load: Load, weights: int, capacity: Capacity) -> str:
     sizes = {
         "weights": weights,
-        "state": sum(part.state(capacity) for part in load.parts),
-        "scratch": sum(part.scratch(capacity) for part in load.parts),
+        "state": sum(part.footprint.kv_cache(capacity) for part in load.parts),
+        "scratch": sum(part.footprint.scratch(capacity) for part in load.parts),
     }
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)

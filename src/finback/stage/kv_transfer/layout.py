@@ -11,8 +11,8 @@ import numpy as np
 from finback.core.batch import PAGE_TOKENS, Span
 from finback.core.config import Config
 from finback.core.saved_kv import ByLayer, Bytes, PageContents, SavedKV
-from finback.model.footprint import piece_bytes
 from finback.model.kv_layout import layer_layout, layers_by_ratio
+from finback.stage.kv_transfer.footprint import piece_bytes
 
 
 class Columns:
@@ -58,7 +58,7 @@ class SavedLayout:
         }
         self.pages = Columns({layer: each.page_bytes for layer, each in layouts.items()})
         self.snapshot = Columns({layer: each.snapshot_bytes for layer, each in layouts.items()})
-        self.piece_bytes = piece_bytes(config, layers, roundings)
+        self.piece_bytes = piece_bytes(config, layers, roundings=roundings)
         self._piece_pages = self.piece_bytes // max(self.pages.total, 1)
 
     def blank(self, stretch: tuple[int, int]) -> SavedKV:

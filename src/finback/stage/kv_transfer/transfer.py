@@ -10,12 +10,12 @@ from torch import Tensor
 
 from finback.core.batch import PAGE_TOKENS, Batch, Span, SpanResult
 from finback.core.saved_kv import Bytes, SavedKV
-from finback.model.footprint import STAGING_PIECES
 from finback.model.forward import HiddenStates
 from finback.model.kv_cache import KVCache
 from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Recent
 from finback.stage.interface import StepFuture
+from finback.stage.kv_transfer.footprint import STAGING_PIECES
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.kv_transfer.pinned_staging import PinnedStaging
 from finback.stage.lane import Lane

@@ -10,7 +10,6 @@ from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress
 from finback.model.drafters.footprint import proposed_drafts, tensors_read
 from finback.model.drafters.weights import load_drafter
-from finback.model.footprint import routed_tensors
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
 from finback.model.rope import Rope
@@ -37,7 +36,7 @@ def load_model(
     needed = checkpoint.require(
         placement.layers, embedding=placement.embedding, head=placement.head
     )
-    elsewhere = [tensor for layer in cached for tensor in routed_tensors(checkpoint, layer)]
+    elsewhere = [tensor for layer in cached for tensor in checkpoint.routed_experts(layer)]
     total = sum(tensor.nbytes for tensor in needed if tensor not in elsewhere)
     with _reporting_reader(device, "Loading weights", total, progress) as read:
         loader = WeightLoader(checkpoint, ops, read)

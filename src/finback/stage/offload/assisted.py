@@ -14,6 +14,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.config import Config
 from finback.core.progress import Progress
 from finback.model.weights import ExpertPredictor
@@ -23,7 +24,7 @@ from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
 from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
 from finback.ops.triton.residency import plan_moves
-from finback.stage.offload.layer import ADAPTING_ROWS, CachedExperts
+from finback.stage.offload.layer import CachedExperts
 from finback.weights.tensors import TensorInfo
 
 WAKING_SECONDS = 100e-6  # from a handover to the CPU's start, and from its end to the GPU's
@@ -36,7 +37,7 @@ class Assistant:
     """The CPU's side, for all of a stage's layers. They use its one handover in turn."""
 
     def __init__(self, config: Config, *, pinned: bool = True) -> None:
-        handover = self.handover = Handover.empty(config, ADAPTING_ROWS, pinned=pinned)
+        handover = self.handover = Handover.empty(config, MAX_GRAPH_TOKENS, pinned=pinned)
         self._config = config
         self._launcher = Launcher()
         self._turns = itertools.cycle(range(config.experts))
@@ -90,14 +91,14 @@ class AssistedExperts:
     handed: torch.cuda.Event
 
     def prepare(self, router: Router, step: Step) -> None:
-        if len(step.tokens) > ADAPTING_ROWS:
+        if len(step.tokens) > MAX_GRAPH_TOKENS:
             self.cached.prepare(router, step)
 
     def apply(
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
     ) -> Tensor:
         cached, launch, handover = self.cached, self.cached.launch, self.handover
-        if len(x) > ADAPTING_ROWS:
+        if len(x) > MAX_GRAPH_TOKENS:
             return cached.apply(ops, x, routing, step, guess)
         kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus)
         self.on_host(self.handed.record)

@@ -17,18 +17,21 @@ from finback.core.errors import DeviceError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.core.progress import Progress
 from finback.core.units import MIB, format_bytes
-from finback.model.footprint import expert_bytes, expert_slots, routed_tensors, staging_areas
 from finback.model.weights import RoutedExperts
+from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.ops.operands import Experts
+from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.handover import NO_BUS
-from finback.ops.triton.launcher import CAPTURE_PRIORITY, Launcher
+from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.residency import DECAY, Residency, pool_over
 from finback.stage.loading.reader import open_reader
+from finback.stage.offload.footprint import hot_experts, staging_areas
 from finback.stage.offload.guessing import crossing_seconds, min_trust
 from finback.stage.offload.layer import CachedExperts, Unpinned
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import read_profile, update_profile
 from finback.stage.offload.ring import Ring
+from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
@@ -50,7 +53,7 @@ class ExpertCache:
         guesses: bool = True,
     ) -> None:
         config = checkpoint.config
-        slots = expert_slots(config, placement.layers, placement.cold_experts)
+        slots = hot_experts(config, placement.layers, placement.cold_experts)
         self._checkpoint = checkpoint
         self._config = config
         self._guesses = guesses
@@ -61,7 +64,7 @@ class ExpertCache:
             for layer, count in zip(placement.layers, slots, strict=True)
             if count < config.experts
         }
-        self._tensors = {layer: routed_tensors(checkpoint, layer) for layer in self._homes}
+        self._tensors = {layer: checkpoint.routed_experts(layer) for layer in self._homes}
         if any(tensor.format == F32 for each in self._tensors.values() for tensor in each):
             raise DeviceError("Experts stored as F32 cannot be cold. Use a quantised file.")
         self._profile = profile
@@ -81,6 +84,16 @@ class ExpertCache:
     @property
     def routed(self) -> dict[int, RoutedExperts]:
         return {**self.layers, **self._assisted}
+
+    def attach(
+        self, ops: Ops, recorder: GraphRecorder, progress: Progress
+    ) -> dict[int, RoutedExperts]:
+        """Load the hot experts for a stage that runs on `ops`. Returns each layer's experts."""
+        assert isinstance(ops, TritonOps), "no other backend can offload"
+        self.load(ops.launch, recorder.on_host, progress)
+        if self.needs_host:
+            ops.stop_branching()
+        return self.routed
 
     def load(
         self, launch: Launcher, on_host: Callable[[Callable[[], None]], None], progress: Progress
@@ -132,7 +145,7 @@ class ExpertCache:
         """Each layer's pool with its first staging slot, and the bytes of the staging areas."""
         config, placement = self._config, self._placement
         areas, area = staging_areas(self._checkpoint, placement.layers, placement.cold_experts)
-        sizes = {layer: expert_bytes(self._checkpoint, layer) for layer in self._homes}
+        sizes = {layer: self._checkpoint.expert_bytes(layer) for layer in self._homes}
         taken = (count * sizes[layer] for layer, count in self._homes.items())
         *starts, homes_end = itertools.accumulate(taken, initial=0)
         memory = torch.empty(homes_end + areas * area, dtype=torch.uint8, device=self._device)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from finback.core.units import MIB
-from finback.model.footprint import expert_bytes
 from finback.ops.triton.residency import fetch
 from finback.stage.offload.layer import CachedExperts, Unpinned
 from finback.weights.checkpoint import Checkpoint
@@ -23,7 +22,7 @@ def min_trust(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spare: 
     """Times one fetch into the layer's staging area, and one pass over `spare`."""
     config, spare, crossing = checkpoint.config, spare[: 1024 * MIB], crossing_seconds(cached)
     tensors = checkpoint.require(range(layer, layer + 1), embedding=False, head=False)
-    unused = (config.experts - config.experts_used) * expert_bytes(checkpoint, layer)
+    unused = (config.experts - config.experts_used) * checkpoint.expert_bytes(layer)
     read = sum(tensor.nbytes for tensor in tensors) - unused
     computing = LAUNCH_SECONDS + read / len(spare) * _device_seconds(spare.zero_)
     return min(max(1 - computing / crossing, 0) + MARGIN, 1 - MARGIN / 2)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
@@ -23,7 +24,6 @@ from finback.ops.triton.residency import Residency, fetch, plan_guess, plan_move
 from finback.stage.offload.ring import Ring
 from finback.weights.checkpoint import TensorInfo
 
-ADAPTING_ROWS = 64  # a longer step is a prompt's, which must not evict what decoding uses
 STREAMING_ROWS = 1024  # from here nearly all experts are used, and there is work to hide behind
 
 
@@ -63,7 +63,7 @@ class CachedExperts:
         guessed, self._guessed_for = self._guessed_for is step, None
         arrival, self._arrival = self._arrival, None
         main, copying = torch.cuda.current_stream(), self.copy_stream
-        following = self.following if len(x) <= ADAPTING_ROWS else None
+        following = self.following if len(x) <= MAX_GRAPH_TOKENS else None
         if following and following.min_trust is None:
             following = None
 
@@ -121,7 +121,7 @@ class CachedExperts:
             self._arrival = self.copy_stream.record_event()
 
     def _plan(self, chosen: Tensor | None, step: Step, *, guessed: bool = False) -> None:
-        adapts = len(step.tokens) <= ADAPTING_ROWS
+        adapts = len(step.tokens) <= MAX_GRAPH_TOKENS
         plan_moves(
             self.launch, self.residency, chosen, step, self.staging, adapts=adapts, guessed=guessed
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-GRAPH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)  # `GRAPH_BYTES` pays for each
+from finback.stage.runner.footprint import GRAPH_SIZES
 
 Segments = list[Callable[[], None]]
 

@@ -1,24 +1,24 @@
 """Turns batches into forward passes on one device: replayed when small, launched when large."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from finback.core.batch import Batch, Span, without_restores
+from finback.core.batch import MAX_GRAPH_TOKENS, Batch, Span, without_restores
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.forward import HiddenStates, Transformer
-from finback.ops.interface import Ops
+from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.ops.operands import SamplingBatch, Step
 from finback.stage.interface import StepFuture
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.kv_transfer.transfer import KVTransfer, SavingStep, StepSaves
 from finback.stage.lane import Lane
 from finback.stage.runner.checks import Checks
-from finback.stage.runner.cuda_graphs import GRAPH_SIZES, GraphRecorder, Segments, graph_sizes
+from finback.stage.runner.cuda_graphs import GraphRecorder, Segments, graph_sizes
 from finback.stage.runner.inputs import Inputs
 from finback.stage.runner.logits import logit_offsets
 from finback.stage.runner.page_table import PageTable
@@ -57,7 +57,7 @@ class ModelRunner:
         self._page_table = PageTable(capacity, lane.device)
         # The extra slot takes the draws of padding.
         self._last_sampled = lane.handover("tokens", (capacity.slots + 1,), torch.int32)
-        shape = (GRAPH_SIZES[-1], config.hc_mult, config.hidden_size)
+        shape = (MAX_GRAPH_TOKENS, config.hc_mult, config.hidden_size)
         self._graph_streams = lane.handover("streams", shape, torch.float32)
         self._captured: list[_Captured] = []
         self._observed = False
@@ -137,13 +137,21 @@ class ModelRunner:
             outputs = replace(outputs, proposals=self.proposer.propose(batch, inputs, outputs))
         return FinalStep(batch, outputs, self._model.logits, self._lane)
 
-    def rehearse(self, rows: int) -> None:
-        """Run a step of nothing but padding, which changes no state."""
-        outputs = self._run(self._padding(rows), self._new_streams(rows), self._capacity.ctx)
-        if self._model.head is not None:
-            self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_ROWS]))
+    def rehearse(self, sizes: Sequence[int]) -> None:
+        """Run steps of so many tokens of nothing but padding, which changes no state."""
+        if self.proposer:  # MTP multiplies each mHC copy as a token, which moves the kernels' edges
+            sizes = sorted({*sizes, *graph_sizes(self._capacity.chunk)})
+        for rows in sizes:
+            outputs = self._run(self._padding(rows), self._new_streams(rows), self._capacity.ctx)
+            if self._model.head is not None:
+                self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_ROWS]))
+            del outputs  # or the next step could not use its memory
+        if self.proposer:
+            self.proposer.rehearse()
 
-    def capture(self, recorder: GraphRecorder, stream: torch.cuda.Stream) -> None:
+    def capture(self, recorder: GraphRecorder) -> None:
+        """Capture a CUDA graph for each size of small step."""
+        stream = torch.cuda.Stream(self._device, priority=CAPTURE_PRIORITY)
         # Largest first, so that the smaller graphs fit in its blocks.
         for rows in reversed(graph_sizes(self._capacity.chunk)):
             inputs, hidden = self._padding(rows), HiddenStates(self._graph_streams[:rows])
@@ -200,7 +208,7 @@ class ModelRunner:
         return inputs
 
     def _padding(self, rows: int) -> Inputs:
-        draws = min(rows, max(self._capacity.slots, GRAPH_SIZES[-1]))
+        draws = min(rows, max(self._capacity.slots, MAX_GRAPH_TOKENS))
         return self._upload([], Inputs.empty(rows, draws, self._device))
 
     def _new_streams(self, rows: int) -> HiddenStates:

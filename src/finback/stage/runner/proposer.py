@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import MAX_DRAFTS, MAX_PROPOSING, Batch
+from finback.core.batch import MAX_DRAFTS, MAX_GRAPH_TOKENS, MAX_PROPOSING, Batch
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
 from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
-from finback.stage.runner.cuda_graphs import GRAPH_SIZES, GraphRecorder, Segments
+from finback.stage.runner.cuda_graphs import GraphRecorder, Segments
 from finback.stage.runner.inputs import Inputs, fill_draw, send
 from finback.stage.runner.results import Outputs
 
@@ -52,7 +52,7 @@ class Proposer:
         self._drafter = drafter
         self._count = count
         # A step's outputs are copied here, so that one graph can follow steps of every size.
-        draws = max(capacity.slots, GRAPH_SIZES[-1])
+        draws = max(capacity.slots, MAX_GRAPH_TOKENS)
         self._streams = zeros(draws, config.hc_mult, config.hidden_size, dtype=torch.float32)
         self._drawn = zeros(draws + MAX_DRAFTS + 1)
         self._offsets = torch.arange(MAX_DRAFTS + 1, dtype=torch.int32, device=device)

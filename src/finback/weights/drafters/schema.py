@@ -6,7 +6,7 @@ loads a layer serves a drafter too. The embedding and the output matrix are borr
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from finback.core.config import Config
@@ -50,15 +50,7 @@ class DrafterWeights:
 
 def with_blocks(main: Config, design: Design) -> Config:
     """The main model's configuration, with the drafter's blocks as further layers."""
-    blocks = len(design.layers)
-    return replace(
-        main,
-        layers=design.layers.stop,
-        ratios=main.ratios + (0,) * blocks,
-        hash_layers=min(main.hash_layers, main.layers),
-        expert_limits=main.expert_limits + main.expert_limits[-1:] * blocks,
-        shared_limits=main.shared_limits + main.shared_limits[-1:] * blocks,
-    )
+    return main.with_window_layers(len(design.layers))
 
 
 def drafter_tensors(config: Config, design: Design) -> Iterator[TensorSpec]:

@@ -1,0 +1,13 @@
+"""The memory that the reference ops take in a step. Imports no torch."""
+
+from finback.core.config import Config
+from finback.core.placement import Capacity
+from finback.core.units import MIB
+
+DECODED_BYTES = 256 * MIB  # slabs of weights as f32, and logits
+
+
+def scratch_bytes(config: Config, capacity: Capacity, activations: int) -> int:
+    """An upper estimate for the largest step. Plain torch keeps a temporary of each activation."""
+    attention_scores = 192 * config.heads * capacity.ctx  # for each head of a few tokens
+    return 2 * activations + DECODED_BYTES + attention_scores

@@ -1,0 +1,14 @@
+"""The memory that the GPU kernels take in a step. Imports neither torch nor Triton."""
+
+from finback.core.config import Config
+from finback.core.placement import Capacity
+from finback.core.units import MIB
+
+INDEX_SCORE_BYTES = 256 * MIB  # a long context is scored for a slab of tokens at a time
+
+
+def scratch_bytes(config: Config, capacity: Capacity, activations: int) -> int:
+    """An upper estimate for the largest step."""
+    index_scores = min(capacity.chunk * capacity.ctx, INDEX_SCORE_BYTES)
+    logits = 4 * config.vocab * max(256, 3 * capacity.slots)
+    return activations + index_scores + logits

@@ -1,0 +1,59 @@
+"""A stage's memory, summed from what each of its parts states. Imports no torch.
+
+The planner budgets by these figures and `LocalStage` reserves by them, so the two cannot differ.
+Each part's own bytes are in the `footprint.py` beside the code that allocates them.
+"""
+
+from dataclasses import dataclass
+
+from finback.core.placement import Capacity
+from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
+from finback.model.footprint import activation_bytes
+from finback.model.kv_layout import kv_cache_bytes
+from finback.ops.backend import Backend
+from finback.stage.kv_transfer.footprint import transfer_bytes
+from finback.stage.offload.footprint import saved_bytes
+from finback.stage.runner.footprint import GRAPH_BYTES, page_table_bytes
+from finback.weights.checkpoint import Checkpoint, TensorInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageFootprint:
+    """The bytes that some layers take on their device. The one with the head has the drafter."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    layers: range
+    embedding: bool
+    head: bool
+    roundings: bool = True
+
+    def tensors(self) -> list[TensorInfo]:
+        """Every tensor that the stage reads."""
+        own = self.checkpoint.require(self.layers, embedding=self.embedding, head=self.head)
+        return own + tensors_read(self.checkpoint, embedding=self.embedding) if self.head else own
+
+    def weights(self, cold_experts: int = 0) -> int:
+        """The weights on the device, when so many routed experts are offloaded."""
+        whole = sum(tensor.nbytes for tensor in self.tensors())
+        return whole - saved_bytes(self.checkpoint, self.layers, cold_experts)
+
+    def kv_cache(self, capacity: Capacity) -> int:
+        """The KV cache with its page table."""
+        config, layers = self.checkpoint.stateful(self.layers, head=self.head)
+        cache = kv_cache_bytes(config, layers, capacity, roundings=self.roundings)
+        return cache + page_table_bytes(capacity)
+
+    def step(self, capacity: Capacity) -> int:
+        """An upper estimate of what the largest step allocates when it is launched directly."""
+        config, backend = self.checkpoint.config, self.backend
+        activations = activation_bytes(config, capacity.chunk, backend.input_bytes)
+        taps = tap_bytes(self.checkpoint, capacity) if self.head else 0
+        scratch = backend.scratch_bytes(config, capacity, activations)
+        return scratch + transfer_bytes(config, capacity, backend) + taps
+
+    def scratch(self, capacity: Capacity) -> int:
+        """An upper estimate of all that steps allocate: launched, captured and drafting."""
+        graphs = GRAPH_BYTES if self.backend.captures_graphs else 0
+        drafting = drafting_bytes(self.checkpoint, capacity) if self.head else 0
+        return self.step(capacity) + graphs + drafting
