@@ -110,7 +110,7 @@ def test_the_table_follows_the_rates(small, capsys):
     out = bench(capsys, small, *FLAGS, "--depth", 3, "--profile")
     marks = ["decode tokens/s", "Limits of cpu", "Prefill of 3 tokens", "Decode of 1 stream at"]
     assert sorted(marks, key=out.index) == marks
-    assert out.count("  project q_b ") == 2
+    assert out.count("  linear q_b ") == 2
 
 
 def test_every_profiled_stream_decodes_from_the_prefilled_state(small, monkeypatch):

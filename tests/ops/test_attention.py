@@ -50,12 +50,12 @@ def test_normalize_and_window_rows(twins, spans):
     assert_same_rounding(twins.kernels.window_kv(*operands), twins.reference.window_kv(*operands))
 
 
-@pytest.mark.parametrize(("kind", "ratio"), [("rows", 4), ("rows", 128), ("keys", 4)])
+@pytest.mark.parametrize(("kind", "ratio"), [("kv", 4), ("kv", 128), ("keys", 4)])
 @with_spans
 def test_compress(twins, spans, kind, ratio):
     config, step = twins.config, twins.step(SPANS[spans])
-    width = config.head_dim if kind == "rows" else config.index_dim
-    codec = twins.row_codec if kind == "rows" else twins.key_codec
+    width = config.head_dim if kind == "kv" else config.index_dim
+    codec = twins.row_codec if kind == "kv" else twins.key_codec
     groups = 2 if ratio == 4 else 1
     values, gates = (
         twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"

@@ -131,13 +131,13 @@ def check_attention(twins, rows):
 
 
 def check_pooling(twins, rows):
-    for kind, ratio in [("rows", 4), ("rows", 128), ("keys", 4)]:
+    for kind, ratio in [("kv", 4), ("kv", 128), ("keys", 4)]:
         check_compressor(twins, twins.last_step(rows), kind, ratio)
 
 
 def check_compressor(twins, step, kind, ratio):
-    width = twins.config.head_dim if kind == "rows" else twins.config.index_dim
-    codec, groups = twins.row_codec if kind == "rows" else twins.key_codec, 2 if ratio == 4 else 1
+    width = twins.config.head_dim if kind == "kv" else twins.config.index_dim
+    codec, groups = twins.row_codec if kind == "kv" else twins.key_codec, 2 if ratio == 4 else 1
     values, gates = (
         twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"
     )

@@ -25,11 +25,11 @@ def near_and_far(twins, last, width, codec):
     return (near, step), (PagedKV(*pools, 4), replace(step, page_table=step.page_table + first))
 
 
-@pytest.mark.parametrize("kind", ["rows", "keys"])
+@pytest.mark.parametrize("kind", ["kv", "keys"])
 @at_the_end
 def test_compress(twins, last, kind):
-    width = twins.config.head_dim if kind == "rows" else twins.config.index_dim
-    codec = twins.row_codec if kind == "rows" else twins.key_codec
+    width = twins.config.head_dim if kind == "kv" else twins.config.index_dim
+    codec = twins.row_codec if kind == "kv" else twins.key_codec
     (near, step), far = near_and_far(twins, last, width, codec)
     before, cos_sin = near.values.clone(), twins.cos_sin(step, 4).group
     values, gates = (twins.recent(step, 8 + SPARE_POSITIONS, 2 * width) for _ in "ab")

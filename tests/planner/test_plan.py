@@ -447,13 +447,13 @@ def test_a_fast_card_on_a_narrow_bus_gets_only_layers_that_it_holds_whole(flash)
 
 def test_nodes_that_are_nearly_alike_share_evenly(flash):
     nodes = [measured(machine(80), bandwidth=rate) for rate in (3000e9, 3010e9, 2990e9)]
-    assert all(12 <= len(share.layers) <= 16 for share in cluster(flash, *nodes).shares)
+    assert all(12 <= len(share.layers) <= 16 for share in cluster(flash, *nodes).layer_ranges)
 
 
 def test_a_worker_keeps_the_layers_and_the_pool_that_it_holds(flash):
     held = LayerRange(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
     found = cluster(flash, machine(140), machine(140), loaded=held)
-    assert (found.shares[1], found.report.placement.capacity) == held
+    assert (found.layer_ranges[1], found.report.placement.capacity) == held
 
 
 def test_each_node_spreads_its_layers_over_its_gpus_at_the_full_context(flash):

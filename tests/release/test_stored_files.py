@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import finback
-from finback.stage.experts.profile import read_profile
+from finback.stage.offload.profile import read_profile
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.identity import drafter_identity, layer_identity, part_identities
