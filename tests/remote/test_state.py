@@ -12,7 +12,7 @@ from finback.core.progress import no_progress
 from finback.core.saved_kv import PageContents, Restore
 from finback.planner.options import Options
 from finback.remote.coordinator import open_cluster
-from finback.remote.kv_transfer import Intake, KVCodec
+from finback.remote.kv_transfer import KVCodec, SaveReceiver
 from finback.remote.messages import Assignment, RestorePiece
 from finback.remote.node import ThisNode
 from finback.remote.settings import ClusterSettings
@@ -71,7 +71,7 @@ def codec():
     "change", [{"pages": [8]}, {"pages": [0, 1]}, {"pages": []}, {"slot": 2}], ids=str
 )
 def test_a_piece_of_a_restore_that_does_not_fit_is_refused(codec, change):
-    piece, sound = np.zeros(codec.form.pages.total, np.uint8), {"slot": 1, "pages": [7]}
+    piece, sound = np.zeros(codec.layout.pages.total, np.uint8), {"slot": 1, "pages": [7]}
     codec.unpack_restore(RestorePiece(position=128, **sound), piece)
     with pytest.raises(LinkError):
         codec.unpack_restore(RestorePiece(position=128, **sound | change), piece)
@@ -79,12 +79,12 @@ def test_a_piece_of_a_restore_that_does_not_fit_is_refused(codec, change):
 
 def test_saved_state_that_is_short_or_surplus_is_refused(codec):
     batch = [span([1], 127, saves=((128, 128),))]
-    snapshot = np.zeros(codec.form.snapshot.total, np.uint8)
+    snapshot = np.zeros(codec.layout.snapshot.total, np.uint8)
     with pytest.raises(LinkError, match="did not send all"):
-        Intake(codec, batch).finish()
+        SaveReceiver(codec, batch).finish()
     with pytest.raises(LinkError, match="bytes for saved state"):
-        Intake(codec, batch).take(snapshot[1:])
-    intake = Intake(codec, batch)
-    intake.take(snapshot)
+        SaveReceiver(codec, batch).take(snapshot[1:])
+    receiver = SaveReceiver(codec, batch)
+    receiver.take(snapshot)
     with pytest.raises(LinkError, match="not asked for"):
-        intake.take(snapshot)
+        receiver.take(snapshot)

@@ -136,7 +136,7 @@ def test_a_batch_that_would_corrupt_memory_is_refused(stage, device, batch, caus
 
 def test_a_later_stage_takes_only_whole_streams(mini_q2):
     with open_stage(mini_q2, layers=range(5, 6)) as stage:
-        with pytest.raises(ValueError, match="takes streams"):
+        with pytest.raises(ValueError, match="takes hidden states"):
             stage.step([span([1])])
         with pytest.raises(ValueError, match="do not fit"):
             stage.step([span([1])], HiddenStates(torch.zeros(1, 512, device="cpu")))

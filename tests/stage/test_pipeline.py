@@ -13,7 +13,7 @@ from finback.ops.triton.backend import TritonOps
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
-from finback.stage.pipeline.boundary import Boundary, Parcel
+from finback.stage.pipeline.boundary import Boundary, Transfer
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import LOW_PRECISION, against_golden, load_golden
@@ -86,7 +86,7 @@ def test_copies_that_deliver_zeros_go_through_the_host(
 
 
 def test_a_boundary_that_never_delivers_is_refused(monkeypatch):
-    monkeypatch.setattr(Boundary, "send", lambda _, x: Parcel(torch.zeros_like(x.values), None))
+    monkeypatch.setattr(Boundary, "send", lambda _, x: Transfer(torch.zeros_like(x.values), None))
     with pytest.raises(DeviceError, match="from cpu to cpu arrive damaged"):
         Boundary(Lane("cpu"), Lane("cpu"))
 

@@ -1,4 +1,4 @@
-"""Saved state as frames, a piece to each, and back. What arrives is checked against the model."""
+"""Saved KV cache as frames of one piece each, and back. What arrives is checked."""
 
 from collections.abc import Iterable, Iterator
 
@@ -16,6 +16,8 @@ Place = tuple[Columns, ByLayer]  # a piece's layout, and its part of each layer'
 
 
 class KVCodec:
+    """Packs and unpacks one worker's saves and restores."""
+
     def __init__(self, config: Config, assignment: Assignment) -> None:
         layer_range, blocks = (
             assignment.layer_range,
@@ -23,41 +25,43 @@ class KVCodec:
         )  # those have only a window
         config = config.with_window_layers(blocks)
         layers = range(layer_range.start, layer_range.stop + blocks)
-        self.form = SavedLayout(config, layers, roundings=assignment.roundings)
+        self.layout = SavedLayout(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity
 
     def pack_restores(self, batch: Batch) -> Iterator[tuple[RestorePiece, Payload]]:
-        """A caller's mistake, in the saves too, stops here and does not cost the worker."""
-        form = self.form
+        """The frames of a batch's restores. A bad save or restore stops here, not on the worker."""
+        layout = self.layout
         for span in batch:
-            form.check(span, self._capacity.pages)
+            layout.check(span, self._capacity.pages)
         for span in batch:
             restore = span.restore or Restore()
-            for parts in form.regroup(restore.contents):
+            for parts in layout.regroup(restore.contents):
                 pages = [page for part in parts for page in part.pages]
-                piece = np.empty((len(pages), form.pages.total), np.uint8)
-                form.pack_pages(parts, piece)
+                piece = np.empty((len(pages), layout.pages.total), np.uint8)
+                layout.pack_pages(parts, piece)
                 yield RestorePiece(slot=span.slot, position=span.start, pages=pages), piece.ravel()
             if restore.snapshot is not None:
                 message = RestorePiece(slot=span.slot, position=span.start, pages=[])
-                yield message, _packed(form.snapshot, restore.snapshot)
+                yield message, _packed(layout.snapshot, restore.snapshot)
 
     def unpack_restore(self, message: RestorePiece, payload: Payload) -> Span:
-        """A span of no tokens."""
-        form, pages = self.form, message.pages
+        """One piece of a restore, as a span of no tokens."""
+        layout, pages = self.layout, message.pages
         if pages:
-            layers = form.pages.split(_shaped(payload, len(pages), form.pages.total))
+            layers = layout.pages.split(_shaped(payload, len(pages), layout.pages.total))
             restore = Restore([PageContents(pages, layers)])
         else:
-            restore = Restore(snapshot=form.snapshot.split(_shaped(payload, form.snapshot.total)))
+            restore = Restore(
+                snapshot=layout.snapshot.split(_shaped(payload, layout.snapshot.total))
+            )
         span = Span(slot=message.slot, start=message.position, tokens=(), pages=(), restore=restore)
         self.check(span)
         return span
 
     def check(self, span: Span) -> None:
-        """Of a span that arrived."""
+        """Raise `LinkError` if a received span's slot, saves or restore are out of bounds."""
         try:
-            self.form.check(span, self._capacity.pages)
+            self.layout.check(span, self._capacity.pages)
         except ValueError as error:
             raise LinkError(str(error)) from None
         if not 0 <= span.slot < self._capacity.slots:
@@ -70,19 +74,19 @@ class KVCodec:
 
     def places(self, saved: Iterable[tuple[SavedKV, ...]]) -> Iterator[Place]:
         """The pieces of a step's saves, in the order in which they cross."""
-        form = self.form
+        layout = self.layout
         for each in (each for of_span in saved for each in of_span):
             count = len(next(iter(each.pages.values())))
-            for rows in form.page_pieces(count):
-                yield form.pages, form.pages.rows(each.pages, rows)
-            yield form.snapshot, each.snapshot
+            for rows in layout.page_pieces(count):
+                yield layout.pages, layout.pages.rows(each.pages, rows)
+            yield layout.snapshot, each.snapshot
 
 
-class Intake:
+class SaveReceiver:
     """Puts together what a worker saved in one step."""
 
     def __init__(self, codec: KVCodec, batch: Batch) -> None:
-        self._saved = [tuple(map(codec.form.blank, span.saves)) for span in batch]
+        self._saved = [tuple(map(codec.layout.blank, span.saves)) for span in batch]
         self._places = codec.places(self._saved)
 
     def take(self, payload: Payload) -> None:
@@ -96,7 +100,7 @@ class Intake:
             raise LinkError("it did not send all of the state that it was to save")
 
     def saved(self) -> list[tuple[SavedKV, ...]]:
-        """Complete once the step has a result."""
+        """The saves of each span, which are complete once the step has a result."""
         return self._saved
 
 

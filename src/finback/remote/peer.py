@@ -13,7 +13,7 @@ from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.placement import LayerRange, Placement
 from finback.model.forward import HiddenStates
-from finback.remote.kv_transfer import Intake
+from finback.remote.kv_transfer import SaveReceiver
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
     Assignment,
@@ -28,7 +28,6 @@ from finback.remote.messages import (
 )
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
-from finback.stage.kv_transfer.transfer import SavingStep
 
 STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
 PIECES_IN_FLIGHT = 4  # of a restore; bounds the memory that it takes on a busy worker
@@ -36,10 +35,11 @@ PIECES_IN_FLIGHT = 4  # of a restore; bounds the memory that it takes on a busy 
 
 @dataclass(frozen=True)
 class RemoteStep:
+    """A step that has been sent, and that the worker's reply completes."""
+
     batch: Batch
     outcome: Future[tuple[list[SpanResult], HiddenStates | None]] = field(default_factory=Future)
 
-    @property
     def hidden(self) -> HiddenStates | None:
         return self.outcome.result()[1]
 
@@ -48,6 +48,8 @@ class RemoteStep:
 
 
 class Peer:
+    """One connected worker, as the coordinator sees it. Its replies come in the steps' order."""
+
     def __init__(self, name: str, hello: Hello, layer_range: LayerRange | None, link: Link) -> None:
         self.name = name
         self.hello = hello
@@ -59,7 +61,7 @@ class Peer:
         self.usage = Usage()
         self.missed = False  # whether its loss has been logged
         self._assigned: tuple[Assignment, StepCodec] | None = None
-        self._owed: deque[tuple[RemoteStep, Intake]] = deque()
+        self._owed: deque[tuple[RemoteStep, SaveReceiver]] = deque()
         self._owing = threading.Lock()  # no step is added once the owed ones have been failed
         self._waiting_since = 0.0
 
@@ -73,7 +75,7 @@ class Peer:
         return f"Worker {self.name}{layers} was lost: {str(self.link.lost).rstrip('.')}."
 
     def listen(self, on_news: Callable[["Peer"], None]) -> None:
-        """`on_news` is called when it advances in loading, is ready or is lost."""
+        """Start to receive. `on_news` is told when the worker loads more, is ready or is lost."""
 
         def on_frame(message: Message, payload: Payload) -> None:
             self._take(message, payload)
@@ -99,30 +101,38 @@ class Peer:
     def step(self, batch: Batch, hidden: HiddenStates) -> StepFuture:
         assert self._assigned is not None
         codec = self._assigned[1]
+        self.restore(batch)
+        receiver = SaveReceiver(codec.state, batch)
+        step = self._send(codec.pack_step(batch, hidden), without_restores(batch), receiver)
+        saves = [receiver.saved] if any(span.saves for span in batch) else []
+        return StepFuture(step.result, fetch_output=step.hidden, saves=saves)
+
+    def restore(self, batch: Batch) -> None:
+        """Send a batch's restores, in pieces, of which only a few are unanswered at a time."""
+        assert self._assigned is not None
+        codec = self._assigned[1].state
         pieces: deque[RemoteStep] = deque()
-        for frame in codec.state.pack_restores(batch):
+        for frame in codec.pack_restores(batch):
             if len(pieces) == PIECES_IN_FLIGHT:
                 pieces.popleft().result()
-            pieces.append(self._send(frame, [], Intake(codec.state, [])))
-        intake = Intake(codec.state, batch)
-        step = self._send(codec.pack_step(batch, hidden), without_restores(batch), intake)
-        if any(span.saves for span in batch):
-            return SavingStep(step, [intake.saved])
-        return step
+            pieces.append(self._send(frame, [], SaveReceiver(codec, [])))
 
-    def _send(self, frame: tuple[Message, Payload], batch: Batch, intake: Intake) -> RemoteStep:
+    def _send(
+        self, frame: tuple[Message, Payload], batch: Batch, receiver: SaveReceiver
+    ) -> RemoteStep:
         step = RemoteStep(batch)
         with self._owing:
             if self.link.lost:
                 raise WorkerLostError(self.loss)
             if not self._owed:
                 self._waiting_since = time.monotonic()
-            self._owed.append((step, intake))
+            self._owed.append((step, receiver))
         with suppress(LinkError):  # the link's thread fails the step
             self.link.send(*frame)
         return step
 
     def drop_if_stuck(self) -> None:
+        """Drop the link to a worker that lives but has long made no progress."""
         loading = self._assigned is not None and self.placement is None
         if (loading or self._owed) and time.monotonic() - self._waiting_since > STEP_SECONDS:
             awaited = "advanced in loading" if loading else "finished a step"
@@ -131,9 +141,9 @@ class Peer:
     def _take(self, message: Message, payload: Payload) -> None:
         match message, self._assigned:
             case StepReply() as reply, (_, codec) if self._owed:
-                step, intake = self._owed[0]
+                step, receiver = self._owed[0]
                 outcome = codec.unpack_reply(step.batch, reply, payload)
-                intake.finish()
+                receiver.finish()
                 self._waiting_since = time.monotonic()
                 self._owed.popleft()
                 step.outcome.set_result(outcome)

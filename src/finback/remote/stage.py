@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from finback.core.batch import Batch
+from finback.core.batch import Batch, Span
 from finback.core.errors import WorkerLostError
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
@@ -14,7 +14,10 @@ from finback.stage.pipeline.pipeline import Member, Pipeline
 
 
 class RemoteStage:
-    """A replacement has none of its predecessor's state, so it gets no step before `resume`."""
+    """A worker's layers as a `Stage`.
+
+    A replacement has none of the lost worker's KV cache, so it gets no step before `resume`.
+    """
 
     def __init__(self, worker_slot: WorkerSlot) -> None:
         self.lane = Lane("cpu")
@@ -29,19 +32,23 @@ class RemoteStage:
         assert hidden is not None
         return self.peer.step(batch, hidden)
 
+    def restore(self, span: Span) -> StepFuture:
+        self.peer.restore([span])
+        return StepFuture(wait=list)
+
     def peak_bytes(self) -> int:
-        """As the worker last reported it."""
+        """The peak that the worker last reported."""
         return self.peer.usage.peak_bytes
 
     def expert_report(self) -> ExpertReport:
         return self.peer.usage.experts
 
     def close(self) -> None:
-        """The roster owns the link."""
+        """Do nothing, since the registry owns the link."""
 
 
 class Cluster:
-    """The coordinator's stages and the workers', in order. `services` are closed with it."""
+    """The coordinator's stages and the workers' as one `Stage`. `services` close with it."""
 
     def __init__(
         self,
@@ -50,7 +57,7 @@ class Cluster:
         registry: WorkerRegistry,
         own_head: bool,
     ) -> None:
-        before = len(local) - own_head
+        before = len(local) - 1 if own_head else len(local)
         members: list[Member] = [*local[:before], *remote, *local[before:]]
         self.services = ExitStack()
         self.weights = registry.weights  # the identity of each part of the model
@@ -63,6 +70,9 @@ class Cluster:
             if stage.peer.link.lost:
                 raise WorkerLostError(stage.peer.loss)
         return self._pipeline.step(batch, hidden)
+
+    def restore(self, span: Span) -> StepFuture:
+        return self._pipeline.restore(span)
 
     def outage(self) -> Outage | None:
         return self._registry.outage()

@@ -16,7 +16,10 @@ from finback.remote.messages import Assignment, StepReply, StepRequest
 
 
 class StepCodec:
-    """One end of one link. Both ends remember each slot's pages, which cross only when new."""
+    """Packs and unpacks steps at one end of one link.
+
+    Both ends remember each slot's pages, so those cross only when they are new.
+    """
 
     def __init__(self, config: Config, assignment: Assignment) -> None:
         self.state = KVCodec(config, assignment)
@@ -30,7 +33,7 @@ class StepCodec:
     def max_payload_bytes(self) -> int:
         config = self._config
         step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
-        return max(step, self.state.form.piece_bytes)
+        return max(step, self.state.layout.piece_bytes)
 
     def pack_step(self, batch: Batch, hidden: HiddenStates) -> tuple[StepRequest, Payload]:
         spans = []
@@ -48,7 +51,7 @@ class StepCodec:
             self.state.check(span)
             pages = self._pages[span.slot] = span.pages or self._pages.get(span.slot, ())
             batch.append(replace(span, pages=pages))
-        return batch, self._streams(batch, payload)
+        return batch, self._hidden(batch, payload)
 
     def pack_reply(
         self, results: list[SpanResult], hidden: HiddenStates | None
@@ -70,7 +73,7 @@ class StepCodec:
         if not batch:  # a piece of a restore
             return [], None
         if not self._head:
-            return [SpanResult()] * len(batch), self._streams(batch, payload)
+            return [SpanResult()] * len(batch), self._hidden(batch, payload)
         sizes = [len(span.tokens) for span in batch if span.wants_logits]
         shape = (sum(sizes), self._config.vocab)
         logits = iter(_as_tensor(payload, torch.float32, shape).split(sizes) if sizes else ())
@@ -86,7 +89,7 @@ class StepCodec:
             results.append(SpanResult(tokens, wanted, finite, scores, proposal=proposal))
         return results, None
 
-    def _streams(self, batch: Batch, payload: Payload) -> HiddenStates:
+    def _hidden(self, batch: Batch, payload: Payload) -> HiddenStates:
         shape = (
             sum(len(span.tokens) for span in batch),
             self._config.hc_mult,
@@ -95,7 +98,7 @@ class StepCodec:
         return HiddenStates(_as_tensor(payload, self._dtype, shape).float())
 
     def _is_sound(self, span: Span) -> bool:
-        """A stage itself checks positions and pages."""
+        """Whether a span's tokens and counts are in range. A stage checks positions and pages."""
         ids = list(span.tokens)
         if span.logits_edit:
             ids += span.logits_edit.bias

@@ -24,7 +24,7 @@ def open_stages(
     expert_profile: Path | None = None,
     progress: Progress = no_progress,
 ) -> Stage:
-    """Opens all of a placement's stages, or none."""
+    """Open all of a placement's stages, or none."""
     with opening(
         checkpoint, placement, roundings=roundings, expert_profile=expert_profile, progress=progress
     ) as stages:
@@ -40,7 +40,7 @@ def opening(
     expert_profile: Path | None,
     progress: Progress,
 ) -> Iterator[list[LocalStage]]:
-    """The block finds the stages an owner. They are closed only if it fails."""
+    """Open a placement's stages for the block to give to an owner. If it fails, they close."""
     if expert_profile:
         read_profile(expert_profile)  # a wrong file is refused before any weights load
     stages = []
@@ -69,7 +69,7 @@ def opening(
 
 @contextmanager
 def _reporting_lack_of_memory(placement: Placement) -> Iterator[None]:
-    """A stage reports its own. This is for lanes, scratch and what the owner allocates."""
+    """Name the devices when lanes, scratch or the owner run out of memory. Stages do their own."""
     try:
         yield
     except RuntimeError as error:

@@ -2,41 +2,82 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from finback.core.batch import Batch, SpanResult
+from finback.core.batch import Batch, Span, SpanResult
 from finback.core.placement import ExpertReport
+from finback.core.saved_kv import SavedKV
 
 if TYPE_CHECKING:
     from finback.model.forward import HiddenStates
 
+PendingSaves = Callable[[], list[tuple[SavedKV, ...]]]
+"""Waits for the KV cache that one stage saved in a step, and returns it span by span."""
 
-class StepFuture(Protocol):
-    """A step that has been launched."""
+
+@dataclass(frozen=True)
+class StepFuture:
+    """A step that has been launched, on any kind of stage.
+
+    The saves are apart from `wait`, so that whoever needs only a step's tokens does not keep
+    megabytes of KV cache alive.
+    """
+
+    wait: Callable[[], list[SpanResult]]  # blocks for the results, which lack their saves
+    # The next stage's input, if it is on this stage's device. The device may still be writing it,
+    # and this stage's next step may overwrite it.
+    output: HiddenStates | None = None
+    # Blocks for the next stage's input, if that is in another thread's or process's hands.
+    fetch_output: Callable[[], HiddenStates | None] | None = None
+    saves: Sequence[PendingSaves] = ()  # one for each stage that saves, once `wait` has returned
 
     @property
     def hidden(self) -> HiddenStates | None:
-        """The next stage's input, or None after the head. Valid until this stage's next step."""
+        """The next stage's input from either source, or None after the head. May block."""
+        return self.fetch_output() if self.fetch_output else self.output
 
     def result(self) -> list[SpanResult]:
-        """Wait for the step. One result for each span; all are empty before the head."""
+        """Wait for the step. There is one result for each span, with no tokens before the head."""
+        results = self.wait()
+        if not self.saves:
+            return results
+        by_span = zip(*(stage_saves() for stage_saves in self.saves), strict=True)
+        return [
+            replace(result, saved=tuple(map(_merge_layers, zip(*by_stage, strict=True))))
+            for result, by_stage in zip(results, by_span, strict=True)
+        ]
+
+
+def _merge_layers(parts: Sequence[SavedKV]) -> SavedKV:
+    return SavedKV(
+        {layer: array for part in parts for layer, array in part.pages.items()},
+        {layer: array for part in parts for layer, array in part.snapshot.items()},
+    )
 
 
 class Stage(Protocol):
+    """Some layers of the model, wherever they run: one device, a worker, or a row of those."""
+
     def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
         """Launch a step without waiting for the device. Steps run in the order of the calls.
 
-        A lone stage on the CPU has no queue, and does the work in the call.
-
         `hidden` is None for the stage that holds the embedding, and required by any other.
+        A lone stage on the CPU has no queue, and does the work in the call.
+        """
+
+    def restore(self, span: Span) -> StepFuture:
+        """Apply only a span's restore, in the order of the steps. The future has no results.
+
+        A large restore crosses to a worker in pieces, which this writes ahead of their step.
         """
 
     def peak_bytes(self) -> int:
         """The most memory that the process has held on this stage's device."""
 
     def expert_report(self) -> ExpertReport:
-        """May be called from any thread."""
+        """Count the hot and cold experts and their hits. May be called from any thread."""
 
     def close(self) -> None:
         """Free everything. Closing twice is harmless."""
@@ -44,6 +85,8 @@ class Stage(Protocol):
 
 @dataclass(frozen=True)
 class Outage:
+    """A worker is missing, and a replacement is awaited."""
+
     reason: str
     deadline: float  # by `time.monotonic`: until when requests should wait for it to end
 
@@ -53,7 +96,7 @@ class Recoverable(Protocol):
     """A stage that can lose a part and get another. Until then, steps raise `WorkerLostError`."""
 
     def outage(self) -> Outage | None:
-        """None while every part is there. May be called from any thread."""
+        """The present outage, or None if there is none. May be called from any thread."""
 
     def resume(self) -> None:
         """Take steps again. None may be under way, and every sequence must start over."""

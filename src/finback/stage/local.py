@@ -81,7 +81,7 @@ class LocalStage:
             disband_team()  # another thread runs the steps
 
     def reserve_scratch(self) -> None:
-        """To be called again after another stage loads, which frees what any device reserved."""
+        """Reserve the largest step's memory. Loading any other stage frees the reservation."""
         if self.lane.cuda_stream is not None:
             with self.lane.current():
                 reserve(self.lane.device, self._step_bytes)
@@ -96,10 +96,10 @@ class LocalStage:
         with self.lane.current():
             return self.runner.step(batch, hidden)
 
-    def restore(self, span: Span) -> None:
-        """Apply a span's restore and nothing else, in the order of the steps."""
+    def restore(self, span: Span) -> StepFuture:
         with self.lane.current():
             self.runner.restore(span)
+        return StepFuture(wait=list)  # the copies are queued, and need nothing more of the span
 
     def peak_bytes(self) -> int:
         return peak_bytes(self.lane.device)

@@ -10,7 +10,7 @@ from finback.core.errors import DeviceMemoryError
 
 
 def peak_bytes(device: torch.device) -> int:
-    """On the CPU this includes Python, and the pages of libraries and weights that are mapped."""
+    """The process's peak on a device. On the CPU it includes Python and all mapped pages."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -20,8 +20,8 @@ def peak_bytes(device: torch.device) -> int:
 def release_memory(device: torch.device) -> None:
     """Hand freed blocks back to the driver, which torch otherwise keeps for itself.
 
-    That is on every device. A graph that uses cuBLAS survives it, provided that its stream had no
-    workspace before the capture: the one that it then made lies in the graph's own pool.
+    That is on every device. A graph that uses cuBLAS survives it, provided that its CUDA stream
+    had no workspace before the capture: the one that it then made lies in the graph's own pool.
     """
     if device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()  # each would keep a whole block of scratch alive
@@ -31,7 +31,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def reserve(device: torch.device, size: int) -> None:
-    """Leave one free block with torch, for the current stream's steps to be carved from.
+    """Leave one free block with torch, which the current lane's steps are carved from.
 
     Steps of changing sizes would otherwise each ask the driver for blocks of their own, and the
     process would outgrow its plan.
@@ -48,7 +48,7 @@ def out_of_memory(device: str) -> DeviceMemoryError:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Outside torch's allocator, as when a graph or a kernel loads, only the message tells."""
+    """Whether an error is a lack of memory. Outside torch's allocator only its message tells."""
     if isinstance(error, RuntimeError) and "out of memory" in str(error).lower():
         return True
     # A capture that is abandoned for want of memory raises an error of its own.

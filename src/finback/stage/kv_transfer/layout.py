@@ -1,4 +1,4 @@
-"""Saved state as the bounded pieces in which it crosses to a device or a worker.
+"""Saved KV cache as the bounded pieces in which it crosses to a device or a worker.
 
 A piece is a snapshot or some pages, with the bytes of all of a stage's layers side by side.
 """
@@ -39,7 +39,7 @@ class Columns:
         return {layer: layers[layer][rows] for layer in self.widths}
 
     def blank(self, *rows: int) -> ByLayer:
-        """Written once, so that filling it later does not wait for the system to map it."""
+        """Zeroed arrays, whose memory is touched now so that filling them later is quick."""
         return {layer: np.full((*rows, n), 0, np.uint8) for layer, n in self.widths.items()}
 
     def check(self, layers: ByLayer, what: str, *rows: int) -> None:
@@ -50,6 +50,8 @@ class Columns:
 
 
 class SavedLayout:
+    """The sizes of some layers' saved pages and snapshots, and how they are cut into pieces."""
+
     def __init__(self, config: Config, layers: range, *, roundings: bool) -> None:
         layouts = {
             layer: layer_layout(config, layer, roundings=roundings)
@@ -66,13 +68,13 @@ class SavedLayout:
         return SavedKV(self.pages.blank((end - start) // PAGE_TOKENS), self.snapshot.blank())
 
     def page_pieces(self, count: int) -> Iterator[slice]:
-        """Layers that have only a window have no pages to move."""
+        """Cut `count` pages into pieces. Layers that have only a window have none to move."""
         if self.pages.total:
             for first in range(0, count, self._piece_pages):
                 yield slice(first, min(first + self._piece_pages, count))
 
     def regroup(self, contents: Sequence[PageContents]) -> Iterator[list[PageContents]]:
-        """The same pages, as many to each list as a piece holds."""
+        """Cut a restore's pages into lists, each of as many as a piece holds."""
         parts, room = [], self._piece_pages
         for whole in contents if self.pages.total else ():
             first = 0
@@ -91,6 +93,7 @@ class SavedLayout:
             self.pages.pack(part.layers, piece[stop - len(part.pages) : stop])
 
     def check(self, span: Span, pool_pages: int) -> None:
+        """Raise `ValueError` if a span's saves or its restore do not fit these layers."""
         whose = f"slot {span.slot}'s"
         for start, end in span.saves:
             aligned = start % PAGE_TOKENS == end % PAGE_TOKENS == 0

@@ -17,15 +17,20 @@ from finback.stage.lane import Lane
 
 
 class _Region(NamedTuple):
+    """A part of the ring that a copy is using."""
+
     place: slice
-    vacate: Callable[[], object]  # returns once its bytes are no longer needed
+    wait_until_free: Callable[[], object]
 
 
 class PinnedStaging:
-    """Its methods expect the lane to be current."""
+    """A ring of pinned host memory, through which copies to and from a device are asynchronous.
+
+    Its methods expect the lane to be current.
+    """
 
     def __init__(self, size: int, lane: Lane) -> None:
-        self.thread = ThreadPoolExecutor(1, "finback-ferry")
+        self.thread = ThreadPoolExecutor(1, "finback-kv-transfer")
         self._lane = lane
         pinned = lane.cuda_stream is not None and size > 0
         self._ring = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
@@ -33,6 +38,7 @@ class PinnedStaging:
         self._next = 0
 
     def to_device(self, shape: tuple[int, ...], load: Callable[[Bytes], None]) -> Tensor:
+        """Have `load` fill a piece of this shape, and queue its copy to the device."""
         place, staged = self._make_room(shape)
         load(staged.numpy())
         piece = staged.to(self._lane.device, non_blocking=True, copy=True)
@@ -41,6 +47,7 @@ class PinnedStaging:
         return piece
 
     def to_host(self, piece: Tensor, unload: Callable[[Bytes], None]) -> Future[None]:
+        """Queue a piece's copy to the host, where the thread hands it to `unload`."""
         place, staged = self._make_room(piece.shape)
         staged.copy_(piece, non_blocking=True)
         copied = self._lane.mark()
@@ -59,6 +66,6 @@ class PinnedStaging:
         start = self._next if self._next + size <= len(self._ring) else 0
         place = slice(start, start + size)
         while any(start < held.stop and held.start < place.stop for held, _ in self._taken):
-            self._taken.popleft().vacate()
+            self._taken.popleft().wait_until_free()
         self._next = place.stop + -place.stop % 256  # copies are quickest from aligned addresses
         return place, self._ring[place].view(shape)

@@ -1,87 +1,61 @@
-"""Saves and restores sequences' state around a stage's steps, a piece at a time."""
+"""Saves and restores sequences' KV cache around a stage's steps, a piece at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from finback.core.batch import PAGE_TOKENS, Batch, Span, SpanResult
+from finback.core.batch import PAGE_TOKENS, Batch, Span
 from finback.core.saved_kv import Bytes, SavedKV
-from finback.model.forward import HiddenStates
 from finback.model.kv_cache import KVCache
 from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Recent
-from finback.stage.interface import StepFuture
+from finback.stage.interface import PendingSaves
 from finback.stage.kv_transfer.footprint import STAGING_PIECES
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.kv_transfer.pinned_staging import PinnedStaging
 from finback.stage.lane import Lane
 
-Savings = Callable[[], list[tuple[SavedKV, ...]]]
-"""Waits for what one stage saved in a step, and gives it span by span."""
-
-
-@dataclass(frozen=True)
-class SavingStep:
-    """The two are kept apart, so that whoever holds on to one does not keep the other alive."""
-
-    step: StepFuture
-    savings: Sequence[Savings]  # complete once the step has a result
-
-    @property
-    def hidden(self) -> HiddenStates | None:
-        return self.step.hidden
-
-    def result(self) -> list[SpanResult]:
-        results = self.step.result()
-        by_span = zip(*(stage() for stage in self.savings), strict=True)
-        return [
-            replace(result, saved=tuple(map(_merged, zip(*stages, strict=True))))
-            for result, stages in zip(results, by_span, strict=True)
-        ]
-
-
-def _merged(parts: Sequence[SavedKV]) -> SavedKV:
-    return SavedKV(
-        {layer: array for part in parts for layer, array in part.pages.items()},
-        {layer: array for part in parts for layer, array in part.snapshot.items()},
-    )
-
 
 class KVTransfer:
-    """Its methods expect the lane to be current, and spans that `form` has checked."""
+    """Moves pieces between one stage's KV cache and host memory.
 
-    def __init__(self, state: KVCache, form: SavedLayout, lane: Lane) -> None:
-        self.state = state
-        self.form = form
-        self.staging = PinnedStaging(STAGING_PIECES * form.piece_bytes, lane)
+    Its methods expect the lane to be current, and spans that `layout` has checked.
+    """
+
+    def __init__(self, kv_cache: KVCache, layout: SavedLayout, lane: Lane) -> None:
+        self.kv_cache = kv_cache
+        self.layout = layout
+        self.staging = PinnedStaging(STAGING_PIECES * layout.piece_bytes, lane)
         self._device = lane.device
 
     def restore(self, span: Span) -> None:
-        form, restore = self.form, span.restore
+        """Queue the writing of a span's restored pages and snapshot, if it has any."""
+        layout, restore = self.layout, span.restore
         if restore is None:
             return
-        for parts in form.regroup(restore.contents):
+        for parts in layout.regroup(restore.contents):
             pages = [page for part in parts for page in part.pages]
-            shape = (len(pages), form.pages.total)
-            piece = self.staging.to_device(shape, partial(form.pack_pages, parts))
-            self.state.write_pages(self._numbers(pages), piece)
-        if restore.snapshot is not None and form.snapshot.total:
-            load = partial(form.snapshot.pack, restore.snapshot)
-            piece = self.staging.to_device((form.snapshot.total,), load)
-            self.state.write_snapshot(span.slot, span.start, piece)
+            shape = (len(pages), layout.pages.total)
+            piece = self.staging.to_device(shape, partial(layout.pack_pages, parts))
+            self.kv_cache.write_pages(self._page_indices(pages), piece)
+        if restore.snapshot is not None and layout.snapshot.total:
+            load = partial(layout.snapshot.pack, restore.snapshot)
+            piece = self.staging.to_device((layout.snapshot.total,), load)
+            self.kv_cache.write_snapshot(span.slot, span.start, piece)
 
     def pages(self, pages: Sequence[int]) -> Tensor:
-        piece = self._empty(len(pages), self.form.pages.total)
-        self.state.read_pages(self._numbers(pages), piece)
+        """Some pages of the pool, as a piece on the device."""
+        piece = self._empty(len(pages), self.layout.pages.total)
+        self.kv_cache.read_pages(self._page_indices(pages), piece)
         return piece
 
     def snapshot(self, slot: int, position: int) -> Tensor:
-        piece = self._empty(self.form.snapshot.total)
-        self.state.read_snapshot(slot, position, piece)
+        """What a slot's rings hold for the positions before `position`, as a piece."""
+        piece = self._empty(self.layout.snapshot.total)
+        self.kv_cache.read_snapshot(slot, position, piece)
         return piece
 
     def close(self) -> None:
@@ -90,43 +64,45 @@ class KVTransfer:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
 
-    def _numbers(self, pages: Sequence[int]) -> Tensor:
+    def _page_indices(self, pages: Sequence[int]) -> Tensor:
         pinned = self._device.type == "cuda"
         host = torch.tensor(pages, dtype=torch.int64, device="cpu", pin_memory=pinned)
         return host.to(self._device, non_blocking=True)
 
 
 class StepSaves:
-    """Those of one step. Made before it is launched, and finished after.
+    """The saves of one step. This is made before the step is launched, and finished after.
 
     A snapshot near its span's end is read from the rings afterwards. One further back never gets
-    there, so it starts as what the rings hold before the step, and `watch` adds the step's rows.
+    there, so it starts as what the rings hold before the step, and `watch` adds the step's tokens.
     """
 
     def __init__(self, transfer: KVTransfer, batch: Batch) -> None:
         self._kv_transfer = transfer
         self._batch = batch
         self._early: dict[tuple[int, int], Tensor] = {}  # by slot and position
-        # By the address of a layer's ring: where in a snapshot some of the step's rows go.
+        # By the address of a layer's ring: where in a snapshot some of the step's tokens go.
         self._wanted: dict[int, list[tuple[Tensor, slice]]] = {}
-        submit, blank = transfer.staging.thread.submit, transfer.form.blank
+        submit, blank = transfer.staging.thread.submit, transfer.layout.blank
         self._saved = [[submit(blank, stretch) for stretch in span.saves] for span in batch]
-        row = 0
+        first_token = 0
         for span in batch:
             for end in {end for _, end in span.saves if span.end - end > SPARE_POSITIONS}:
-                self._expect(span, end, row)
-            row += len(span.tokens)
+                self._expect(span, end, first_token)
+            first_token += len(span.tokens)
 
     @property
     def need_watching(self) -> bool:
         return bool(self._early)
 
     def watch(self, recents: Sequence[Recent]) -> None:
+        """Take from one layer's fresh values what the snapshots inside the step need."""
         for recent in recents:
-            for target, rows in self._wanted.pop(recent.ring.data_ptr(), ()):
-                target.copy_(recent.fresh[rows, : target.shape[1]])
+            for target, part in self._wanted.pop(recent.ring.data_ptr(), ()):
+                target.copy_(recent.fresh[part, : target.shape[1]])
 
-    def finish(self) -> Savings:
+    def finish(self) -> PendingSaves:
+        """Queue the copies to the host, behind the step."""
         assert not self._wanted, "a layer did not show its fresh values"
         arrivals = [
             arrival
@@ -136,28 +112,28 @@ class StepSaves:
         ]
         return partial(_collect, arrivals, self._saved)
 
-    def _expect(self, span: Span, end: int, row: int) -> None:
+    def _expect(self, span: Span, end: int, first_token: int) -> None:
         piece = self._early[span.slot, end] = self._kv_transfer.snapshot(span.slot, end)
-        stop = row + end - span.start
-        for rings, targets in self._kv_transfer.state.snapshot_parts(piece):
+        stop = first_token + end - span.start
+        for rings, targets in self._kv_transfer.kv_cache.snapshot_parts(piece):
             count = min(targets.shape[1], end - span.start)
             for ring, target in zip(rings, targets[:, -count:], strict=True):
                 wanted = self._wanted.setdefault(ring.data_ptr(), [])
                 wanted.append((target, slice(stop - count, stop)))
 
     def _send(self, span: Span, start: int, end: int, saved: Future[SavedKV]) -> list[Future[None]]:
-        transfer, form = self._kv_transfer, self._kv_transfer.form
+        transfer, layout = self._kv_transfer, self._kv_transfer.layout
 
-        def unload_pages(rows: slice, piece: Bytes) -> None:
-            form.pages.unpack(piece, form.pages.rows(saved.result().pages, rows))
+        def unload_pages(part: slice, piece: Bytes) -> None:
+            layout.pages.unpack(piece, layout.pages.rows(saved.result().pages, part))
 
         def unload_snapshot(piece: Bytes) -> None:
-            form.snapshot.unpack(piece, saved.result().snapshot)
+            layout.snapshot.unpack(piece, saved.result().snapshot)
 
         pages = span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS]
         arrivals = [
-            transfer.staging.to_host(transfer.pages(pages[rows]), partial(unload_pages, rows))
-            for rows in form.page_pieces(len(pages))
+            transfer.staging.to_host(transfer.pages(pages[part]), partial(unload_pages, part))
+            for part in layout.page_pieces(len(pages))
         ]
         snapshot = self._early.get((span.slot, end))
         if snapshot is None:

@@ -31,7 +31,7 @@ def open_reader(device: torch.device) -> Iterator[Callable[[TensorInfo], Tensor]
 
 
 class _Mapper:
-    """The CPU computes straight from the file, wherever a tensor is in place."""
+    """Reads for the CPU, which computes from the mapped file wherever a tensor is in place."""
 
     def __init__(self, files: TensorReader, threads: Executor) -> None:
         self._files = files
@@ -53,7 +53,7 @@ class _Mapper:
 
 
 class _Uploader:
-    """Large reads through a few pinned buffers.
+    """Reads for a GPU, in large pieces through a few pinned buffers.
 
     Copying to a GPU from a mapping crawls on network file systems and stalls on Strix Halo.
     """
@@ -74,16 +74,16 @@ class _Uploader:
             self.return_large_block()
         self._last_bytes = tensor.nbytes
         data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=self._device)
-        stream = torch.cuda.current_stream(self._device)
+        cuda_stream = torch.cuda.current_stream(self._device)
 
         def upload(start: int) -> None:
             piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
             try:
                 self._files.read_into(buffer.numpy()[: len(piece)], tensor, start)
-                # The device first, or leaving the stream would open a context on the first GPU.
-                with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                # The device first, or leaving the block would open a context on the first GPU.
+                with torch.cuda.device(self._device), torch.cuda.stream(cuda_stream):
                     piece.copy_(buffer[: len(piece)], non_blocking=True)
-                    copied = stream.record_event()
+                    copied = cuda_stream.record_event()
                 copied.synchronize()
             finally:
                 self._buffers.put(buffer)
@@ -92,7 +92,7 @@ class _Uploader:
         return data
 
     def return_large_block(self) -> None:
-        """A matrix's bytes are freed once it is packed.
+        """Give the driver back the block that the last matrix passed through to be packed.
 
         If torch carved a small tensor from that block, the rest could never go back to the driver.
         """

@@ -1,4 +1,4 @@
-"""Carries streams from one lane to the next."""
+"""Copies hidden states from one lane to the next."""
 
 import logging
 from dataclasses import dataclass
@@ -16,17 +16,18 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A copy of the streams that the sender's next step cannot overwrite."""
+class Transfer:
+    """A copy of the hidden states that the sender's next step cannot overwrite."""
 
     values: Tensor
-    ready: torch.cuda.Event | None
+    ready: torch.cuda.Event | None  # follows the copy, unless that was done on the host
 
 
 class Boundary:
-    """`send` runs in the sending lane's thread, and `receive` in the other's.
+    """The way from one lane to the next: device to device if that works, or through the host.
 
-    Each allocates on its own lane, and so from the scratch that its stage has reserved.
+    `send` runs in the sending lane's thread, and `receive` in the other's. Each allocates on its
+    own lane, and so from the scratch that its stage has reserved.
     torch pins the target of a non-blocking copy to the host, and reuses it only after any copy
     from it has finished.
     """
@@ -43,32 +44,33 @@ class Boundary:
             _log.warning(
                 "Copies from %s to %s arrive damaged, so they go through host memory, which is "
                 "slower.",
-                *(sender.device, receiver.device),
+                sender.device,
+                receiver.device,
             )
         if not self.direct and not self._delivers():
             raise DeviceError(f"Copies from {sender.device} to {receiver.device} arrive damaged.")
 
-    def send(self, hidden: HiddenStates) -> Parcel:
+    def send(self, hidden: HiddenStates) -> Transfer:
         with self._sender.current():
             values = hidden.values
             kept = values.clone() if self.direct else values.to("cpu", non_blocking=True)
-        return Parcel(kept, self._sender.mark())
+        return Transfer(kept, self._sender.mark())
 
-    def receive(self, parcel: Parcel) -> HiddenStates:
+    def receive(self, transfer: Transfer) -> HiddenStates:
         lane = self._receiver
         if lane.cuda_stream is None:
-            if parcel.ready:
-                parcel.ready.synchronize()
-            return HiddenStates(parcel.values)
-        if parcel.ready:
-            lane.cuda_stream.wait_event(parcel.ready)
-        if parcel.values.is_cuda:
-            return HiddenStates(self._copy_directly(parcel.values))
+            if transfer.ready:
+                transfer.ready.synchronize()
+            return HiddenStates(transfer.values)
+        if transfer.ready:
+            lane.cuda_stream.wait_event(transfer.ready)
+        if transfer.values.is_cuda:
+            return HiddenStates(self._copy_directly(transfer.values))
         with lane.current():
-            return HiddenStates(parcel.values.to(lane.device, non_blocking=True))
+            return HiddenStates(transfer.values.to(lane.device, non_blocking=True))
 
     def _copy_directly(self, values: Tensor) -> Tensor:
-        """torch makes the copy wait for the receiving lane, and that lane for the copy."""
+        """Copy between GPUs. torch makes the copy and the receiving lane wait for each other."""
         assert self._receiver.cuda_stream is not None
         with self._outlet.current(), self._receiver.current():
             arrived = values.to(self._receiver.device, non_blocking=True, copy=True)
@@ -76,6 +78,7 @@ class Boundary:
         return arrived
 
     def _delivers(self) -> bool:
+        """Whether a known pattern crosses unchanged."""
         pattern = torch.arange(1, PATTERN_VALUES + 1, dtype=torch.float32, device="cpu")
         with self._sender.current():
             sent = HiddenStates(pattern.to(self._sender.device))

@@ -9,50 +9,52 @@ from finback.model.forward import HiddenStates
 from finback.stage.kv_transfer.layout import SavedLayout
 
 
-class Checks:
+class BatchChecks:
     """What one stage accepts. Each method raises `ValueError`, and changes nothing."""
 
     def __init__(
         self,
         config: Config,
         capacity: Capacity,
-        form: SavedLayout,
+        layout: SavedLayout,
         device: torch.device,
         *,
         embeds: bool,
     ) -> None:
         self._config = config
         self._capacity = capacity
-        self._form = form
+        self._layout = layout
         self._device = device
         self._embeds = embeds
 
-    def batch(self, batch: Batch, rows: int) -> None:
-        if not 0 < rows <= self._capacity.chunk:
-            raise ValueError(f"a step takes 1 to {self._capacity.chunk} tokens, not {rows}")
+    def batch(self, batch: Batch, num_tokens: int) -> None:
+        if not 0 < num_tokens <= self._capacity.chunk:
+            raise ValueError(f"a step takes 1 to {self._capacity.chunk} tokens, not {num_tokens}")
         if len({span.slot for span in batch}) < len(batch):
             raise ValueError("two spans of a batch share a slot")
         for span in batch:
-            self.state(span)
+            self.kv_transfers(span)
             self._span(span)
 
-    def hidden(self, hidden: HiddenStates | None, rows: int) -> None:
+    def hidden(self, hidden: HiddenStates | None, num_tokens: int) -> None:
         if (hidden is None) != self._embeds:
-            raise ValueError("a stage takes streams exactly when it does not hold the embedding")
+            raise ValueError("a stage takes hidden states exactly when it has no embedding")
         if hidden and hidden.values.device != self._device:
-            raise ValueError(f"streams on {hidden.values.device} came to {self._device}")
+            raise ValueError(f"hidden states on {hidden.values.device} came to {self._device}")
         if hidden and hidden.values.shape != (
-            rows,
+            num_tokens,
             self._config.hc_mult,
             self._config.hidden_size,
         ):
-            raise ValueError(f"streams of shape {list(hidden.values.shape)} do not fit the batch")
+            raise ValueError(
+                f"hidden states of shape {list(hidden.values.shape)} do not fit the batch"
+            )
 
-    def state(self, span: Span) -> None:
-        """Its slot, and what it saves and restores."""
+    def kv_transfers(self, span: Span) -> None:
+        """Check a span's slot, and what it saves and restores."""
         if not 0 <= span.slot < self._capacity.slots:
             raise ValueError(f"there is no slot {span.slot}")
-        self._form.check(span, self._capacity.pages)
+        self._layout.check(span, self._capacity.pages)
 
     def _span(self, span: Span) -> None:
         if not 0 <= span.start < span.end <= self._capacity.ctx:
@@ -60,9 +62,9 @@ class Checks:
         if len(span.pages) < pages_for(span.end):
             raise ValueError(f"slot {span.slot}'s span runs past its pages")
         if span.logits_edit and not span.sampling:
-            raise ValueError(f"slot {span.slot}'s span steers no draw")
+            raise ValueError(f"slot {span.slot}'s span edits the logits of no sample")
         if (span.drafts or span.propose) and not span.sampling:
-            raise ValueError(f"slot {span.slot}'s span speculates without a draw")
+            raise ValueError(f"slot {span.slot}'s span speculates without sampling")
         if not 0 <= span.drafts <= min(MAX_DRAFTS, len(span.tokens) - 1):
             raise ValueError(f"slot {span.slot}'s span cannot have {span.drafts} drafts")
         targets = span.scoring.targets if span.scoring else ()

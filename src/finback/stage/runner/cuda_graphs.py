@@ -1,4 +1,8 @@
-"""Captures a step as a list of segments: one graph, unless some work needs the host."""
+"""CUDA graphs, which replay a small step's thousand kernel launches as one.
+
+A step is captured as a list of *segments*: one CUDA graph, unless some of its work needs the host.
+ROCm runs the same code as HIP graphs.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +16,16 @@ Segments = list[Callable[[], None]]
 
 
 def graph_sizes(chunk: int) -> list[int]:
-    """The row counts to capture, through the first that holds a whole chunk."""
-    smaller = [rows for rows in GRAPH_SIZES if rows < chunk]
+    """The step sizes to capture, through the first that holds a whole chunk."""
+    smaller = [size for size in GRAPH_SIZES if size < chunk]
     return list(GRAPH_SIZES[: len(smaller) + 1])
 
 
 class GraphRecorder:
-    """Its captures share their scratch, so a replay's outputs last only until the next replay."""
+    """Captures CUDA graphs into one memory pool.
+
+    They share their scratch, so a replay's outputs last only until the next replay.
+    """
 
     def __init__(self) -> None:
         self._pool: Any = None
@@ -27,7 +34,7 @@ class GraphRecorder:
 
     @contextmanager
     def capturing(self) -> Iterator[Segments]:
-        """Records the current stream. Calling the segments in order replays what ran inside."""
+        """Record the current CUDA stream. Calling the segments in order replays the block."""
         segments: Segments = []
         self._segments = segments
         self._begin()

@@ -1,4 +1,4 @@
-"""What a step does with logits outside its graph: steering a draw, and reporting likelihoods."""
+"""Work on logits outside a step's CUDA graph: editing them, and reporting log-probabilities."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ FORBIDDEN = -1e30  # finite, since the sampler takes an infinite logit for a bro
 
 
 def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> Tensor:
-    """f32 [vocab] on the host, to add to the logits."""
+    """An edit as f32 [vocab] on the host, to add to the logits."""
     offsets = np.zeros(vocab, np.float32)
     offsets[list(logits_edit.bias)] = list(logits_edit.bias.values())
     if logits_edit.allowed is not None:
@@ -23,15 +23,15 @@ def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Likelihoods:
-    """On the host, once the device has done all that was queued when they were made."""
+class Logprobs:
+    """Log-probabilities on the host, valid once the device has done all that was queued before."""
 
-    chosen: Tensor  # f32 [rows]
-    best_ids: Tensor  # i64 [rows, MAX_LOGPROBS]
-    best: Tensor  # f32 [rows, MAX_LOGPROBS]
+    chosen: Tensor  # f32 [tokens]
+    best_ids: Tensor  # i64 [tokens, MAX_LOGPROBS]
+    best: Tensor  # f32 [tokens, MAX_LOGPROBS]
 
     @classmethod
-    def of(cls, logits: Tensor, tokens: Tensor) -> "Likelihoods":
+    def of(cls, logits: Tensor, tokens: Tensor) -> "Logprobs":
         logprobs = logits.log_softmax(1)
         chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])[:, 0]
         best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))

@@ -7,6 +7,8 @@ from finback.core.placement import Capacity
 
 
 class PageTable:
+    """The page table, which vLLM calls the block table: i32 [slots, pages of a full context]."""
+
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         shape = (capacity.slots, pages_for(capacity.ctx))
         self.entries = torch.zeros(shape, dtype=torch.int32, device=device)

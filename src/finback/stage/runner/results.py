@@ -11,10 +11,11 @@ from torch import Tensor
 from finback.core.batch import Batch, Span, SpanResult
 from finback.core.sampling import Token
 from finback.model.forward import HiddenStates
+from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
-from finback.stage.runner.logits import Likelihoods, to_host
+from finback.stage.runner.logits import Logprobs, to_host
 
-LOGIT_ROWS = 128  # of a span's logits on the device at a time
+LOGIT_TOKENS = 128  # whose logits are on the device at a time
 
 
 @dataclass(frozen=True)
@@ -22,29 +23,28 @@ class Outputs:
     """What a step leaves on the device."""
 
     hidden: HiddenStates
-    logits: Tensor | None = None  # f32 [draws, vocab]
-    tokens: Tensor | None = None  # i32 [draws]
+    logits: Tensor | None = None  # f32 [samples, vocab]
+    tokens: Tensor | None = None  # i32 [samples]
     proposals: Tensor | None = None  # i32 [at least the spans that propose, drafts]
 
 
-class HandedStep:
-    """A step of a stage before the head."""
+def handed_step(batch: Batch, hidden: HiddenStates, lane: Lane) -> StepFuture:
+    """The future of a step before the head, whose only product is its hidden states."""
+    done, spans = lane.mark(), len(batch)
 
-    def __init__(self, batch: Batch, hidden: HiddenStates, lane: Lane) -> None:
-        self.hidden = hidden
-        self._spans = len(batch)
-        self._done = lane.mark()
+    def wait() -> list[SpanResult]:
+        if done is not None:
+            done.synchronize()
+        return [SpanResult()] * spans
 
-    def result(self) -> list[SpanResult]:
-        if self._done is not None:
-            self._done.synchronize()
-        return [SpanResult()] * self._spans
+    return StepFuture(wait, output=hidden)
 
 
 class FinalStep:
-    """Queues its copies to the host at once, before a later step can overwrite the outputs."""
+    """The results of a step with the head, on their way to the host.
 
-    hidden = None
+    The copies are queued at once, before a later step can overwrite the outputs.
+    """
 
     def __init__(
         self, batch: Batch, outputs: Outputs, head: Callable[[HiddenStates], Tensor], lane: Lane
@@ -52,29 +52,29 @@ class FinalStep:
         self._batch = batch
         self._tokens = None if outputs.tokens is None else to_host(outputs.tokens)
         self._proposals = None if outputs.proposals is None else to_host(outputs.proposals)
-        self._drawn: Likelihoods | None = None
+        self._sampled: Logprobs | None = None
         if any(span.sampling and span.sampling.logprobs is not None for span in batch):
             assert outputs.logits is not None
             assert outputs.tokens is not None
-            self._drawn = Likelihoods.of(outputs.logits, outputs.tokens)
+            self._sampled = Logprobs.of(outputs.logits, outputs.tokens)
         self._logits: dict[int, Tensor] = {}  # by slot
-        self._scores: dict[int, list[Likelihoods]] = {}
-        row = 0
+        self._scores: dict[int, list[Logprobs]] = {}
+        first = 0
         for span in batch:
             if span.wants_logits or span.scoring:
-                self._read_positions(span, outputs.hidden.values[row:], head)
-            row += len(span.tokens)
+                self._read_positions(span, outputs.hidden.values[first:], head)
+            first += len(span.tokens)
         self._done = lane.mark()
 
     def result(self) -> list[SpanResult]:
         if self._done is not None:
             self._done.synchronize()
-        drawn = [] if self._tokens is None else self._tokens.tolist()
+        sampled = [] if self._tokens is None else self._tokens.tolist()
         proposals = iter([] if self._proposals is None else self._proposals.tolist())
         results, first = [], 0
         for span in self._batch:
             scores = self._scored(span)
-            tokens = self._verified(span, first, drawn[first : first + span.num_samples])
+            tokens = self._verified(span, first, sampled[first : first + span.num_samples])
             first += span.num_samples
             finite = all(map(_is_sound, scores)) and bool(tokens) == bool(span.sampling)
             proposal = tuple(next(proposals, ())) if span.propose else ()
@@ -84,35 +84,40 @@ class FinalStep:
             )
         return results
 
-    def _verified(self, span: Span, first: int, drawn: list[int]) -> tuple[Token, ...]:
-        """Short of a failed draw. If that is not the first, the next step will meet it again."""
-        kept = enumerate(drawn[: span.accepted(drawn) + 1], start=first)
-        return tuple(takewhile(_is_sound, (self._drawn_token(span, *each) for each in kept)))
+    def _verified(self, span: Span, first: int, sampled: list[int]) -> tuple[Token, ...]:
+        """A span's accepted drafts and the token after them, up to any sample that failed.
+
+        A failure after the first sample is not reported, since the next step will meet it again.
+        """
+        kept = enumerate(sampled[: span.accepted(sampled) + 1], start=first)
+        return tuple(takewhile(_is_sound, (self._sampled_token(span, *each) for each in kept)))
 
     def _read_positions(
         self, span: Span, hidden: Tensor, head: Callable[[HiddenStates], Tensor]
     ) -> None:
-        def logits(rows: int) -> Iterator[Tensor]:
-            return (head(HiddenStates(part)) for part in hidden[:rows].split(LOGIT_ROWS))
+        """Compute the logits or the scores of all of a span's positions, as it asks."""
+
+        def logits(num_tokens: int) -> Iterator[Tensor]:
+            return (head(HiddenStates(part)) for part in hidden[:num_tokens].split(LOGIT_TOKENS))
 
         if span.wants_logits:
             self._logits[span.slot] = torch.cat([part.cpu() for part in logits(len(span.tokens))])
         if span.scoring and span.scoring.targets:
             targets = torch.tensor(span.scoring.targets, device=hidden.device)
-            slices = map(Likelihoods.of, logits(len(targets)), targets.split(LOGIT_ROWS))
+            slices = map(Logprobs.of, logits(len(targets)), targets.split(LOGIT_TOKENS))
             self._scores[span.slot] = list(slices)
 
-    def _drawn_token(self, span: Span, draw: int, token: int) -> Token:
-        if self._drawn is None or span.sampling is None or span.sampling.logprobs is None:
+    def _sampled_token(self, span: Span, sample: int, token: int) -> Token:
+        if self._sampled is None or span.sampling is None or span.sampling.logprobs is None:
             return Token(token)
-        return self._drawn.describe(draw, token, span.sampling.logprobs)
+        return self._sampled.describe(sample, token, span.sampling.logprobs)
 
     def _scored(self, span: Span) -> tuple[Token, ...]:
         if span.scoring is None:
             return ()
         slices, alternatives = self._scores.get(span.slot, []), span.scoring.alternatives
         return tuple(
-            slices[row // LOGIT_ROWS].describe(row % LOGIT_ROWS, target, alternatives)
+            slices[row // LOGIT_TOKENS].describe(row % LOGIT_TOKENS, target, alternatives)
             for row, target in enumerate(span.scoring.targets)
         )
 
