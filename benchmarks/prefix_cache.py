@@ -1,6 +1,6 @@
-"""The engine's own share of a cache hit, over a stage that computes nothing.
+"""The engine's own time in a cache hit, over a stage that computes nothing.
 
-The state has the sizes of DeepSeek V4 Flash. Copies to a device are not included.
+The KV cache has the sizes of DeepSeek V4 Flash. Copies to a device are not included.
 
     python benchmarks/prefix_cache.py FOLDER [--tokens N] [--entries N]
 """

@@ -1,4 +1,4 @@
-"""What speculation costs one stream, and the acceptance at which it starts to pay.
+"""What speculation costs one sequence, and the acceptance at which it starts to pay.
 
     python benchmarks/speculation.py MODEL [--draft FILE] [--depth 8192]
     python benchmarks/speculation.py demo
@@ -42,17 +42,15 @@ SENTENCES = (
 
 
 class Wrong:
-    """Pays for a real lookup, then guesses at random, so that drafts go to different experts."""
+    """A drafter that pays for an n-gram lookup, then drafts at random to vary the experts."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._lookup, self._ids, self._rng = (
-            NgramDrafter(tokens),
-            range(max(tokens)),
-            random.Random(0),
-        )
+        self._ngram = NgramDrafter(tokens)
+        self._ids = range(max(tokens))
+        self._rng = random.Random(0)
 
-    def guess(self, count: int) -> Sequence[int]:
-        self._lookup.guess(count)
+    def draft(self, count: int) -> Sequence[int]:
+        self._ngram.draft(count)
         return self._rng.choices(self._ids, k=count)
 
 
@@ -73,7 +71,7 @@ class Bench:
         return TOKENS / (times[-1] - times[0])
 
     def step_ms(self, drafts: int, proposed: int = 0) -> float:
-        """From one step's result to the next, with none launched ahead."""
+        """The median time from one step's result to the next, with none launched ahead."""
         forced = Speculation(host_drafter=Wrong, forced=drafts, proposed=proposed)
         times = self.times(forced, STEPS + 2 + drafts)[: STEPS + 1]
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))
@@ -85,9 +83,9 @@ def report(**values: Any) -> None:
 
 
 def break_even(drafts: int, plain_steps: float) -> float | None:
-    """The least chance of each draft, given those before, at which such a step pays."""
-    chances = (percent / 100 for percent in range(101))
-    return next((p for p in chances if sum(p**n for n in range(drafts + 1)) >= plain_steps), None)
+    """The lowest acceptance rate at which `drafts` pay for a step that costs `plain_steps`."""
+    probs = (percent / 100 for percent in range(101))
+    return next((p for p in probs if sum(p**n for n in range(drafts + 1)) >= plain_steps), None)
 
 
 def measure_costs(bench: Bench, proposed: int) -> None:

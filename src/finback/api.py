@@ -92,13 +92,14 @@ class Model:
         self.vocabulary = vocabulary
         self.placement = placement
         self._stage = stage
+        devices = [(each.node, each.device) for each in placement.stages]
         self._engine = Engine(
             stage,
             placement.capacity,
             vocab=len(vocabulary.tokens),
             eos=vocabulary.eos,
-            devices=len({(each.node, each.device) for each in placement.stages}) or 1,
-            blocking=[(each.node, each.device) for each in placement.stages] == [(LOCAL, "cpu")],
+            devices=max(len(set(devices)), 1),
+            blocking=devices == [(LOCAL, "cpu")],
             cache=cache,
             speculation=speculation,
         )

@@ -126,7 +126,7 @@ def test_a_request_passes_a_slow_read_if_it_leaves_it_room(folder, slow_read, sl
         assert finished(slow).cached_tokens == 4992
 
 
-def test_prompts_that_each_need_the_disk_take_turns(folder, slow_read):
+def test_prompts_that_each_need_the_disk_read_one_at_a_time(folder, slow_read):
     reading, let_go = slow_read
     others = [text(seed, 300) for seed in (1, 2)]
     with Cached(folder=folder) as cached:

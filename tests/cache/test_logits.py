@@ -101,7 +101,7 @@ def test_every_tier_gives_the_same_bits_with_a_worker_and_the_roundings(tmp_path
 
 
 @pytest.mark.long
-def test_state_from_lossy_links_does_not_reach_a_run_without_them(tmp_path):
+def test_kv_from_lossy_links_does_not_reach_a_run_without_them(tmp_path):
     from support.cluster import Nodes
 
     options = {"ctx": 256, "kv_disk_dir": tmp_path / "cache", "dist_activation_bits": 16}
@@ -170,7 +170,7 @@ def test_a_model_with_one_expert_changed_misses(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["mtp", "dspark"])
-def test_a_drafters_state_is_kept_on_disk_too(mini_q2, mini_drafters, kind, tmp_path):
+def test_a_drafters_kv_cache_is_kept_on_disk_too(mini_q2, mini_drafters, kind, tmp_path):
     def reused():
         options = {"ctx": 256, "draft": mini_drafters[kind], "kv_disk_dir": tmp_path}
         with finback.load(mini_q2, devices=["cpu"], **options) as model:

@@ -146,9 +146,9 @@ def test_a_preempted_sequence_resumes_from_its_last_page():
         gate.open()
         assert [finished(each).cached_tokens for each in generations] == [0, 0]
         preemptions = cached.stats().preemptions
-    rows = sum(len(span.tokens) for span in chain(*cached.stage.batches))
+    num_tokens = sum(len(span.tokens) for span in chain(*cached.stage.batches))
     assert preemptions > 0
-    assert rows <= 2 * 899 + 128 * preemptions
+    assert num_tokens <= 2 * 899 + 128 * preemptions
 
 
 @pytest.mark.parametrize("death", [3, 6, 7, 8, 60, 200])
@@ -161,7 +161,7 @@ def test_a_replaced_worker_catches_up_from_the_cache(death):
     assert sum(len(each.pages) for each in first.restore.contents) == first.start // 128
 
 
-def test_the_state_behind_logits_that_are_not_finite_is_not_reused():
+def test_the_kv_behind_logits_that_are_not_finite_is_not_reused():
     with Cached(poison=13) as cached:
         cached.ask(text(0, 300))
         with pytest.raises(EngineError, match="NaN"):
@@ -225,7 +225,7 @@ def test_snapshots_are_thinned_evenly_before_a_tip_is_dropped():
     with Cached(host=room_for(16_256, snapshots=4) + 400) as cached:
         cached.ask(prompt)
         tip = cached.ask(prompt).cached_tokens
-        path = cached.engine._scheduler.cache.store.root.subtree()
+        path = cached.engine._scheduler.cache._store.root.subtree()
         kept = [entry.end for entry in path if entry.resumable]
     assert tip == 16_256
     assert {4096, 8192, 12_288, 16_256} <= set(kept)

@@ -19,12 +19,12 @@ from support.fake_stage import EOS, VOCAB, FakeStage
 from support.waiting import PATIENCE
 
 
-def min_capacity(depth, streams, chunk):
+def min_capacity(depth, num_seqs, chunk):
     return Capacity(
-        ctx=benchmark.longest_stream(depth, streams, chunk),
+        ctx=benchmark.longest_sequence(depth, num_seqs, chunk),
         chunk=chunk,
-        slots=streams,
-        pages=benchmark.pool_tokens(depth, streams, chunk) // PAGE_TOKENS,
+        slots=num_seqs,
+        pages=benchmark.pool_tokens(depth, num_seqs, chunk) // PAGE_TOKENS,
     )
 
 
@@ -41,8 +41,8 @@ def measure(monkeypatch):
     monkeypatch.setattr("finback.engine.loop.time", clock)
     monkeypatch.setattr("finback.engine.generation.time", clock)
 
-    def measure(capacity, depth, streams, devices=1):
-        # This stage is so quick that it must be made to wait until all streams are queued.
+    def measure(capacity, depth, num_seqs, devices=1):
+        # This stage is so quick that it must be made to wait until all sequences are queued.
         all_queued, submitted = threading.Event(), count(1)
         stage = FakeStage(
             capacity, devices=devices, before_step=lambda number: all_queued.wait(PATIENCE)
@@ -53,30 +53,30 @@ def measure(monkeypatch):
                 all_queued.clear()
                 sampling = Sampling(temperature=temperature, seed=seed)
                 generation = engine.submit(prompt, sampling, **limits)
-                if next(submitted) % streams == 0:
+                if next(submitted) % num_seqs == 0:
                     all_queued.set()
                 return generation
 
-            return benchmark.measure(submit, capacity, VOCAB, depth, streams)
+            return benchmark.measure(submit, capacity, VOCAB, depth, num_seqs)
 
     return measure
 
 
 @pytest.mark.parametrize(
-    ("depth", "streams", "chunk", "prefill_steps"),
+    ("depth", "num_seqs", "chunk", "prefill_steps"),
     [(1, 1, 1, 1), (512, 1, 64, 8), (300, 4, 64, 20), (500, 8, 16, 332)],
 )
-def test_every_stream_decodes_through_the_timed_steps(
-    measure, depth, streams, chunk, prefill_steps
+def test_every_sequence_decodes_through_the_timed_steps(
+    measure, depth, num_seqs, chunk, prefill_steps
 ):
-    run = measure(min_capacity(depth, streams, chunk), depth, streams)
-    assert run.decode_tok_s == streams
-    assert run.prefill_tok_s == depth * streams / prefill_steps
+    run = measure(min_capacity(depth, num_seqs, chunk), depth, num_seqs)
+    assert run.decode_tok_s == num_seqs
+    assert run.prefill_tok_s == depth * num_seqs / prefill_steps
 
 
-def test_streams_that_take_turns_all_decode_through_the_timed_steps(measure):
+def test_sequences_in_micro_batches_all_decode_through_the_timed_steps(measure):
     run = measure(min_capacity(300, 4, 64), 300, 4, devices=2)
-    assert run.decode_tok_s == pytest.approx(2, rel=0.01)  # a step holds half of the streams
+    assert run.decode_tok_s == pytest.approx(2, rel=0.01)  # a step holds half of the sequences
 
 
 @pytest.mark.parametrize(

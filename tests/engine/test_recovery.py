@@ -1,4 +1,4 @@
-"""The engine over a stage that loses all of its state, as a cluster does with a worker."""
+"""The engine over a stage that loses its whole KV cache, as a cluster does with a worker."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -101,9 +101,9 @@ def test_closing_ends_the_wait():
         ids(generation)
 
 
-@pytest.mark.parametrize("streams", [2, 3])
-def test_a_suspect_does_not_wait_for_the_turn_of_those_that_it_keeps_out(streams):
-    """They decode in turns, and all of them are suspects after two losses."""
+@pytest.mark.parametrize("num_seqs", [2, 3])
+def test_a_suspect_does_not_wait_for_the_steps_of_those_that_it_keeps_out(num_seqs):
+    """The sequences decode in alternate steps, and all of them are suspects after two losses."""
     capacity, gate = replace(CAPACITY, slots=3), Gate()
 
     class Held(Flaky):
@@ -111,7 +111,7 @@ def test_a_suspect_does_not_wait_for_the_turn_of_those_that_it_keeps_out(streams
             gate(self.steps)
             return super().step(batch, hidden)
 
-    stage, prompts = Held(capacity, range(1, 8)), [[5 + number] for number in range(streams)]
+    stage, prompts = Held(capacity, range(1, 8)), [[5 + number] for number in range(num_seqs)]
     with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=2)) as engine:
         generations = [submit(engine, prompt) for prompt in prompts]
         gate.open()

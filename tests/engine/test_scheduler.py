@@ -173,9 +173,9 @@ def test_decodes_and_short_prompts_get_past_a_long_prompt():
     for each in sequences:
         scheduler.add(each)
 
-    def rows():
+    def num_tokens():
         return {each: len(span.tokens) for each, span in scheduler.schedule().items()}
 
-    assert rows() == {short: 20, another: 12, long: 32}
-    assert rows() == {short: 1, another: 8, medium: 24, long: 31}
-    assert longer.fed == 0
+    assert num_tokens() == {short: 20, another: 12, long: 32}
+    assert num_tokens() == {short: 1, another: 8, medium: 24, long: 31}
+    assert longer.num_computed == 0

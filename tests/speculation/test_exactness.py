@@ -77,7 +77,7 @@ def test_the_end_of_the_context(model):
 
 
 class Phases:
-    """Allows odd tokens for five draws, then any for five, and so on."""
+    """Allows odd tokens for five samples, then any for five, and so on."""
 
     def __init__(self):
         self.seen = []
@@ -90,7 +90,7 @@ class Phases:
 
 
 @pytest.mark.parametrize("penalty", [0, 0.5])
-def test_steering_that_changes_within_a_verification(model, penalty):
+def test_a_logits_edit_that_changes_within_a_verification(model, penalty):
     def answer(speculation):
         speculate(model, speculation)
         constraint = Phases()
@@ -110,15 +110,15 @@ def misfit(model):
     prompt, ids, trials = PROMPT[:2], [10, 11, 12], 90
     options = {"temperature": 4.0, "logit_bias": dict.fromkeys(ids, 100), "ignore_eos": True}
     speculate(
-        model, Speculation(host_drafter=lambda _: SimpleNamespace(guess=lambda n: [10]), forced=1)
+        model, Speculation(host_drafter=lambda _: SimpleNamespace(draft=lambda n: [10]), forced=1)
     )
     observed = torch.zeros(3, 3, device="cpu")
     for seed in range(trials):
         first, second, _ = model.submit(prompt, max_tokens=3, seed=seed, **options)
         observed[first.id - 10, second.id - 10] += 1
     logits = torch.stack([model.logits([*prompt, first])[-2:, ids] for first in ids])
-    chances = (logits / 4).softmax(2)
-    expected = trials * chances[0, 0][:, None] * chances[:, 1]
+    probs = (logits / 4).softmax(2)
+    expected = trials * probs[0, 0][:, None] * probs[:, 1]
     return float(((observed - expected) ** 2 / expected).sum())
 
 
@@ -129,8 +129,8 @@ def test_the_distribution_is_kept_and_a_broken_rule_would_show(model, monkeypatc
     assert after.drafted_tokens - before.drafted_tokens == 90
     assert 10 < after.accepted_tokens - before.accepted_tokens < 80
 
-    def take_every_draft(self, drawn):
-        drawn[: self.drafts] = self.drafted
+    def take_every_draft(self, sampled):
+        sampled[: self.drafts] = self.drafted
         return self.drafts
 
     monkeypatch.setattr(Span, "accepted", take_every_draft)
@@ -206,7 +206,7 @@ def test_proposals_follow_the_last_accepted_token(mini_q2, mini_drafters, device
         )
         assert [token.id for token in first.tokens] == tokens[126:128]
         assert [token.id for token in second.tokens] == tokens[126:130]
-        # A drafter's steps for two spans have more than 8 rows, for which a GPU has other kernels.
+        # A drafter's steps for two spans have over 8 tokens, for which a GPU has other kernels.
         same = list(map(int.__eq__, first.proposal + second.proposal, proposals[1] + proposals[3]))
         assert len(same) == 2 * len(proposals[0])
         assert all(same) if device == "cpu" else 2 * sum(same) >= len(same)

@@ -40,12 +40,34 @@ def test_random_traffic_with_preemption_and_a_cache(seed, accuracy):
         assert cached.stats().drafted_tokens > 0
         eventually(lambda: cached.stats().used_pages == 0)
     for batch in cached.stage.batches:
-        rows, drafts = sum(len(span.tokens) for span in batch), sum(span.drafts for span in batch)
-        assert not drafts or (rows - drafts == len(batch) and rows <= (8, 64)[len(batch) > 8])
+        num_tokens = sum(len(span.tokens) for span in batch)
+        drafts = sum(span.drafts for span in batch)
+        if drafts:
+            assert num_tokens - drafts == len(batch)
+            assert num_tokens <= (64 if len(batch) > 8 else 8)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "reply_tokens", "cached_tokens"),
+    [("wrong", 1, 0), ("right", 1, 0), ("right", 7, 128)],
+)
+def test_a_snapshot_inside_a_verification_counts_only_if_accepted(
+    drafts, reply_tokens, cached_tokens
+):
+    """The request ends in its first verification, so no later save can replace a bad one."""
+    prompts = (text(seed, 122) for seed in range(10_000))
+    prompt = next(p for p in prompts if len(alone(p, 0, 8, ignore_eos=False)) == reply_tokens)
+    full = whole(prompt, 40)
+    with Cached() as cached:
+        cached.engine.speculation = knowing([full], ACCURACIES[drafts], VOCAB)
+        assert cached.ask(prompt, 40, ignore_eos=False).finish_reason == "stop"
+        _prefill, (verification,) = cached.stage.batches
+        assert (verification.drafts, verification.saves) == (7, ((0, 128),))
+        assert cached.ask(full[:140], 5).cached_tokens == cached_tokens
 
 
 @pytest.mark.parametrize("accuracy", ACCURACIES.values())
-def test_a_snapshot_inside_a_verification_counts_only_if_accepted(accuracy):
+def test_a_reply_that_goes_on_past_rejected_drafts_is_cached(accuracy):
     prompt = text(0, 122)
     full = whole(prompt, 40)
     with Cached() as cached:
@@ -82,12 +104,15 @@ def decode(monkeypatch):
 
     class Timed(FakeStage):
         def step(self, batch, hidden=None):
-            rows = sum(len(span.tokens) for span in batch)
-            drafting = any(span.propose for span in batch)
-            clock.now += self.cost(rows) + 1.2 * drafting + 0.5 * (not self.in_flight)
+            num_tokens = sum(len(span.tokens) for span in batch)
+            clock.now += self.cost(num_tokens)
+            if any(span.propose for span in batch):
+                clock.now += 1.2
+            if not self.in_flight:  # no other step hides the launch
+                clock.now += 0.5
             return super().step(batch)
 
-    def run(speculation, cost, count, streams, proposing):
+    def run(speculation, cost, count, num_seqs, proposing):
         capacity, gate = Capacity(ctx=1024, chunk=64, slots=16, pages=128), Gate()
         stage, rng = Timed(capacity, before_step=gate), random.Random(0)
         stage.cost = cost
@@ -96,24 +121,33 @@ def decode(monkeypatch):
         engine = Engine(stage, capacity, vocab=VOCAB, eos=EOS, speculation=speculation)
         with closing(engine):
             options = {"max_tokens": count, "ignore_eos": True}
-            generations = [engine.submit([2 + n], Sampling(), **options) for n in range(streams)]
+            generations = [engine.submit([2 + n], Sampling(), **options) for n in range(num_seqs)]
             gate.open()
             for n, generation in enumerate(generations):
                 assert [token.id for token in generation] == alone([2 + n], 0, count)
         return clock.now - began, stage.batches
 
-    def decode(*, guessing=0.0, proposing=None, cost=lambda rows: 3.7 + rows, count=128, streams=1):
-        texts = [whole([2 + n], count) for n in range(streams)]
-        settings = knowing(texts, guessing, VOCAB, None, proposed=0 if proposing is None else 5)
-        plain, _ = run(None, cost, count, streams, None)
-        seconds, batches = run(settings, cost, count, streams, proposing)
+    def decode(
+        *,
+        host_accuracy=0.0,
+        proposing=None,
+        cost=lambda num_tokens: 3.7 + num_tokens,
+        count=128,
+        num_seqs=1,
+    ):
+        texts = [whole([2 + n], count) for n in range(num_seqs)]
+        settings = knowing(
+            texts, host_accuracy, VOCAB, None, proposed=0 if proposing is None else 5
+        )
+        plain, _ = run(None, cost, count, num_seqs, None)
+        seconds, batches = run(settings, cost, count, num_seqs, proposing)
         return plain / seconds, batches
 
     return decode
 
 
-def test_wrong_guesses_cost_nothing_and_decodes_still_run_ahead(decode):
-    speed, batches = decode(guessing=0)
+def test_wrong_drafts_cost_nothing_and_decodes_still_run_ahead(decode):
+    speed, batches = decode(host_accuracy=0)
     assert speed == pytest.approx(1)
     assert all(batch[0].tokens == (LAST_SAMPLED,) for batch in batches[1:])
 
@@ -130,26 +164,28 @@ def test_a_drafter_that_is_never_right_is_probed_ever_more_rarely(decode):
 @pytest.mark.parametrize(
     ("source", "least"),
     [
-        ({"guessing": 1}, 2.5),
-        ({"guessing": 0.85}, 1.3),
+        ({"host_accuracy": 1}, 2.5),
+        ({"host_accuracy": 0.85}, 1.3),
         ({"proposing": 1}, 2),
         ({"proposing": 0.85}, 1.4),
-        ({"guessing": 1, "streams": 3}, 1.35),
-        ({"guessing": 1, "streams": 12, "cost": lambda rows: 20 + rows / 4}, 2),
+        ({"host_accuracy": 1, "num_seqs": 3}, 1.35),
+        ({"host_accuracy": 1, "num_seqs": 12, "cost": lambda num_tokens: 20 + num_tokens / 4}, 2),
     ],
 )
-def test_good_drafts_are_used(decode, source, least):
-    assert decode(count=256, **source)[0] > least
+def test_good_drafts_are_used(decode, source, min_speed):
+    assert decode(count=256, **source)[0] > min_speed
 
 
 @pytest.mark.parametrize("accuracy", [0.2, 0.4, 0.6, 0.8])
-@pytest.mark.parametrize("source", ["guessing", "proposing"])
-@pytest.mark.parametrize("cost", [lambda rows: 3.7 + rows, lambda rows: 20.0 * rows])
-def test_middling_drafts_or_dear_rows_lose_little(decode, cost, source, accuracy):
+@pytest.mark.parametrize("source", ["host_accuracy", "proposing"])
+@pytest.mark.parametrize(
+    "cost", [lambda num_tokens: 3.7 + num_tokens, lambda num_tokens: 20.0 * num_tokens]
+)
+def test_middling_drafts_or_costly_tokens_lose_little(decode, cost, source, accuracy):
     assert decode(cost=cost, count=512, **{source: accuracy})[0] > 0.95
 
 
-def test_streams_and_drafts_are_not_taken_for_each_other():
+def test_sequences_and_drafts_are_not_taken_for_each_other():
     costs = StepCosts()
     for _ in range(3):
         costs.record(1, 0, False, 1.0)
@@ -161,20 +197,20 @@ def test_streams_and_drafts_are_not_taken_for_each_other():
     assert costs.relative(6, 0, False) == 1
 
 
-def test_lookup_continues_the_source_that_it_is_copying():
+def test_the_ngram_drafter_continues_the_source_that_it_is_copying():
     tokens = [1, 2, 3, 4, 5, 6, 7, 8, 0, 3, 4, 5, 9, 9, 1, 2]
-    lookup = NgramDrafter(tokens)
-    assert not lookup.guess(3)
+    ngram = NgramDrafter(tokens)
+    assert not ngram.draft(3)
     tokens.append(3)
-    assert lookup.guess(3) == [4, 5, 6]
+    assert ngram.draft(3) == [4, 5, 6]
     tokens += [4, 5]
-    assert lookup.guess(3) == [6, 7, 8]
+    assert ngram.draft(3) == [6, 7, 8]
     tokens += [9, 9, 9, 9]
-    assert lookup.guess(4) == [9, 9, 9, 9]
+    assert ngram.draft(4) == [9, 9, 9, 9]
 
 
-def test_lookup_indexes_a_long_prompt_a_piece_at_a_time():
+def test_the_ngram_drafter_indexes_a_long_prompt_a_piece_at_a_time():
     tokens = random.Random(0).choices(range(129_280), k=5 * INDEXED_AT_ONCE)
     tokens += tokens[-50:-47]
-    lookup = Speculation().host_drafter(tokens)
-    assert [list(lookup.guess(2)) for _ in range(6)] == [[]] * 4 + [tokens[-50:-48]] * 2
+    ngram = Speculation().host_drafter(tokens)
+    assert [list(ngram.draft(2)) for _ in range(6)] == [[]] * 4 + [tokens[-50:-48]] * 2

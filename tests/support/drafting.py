@@ -30,9 +30,9 @@ class Recording:
     def __getattr__(self, name):
         return getattr(self._ops, name)
 
-    def sample(self, logits, draws):
+    def sample(self, logits, sampling):
         self.logits.append(logits.clone())
-        return self._ops.sample(logits, draws)
+        return self._ops.sample(logits, sampling)
 
 
 def plain_reference(config, device):
@@ -57,15 +57,15 @@ class Pair:
         self.weights = open_drafter(drafter, checkpoint)
         config, blocks = self.weights.checkpoint.config, self.weights.design.layers
         self.ops = Recording(backend(config, self.device))
-        self.state = KVCache(config, blocks, CAPACITY, self.device, roundings=roundings)
+        self.kv_cache = KVCache(config, blocks, CAPACITY, self.device, roundings=roundings)
         borrowed = {"embedding": self.model.embedding, "output": self.model.head.output}
         with open_reader(self.device) as read:
-            self.drafter = load_drafter(self.weights, self.ops, read, self.state, **borrowed)
+            self.drafter = load_drafter(self.weights, self.ops, read, self.kv_cache, **borrowed)
         self.forget()
 
     def forget(self):
-        for state in self.state.layers.values():
-            state.window.fill_(torch.nan)
+        for layer in self.kv_cache.layers.values():
+            layer.window.fill_(torch.nan)
 
     def integers(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -88,19 +88,19 @@ class Pair:
         self.model.embed(step.tokens, hidden)
         return hidden
 
-    def run(self, spans, drawn=(), padding=0):
-        """A step of the main model, observed. `drawn` has (row, token) pairs."""
+    def run(self, spans, sampled=(), padding=0):
+        """A step of the main model, observed. `sampled` has (index in the step, token) pairs."""
         step = self.step(spans, padding)
         hidden, tapped = self.model.forward_tapped(self.embedded(step), step, self.drafter.taps)
-        drawn = dict.fromkeys(range(len(step.tokens)), -1) | dict(drawn)
-        self.drafter.observe(step, hidden, tapped, self.integers([*drawn.values()]))
+        sampled = dict.fromkeys(range(len(step.tokens)), -1) | dict(sampled)
+        self.drafter.observe(step, hidden, tapped, self.integers([*sampled.values()]))
         return hidden
 
     def tips(self, tips, temperature=0.0, seed=0):
-        """Tips are (row, slot, position, token)."""
+        """Tips are (index in the step, slot, position, token)."""
         floats = torch.tensor([(temperature, 1, 0, 0)] * len(tips), device=self.device)
-        draws = SamplingBatch(self.integers([(0, 0, seed, 0)] * len(tips)), floats)
-        return Tips(*map(self.integers, zip(*tips, strict=True)), draws)
+        sampling = SamplingBatch(self.integers([(0, 0, seed, 0)] * len(tips)), floats)
+        return Tips(*map(self.integers, zip(*tips, strict=True)), sampling)
 
     def draft(self, hidden, tips, count=3, **options):
         """The drafts, and their logits as [sequences, count, vocab]."""
@@ -109,10 +109,10 @@ class Pair:
         return drafts, torch.stack(self.ops.logits, dim=1)
 
     def after(self, tokens, slot=0, start=0, **options):
-        """Runs all but the last token, which stands for the one drawn, and drafts."""
+        """Runs all but the last token, which stands for the one sampled, and drafts."""
         *fed, last = tokens[start:]
         hidden = self.run([(slot, start, fed)], [(len(fed) - 1, last)])
         return self.draft(hidden, [(len(fed) - 1, slot, len(tokens) - 2, last)], **options)
 
     def windows(self):
-        return torch.stack([state.window for state in self.state.layers.values()]).nan_to_num(0)
+        return torch.stack([layer.window for layer in self.kv_cache.layers.values()]).nan_to_num(0)

@@ -20,7 +20,7 @@ class Oracle:
         self._tokens = tokens
         self._text = blurred(truth, accuracy, vocab, random.Random(len(tokens)))
 
-    def guess(self, count):
+    def draft(self, count):
         return self._text[len(self._tokens) :][:count]
 
 

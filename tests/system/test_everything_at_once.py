@@ -1,6 +1,6 @@
 """Whatever happens around a request, it gets the logits that it gets alone, and nothing leaks.
 
-A seed draws the requests and the moves of a game: arrivals, cancellations and the deaths of
+A seed picks the requests and the moves of a game: arrivals, cancellations and the deaths of
 workers. The pool and the caches are so small that preemptions and evictions follow. The engine
 keeps its own threads, so a seed does not fix the step at which each move lands.
 
@@ -61,11 +61,11 @@ def assert_same(tokens, expected):
 class Workers:
     def __init__(self, nodes, path):
         self._nodes, self._path = nodes, path
-        self._seats = {layers: self._start(layers) for layers in WORKER_LAYERS}
+        self._processes = {layers: self._start(layers) for layers in WORKER_LAYERS}
 
     def restart(self, layers):
-        self._seats[layers].kill()
-        self._seats[layers] = self._start(layers)
+        self._processes[layers].kill()
+        self._processes[layers] = self._start(layers)
 
     def _start(self, layers):
         return self._nodes.worker(self._path, layers, "--backend", "reference")
@@ -203,13 +203,15 @@ class Game:
         assert generation.finish_reason == script.finish_reason
         assert_same(tokens, script.answer)
         assert_same(generation.prompt_scores, script.prompt_scores)
-        compared = {start + row for start, logits in spans for row in range(len(logits))}
+        compared = {start + index for start, logits in spans for index in range(len(logits))}
         assert compared >= set(range(len(script.prompt) - 1, len(script.logits)))
         self.seen[script.finish_reason] += 1
 
 
 def assert_all_given_back(model):
-    eventually(lambda: not model._engine._scheduler.cache._runs)  # a cancelled step may be running
+    eventually(
+        lambda: not model._engine._scheduler.cache._residencies
+    )  # a cancelled step may be running
     model._engine.free_cached_pages()
     stats = model.stats()
     assert (stats.waiting, stats.used_slots, stats.used_pages, stats.cached_pages) == (0, 0, 0, 0)

@@ -91,10 +91,12 @@ class Span:
     def drafted(self) -> Sequence[int]:
         return self.tokens[len(self.tokens) - self.drafts :]
 
-    def accepted(self, drawn: Sequence[int]) -> int:
+    def accepted(self, sampled: Sequence[int]) -> int:
         """How many of its drafts hold: each must be the very token that was drawn in its place."""
-        pairs = enumerate(zip(self.drafted, drawn, strict=False))
-        return next((index for index, (draft, draw) in pairs if draft != draw), self.drafts)
+        for index, (draft, token) in enumerate(zip(self.drafted, sampled, strict=False)):
+            if draft != token:
+                return index
+        return self.drafts
 
 
 Batch = Sequence[Span]

@@ -46,54 +46,56 @@ class Submit(Protocol):
 @dataclass(frozen=True)
 class Run:
     depth: int
-    streams: int
+    streams: int  # the number of sequences, under its name in the JSON of `finback bench`
     prefill_tok_s: float
     decode_tok_s: float
 
 
-def longest_stream(depth: int, streams: int, chunk: int) -> int:
+def longest_sequence(depth: int, num_seqs: int, chunk: int) -> int:
     """The length that the first stream reaches, with its start on the others."""
-    if chunk < streams:
-        raise OptionError(f"A step of --chunk {chunk} tokens cannot decode {streams} streams.")
-    start = math.ceil((streams - 1) * depth / (chunk - streams + 1))
+    if chunk < num_seqs:
+        raise OptionError(f"A step of --chunk {chunk} tokens cannot decode {num_seqs} streams.")
+    start = math.ceil((num_seqs - 1) * depth / (chunk - num_seqs + 1))
     # One token comes from the prefill, and one step is under way when the clock stops.
     return depth + start + DECODE_TOKENS + 2
 
 
-def pool_tokens(depth: int, streams: int, chunk: int) -> int:
+def pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
     """The state that a run takes, with the spare page that admission leaves each stream."""
-    spare = streams - 1
-    return (streams * pages_for(longest_stream(depth, streams, chunk)) + spare) * PAGE_TOKENS
+    spare = num_seqs - 1
+    return (num_seqs * pages_for(longest_sequence(depth, num_seqs, chunk)) + spare) * PAGE_TOKENS
 
 
-def check_fits(capacity: Capacity, depth: int, streams: int) -> None:
+def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
     """Refuse a run whose streams could not all be running at once."""
-    length = longest_stream(depth, streams, capacity.chunk)
-    run = f"Depth {depth} with {streams} stream{'s' * (streams > 1)}"
-    if streams > capacity.slots:
-        raise OptionError(f"{run} needs --max-streams {streams}, and it is {capacity.slots}.")
+    length = longest_sequence(depth, num_seqs, capacity.chunk)
+    noun = "streams" if num_seqs > 1 else "stream"
+    run = f"Depth {depth} with {num_seqs} {noun}"
+    if num_seqs > capacity.slots:
+        raise OptionError(f"{run} needs --max-streams {num_seqs}, and it is {capacity.slots}.")
     if length > capacity.ctx:
         raise OptionError(f"{run} needs a context of {length} tokens, and it is {capacity.ctx}.")
-    if (pool := pool_tokens(depth, streams, capacity.chunk)) > capacity.pages * PAGE_TOKENS:
+    pool = pool_tokens(depth, num_seqs, capacity.chunk)
+    if pool > capacity.pages * PAGE_TOKENS:
         raise OptionError(
             f"{run} needs state for {pool} tokens, and the pool holds "
             f"{capacity.pages * PAGE_TOKENS}. Lower one of them, or raise --ctx."
         )
 
 
-def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, streams: int) -> Run:
+def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int) -> Run:
     """Warm up, then prefill `depth` random tokens for each stream and decode them together."""
-    check_fits(capacity, depth, streams)
+    check_fits(capacity, depth, num_seqs)
     rng = random.Random()  # unseeded, since the prefix cache may hold any earlier run's prompts
 
     def start(length: int, max_tokens: int | None) -> list[Generation]:
-        prompts = [rng.choices(range(vocab), k=length) for _ in range(streams)]
+        prompts = [rng.choices(range(vocab), k=length) for _ in range(num_seqs)]
         return [
             submit(prompt, max_tokens=max_tokens, temperature=1.0, seed=seed, ignore_eos=True)
             for seed, prompt in enumerate(prompts)
         ]
 
-    _drain(start(min(depth, capacity.chunk // streams), WARM_UP_TOKENS))
+    _drain(start(min(depth, capacity.chunk // num_seqs), WARM_UP_TOKENS))
 
     generations = start(depth, None)
     first, last = generations[0], generations[-1]
@@ -110,8 +112,8 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, streams:
     tokens = sum(prefilled < at <= decoded for each in generations for at in each.sampled_at)
     return Run(
         depth=depth,
-        streams=streams,
-        prefill_tok_s=depth * streams / (prefilled - first.submitted_at),
+        streams=num_seqs,
+        prefill_tok_s=depth * num_seqs / (prefilled - first.submitted_at),
         decode_tok_s=tokens / (decoded - prefilled),
     )
 

@@ -16,7 +16,7 @@ from finback.engine.cache.handle import CacheHandle
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.generation import Generation
 from finback.engine.logits_processor import LogitsProcessor
-from finback.engine.loop import StepLoop
+from finback.engine.loop import Inbox, StepLoop
 from finback.engine.request import Request
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
@@ -77,12 +77,13 @@ class Engine:
         self.speculation = speculation  # a request keeps what this was when it was submitted
         self._eos = eos
         self._caches = cache is not None
+        inbox = Inbox()
         try:
-            self._scheduler = Scheduler(capacity, devices, cache)
+            self._scheduler = Scheduler(capacity, devices, cache, on_disk_read=inbox.wake)
         except BaseException:
             stage.close()
             raise
-        self._loop = StepLoop(stage, self._scheduler, blocking=blocking)
+        self._loop = StepLoop(stage, self._scheduler, inbox, blocking=blocking)
         # Stops an engine that was dropped unclosed, or is still open when Python exits.
         self._finalizer = weakref.finalize(self, self._loop.stop)
 
@@ -100,17 +101,18 @@ class Engine:
     def stats(self) -> Stats:
         """Read while the engine runs, so its numbers may be from adjacent steps."""
         capacity, scheduler = self.capacity, self._scheduler
+        cache = scheduler.cache.stats()
         return Stats(
             waiting=scheduler.waiting,
             slots=capacity.slots,
             used_slots=capacity.slots - scheduler.free_slots,
             pages=capacity.pages,
             used_pages=capacity.pages - scheduler.free_pages,
-            cached_pages=scheduler.pool.idle,
-            cache_host_bytes=scheduler.cache.store.host_bytes,
-            cache_disk_bytes=scheduler.cache.store.disk_bytes,
+            cached_pages=cache.idle_pages,
+            cache_host_bytes=cache.host_bytes,
+            cache_disk_bytes=cache.disk_bytes,
             prefilled_tokens=self._loop.prefilled_tokens,
-            cached_tokens=scheduler.cache.cached_tokens,
+            cached_tokens=cache.cached_tokens,
             sampled_tokens=self._loop.sampled_tokens,
             drafted_tokens=self._loop.drafted_tokens,
             accepted_tokens=self._loop.accepted_tokens,

@@ -41,7 +41,9 @@ class LogitsProcessor:
 
     def advance(self, token: int) -> None:
         if self._presence or self._frequency:
-            penalty = self._frequency + (token not in self._seen) * self._presence
+            penalty = self._frequency
+            if token not in self._seen:
+                penalty += self._presence
             self._bias[token] = self._bias.get(token, 0.0) - penalty
             self._seen.add(token)
         if self._constraint is not None:
@@ -58,9 +60,9 @@ class LogitsProcessor:
         return LogitsEdit(dict(self._bias), allowed) if self._bias or allowed else None
 
 
-def _bounded(name: str, value: float, most: float) -> float:
-    if not -most <= value <= most:
-        raise RequestError(f"{name} must be between {-most} and {most}, not {value}")
+def _bounded(name: str, value: float, bound: float) -> float:
+    if not -bound <= value <= bound:
+        raise RequestError(f"{name} must be between {-bound} and {bound}, not {value}")
     return float(value)
 
 

@@ -13,7 +13,6 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from queue import SimpleQueue
 
 from finback.core.batch import Span
@@ -45,7 +44,12 @@ class _Wake:
     """Something that the scheduler was waiting for has happened."""
 
 
-_Message = Request | _Cancel | _FreePages | _Wake
+class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
+    """The queue by which other threads reach the step loop. None stops the loop."""
+
+    def wake(self) -> None:
+        """Make an idle loop call the scheduler again."""
+        self.put(_Wake())
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class _Step:
 class StepLoop:
     """Runs until it is stopped or a step fails. Then it ends all requests and closes the stage."""
 
-    def __init__(self, stage: Stage, scheduler: Scheduler, *, blocking: bool = False) -> None:
+    def __init__(
+        self, stage: Stage, scheduler: Scheduler, inbox: Inbox, *, blocking: bool = False
+    ) -> None:
         self.failure: str | None = None  # why no more requests are taken
         self.fatal = False  # whether that is because a step failed
         self.prefilled_tokens = self.sampled_tokens = 0
@@ -67,10 +73,10 @@ class StepLoop:
         self._cluster = stage if isinstance(stage, Recoverable) else None
         self._scheduler = scheduler
         self._max_ahead = 0 if blocking else scheduler.devices
-        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()  # None stops
+        self._inbox = inbox
         self._cache = scheduler.cache
-        self._cache.wake = partial(self._inbox.put, _Wake())
-        self._door = threading.Lock()  # no request slips into the inbox after `failure` is set
+        # This lock keeps a request from entering the inbox after `failure` is set.
+        self._submit_lock = threading.Lock()
         self._open: dict[Sequence, Request] = {}
         self._sequences: dict[Generation, Sequence] = {}
         # A daemon, since Python joins other threads before it runs the exit hook that stops us.
@@ -82,13 +88,14 @@ class StepLoop:
         return self._cluster.outage() if self._cluster else None
 
     def submit(self, message: Request | _FreePages) -> None:
-        with self._door:
+        with self._submit_lock:
             if self.failure is not None:
                 raise EngineError(self.failure)
             self._inbox.put(message)
 
     def free_cached_pages(self) -> None:
-        self.submit(_FreePages(done := threading.Event()))
+        done = threading.Event()
+        self.submit(_FreePages(done))
         done.wait()
 
     def cancel(self, generation: Generation) -> None:
@@ -110,7 +117,7 @@ class StepLoop:
             self.fatal = True
             log.exception("A step failed")
         finally:
-            with self._door:
+            with self._submit_lock:
                 self.failure = failure
             self._shut_down(failure)
 
@@ -134,7 +141,9 @@ class StepLoop:
                     future = self._stage.step(list(spans.values()))
                     in_flight.append(_Step(spans, future, time.perf_counter() - began))
                 idle = not in_flight
-                if len(in_flight) > (self._max_ahead if spans else 0):
+                # With nothing to launch, only a result can let the scheduler go on.
+                max_in_flight = self._max_ahead if spans else 0
+                if len(in_flight) > max_in_flight:
                     self._collect(in_flight[0])
                     in_flight.popleft()
             except WorkerLostError as error:
@@ -168,7 +177,8 @@ class StepLoop:
                 often = f"That has happened {MAX_LOSSES} times in a row during this request."
                 self._end(sequence, WorkerLostError(f"{error} {often}"))
         while self._read_inbox(wait=False):
-            if not (self._open and (outage := self.outage)):
+            outage = self.outage if self._open else None
+            if not outage:
                 self._cluster.resume()
                 return True
             if time.monotonic() >= outage.deadline:
@@ -191,7 +201,7 @@ class StepLoop:
                 case _Cancel(generation) if generation in self._sequences:
                     self._end(self._sequences[generation], "cancelled")
                 case _FreePages(done):
-                    self._cache.store.reclaim(self._scheduler.pool.size)
+                    self._cache.free_idle_pages()
                     done.set()
                 case None:
                     return False
@@ -213,18 +223,14 @@ class StepLoop:
                 self.accepted_tokens += len(result.tokens[1:])
                 report_reuse(request)
                 ending = deliver(request, span, result, now)
-                if unused := known + len(result.tokens) - len(sequence.tokens):
-                    self.sampled_tokens -= unused
-                    self.accepted_tokens -= unused
-            if sequence.cache_handle and not result.finite:
-                self._cache.distrust(sequence.cache_handle)
-            if sequence.cache_handle and span.saves:
-                # The newest token of a step was drawn by it, and not fed to it.
-                self._cache.settle(
-                    sequence.cache_handle, result.saved, max(known, len(sequence.tokens) - 1)
-                )
-            if sequence.cache_handle and result.tokens:
-                self._cache.trust(sequence.cache_handle)
+                # Accepted drafts go unused after the answer's end or a change of the logits edit.
+                unused = known + len(result.tokens) - len(sequence.tokens)
+                self.sampled_tokens -= unused
+                self.accepted_tokens -= unused
+            if sequence.cache_handle:
+                # The newest token of a step was sampled by it, so it has no KV entries yet.
+                accepted = max(known, len(sequence.tokens) - 1)
+                self._cache.commit(sequence.cache_handle, span, result, accepted)
             if ending:
                 self._end(sequence, ending)
         seconds = step.launch_seconds + time.perf_counter() - began

@@ -41,7 +41,8 @@ class PagePool:
     def share(self, pages: Iterable[int]) -> None:
         """Kept pages, for one more sequence to read."""
         for page in pages:
-            self.idle -= not self._users[page]
+            if not self._users[page]:
+                self.idle -= 1
             self._users[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:

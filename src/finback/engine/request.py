@@ -29,9 +29,9 @@ def report_reuse(request: Request) -> None:
     generation, cache_handle = request.generation, request.sequence.cache_handle
     if cache_handle:
         generation.cached_tokens = cache_handle.cached_tokens
-        if cache_handle.departure:
-            generation.departure = cache_handle.departure.position
-            generation.cached_instead = cache_handle.departure.instead
+        if cache_handle.divergence:
+            generation.departure = cache_handle.divergence.position
+            generation.cached_instead = cache_handle.divergence.instead
 
 
 def deliver(
@@ -52,9 +52,8 @@ def deliver(
     if span.scoring:
         request.generation.prompt_scores[span.start :] = result.scores
     for token in result.tokens:
-        if (
-            sequence.logits_edit != span.logits_edit
-        ):  # the rest were drawn under a mask that has changed
+        if sequence.logits_edit != span.logits_edit:
+            # The remaining tokens were sampled under a mask or a bias that no longer applies.
             return None
         sequence.accept(token.id)
         request.losses, sequence.solitary = 0, False
@@ -71,7 +70,9 @@ def deliver(
             except Exception as error:  # the caller's own code, which must not stop the others
                 return EngineError(f"The constraint on the output failed: {error}")
         if sequence.draft_state:
-            sequence.draft_state.saw(token.id, steady=sequence.logits_edit == span.logits_edit)
+            sequence.draft_state.observe(
+                token.id, same_edit=sequence.logits_edit == span.logits_edit
+            )
     if sequence.draft_state and result.proposal:
-        sequence.draft_state.take(result.proposal)
+        sequence.draft_state.set_proposal(result.proposal)
     return None

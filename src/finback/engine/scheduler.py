@@ -18,7 +18,7 @@ Drafts go only into steps that read no prompt, so they never change how one is c
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import islice
 
@@ -28,19 +28,23 @@ from finback.engine.cache.prefix import PrefixCache
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.pages import PagePool
 from finback.engine.sequence import Sequence
-from finback.engine.speculation.controller import Controller, Drafting
+from finback.engine.speculation.controller import DraftController, DraftPlan
 
 MAX_COMPARED = 64  # waiting prompts that a newcomer saves a common prefix for
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, devices: int = 1, cache: CacheSettings | None = None
+        self,
+        capacity: Capacity,
+        devices: int = 1,
+        cache: CacheSettings | None = None,
+        on_disk_read: Callable[[], None] = lambda: None,
     ) -> None:
         self.pool = PagePool(capacity.pages)
-        # It stays empty unless sequences have trails.
-        self.cache = PrefixCache(cache or CacheSettings(host_bytes=0), self.pool)
-        self.controller = Controller(capacity.chunk)
+        # Without settings no sequence has a cache handle, so the cache only allocates pages.
+        self.cache = PrefixCache(cache or CacheSettings(host_bytes=0), self.pool, on_disk_read)
+        self.controller = DraftController(capacity.chunk)
         self.devices = devices
         self.preemptions = 0
         self._steps = 0
@@ -85,31 +89,32 @@ class Scheduler:
 
     def schedule(self) -> dict[Sequence, Span]:
         """Plan the next step, which the caller must launch. Empty when there is nothing to do."""
-        self.cache.store.poll()
+        self.cache.poll()
         self._grow_or_preempt()
         while self._free_slots and self._admit():
             pass
-        self.cache.store.trim()
+        self.cache.trim()
         self._steps += 1
         step: dict[Sequence, Span] = {}
-        rows, claims = self._chunk, self._claims(self._due())
-        drafting: Drafting | None = Drafting()
+        token_budget = self._chunk
+        claims = self._claims(self._due())
+        draft_plan: DraftPlan | None = DraftPlan()
         if all(each.backlog == 1 for each, _ in claims):
-            drafting = self.controller.plan([each for each, _ in claims])
-        if drafting is None:
+            draft_plan = self.controller.plan([each for each, _ in claims])
+        if draft_plan is None:
             return step
-        for sequence, most in claims:
-            if rows and not sequence.verifying:
-                sequence.turn = self._steps
-                span = self._speculate(sequence, self._advance(sequence, min(rows, most)), drafting)
-                step[sequence] = (
-                    self.cache.plan(sequence.cache_handle, span) if sequence.cache_handle else span
-                )
-                rows -= len(span.tokens)
+        for sequence, max_tokens in claims:
+            if token_budget and not sequence.verifying:
+                sequence.last_step = self._steps
+                span = self._advance(sequence, min(token_budget, max_tokens))
+                span = self._speculate(sequence, span, draft_plan)
+                if sequence.cache_handle:
+                    span = self.cache.plan(sequence.cache_handle, span)
+                step[sequence] = span
+                token_budget -= len(span.tokens)
         for sequence in step:
-            if sequence.fed == sequence.limit or (
-                sequence.sampling and sequence.length == sequence.limit
-            ):
+            all_sampled = sequence.sampling is not None and sequence.length == sequence.limit
+            if all_sampled or sequence.num_computed == sequence.limit:
                 self._release(sequence)
         return step
 
@@ -119,13 +124,15 @@ class Scheduler:
         The shortest prompts may overtake the oldest with half of a step. It keeps the other half.
         """
         claims = [(each, 1) for each in due if each.backlog == 1]
-        prompts, room = [each for each in due if each.backlog > 1], self._chunk // 2
+        prompts = [each for each in due if each.backlog > 1]
+        room = self._chunk // 2
         for sequence in sorted(prompts, key=lambda each: each.tokens_awaited):
             if not room or sequence is prompts[0]:
                 break
             prompts.remove(sequence)
-            claims.append((sequence, min(sequence.backlog, room)))
-            room -= claims[-1][1]
+            num_tokens = min(sequence.backlog, room)
+            claims.append((sequence, num_tokens))
+            room -= num_tokens
         return claims + [(each, self._chunk) for each in prompts]
 
     def _due(self) -> list[Sequence]:
@@ -133,9 +140,10 @@ class Scheduler:
 
         A solitary sequence keeps all others out, so it takes no turns with them.
         """
-        active = [each for each in self._running if each.solitary][:1] or self._running
+        suspects = [each for each in self._running if each.solitary]
+        active = suspects[:1] if suspects else self._running
         decoding = [each for each in active if each.backlog == 1]
-        decoding.sort(key=lambda each: each.turn)
+        decoding.sort(key=lambda each: each.last_step)
         resting = set(decoding[math.ceil(len(decoding) / self.devices) :])
         return [each for each in active if each not in resting and each.unread < each.max_unread]
 
@@ -153,8 +161,7 @@ class Scheduler:
                     self.preemptions += 1
                     if youngest is sequence:
                         return
-                self.cache.store.reclaim(1)
-                sequence.pages += self.pool.take(1)
+                sequence.pages += self.cache.allocate(1)
 
     def _admit(self) -> bool:
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
@@ -163,16 +170,17 @@ class Scheduler:
             if sequence.unread:  # just preempted, and its last token is needed to recompute it
                 return False
             cache_handle, pages = sequence.cache_handle, pages_for(sequence.length)
-            if not (
-                base := self.cache.find(cache_handle) if cache_handle else self.cache.store.root
-            ):
+            base = self.cache.find(cache_handle)
+            if base is None:
                 continue
             needed = pages - self.cache.pages_in_use(base)
             if not slots or needed > room:
                 return False
             if not cache_handle or self.cache.fetch(cache_handle, base):
                 break
-            slots, room = slots - 1, room - needed - 1
+            # It waits for the disk, and those that pass it must leave it a slot and its pages.
+            slots -= 1
+            room -= needed + 1
         else:
             return False
         self._waiting.remove(sequence)
@@ -184,17 +192,16 @@ class Scheduler:
             )
             sequence.pages = self.cache.admit(cache_handle, base, others)
         else:
-            self.cache.store.reclaim(pages)
-            sequence.pages = self.pool.take(pages)
-        sequence.fed = base.end
+            sequence.pages = self.cache.allocate(pages)
+        sequence.num_computed = base.end
         sequence.slot = self._free_slots.pop()
         self._running.append(sequence)
         return True
 
-    def _advance(self, sequence: Sequence, rows: int) -> Span:
+    def _advance(self, sequence: Sequence, max_tokens: int) -> Span:
         assert sequence.slot is not None
-        start = sequence.fed
-        end = min(sequence.length, start + rows, start + sequence.chunk)
+        start = sequence.num_computed
+        end = min(sequence.length, start + max_tokens, start + sequence.chunk)
         scoring = None
         if sequence.scoring is not None and not sequence.unread:
             scoring = Scoring(sequence.tokens[start + 1 : end + 1], sequence.scoring)
@@ -208,21 +215,22 @@ class Scheduler:
             scoring=scoring,
             wants_logits=sequence.sampling is None,
         )
-        sequence.fed = end
+        sequence.num_computed = end
         if span.sampling:
             sequence.unread += 1
         return span
 
-    def _speculate(self, sequence: Sequence, span: Span, drafting: Drafting) -> Span:
+    def _speculate(self, sequence: Sequence, span: Span, draft_plan: DraftPlan) -> Span:
         """Drafts get a new page only if that leaves one for each running sequence."""
-        drafts = drafting.drafts.get(sequence, [])
-        if (room := len(sequence.pages) * PAGE_TOKENS - span.end) < len(drafts):
+        drafts = draft_plan.drafts.get(sequence, [])
+        room = len(sequence.pages) * PAGE_TOKENS - span.end
+        if room < len(drafts):
             if self.pool.available > len(self._running):
-                self.cache.store.reclaim(1)
-                sequence.pages += self.pool.take(1)
+                sequence.pages += self.cache.allocate(1)
             else:
                 drafts = drafts[:room]
-        sequence.verifying, sequence.proposing = bool(drafts), sequence in drafting.proposing
+        sequence.verifying = bool(drafts)
+        sequence.proposing = sequence in draft_plan.proposing
         if not (drafts or sequence.proposing):
             return span
         return replace(

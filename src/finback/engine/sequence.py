@@ -25,10 +25,10 @@ class Sequence:
     solitary: bool = False  # it may be what kills a worker, so its steps hold nobody else
 
     unread: int = 0  # tokens that launched steps will sample for certain
-    fed: int = 0  # positions that launched steps cover, drafts apart
+    num_computed: int = 0  # positions that launched steps cover, drafts apart
     verifying: bool = False  # its step in flight has drafts, so its length is not known
     proposing: bool = False  # its latest step asked the model drafter for drafts
-    turn: int = 0  # the number of the last step that it was in
+    last_step: int = 0  # the number of the last step that it was in
     slot: int | None = None
     pages: tuple[int, ...] = ()  # replaced only when it grows: stages skip an unchanged tuple
 
@@ -38,12 +38,13 @@ class Sequence:
 
     @property
     def backlog(self) -> int:
-        return self.length - self.fed
+        return self.length - self.num_computed
 
     @property
     def tokens_awaited(self) -> int:
         """The tokens that it must run before it, or a sequence that waits for it, is served."""
-        return (self.cache_handle and self.cache_handle.tokens_awaited) or self.backlog
+        awaited = self.cache_handle.tokens_awaited if self.cache_handle else None
+        return awaited or self.backlog
 
     @property
     def max_drafts(self) -> int:
@@ -56,5 +57,5 @@ class Sequence:
         if self.unread:
             self.unread -= 1
         else:  # it follows an accepted draft, which has been fed
-            self.fed += 1
+            self.num_computed += 1
         self.verifying = False

@@ -11,7 +11,7 @@ from finback.engine.cache import files
 from finback.engine.cache.folder import Folder
 from finback.engine.cache.ranking import SLACK, Ranking
 from finback.engine.cache.settings import DiskSettings
-from finback.engine.cache.tree import TOKEN, Entry, File, state_bytes
+from finback.engine.cache.tree import TOKEN, Entry, File, kv_bytes
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ class Disk:
         self._load(root)
         log.info(
             "The prefix cache in %s has %d entries for this model, in %s.",
-            *(settings.folder, len(self._filed), format_bytes(self.bytes)),
+            settings.folder,
+            len(self._filed),
+            format_bytes(self.bytes),
         )
         try:
             self.folder.probe()
@@ -51,7 +53,7 @@ class Disk:
             if not last and (paused or backlog > MAX_BACKLOG):
                 break
             header = new[entry] = self._header(entry)
-            size = files.max_bytes(header, state_bytes(entry.pages) + state_bytes(entry.snapshot))
+            size = files.max_bytes(header, kv_bytes(entry.pages) + kv_bytes(entry.snapshot))
             self._file(entry, File(self.folder.file_name(entry.name), size, header.has_snapshot))
             backlog += size
         evicted = self._trim(pinned)
@@ -94,7 +96,8 @@ class Disk:
             self._paused_until = time.monotonic() + PAUSE_SECONDS
             log.warning(
                 "Cannot write the prefix cache in %s: %s. Requests go on, and add nothing to it.",
-                *(self.folder.settings.folder, getattr(error, "strerror", None) or error),
+                self.folder.settings.folder,
+                getattr(error, "strerror", None) or error,
             )
 
     def _header(self, entry: Entry) -> files.Header:
@@ -113,18 +116,20 @@ class Disk:
         self.bytes += file.size
 
     def _trim(self, pinned: Collection[Entry]) -> list[Entry]:
-        strangers = self.folder.strangers
+        foreign_files = self.folder.foreign_files
         excess = self.bytes - self.folder.settings.budget_bytes
-        excess += sum(stranger.size for stranger in strangers.values())
+        excess += sum(foreign.size for foreign in foreign_files.values())
         if excess <= 0:
             return []
         excess += self.folder.settings.budget_bytes // SLACK
-        for name, stranger in sorted(strangers.items(), key=lambda item: item[1].modified):
-            if excess > 0 and stranger.removable:
-                excess -= stranger.size
+        for name, foreign in sorted(foreign_files.items(), key=lambda item: item[1].modified):
+            if excess > 0 and foreign.removable:
+                excess -= foreign.size
                 self.folder.remove(name)
+        if excess <= 0:
+            return []
         evicted = []
-        for entry in self._ranking.order(self._filed) if excess > 0 else ():
+        for entry in self._ranking.order(self._filed):
             if excess <= 0:
                 break
             if entry not in pinned:

@@ -51,9 +51,9 @@ class Header:
         return zlib.crc32(self.tokens, zlib.crc32(json.dumps(fields).encode()))
 
 
-def max_bytes(header: Header, state_bytes: int) -> int:
+def max_bytes(header: Header, kv_bytes: int) -> int:
     layers = sum(_LAYER_HEADER_BYTES + len(key) for key in header.layer_keys)
-    return _HEADER_BYTES + layers + len(header.tokens) + state_bytes
+    return _HEADER_BYTES + layers + len(header.tokens) + kv_bytes
 
 
 def encode(header: Header, pages: ByLayer, snapshot: ByLayer | None) -> bytes:

@@ -29,13 +29,13 @@ from finback.engine.cache.tree import Entry, File
 log = logging.getLogger(__name__)
 
 READERS = 4
-SURVEY_SECONDS = 10.0  # between looks at what other processes have written
+SCAN_SECONDS = 10.0  # between looks at what other processes have written
 _NAME = re.compile(r"v(\d+)-\w+-\w+\.safetensors(\.partial)?", re.ASCII)
 
 Result = TypeVar("Result")
 
 
-class Stranger(NamedTuple):
+class ForeignFile(NamedTuple):
     """A file of another model, process or release. It counts against the budget."""
 
     modified: int
@@ -48,16 +48,16 @@ class Folder:
 
     def __init__(self, settings: DiskSettings) -> None:
         self.settings = settings
-        self.strangers: dict[str, Stranger] = {}  # by name; the writer replaces it whole
+        self.foreign_files: dict[str, ForeignFile] = {}  # by name; the writer replaces it whole
         model = hashlib.blake2b("\n".join(settings.layer_keys).encode(), digest_size=16)
         self._prefix = f"v{files.VERSION}-{model.hexdigest()}-"
         self._path = settings.folder
         self._ours: set[str] = set()  # the writer's, once it has started
         self._newer: set[str] = set()
-        self._surveyed = 0.0
+        self._scanned_at = 0.0
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._survey()
+            self._scan()
         except OSError as error:
             raise OptionError(
                 f"Cannot keep the prefix cache in {self._path}: {error.strerror}."
@@ -67,7 +67,7 @@ class Folder:
 
     def entries(self) -> Iterator[tuple[files.Header, File]]:
         """Take over this model's files, before any other work. The least recently used is first."""
-        for name, stranger in sorted(self.strangers.items(), key=lambda item: item[1].modified):
+        for name, foreign in sorted(self.foreign_files.items(), key=lambda item: item[1].modified):
             if not name.startswith(self._prefix):
                 continue
             try:
@@ -78,15 +78,15 @@ class Folder:
                     raise files.DamagedError("it holds another entry than its name says")
             except files.NewerVersionError:
                 self._newer.add(name)
-                self.strangers[name] = stranger._replace(removable=False)
+                self.foreign_files[name] = foreign._replace(removable=False)
             except (files.DamagedError, OSError) as error:
                 self.report(name, error)
-                del self.strangers[name]
+                del self.foreign_files[name]
                 self._unlink(name)
             else:
-                del self.strangers[name]
+                del self.foreign_files[name]
                 self._ours.add(name)
-                yield header, File(name, stranger.size, header.has_snapshot)
+                yield header, File(name, foreign.size, header.has_snapshot)
 
     def probe(self) -> None:
         """Raises the `OSError` that a write would. It leaves no file."""
@@ -104,10 +104,10 @@ class Folder:
         return _submit(self._writer, partial(self._write, header, pages, snapshot))
 
     def read(self, entry: Entry, part: files.Part, written: Future[None] | None) -> Future[ByLayer]:
-        sizes, rows = self.settings.snapshot_bytes, []
+        sizes, leading = self.settings.snapshot_bytes, []
         if part == "pages":
-            sizes, rows = self.settings.page_bytes, [pages_for(entry.end - entry.start)]
-        shapes = {layer: (*rows, size) for layer, size in sizes.items()}
+            sizes, leading = self.settings.page_bytes, [pages_for(entry.end - entry.start)]
+        shapes = {layer: (*leading, size) for layer, size in sizes.items()}
 
         def read() -> ByLayer:
             if written:
@@ -119,7 +119,7 @@ class Folder:
         return _submit(self._readers, read)
 
     def remove(self, name: str) -> None:
-        self.strangers.pop(name, None)
+        self.foreign_files.pop(name, None)
         _submit(self._writer, partial(self._unlink, name))
 
     def touch(self, name: str) -> None:
@@ -146,16 +146,16 @@ class Folder:
         finally:
             unfinished.unlink(missing_ok=True)
         self._ours.add(name)
-        if time.monotonic() - self._surveyed > SURVEY_SECONDS:
-            self._survey()
+        if time.monotonic() - self._scanned_at > SCAN_SECONDS:
+            self._scan()
 
     def _unlink(self, name: str) -> None:
         self._ours.discard(name)
         with suppress(OSError):
             (self._path / name).unlink()
 
-    def _survey(self) -> None:
-        strangers = {}
+    def _scan(self) -> None:
+        foreign_files = {}
         with os.scandir(self._path) as listing:
             for item in listing:
                 if item.name in self._ours or not (match := _NAME.fullmatch(item.name)):
@@ -164,12 +164,12 @@ class Folder:
                 with suppress(OSError):  # it has gone meanwhile, or its writer is alive
                     if not match[2]:
                         status = item.stat()
-                        strangers[item.name] = Stranger(
+                        foreign_files[item.name] = ForeignFile(
                             status.st_mtime_ns, status.st_size, removable
                         )
                     elif removable:
                         _remove_unless_locked(Path(item.path))
-        self.strangers, self._surveyed = strangers, time.monotonic()
+        self.foreign_files, self._scanned_at = foreign_files, time.monotonic()
 
 
 def _remove_unless_locked(path: Path) -> None:

@@ -18,7 +18,7 @@ class Residency:
     base: Entry  # that it resumed from
     anchor: Entry  # where its next save starts
     latest: Entry  # its newest that has been read
-    fed: int
+    num_computed: int
     marks: set[int]  # where it saves, besides the regular places
     running: bool = True
     awaited: set[int] = field(default_factory=set)  # positions that others wait for it to reach
@@ -28,7 +28,7 @@ class Residency:
 
     def will_save(self, position: int) -> bool:
         """If it is marked."""
-        return self.running and not self.anchor.dropped and position > self.fed
+        return self.running and not self.anchor.dropped and position > self.num_computed
 
 
 class CacheHandle:
@@ -37,12 +37,12 @@ class CacheHandle:
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
-        self.run: Residency | None = None  # the latest
-        self.shared: dict[CacheHandle, int] = {}  # remembers `shares` while it waits
+        self.residency: Residency | None = None  # the latest
+        self.shared: dict[CacheHandle, int] = {}  # remembers `shared_prefix` while it waits
         self.leader: tuple[Residency, int] | None = None  # whom it last waited for, to reach where
         # As its first admission found them.
         self.cached_tokens = 0
-        self.departure: Divergence | None = None
+        self.divergence: Divergence | None = None
         self._packed = bytearray(pack(tokens))
 
     @property
@@ -53,11 +53,19 @@ class CacheHandle:
     @property
     def tokens_awaited(self) -> int | None:
         """The tokens that it must run before a sequence that waits for it can start."""
-        run = self.run
-        ahead = [end - run.fed for end in run.awaited if end > run.fed] if run else []
+        residency = self.residency
+        ahead = (
+            [
+                end - residency.num_computed
+                for end in residency.awaited
+                if end > residency.num_computed
+            ]
+            if residency
+            else []
+        )
         return min(ahead, default=None)
 
-    def shares(self, other: CacheHandle) -> int:
+    def shared_prefix(self, other: CacheHandle) -> int:
         """The furthest position at which it could resume from the state of `other`."""
         if other not in self.shared:
             common = common_length(self.packed, other.packed)

@@ -13,9 +13,10 @@ sequence's tokens are by then known to be those that it was computed from.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from finback.core.batch import PAGE_TOKENS, Span, pages_for
+from finback.core.batch import PAGE_TOKENS, Span, SpanResult, pages_for
 from finback.core.saved_kv import PageContents, Restore, SavedKV
 from finback.engine.cache import tree
 from finback.engine.cache.handle import CacheHandle, Residency, page_start
@@ -26,40 +27,69 @@ from finback.engine.cache.tree import Entry
 from finback.engine.pages import PagePool
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheStats:
+    """What the prefix cache holds, and how many prompt tokens it has served."""
+
+    idle_pages: int
+    host_bytes: int
+    disk_bytes: int
+    cached_tokens: int
+
+
 class PrefixCache:
-    """For the engine's thread. `wake` is called from others, when a read from disk has ended."""
-
-    def __init__(self, settings: CacheSettings, pool: PagePool) -> None:
-        self.store = Store(settings, pool)
-        self.wake: Callable[[], None] = lambda: None
-        self.cached_tokens = 0
+    def __init__(
+        self, settings: CacheSettings, pool: PagePool, on_disk_read: Callable[[], None]
+    ) -> None:
+        self._store = Store(settings, pool)
+        self._on_disk_read = on_disk_read
+        self._cached_tokens = 0
         self._pool = pool
-        self._runs: dict[CacheHandle, Residency] = {}
-        self._reader: CacheHandle | None = None  # for whom entries are pinned
+        self._residencies: dict[CacheHandle, Residency] = {}
+        self._reader: CacheHandle | None = None  # the sequence whose prefix is pinned for a read
 
-    def find(self, cache_handle: CacheHandle) -> Entry | None:
-        """Where to resume, or None to wait for a sequence that is about to save a better place.
+    def stats(self) -> CacheStats:
+        return CacheStats(
+            idle_pages=self._pool.idle,
+            host_bytes=self._store.host_bytes,
+            disk_bytes=self._store.disk_bytes,
+            cached_tokens=self._cached_tokens,
+        )
 
-        It waits only for one that has a slot or a step in flight, so the wait always ends.
-        """
-        if cache_handle.leader and Residency.will_save(
-            *cache_handle.leader
-        ):  # spares a search at every step
-            return None
-        base = tree.resume_point(self.store.root, cache_handle.packed)
-        for other, run in self._runs.items():
-            shared = cache_handle.shares(other)
-            if shared > base.end and run.will_save(shared):
-                cache_handle.leader = run, shared
-                run.marks.add(shared)
-                run.awaited.add(shared)
+    def allocate(self, count: int) -> tuple[int, ...]:
+        return self._store.allocate(count)
+
+    def free_idle_pages(self) -> None:
+        self._store.reclaim(self._pool.size)
+
+    def poll(self) -> None:
+        self._store.poll()
+
+    def trim(self) -> None:
+        self._store.trim()
+
+    def find(self, cache_handle: CacheHandle | None) -> Entry | None:
+        if cache_handle is None:
+            return self._store.root
+        if cache_handle.leader:  # checking it first spares a search of the tree at every step
+            leader, position = cache_handle.leader
+            if leader.will_save(position):
                 return None
-            if run.arriving and not run.arriving.keys().isdisjoint(base.path()):
-                run.awaited.add(run.fed + 1)  # its first span brings those pages to the pool
+        base = tree.resume_point(self._store.root, cache_handle.packed)
+        for other, residency in self._residencies.items():
+            shared = cache_handle.shared_prefix(other)
+            if shared > base.end and residency.will_save(shared):
+                cache_handle.leader = residency, shared
+                residency.marks.add(shared)
+                residency.awaited.add(shared)
                 return None
-            if other is cache_handle or any(
-                base.end < entry.end <= shared for entry in run.pending
-            ):
+            if residency.arriving and not residency.arriving.keys().isdisjoint(base.path()):
+                residency.awaited.add(
+                    residency.num_computed + 1
+                )  # its first span brings those pages to the pool
+                return None
+            in_flight = any(base.end < entry.end <= shared for entry in residency.pending)
+            if other is cache_handle or in_flight:
                 return None
         return base
 
@@ -69,11 +99,12 @@ class PrefixCache:
 
     def fetch(self, cache_handle: CacheHandle, base: Entry) -> bool:
         """Whether `admit` can be called now. If not, a read is under way: its own, or another's."""
-        if not (lacking := self.store.lacking(base)):
+        missing = self._store.missing(base)
+        if not missing:
             return True
-        if not self.store.reading:
+        if not self._store.reading:
             self._reader = cache_handle
-            self.store.fetch(base, lacking, self.wake)
+            self._store.fetch(base, missing, self._on_disk_read)
         return False
 
     def admit(
@@ -81,25 +112,27 @@ class PrefixCache:
     ) -> tuple[int, ...]:
         """Returns the pages for all of its tokens. Those up to `base` may be shared."""
         pages, arriving = self._gather_pages(base, pages_for(len(cache_handle.tokens)))
-        departure = tree.departure(self.store.root, cache_handle.packed)
-        if cache_handle.run is None:
-            cache_handle.cached_tokens, cache_handle.departure = base.end, departure
-            self.cached_tokens += base.end
+        divergence = tree.find_divergence(self._store.root, cache_handle.packed)
+        if cache_handle.residency is None:
+            cache_handle.cached_tokens, cache_handle.divergence = base.end, divergence
+            self._cached_tokens += base.end
         marks = {
             page_start(cache_handle.prompt_tokens - 1),
-            *(other.shares(cache_handle) for other in waiting),
+            *(other.shared_prefix(cache_handle) for other in waiting),
         }
-        if departure:
-            marks.add(page_start(departure.position))
+        if divergence:
+            marks.add(page_start(divergence.position))
 
-        stamp = base.wanted = self.store.touch(base)
-        self.store.ranking.promised[stamp] = len(cache_handle.tokens)
+        stamp = base.wanted = self._store.touch(base)
+        self._store.ranking.promised[stamp] = len(cache_handle.tokens)
         base.provisional = False
-        run = Residency(stamp=stamp, base=base, anchor=base, latest=base, fed=base.end, marks=marks)
+        residency = Residency(
+            stamp=stamp, base=base, anchor=base, latest=base, num_computed=base.end, marks=marks
+        )
         if base.end:
             contents = [PageContents(to, each.pages or {}) for each, to in arriving.items()]
-            run.restore, run.arriving = Restore(contents, base.snapshot), arriving
-        cache_handle.run = self._runs[cache_handle] = run
+            residency.restore, residency.arriving = Restore(contents, base.snapshot), arriving
+        cache_handle.residency = self._residencies[cache_handle] = residency
         self.stop_waiting(cache_handle)
         return pages
 
@@ -107,91 +140,107 @@ class PrefixCache:
         cache_handle.shared, cache_handle.leader = {}, None
         if self._reader is cache_handle:
             self._reader = None
-            self.store.unpin()
+            self._store.unpin()
 
     def plan(self, cache_handle: CacheHandle, span: Span) -> Span:
         """Add what it restores and saves to a span that is certain to be launched."""
-        run = self._runs[cache_handle]
-        restore, run.restore, run.fed = run.restore, None, span.end
-        while run.arriving:
-            self.store.keep_pages(*run.arriving.popitem())
+        residency = self._residencies[cache_handle]
+        restore, residency.restore = residency.restore, None
+        residency.num_computed = span.end
+        while residency.arriving:
+            self._store.keep_pages(*residency.arriving.popitem())
         last = page_start(span.end)
-        if last <= span.start or run.anchor.dropped:
+        if last <= span.start or residency.anchor.dropped:
             return replace(span, restore=restore) if restore else span
 
-        lasting = {end for end in run.marks if span.start < end <= last}
+        lasting = {end for end in residency.marks if span.start < end <= last}
         lasting.update(range(last - last % INTERVAL, span.start, -INTERVAL))
         saves = []
         for end in sorted(lasting | {last}):
-            start = run.anchor.end
+            start = residency.anchor.end
             entry = Entry(
-                parent=run.anchor, end=end, used=run.stamp, provisional=end not in lasting
+                parent=residency.anchor,
+                end=end,
+                used=residency.stamp,
+                provisional=end not in lasting,
             )
-            self.store.keep_pages(entry, span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS])
-            run.pending.append(entry)
+            self._store.keep_pages(entry, span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS])
+            residency.pending.append(entry)
             saves.append((start, end))
             if end in lasting:
-                run.anchor = entry
+                residency.anchor = entry
         return replace(span, restore=restore, saves=tuple(saves))
 
-    def settle(self, cache_handle: CacheHandle, saved: Sequence[SavedKV], accepted: int) -> None:
-        """Take a span's saves. The first `accepted` tokens of the sequence are what it was fed."""
-        run = self._runs[cache_handle]
-        for state in saved:
-            entry = run.pending.popleft()
-            assert entry.parent is not None
-            if entry.dropped or entry.parent.dropped or entry.end > accepted:
-                self.store.drop(entry)
-                if run.anchor is entry and entry.end > accepted:  # it may yet get there
-                    run.anchor = entry.parent
-                continue
-            self.store.add(entry, tree.pack(cache_handle.tokens[entry.start : entry.end]), state)
-            if entry.end in run.marks:
-                entry.wanted = entry.used
-            if run.latest.provisional:
-                self.store.drop(run.latest)
-            run.latest = entry
-            if not entry.provisional:
-                self.store.persist([entry])
-        self._finish(cache_handle, run)
+    def commit(
+        self, cache_handle: CacheHandle, span: Span, result: SpanResult, accepted: int
+    ) -> None:
+        if not result.finite:
+            self._invalidate(cache_handle)
+        if span.saves:
+            self._add_saves(cache_handle, result.saved, accepted)
+        if result.tokens:
+            self._validate(cache_handle)
 
     def release(self, cache_handle: CacheHandle) -> None:
         """The sequence has left its slot. Its steps in flight must still be settled."""
-        run = self._runs[cache_handle]
-        run.running, run.restore, run.arriving = False, None, {}
-        self._finish(cache_handle, run)
+        residency = self._residencies[cache_handle]
+        residency.running, residency.restore, residency.arriving = False, None, {}
+        self._finish(cache_handle, residency)
 
-    def trust(self, cache_handle: CacheHandle) -> None:
+    def start_over(self) -> None:
+        """The pool's contents are lost, with all steps in flight. No sequence has a slot."""
+        for cache_handle, residency in list(self._residencies.items()):
+            while residency.pending:
+                self._store.drop(residency.pending.pop())
+            self._finish(cache_handle, residency)
+        self._store.forget_pool()
+
+    def close(self) -> None:
+        """Once no sequence has a slot. Waits until all that belongs on disk is there."""
+        self.start_over()
+        self._store.close()
+
+    def _add_saves(
+        self, cache_handle: CacheHandle, saves: Sequence[SavedKV], accepted: int
+    ) -> None:
+        residency = self._residencies[cache_handle]
+        for saved in saves:
+            entry = residency.pending.popleft()
+            assert entry.parent is not None
+            if entry.dropped or entry.parent.dropped or entry.end > accepted:
+                self._store.drop(entry)
+                if residency.anchor is entry and entry.end > accepted:  # a later span saves it
+                    residency.anchor = entry.parent
+                continue
+            self._store.add(entry, tree.pack(cache_handle.tokens[entry.start : entry.end]), saved)
+            if entry.end in residency.marks:
+                entry.wanted = entry.used
+            if residency.latest.provisional:
+                self._store.drop(residency.latest)
+            residency.latest = entry
+            if not entry.provisional:
+                self._store.persist([entry])
+        self._finish(cache_handle, residency)
+
+    def _validate(self, cache_handle: CacheHandle) -> None:
         """A token has been drawn for it, and that step is settled."""
-        assert cache_handle.run is not None
-        entry = cache_handle.run.latest
-        while entry.parent and not entry.sound:
-            entry.sound, entry = True, entry.parent
+        assert cache_handle.residency is not None
+        entry = cache_handle.residency.latest
+        while entry.parent and not entry.validated:
+            entry.validated = True
+            entry = entry.parent
 
-    def distrust(self, cache_handle: CacheHandle) -> None:
+    def _invalidate(self, cache_handle: CacheHandle) -> None:
         """Its logits were not finite.
 
         The fault may lie in what it saved, in the snapshot that it resumed from, or further back,
         in a part of a cancelled prompt that no logits have been seen from.
         """
-        assert cache_handle.run is not None
-        run = cache_handle.run
-        for entry in [run.base, *run.latest.path(), *run.pending]:
-            if entry.parent and (entry.end >= run.base.end or not entry.sound):
-                self.store.drop(entry)
-
-    def start_over(self) -> None:
-        """The pool's contents are lost, with all steps in flight. No sequence has a slot."""
-        for cache_handle, run in list(self._runs.items()):
-            while run.pending:
-                self.store.drop(run.pending.pop())
-            self._finish(cache_handle, run)
-        self.store.forget_pool()
-
-    def close(self) -> None:
-        """Once no sequence has a slot. Waits until all that belongs on disk is there."""
-        self.start_over()
-        self.store.close()
+        assert cache_handle.residency is not None
+        residency = cache_handle.residency
+        for entry in [residency.base, *residency.latest.path(), *residency.pending]:
+            if entry.parent and (entry.end >= residency.base.end or not entry.validated):
+                self._store.drop(entry)
 
     def _gather_pages(
         self, base: Entry, count: int
@@ -200,33 +249,34 @@ class PrefixCache:
         path = base.path()
         shared = [page for entry in path for page in entry.pool_pages]
         self._pool.share(shared)  # first, so that none of them is reclaimed
-        self.store.reclaim(count - len(shared))
+        fresh = iter(self.allocate(count - len(shared)))
         arriving = {
-            entry: self._pool.take((entry.end - entry.start) // PAGE_TOKENS)
+            entry: tuple(islice(fresh, (entry.end - entry.start) // PAGE_TOKENS))
             for entry in path
             if not entry.pool_pages
         }
-        pages = tuple(page for entry in path for page in entry.pool_pages or arriving[entry])
-        return pages + self._pool.take(count - len(pages)), arriving
+        prefix = tuple(page for entry in path for page in entry.pool_pages or arriving[entry])
+        return prefix + tuple(fresh), arriving
 
-    def _finish(self, cache_handle: CacheHandle, run: Residency) -> None:
-        if not (run.running or run.pending):
-            del self._runs[cache_handle], self.store.ranking.promised[run.stamp]
-            tip = self._without_twin(run.latest)
+    def _finish(self, cache_handle: CacheHandle, residency: Residency) -> None:
+        if not (residency.running or residency.pending):
+            del self._residencies[cache_handle]
+            del self._store.ranking.promised[residency.stamp]
+            tip = self._without_twin(residency.latest)
             if not tip.dropped:
                 tip.provisional = False
-                stamp = self.store.touch(tip)
+                stamp = self._store.touch(tip)
                 for entry in tip.path():
-                    if entry is run.base or entry.end in run.marks:
+                    if entry is residency.base or entry.end in residency.marks:
                         entry.wanted = stamp
-                self.store.persist([tip])
-        self.store.trim()
+                self._store.persist([tip])
+        self._store.trim()
 
     def _without_twin(self, entry: Entry) -> Entry:
         """A retry often ends as an earlier request did, and then needs no entry of its own."""
         if entry.provisional and entry.parent and not entry.dropped:
             for other in entry.parent.children:
                 if other.tokens == entry.tokens and other.resumable and not other.provisional:
-                    self.store.drop(entry)
+                    self._store.drop(entry)
                     return other
         return entry

@@ -39,7 +39,7 @@ class Ranking:
         worth = self._worth(entries)
         moves = [(worth[entry], -entry.end, entry, False) for entry in entries]
         moves += [
-            (worth[entry] * _share(entry), entry.end, entry, True)
+            (worth[entry] * _snapshot_worth(entry), entry.end, entry, True)
             for entry in entries
             if len(entry.children) == 1 and entry.wanted != entry.used
         ]
@@ -61,8 +61,8 @@ class Ranking:
         return worth
 
 
-def _share(entry: Entry) -> float:
+def _snapshot_worth(entry: Entry) -> float:
     """Every second snapshot goes first, then every second of the rest: gaps widen evenly."""
     intervals, between = divmod(entry.end, INTERVAL)
-    spacing = 1 if between else intervals & -intervals
+    spacing = 1 if between else intervals & -intervals  # the largest power of two that divides it
     return spacing / (spacing + THINNING)

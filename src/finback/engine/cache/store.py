@@ -14,7 +14,7 @@ from finback.engine.cache.disk import Disk
 from finback.engine.cache.files import Part
 from finback.engine.cache.ranking import SLACK, Ranking
 from finback.engine.cache.settings import CacheSettings
-from finback.engine.cache.tree import Entry, state_bytes
+from finback.engine.cache.tree import Entry, kv_bytes
 from finback.engine.pages import PagePool
 
 
@@ -36,11 +36,11 @@ class Store:
     def disk_bytes(self) -> int:
         return self._disk.bytes if self._disk else 0
 
-    def add(self, entry: Entry, tokens: bytes, state: SavedKV) -> None:
+    def add(self, entry: Entry, tokens: bytes, saved: SavedKV) -> None:
         assert entry.parent is not None
         entry.name, entry.tokens = secrets.token_hex(16), tokens
         entry.parent.children.append(entry)
-        self._host(entry, state.pages, state.snapshot)
+        self._host(entry, saved.pages, saved.snapshot)
 
     def drop(self, entry: Entry) -> None:
         """With all that follow it, and those before it that were only a way to reach it."""
@@ -66,6 +66,10 @@ class Store:
         if not (entry.dropped or entry.pool_pages):
             self._pool.keep(pages)
             entry.pool_pages, self._pooled[entry] = pages, None
+
+    def allocate(self, count: int) -> tuple[int, ...]:
+        self.reclaim(count)
+        return self._pool.take(count)
 
     def reclaim(self, count: int) -> None:
         """Give up idle pages until `count` are free, if there are enough."""
@@ -109,7 +113,7 @@ class Store:
         self.host_bytes -= self._hosted.pop(entry, 0)
         entry.pages, entry.snapshot = pages, snapshot
         if pages is not None or snapshot is not None:
-            self._hosted[entry] = state_bytes(pages) + state_bytes(snapshot)
+            self._hosted[entry] = kv_bytes(pages) + kv_bytes(snapshot)
             self.host_bytes += self._hosted[entry]
 
     def _drop_unheld(self, entries: Iterable[Entry]) -> None:
@@ -133,23 +137,23 @@ class Store:
     def reading(self) -> bool:
         return bool(self._reads)
 
-    def lacking(self, tip: Entry) -> list[tuple[Entry, Part]]:
+    def missing(self, tip: Entry) -> list[tuple[Entry, Part]]:
         """What must be read before a sequence can resume from `tip`."""
         path = tip.path()
-        lacking: list[tuple[Entry, Part]] = [
+        missing: list[tuple[Entry, Part]] = [
             (entry, "pages") for entry in path if entry.pages is None and not entry.pool_pages
         ]
         if path and tip.snapshot is None:
-            lacking.append((tip, "snapshot"))
-        return lacking
+            missing.append((tip, "snapshot"))
+        return missing
 
     def fetch(
-        self, tip: Entry, lacking: Iterable[tuple[Entry, Part]], on_read: Callable[[], None]
+        self, tip: Entry, missing: Iterable[tuple[Entry, Part]], on_read: Callable[[], None]
     ) -> None:
         """Start those reads, while there are no others, and pin all that leads to `tip`."""
         assert self._disk is not None
         self._pinned = set(tip.path())
-        self._reads = {each: self._disk.read(*each) for each in lacking}
+        self._reads = {each: self._disk.read(*each) for each in missing}
         for read in self._reads.values():
             read.add_done_callback(lambda _: on_read())
 

@@ -39,7 +39,7 @@ class Entry:
     name: str = ""  # unique, and empty for the root
     provisional: bool = False  # its sequence's next save replaces it
     dropped: bool = False
-    sound: bool = False  # a token has been drawn from logits that depend on it
+    validated: bool = False  # a token has been drawn from logits that depend on it
 
     used: int = 0  # the stamp of the last request that passed through it
     wanted: int = 0  # of the last that resumed from it, or left it as a place to resume from
@@ -80,7 +80,7 @@ class Divergence:
     instead: tuple[int, ...]
 
 
-def state_bytes(layers: ByLayer | None) -> int:
+def kv_bytes(layers: ByLayer | None) -> int:
     return sum(array.nbytes for array in layers.values()) if layers else 0
 
 
@@ -103,7 +103,7 @@ def resume_point(root: Entry, tokens: Packed) -> Entry:
     return max(found, key=lambda each: (each.end, each.used), default=root)
 
 
-def departure(root: Entry, tokens: Packed) -> Divergence | None:
+def find_divergence(root: Entry, tokens: Packed) -> Divergence | None:
     """Where `tokens` differ from the cached sequence that they follow the furthest."""
     size, prefixes = TOKEN.itemsize, list(_prefixes(root, tokens))
     deepest = max(prefixes, key=lambda each: (each.end, not each.children))
@@ -125,6 +125,7 @@ def _prefixes(root: Entry, tokens: Packed) -> Iterator[Entry]:
     """The root, and every entry whose whole sequence `tokens` open with."""
     found = [root]
     while found:
-        yield (entry := found.pop())
+        entry = found.pop()
+        yield entry
         offset = entry.end * TOKEN.itemsize
         found += [child for child in entry.children if tokens.startswith(child.tokens, offset)]

@@ -4,6 +4,7 @@ A step with drafts cannot be planned until the step before has been read. So whi
 worth it the decodes wait for that together, and otherwise they run ahead as if there were none.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -19,20 +20,20 @@ from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.draft_state import DraftState
 
 MIN_GAIN = 1.05  # that is worth the risk of a wrong estimate
-BEST_CHANCES = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]  # to expect of any drafter
+BEST_ACCEPT_PROBS = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]  # to expect of any drafter
 
-Chances = Mapping[Sequence, list[float]]
+AcceptProbs = Mapping[Sequence, list[float]]
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftPlan:
     """What a step adds to its decodes."""
 
     drafts: Mapping[Sequence, list[int]] = field(default_factory=dict)
     proposing: frozenset[Sequence] = frozenset()
 
 
-class Controller:
+class DraftController:
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
         self._costs = StepCosts()
@@ -44,78 +45,84 @@ class Controller:
             proposing = any(span.propose for span in batch)
             self._costs.record(len(batch), drafts, proposing, max(seconds, 1e-9))
 
-    def plan(self, decodes: list[Sequence]) -> Drafting | None:
+    def plan(self, decodes: list[Sequence]) -> DraftPlan | None:
         """For a step of these and nothing else. None means to read a step in flight first."""
         if any(each.verifying for each in decodes):
             return None
-        streams = len(decodes)
-        room = (
-            min(
-                BATCH_INVARIANT_TOKENS if streams <= BATCH_INVARIANT_TOKENS else MAX_GRAPH_TOKENS,
-                self._chunk,
-            )
-            - streams
-        )
+        num_seqs = len(decodes)
+        # Drafts must not take a batch-invariant step out of batch invariance.
+        invariant = num_seqs <= BATCH_INVARIANT_TOKENS
+        max_tokens = BATCH_INVARIANT_TOKENS if invariant else MAX_GRAPH_TOKENS
+        room = min(max_tokens, self._chunk) - num_seqs
         draft_states = {
             each: each.draft_state for each in decodes if each.draft_state and each.max_drafts > 0
         }
         if room <= 0 or not draft_states:
-            return Drafting()
+            return DraftPlan()
         if any(draft_state.settings.forced is not None for draft_state in draft_states.values()):
             return None if any(each.unread for each in decodes) else _forced(draft_states, room)
-        if not self._costs.knows(streams):
-            return Drafting()
+        if not self._costs.knows(num_seqs):
+            return DraftPlan()
 
-        proposing, probing = self._proposers(draft_states, streams, room)
+        proposing, probing = self._proposers(draft_states, num_seqs, room)
         if any(each.unread for each in decodes):
-            foreseen = {
-                each: _foresee(each, draft_state) for each, draft_state in draft_states.items()
+            expected = {
+                each: _expected_accept_probs(each, draft_state)
+                for each, draft_state in draft_states.items()
             }
-            if self._allot(foreseen, streams, room, bool(proposing))[1]:
+            _, counts = self._allot(expected, num_seqs, room, bool(proposing))
+            if counts:
                 return None
             drafts = {}
         else:
             offers = {each: draft_state.offer() for each, draft_state in draft_states.items()}
-            chances = {each: offer[1] for each, offer in offers.items()}
-            _, counts = self._allot(chances, streams, room, bool(proposing))
+            accept_probs = {each: offer[1] for each, offer in offers.items()}
+            _, counts = self._allot(accept_probs, num_seqs, room, bool(proposing))
             drafts = {each: list(offers[each][0][:count]) for each, count in counts.items()}
         for each in proposing:
-            draft_states[each].ask(probing=probing)
-        return Drafting(drafts, frozenset(proposing))
+            draft_states[each].note_proposal_planned(probing=probing)
+        return DraftPlan(drafts, frozenset(proposing))
 
     def _proposers(
-        self, draft_states: Mapping[Sequence, DraftState], streams: int, room: int
+        self, draft_states: Mapping[Sequence, DraftState], num_seqs: int, room: int
     ) -> tuple[list[Sequence], bool]:
         """For whom the model drafter runs, and whether only to see how it is doing."""
-        chances: dict[Sequence, list[float]] = {}
+        accept_probs: dict[Sequence, list[float]] = {}
         for each, draft_state in draft_states.items():
-            proposed = draft_state.proposal_chances()
-            if proposed and len(chances) < MAX_PROPOSING:
-                chances[each] = proposed
+            proposed = draft_state.proposal_accept_probs()
+            if proposed and len(accept_probs) < MAX_PROPOSING:
+                accept_probs[each] = proposed
         if not any(
-            sum(chances[each]) > sum(draft_states[each].guess_chances()) for each in chances
+            sum(accept_probs[each]) > sum(draft_states[each].host_accept_probs())
+            for each in accept_probs
         ):
             return [], False
-        if self._allot(chances, streams, room, True)[0] > MIN_GAIN:
-            return list(chances), False
-        if any(draft_states[each].probe_due for each in chances):
-            hopes = {each: BEST_CHANCES[: len(chances[each])] for each in chances}
-            if self._allot(hopes, streams, room, True)[0] > MIN_GAIN:
-                return list(chances), True
+        if self._allot(accept_probs, num_seqs, room, True)[0] > MIN_GAIN:
+            return list(accept_probs), False
+        if any(draft_states[each].probe_due for each in accept_probs):
+            best_case = {
+                each: BEST_ACCEPT_PROBS[: len(accept_probs[each])] for each in accept_probs
+            }
+            if self._allot(best_case, num_seqs, room, True)[0] > MIN_GAIN:
+                return list(accept_probs), True
         return [], False
 
     def _allot(
-        self, chances: Chances, streams: int, room: int, proposing: bool
+        self, accept_probs: AcceptProbs, num_seqs: int, room: int, proposing: bool
     ) -> tuple[float, dict[Sequence, int]]:
         """The best speed, relative to plain decoding, and each sequence's drafts for it."""
         likeliest = [
-            (chance, each) for each in chances for chance in chances[each][: each.max_drafts]
+            (accept_prob, each)
+            for each in accept_probs
+            for accept_prob in accept_probs[each][: each.max_drafts]
         ]
         likeliest.sort(key=lambda pair: -pair[0])
-        best, taken, tokens = 1 / self._costs.relative(streams, 0, proposing), 0, 1.0
-        for drafts, (chance, _) in enumerate(likeliest[:room], start=1):
-            tokens += chance / streams
-            speed = tokens / self._costs.relative(streams, drafts, proposing)
+        best = 1 / self._costs.relative(num_seqs, 0, proposing)
+        taken = 0
+        tokens = 1.0  # expected from the step, for each sequence
+        for drafts, (accept_prob, _) in enumerate(likeliest[:room], start=1):
+            tokens += accept_prob / num_seqs
+            speed = tokens / self._costs.relative(num_seqs, drafts, proposing)
             # Drafts that add hardly a token are not taken on the word of a noisy measurement.
             if tokens > MIN_GAIN and speed > best * (1 if taken else MIN_GAIN):
                 best, taken = speed, drafts
@@ -125,23 +132,22 @@ class Controller:
         return best, counts
 
 
-def _foresee(sequence: Sequence, draft_state: DraftState) -> list[float]:
+def _expected_accept_probs(sequence: Sequence, draft_state: DraftState) -> list[float]:
     """The chances of the drafts that it will probably have once it has been read."""
     if not sequence.unread:
         return draft_state.offer()[1]
-    proposed = draft_state.proposal_chances() if sequence.proposing else []
-    return max(draft_state.guess_chances(), proposed, key=sum)
+    proposed = draft_state.proposal_accept_probs() if sequence.proposing else []
+    return max(draft_state.host_accept_probs(), proposed, key=sum)
 
 
-def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> Drafting:
+def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan:
     drafts = {}
     for each, draft_state in draft_states.items():
-        count = min(
-            draft_state.settings.forced or 0, each.max_drafts, -(-room // len(draft_states))
-        )
+        even_part = math.ceil(room / len(draft_states))
+        count = min(draft_state.settings.forced or 0, each.max_drafts, even_part)
         drafts[each] = list(draft_state.offer()[0][:count])
         room -= len(drafts[each])
     proposing = [
         each for each, draft_state in draft_states.items() if draft_state.settings.proposed
     ]
-    return Drafting(drafts, frozenset(proposing[:MAX_PROPOSING]))
+    return DraftPlan(drafts, frozenset(proposing[:MAX_PROPOSING]))

@@ -11,8 +11,8 @@ SAMPLES = 5  # whose median counts, so that one stall changes nothing
 LIFETIME = 512  # steps, after which a time is measured anew: it changes with depth and load
 
 # Until it is measured, a step is assumed to cost what its rows and so many more would.
-FIXED_ROWS = 3.0
-DRAFTER_ROWS = 1.5
+FIXED_COST_TOKENS = 3.0
+DRAFTER_COST_TOKENS = 1.5
 
 _Shape = tuple[int, int, bool]  # streams, drafts, proposing
 
@@ -29,23 +29,24 @@ class StepCosts:
         self._timings: dict[_Shape, _Timing] = {}
         self._steps = 0
 
-    def record(self, streams: int, drafts: int, proposing: bool, seconds: float) -> None:
+    def record(self, num_seqs: int, drafts: int, proposing: bool, seconds: float) -> None:
         self._steps += 1
-        shape = streams, drafts, proposing
+        shape = num_seqs, drafts, proposing
         timing = self._timings[shape] = self._fresh(shape) or _Timing()
         timing.samples.append(seconds)
         timing.seconds, timing.step = median_low(timing.samples), self._steps
 
-    def knows(self, streams: int) -> bool:
+    def knows(self, num_seqs: int) -> bool:
         """Whether a plain step of so many streams has been measured, to compare others with."""
-        timing = self._fresh((streams, 0, False))
+        timing = self._fresh((num_seqs, 0, False))
         return timing is not None and len(timing.samples) > 1
 
-    def relative(self, streams: int, drafts: int, proposing: bool) -> float:
+    def relative(self, num_seqs: int, drafts: int, proposing: bool) -> float:
         """The cost of a step, in plain steps of as many streams."""
-        if timing := self._fresh((streams, drafts, proposing)):
-            return timing.seconds / self._timings[streams, 0, False].seconds
-        return 1 + (drafts + DRAFTER_ROWS * proposing) / (FIXED_ROWS + streams)
+        if timing := self._fresh((num_seqs, drafts, proposing)):
+            return timing.seconds / self._timings[num_seqs, 0, False].seconds
+        extra_tokens = drafts + (DRAFTER_COST_TOKENS if proposing else 0)
+        return 1 + extra_tokens / (FIXED_COST_TOKENS + num_seqs)
 
     def _fresh(self, shape: _Shape) -> _Timing | None:
         timing = self._timings.get(shape)

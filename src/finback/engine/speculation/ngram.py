@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-MATCH = 3  # tokens that must repeat
+NGRAM_TOKENS = 3  # tokens that must repeat
 INDEXED_AT_ONCE = 4096  # so a long prompt is indexed over its answer's first tokens
-FEW = 16  # positions, which Python indexes sooner than numpy starts
+MAX_PYTHON_POSITIONS = 16  # positions, which Python indexes sooner than numpy starts
 
 
 class NgramDrafter:
@@ -18,15 +18,17 @@ class NgramDrafter:
         self._tokens = tokens
         self._mask = (1 << (2 * len(tokens) + 2**15).bit_length()) - 1
         self._latest = np.zeros(self._mask + 1, np.int32)  # by hash: the position after, or 0
-        self._indexed = MATCH  # positions before this are in the table
+        self._indexed = NGRAM_TOKENS  # positions before this are in the table
         self._distance = 0  # back to the text that is being copied
 
-    def guess(self, count: int) -> Sequence[int]:
+    def draft(self, count: int) -> Sequence[int]:
         tokens, end = self._tokens, len(self._tokens)
         self._index(min(end, self._indexed + INDEXED_AT_ONCE))
         # It stays with one source while that holds: the latest match is often a shorter one.
         if not self._repeats(end - self._distance):
-            source = int(self._latest[self._hash(*tokens[-MATCH:])]) if end > MATCH else 0
+            source = (
+                int(self._latest[self._hash(*tokens[-NGRAM_TOKENS:])]) if end > NGRAM_TOKENS else 0
+            )
             if not self._repeats(source):
                 return ()
             self._distance = end - source
@@ -35,16 +37,19 @@ class NgramDrafter:
 
     def _repeats(self, source: int) -> bool:
         tokens = self._tokens
-        return MATCH <= source < len(tokens) and tokens[source - MATCH : source] == tokens[-MATCH:]
+        return (
+            NGRAM_TOKENS <= source < len(tokens)
+            and tokens[source - NGRAM_TOKENS : source] == tokens[-NGRAM_TOKENS:]
+        )
 
     def _index(self, stop: int) -> None:
         start, tokens = self._indexed, self._tokens
-        if stop - start > FEW:
-            part = np.array(tokens[start - MATCH : stop - 1], np.int64)
+        if stop - start > MAX_PYTHON_POSITIONS:
+            part = np.array(tokens[start - NGRAM_TOKENS : stop - 1], np.int64)
             self._latest[self._hash(part[:-2], part[1:-1], part[2:])] = np.arange(start, stop)
         else:
             for position in range(start, stop):
-                self._latest[self._hash(*tokens[position - MATCH : position])] = position
+                self._latest[self._hash(*tokens[position - NGRAM_TOKENS : position])] = position
         self._indexed = max(start, stop)
 
     def _hash(self, first: Any, second: Any, third: Any) -> Any:

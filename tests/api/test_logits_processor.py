@@ -54,17 +54,17 @@ def test_a_failing_constraint_fails_only_its_request(model):
     assert len(ids(model.submit(PROMPT, max_tokens=1, **GREEDY))) == 1
 
 
-def test_biases_and_penalties_shift_each_draw(model):
+def test_biases_and_penalties_shift_each_sample(model):
     logits = model.logits(PROMPT)[-1]
     bias = {token: 60 - 0.3 * token - logits[token].item() for token in (10, 11, 12)}
     penalties = {"presence_penalty": 1.5, "frequency_penalty": 2}
-    drawn = ids(model.submit(PROMPT, max_tokens=8, logit_bias=bias, **penalties, **GREEDY))
-    rows = model.logits(PROMPT + drawn[:-1], chunk=8)[len(PROMPT) - 1 :]
-    for count, (row, token) in enumerate(zip(rows, drawn, strict=True)):
-        seen = Counter(drawn[:count])
-        steered = {t: row[t].item() + b - 1.5 * (t in seen) - 2 * seen[t] for t, b in bias.items()}
-        assert steered[token] > max(steered.values()) - 0.2
-    assert len(set(drawn)) > 1
+    sampled = ids(model.submit(PROMPT, max_tokens=8, logit_bias=bias, **penalties, **GREEDY))
+    rows = model.logits(PROMPT + sampled[:-1], chunk=8)[len(PROMPT) - 1 :]
+    for count, (row, token) in enumerate(zip(rows, sampled, strict=True)):
+        seen = Counter(sampled[:count])
+        edited = {t: row[t].item() + b - 1.5 * (t in seen) - 2 * seen[t] for t, b in bias.items()}
+        assert edited[token] > max(edited.values()) - 0.2
+    assert len(set(sampled)) > 1
 
 
 def test_a_prompt_is_scored_across_chunks_and_slices(model):
@@ -90,7 +90,7 @@ def test_a_prompt_is_scored_across_chunks_and_slices(model):
         {"prompt_logprobs": 21},
     ],
 )
-def test_bad_steering_is_refused_by_name(model, options):
+def test_a_bad_logits_option_is_refused_by_name(model, options):
     with pytest.raises(RequestError, match=next(iter(options))):
         model.submit(PROMPT, **options)
 
