@@ -45,7 +45,7 @@ class TextOptions(TypedDict, total=False):
 
 
 class Stream(Generic[Piece]):
-    """An answer, piece by piece. Closing it, or dropping it part-read, stops the work."""
+    """A streamed answer, piece by piece. Closing it, or dropping it part-read, stops the work."""
 
     def __init__(self, generation: Generation, pieces: Generator[Piece, None, ReplyEnd]) -> None:
         self.generation = generation  # has the token counts and times
@@ -110,7 +110,7 @@ class Model:
 
     @property
     def ctx(self) -> int:
-        """The longest sequence, prompt and answer together."""
+        """The length of the longest sequence, prompt and answer together."""
         return self.placement.capacity.ctx
 
     @property
@@ -124,6 +124,7 @@ class Model:
         return self._engine.fatal
 
     def stats(self) -> Stats:
+        """Report the queue, the use of slots, pages and the prefix cache, and token totals."""
         return self._engine.stats()
 
     def submit(
@@ -146,7 +147,7 @@ class Model:
     ) -> Generation:
         """Queue a request and return at once. An invalid one raises `RequestError` here.
 
-        `max_tokens` is clamped to the room left in the context. With no seed, each request draws
+        `max_tokens` is clamped to the room left in the context. With no seed, each request gets
         a fresh one. Penalties count generated tokens only. `prompt_logprobs` fills the
         generation's `prompt_scores`, with that many alternatives for each token.
         """
@@ -218,7 +219,7 @@ class Model:
         return self._stage.peak_bytes()
 
     def expert_report(self) -> ExpertReport:
-        """Hot and cold counts of the whole model. Hits count only where a miss is possible."""
+        """Count the whole model's hot and cold experts, and the hits in layers that offload."""
         stages = self.placement.stages
         lookups = self._stage.expert_report() if any(s.hybrid for s in stages) else ExpertReport()
         hot, cold = sum(s.hot_experts for s in stages), sum(s.cold_experts for s in stages)
@@ -240,7 +241,7 @@ class Model:
 
 
 def stage_of(model: Model) -> Stage:
-    """For the profile, which steps the stage itself. Not part of the public interface."""
+    """Return a model's stage, for the profile to step. This is not part of the public interface."""
     return model._stage
 
 

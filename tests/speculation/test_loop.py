@@ -162,7 +162,7 @@ def test_a_drafter_that_is_never_right_is_probed_ever_more_rarely(decode):
 
 
 @pytest.mark.parametrize(
-    ("source", "least"),
+    ("source", "min_speed"),
     [
         ({"host_accuracy": 1}, 2.5),
         ({"host_accuracy": 0.85}, 1.3),

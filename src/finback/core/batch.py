@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PAGE_TOKENS = 128
-"""Positions whose compressed rows share a page. Every compression ratio divides it."""
+"""The positions that one page of compressed KV covers. Every compression ratio divides it."""
 
 LAST_SAMPLED = -1
 """Stands in a span for the token that its slot sampled last, which may not be read yet."""
@@ -26,30 +26,31 @@ MAX_GRAPH_TOKENS = 64
 """The largest *small* step, which replays a CUDA graph, may hold drafts and adapts hot experts."""
 
 BATCH_INVARIANT_TOKENS = 8
-"""In a step of at most so many rows, a row's bits do not depend on the others (invariant 5)."""
+"""The largest step with batch invariance: no token's bits depend on the others (invariant 5)."""
 
 MAX_DRAFTS = BATCH_INVARIANT_TOKENS - 1
-"""In one span, so that drafts do not change a lone sequence's bits."""
+"""The most drafts in one span, which keeps a lone sequence's verification batch-invariant."""
 
 MAX_PROPOSING = 32
-"""Spans of one batch that may ask for drafts."""
+"""The most spans of one batch that may ask the model drafter for drafts."""
 
 
 def pages_for(tokens: int) -> int:
+    """The number of KV cache pages that `tokens` positions need."""
     return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
 class LogitsEdit:
-    """Changes to the logits before one draw. Reported log-probabilities do not include them."""
+    """Changes to the logits before sampling. Reported log-probabilities do not include them."""
 
     bias: Mapping[int, float]  # added, by token id
-    allowed: bytes | None = None  # bit i % 8 of byte i // 8 lets token i be drawn
+    allowed: bytes | None = None  # bit i % 8 of byte i // 8 lets token i be sampled
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Asks how likely the model found some known tokens."""
+    """A request for the log-probabilities of known tokens, such as a prompt's."""
 
     targets: Sequence[int]  # the token after each of the span's first len(targets) positions
     alternatives: int
@@ -63,19 +64,19 @@ class Span:
     these pages. A span that starts at 0 therefore needs no cleaning of either.
     """
 
-    slot: int  # names the sequence's rings; at most one span of a batch has it
+    slot: int  # selects the windows and compressor tails; at most one span of a batch has it
     start: int
     tokens: Sequence[int]
     pages: tuple[int, ...]  # the sequence's pages from position 0 through at least `end`
-    sampling: Sampling | None = None  # draw the token that follows the span
-    drafts: int = 0  # so many of its last tokens are guesses: draw at their positions too
-    propose: bool = False  # have the model drafter guess what follows the drawn tokens
-    logits_edit: LogitsEdit | None = None  # of each draw
+    sampling: Sampling | None = None  # sample the token that follows the span
+    drafts: int = 0  # so many of its last tokens are drafts: sample at their positions too
+    propose: bool = False  # have the model drafter draft what follows the sampled tokens
+    logits_edit: LogitsEdit | None = None  # applies to each sample
     scoring: Scoring | None = None
     wants_logits: bool = False  # return the logits at every position
-    restore: Restore | None = None
-    # Stretches (start, end) of the sequence, both multiples of PAGE_TOKENS. Each ends after this
-    # span's start and no later than its end, and may begin anywhere up to its own end.
+    restore: Restore | None = None  # saved KV cache to write before the span runs
+    # The stretches (start, end) whose KV cache to return, in multiples of PAGE_TOKENS. Each ends
+    # after this span's start and no later than its end, and may begin anywhere up to its own end.
     saves: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -84,15 +85,16 @@ class Span:
 
     @property
     def num_samples(self) -> int:
-        """One from each of so many last rows."""
+        """The number of tokens to sample: one at each of that many last positions of the span."""
         return 1 + self.drafts if self.sampling else 0
 
     @property
     def drafted(self) -> Sequence[int]:
+        """The drafts, which are the span's last tokens."""
         return self.tokens[len(self.tokens) - self.drafts :]
 
     def accepted(self, sampled: Sequence[int]) -> int:
-        """How many of its drafts hold: each must be the very token that was drawn in its place."""
+        """Count the leading drafts that equal the token that was sampled in their place."""
         for index, (draft, token) in enumerate(zip(self.drafted, sampled, strict=False)):
             if draft != token:
                 return index
@@ -103,12 +105,14 @@ Batch = Sequence[Span]
 
 
 def without_restores(batch: Batch) -> Batch:
-    """For whoever remembers a batch, and must not keep gigabytes alive by that."""
+    """Copy a batch without its restores, so that remembering it keeps no gigabytes alive."""
     return [replace(span, restore=None) if span.restore else span for span in batch]
 
 
 @dataclass(frozen=True)
 class SpanResult:
+    """What a stage returns for one span of a step."""
+
     tokens: tuple[Token, ...] = ()  # if it asked for sampling: its accepted drafts, and one more
     logits: Tensor | None = None  # f32 [span tokens, vocab] on the CPU
     finite: bool = True  # False, with no tokens, if the logits to sample held NaN or infinity

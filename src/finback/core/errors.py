@@ -45,7 +45,7 @@ class EngineError(FinbackError):
 
 
 class WorkerLostError(EngineError):
-    """A step needed a worker that has gone, and its share of every sequence has gone with it."""
+    """A step needed a worker that has gone, and the KV cache of its layers has gone with it."""
 
 
 class ClusterError(FinbackError):

@@ -1,4 +1,4 @@
-"""How the next token is drawn, and what comes back with it."""
+"""How the next token is sampled, and what comes back with it."""
 
 import math
 import operator
@@ -13,9 +13,10 @@ _MAX_TOP_K = 2**30  # beyond any vocabulary, and within a kernel's integers
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Filters apply after temperature: top-k, then top-p among those left, then min-p.
+    """A request's sampling parameters.
 
-    A draw depends only on the logits, the seed and the position, so a replay repeats it.
+    Filters apply after temperature: top-k, then top-p among those left, then min-p. A sample
+    depends only on the logits, the seed and the position, so a replay repeats it.
     """
 
     temperature: float = 1.0  # 0 is greedy
@@ -26,7 +27,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report beside the chosen token
 
     def __post_init__(self) -> None:
-        # As Python's own integers, in range. Any other could fail a step, and so every request.
+        # Only Python's own integers, in range, are safe: a step that fails ends every request.
         object.__setattr__(self, "top_k", min(whole_number("top_k", self.top_k), _MAX_TOP_K))
         object.__setattr__(self, "seed", whole_number("seed", self.seed) % 2**64)
         if self.logprobs is not None:
@@ -46,13 +47,16 @@ class Sampling:
 
 
 class Constraint(Protocol):
-    """Limits what a request may say. It runs on the engine's thread, so it must be quick."""
+    """A mask on the tokens that a request may sample, as for structured output.
+
+    It runs on the engine's thread, so it must be quick.
+    """
 
     def allowed(self) -> bytes | None:
-        """Bit i % 8 of byte i // 8 lets token i come next. None lets any."""
+        """Return a mask in which bit i % 8 of byte i // 8 allows token i, or None to allow any."""
 
     def advance(self, token: int) -> None:
-        """Called once with each sampled token."""
+        """Take in a sampled token. The engine calls this once for each."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Token:
 
 
 def whole_number(name: str, value: int) -> int:
+    """Return `value` as a Python integer, or raise a `RequestError` that names the option."""
     try:
         return operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""A sequence's state outside the stages: what a span saves, and what a later one restores.
+"""A sequence's KV cache outside the stages: what a span saves, and what a later one restores.
 
 It is bytes, layer by layer, in a form that depends on neither the backend nor the placement. Each
 array is C-contiguous and owns its memory, so dropping it frees its `nbytes`. Stages only read the
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 STATE_FORMAT = 1
-"""Raise it with any change to these bytes, or to what the model computes for them."""
+"""The version of the saved bytes. Raise it if their layout or their computed values change."""
 
 Bytes = NDArray[np.uint8]
 ByLayer = Mapping[int, Bytes]
@@ -20,7 +20,7 @@ ByLayer = Mapping[int, Bytes]
 
 @dataclass(frozen=True, eq=False)
 class SavedKV:
-    """Answers one stretch `(start, end)` of `Span.saves`. Both mappings have every layer."""
+    """The KV cache of one stretch `(start, end)` of `Span.saves`. Both parts have every layer."""
 
     pages: ByLayer  # [(end - start) / PAGE_TOKENS, bytes]; either size may be 0
     snapshot: ByLayer  # [bytes]: the window and the compressors' tails at `end`
@@ -28,13 +28,18 @@ class SavedKV:
 
 @dataclass(frozen=True, eq=False)
 class PageContents:
-    pages: Sequence[int]  # of the pool, to be overwritten
-    layers: ByLayer  # [len(pages), bytes]: a `SavedKV.pages`, or some of its rows
+    """Saved pages, and the pages of the pool to copy them into."""
+
+    pages: Sequence[int]  # the pool's pages to overwrite
+    layers: ByLayer  # [len(pages), bytes]: a `SavedKV.pages`, or a slice of it
 
 
 @dataclass(frozen=True, eq=False)
 class Restore:
-    """Written before any token of the step runs. Each stage takes its own layers' part."""
+    """Saved KV cache that is written back before any token of the step runs.
+
+    Each stage takes its own layers' part.
+    """
 
     contents: Sequence[PageContents] = ()
     snapshot: ByLayer | None = None  # saved at the span's start; goes into its slot

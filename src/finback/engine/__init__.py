@@ -1,1 +1,1 @@
-"""Turns requests into steps. Works on token ids, and knows nothing of text or devices."""
+"""Schedules requests into steps. Works on token ids, and knows nothing of text or devices."""

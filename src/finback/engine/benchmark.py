@@ -1,8 +1,8 @@
 """Measures prefill and decode rates by wall clock, from ordinary requests.
 
-The engine mixes decodes with prefill, so early streams start decoding while later ones are still
-being read. The decode clock therefore starts when the last stream has its first token, and stops
-128 steps later. Every stream runs through all of that interval.
+The engine mixes decodes with prefill, so early sequences start decoding while later ones are still
+in prefill. The decode clock therefore starts when the last sequence has its first token, and stops
+128 steps later. Every sequence runs through all of that interval.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ SHORT_PROMPT_TOKENS = 16
 
 
 class Submit(Protocol):
-    """`Model.submit`."""
+    """The part of `Model.submit`'s signature that the benchmark uses."""
 
     def __call__(
         self,
@@ -45,6 +45,8 @@ class Submit(Protocol):
 
 @dataclass(frozen=True)
 class Run:
+    """The measured rates for one prompt length and one number of concurrent sequences."""
+
     depth: int
     streams: int  # the number of sequences, under its name in the JSON of `finback bench`
     prefill_tok_s: float
@@ -52,7 +54,7 @@ class Run:
 
 
 def longest_sequence(depth: int, num_seqs: int, chunk: int) -> int:
-    """The length that the first stream reaches, with its start on the others."""
+    """The length that the first sequence reaches, with its head start on the others."""
     if chunk < num_seqs:
         raise OptionError(f"A step of --chunk {chunk} tokens cannot decode {num_seqs} streams.")
     start = math.ceil((num_seqs - 1) * depth / (chunk - num_seqs + 1))
@@ -61,13 +63,13 @@ def longest_sequence(depth: int, num_seqs: int, chunk: int) -> int:
 
 
 def pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
-    """The state that a run takes, with the spare page that admission leaves each stream."""
+    """The tokens of KV cache that a run needs, with the spare pages that admission demands."""
     spare = num_seqs - 1
     return (num_seqs * pages_for(longest_sequence(depth, num_seqs, chunk)) + spare) * PAGE_TOKENS
 
 
 def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
-    """Refuse a run whose streams could not all be running at once."""
+    """Refuse a run whose sequences could not all be running at once."""
     length = longest_sequence(depth, num_seqs, capacity.chunk)
     noun = "streams" if num_seqs > 1 else "stream"
     run = f"Depth {depth} with {num_seqs} {noun}"
@@ -84,7 +86,7 @@ def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
 
 
 def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int) -> Run:
-    """Warm up, then prefill `depth` random tokens for each stream and decode them together."""
+    """Warm up, then prefill `depth` random tokens for each sequence and decode them together."""
     check_fits(capacity, depth, num_seqs)
     rng = random.Random()  # unseeded, since the prefix cache may hold any earlier run's prompts
 
@@ -119,14 +121,17 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
 
 
 def first_token_seconds(submit: Submit, vocab: int) -> float | None:
-    """From the start of this process to a short prompt's first token, if the system tells that."""
+    """The seconds from this process's start to a short prompt's first token, or None if unknown."""
     prompt = random.Random().choices(range(vocab), k=SHORT_PROMPT_TOKENS)
     _drain([submit(prompt, max_tokens=1, temperature=1.0, seed=0, ignore_eos=True)])
     return process_age()
 
 
 def process_age() -> float | None:
-    """Seconds. None off Linux, and in sandboxes that give every process the start 0."""
+    """The seconds since this process started.
+
+    Returns None off Linux, and in sandboxes that give every process the start time 0.
+    """
     try:
         after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2]
     except OSError:
@@ -136,6 +141,6 @@ def process_age() -> float | None:
 
 
 def _drain(generations: list[Generation]) -> None:
-    """Wait for them to end. Raises if one failed."""
+    """Wait for the generations to end. Raises if one failed."""
     for generation in generations:
         list(generation)

@@ -30,32 +30,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What the engine is doing, as plain numbers."""
+    """The engine's queue, memory use and token totals at one moment."""
 
     waiting: int
     slots: int
     used_slots: int  # one for each running sequence
     pages: int
-    used_pages: int  # by running sequences
-    cached_pages: int  # that only the prefix cache holds, and gives up on demand
+    used_pages: int  # held by running sequences
+    cached_pages: int  # held only by the prefix cache, which gives them up on demand
     cache_host_bytes: int
     cache_disk_bytes: int
 
     # Totals since the engine started
     prefilled_tokens: int
-    cached_tokens: int  # of prompts, which the prefix cache saved reading
+    cached_tokens: int  # prompt tokens that the prefix cache served, which needed no prefill
     sampled_tokens: int
-    drafted_tokens: int  # that steps verified
-    accepted_tokens: int  # of those
+    drafted_tokens: int  # drafts that steps verified
+    accepted_tokens: int  # verified drafts that became part of an answer
     preemptions: int
 
 
 class Engine:
-    """Owns `stage` and a thread that steps it. Every method may be called from any thread.
+    """Serves token-level requests on a `Stage`, which it owns and steps on a thread of its own.
 
-    `devices` is how many steps `stage` can work on at once. A `blocking` stage does a step's work
-    in the call, so none is launched ahead. Without `cache` there is no prefix cache, and without
-    `speculation` no drafts.
+    Every method may be called from any thread. `devices` is how many steps `stage` can work on at
+    once. A `blocking` stage does a step's work in the call, so none is launched ahead. Without
+    `cache` there is no prefix cache, and without `speculation` no speculative decoding.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Engine:
             raise ValueError(f"the page pool cannot hold one full sequence: {capacity}")
         self.capacity = capacity
         self.vocab = vocab
-        self.speculation = speculation  # a request keeps what this was when it was submitted
+        self.speculation = speculation  # a request keeps the value that it was submitted under
         self._eos = eos
         self._caches = cache is not None
         inbox = Inbox()
@@ -89,7 +89,7 @@ class Engine:
 
     @property
     def failure(self) -> str | None:
-        """Why no request can be served now. During an outage they are still taken, and wait."""
+        """Why no request can be served now, or None. During an outage requests still queue."""
         if self._loop.failure is None and (outage := self._loop.outage):
             return outage.reason
         return self._loop.failure
@@ -99,7 +99,7 @@ class Engine:
         return self._loop.fatal
 
     def stats(self) -> Stats:
-        """Read while the engine runs, so its numbers may be from adjacent steps."""
+        """Read the counters without stopping the engine, so they may be from adjacent steps."""
         capacity, scheduler = self.capacity, self._scheduler
         cache = scheduler.cache.stats()
         return Stats(
@@ -167,7 +167,7 @@ class Engine:
         return request.logits
 
     def free_cached_pages(self) -> None:
-        """Take back the pages that only the cache holds, as a crowd of other requests would."""
+        """Free the pages that only the prefix cache holds, as a crowd of requests would."""
         self._loop.free_cached_pages()
 
     def close(self) -> None:

@@ -20,7 +20,9 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Generation:
-    """Iterate, with `for` or `async for`, to get the tokens; leaving a `with` block cancels.
+    """A submitted request, whose tokens are read with `for` or `async for`.
+
+    Leaving a `with` block cancels the request.
 
         with model.submit(prompt, max_tokens=64) as generation:
             ids = [token.id for token in generation]
@@ -35,12 +37,13 @@ class Generation:
         self.finish_reason: FinishReason | None = None  # set when iteration ends
         self.submitted_at = time.perf_counter()
         self.sampled_at: list[float] = []  # `perf_counter` when the engine got each token
-        # If asked for: each prompt token after the first. Whole by the time of the first token.
+        # With `prompt_logprobs`, this scores each prompt token after the first. It is complete by
+        # the time of the first sampled token.
         self.prompt_scores: list[Token] = []
         # What the prefix cache had. These are valid once the first token or the ending has come.
-        self.cached_tokens = 0  # of the prompt, which were not read again
+        self.cached_tokens = 0  # prompt tokens that needed no prefill
         self.departure: int | None = None  # where the prompt left the closest cached sequence
-        self.cached_instead: tuple[int, ...] = ()  # the first tokens that it had from there
+        self.cached_instead: tuple[int, ...] = ()  # that sequence's first tokens from there
         self._on_cancel = on_cancel
         self._events: SimpleQueue[Token | FinishReason | EngineError] = SimpleQueue()
         self._wake: Callable[[], object] | None = None
@@ -48,7 +51,7 @@ class Generation:
 
     @property
     def completion_tokens(self) -> int:
-        """Tokens sampled so far, which may be more than have been read."""
+        """The number of tokens sampled so far, which may be more than have been read."""
         return len(self.sampled_at)
 
     def cancel(self) -> None:
@@ -73,7 +76,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> Token:
-        """Cancelling the wait, as a timeout does, loses no token."""
+        """Wait for the next token. Cancelling the wait, as a timeout does, loses no token."""
         while not self._ended and self._events.empty():
             arrived = asyncio.Event()
             self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
@@ -87,7 +90,7 @@ class Generation:
         raise StopAsyncIteration
 
     def put(self, event: Token | FinishReason | EngineError) -> None:
-        """For the engine: any number of tokens, then exactly one ending."""
+        """Pass an event to the reader. The engine puts any number of tokens, then one ending."""
         self._events.put(event)
         if wake := self._wake:
             with suppress(RuntimeError):  # the reader's event loop has closed

@@ -1,4 +1,4 @@
-"""Turns a request's biases, penalties and constraint into the steering of each draw."""
+"""Turns a request's biases, penalties and constraint into a `LogitsEdit` for each sample."""
 
 import math
 import operator
@@ -13,7 +13,10 @@ MAX_PENALTY = 2
 
 
 class LogitsProcessor:
-    """Penalties count only generated tokens."""
+    """One request's logit bias, penalties and structured output constraint, kept on the host.
+
+    The penalties count only generated tokens, and not the prompt's.
+    """
 
     def __init__(
         self,
@@ -36,10 +39,11 @@ class LogitsProcessor:
 
     @property
     def follows_tokens(self) -> bool:
-        """Whether a draw must wait until the token before it has been read."""
+        """Whether the edit depends on the last token, so that the next step must wait for it."""
         return bool(self._presence or self._frequency) or self._constraint is not None
 
     def advance(self, token: int) -> None:
+        """Update the penalties and the constraint with a sampled token."""
         if self._presence or self._frequency:
             penalty = self._frequency
             if token not in self._seen:
@@ -50,6 +54,7 @@ class LogitsProcessor:
             self._constraint.advance(token)
 
     def logits_edit(self) -> LogitsEdit | None:
+        """The edit for the next sample, or None if the logits stay as they are."""
         allowed = None if self._constraint is None else self._constraint.allowed()
         if allowed is not None:
             size = math.ceil(self._vocab / 8)

@@ -1,10 +1,15 @@
-"""The engine's thread: keep a step on each device and launch one more, then read the oldest.
+"""The step loop, which is the engine's thread, and its overlap scheduling.
+
+Overlap scheduling: the loop plans and launches the next step before it reads the last one's
+result, so the host's work is hidden behind the devices'. It keeps a step on each device, launches
+one more, and then reads the oldest. A decode whose input token has not been read names it as
+`LAST_SAMPLED`, and the stage fills it in.
 
 Only this thread touches the scheduler and the stage. Other threads reach it through a queue, which
 is safe even from a finaliser.
 
-When a worker is lost, so is its share of every sequence's state. The loop waits for another and
-then resumes each sequence from the prefix cache, as it does after a preemption.
+When a worker is lost, so is the KV cache of its layers for every sequence. The loop waits for
+another and then resumes each sequence from the prefix cache, as it does after a preemption.
 """
 
 import logging
@@ -25,23 +30,29 @@ from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
 
 log = logging.getLogger(__name__)
 
-MAX_LOSSES = 5  # for one request without a token in between: it may be what kills the workers
-SUSPICIOUS_LOSSES = 2  # from here it runs alone, so that others do not share its blame
+# A request that loses workers without a token in between may be what kills them. After a few losses
+# it runs alone, so that others do not share its blame, and after more it fails.
+SUSPICIOUS_LOSSES = 2
+MAX_LOSSES = 5
 OUTAGE_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class _Cancel:
+    """A message that ends a request, if it is still open."""
+
     generation: Generation
 
 
 @dataclass(frozen=True)
 class _FreePages:
+    """A message that has the prefix cache give up its idle pages, and then sets `done`."""
+
     done: threading.Event
 
 
 class _Wake:
-    """Something that the scheduler was waiting for has happened."""
+    """A message that something the scheduler was waiting for has happened."""
 
 
 class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
@@ -54,13 +65,18 @@ class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
 
 @dataclass(frozen=True)
 class _Step:
+    """A step that has been launched, and whose result has not been read."""
+
     spans: dict[Sequence, Span]
     future: StepFuture
     launch_seconds: float
 
 
 class StepLoop:
-    """Runs until it is stopped or a step fails. Then it ends all requests and closes the stage."""
+    """The thread that launches the scheduler's steps and hands their results to the requests.
+
+    It runs until it is stopped or a step fails. Then it ends all requests and closes the stage.
+    """
 
     def __init__(
         self, stage: Stage, scheduler: Scheduler, inbox: Inbox, *, blocking: bool = False
@@ -122,7 +138,10 @@ class StepLoop:
             self._shut_down(failure)
 
     def _shut_down(self, failure: str) -> None:
-        """The failure may be the scheduler's own, so no part of this depends on those before it."""
+        """End every request with `failure`, and close the prefix cache and the stage.
+
+        The scheduler itself may be what failed, so each part runs even if those before it raise.
+        """
         with closing(self._stage), closing(self._cache):
             while not self._inbox.empty():
                 with suppress(Exception):
@@ -167,7 +186,10 @@ class StepLoop:
         return lost
 
     def _recover(self, lost: set[Sequence], error: WorkerLostError) -> bool:
-        """Wait until the stage is whole or no request is left to wait for it. False means stop."""
+        """Requeue the open requests after a lost worker, and wait for its replacement.
+
+        The wait also ends when no request is left. Returns False if the loop was told to stop.
+        """
         assert self._cluster is not None
         self._scheduler.start_over(self._open)
         for sequence in lost & self._open.keys():
@@ -190,7 +212,7 @@ class StepLoop:
         return False
 
     def _read_inbox(self, *, wait: bool) -> bool:
-        """Take in new requests and cancellations. False means stop."""
+        """Handle the queued messages, after waiting for one if `wait`. Returns False to stop."""
         while wait or not self._inbox.empty():
             wait = False
             match self._inbox.get():
@@ -208,6 +230,7 @@ class StepLoop:
         return True
 
     def _collect(self, step: _Step) -> None:
+        """Wait for a step, deliver its tokens and commit its saves to the prefix cache."""
         began = time.perf_counter()
         results = step.future.result()
         now = time.perf_counter()

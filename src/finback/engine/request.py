@@ -17,15 +17,18 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Request:
+    """Ties a `Sequence`, which the scheduler plans, to the `Generation` that its caller reads."""
+
     sequence: Sequence
     generation: Generation
     eos: int | None = None
     logits_processor: LogitsProcessor | None = None
     logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
-    losses: int = 0  # of a worker that was running it, since its last token
+    losses: int = 0  # workers lost while they ran this request, since its last token
 
 
 def report_reuse(request: Request) -> None:
+    """Tell the request's generation what the prefix cache had of its prompt."""
     generation, cache_handle = request.generation, request.sequence.cache_handle
     if cache_handle:
         generation.cached_tokens = cache_handle.cached_tokens
@@ -37,7 +40,7 @@ def report_reuse(request: Request) -> None:
 def deliver(
     request: Request, span: Span, result: SpanResult, now: float
 ) -> FinishReason | EngineError | None:
-    """Hand one span's result to its request, and say whether that ends it."""
+    """Hand one span's result to its request. Returns how the request ends, or None to go on."""
     sequence = request.sequence
     if not result.finite:
         return EngineError(

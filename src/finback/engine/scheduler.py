@@ -1,19 +1,26 @@
-"""Decides what each step holds, and accounts for slots and pages. Plain integers only.
+"""The scheduler: continuous batching with chunked prefill, in plain integers and no tensors.
 
-Requests are admitted in order of arrival. In a step, decodes come first, then prompts shorter than
-the oldest, then the rest in order: so a long prompt holds up nobody for long. A request is
-passed over only while it waits for another to compute a prefix that they share, or for the disk.
-In the second case a slot and its pages are left for it.
+Continuous batching: every step is planned afresh, so a sequence joins the batch as soon as it has
+a slot and KV cache pages, and leaves it when it ends. When pages run out, the youngest sequence is
+preempted, and later resumes from the prefix cache.
 
-A step is planned before the last one's tokens are read, so the plan counts tokens that are still
-in flight. Steps run in order, so a slot or a page can be handed on as soon as its owner's last step
-has been planned.
+Chunked prefill: a step holds at most `Capacity.chunk` tokens, so a long prompt is cut into chunks
+that run beside other sequences' decodes. Decodes come first, then prompts shorter than the oldest,
+then the rest in order: so a long prompt holds up nobody for long.
 
-A decode must leave the last device before its successor can enter the first. So with several
-devices, decoding sequences take turns in as many groups, and each device works on another group.
-A prompt's chunks do not wait for each other, and go into every step.
+Requests are admitted in order of arrival. One is passed over only while it waits for another to
+compute a prefix that they share, or for the disk. In the second case a slot and its pages are left
+for it.
 
-Drafts go only into steps that read no prompt, so they never change how one is cut.
+A step is planned before the last one's tokens are read (see `loop.py`), so the plan counts tokens
+that are still in flight. Steps run in order, so a slot or a page can be handed on as soon as its
+owner's last step has been planned.
+
+In a pipeline-parallel placement, a decode must leave the last device before its successor can
+enter the first. So the decoding sequences form one micro-batch for each device, and each device
+works on another. A prompt's chunks do not wait for each other, and go into every step.
+
+Drafts go only into steps with no prefill, so they never change how a prompt is cut into chunks.
 """
 
 import math
@@ -30,10 +37,17 @@ from finback.engine.pages import PagePool
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.controller import DraftController, DraftPlan
 
-MAX_COMPARED = 64  # waiting prompts that a newcomer saves a common prefix for
+# An admitted sequence saves its common prefix with at most so many waiting prompts.
+MAX_COMPARED = 64
 
 
 class Scheduler:
+    """Chooses the spans of each step, and owns the slots, the page pool and the prefix cache.
+
+    `devices` is how many steps can run at once. `on_disk_read` is called from another thread when a
+    read from the disk cache has ended, after which `schedule` may find new work.
+    """
+
     def __init__(
         self,
         capacity: Capacity,
@@ -59,7 +73,7 @@ class Scheduler:
 
     @property
     def free_pages(self) -> int:
-        """With those that the cache would give up."""
+        """The number of pages that can be allocated, with those that the cache would give up."""
         return self.pool.available
 
     @property
@@ -70,7 +84,7 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Plan nothing more for a sequence, wherever it is."""
+        """Plan nothing more for a sequence, whether it is waiting, running or already released."""
         if sequence.slot is not None:
             self._release(sequence)
         elif sequence in self._waiting:
@@ -79,7 +93,10 @@ class Scheduler:
                 self.cache.stop_waiting(sequence.cache_handle)
 
     def start_over(self, sequences: Iterable[Sequence]) -> None:
-        """All state is gone, and no step is in flight. `sequences` are all that are unfinished."""
+        """Queue `sequences`, which are all the unfinished ones, after the KV cache has been lost.
+
+        No step may be in flight.
+        """
         while self._running:
             self._release(self._running[-1])
         self.cache.start_over()
@@ -88,7 +105,10 @@ class Scheduler:
             sequence.unread, sequence.verifying = 0, False
 
     def schedule(self) -> dict[Sequence, Span]:
-        """Plan the next step, which the caller must launch. Empty when there is nothing to do."""
+        """Plan the next step, which the caller must launch.
+
+        The plan is empty when there is nothing to do, or when a step in flight must be read first.
+        """
         self.cache.poll()
         self._grow_or_preempt()
         while self._free_slots and self._admit():
@@ -119,9 +139,9 @@ class Scheduler:
         return step
 
     def _claims(self, due: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """Who gets rows, in order, and the most that each may take.
+        """Order the sequences for the step's token budget, each with the most that it may take.
 
-        The shortest prompts may overtake the oldest with half of a step. It keeps the other half.
+        The shortest prompts may overtake the oldest with half of the budget.
         """
         claims = [(each, 1) for each in due if each.backlog == 1]
         prompts = [each for each in due if each.backlog > 1]
@@ -136,9 +156,10 @@ class Scheduler:
         return claims + [(each, self._chunk) for each in prompts]
 
     def _due(self) -> list[Sequence]:
-        """Oldest first: all that read a prompt, and the decodes that have waited longest.
+        """The sequences that may run in this step, oldest first.
 
-        A solitary sequence keeps all others out, so it takes no turns with them.
+        They are all those in prefill, and the micro-batch of decodes that have waited longest.
+        While a solitary sequence runs, it is the only one.
         """
         suspects = [each for each in self._running if each.solitary]
         active = suspects[:1] if suspects else self._running
@@ -164,6 +185,7 @@ class Scheduler:
                 sequence.pages += self.cache.allocate(1)
 
     def _admit(self) -> bool:
+        """Give one waiting sequence a slot and its pages. Returns whether one was admitted."""
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
         slots, room = len(self._free_slots), self.pool.available - len(self._running)
         for sequence in self._waiting:
@@ -199,6 +221,7 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, max_tokens: int) -> Span:
+        """Make the sequence's next span, of up to `max_tokens`, and count it as launched."""
         assert sequence.slot is not None
         start = sequence.num_computed
         end = min(sequence.length, start + max_tokens, start + sequence.chunk)
@@ -221,7 +244,10 @@ class Scheduler:
         return span
 
     def _speculate(self, sequence: Sequence, span: Span, draft_plan: DraftPlan) -> Span:
-        """Drafts get a new page only if that leaves one for each running sequence."""
+        """Add the planned drafts to a decode span, and ask the model drafter for more if planned.
+
+        Drafts get a new page only if that leaves one for each running sequence.
+        """
         drafts = draft_plan.drafts.get(sequence, [])
         room = len(sequence.pages) * PAGE_TOKENS - span.end
         if room < len(drafts):

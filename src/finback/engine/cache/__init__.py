@@ -1,1 +1,1 @@
-"""The prefix cache: which saved state exists, where it is kept, and what is given up first."""
+"""The prefix cache: saved KV cache in the page pool, in host memory and on disk."""

@@ -15,16 +15,19 @@ from finback.engine.cache.tree import TOKEN, Entry, File, kv_bytes
 
 log = logging.getLogger(__name__)
 
-MAX_BACKLOG = 256 * MIB  # of queued writes, which keep their state in memory
-PAUSE_SECONDS = 30.0  # after a failed write
+MAX_BACKLOG = 256 * MIB  # the limit on queued writes, which hold their KV cache in memory
+PAUSE_SECONDS = 30.0  # how long writing stops after a failed write
 
 
 class Disk:
-    """An entry has its `file` from when the write is queued. A read waits for that write."""
+    """The prefix cache's disk tier, which decides what to write and what to evict.
+
+    An entry has its `file` from when the write is queued. A read waits for that write.
+    """
 
     def __init__(self, settings: DiskSettings, root: Entry, ranking: Ranking) -> None:
         self.folder = Folder(settings)
-        self.bytes = 0  # of our own files
+        self.bytes = 0  # the size of this cache's own files
         self._ranking = ranking
         self._filed: dict[Entry, File] = {}
         self._writes: dict[Entry, Future[None]] = {}  # oldest first
@@ -42,8 +45,9 @@ class Disk:
             self._pause(error)
 
     def add(self, tips: Iterable[Entry], pinned: Collection[Entry], *, last: bool) -> list[Entry]:
-        """Write whatever leads to `tips` and has no file. Returns those that lose theirs for it.
+        """Queue a write for each entry on the paths to `tips` that has no file.
 
+        Returns the entries whose files were evicted to make room, which are never `pinned` ones.
         What a slow or failing disk cannot take now is left out, unless this is the `last` chance.
         """
         backlog = sum(self._filed[entry].size for entry in self._writes)
@@ -75,7 +79,7 @@ class Disk:
             entry.file = None
 
     def failed(self) -> list[Entry]:
-        """Those whose writes have failed since the last call, and which now have no file."""
+        """Return the entries whose writes failed since the last call, and forget their files."""
         failed = []
         for entry, write in list(self._writes.items()):
             if not write.done():
@@ -116,6 +120,10 @@ class Disk:
         self.bytes += file.size
 
     def _trim(self, pinned: Collection[Entry]) -> list[Entry]:
+        """Delete files until the folder is within its budget, foreign ones first.
+
+        Returns the entries that have lost their files.
+        """
         foreign_files = self.folder.foreign_files
         excess = self.bytes - self.folder.settings.budget_bytes
         excess += sum(foreign.size for foreign in foreign_files.values())
@@ -139,6 +147,7 @@ class Disk:
         return evicted
 
     def _load(self, root: Entry) -> None:
+        """Rebuild the tree under `root` from the headers of this model's files."""
         found = list(self.folder.entries())
         by_name = {root.name: root}
         for header, file in sorted(found, key=lambda each: each[0].start):

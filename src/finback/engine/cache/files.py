@@ -20,13 +20,14 @@ from finback.engine.cache.tree import TOKEN
 
 FORMAT = "finback-prefix-cache"
 VERSION = 1
-_HEADER_BYTES = 1024  # at most, besides what each layer adds
-_LAYER_HEADER_BYTES = 256  # at most, besides its key
+# Upper bounds on a header's fixed part, and on what each layer adds to it besides its key.
+_HEADER_BYTES = 1024
+_LAYER_HEADER_BYTES = 256
 _MAX_HEADER_BYTES = 1 << 20
 _DTYPES: Mapping[str, np.dtype[Any]] = {"U8": np.dtype(np.uint8), "I32": TOKEN}
 
 Part = Literal["pages", "snapshot"]
-Shapes = Mapping[int, tuple[int, ...]]  # of a part, by layer
+Shapes = Mapping[int, tuple[int, ...]]  # the shape of a part in each layer
 
 
 class DamagedError(Exception):
@@ -39,8 +40,10 @@ class NewerVersionError(Exception):
 
 @dataclass(frozen=True)
 class Header:
+    """What a file says about its entry, which is enough to place it in the tree."""
+
     name: str
-    parent: str  # its name, which is empty for a sequence's first entry
+    parent: str  # the parent's name, which is empty for a sequence's first entry
     start: int
     tokens: bytes
     layer_keys: tuple[str, ...]
@@ -52,6 +55,7 @@ class Header:
 
 
 def max_bytes(header: Header, kv_bytes: int) -> int:
+    """An upper bound on the size of a file that holds `kv_bytes` of pages and snapshot."""
     layers = sum(_LAYER_HEADER_BYTES + len(key) for key in header.layer_keys)
     return _HEADER_BYTES + layers + len(header.tokens) + kv_bytes
 
@@ -93,7 +97,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_part(path: Path, name: str, part: Part, shapes: Shapes) -> ByLayer:
-    """Reads no bytes of the other part."""
+    """Read and check the pages or the snapshot of the entry `name`, and nothing of the other."""
     with _opened(path) as file:
         keys = [key for key in file.tensors if key.startswith(f"{part}.")]
         layers = {int(key.removeprefix(f"{part}.")): file.read(key) for key in keys}
@@ -105,7 +109,10 @@ def read_part(path: Path, name: str, part: Part, shapes: Shapes) -> ByLayer:
 
 
 class _Reader:
-    """The library's reader maps the file, so it would wait for the disk while it holds the GIL."""
+    """A safetensors reader that uses plain reads.
+
+    The library's reader maps the file, so it would wait for the disk while it holds the GIL.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         length = int.from_bytes(file.read(8), "little")
@@ -145,7 +152,7 @@ def _opened(path: Path) -> Iterator[_Reader]:
 
 
 def _checksum(name: str, layers: ByLayer) -> int:
-    """With the entry's name, so that another entry's file cannot stand in for it."""
+    """The CRC-32 of a part and its entry's name, so that no other entry's file can pass for it."""
     checksum = zlib.crc32(name.encode())
     for layer, array in sorted(layers.items()):
         checksum = zlib.crc32(json.dumps([layer, array.dtype.name, array.shape]).encode(), checksum)

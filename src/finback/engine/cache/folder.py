@@ -29,7 +29,7 @@ from finback.engine.cache.tree import Entry, File
 log = logging.getLogger(__name__)
 
 READERS = 4
-SCAN_SECONDS = 10.0  # between looks at what other processes have written
+SCAN_SECONDS = 10.0  # the least time between looks at what other processes have written
 _NAME = re.compile(r"v(\d+)-\w+-\w+\.safetensors(\.partial)?", re.ASCII)
 
 Result = TypeVar("Result")
@@ -44,7 +44,10 @@ class ForeignFile(NamedTuple):
 
 
 class Folder:
-    """Its methods are for one thread. Only the constructor, `entries`, `probe`, `close` block."""
+    """The file operations of the disk tier, run on one writer thread and several readers.
+
+    Call its methods from one thread. Only the constructor, `entries`, `probe` and `close` block.
+    """
 
     def __init__(self, settings: DiskSettings) -> None:
         self.settings = settings
@@ -52,7 +55,7 @@ class Folder:
         model = hashlib.blake2b("\n".join(settings.layer_keys).encode(), digest_size=16)
         self._prefix = f"v{files.VERSION}-{model.hexdigest()}-"
         self._path = settings.folder
-        self._ours: set[str] = set()  # the writer's, once it has started
+        self._ours: set[str] = set()  # only the writer thread uses it, once that has started
         self._newer: set[str] = set()
         self._scanned_at = 0.0
         try:
@@ -66,7 +69,10 @@ class Folder:
         self._readers = ThreadPoolExecutor(READERS, "finback-cache-reader")
 
     def entries(self) -> Iterator[tuple[files.Header, File]]:
-        """Take over this model's files, before any other work. The least recently used is first."""
+        """Take over this model's files and yield them, the least recently used first.
+
+        Call it before any other work. Damaged files are deleted.
+        """
         for name, foreign in sorted(self.foreign_files.items(), key=lambda item: item[1].modified):
             if not name.startswith(self._prefix):
                 continue
@@ -89,7 +95,7 @@ class Folder:
                 yield header, File(name, foreign.size, header.has_snapshot)
 
     def probe(self) -> None:
-        """Raises the `OSError` that a write would. It leaves no file."""
+        """Try a write that leaves no file, to raise the `OSError` that a real one would."""
         with tempfile.TemporaryFile(dir=self._path, buffering=0) as file:
             file.write(b"\0")
 
@@ -104,6 +110,7 @@ class Folder:
         return _submit(self._writer, partial(self._write, header, pages, snapshot))
 
     def read(self, entry: Entry, part: files.Part, written: Future[None] | None) -> Future[ByLayer]:
+        """Start reading a part of an entry, which waits for the queued write `written` if any."""
         sizes, leading = self.settings.snapshot_bytes, []
         if part == "pages":
             sizes, leading = self.settings.page_bytes, [pages_for(entry.end - entry.start)]
@@ -123,11 +130,14 @@ class Folder:
         _submit(self._writer, partial(self._unlink, name))
 
     def touch(self, name: str) -> None:
-        """Tells the next process that it was used. A failure changes only what that evicts."""
+        """Update a file's time, which tells the next process that it was used.
+
+        A failure changes only what that process evicts.
+        """
         _submit(self._writer, partial(os.utime, self._path / name))
 
     def close(self) -> None:
-        """Waits for every write."""
+        """Cancel the queued reads, and wait for every write."""
         self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
@@ -155,6 +165,7 @@ class Folder:
             (self._path / name).unlink()
 
     def _scan(self) -> None:
+        """List the foreign files afresh, and delete unfinished ones whose writers have died."""
         foreign_files = {}
         with os.scandir(self._path) as listing:
             for item in listing:

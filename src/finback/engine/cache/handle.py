@@ -1,4 +1,4 @@
-"""One sequence's dealings with the prefix cache."""
+"""What the prefix cache remembers about each sequence."""
 
 from __future__ import annotations
 
@@ -12,61 +12,68 @@ from finback.engine.cache.tree import TOKEN, Divergence, Entry, common_length, p
 
 @dataclass(eq=False, kw_only=True)
 class Residency:
-    """From a sequence's admission until it has left its slot and its last save has been read."""
+    """The prefix cache's record of one stay of a sequence in a slot.
 
-    stamp: int
-    base: Entry  # that it resumed from
-    anchor: Entry  # where its next save starts
-    latest: Entry  # its newest that has been read
-    num_computed: int
-    marks: set[int]  # where it saves, besides the regular places
-    running: bool = True
+    It lasts from admission until the sequence has left the slot and its last save has been
+    committed. A preempted sequence gets a new one when it is admitted again.
+    """
+
+    stamp: int  # the ranking's clock at admission
+    base: Entry  # the entry that the sequence resumed from
+    anchor: Entry  # the parent of its next save
+    latest: Entry  # its newest committed entry, or `base`
+    num_computed: int  # the end of its last planned span
+    marks: set[int]  # positions to save at, besides the regular ones
+    running: bool = True  # it still has its slot
     awaited: set[int] = field(default_factory=set)  # positions that others wait for it to reach
     pending: deque[Entry] = field(default_factory=deque)  # saves of steps in flight
-    restore: Restore | None = None  # until its first span
-    arriving: dict[Entry, tuple[int, ...]] = field(default_factory=dict)  # in pages of `restore`
+    restore: Restore | None = None  # handed to its first span
+    # The entries that `restore` brings into the pool, each with the pages that it will fill.
+    arriving: dict[Entry, tuple[int, ...]] = field(default_factory=dict)
 
     def will_save(self, position: int) -> bool:
-        """If it is marked."""
+        """Whether the sequence will save a snapshot at `position`, once that is in `marks`."""
         return self.running and not self.anchor.dropped and position > self.num_computed
 
 
 class CacheHandle:
-    """`tokens` is the sequence's own list, which grows."""
+    """A sequence's identity in the prefix cache, which outlasts preemptions.
+
+    `tokens` is the sequence's own list, which grows.
+    """
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
         self.residency: Residency | None = None  # the latest
-        self.shared: dict[CacheHandle, int] = {}  # remembers `shared_prefix` while it waits
-        self.leader: tuple[Residency, int] | None = None  # whom it last waited for, to reach where
-        # As its first admission found them.
+        self.shared: dict[CacheHandle, int] = {}  # results of `shared_prefix`, while it waits
+        # The sequence that this one last waited for, and the position that it has to reach.
+        self.leader: tuple[Residency, int] | None = None
+        # The first admission sets these two, so that resuming after a preemption is not a hit.
         self.cached_tokens = 0
         self.divergence: Divergence | None = None
         self._packed = bytearray(pack(tokens))
 
     @property
     def packed(self) -> bytearray:
+        """The sequence's tokens so far, as bytes that compare quickly."""
         self._packed += pack(self.tokens[len(self._packed) // TOKEN.itemsize :])
         return self._packed
 
     @property
     def tokens_awaited(self) -> int | None:
-        """The tokens that it must run before a sequence that waits for it can start."""
-        residency = self.residency
-        ahead = (
-            [
-                end - residency.num_computed
-                for end in residency.awaited
-                if end > residency.num_computed
-            ]
-            if residency
-            else []
-        )
+        """The number of tokens to run before a sequence that waits for this one can start.
+
+        It is None if no sequence waits for this one.
+        """
+        if self.residency is None:
+            return None
+        computed = self.residency.num_computed
+        ahead = [end - computed for end in self.residency.awaited if end > computed]
         return min(ahead, default=None)
 
     def shared_prefix(self, other: CacheHandle) -> int:
-        """The furthest position at which it could resume from the state of `other`."""
+        """The furthest page boundary at which this sequence could resume from `other`'s pages."""
         if other not in self.shared:
             common = common_length(self.packed, other.packed)
             self.shared[other] = page_start(min(common, len(self.tokens) - 1))
@@ -74,4 +81,5 @@ class CacheHandle:
 
 
 def page_start(position: int) -> int:
+    """Round `position` down to a page boundary."""
     return position - position % PAGE_TOKENS

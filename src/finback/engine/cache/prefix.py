@@ -1,9 +1,10 @@
 """The prefix cache as the scheduler sees it: where sequences resume, and where they save.
 
-State cannot be rewound, so a sequence can only resume from a snapshot. One is saved:
+The sliding windows and the compressors' tails are overwritten as a sequence grows, so pages alone
+do not let it resume: it also needs a snapshot of those at that position. One is saved:
 
 - at every multiple of `INTERVAL`, which bounds what an edit costs;
-- at the last page boundary before a prompt's final token, for a retry and for the next turn;
+- at the last page boundary before a prompt's final token, for a retry and for the next chat turn;
 - where a prompt leaves a cached sequence or another prompt, as after a shared system prompt;
 - provisionally, at the last page boundary that a sequence has passed. Each replaces the one before,
   and the last stays: the end of a reply, or as far as a cancelled or preempted sequence had come.
@@ -38,6 +39,16 @@ class CacheStats:
 
 
 class PrefixCache:
+    """The engine's one interface to cached prefixes, and the source of all KV cache pages.
+
+    The scheduler calls `find`, `fetch` and `admit` to start a sequence, `allocate` as it grows,
+    `plan` for each of its spans and `release` when it leaves its slot. The step loop calls `commit`
+    with each span's result.
+
+    Only `stats` may be called off the engine's thread. `on_disk_read` is called from a reader
+    thread whenever a read that `fetch` started has ended.
+    """
+
     def __init__(
         self, settings: CacheSettings, pool: PagePool, on_disk_read: Callable[[], None]
     ) -> None:
@@ -57,18 +68,34 @@ class PrefixCache:
         )
 
     def allocate(self, count: int) -> tuple[int, ...]:
+        """Take `count` pages for a sequence to write, evicting idle pages if too few are free.
+
+        The caller must have checked that the pool has so many available.
+        """
         return self._store.allocate(count)
 
     def free_idle_pages(self) -> None:
+        """Evict from the pool the pages of every entry that no running sequence needs there."""
         self._store.reclaim(self._pool.size)
 
     def poll(self) -> None:
+        """Take in the disk reads and failed writes that have ended. Call it before admissions."""
         self._store.poll()
 
     def trim(self) -> None:
+        """Evict from host memory down to its budget.
+
+        Call it after admissions, so that what was just read from disk is used before it can go.
+        """
         self._store.trim()
 
     def find(self, cache_handle: CacheHandle | None) -> Entry | None:
+        """Match the longest cached prefix, and return the entry to resume from.
+
+        That is the root, whose `end` is 0, after a miss or for a sequence without a handle. None
+        means to wait for a sequence that is about to save or restore a prefix of this one. That
+        sequence has a slot or a step in flight, so the wait always ends.
+        """
         if cache_handle is None:
             return self._store.root
         if cache_handle.leader:  # checking it first spares a search of the tree at every step
@@ -84,9 +111,8 @@ class PrefixCache:
                 residency.awaited.add(shared)
                 return None
             if residency.arriving and not residency.arriving.keys().isdisjoint(base.path()):
-                residency.awaited.add(
-                    residency.num_computed + 1
-                )  # its first span brings those pages to the pool
+                # The other sequence's first span brings those pages into the pool.
+                residency.awaited.add(residency.num_computed + 1)
                 return None
             in_flight = any(base.end < entry.end <= shared for entry in residency.pending)
             if other is cache_handle or in_flight:
@@ -94,11 +120,14 @@ class PrefixCache:
         return base
 
     def pages_in_use(self, base: Entry) -> int:
-        """Of those that resuming from `base` needs: the ones that running sequences hold anyway."""
+        """Count the pages up to `base` that running sequences hold, which cost nothing to share."""
         return sum(self._pool.leading_used(entry.pool_pages) for entry in base.path())
 
     def fetch(self, cache_handle: CacheHandle, base: Entry) -> bool:
-        """Whether `admit` can be called now. If not, a read is under way: its own, or another's."""
+        """Return whether the prefix up to `base` is in memory, so that `admit` can be called.
+
+        If it is not, this starts reading it from disk, unless a read is already under way.
+        """
         missing = self._store.missing(base)
         if not missing:
             return True
@@ -110,7 +139,11 @@ class PrefixCache:
     def admit(
         self, cache_handle: CacheHandle, base: Entry, waiting: Iterable[CacheHandle]
     ) -> tuple[int, ...]:
-        """Returns the pages for all of its tokens. Those up to `base` may be shared."""
+        """Start a sequence's residency at `base`, and return the pages for all of its tokens.
+
+        The pages up to `base` may be shared with other sequences. The sequence will save a snapshot
+        where it parts from each of the `waiting` ones.
+        """
         pages, arriving = self._gather_pages(base, pages_for(len(cache_handle.tokens)))
         divergence = tree.find_divergence(self._store.root, cache_handle.packed)
         if cache_handle.residency is None:
@@ -137,13 +170,14 @@ class PrefixCache:
         return pages
 
     def stop_waiting(self, cache_handle: CacheHandle) -> None:
+        """Forget what a sequence was waiting for, and cancel its reads from disk."""
         cache_handle.shared, cache_handle.leader = {}, None
         if self._reader is cache_handle:
             self._reader = None
             self._store.unpin()
 
     def plan(self, cache_handle: CacheHandle, span: Span) -> Span:
-        """Add what it restores and saves to a span that is certain to be launched."""
+        """Return `span` with its restore and its saves added. The span must then be launched."""
         residency = self._residencies[cache_handle]
         restore, residency.restore = residency.restore, None
         residency.num_computed = span.end
@@ -174,6 +208,11 @@ class PrefixCache:
     def commit(
         self, cache_handle: CacheHandle, span: Span, result: SpanResult, accepted: int
     ) -> None:
+        """Take in the result of a span that `plan` returned, in the order of their launches.
+
+        `accepted` is how many of the sequence's tokens are known to be those that the steps
+        computed on. A save that ends beyond them is dropped, since it may hold rejected drafts.
+        """
         if not result.finite:
             self._invalidate(cache_handle)
         if span.saves:
@@ -182,13 +221,13 @@ class PrefixCache:
             self._validate(cache_handle)
 
     def release(self, cache_handle: CacheHandle) -> None:
-        """The sequence has left its slot. Its steps in flight must still be settled."""
+        """Note that a sequence has left its slot. Its spans in flight must still be committed."""
         residency = self._residencies[cache_handle]
         residency.running, residency.restore, residency.arriving = False, None, {}
         self._finish(cache_handle, residency)
 
     def start_over(self) -> None:
-        """The pool's contents are lost, with all steps in flight. No sequence has a slot."""
+        """Forget the pool's contents and the saves in flight. No sequence may have a slot."""
         for cache_handle, residency in list(self._residencies.items()):
             while residency.pending:
                 self._store.drop(residency.pending.pop())
@@ -196,13 +235,14 @@ class PrefixCache:
         self._store.forget_pool()
 
     def close(self) -> None:
-        """Once no sequence has a slot. Waits until all that belongs on disk is there."""
+        """Wait until all that belongs on disk is there. No sequence may have a slot."""
         self.start_over()
         self._store.close()
 
     def _add_saves(
         self, cache_handle: CacheHandle, saves: Sequence[SavedKV], accepted: int
     ) -> None:
+        """Fill the oldest pending entries with `saves`, and put the valid ones in the tree."""
         residency = self._residencies[cache_handle]
         for saved in saves:
             entry = residency.pending.popleft()
@@ -223,7 +263,7 @@ class PrefixCache:
         self._finish(cache_handle, residency)
 
     def _validate(self, cache_handle: CacheHandle) -> None:
-        """A token has been drawn for it, and that step is settled."""
+        """Mark the entries behind a sequence as good, since they have led to finite logits."""
         assert cache_handle.residency is not None
         entry = cache_handle.residency.latest
         while entry.parent and not entry.validated:
@@ -231,7 +271,7 @@ class PrefixCache:
             entry = entry.parent
 
     def _invalidate(self, cache_handle: CacheHandle) -> None:
-        """Its logits were not finite.
+        """Drop the entries that may be why a sequence's logits were not finite.
 
         The fault may lie in what it saved, in the snapshot that it resumed from, or further back,
         in a part of a cancelled prompt that no logits have been seen from.
@@ -245,7 +285,10 @@ class PrefixCache:
     def _gather_pages(
         self, base: Entry, count: int
     ) -> tuple[tuple[int, ...], dict[Entry, tuple[int, ...]]]:
-        """`count` pages that open with those of `base`, and which must be restored to do so."""
+        """Collect `count` pages for a sequence, the first of which hold the prefix up to `base`.
+
+        Also returns the new pages of each entry that is not in the pool and must be restored.
+        """
         path = base.path()
         shared = [page for entry in path for page in entry.pool_pages]
         self._pool.share(shared)  # first, so that none of them is reclaimed
@@ -259,6 +302,7 @@ class PrefixCache:
         return prefix + tuple(fresh), arriving
 
     def _finish(self, cache_handle: CacheHandle, residency: Residency) -> None:
+        """End a residency if it has no slot and no save in flight, and keep its last entry."""
         if not (residency.running or residency.pending):
             del self._residencies[cache_handle]
             del self._store.ranking.promised[residency.stamp]
@@ -273,7 +317,10 @@ class PrefixCache:
         self._store.trim()
 
     def _without_twin(self, entry: Entry) -> Entry:
-        """A retry often ends as an earlier request did, and then needs no entry of its own."""
+        """Drop a provisional `entry` in favour of an equal sibling, and return the one that stays.
+
+        A retry often ends as an earlier request did, and then needs no entry of its own.
+        """
         if entry.provisional and entry.parent and not entry.dropped:
             for other in entry.parent.children:
                 if other.tokens == entry.tokens and other.resumable and not other.provisional:

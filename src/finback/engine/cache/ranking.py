@@ -1,4 +1,4 @@
-"""The order in which a full tier gives things up.
+"""The order in which a full tier of the prefix cache evicts.
 
 A request stamps every entry that it passes through. So the entries that share a stamp are those
 that only this request's return would need: a whole conversation, but of a side request only what
@@ -14,28 +14,36 @@ from finback.engine.cache.tree import Entry
 INTERVAL = 2048
 """A snapshot is saved at every multiple, so an edit costs fewer tokens than this before it."""
 
-SLACK = 64  # a full tier frees this fraction more, so that it need not rank for each newcomer
+SLACK = 64  # a full tier frees 1/SLACK more, so that it need not rank for each newcomer
 THINNING = 16  # the least useful snapshot is worth this much less than its conversation
 
 
 class Ranking:
+    """The eviction policy of every tier, on a clock that ticks whenever a request uses the cache."""
+
     def __init__(self) -> None:
         self._clock = 0
-        self.promised: dict[int, int] = {}  # by a running request's stamp: its prompt's length
+        # Each running request's length at admission, by its stamp. Its entries are ranked as if it
+        # had already saved that much.
+        self.promised: dict[int, int] = {}
 
     def stamp(self, tip: Entry) -> int:
+        """Advance the clock, and mark `tip` and its ancestors as used now. Returns the stamp."""
         self._clock += 1
         for entry in tip.path():
             entry.used = self._clock
         return self._clock
 
     def order(self, entries: Collection[Entry]) -> list[Entry]:
-        """Least worth first, and each before its parent."""
+        """Sort `entries` for eviction: the least worth first, and each before its parent."""
         worth = self._worth(entries)
         return sorted(entries, key=lambda entry: (worth[entry], -entry.end))
 
     def order_with_thinning(self, entries: Collection[Entry]) -> list[tuple[Entry, bool]]:
-        """Likewise, but an entry may come earlier too, with True, for its snapshot alone."""
+        """Sort evictions as `order` does, with earlier ones that take only an entry's snapshot.
+
+        Each item is an entry, and whether only its snapshot goes.
+        """
         worth = self._worth(entries)
         moves = [(worth[entry], -entry.end, entry, False) for entry in entries]
         moves += [
@@ -62,7 +70,10 @@ class Ranking:
 
 
 def _snapshot_worth(entry: Entry) -> float:
-    """Every second snapshot goes first, then every second of the rest: gaps widen evenly."""
+    """The fraction of its entry's worth that a snapshot in the middle of a conversation has.
+
+    Every second snapshot goes first, then every second of the rest, so that gaps widen evenly.
+    """
     intervals, between = divmod(entry.end, INTERVAL)
     spacing = 1 if between else intervals & -intervals  # the largest power of two that divides it
     return spacing / (spacing + THINNING)

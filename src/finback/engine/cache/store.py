@@ -19,16 +19,18 @@ from finback.engine.pages import PagePool
 
 
 class Store:
+    """The prefix cache's storage: the tree of entries, its three tiers and eviction from each."""
+
     def __init__(self, settings: CacheSettings, pool: PagePool) -> None:
         self.root = Entry()
         self.ranking = Ranking()
         self.host_bytes = 0
         self._budget = settings.host_bytes
         self._pool = pool
-        self._pooled: dict[Entry, None] = {}  # a dict for its order, so that runs repeat
-        self._hosted: dict[Entry, int] = {}  # with its bytes
+        self._pooled: dict[Entry, None] = {}  # an ordered set, so that eviction is repeatable
+        self._hosted: dict[Entry, int] = {}  # each entry's bytes in host memory
         self._reads: dict[tuple[Entry, Part], Future[ByLayer]] = {}
-        self._pinned: set[Entry] = set()  # those that a request is waiting to resume from
+        self._pinned: set[Entry] = set()  # the prefix that a request is waiting to resume from
         self._disk = Disk(settings.disk, self.root, self.ranking) if settings.disk else None
         self.persist([])  # the budget may be smaller than the last process's
 
@@ -37,13 +39,17 @@ class Store:
         return self._disk.bytes if self._disk else 0
 
     def add(self, entry: Entry, tokens: bytes, saved: SavedKV) -> None:
+        """Put a committed entry in the tree, with its saved KV cache in host memory."""
         assert entry.parent is not None
         entry.name, entry.tokens = secrets.token_hex(16), tokens
         entry.parent.children.append(entry)
         self._host(entry, saved.pages, saved.snapshot)
 
     def drop(self, entry: Entry) -> None:
-        """With all that follow it, and those before it that were only a way to reach it."""
+        """Remove an entry from every tier, with all its descendants.
+
+        Ancestors go too if they have no snapshot and no other child, since nothing could use them.
+        """
         if entry.dropped:
             return
         while (parent := entry.parent) and parent.parent and not parent.resumable:
@@ -62,12 +68,13 @@ class Store:
     # The pool
 
     def keep_pages(self, entry: Entry, pages: tuple[int, ...]) -> None:
-        """A step has been planned that leaves the entry's own bytes in `pages`."""
+        """Keep `pages` in the pool for an entry. A planned step must leave its bytes in them."""
         if not (entry.dropped or entry.pool_pages):
             self._pool.keep(pages)
             entry.pool_pages, self._pooled[entry] = pages, None
 
     def allocate(self, count: int) -> tuple[int, ...]:
+        """Take `count` pages from the pool, after evicting idle ones if too few are free."""
         self.reclaim(count)
         return self._pool.take(count)
 
@@ -83,6 +90,7 @@ class Store:
                     return
 
     def forget_pool(self) -> None:
+        """Give up every entry's pages in the pool. The copies in other tiers stay."""
         for entry in list(self._pooled):
             self._unpool(entry)
 
@@ -94,6 +102,7 @@ class Store:
     # Host memory
 
     def trim(self) -> None:
+        """Evict from host memory down to its budget, spilling to disk if there is one."""
         if self.host_bytes <= self._budget:
             return
         for entry, snapshot_only in self.ranking.order_with_thinning(self._hosted):
@@ -110,6 +119,7 @@ class Store:
             self._drop_unheld([entry])
 
     def _host(self, entry: Entry, pages: ByLayer | None, snapshot: ByLayer | None) -> None:
+        """Replace an entry's copy in host memory, and account for its bytes."""
         self.host_bytes -= self._hosted.pop(entry, 0)
         entry.pages, entry.snapshot = pages, snapshot
         if pages is not None or snapshot is not None:
@@ -117,6 +127,7 @@ class Store:
             self.host_bytes += self._hosted[entry]
 
     def _drop_unheld(self, entries: Iterable[Entry]) -> None:
+        """Drop those of `entries` whose pages are in neither host memory nor a file."""
         for entry in entries:
             if entry.pages is None and entry.file is None:
                 self.drop(entry)
@@ -124,11 +135,12 @@ class Store:
     # The disk
 
     def persist(self, tips: Iterable[Entry], *, last: bool = False) -> None:
+        """Queue writes for `tips` and their ancestors, if there is a disk tier. See `Disk.add`."""
         if self._disk:
             self._drop_unheld(self._disk.add(tips, self._pinned, last=last))
 
     def touch(self, tip: Entry) -> int:
-        """Count a sequence as used now. Returns the stamp."""
+        """Count `tip` and its ancestors as used now. Returns their new stamp."""
         if self._disk and tip.file:
             self._disk.folder.touch(tip.file.name)
         return self.ranking.stamp(tip)
@@ -138,7 +150,7 @@ class Store:
         return bool(self._reads)
 
     def missing(self, tip: Entry) -> list[tuple[Entry, Part]]:
-        """What must be read before a sequence can resume from `tip`."""
+        """List the parts that must be read from disk before a sequence can resume from `tip`."""
         path = tip.path()
         missing: list[tuple[Entry, Part]] = [
             (entry, "pages") for entry in path if entry.pages is None and not entry.pool_pages
@@ -150,7 +162,10 @@ class Store:
     def fetch(
         self, tip: Entry, missing: Iterable[tuple[Entry, Part]], on_read: Callable[[], None]
     ) -> None:
-        """Start those reads, while there are no others, and pin all that leads to `tip`."""
+        """Start reading the `missing` parts, and pin the path to `tip` against eviction.
+
+        No other read may be under way. `on_read` is called as each read ends, on any thread.
+        """
         assert self._disk is not None
         self._pinned = set(tip.path())
         self._reads = {each: self._disk.read(*each) for each in missing}
@@ -158,6 +173,7 @@ class Store:
             read.add_done_callback(lambda _: on_read())
 
     def unpin(self) -> None:
+        """Cancel the reads that `fetch` started, and let their entries be evicted again."""
         for read in self._reads.values():
             read.cancel()
         self._reads, self._pinned = {}, set()

@@ -15,7 +15,7 @@ import numpy as np
 from finback.core.saved_kv import ByLayer
 
 TOKEN = np.dtype("<i4")
-SHOWN_TOKENS = 16  # of a cached sequence, from where a prompt left it
+SHOWN_TOKENS = 16  # the most tokens in `Divergence.instead`
 
 Packed = bytes | bytearray
 """Token ids as `TOKEN`s, which compare at the speed of memory."""
@@ -23,6 +23,8 @@ Packed = bytes | bytearray
 
 @dataclass(frozen=True)
 class File:
+    """An entry's file in the disk tier."""
+
     name: str
     size: int
     has_snapshot: bool
@@ -30,7 +32,10 @@ class File:
 
 @dataclass(eq=False, kw_only=True)
 class Entry:
-    """One with no parent is the root, which stands for the empty sequence."""
+    """A node of the prefix tree: whole pages of tokens, their KV cache and a snapshot at `end`.
+
+    The entry with no parent is the root, which stands for the empty sequence.
+    """
 
     parent: Entry | None = field(default=None, repr=False)
     end: int = 0
@@ -39,12 +44,12 @@ class Entry:
     name: str = ""  # unique, and empty for the root
     provisional: bool = False  # its sequence's next save replaces it
     dropped: bool = False
-    validated: bool = False  # a token has been drawn from logits that depend on it
+    validated: bool = False  # a token has been sampled from logits that depend on it
 
     used: int = 0  # the stamp of the last request that passed through it
-    wanted: int = 0  # of the last that resumed from it, or left it as a place to resume from
+    wanted: int = 0  # the stamp of the last request that resumed from it, or marked its end
 
-    # Its copies. It has `pages` or a `file`, from when its step is read until it is dropped.
+    # These are its copies. It has `pages` or a `file` from its commit until it is dropped.
     pool_pages: tuple[int, ...] = ()
     pages: ByLayer | None = field(default=None, repr=False)
     snapshot: ByLayer | None = field(default=None, repr=False)
@@ -56,10 +61,11 @@ class Entry:
 
     @property
     def resumable(self) -> bool:
+        """Whether the entry's snapshot exists, in host memory or on disk."""
         return self.snapshot is not None or (self.file is not None and self.file.has_snapshot)
 
     def path(self) -> list[Entry]:
-        """From the first entry of its sequence to itself."""
+        """List the entries from the start of the sequence to this one, without the root."""
         entries, entry = [], self
         while entry.parent:
             entries.append(entry)
@@ -67,7 +73,7 @@ class Entry:
         return entries[::-1]
 
     def subtree(self) -> list[Entry]:
-        """Itself first, and each entry before its children."""
+        """List this entry and its descendants, each before its children."""
         entries = [self]
         for entry in entries:
             entries += entry.children
@@ -76,6 +82,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Divergence:
+    """Where a prompt left the closest cached sequence, and the tokens that that one had there."""
+
     position: int
     instead: tuple[int, ...]
 
@@ -89,7 +97,7 @@ def pack(tokens: Sequence[int]) -> bytes:
 
 
 def common_length(first: Packed, second: Packed, start: int = 0) -> int:
-    """How many tokens `second` opens with that `first` has from position `start`."""
+    """Count the leading tokens of `second` that match `first` from position `start` on."""
     ours, theirs = np.frombuffer(first, TOKEN)[start:], np.frombuffer(second, TOKEN)
     count = min(len(ours), len(theirs))
     differs = ours[:count] != theirs[:count]
@@ -97,14 +105,20 @@ def common_length(first: Packed, second: Packed, start: int = 0) -> int:
 
 
 def resume_point(root: Entry, tokens: Packed) -> Entry:
-    """The deepest snapshot that leaves a token to run, since a snapshot holds no logits."""
+    """Find the deepest entry with a snapshot that is a prefix of `tokens`, or else the root.
+
+    It leaves at least one token to run, since a snapshot holds no logits.
+    """
     length = len(tokens) // TOKEN.itemsize
     found = (each for each in _prefixes(root, tokens) if each.resumable and each.end < length)
     return max(found, key=lambda each: (each.end, each.used), default=root)
 
 
 def find_divergence(root: Entry, tokens: Packed) -> Divergence | None:
-    """Where `tokens` differ from the cached sequence that they follow the furthest."""
+    """Find where `tokens` differ from the cached sequence that they follow the furthest.
+
+    Returns None if they match nothing, or if either is a prefix of the other.
+    """
     size, prefixes = TOKEN.itemsize, list(_prefixes(root, tokens))
     deepest = max(prefixes, key=lambda each: (each.end, not each.children))
     reached = deepest.end
@@ -122,7 +136,7 @@ def find_divergence(root: Entry, tokens: Packed) -> Divergence | None:
 
 
 def _prefixes(root: Entry, tokens: Packed) -> Iterator[Entry]:
-    """The root, and every entry whose whole sequence `tokens` open with."""
+    """Yield the root, and every entry whose whole sequence is a prefix of `tokens`."""
     found = [root]
     while found:
         entry = found.pop()

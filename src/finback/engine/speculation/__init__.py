@@ -1,1 +1,1 @@
-"""Where drafts come from, and how many are worth verifying. Nothing here can change an answer."""
+"""Speculative decoding: where drafts come from, and how many to verify. No answer depends on it."""

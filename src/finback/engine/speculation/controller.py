@@ -1,7 +1,8 @@
 """Chooses the drafts of a decode step: those with which it yields the most tokens a second.
 
-A step with drafts cannot be planned until the step before has been read. So while drafts look
-worth it the decodes wait for that together, and otherwise they run ahead as if there were none.
+A step with drafts cannot be planned until the step before has been read, so it gives up overlap
+scheduling. While drafts look worth that, all decodes wait for the read together. Otherwise they run
+ahead as if there were no drafts.
 """
 
 import math
@@ -19,34 +20,40 @@ from finback.engine.sequence import Sequence
 from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.draft_state import DraftState
 
-MIN_GAIN = 1.05  # that is worth the risk of a wrong estimate
-BEST_ACCEPT_PROBS = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]  # to expect of any drafter
+MIN_GAIN = 1.05  # the least speed-up that is worth the risk of a wrong estimate
+# No drafter is expected to do better, so a probe is pointless where this would not pay.
+BEST_ACCEPT_PROBS = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]
 
 AcceptProbs = Mapping[Sequence, list[float]]
 
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """What a step adds to its decodes."""
+    """The drafts that a step verifies, and the sequences for which it runs the model drafter."""
 
     drafts: Mapping[Sequence, list[int]] = field(default_factory=dict)
     proposing: frozenset[Sequence] = frozenset()
 
 
 class DraftController:
+    """The policy of speculative decoding, which weighs acceptance against measured step costs."""
+
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
         self._costs = StepCosts()
 
     def record(self, batch: Batch, seconds: float) -> None:
-        """The wall time that a step took of the engine."""
+        """Note the wall time that the engine spent on a step, if it held only decodes."""
         if all(len(span.tokens) == 1 + span.drafts and span.sampling for span in batch):
             drafts = sum(span.drafts for span in batch)
             proposing = any(span.propose for span in batch)
             self._costs.record(len(batch), drafts, proposing, max(seconds, 1e-9))
 
     def plan(self, decodes: list[Sequence]) -> DraftPlan | None:
-        """For a step of these and nothing else. None means to read a step in flight first."""
+        """Choose the drafts for a step that holds `decodes` and nothing else.
+
+        Returns None if a step in flight must be read first.
+        """
         if any(each.verifying for each in decodes):
             return None
         num_seqs = len(decodes)
@@ -86,7 +93,10 @@ class DraftController:
     def _proposers(
         self, draft_states: Mapping[Sequence, DraftState], num_seqs: int, room: int
     ) -> tuple[list[Sequence], bool]:
-        """For whom the model drafter runs, and whether only to see how it is doing."""
+        """Choose the sequences for which the model drafter runs in this step.
+
+        Also returns whether this is only a probe, to see whether a paused drafter has got better.
+        """
         accept_probs: dict[Sequence, list[float]] = {}
         for each, draft_state in draft_states.items():
             proposed = draft_state.proposal_accept_probs()
@@ -110,7 +120,11 @@ class DraftController:
     def _allot(
         self, accept_probs: AcceptProbs, num_seqs: int, room: int, proposing: bool
     ) -> tuple[float, dict[Sequence, int]]:
-        """The best speed, relative to plain decoding, and each sequence's drafts for it."""
+        """Divide up to `room` drafts among the sequences, the likeliest to be accepted first.
+
+        Returns the best expected speed relative to plain decoding, and the number of drafts that
+        each sequence gets for it.
+        """
         likeliest = [
             (accept_prob, each)
             for each in accept_probs
@@ -133,7 +147,7 @@ class DraftController:
 
 
 def _expected_accept_probs(sequence: Sequence, draft_state: DraftState) -> list[float]:
-    """The chances of the drafts that it will probably have once it has been read."""
+    """Estimate `accept_probs` for the drafts that a sequence will have once its step is read."""
     if not sequence.unread:
         return draft_state.offer()[1]
     proposed = draft_state.proposal_accept_probs() if sequence.proposing else []
@@ -141,6 +155,7 @@ def _expected_accept_probs(sequence: Sequence, draft_state: DraftState) -> list[
 
 
 def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan:
+    """Plan the number of drafts that `Speculation.forced` asks for, as far as `room` allows."""
     drafts = {}
     for each, draft_state in draft_states.items():
         even_part = math.ceil(room / len(draft_states))

@@ -11,14 +11,14 @@ from operator import mul
 from finback.core.batch import MAX_DRAFTS
 from finback.engine.speculation.settings import Speculation
 
-DECAY = 0.95  # of earlier trials, at each new one
+DECAY = 0.95  # each new trial multiplies the weight of earlier ones by this
 # These bound the tokens between two trials of a paused model drafter.
 MIN_PROBE_GAP = 2
 MAX_PROBE_GAP = 256
 
 
 class _AcceptRates:
-    """How often a draft was right, by how many were right just before it."""
+    """A moving average of how often a draft was right, by how many were right just before it."""
 
     def __init__(self, priors: Iterable[float]) -> None:
         self.rates = list(priors)
@@ -31,25 +31,32 @@ class _AcceptRates:
 
 
 class DraftState:
-    """A list of *chances* has, for each draft, the probability that all up to it are accepted."""
+    """One sequence's two sources of drafts, and the acceptance rates that each has shown.
+
+    The host drafter (n-gram lookup by default) drafts on demand. The model drafter runs on the last
+    stage, and its drafts come back with a step's result as a *proposal*. A list of `accept_probs`
+    has, for each draft, the probability that it and all before it are accepted.
+    """
 
     def __init__(self, tokens: list[int], settings: Speculation) -> None:
         self.settings = settings
         self._host_drafter = settings.host_drafter(tokens)
-        self._host_draft: Sequence[int] = ()  # the next token, if the guesser has a view
-        self._streak = 0
+        self._host_draft: Sequence[int] = ()  # the host drafter's next token, if it has one
+        self._streak = 0  # how many consecutive host drafts have been right
         self._host_rates = _AcceptRates(streak / (streak + 2) for streak in range(MAX_DRAFTS + 1))
-        self._proposal: Sequence[int] = ()  # the model drafter's latest, until one is wrong
-        self._judged = 0  # of its drafts
+        self._proposal: Sequence[int] = ()  # the model drafter's latest drafts
+        self._judged = 0  # how many of them are judged; a wrong one settles all
         self._proposal_rates = _AcceptRates([0.5] * settings.proposed)
         self._probe_gap = MIN_PROBE_GAP
         self._until_probe = 0
 
     @property
     def probe_due(self) -> bool:
+        """Whether enough tokens have passed to try a paused model drafter again."""
         return self._until_probe <= 0
 
     def host_accept_probs(self) -> list[float]:
+        """The `accept_probs` of the host drafter's next drafts. Empty if it has none."""
         if not self._host_draft:
             return []
         rates = self._host_rates.rates
@@ -57,10 +64,11 @@ class DraftState:
         return list(accumulate((rates[min(streak, MAX_DRAFTS)] for streak in streaks), mul))
 
     def proposal_accept_probs(self) -> list[float]:
+        """The `accept_probs` of a fresh proposal from the model drafter."""
         return list(accumulate(self._proposal_rates.rates, mul))
 
     def offer(self) -> tuple[Sequence[int], list[float]]:
-        """The better source's drafts to follow the tokens so far, and their chances."""
+        """The better source's drafts to follow the tokens so far, and their `accept_probs`."""
         host_probs = self.host_accept_probs()
         if self._proposal and not self._judged:
             proposed = self.proposal_accept_probs()[: len(self._proposal)]
@@ -70,6 +78,11 @@ class DraftState:
         return drafts, host_probs[: len(drafts)]
 
     def observe(self, token: int, *, same_edit: bool) -> None:
+        """Judge both sources' drafts against `token`, which the sequence has just accepted.
+
+        `same_edit` says whether the logits edit is unchanged after it. A change discards the rest
+        of a verification, so the draft then counts as wrong.
+        """
         right = same_edit and token in self._host_draft
         if self._host_draft:
             self._host_rates.record(self._streak, right)
@@ -86,11 +99,11 @@ class DraftState:
             self._judged = self._judged + 1 if right else len(self._proposal)
 
     def note_proposal_planned(self, *, probing: bool) -> None:
-        """A step has been planned that proposes drafts for it."""
+        """Restart the wait for the next probe, since a planned step will run the model drafter."""
         if not probing:
             self._probe_gap = MIN_PROBE_GAP
         self._until_probe = self._probe_gap + 1
 
     def set_proposal(self, proposal: Sequence[int]) -> None:
-        """Drafts to follow the tokens so far."""
+        """Store the model drafter's drafts, which follow the tokens so far."""
         self._proposal, self._judged = proposal[: self.settings.proposed], 0

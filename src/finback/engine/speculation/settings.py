@@ -1,4 +1,4 @@
-"""How an engine speculates."""
+"""The settings of speculative decoding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,19 @@ from finback.engine.speculation.ngram import NgramDrafter
 
 
 class HostDrafter(Protocol):
-    """Drafts for one sequence on the engine's thread. Asked after each token, so must be quick."""
+    """A source of drafts for one sequence, which runs on the engine's thread.
+
+    It is asked after each token, so it must be quick.
+    """
 
     def draft(self, count: int) -> Sequence[int]:
-        """Up to `count` tokens that may follow those that the sequence has now."""
+        """Return up to `count` tokens that may follow those that the sequence has now."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
+    """Which drafters an engine uses. An engine that is given none does not speculate."""
+
     # Makes a sequence's drafter from its list of tokens, which grows.
     host_drafter: Callable[[list[int]], HostDrafter] = NgramDrafter
     proposed: int = 0  # drafts that the last stage's drafter makes at a time; 0 without one
