@@ -15,7 +15,7 @@ from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 from finback.engine.engine import Engine
 from finback.engine.generation import Generation
-from finback.engine.loop import StepLoop
+from finback.engine.loop import Inbox, StepLoop
 from finback.engine.request import Request
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
@@ -236,7 +236,7 @@ def test_logits_are_fed_in_chunks_and_may_fill_the_context(start, chunk, sizes):
         engine.logits(prompt, 0)
 
 
-def test_preempted_logits_have_each_row_once():
+def test_preempted_logits_have_each_position_once():
     capacity = Capacity(ctx=512, chunk=32, slots=2, pages=5)
     gate = Gate()
     stage = FakeStage(capacity, before_step=gate)
@@ -246,7 +246,7 @@ def test_preempted_logits_have_each_row_once():
         Sequence(tokens=[3] * 120, limit=400, chunk=32, sampling=Sampling()),
         Sequence(tokens=prompt, limit=380, chunk=1, sampling=None),
     ]
-    loop = StepLoop(stage, Scheduler(capacity))
+    loop = StepLoop(stage, Scheduler(capacity), Inbox())
     requests = [Request(sequence=s, generation=Generation(0, loop.cancel)) for s in sequences]
     for request in requests:
         loop.submit(request)

@@ -45,8 +45,8 @@ class PrefixCache:
     `plan` for each of its spans and `release` when it leaves its slot. The step loop calls `commit`
     with each span's result.
 
-    Only `stats` may be called off the engine's thread. `on_disk_read` is called from a reader
-    thread whenever a read that `fetch` started has ended.
+    Only `stats` may be called off the engine's thread. `on_disk_read` is called, on any
+    thread, whenever a read that `fetch` started has ended.
     """
 
     def __init__(

@@ -19,7 +19,7 @@ THINNING = 16  # the least useful snapshot is worth this much less than its conv
 
 
 class Ranking:
-    """The eviction policy of every tier, on a clock that ticks whenever a request uses the cache."""
+    """The eviction policy of every tier. Its clock ticks as each request starts and ends."""
 
     def __init__(self) -> None:
         self._clock = 0
