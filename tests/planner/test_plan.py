@@ -1,3 +1,5 @@
+"""The planner's choices. tests/stage/test_footprint.py measures the sizes that they rest on."""
+
 import re
 from collections import Counter
 from dataclasses import replace
@@ -116,7 +118,7 @@ def test_the_device_is_the_one_named_or_else_the_best(flash, hardware, devices, 
     assert plan(flash, hardware, Options(devices=devices)).stages[0].device == chosen
 
 
-def test_the_chunk_gives_way_first_then_the_streams_then_the_context(flash):
+def test_the_chunk_gives_way_first_then_the_slots_then_the_context(flash):
     for sizes in [(131072, 2048, 32), (131072, 512, 4), (40064, 512, 1)]:
         ctx, chunk, slots = sizes
         hardware = just_enough(flash, ctx=ctx, chunk=chunk, max_streams=slots)
@@ -228,7 +230,7 @@ def test_a_low_gtt_limit_is_named(flash):
         ((), {"devices": ["cpu"] * 3, "split": [1, 1, 1]}, [("cpu", 14), ("cpu", 15), ("cpu", 14)]),
     ],
 )
-def test_layers_are_split_in_order_by_shares_or_else_by_memory(flash, free, options, expected):
+def test_layers_are_split_in_order_by_fractions_or_else_by_memory(flash, free, options, expected):
     placement = plan(flash, machine(*free), Options(**options))
     assert (placement.mode, layers_of(placement)) == ("split", expected)
     assert not any(stage.hybrid for stage in placement.stages)
@@ -247,8 +249,8 @@ def test_eight_cards_hold_the_q4_mix(flash):
 
 def test_a_tight_split_moves_a_boundary_rather_than_go_hybrid(flash):
     first = footprint(flash, range(22))
-    stateless = first.weights() + first.scratch(Capacity(ctx=2048, chunk=512, slots=1, pages=16))
-    free, options = machine(*[(stateless + GPU_OVERHEAD) / GIB] * 2), {"devices": "cuda:0,cuda:1"}
+    without_kv = first.weights() + first.scratch(Capacity(ctx=2048, chunk=512, slots=1, pages=16))
+    free, options = machine(*[(without_kv + GPU_OVERHEAD) / GIB] * 2), {"devices": "cuda:0,cuda:1"}
     assert plan(flash, free, Options(split=[1, 1], **options)).stages[0].hybrid
     placement = plan(flash, free, Options(**options))
     assert [(len(s.layers), s.hybrid) for s in placement.stages] == [(21, False), (22, False)]
@@ -292,10 +294,10 @@ def situations(draw):
     hardware = machine(*free, host_gib=draw(st.floats(16, 256)), integrated=integrated)
     names = st.sampled_from(["cpu", *(gpu.device for gpu in hardware.gpus)])
     devices = draw(st.lists(names, max_size=4))
-    shares = st.lists(st.integers(1, 9), min_size=len(devices), max_size=len(devices))
+    fractions = st.lists(st.integers(1, 9), min_size=len(devices), max_size=len(devices))
     return hardware, Options(
         devices=devices,
-        split=draw(st.none() | shares),
+        split=draw(st.none() | fractions),
         gpu_vram=draw(st.none() | st.integers(16, 100)),
         host_ram=draw(st.none() | st.integers(8, 200)),
         pinned_ram=draw(st.none() | st.integers(0, 100)),
@@ -445,9 +447,9 @@ def test_a_fast_card_on_a_narrow_bus_gets_only_layers_that_it_holds_whole(flash)
     assert placement.capacity.ctx == 131072
 
 
-def test_nodes_that_are_nearly_alike_share_evenly(flash):
+def test_nodes_that_are_nearly_alike_get_even_ranges(flash):
     nodes = [measured(machine(80), bandwidth=rate) for rate in (3000e9, 3010e9, 2990e9)]
-    assert all(12 <= len(share.layers) <= 16 for share in cluster(flash, *nodes).layer_ranges)
+    assert all(12 <= len(each.layers) <= 16 for each in cluster(flash, *nodes).layer_ranges)
 
 
 def test_a_worker_keeps_the_layers_and_the_pool_that_it_holds(flash):

@@ -15,7 +15,10 @@ LOCAL = "local"  # the name of the node that runs the engine
 
 @dataclass(frozen=True)
 class LayerRange:
-    """One node's part of a model. Only a coordinator has the head without the last layer."""
+    """The consecutive layers that one node runs, and whether it has the output head.
+
+    Only a coordinator can have the head without the last layer.
+    """
 
     start: int
     stop: int
@@ -26,7 +29,8 @@ class LayerRange:
         return range(self.start, self.stop)
 
     def __str__(self) -> str:
-        return f"{self.start}:{self.stop - 1}" + " and output" * self.head
+        layers = f"{self.start}:{self.stop - 1}"
+        return f"{layers} and output" if self.head else layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,28 +38,32 @@ class Capacity:
     """The sizes that the engine schedules within and every stage allocates for."""
 
     ctx: int  # the longest sequence
-    chunk: int  # most tokens in a step
-    slots: int  # most sequences running at once
-    pages: int  # in the pool that all sequences share; holds at least `ctx` tokens
+    chunk: int  # the most tokens in a step, and so the size of chunked prefill
+    slots: int  # the most sequences running at once
+    pages: int  # of the paged KV cache, which all sequences share; at least `ctx` tokens
 
     def covers(self, other: Capacity) -> bool:
+        """Return whether each of these sizes is at least as large as the other's."""
         return all(map(operator.ge, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlacement:
+    """One pipeline-parallel stage: its layers, its device and the memory planned for it."""
+
     device: str  # as torch spells it: "cpu", or "cuda:N" for either vendor
     layers: range  # empty where a coordinator runs only the head
     embedding: bool
     head: bool
     backend: BackendName
-    bytes: int  # weights, state and scratch
+    bytes: int  # the planned peak: weights, KV cache and scratch
     budget: int  # of the device, which stages on the same device share
     node: str = LOCAL
     device_name: str = ""  # a GPU's product name
 
-    # Routed experts over all of the layers. The cold ones are spread evenly, with earlier layers
-    # taking the remainder. Which experts are hot changes with use.
+    # Routed experts are hot on the device, or cold: offloaded to host memory. The counts are over
+    # all layers. Cold ones are spread evenly, with earlier layers taking the remainder. Which
+    # experts are hot changes with use.
     hot_experts: int = 0
     cold_experts: int = 0
     pinned_bytes: int = 0  # host memory that may be pinned, for whole layers' routed experts
@@ -64,6 +72,7 @@ class StagePlacement:
 
     @property
     def hybrid(self) -> bool:
+        """Whether the stage offloads any experts to host memory."""
         return self.cold_experts > 0
 
     @property
@@ -73,6 +82,8 @@ class StagePlacement:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """A whole model's plan: its stages in order, their common sizes, and the reason for it."""
+
     stages: tuple[StagePlacement, ...]
     capacity: Capacity
     reason: str
@@ -104,7 +115,7 @@ class ExpertReport:
 
     @property
     def hit_rate(self) -> float | None:
-        """None until something has been counted."""
+        """The fraction of lookups that found the expert on the device, or None before any."""
         lookups = self.hits + self.misses
         return self.hits / lookups if lookups else None
 

@@ -1,4 +1,4 @@
-"""How long-running work reports to whoever draws the bar."""
+"""The callback by which long-running work reports its progress."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str, int, int], None]
 
 
 def no_progress(task: str, done: int, total: int) -> None:
-    """The default for callers that show nothing."""
+    """Ignore a report of progress. This is the default for callers that show none."""

@@ -7,7 +7,7 @@ from finback.doctor.install import Drivers, Toolchain, TorchBuild, Vendor
 from finback.hardware.devices import Gpu
 
 TRIED_TORCH = "torch==2.11.*"  # as in scripts/install-torch.sh
-TRIED_TRITON = (3, 6)  # which that brings, and the oldest that compiles the kernels
+TRIED_TRITON = (3, 6)  # comes with that torch, and is the oldest that compiles the kernels
 MIN_SM = 80  # the kernels multiply in bf16
 _MIN_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
 _FIRST_SM_OF_CUDA_13 = 100  # the CUDA 12.6 build stops at Hopper
@@ -15,6 +15,8 @@ _FIRST_SM_OF_CUDA_13 = 100  # the CUDA 12.6 build stops at Hopper
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check: a plain fact, a caution, or a problem with its fix."""
+
     summary: str
     fix: str | None = None  # None unless it stops a load
     caution: bool = False  # worth a line in the log all the same
@@ -24,7 +26,7 @@ class Finding:
 
 
 def check_missing_gpus(build: TorchBuild, drivers: Drivers) -> list[Finding]:
-    """Why torch sees no GPU. Empty if the machine has none."""
+    """Explain why torch sees no GPU. The list is empty if the machine has none."""
     # A build serves one vendor, so say nothing of another's GPU when its own is at fault.
     vendors = (build.vendor,) if build.vendor in drivers.vendors else drivers.vendors
     return [_why_unusable(vendor, build, drivers) for vendor in vendors if vendor]
@@ -74,7 +76,7 @@ def _why_unusable(vendor: Vendor, build: TorchBuild, drivers: Drivers) -> Findin
 
 
 def check_architecture(gpu: Gpu, build: TorchBuild) -> list[Finding]:
-    """Whether torch's own kernels run on a GPU that it sees."""
+    """Check that torch's own kernels were built for a GPU that it sees."""
     if not build.architectures or any(_runs(b, gpu.architecture) for b in build.architectures):
         return []
     if build.vendor == "AMD":
@@ -93,6 +95,7 @@ def check_architecture(gpu: Gpu, build: TorchBuild) -> list[Finding]:
 
 
 def _runs(built: str, actual: str) -> bool:
+    """Return whether code built for one architecture runs on a GPU of another."""
     if built.endswith("-generic"):  # one of AMD's families: gfx11-generic, gfx10-3-generic
         return actual.startswith(built.removesuffix("-generic").replace("-", ""))
     if built.startswith("compute_"):  # PTX, which the driver compiles for anything newer
@@ -103,7 +106,7 @@ def _runs(built: str, actual: str) -> bool:
 
 
 def check_kernel_target(gpu: Gpu) -> list[Finding]:
-    """Whether finback's kernels can be compiled for a GPU."""
+    """Check that finback's kernels can be compiled for a GPU."""
     if gpu.architecture.startswith("sm_") and _major(gpu.architecture) < MIN_SM:
         summary = f"{gpu.label} is {gpu.architecture}, and the kernels need sm_{MIN_SM} (Ampere)."
         return [Finding(summary, "Run slowly with --backend reference or --devices cpu.")]
@@ -111,7 +114,7 @@ def check_kernel_target(gpu: Gpu) -> list[Finding]:
 
 
 def check_toolchain(tools: Toolchain, *, on_gpu: bool) -> list[Finding]:
-    """Whether Triton can run kernels: compiled on a GPU, or in its interpreter on the CPU."""
+    """Check that Triton can run kernels: compiled on a GPU, or in its interpreter on the CPU."""
     findings = [_check_triton(tools)]
     if on_gpu:
         findings += [_check_compiler(tools), _check_headers(tools)]
@@ -184,5 +187,5 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 
 def _major(text: str | None) -> int:
-    """The first number in a version or an architecture's name, or 0."""
+    """Return the first number in a version or in an architecture's name, or 0."""
     return next(iter(_numbers(text or "")), 0)

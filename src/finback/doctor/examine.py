@@ -10,6 +10,7 @@ from finback.hardware.devices import Gpu, probe
 
 
 def examine() -> Iterator[Finding]:
+    """Yield a finding for each check of this machine, as soon as it is known."""
     try:
         build = probe_torch()
     except (ImportError, OSError) as error:  # OSError: one of its libraries is missing

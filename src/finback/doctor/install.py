@@ -1,4 +1,4 @@
-"""Facts about the software and drivers on this machine. `doctor` says what they mean."""
+"""Probes the software and the drivers on this machine. `checks` says what the facts mean."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 Vendor = Literal["NVIDIA", "AMD"]
+Access = Literal["granted", "denied", "absent"]
 
 _PCI_VENDORS: tuple[tuple[str, Vendor], ...] = (("0x10de", "NVIDIA"), ("0x1002", "AMD"))
 _PCI_GPU_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators such as the MI300
@@ -17,6 +18,8 @@ _HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBL
 
 @dataclass(frozen=True, kw_only=True)
 class TorchBuild:
+    """The installed torch, and the GPUs that it was built for."""
+
     version: str
     vendor: Vendor | None = None  # None for a CPU build
     runtime: str = ""  # the version of CUDA or ROCm that it was built with
@@ -34,7 +37,7 @@ class Drivers:
 
     vendors: tuple[Vendor, ...] = ()
     nvidia_version: str | None = None  # None unless the driver answers
-    amd_access: Literal["granted", "denied", "absent"] = "absent"  # to /dev/kfd
+    amd_access: Access = "absent"  # to /dev/kfd
     hidden_by: tuple[str, ...] = ()  # settings such as CUDA_VISIBLE_DEVICES=''
 
 
@@ -54,7 +57,11 @@ class Toolchain:
 def probe_torch() -> TorchBuild:
     import torch
 
-    vendor: Vendor | None = "AMD" if torch.version.hip else "NVIDIA" if torch.version.cuda else None
+    vendor: Vendor | None = None
+    if torch.version.hip:
+        vendor = "AMD"
+    elif torch.version.cuda:
+        vendor = "NVIDIA"
     error = ""
     if vendor and not torch.cuda.is_available():
         try:
@@ -71,7 +78,10 @@ def probe_torch() -> TorchBuild:
 
 
 def probe_drivers(root: Path = Path("/")) -> Drivers:
-    """WSL and some containers show no PCI bus, so a working driver also counts as a GPU."""
+    """Find the GPUs' vendors and drivers without torch.
+
+    WSL and some containers show no PCI bus, so a working driver also counts as a GPU.
+    """
     nvidia_version = _nvidia_driver_version()
     kfd = root / "dev/kfd"
     vendors = _pci_gpu_vendors(root / "sys/bus/pci/devices")
@@ -79,11 +89,13 @@ def probe_drivers(root: Path = Path("/")) -> Drivers:
         vendors.add("NVIDIA")
     if kfd.exists():
         vendors.add("AMD")
-    access = os.access(kfd, os.R_OK | os.W_OK)
+    amd_access: Access = "denied" if kfd.exists() else "absent"
+    if os.access(kfd, os.R_OK | os.W_OK):
+        amd_access = "granted"
     return Drivers(
         vendors=tuple(vendor for _, vendor in _PCI_VENDORS if vendor in vendors),
         nvidia_version=nvidia_version,
-        amd_access="granted" if access else "denied" if kfd.exists() else "absent",
+        amd_access=amd_access,
         hidden_by=tuple(
             f"{name}={os.environ[name]!r}" for name in _HIDING_VARIABLES if name in os.environ
         ),
@@ -112,7 +124,7 @@ def _nvidia_driver_version() -> str | None:
 
 
 def probe_toolchain() -> Toolchain:
-    """Looks for the compiler and the headers where Triton does."""
+    """Find Triton, and look for the C compiler and Python's headers where Triton does."""
     try:
         import triton
 

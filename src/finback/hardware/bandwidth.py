@@ -1,4 +1,4 @@
-"""Times copies, so that nodes of different vendors can be compared, and an op with its limit."""
+"""Measures memory bandwidth, to compare nodes of different vendors and an op with its limit."""
 
 import math
 import time
@@ -17,18 +17,20 @@ ROUNDS = 5
 
 
 def with_bandwidths(hardware: Hardware) -> Hardware:
+    """Add measured bandwidths to each GPU that has enough free memory for the measurement."""
     gpus = tuple(_measured(gpu) if gpu.free > 2 * GIB else gpu for gpu in hardware.gpus)
     return replace(hardware, gpus=gpus)
 
 
 def memory_bandwidth(device: torch.device) -> float:
-    """Bytes a second, read and written together."""
-    # Filled, since a host serves all untouched pages from one.
+    """Measure a large copy within a device, in bytes read and written a second."""
+    # The buffers are filled, since the host maps all untouched pages to a single page of zeros.
     source, target = torch.ones(2, DEVICE_BYTES, dtype=torch.uint8, device=device)
     return 2 * DEVICE_BYTES / min_seconds(partial(target.copy_, source), device)
 
 
 def min_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Run `work` on a device a few times, and return the time of the fastest run."""
     best = math.inf
     for _ in range(ROUNDS):
         begun = time.perf_counter()

@@ -17,6 +17,8 @@ _PCI_ADDRESS = ("domain", "bus", "device")
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
+    """One GPU, as probed or assumed. Its sizes are in bytes."""
+
     device: str  # "cuda:N" for either vendor
     name: str
     architecture: str  # "sm_86", "gfx1151"
@@ -33,21 +35,24 @@ class Gpu:
 
     @property
     def unified(self) -> bool:
-        """Whether what it allocates comes out of the host's RAM."""
+        """Whether the GPU's allocations come out of the host's RAM."""
         return self.integrated and self.total > self.carve_out
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """One node's GPUs and free host RAM, which is all that the planner knows of a machine."""
+
     gpus: tuple[Gpu, ...] = ()
     host_free: int
     model_in_ram: int = 0  # bytes of the model's files that take RAM beside `host_free`
 
 
 def probe(devices: Collection[str] = (), model: Collection[Path] = ()) -> Hardware:
-    """Asking a GPU for its free memory opens a context there, which takes some of it.
+    """Find this machine's GPUs and free memory. `model` lists the model's files.
 
-    So if `devices` names any, the others are listed with none free.
+    Asking a GPU for its free memory opens a context there, which takes some of it. So if `devices`
+    names any GPUs, the others are listed with none free.
     """
     return Hardware(
         gpus=() if set(devices) == {"cpu"} else _probe_gpus(devices),
@@ -57,7 +62,7 @@ def probe(devices: Collection[str] = (), model: Collection[Path] = ()) -> Hardwa
 
 
 def assume(entries: Sequence[str]) -> Hardware:
-    """A machine from entries such as "cuda:0=24", "hip:0=120:unified" and "cpu=128"."""
+    """Describe a machine from entries such as "cuda:0=24", "hip:0=120:unified" and "cpu=128"."""
     sizes: dict[str, tuple[int, bool]] = {}
     for entry in entries:
         if not (match := re.fullmatch(r"([^=]+)=([^:]+)(:unified)?", entry.strip())):
@@ -77,7 +82,7 @@ def assume(entries: Sequence[str]) -> Hardware:
 
 
 def assume_nodes(entries: Sequence[str]) -> dict[str, Hardware]:
-    """The coordinator, then each worker that an entry such as "halo/hip:0=120" names."""
+    """Describe the coordinator, then each worker that an entry such as "halo/hip:0=120" names."""
     nodes: dict[str, list[str]] = {LOCAL: []}
     for entry in entries:
         node, _, device = entry.rpartition("/")
@@ -130,8 +135,9 @@ def _free_bytes(index: int) -> int:
     return free  # without what torch has cached, which may be another model's scratch
 
 
-def _carve_out(domain: int, bus: int, slot: int) -> int:
-    device = Path(f"/sys/bus/pci/devices/{domain:04x}:{bus:02x}:{slot:02x}.0")
+def _carve_out(domain: int, bus: int, number: int) -> int:
+    """Return the RAM that the BIOS gave the integrated AMD GPU at this PCI address, or 0."""
+    device = Path(f"/sys/bus/pci/devices/{domain:04x}:{bus:02x}:{number:02x}.0")
     try:
         return int((device / "mem_info_vram_total").read_text())
     except (OSError, ValueError):

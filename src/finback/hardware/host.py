@@ -1,4 +1,4 @@
-"""How much of the host's memory this process could take."""
+"""Finds how much of the host's memory this process could take."""
 
 import os
 import re
@@ -20,14 +20,20 @@ _CGROUPS = (
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What Linux could hand out without swapping, page cache included. Elsewhere, all memory."""
+    """Return the RAM that Linux could give this process without swapping, page cache included.
+
+    The limits of cgroups count. On other systems the result is all of the RAM.
+    """
     if match := re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo")):
         return min([int(match[1]) * 1024, *_cgroup_rooms(root)])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def bytes_held_in_ram(file: Path, root: Path = Path("/")) -> int:
-    """A file in tmpfs has taken its memory already, and `available_bytes` leaves that out."""
+    """Return a file's size if it lies in tmpfs, or else 0.
+
+    Such a file has taken its memory already, so `available_bytes` leaves that out.
+    """
     status = file.stat()
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
     mount = rf"^\d+ \d+ {device} .* - (?:tmpfs|ramfs) "
@@ -36,7 +42,7 @@ def bytes_held_in_ram(file: Path, root: Path = Path("/")) -> int:
 
 
 def _cgroup_rooms(root: Path) -> Iterator[int]:
-    """The room under the limit of our group, and of each group above it."""
+    """Yield the room under the limit of this process's cgroup, and of each group above it."""
     membership = _read(root / "proc/self/cgroup")
     for line, mount, limit_file, usage_file, cache_key in _CGROUPS:
         if not (match := re.search(line, membership, re.MULTILINE)):

@@ -1,4 +1,21 @@
-"""Looks at the machine and decides where a model runs. `place.place` does all of it.
+"""Decides where a model runs and at what sizes, from its header alone.
 
-Facts are gathered in `hardware`, `host` and `install`. All the rest are pure functions of them.
+`preflight.place` is the way in. It probes the machine (`finback.hardware`), checks the install
+(`finback.doctor`) and plans. Everything else here is a pure function of the facts that it is given.
+
+    options.py        What the user may decide, checked once.
+    preflight.py      Probes, plans and checks, before any weights load.
+    plan.py           One node's `Placement`: its devices, its cut and its expert offload.
+    cuts.py           The ways to cut the layers into pipeline-parallel stages.
+    cluster.py        Several nodes: each one's layers, and sizes that all of them can hold.
+    layer_ranges.py   Parses `--layers`, and finds the layers that no node has.
+    memory/
+      budgets.py      What each device and the host may spend.
+      demand.py       What stages need on a device, and how many experts must be offloaded.
+      capacity.py     The context, the chunk, the slots and the KV cache's pages that fit.
+      pinning.py      The host memory that is pinned for offloaded experts.
+      prefix_cache.py The host memory that the prefix cache gets.
+    report/           The plan's table, its reasons and its estimated speed.
+
+The bytes that a stage takes are not computed here, but in `finback.stage.footprint`.
 """

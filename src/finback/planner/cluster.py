@@ -1,8 +1,9 @@
-"""Plans several nodes as one: who runs which layers, and sizes that all can hold. Pure."""
+"""Plans pipeline parallelism across nodes: each one's layers, and sizes that all can hold."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
+from itertools import accumulate, pairwise
 
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import LOCAL, Capacity, LayerRange, Placement
@@ -16,17 +17,20 @@ from finback.planner.report.summary import Report
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.stand_ins import with_stand_ins
 
-TRIAL_CHUNK = 2048
+TRIAL_CHUNK = 2048  # that each node must have room for while cuts are compared
 # The estimate sees decoding alone, but cold experts also cross the bus for each chunk of a prompt.
 HYBRID_HANDICAP = 1.1
 # Among splits that decode about equally fast, the most even one overlaps its steps best.
 EVENNESS = 0.1
 
-_Costs = dict[int, tuple[float, bool]]  # by number of layers: seconds a token, and whether hybrid
+# For each number of layers that a node can hold: the seconds a token, and whether it offloads.
+_Costs = dict[int, tuple[float, bool]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One process of a cluster, with the hardware and the options that it reported."""
+
     name: str
     hardware: Hardware
     options: Options
@@ -36,26 +40,31 @@ class Node:
 
 @dataclass(frozen=True)
 class ClusterPlan:
+    """The layers of every node, and the placement that they make together."""
+
     layer_ranges: tuple[LayerRange, ...]  # in the order of the nodes
     report: Report
 
 
 def plan_cluster(checkpoint: Checkpoint, nodes: Sequence[Node]) -> ClusterPlan:
-    """The coordinator comes first, and its options set the sizes. All have a share, or none."""
+    """Plan a cluster. The first node is the coordinator, whose options set the sizes.
+
+    Either every node has a `layer_range`, or none has.
+    """
     nodes = [_with_sizes_of(nodes[0].options, node) for node in nodes]
     if named := [node.layer_range for node in nodes if node.layer_range]:
-        return _plan_shares(checkpoint, nodes, named, "The nodes' layers were named.")
-    if kept := _loaded_shares(nodes, checkpoint.config.layers):
+        return _plan_ranges(checkpoint, nodes, named, "The nodes' layers were named.")
+    if kept := _loaded_ranges(nodes, checkpoint.config.layers):
         with suppress(DeviceError):
-            return _plan_shares(checkpoint, nodes, kept, "The workers keep the layers they hold.")
+            return _plan_ranges(checkpoint, nodes, kept, "The workers keep the layers they hold.")
     why = "The layers are shared among the nodes for the least time a token."
-    return _plan_shares(checkpoint, nodes, _fastest_shares(checkpoint, nodes), why)
+    return _plan_ranges(checkpoint, nodes, _fastest_ranges(checkpoint, nodes), why)
 
 
 def plan_assumed(
     checkpoint: Checkpoint, machines: Mapping[str, Hardware], options: Options, layers: str | None
 ) -> Report:
-    """As if workers without flags had joined a coordinator that has `options` and `layers`."""
+    """Plan as if workers without flags had joined a coordinator with `options` and `layers`."""
     total = checkpoint.config.layers
     layer_ranges = [] if layers is None else [parse_layer_range(layers, total, coordinator=True)]
     while 0 < len(layer_ranges) < len(machines):
@@ -75,9 +84,9 @@ def plan_assumed(
 
 
 def join_placements(parts: Sequence[tuple[str, Placement]], why: str) -> Placement:
-    """One placement from each node's own, in the order in which a step passes the stages."""
+    """Join the nodes' own placements into one, with its stages in the order of the layers."""
     stages = [replace(stage, node=name) for name, part in parts for stage in part.stages]
-    reasons = [f"On {_spoken(name)}: {part.reason}" for name, part in parts]
+    reasons = [f"On {_display_name(name)}: {part.reason}" for name, part in parts]
     return Placement(
         stages=tuple(sorted(stages, key=lambda stage: stage.layers.start)),
         capacity=parts[0][1].capacity,
@@ -86,16 +95,17 @@ def join_placements(parts: Sequence[tuple[str, Placement]], why: str) -> Placeme
     )
 
 
-def _plan_shares(
+def _plan_ranges(
     checkpoint: Checkpoint, nodes: Sequence[Node], layer_ranges: Sequence[LayerRange], why: str
 ) -> ClusterPlan:
-    layer_ranges = [
-        replace(
-            layer_ranges[0], head=not any(layer_range.head for layer_range in layer_ranges[1:])
-        ),
-        *layer_ranges[1:],
-    ]
-    checkpoint.require(layer_ranges[0].layers, embedding=True, head=layer_ranges[0].head)
+    """Plan nodes whose layers are settled, at the largest sizes that all of them can hold.
+
+    The coordinator takes the head if no worker has it.
+    """
+    own, *of_workers = layer_ranges
+    own = replace(own, head=not any(each.head for each in of_workers))
+    layer_ranges = [own, *of_workers]
+    checkpoint.require(own.layers, embedding=True, head=own.head)
     checkpoint = with_stand_ins(checkpoint)
     pairs = list(zip(nodes, layer_ranges, strict=True))
     offers = [astuple(_plan_node(checkpoint, *pair).capacity) for pair in pairs]
@@ -120,46 +130,56 @@ def _plan_node(
     try:
         return plan(checkpoint, node.hardware, node.options, layer_range, capacity)
     except (DeviceError, OptionError) as error:
-        raise type(error)(f"On {_spoken(node.name)}, with layers {layer_range}: {error}") from None
+        raise type(error)(
+            f"On {_display_name(node.name)}, with layers {layer_range}: {error}"
+        ) from None
 
 
-def _spoken(name: str) -> str:
+def _display_name(name: str) -> str:
     return "the coordinator" if name == LOCAL else name
 
 
-def _loaded_shares(nodes: Sequence[Node], layers: int) -> list[LayerRange] | None:
-    """If the workers hold all but the first layers, each once."""
+def _loaded_ranges(nodes: Sequence[Node], layers: int) -> list[LayerRange] | None:
+    """Return the cut that the workers have loaded, or None if it has a gap or an overlap."""
     held = [node.loaded[0] for node in nodes[1:] if node.loaded]
     if len(held) < len(nodes) - 1:
         return None
     layer_ranges = [LayerRange(0, min(layer_range.start for layer_range in held), False), *held]
-    once = sum(len(layer_range.layers) for layer_range in layer_ranges) == layers and not gaps(
-        layer_ranges, layers
-    )
-    return layer_ranges if once else None
+    if sum(len(each.layers) for each in layer_ranges) != layers or gaps(layer_ranges, layers):
+        return None
+    return layer_ranges
 
 
-def _fastest_shares(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[LayerRange]:
+def _fastest_ranges(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[LayerRange]:
+    """Return the cut over the nodes with the least estimated time for a token."""
     layers = checkpoint.config.layers
     if len(nodes) > layers:
         raise OptionError(f"{len(nodes)} nodes cannot share only {layers} layers.")
     # Left free, the sizes would shrink to nothing to fit one more layer on the fastest node.
     for trial in ([_with_useful_sizes(checkpoint, node) for node in nodes], nodes):
-        costs = [_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
+        costs = [_node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
         if counts := _best_counts(costs, layers):
             break
     else:  # an even split, whose plan then says which node is too small
         counts = [(layers + index) // len(nodes) for index in range(len(nodes))]
-    starts = [sum(counts[:index]) for index in range(len(nodes))]
-    return [LayerRange(s, s + n, s + n == layers) for s, n in zip(starts, counts, strict=True)]
+    boundaries = accumulate(counts, initial=0)
+    return [LayerRange(start, stop, stop == layers) for start, stop in pairwise(boundaries)]
 
 
 def _with_sizes_of(own: Options, node: Node) -> Node:
-    options = replace(node.options, ctx=own.ctx, chunk=own.chunk, max_streams=own.max_streams)
-    return replace(node, options=replace(options, roundings=own.roundings))
+    """Give a node the options that must be the same throughout a cluster."""
+    options = replace(
+        node.options,
+        ctx=own.ctx,
+        chunk=own.chunk,
+        max_streams=own.max_streams,
+        roundings=own.roundings,
+    )
+    return replace(node, options=options)
 
 
 def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
+    """Fix the sizes that a node's options leave open, so that a trial plan cannot shrink them."""
     options = replace(
         node.options,
         ctx=node.options.ctx or min(DEFAULT_CTX, checkpoint.config.max_context),
@@ -169,8 +189,11 @@ def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
     return replace(node, options=options)
 
 
-def _costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs:
-    """Layers are much alike in size, so a node in the middle is tried on the middle ones."""
+def _node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs:
+    """Estimate a node's time for a token, at each number of layers that it can hold.
+
+    Layers are much alike in size, so a node in the middle is tried on the middle ones.
+    """
     layers, costs = checkpoint.config.layers, {}
     for count in range(1, layers - nodes + 2):
         start = (layers - count) * index // (nodes - 1)
@@ -183,20 +206,33 @@ def _costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs
 
 
 def _best_counts(costs: Sequence[_Costs], layers: int) -> list[int] | None:
+    """Choose each node's number of layers, favouring even cuts and those without offload."""
     times = [{count: seconds for count, (seconds, _) in node.items()} for node in costs]
     if (fastest := _cheapest(times, layers)) is None:
         return None
-    evened = [{n: t + EVENNESS * t * t / fastest[0] for n, t in node.items()} for node in times]
-    whole = [
-        {count: time for count, time in node.items() if not cost[count][1]}
-        for node, cost in zip(evened, costs, strict=True)
+    fastest_seconds, _ = fastest
+    # The squared term makes a cut dearer, the more of a token's time falls on one node.
+    evened = [
+        {count: time + EVENNESS * time * time / fastest_seconds for count, time in node.items()}
+        for node in times
     ]
-    best, resident = _cheapest(evened, layers) or fastest, _cheapest(whole, layers)
-    return (resident if resident and resident[0] <= HYBRID_HANDICAP * best[0] else best)[1]
+    without_offload = [
+        {count: node[count] for count, (_, hybrid) in node_costs.items() if not hybrid}
+        for node, node_costs in zip(evened, costs, strict=True)
+    ]
+    best_cost, best_counts = _cheapest(evened, layers) or fastest
+    if resident := _cheapest(without_offload, layers):
+        resident_cost, resident_counts = resident
+        if resident_cost <= HYBRID_HANDICAP * best_cost:
+            return resident_counts
+    return best_counts
 
 
 def _cheapest(costs: Sequence[dict[int, float]], layers: int) -> tuple[float, list[int]] | None:
-    """One count from each node's table, adding up to `layers` at the least cost."""
+    """Choose a count from each node's table, so that they add up to `layers` at the least cost.
+
+    The result is that cost and the counts, or None if no counts add up.
+    """
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
     for node in costs:
         before, best = best, {}

@@ -1,4 +1,4 @@
-"""`--layers`, and which layers a set of nodes leaves uncovered."""
+"""Parses `--layers`, and finds the layers that a cluster's nodes leave uncovered."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from finback.core.placement import LayerRange
 
 
 def parse_layer_range(text: str, layers: int, *, coordinator: bool) -> LayerRange:
+    """Parse `--layers FIRST:LAST` for a coordinator or a worker. LAST is included."""
     if not (match := re.fullmatch(r"([0-9]{1,6}):([0-9]{1,6}|output)", str(text).strip())):
         raise OptionError(f"--layers takes FIRST:LAST, such as 0:21 or 22:output, not {text!r}.")
     head = match[2] == "output"
@@ -26,17 +27,24 @@ def parse_layer_range(text: str, layers: int, *, coordinator: bool) -> LayerRang
 
 
 def gaps(layer_ranges: Iterable[LayerRange], layers: int) -> list[LayerRange]:
-    """The shares that would complete ones which do not overlap."""
+    """Return the ranges of layers that none of `layer_ranges` covers. Those must not overlap."""
     found, covered = [], 0
     for layer_range in sorted(layer_ranges, key=lambda layer_range: layer_range.start):
         if covered < layer_range.start:
             found.append(LayerRange(covered, layer_range.start, False))
         covered = layer_range.stop
-    return [*found, LayerRange(covered, layers, True)] if covered < layers else found
+    if covered < layers:
+        found.append(LayerRange(covered, layers, True))
+    return found
 
 
 def portion(missing: Sequence[LayerRange], workers_to_come: int) -> LayerRange:
-    """For a worker that names no layers: the first gap, less what later workers will need."""
+    """Choose the layers of a worker that names none: an even part of the first gap.
+
+    `workers_to_come` counts this worker and all that have yet to join.
+    """
     gap = missing[0]
-    count = max(len(gap.layers) // max(workers_to_come - len(missing) + 1, 1), 1)
+    # Each of the later gaps needs a worker of its own.
+    workers_for_gap = max(workers_to_come - (len(missing) - 1), 1)
+    count = max(len(gap.layers) // workers_for_gap, 1)
     return LayerRange(gap.start, gap.start + count, gap.head and count == len(gap.layers))

@@ -1,7 +1,9 @@
-"""From a checkpoint's header, the hardware and the options to a `Placement`. A pure function.
+"""Plans one node: from a checkpoint's header, the hardware and the options to a `Placement`.
 
-Three choices follow one another: the devices, the cut, and what each device keeps. Whenever every
-weight can stay on its device it does, even if the default sizes must shrink for that.
+Three choices follow one another: the devices, the *cut* of the layers into pipeline-parallel
+stages, and how many routed experts each stage offloads to host memory. A stage that offloads any is
+*hybrid*, and one that offloads none is *resident*. Resident stages are preferred, even if the
+default sizes must shrink for that. Planning is a pure function.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,22 +18,27 @@ from finback.core.units import GIB, MIB, format_bytes
 from finback.hardware.devices import Hardware
 from finback.planner import cuts
 from finback.planner.memory import pinning
-from finback.planner.memory.budgets import Device, budget_devices
-from finback.planner.memory.capacity import MIN_DEFAULT_CHUNK, Defaults, choose_capacity, grow_pool
-from finback.planner.memory.loads import Load, Part, group_by_device
+from finback.planner.memory.budgets import DeviceBudget, budget_devices
+from finback.planner.memory.capacity import (
+    MIN_DEFAULT_CHUNK,
+    DefaultSizes,
+    choose_capacity,
+    grow_pool,
+)
+from finback.planner.memory.demand import DeviceDemand, StageDemand, group_by_device
 from finback.planner.memory.prefix_cache import cache_bytes
 from finback.planner.options import Options
 from finback.planner.report import explain
 from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
 
-GPU_DEFAULTS = Defaults(chunk=8192, slots=32, state_bytes=4 * GIB)
-CPU_DEFAULTS = Defaults(chunk=512, slots=8, state_bytes=256 * MIB)  # too slow to fill more
+GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32, state_bytes=4 * GIB)
+CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8, state_bytes=256 * MIB)  # too slow to fill more
 HYBRID_SLOTS = 8
 
-# Prefill streams every cold expert once a chunk, so a hybrid wants a large one. But its scratch
-# displaces experts, so a smaller one is taken rather than leave less than this share hot.
-MIN_HOT_SHARE = 1 / 16
+# Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk. But its
+# scratch displaces experts, so a smaller one is taken rather than leave under this fraction hot.
+MIN_HOT_FRACTION = 1 / 16
 SMALL_HYBRID_CHUNK = 4096
 
 
@@ -62,31 +69,37 @@ def plan(
         placement = planner.on_best_gpus()
     else:
         why = "There is no GPU, so the model runs on the CPU."
-        placement = planner.on(planner.devices(["cpu"]), why)
+        placement = planner.on_devices(planner.devices(["cpu"]), why)
     cache = cache_bytes(checkpoint, placement.stages, hardware, options)
     return replace(placement, cache_bytes=cache)
 
 
 @dataclass(frozen=True)
 class _Planner:
+    """The search for one node's placement. `agreed` holds sizes that a cluster has fixed."""
+
     checkpoint: Checkpoint
     hardware: Hardware
     options: Options
     layer_range: LayerRange
     agreed: Capacity | None
 
-    def devices(self, names: Sequence[str]) -> list[Device]:
+    def devices(self, names: Sequence[str]) -> list[DeviceBudget]:
         return budget_devices(names, self.hardware, self.options)
 
     def on_named(self, names: Sequence[str]) -> Placement:
+        """Place the model on the devices that the user named, in their order."""
         devices = self.devices(names)
         if len(devices) == 1:
-            return self.on(devices, f"{devices[0].label} was named.")
+            return self.on_devices(devices, f"{devices[0].label} was named.")
         basis = "--split" if self.options.shares else "their memory"
-        return self.on(devices, f"The layers are split over the devices named, by {basis}.")
+        return self.on_devices(devices, f"The layers are split over the devices named, by {basis}.")
 
     def on_best_gpus(self) -> Placement:
-        """The CPU is never a fallback for GPUs that are too small."""
+        """Place the model on one GPU that holds it, else on several, else on one with offload.
+
+        The CPU is never a fallback for GPUs that are too small.
+        """
         alone = {gpu: self.devices([gpu.device])[0] for gpu in self.hardware.gpus}
         # An integrated GPU may have more memory than a card beside it, but is slower.
         ranked = sorted(alone, key=lambda gpu: (gpu.integrated, -alone[gpu].budget))
@@ -96,7 +109,7 @@ class _Planner:
             if placement := self._resident([alone[gpu]], why):
                 return placement
 
-        # All GPUs of the best kind, less any so small that it would fail or slow all the others.
+        # Try all GPUs of the best kind, less any so small that it would fail or slow the others.
         best = ranked[0]
         alike = [gpu for gpu in ranked if gpu.integrated == best.integrated]
         fallbacks = []
@@ -104,7 +117,8 @@ class _Planner:
             names = [gpu.device for gpu in self.hardware.gpus if gpu in alike[:count]]
             why = f"No GPU holds the model, so the layers are split over {count}, by memory."
             with suppress(DeviceError):
-                if self._prefills_well(placement := self.on(self.devices(names), why)):
+                placement = self.on_devices(self.devices(names), why)
+                if self._prefills_well(placement):
                     return placement
                 fallbacks.append(placement)
         try:
@@ -116,86 +130,101 @@ class _Planner:
         return max(fallbacks, key=lambda placement: placement.capacity.chunk)
 
     def _prefills_well(self, placement: Placement) -> bool:
+        """Return whether a placement is resident, or has a chunk large enough for offload."""
         hybrid = any(stage.hybrid for stage in placement.stages)
         return not hybrid or placement.capacity.chunk >= (self.options.chunk or SMALL_HYBRID_CHUNK)
 
-    def on(self, devices: Sequence[Device], why: str) -> Placement:
+    def on_devices(self, devices: Sequence[DeviceBudget], why: str) -> Placement:
+        """Place the model on exactly these devices, offloading experts only if it must."""
         return self._resident(devices, why) or self._hybrid(devices, why)
 
-    def _resident(self, devices: Sequence[Device], why: str) -> Placement | None:
-        """With no cold experts, on whichever cut allows the larger sizes."""
+    def _resident(self, devices: Sequence[DeviceBudget], why: str) -> Placement | None:
+        """Return a placement without offload, on the cut that allows the largest sizes, or None."""
         defaults = _defaults(devices)
         found = []
-        for loads in self._cuts(devices):
+        for demands in self._cuts(devices):
 
-            def fits(capacity: Capacity, loads: list[Load] = loads) -> bool:
-                return all(load.whole_weights <= load.room(capacity) for load in loads)
+            def fits(capacity: Capacity, demands: list[DeviceDemand] = demands) -> bool:
+                return all(demand.resident_weights <= demand.room(capacity) for demand in demands)
 
-            if fits(capacity := self._capacity(defaults, fits)):
-                found.append((capacity, loads))
+            capacity = self._capacity(defaults, fits)
+            if fits(capacity):
+                found.append((capacity, demands))
         if not found:
             return None
-        capacity, loads = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
-        return self._finish(loads, self.agreed or _with_spare_pages(loads, capacity, defaults), why)
+        capacity, demands = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
+        return self._finish(
+            demands, self.agreed or _with_spare_pages(demands, capacity, defaults), why
+        )
 
-    def _hybrid(self, devices: Sequence[Device], why: str) -> Placement:
-        """Memory goes to experts, so the pool holds one context and no more."""
+    def _hybrid(self, devices: Sequence[DeviceBudget], why: str) -> Placement:
+        """Return a placement with expert offload, or raise a `DeviceError` if none fits.
+
+        Spare memory goes to hot experts, so the KV cache's pool holds one context and no more.
+        """
         defaults = replace(_defaults(devices), slots=HYBRID_SLOTS)
         refusals = []
-        for loads in self._cuts(devices):
-            capacity = self._hybrid_capacity(loads, defaults)
-            fullest = max(loads, key=lambda load: load.shortfall(capacity))
+        for demands in self._cuts(devices):
+            capacity = self._hybrid_capacity(demands, defaults)
+            fullest = max(demands, key=lambda demand: demand.shortfall(capacity))
             if fullest.shortfall(capacity) > 0:
                 refusals.append((fullest, capacity))
                 continue
-            placement = self._finish(loads, capacity, why)
+            placement = self._finish(demands, capacity, why)
             smaller = replace(defaults, chunk=SMALL_HYBRID_CHUNK)
-            if capacity.chunk > smaller.chunk and any(map(_starved, placement.stages)):
-                return self._finish(loads, self._hybrid_capacity(loads, smaller), why)
+            if capacity.chunk > smaller.chunk and any(map(_has_too_few_hot, placement.stages)):
+                return self._finish(demands, self._hybrid_capacity(demands, smaller), why)
             return placement
-        load, capacity = min(refusals, key=lambda each: each[0].shortfall(each[1]))
-        raise DeviceError(explain.refusal(load, capacity, self.options))
+        demand, capacity = min(refusals, key=lambda each: each[0].shortfall(each[1]))
+        raise DeviceError(explain.refusal(demand, capacity, self.options))
 
-    def _hybrid_capacity(self, loads: list[Load], defaults: Defaults) -> Capacity:
+    def _hybrid_capacity(self, demands: list[DeviceDemand], defaults: DefaultSizes) -> Capacity:
         def fits(capacity: Capacity) -> bool:
-            return all(load.shortfall(capacity) <= 0 for load in loads)
+            return all(demand.shortfall(capacity) <= 0 for demand in demands)
 
         return self._capacity(defaults, fits)
 
-    def _capacity(self, defaults: Defaults, fits: Callable[[Capacity], bool]) -> Capacity:
+    def _capacity(self, defaults: DefaultSizes, fits: Callable[[Capacity], bool]) -> Capacity:
         max_context = self.checkpoint.config.max_context
         return self.agreed or choose_capacity(self.options, defaults, max_context, fits)
 
-    def _cuts(self, devices: Sequence[Device]) -> list[list[Load]]:
-        """The cuts to try, the preferred one first."""
+    def _cuts(self, devices: Sequence[DeviceBudget]) -> list[list[DeviceDemand]]:
+        """Return the cuts to try, the preferred one first, each as its demand on every device."""
         layers = len(self.layer_range.layers)
         if len(devices) > layers:
             raise OptionError(f"{len(devices)} devices were named for only {layers} layers.")
-        if shares := self.options.shares:
-            choices = [cuts.by_shares(layers, shares)]
-            for device, part in zip(devices, choices[0], strict=True):
-                if not part:
+        if fractions := self.options.shares:
+            choices = [cuts.by_fractions(layers, fractions)]
+            for device, assigned in zip(devices, choices[0], strict=True):
+                if not assigned:
                     raise OptionError(f"--split gives {device.name} none of the {layers} layers.")
         else:
             budgets = [Fraction(max(device.budget, 1), devices.count(device)) for device in devices]
-            choices = [cuts.none_empty(cuts.by_shares(layers, budgets))]
-            if len(devices) > 1 and (other := self._even_room(devices, budgets)) != choices[0]:
-                choices.append(other)
-        return [group_by_device(self._parts(devices, self._sparing_taps(cut))) for cut in choices]
+            choices = [cuts.none_empty(cuts.by_fractions(layers, budgets))]
+            if len(devices) > 1:
+                by_room = self._cut_by_room(devices, budgets)
+                if by_room != choices[0]:
+                    choices.append(by_room)
+        return [
+            group_by_device(self._stage_demands(devices, self._keep_taps_with_head(cut)))
+            for cut in choices
+        ]
 
-    def _sparing_taps(self, cut: list[range]) -> list[range]:
-        """The layers that a drafter reads stay with the head. A cut that was named is not moved."""
+    def _keep_taps_with_head(self, cut: list[range]) -> list[range]:
+        """Move a cut so that the layers which a drafter reads are in the stage with the head.
+
+        A cut that the user named is never moved, and is refused if it separates them.
+        """
         drafter, layer_range = self.checkpoint.drafter, self.layer_range
         if not (drafter and drafter.design.taps):
             return cut
         first, end = drafter.design.taps[0], self.checkpoint.config.layers
         if not layer_range.head and layer_range.stop <= first:
             return cut
+        moved = cuts.last_from(cut, first - layer_range.start)
         if not (layer_range.head and layer_range.start <= first and layer_range.stop == end):
             cause = f"a node has layers {layer_range}"
-        elif (
-            moved := cuts.last_from(cut, first - layer_range.start)
-        ) != cut and self.options.shares:
+        elif moved != cut and self.options.shares:
             cause = f"--split starts the last device at layer {layer_range.start + cut[-1].start}"
         elif not all(moved):
             cause = f"that leaves too few for {len(cut)} devices"
@@ -206,17 +235,19 @@ class _Planner:
             f"must hold all from {first} on, with the output, and {cause}."
         )
 
-    def _parts(self, devices: Sequence[Device], cut: Sequence[range]) -> list[Part]:
-        """`cut` counts from the share's first layer."""
+    def _stage_demands(
+        self, devices: Sequence[DeviceBudget], cut: Sequence[range]
+    ) -> list[StageDemand]:
+        """Return a cut's stages. The cut counts its layers from the node's first one."""
         layer_range, end = self.layer_range, self.checkpoint.config.layers
         places = [
-            (device, layer_range.layers[part.start : part.stop])
-            for device, part in zip(devices, cut, strict=True)
+            (device, layer_range.layers[offsets.start : offsets.stop])
+            for device, offsets in zip(devices, cut, strict=True)
         ]
         if layer_range.head and layer_range.stop < end:
             places.append((devices[-1], range(end, end)))
         return [
-            Part(
+            StageDemand(
                 self.checkpoint,
                 device,
                 layers,
@@ -226,11 +257,17 @@ class _Planner:
             for device, layers in places
         ]
 
-    def _even_room(self, devices: Sequence[Device], budgets: Sequence[Fraction]) -> list[range]:
-        """Shares overlook the embedding, the head and scratch, which decide a tight fit."""
+    def _cut_by_room(
+        self, devices: Sequence[DeviceBudget], budgets: Sequence[Fraction]
+    ) -> list[range]:
+        """Return the cut that leaves the most room on the fullest device.
+
+        A cut in proportion to the budgets overlooks the embedding, the head and the scratch, which
+        decide a tight fit.
+        """
         checkpoint, layers = self.checkpoint, self.layer_range.layers
         chunk = self.options.chunk or MIN_DEFAULT_CHUNK
-        least = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
+        smallest = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
         all_layers = sum(t.nbytes for t in checkpoint.require(layers, embedding=False, head=False))
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
@@ -238,19 +275,20 @@ class _Planner:
                 checkpoint=checkpoint,
                 backend=device.backend,
                 layers=range(0),
-                embedding=index == layers.start == 0,
+                embedding=index == 0 and layers.start == 0,
                 head=self.layer_range.head and index == len(devices) - 1,
             )
-            fixed = ends.weights() + ends.scratch(least)
+            fixed = ends.weights() + ends.scratch(smallest)
             rooms.append(float(budget - fixed) * len(layers) / all_layers)
         return cuts.by_room(len(layers), rooms)
 
-    def _finish(self, loads: list[Load], capacity: Capacity, why: str) -> Placement:
+    def _finish(self, demands: list[DeviceDemand], capacity: Capacity, why: str) -> Placement:
+        """Turn a cut that fits into a `Placement`, with its pinned memory and its reason."""
         checkpoint, options = self.checkpoint, self.options
         unpinned = [
-            _stage(part, cold, capacity)
-            for load in loads
-            for part, cold in zip(load.parts, load.cold_experts(capacity), strict=True)
+            _stage_placement(stage, cold, capacity)
+            for demand in demands
+            for stage, cold in zip(demand.stages, demand.cold_experts(capacity), strict=True)
         ]
         unpinned.sort(key=lambda stage: stage.layers.start)
         if self.hardware.model_in_ram:  # then the plan counts on pinning being free
@@ -259,7 +297,7 @@ class _Planner:
             unpinned = [replace(stage, cpu_assists=stage.hybrid) for stage in unpinned]
         room = pinning.host_room(unpinned, self.hardware, options)
         stages = pinning.with_pinning(checkpoint, unpinned, room, options.pinned_limit)
-        sentences = [why, *(explain.device_use(load, stages, capacity) for load in loads)]
+        sentences = [why, *(explain.device_use(demand, stages, capacity) for demand in demands)]
         if checkpoint.drafter and stages[-1].head:
             size = format_bytes(checkpoint.drafter.nbytes)
             sentences.append(f"The drafter, of {size}, is on {stages[-1].device}.")
@@ -269,38 +307,47 @@ class _Planner:
         return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
 
 
-def _defaults(devices: Sequence[Device]) -> Defaults:
+def _defaults(devices: Sequence[DeviceBudget]) -> DefaultSizes:
     return GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
 
 
-def _with_spare_pages(loads: list[Load], capacity: Capacity, defaults: Defaults) -> Capacity:
-    """They take at most half of what is left, so that other programs still find room."""
-    floors = [(load, (load.room(capacity) + load.whole_weights) // 2) for load in loads]
+def _with_spare_pages(
+    demands: list[DeviceDemand], capacity: Capacity, defaults: DefaultSizes
+) -> Capacity:
+    """Grow the KV cache's pool beyond one context, into memory that the weights leave free.
+
+    The extra pages take at most half of that memory, so that other programs still find room.
+    """
+    floors = [
+        (demand, (demand.room(capacity) + demand.resident_weights) // 2) for demand in demands
+    ]
 
     def affordable(larger: Capacity) -> bool:
-        state = sum(part.footprint.kv_cache(larger) for load in loads for part in load.parts)
-        return state <= defaults.state_bytes and all(
-            load.room(larger) >= floor for load, floor in floors
+        kv_bytes = sum(
+            stage.footprint.kv_cache(larger) for demand in demands for stage in demand.stages
+        )
+        return kv_bytes <= defaults.state_bytes and all(
+            demand.room(larger) >= floor for demand, floor in floors
         )
 
     return grow_pool(capacity, affordable)
 
 
-def _starved(stage: StagePlacement) -> bool:
-    return stage.hot_experts < MIN_HOT_SHARE * (stage.hot_experts + stage.cold_experts)
+def _has_too_few_hot(stage: StagePlacement) -> bool:
+    return stage.hot_experts < MIN_HOT_FRACTION * (stage.hot_experts + stage.cold_experts)
 
 
-def _stage(part: Part, cold: int, capacity: Capacity) -> StagePlacement:
-    device = part.device
+def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> StagePlacement:
+    device = stage.device
     return StagePlacement(
         device=device.name,
         device_name=device.gpu.name if device.gpu else "",
-        layers=part.layers,
-        embedding=part.embedding,
-        head=part.head,
+        layers=stage.layers,
+        embedding=stage.embedding,
+        head=stage.head,
         backend=device.backend.name,
-        bytes=part.weights(cold) + part.working(capacity),
+        bytes=stage.weights(cold) + stage.working_bytes(capacity),
         budget=device.budget,
-        hot_experts=len(part.layers) * part.checkpoint.config.experts - cold,
+        hot_experts=len(stage.layers) * stage.checkpoint.config.experts - cold,
         cold_experts=cold,
     )

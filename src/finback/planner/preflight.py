@@ -29,26 +29,30 @@ def place(
     layer_range: LayerRange | None = None,
     capacity: Capacity | None = None,
 ) -> Report:
-    """A plan for this machine, or a `DeviceError` with the fix if this install cannot run it."""
+    """Probe this machine and plan for it.
+
+    If the install cannot run the plan, this raises a `DeviceError` that names the fix.
+    """
     named = options.named_devices
     wants_gpu = set(named) != {"cpu"}
     hardware = probe(named, checkpoint.pinnable_files)
     if wants_gpu and not hardware.gpus:
         findings = checks.check_missing_gpus(probe_torch(), probe_drivers())
         if named:
-            _heed(findings)
+            _raise_or_warn(findings)
         for finding in findings:
             _log.warning("Running on the CPU. %s To choose the CPU, pass --devices cpu.", finding)
     hardware = usable(hardware, options)
     placement = plan(checkpoint, hardware, options, layer_range, capacity)
     # Every GPU has the same toolchain, whose findings are wanted once.
-    _heed(dict.fromkeys(f for stage in placement.stages for f in _check_stage(stage, hardware)))
+    findings = [each for stage in placement.stages for each in _check_stage(stage, hardware)]
+    _raise_or_warn(dict.fromkeys(findings))
     estimate = None if layer_range else estimate_decode(checkpoint, {LOCAL: hardware}, placement)
     return Report(placement, estimate)
 
 
 def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Report:
-    """A plan for any machine. This one's install is not looked at."""
+    """Plan for the given hardware, without probing this machine or checking its install."""
     placement = plan(checkpoint, hardware, options)
     return Report(placement, estimate_decode(checkpoint, {LOCAL: hardware}, placement))
 
@@ -67,7 +71,7 @@ def load_or_replan(
 
 
 def usable(hardware: Hardware, options: Options) -> Hardware:
-    """Without the GPUs that cannot run the model, unless they were named or are all there is."""
+    """Drop the GPUs that cannot run the model, unless they were named or none would be left."""
     if options.named_devices or len(hardware.gpus) < 2:
         return hardware
     kernels = options.backend is None or BACKENDS[options.backend].gpu_kernels
@@ -95,7 +99,8 @@ def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[checks.Findi
     return findings
 
 
-def _heed(findings: Collection[checks.Finding]) -> None:
+def _raise_or_warn(findings: Collection[checks.Finding]) -> None:
+    """Raise a `DeviceError` for the findings that stop a load, or else log the cautions."""
     if problems := [str(finding) for finding in findings if finding.fix]:
         raise DeviceError("\n".join(problems))
     for finding in findings:

@@ -1,1 +1,1 @@
-"""The memory model: what each device may spend, and what a placement would take."""
+"""Fits stages into memory: what each device may spend, and what a placement would take."""

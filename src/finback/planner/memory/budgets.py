@@ -15,18 +15,18 @@ HOST_OVERHEAD = 3 * GIB  # of a process that drives GPUs: libraries, and pinned 
 CPU_OVERHEAD = 512 * MIB  # of any other: Python, torch and the tokenizer
 DESKTOP_HEADROOM = 4 * GIB  # left to other programs, or an eighth of what is free if that is less
 
-Bound = Literal["--gpu-vram", "free memory", "host RAM"]
+LimitedBy = Literal["--gpu-vram", "free memory", "host RAM"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Device:
-    """A device as one plan sees it."""
+class DeviceBudget:
+    """A device, with the backend that it would run and the memory that a plan may spend on it."""
 
     name: str
     gpu: Gpu | None
     backend: Backend
-    budget: int  # for weights, state and scratch
-    bound: Bound  # what set the budget
+    budget: int  # bytes for the weights, the KV cache and the scratch
+    limited_by: LimitedBy  # what set the budget
 
     @property
     def label(self) -> str:
@@ -37,13 +37,19 @@ class Device:
         return self.gpu is not None and self.gpu.unified
 
     @property
-    def can_be_hybrid(self) -> bool:
-        """Not if its own memory is the host's and has run out: cold experts would have none."""
-        return self.gpu is not None and self.backend.can_offload and self.bound != "host RAM"
+    def can_offload(self) -> bool:
+        """Whether routed experts may be offloaded from this device to host memory.
+
+        They may not if the device's own memory is the host's and has run out.
+        """
+        return self.gpu is not None and self.backend.can_offload and self.limited_by != "host RAM"
 
 
 def host_budget(hardware: Hardware, options: Options, *, pinning: bool = False) -> int:
-    """Pinning a file that lies in RAM takes nothing more, so there it adds to what is free."""
+    """Return the bytes of host RAM that a plan may spend.
+
+    Pinning a file that lies in RAM takes nothing more, so with `pinning` its size counts as free.
+    """
     free = hardware.host_free + (hardware.model_in_ram if pinning else 0)
     if options.host_limit is not None:
         return min(options.host_limit, free)
@@ -51,15 +57,17 @@ def host_budget(hardware: Hardware, options: Options, *, pinning: bool = False) 
 
 
 def process_bytes(options: Options, *, drives_gpus: bool) -> int:
-    """What the process itself takes of the host's budget."""
+    """Return what the process itself takes of the host's budget."""
     if drives_gpus:
         return HOST_OVERHEAD
     # Free memory is measured with most of this in use already, and a small machine needs the rest.
     return 0 if options.host_limit is None else CPU_OVERHEAD
 
 
-def budget_devices(names: Sequence[str], hardware: Hardware, options: Options) -> list[Device]:
-    """One `Device` for each name. A name that repeats gives equal ones, which share a budget."""
+def budget_devices(
+    names: Sequence[str], hardware: Hardware, options: Options
+) -> list[DeviceBudget]:
+    """Return a budget for each device named. Stages on a device that is named twice share one."""
     gpus = {name: _find_gpu(hardware, name) for name in names if name != "cpu"}
     limits = _gpu_limits(hardware, options)
     process = process_bytes(options, drives_gpus=bool(gpus))
@@ -69,11 +77,13 @@ def budget_devices(names: Sequence[str], hardware: Hardware, options: Options) -
             f"{format_bytes(process)}."
         )
     host = max(host_budget(hardware, options) - process, 0)
-    unified = sum(gpu.unified for gpu in gpus.values())
+    unified = len([gpu for gpu in gpus.values() if gpu.unified])
     # The CPU maps its weights, so beside a unified GPU it needs only a small part.
-    for_cpu = 0 if "cpu" not in names else host // 8 if unified else host
+    for_cpu = 0
+    if "cpu" in names:
+        for_cpu = host // 8 if unified else host
 
-    def device(name: str) -> Device:
+    def device(name: str) -> DeviceBudget:
         gpu = gpus.get(name)
         backend = default_backend(on_gpu=gpu is not None, roundings=options.roundings)
         if options.backend:
@@ -85,15 +95,19 @@ def budget_devices(names: Sequence[str], hardware: Hardware, options: Options) -
         if not (options.roundings or backend.can_skip_roundings):
             raise OptionError("Only the reference backend can turn the roundings off.")
         if gpu is None:
-            return Device(name=name, gpu=None, backend=backend, budget=for_cpu, bound="host RAM")
-        bounds: list[tuple[int, Bound]] = [(gpu.free, "free memory")]
+            return DeviceBudget(
+                name=name, gpu=None, backend=backend, budget=for_cpu, limited_by="host RAM"
+            )
+        bounds: list[tuple[int, LimitedBy]] = [(gpu.free, "free memory")]
         if (limit := limits[name]) is not None:
             bounds.append((limit, "--gpu-vram"))
         if gpu.unified:
             bounds.append(((host - for_cpu) // unified, "host RAM"))
-        room, bound = min(bounds)
+        room, limited_by = min(bounds)
         budget = max(room - GPU_OVERHEAD, 0)
-        return Device(name=name, gpu=gpu, backend=backend, budget=budget, bound=bound)
+        return DeviceBudget(
+            name=name, gpu=gpu, backend=backend, budget=budget, limited_by=limited_by
+        )
 
     return [device(name) for name in names]
 
@@ -107,7 +121,7 @@ def _find_gpu(hardware: Hardware, name: str) -> Gpu:
 
 
 def _gpu_limits(hardware: Hardware, options: Options) -> dict[str, int | None]:
-    """`--gpu-vram` follows the order of the GPUs named, or else of all that there are."""
+    """Match the sizes in `--gpu-vram` to the GPUs named, or else to all GPUs, in order."""
     names = options.named_devices or [gpu.device for gpu in hardware.gpus]
     gpus = [name for name in dict.fromkeys(names) if name != "cpu"]
     limits = options.gpu_limits or (None,)

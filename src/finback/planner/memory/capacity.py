@@ -1,7 +1,7 @@
-"""Choosing a `Capacity` that fits. Knows nothing of devices: memory enters as a function.
+"""Chooses a `Capacity` that fits. It knows nothing of devices: a callback says what fits.
 
-When memory is short, defaults give way in the order of what is missed least: the chunk, the
-number of streams, and last the context.
+When memory is short, defaults give way in the order of what is missed least: the chunk, the number
+of slots, and last the context.
 """
 
 import bisect
@@ -18,18 +18,20 @@ MIN_DEFAULT_CHUNK = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Defaults:
+class DefaultSizes:
+    """The sizes that a kind of device gets when the user names none and memory allows."""
+
     chunk: int
     slots: int
-    state_bytes: int  # the pool grows beyond one context only while the state stays within this
+    state_bytes: int  # the pool grows beyond one context only while the KV cache stays within this
 
 
 def choose_capacity(
-    options: Options, defaults: Defaults, max_context: int, fits: Callable[[Capacity], bool]
+    options: Options, defaults: DefaultSizes, max_context: int, fits: Callable[[Capacity], bool]
 ) -> Capacity:
-    """The most generous capacity that fits, with pages for one context; else the smallest tried."""
+    """Return the largest capacity that fits, with pages for one context, or else the smallest."""
     ctx = options.ctx or min(DEFAULT_CTX, max_context)
-    for chunk, slots in _ever_smaller_steps(options, defaults, ctx):
+    for chunk, slots in _shrinking_sizes(options, defaults, ctx):
         capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages_for(ctx))
         if fits(capacity):
             return capacity
@@ -44,15 +46,16 @@ def choose_capacity(
 
 
 def grow_pool(capacity: Capacity, affordable: Callable[[Capacity], bool]) -> Capacity:
-    """Add pages while they are affordable, up to a whole context for every stream."""
+    """Add pages to the KV cache while they are affordable, up to a context for every slot."""
     counts = range(capacity.pages, capacity.slots * capacity.pages + 1)
     pages = _largest(counts, lambda pages: affordable(replace(capacity, pages=pages)))
     return replace(capacity, pages=pages)
 
 
-def _ever_smaller_steps(
-    options: Options, defaults: Defaults, ctx: int
+def _shrinking_sizes(
+    options: Options, defaults: DefaultSizes, ctx: int
 ) -> Iterator[tuple[int, int]]:
+    """Yield ever smaller pairs of chunk and slots. A size that the user named never shrinks."""
     slots = options.max_streams or defaults.slots
     chunk = options.chunk or min(defaults.chunk, slots * ctx)
     yield chunk, slots
@@ -65,6 +68,6 @@ def _ever_smaller_steps(
 
 
 def _largest(values: range, accept: Callable[[int], bool]) -> int:
-    """The last value accepted, or else the first. Acceptance must only fall as values rise."""
+    """Return the last value accepted, or else the first. Those accepted must come first."""
     accepted = bisect.bisect_left(values, True, key=lambda value: not accept(value))
     return values[max(accepted - 1, 0)]

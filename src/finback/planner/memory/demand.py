@@ -1,4 +1,4 @@
-"""What one device must hold of a cut model, and how many experts must go for that to fit."""
+"""The memory that a cut's stages need on each device, and how many experts must be offloaded."""
 
 import bisect
 from collections.abc import Sequence
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finback.core.placement import Capacity
-from finback.planner.memory.budgets import Device
+from finback.planner.memory.budgets import DeviceBudget
 from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Part:
-    """One stage's layers on its device."""
+class StageDemand:
+    """A candidate stage, and the bytes that it would take of its device's budget."""
 
     checkpoint: Checkpoint
-    device: Device
+    device: DeviceBudget
     layers: range
     head: bool
     roundings: bool
@@ -38,86 +38,101 @@ class Part:
 
     @cached_property
     def file_bytes(self) -> int:
+        """The size of all the stage's weights, as they are stored."""
         return self.footprint.weights()
 
     @cached_property
     def assembled_bytes(self) -> int:
-        """The size of the tensors that are not in place, and so cannot be mapped."""
+        """The size of the tensors that must be assembled at load, and so cannot be mapped."""
         return sum(each.nbytes for each in self.footprint.tensors() if not each.in_place)
 
     @cached_property
     def max_cold(self) -> int:
         """The most cold experts in a layer, or 0 if offloading that many would save nothing."""
         config = self.checkpoint.config
-        most = config.experts - config.experts_used  # one token's experts stay hot
-        if not self.device.can_be_hybrid:
+        cold = config.experts - config.experts_used  # one token's experts stay hot
+        if not self.device.can_offload:
             return 0
-        return most if self.footprint.weights(most * len(self.layers)) < self.file_bytes else 0
+        return cold if self.footprint.weights(cold * len(self.layers)) < self.file_bytes else 0
 
     def weights(self, cold: int = 0) -> int:
+        """Return the bytes of weights on the device, with `cold` routed experts offloaded."""
         if self.device.gpu is None:
             return self.assembled_bytes  # mapped weights can be evicted, so they need no budget
         return self.footprint.weights(cold) if cold else self.file_bytes
 
-    def working(self, capacity: Capacity) -> int:
-        """The bytes besides the weights: the KV cache and the scratch."""
+    def working_bytes(self, capacity: Capacity) -> int:
+        """Return the bytes besides the weights: the KV cache and the scratch."""
         return self.footprint.kv_cache(capacity) + self.footprint.scratch(capacity)
 
 
 @dataclass(frozen=True)
-class Load:
-    """All of the parts on one device, which share its budget."""
+class DeviceDemand:
+    """All the candidate stages on one device, which share its budget."""
 
-    device: Device
-    parts: Sequence[Part]
+    device: DeviceBudget
+    stages: Sequence[StageDemand]
 
     @cached_property
-    def whole_weights(self) -> int:
-        return sum(part.weights() for part in self.parts)
+    def resident_weights(self) -> int:
+        """The bytes of weights on the device when no expert is offloaded."""
+        return sum(stage.weights() for stage in self.stages)
 
     @cached_property
     def min_weights(self) -> int:
-        return sum(part.weights(part.max_cold * len(part.layers)) for part in self.parts)
+        """The bytes of weights on the device when as many experts as possible are offloaded."""
+        return sum(stage.weights(stage.max_cold * len(stage.layers)) for stage in self.stages)
 
     def room(self, capacity: Capacity) -> int:
-        """What state and scratch leave for weights."""
-        return self.device.budget - sum(part.working(capacity) for part in self.parts)
+        """Return the bytes that the KV cache and the scratch leave for weights."""
+        return self.device.budget - sum(stage.working_bytes(capacity) for stage in self.stages)
 
     def shortfall(self, capacity: Capacity) -> int:
-        """Above 0 if it does not fit even with as many cold experts as there can be."""
+        """Return the bytes lacking with the most experts offloaded. It is 0 or less if they fit."""
         return self.min_weights - self.room(capacity)
 
     def cold_experts(self, capacity: Capacity) -> list[int]:
-        """For each part, the fewest with which the device fits. There must be no shortfall."""
+        """Return the fewest experts that each stage must offload. There must be no shortfall."""
         room = self.room(capacity)
-        if self.whole_weights <= room:
-            return [0] * len(self.parts)
+        if self.resident_weights <= room:
+            return [0] * len(self.stages)
 
         def fits(cold: int) -> bool:
-            return sum(map(Part.weights, self.parts, self._deal(cold))) <= room
+            pairs = zip(self.stages, self._spread_evenly(cold), strict=True)
+            return sum(stage.weights(count) for stage, count in pairs) <= room
 
         # The staging areas grow in steps, each time that every layer has given up an expert.
         # So find that number of rounds first, and then how much of the last one is needed.
         layers = sum(self._layer_counts)
         rounds = bisect.bisect_left(
-            range(max(part.max_cold for part in self.parts)), True, key=lambda n: fits(n * layers)
+            range(max(stage.max_cold for stage in self.stages)),
+            True,
+            key=lambda n: fits(n * layers),
         )
         last_round = range((rounds - 1) * layers + 1, rounds * layers)
-        return self._deal(last_round.start + bisect.bisect_left(last_round, True, key=fits))
+        return self._spread_evenly(
+            last_round.start + bisect.bisect_left(last_round, True, key=fits)
+        )
 
     @property
     def _layer_counts(self) -> list[int]:
-        return [len(part.layers) if part.max_cold else 0 for part in self.parts]
+        """The number of layers in each stage that can offload experts."""
+        return [len(stage.layers) if stage.max_cold else 0 for stage in self.stages]
 
-    def _deal(self, cold: int) -> list[int]:
+    def _spread_evenly(self, cold: int) -> list[int]:
+        """Spread `cold` experts over the layers, earlier ones first, and sum them by stage."""
         each, extra = divmod(cold, sum(self._layer_counts))
-        dealt = []
+        by_stage = []
         for count in self._layer_counts:
-            dealt.append(each * count + min(extra, count))
+            by_stage.append(each * count + min(extra, count))
             extra = max(extra - count, 0)
-        return dealt
+        return by_stage
 
 
-def group_by_device(parts: Sequence[Part]) -> list[Load]:
-    devices = dict.fromkeys(part.device for part in parts)
-    return [Load(device, [part for part in parts if part.device == device]) for device in devices]
+def group_by_device(stages: Sequence[StageDemand]) -> list[DeviceDemand]:
+    """Group the stages by their device, in the order in which the devices first appear."""
+    devices = dict.fromkeys(stage.device for stage in stages)
+    return [
+        DeviceDemand(device, [stage for stage in stages if stage.device == device])
+        for device in devices
+    ]

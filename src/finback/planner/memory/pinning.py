@@ -1,4 +1,4 @@
-"""How much host memory each hybrid stage may pin."""
+"""Decides how much host memory each stage may pin for its offloaded experts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,22 +11,23 @@ from finback.weights.checkpoint import Checkpoint
 
 
 def routed_bytes(checkpoint: Checkpoint, layers: range) -> int:
+    """Return the size of all routed experts in these layers."""
     return sum(tensor.nbytes for layer in layers for tensor in checkpoint.routed_experts(layer))
 
 
 def pinnable_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:
-    """Hot experts are pinned too, since any of them may turn cold."""
+    """Return the bytes that hybrid stages would pin: hot experts too, since any may become cold."""
     return sum(routed_bytes(checkpoint, stage.layers) for stage in stages if stage.hybrid)
 
 
 def host_room(stages: Sequence[StagePlacement], hardware: Hardware, options: Options) -> int:
-    """What the host's budget leaves for experts, after a prefix cache of a size that was named."""
+    """Return the host RAM left for pinned experts, after any prefix cache that `--kv-ram` sized."""
     taken = host_taken(stages, hardware, options) + (options.cache_limit or 0)
     return max(host_budget(hardware, options, pinning=True) - taken, 0)
 
 
 def host_taken(stages: Sequence[StagePlacement], hardware: Hardware, options: Options) -> int:
-    """By the stages and the process, before anything is pinned."""
+    """Return the host RAM that the stages and the process take before anything is pinned."""
     devices = {stage.device for stage in stages}
     unified = devices & {gpu.device for gpu in hardware.gpus if gpu.unified}
     taken = sum(stage.bytes for stage in stages if stage.device in {"cpu", *unified})
@@ -37,7 +38,7 @@ def host_taken(stages: Sequence[StagePlacement], hardware: Hardware, options: Op
 def with_pinning(
     checkpoint: Checkpoint, stages: Sequence[StagePlacement], room: int, limit: int | None
 ) -> tuple[StagePlacement, ...]:
-    """Give out whole layers, in order, within the host's `room` and the user's `limit`."""
+    """Set each stage's `pinned_bytes`: whole layers, in order, within `room` and `limit`."""
     if limit is not None:
         room = min(room, limit)
     elif pinnable_bytes(checkpoint, stages) > room:
@@ -46,7 +47,8 @@ def with_pinning(
     for stage in stages:
         pinned = 0
         for layer in stage.layers if stage.hybrid else ():
-            if pinned + (size := routed_bytes(checkpoint, range(layer, layer + 1))) > room:
+            size = routed_bytes(checkpoint, range(layer, layer + 1))
+            if pinned + size > room:
                 break
             pinned += size
         room -= pinned

@@ -1,4 +1,4 @@
-"""How much of the host's RAM the prefix cache gets: a share of what the stages leave."""
+"""Decides how much host RAM the prefix cache gets, out of what the stages leave."""
 
 from collections.abc import Sequence
 
@@ -12,13 +12,16 @@ from finback.planner.options import Options
 from finback.weights.checkpoint import Checkpoint
 
 MAX_DEFAULT_BYTES = 32 * GIB  # about five million tokens of Flash, with their snapshots
-MODEST_BYTES = 2 * GIB  # taken even from the page cache of weights that are read from their file
+MIN_DEFAULT_BYTES = 2 * GIB  # taken even if mapped weights could use it as page cache
 
 
 def cache_bytes(
     checkpoint: Checkpoint, stages: Sequence[StagePlacement], hardware: Hardware, options: Options
 ) -> int | None:
-    """None where there is no cache. A worker has none: the engine's process keeps every layer's."""
+    """Return the prefix cache's budget of host RAM, or None if this node has no such cache.
+
+    A worker has none, since the engine's process keeps the saved KV cache of every layer.
+    """
     if not (options.prefix_cache and stages[0].embedding):
         return None
     pinned = sum(stage.pinned_bytes for stage in stages)
@@ -33,11 +36,12 @@ def cache_bytes(
             )
         return named
     mapped = 0 if hardware.model_in_ram else _mapped_bytes(checkpoint, stages) - pinned
-    return min(max((spare - mapped) // 2, min(spare // 2, MODEST_BYTES)), MAX_DEFAULT_BYTES)
+    floor = min(spare // 2, MIN_DEFAULT_BYTES)
+    return min(max((spare - mapped) // 2, floor), MAX_DEFAULT_BYTES)
 
 
 def _mapped_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:
-    """Weights that steps read from the host."""
+    """Return the size of the weights that steps read from host memory."""
     return pinnable_bytes(checkpoint, stages) + sum(
         tensor.nbytes
         for stage in stages

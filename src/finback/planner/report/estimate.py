@@ -1,4 +1,4 @@
-"""A rough decode speed for one stream, from the bytes that a token moves."""
+"""Estimates one sequence's decode speed from the bytes that a token moves."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,17 +12,18 @@ from finback.weights.checkpoint import Checkpoint
 GB = 1e9
 CARD_BANDWIDTH = 900 * GB  # where the driver does not tell: about an RTX 3090
 INTEGRATED_BANDWIDTH = 256 * GB  # Strix Halo
-BANDWIDTH_REACHED = 0.8
+BANDWIDTH_REACHED = 0.8  # the fraction of a GPU's bandwidth that decoding uses
 LAYER_SECONDS = 50e-6  # launches, and kernels too small to fill the device
 PINNED_BANDWIDTH = 25 * GB  # PCIe 4.0 x16
 UNPINNED_BANDWIDTH = 8 * GB  # through the ring, from the page cache
 CPU_EXPERT_BANDWIDTH = 20 * GB  # of cold experts multiplied by a desktop's cores
-HANDOVER_SECONDS = 300e-6  # of a layer whose graph is cut for the CPU
-# These two are good only for ranking nodes.
+HANDOVER_SECONDS = 300e-6  # of a layer whose CUDA graph is cut for the CPU
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A placement's estimated decode speed, with the assumptions behind it."""
+
     rate: float  # tokens a second
     assumptions: tuple[str, ...]
     assisted_rate: float | None = None  # with `--cold-experts cpu`, if that would be faster
@@ -31,7 +32,10 @@ class Estimate:
 def estimate_decode(
     checkpoint: Checkpoint, nodes: Mapping[str, Hardware], placement: Placement
 ) -> Estimate | None:
-    """None if a stage may be bound by arithmetic and not by memory, as all but Triton's are."""
+    """Estimate the decode speed, or return None unless every stage runs GPU kernels.
+
+    The estimate counts only memory traffic, and other backends may be bound by arithmetic.
+    """
     stages = placement.stages
     gpus = [gpu for stage in stages if (gpu := _kernel_gpu(nodes[stage.node], stage))]
     if len(gpus) < len(stages):
@@ -55,6 +59,7 @@ def estimate_decode(
 
 
 def _kernel_gpu(hardware: Hardware, stage: StagePlacement) -> Gpu | None:
+    """Return the stage's GPU, or None if the stage runs no GPU kernels."""
     gpus = (gpu for gpu in hardware.gpus if gpu.device == stage.device)
     return next(gpus, None) if BACKENDS[stage.backend].gpu_kernels else None
 
@@ -64,10 +69,14 @@ def _bandwidth(gpu: Gpu) -> float:
 
 
 def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacement) -> float:
-    """Counts every layer as an average one, so that like devices cost the same on any cut."""
+    """Estimate the time that one decoded token spends in a stage.
+
+    Every layer counts as an average one, so that like devices cost the same on any cut.
+    """
     config = checkpoint.config
-    used, every = config.experts_used / config.experts, range(config.layers)
-    layer = (checkpoint.layer_bytes - (1 - used) * routed_bytes(checkpoint, every)) / config.layers
+    used = config.experts_used / config.experts
+    unused_bytes = (1 - used) * routed_bytes(checkpoint, range(config.layers))
+    layer = (checkpoint.layer_bytes - unused_bytes) / config.layers
     head = sum(t.nbytes for t in checkpoint.require(range(0), embedding=False, head=stage.head))
     read = len(stage.layers) * layer + head
     if (gpu := _kernel_gpu(hardware, stage)) is None:
@@ -75,7 +84,7 @@ def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacem
     reading = read / (BANDWIDTH_REACHED * _bandwidth(gpu))
 
     routed = routed_bytes(checkpoint, stage.layers)
-    # As if routing were even.
+    # The miss rate assumes that every expert is used equally often.
     missed = stage.cold_experts / (stage.hot_experts + stage.cold_experts or 1)
     pinned, unpinned = stage.pinned_bytes, routed - stage.pinned_bytes
     link = gpu.host_bandwidth or PINNED_BANDWIDTH
@@ -83,5 +92,5 @@ def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacem
         crossing = pinned / (link + CPU_EXPERT_BANDWIDTH) + unpinned / CPU_EXPERT_BANDWIDTH
     else:
         crossing = pinned / link + unpinned / min(link, UNPINNED_BANDWIDTH)
-    overhead = LAYER_SECONDS + HANDOVER_SECONDS * stage.cpu_assists
+    overhead = LAYER_SECONDS + (HANDOVER_SECONDS if stage.cpu_assists else 0)
     return reading + used * missed * crossing + overhead * len(stage.layers)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.units import format_bytes
-from finback.planner.memory.budgets import GPU_OVERHEAD, Device
-from finback.planner.memory.loads import Load
+from finback.planner.memory.budgets import GPU_OVERHEAD, DeviceBudget
+from finback.planner.memory.demand import DeviceDemand
 from finback.planner.options import Options
 
 _GTT = (
@@ -14,23 +14,24 @@ _GTT = (
 )
 
 
-def device_use(load: Load, stages: Sequence[StagePlacement], capacity: Capacity) -> str:
-    device = load.device
+def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity: Capacity) -> str:
+    """Say what a device's memory is spent on, and how many experts it offloads."""
+    device = demand.device
     own = [stage for stage in stages if stage.device == device.name]
     used = sum(stage.bytes for stage in own)
-    weights = used - (device.budget - load.room(capacity))
+    weights = used - (device.budget - demand.room(capacity))
     text = (
         f"{device.name} takes {format_bytes(used)} of {format_bytes(device.budget)} "
-        f"({_itemised(load, weights, capacity)})."
+        f"({_breakdown(demand, weights, capacity)})."
     )
     if device.gpu is None:
-        mapped = sum(part.file_bytes - part.assembled_bytes for part in load.parts)
+        mapped = sum(stage.file_bytes - stage.assembled_bytes for stage in demand.stages)
         which = "Another" if weights else "Its"
         text += f" {which} {format_bytes(mapped)} of weights are mapped from the file."
         if mapped > device.budget - used:
             text += " They do not fit in memory, so steps will wait for the disk."
     if cold := sum(stage.cold_experts for stage in own):
-        lacking = format_bytes(load.whole_weights - load.room(capacity))
+        lacking = format_bytes(demand.resident_weights - demand.room(capacity))
         text += f" It is {lacking} too small for all of its experts, so {cold:,} are cold."
         if _held_by_gtt(device):
             text += f" For more speed, raise {_GTT}."
@@ -38,6 +39,7 @@ def device_use(load: Load, stages: Sequence[StagePlacement], capacity: Capacity)
 
 
 def pinning(pinned: int, pinnable: int, room: int, options: Options) -> str:
+    """Say how much of the experts the host pins, and why if that is not all."""
     if pinned == pinnable:
         return f"The host pins {format_bytes(pinned)} of experts."
     capped = options.pinned_limit is not None and options.pinned_limit < room
@@ -48,32 +50,33 @@ def pinning(pinned: int, pinnable: int, room: int, options: Options) -> str:
     )
 
 
-def refusal(load: Load, capacity: Capacity, options: Options) -> str:
-    device, short = load.device, load.shortfall(capacity)
-    hybrid = load.min_weights < load.whole_weights
+def refusal(demand: DeviceDemand, capacity: Capacity, options: Options) -> str:
+    """Say by how much the model misses fitting on a device, and what would help."""
+    device, short = demand.device, demand.shortfall(capacity)
+    hybrid = demand.min_weights < demand.resident_weights
     kept = "Even with only the dense weights and the fewest experts, at" if hybrid else "At"
     available = f"{format_bytes(device.budget)} is available"
     if device.gpu:
-        available += f" ({device.bound}, less {format_bytes(GPU_OVERHEAD)} for the driver)"
+        available += f" ({device.limited_by}, less {format_bytes(GPU_OVERHEAD)} for the driver)"
     return (
         f"The model does not fit on {device.label}: it is {format_bytes(short)} short. "
         f"{kept} a context of {capacity.ctx:,} it needs {format_bytes(device.budget + short)} "
-        f"({_itemised(load, load.min_weights, capacity)}), and {available}. "
-        f"What would help: {'; '.join(_remedies(load, options))}."
+        f"({_breakdown(demand, demand.min_weights, capacity)}), and {available}. "
+        f"What would help: {'; '.join(_remedies(demand, options))}."
     )
 
 
-def _remedies(load: Load, options: Options) -> list[str]:
-    device, remedies = load.device, []
+def _remedies(demand: DeviceDemand, options: Options) -> list[str]:
+    device, remedies = demand.device, []
     given = {"--ctx": options.ctx, "--chunk": options.chunk, "--max-streams": options.max_streams}
     flags = [flag for flag, value in given.items() if value]
-    if flags and load.min_weights < device.budget:
+    if flags and demand.min_weights < device.budget:
         remedies.append(f"lower or leave out {' or '.join(flags)}")
     if options.shares:
         remedies.append("give it a smaller share in --split")
-    if device.bound == "--gpu-vram":
+    if device.limited_by == "--gpu-vram":
         remedies.append("raise --gpu-vram")
-    elif device.bound == "host RAM":
+    elif device.limited_by == "host RAM":
         remedies.append("free some RAM" if options.host_limit is None else "raise --host-ram")
     elif _held_by_gtt(device):
         remedies.append(f"raise {_GTT}")
@@ -81,24 +84,25 @@ def _remedies(load: Load, options: Options) -> list[str]:
         remedies.append("free memory on this GPU, or add another")
     if device.gpu and not device.backend.can_offload:
         remedies.append("use the triton backend, which can leave experts in host memory")
-    elif device.gpu and device.bound == "host RAM":
+    elif device.gpu and device.limited_by == "host RAM":
         remedies.append("set --gpu-vram to half of the RAM, to read cold experts from the disk")
     if device.gpu:
         remedies.append("run slowly with --devices cpu")
-    elif load.min_weights > device.budget // 2:
+    elif demand.min_weights > device.budget // 2:
         remedies.append("use a GGUF of the usual types, which is mapped and need not fit")
     return remedies
 
 
-def _held_by_gtt(device: Device) -> bool:
+def _held_by_gtt(device: DeviceBudget) -> bool:
+    """Return whether an integrated AMD GPU's budget is set by the kernel's GTT limit."""
     nvidia = device.gpu is not None and device.gpu.architecture.startswith("sm_")
-    return device.unified and device.bound == "free memory" and not nvidia
+    return device.unified and device.limited_by == "free memory" and not nvidia
 
 
-def _itemised(load: Load, weights: int, capacity: Capacity) -> str:
+def _breakdown(demand: DeviceDemand, weights: int, capacity: Capacity) -> str:
     sizes = {
         "weights": weights,
-        "state": sum(part.footprint.kv_cache(capacity) for part in load.parts),
-        "scratch": sum(part.footprint.scratch(capacity) for part in load.parts),
+        "state": sum(stage.footprint.kv_cache(capacity) for stage in demand.stages),
+        "scratch": sum(stage.footprint.scratch(capacity) for stage in demand.stages),
     }
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)

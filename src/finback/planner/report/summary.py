@@ -14,6 +14,8 @@ TEXT_WIDTH = 100
 
 @dataclass(frozen=True)
 class Report:
+    """A placement and its estimated speed, as `finback plan` prints them and a load logs them."""
+
     placement: Placement
     estimate: Estimate | None
 
@@ -48,11 +50,13 @@ class Report:
         for stage in self.placement.stages:
             layers = "output"
             if stage.layers:
-                layers = f"{stage.layers[0]}-{stage.layers[-1]}" + " and output" * stage.head
+                layers = f"{stage.layers[0]}-{stage.layers[-1]}"
+                if stage.head:
+                    layers += " and output"
             memory = "shared, as above" if stage.label in seen else self._bar(stage)
             seen.add(stage.label)
-            counts = f"{stage.hot_experts:,}", f"{stage.cold_experts:,}"
-            rows.append((stage.label, layers, *counts, memory))
+            hot, cold = f"{stage.hot_experts:,}", f"{stage.cold_experts:,}"
+            rows.append((stage.label, layers, hot, cold, memory))
         return ["{:<{w}} {:<17} {:>11} {:>13}  {}".format(*row, w=width) for row in rows]
 
     def _bar(self, stage: StagePlacement) -> str:
