@@ -1,0 +1,200 @@
+"""Measured peak memory against the plan.
+
+The planner's own tests take their expectations from `StageFootprint`, so only these can tell
+whether its estimates are true.
+"""
+
+import weakref
+from contextlib import closing
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import finback
+from finback.core.batch import PAGE_TOKENS, pages_for
+from finback.core.sampling import Sampling
+from finback.core.units import GIB, MIB
+from finback.hardware.devices import assume
+from finback.model.footprint import activation_bytes
+from finback.ops.backend import BACKENDS
+from finback.planner.memory.budgets import GPU_OVERHEAD
+from finback.planner.memory.pinning import routed_bytes
+from finback.planner.options import Options
+from finback.planner.plan import plan
+from finback.stage.footprint import StageFootprint
+from finback.stage.local import LocalStage
+from finback.stage.memory import release_memory
+from finback.weights.checkpoint import open_checkpoint
+from finback.weights.synth import PRESETS, write_synthetic
+from support.stages import open_stage, span, text
+
+GPU_SIZES = {"ctx": 8192, "chunk": 4096, "max_streams": 4}
+
+
+class LiveTensors(TorchDispatchMode):
+    """Counts the bytes of the tensors that this thread allocates inside, until each is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        inputs = storages_in((args, kwargs))
+        for address, storage in storages_in(result).items():
+            if address not in inputs:  # a view allocates nothing
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, size):
+        self.live -= size
+
+
+def storages_in(values):
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
+
+
+def footprint_of(checkpoint, placed):
+    return StageFootprint(
+        checkpoint=checkpoint,
+        backend=BACKENDS[placed.backend],
+        layers=placed.layers,
+        embedding=placed.embedding,
+        head=placed.head,
+    )
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """Small models, in each of which another term of the activations' estimate dominates."""
+    small = replace(PRESETS["mini"], layers=3, experts=8)
+    presets = {
+        "queries": replace(small, hidden_size=1024, heads=64),
+        "experts": replace(small, hidden_size=2048, heads=16),
+    }
+    folder = tmp_path_factory.mktemp("shapes")
+    with mock.patch.dict(PRESETS, presets):
+        for name in presets:
+            write_synthetic(folder / name, name)
+    return folder
+
+
+def skip_triton_launches(monkeypatch):
+    """Triton's ops then allocate what they do on a GPU, without the interpreter's slow kernels."""
+    launcher = pytest.importorskip("finback.ops.triton.launcher").Launcher
+
+    def zeros(self, *shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    monkeypatch.setattr(launcher, "__call__", lambda *args, **options: None)
+    monkeypatch.setattr(launcher, "empty", zeros)
+
+
+@pytest.mark.parametrize("shape", ["queries", "experts"])
+@pytest.mark.parametrize(("backend", "tokens"), [("cpu", 128), ("triton", 1024)])
+def test_a_steps_tensors_fit_the_estimate_of_activations(
+    shapes, shape, backend, tokens, monkeypatch
+):
+    """At these sizes a backend's fixed allowances would hide any error, so they are left out."""
+    if backend == "triton":
+        skip_triton_launches(monkeypatch)
+    with open_stage(shapes / shape, ctx=tokens, backend=backend) as stage, LiveTensors() as used:
+        stage.step([span(text(tokens))]).result()
+    config = open_checkpoint(shapes / shape).config
+    estimate = activation_bytes(config, tokens, BACKENDS[backend].input_bytes)
+    assert estimate / 2 < used.peak <= estimate
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
+    checkpoint, slots, ctx = open_checkpoint(shapes / "queries"), 2, 2 * PAGE_TOKENS
+    options = Options(backend=backend, ctx=ctx, chunk=slots * PAGE_TOKENS, max_streams=slots)
+    placement = plan(checkpoint, assume(["cpu=16"]), options)
+    [placed], capacity = placement.stages, placement.capacity
+    assert capacity.pages == slots * pages_for(ctx)
+
+    def largest_step(start):
+        wanted = {"sampling": Sampling(seed=1), "saves": ((start, start + PAGE_TOKENS),)}
+        tokens = text(PAGE_TOKENS)
+        return [span(tokens, start, slot=slot, slots=slots, **wanted) for slot in range(slots)]
+
+    with LiveTensors() as used, closing(LocalStage(checkpoint, placed, capacity)) as stage:
+        loaded = used.live
+        for start in range(0, ctx, PAGE_TOKENS):
+            stage.step(largest_step(start)).result()
+    footprint = footprint_of(checkpoint, placed)
+    print(
+        "PLAN",
+        loaded,
+        footprint.kv_cache(capacity),
+        used.peak,
+        footprint.step(capacity),
+        placed.bytes,
+    )
+    assert used.peak - loaded <= footprint.step(capacity)
+    assert used.peak <= placed.bytes
+
+
+def test_each_page_and_slot_of_the_kv_cache_takes_what_is_planned(shapes):
+    checkpoint = open_checkpoint(shapes / "queries")
+    placement = plan(checkpoint, assume(["cpu=16"]), Options(backend="reference", ctx=1024))
+    [placed], capacity = placement.stages, placement.capacity
+    footprint = footprint_of(checkpoint, placed)
+
+    def unplanned_bytes(**sizes):
+        sized = replace(capacity, **sizes)
+        with LiveTensors() as used, closing(LocalStage(checkpoint, placed, sized)):
+            return used.live - footprint.kv_cache(sized)
+
+    fixed = unplanned_bytes(pages=8, slots=1)
+    assert unplanned_bytes(pages=800, slots=1) == fixed
+    # A slot also has a few words outside the cache, such as its last token.
+    assert 0 <= unplanned_bytes(pages=8, slots=33) - fixed <= 32 * 16
+
+
+def vram_that_offloads(checkpoint):
+    """A `gpu_vram` that is short of the whole model by an eighth of its routed experts."""
+    placement = plan(checkpoint, assume(["cuda:0=100"]), Options(**GPU_SIZES))
+    [placed] = placement.stages
+    capacity = replace(placement.capacity, pages=pages_for(GPU_SIZES["ctx"]))
+    footprint = footprint_of(checkpoint, placed)
+    whole = footprint.weights() + footprint.kv_cache(capacity) + footprint.scratch(capacity)
+    return (GPU_OVERHEAD + whole - routed_bytes(checkpoint, placed.layers) // 8) / GIB
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offloaded", [False, True], ids=["whole", "offloaded"])
+@pytest.mark.parametrize("fixture", ["mini_q2", "slice_q2"])
+def test_a_gpu_stage_stays_within_its_plan_with_a_full_pool(request, fixture, offloaded):
+    """Torch's counters are this process's own, so other users of the card do not move them."""
+    path, device = request.getfixturevalue(fixture), torch.device("cuda:0")
+    checkpoint = open_checkpoint(path)
+    gpu_vram = vram_that_offloads(checkpoint) if offloaded else None
+    torch.cuda.init()
+    release_memory(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    held_by_other_tests = torch.cuda.memory_reserved(device)
+
+    with finback.load(path, devices=["cuda:0"], gpu_vram=gpu_vram, **GPU_SIZES) as model:
+        [placed], capacity = model.placement.stages, model.placement.capacity
+        assert placed.hybrid == offloaded
+        peak_of_loading = torch.cuda.max_memory_reserved(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        loaded = torch.cuda.memory_allocated(device)
+        # A whole context for every slot fills the pool, in steps of a whole chunk.
+        prompts = [text(capacity.ctx - 8, seed) for seed in range(capacity.slots)]
+        running = [model.submit(each, max_tokens=8, seed=1, ignore_eos=True) for each in prompts]
+        assert [len(list(generation)) for generation in running] == [8] * capacity.slots
+        peak_of_steps = torch.cuda.max_memory_allocated(device) - loaded
+        peak = max(peak_of_loading, torch.cuda.max_memory_reserved(device)) - held_by_other_tests
+
+    assert MIB < peak_of_steps <= footprint_of(checkpoint, placed).step(capacity)
+    assert peak <= placed.bytes
