@@ -10,6 +10,6 @@
     parser.finish_reason, Reply.join(all_deltas)
 
 Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
-`CompiledRules` (constraint.py) gives the masks that hold a reply to a schema or a call.
-`explain_divergence` (departure.py) says where and why a prompt left a cached one.
+`CompiledRules` (constraint.py) gives the token masks of structured output.
+`explain_divergence` (divergence.py) says where and why a prompt missed the prefix cache.
 """

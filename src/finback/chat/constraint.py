@@ -1,4 +1,4 @@
-"""Holds a reply to a schema, to a call or to a thinking budget, by masking tokens.
+"""Structured output: token masks that hold a reply to a schema, a call or a thinking budget.
 
 Compiling is the slow part, and happens in the caller's thread. The engine's thread only steps a
 matcher, for which llguidance bounds the work and releases the GIL.
@@ -19,16 +19,21 @@ from finback.core.errors import RequestError
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    schema: Schema | None = None  # of the content, which is then JSON
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # may be called, with parameters
+    """What a request demands of its reply: a JSON schema, tool calls or a thinking budget."""
+
+    schema: Schema | None = None  # the content must be JSON that fits this
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # each callable tool's parameters
     strict: frozenset[str] = frozenset()  # the tools whose arguments must fit
     must_call: bool = False
     one_call: bool = False
-    thinking_budget: int | None = None  # tokens
+    thinking_budget: int | None = None  # the most tokens of reasoning
 
 
 class CompiledRules:
-    """Raises `RequestError` for rules that cannot be enforced."""
+    """A request's `Rules` as llguidance matchers, compiled once for all of its choices.
+
+    The constructor raises `RequestError` for rules that cannot be enforced.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, rules: Rules) -> None:
         self.tokenizer = tokenizer
@@ -48,12 +53,15 @@ class CompiledRules:
             self.answer = self._compile(answer_grammar(schema, block, self.dsml), "the schema")
 
     def start(self) -> "ReplyConstraint | None":
-        """For one generation. None if any reply would do."""
+        """Return a fresh constraint for one generation, or None if any reply would do."""
         is_free = self.answer is None and self.block is None and self.budget is None
         return None if is_free else ReplyConstraint(self)
 
     def _enforced(self, name: str, rules: Rules, dsml: int) -> Schema | None:
-        """A forced call also keeps to a schema that is not strict, where that is possible."""
+        """Return the schema that a tool's arguments are held to, or None if they are free.
+
+        A forced call also keeps to a schema that is not strict, where that is possible.
+        """
         schema = rules.tools[name]
         is_closed = schema.get("properties") and not schema.get("additionalProperties")
         if name not in rules.strict and not (rules.must_call and is_closed):
@@ -72,7 +80,7 @@ class CompiledRules:
             self.tokenizer.token_trie,
             LLMatcher.grammar_from_lark(grammar),
             log_level=0,
-            limits=LLParserLimits(verbose_errors=False),  # which would quote the reply
+            limits=LLParserLimits(verbose_errors=False),  # verbose errors would quote the reply
         )
         matcher.compute_bitmask()  # the first mask is the slowest, and can still fail
         if matcher.is_error():
@@ -81,7 +89,10 @@ class CompiledRules:
 
 
 class ReplyConstraint:
-    """A `Constraint`. Reasoning and free text are left alone, but cannot end a reply that is owed.
+    """The `Constraint` of one generation, which gives the engine a mask for each next token.
+
+    Reasoning and free text are left alone, except that the end-of-sequence token is masked while
+    JSON or a call is still required.
 
     A call that starts inside the reasoning is held to its schema like any other.
     """
@@ -96,7 +107,7 @@ class ReplyConstraint:
         vocabulary = rules.tokenizer.vocabulary
         self._eos = vocabulary.eos
         self._size = len(vocabulary.tokens)
-        self._unfinished = _mask(self._size, [self._eos], invert=True) if self._answer else None
+        self._all_but_eos = _mask(self._size, [self._eos], invert=True) if self._answer else None
 
     def allowed(self) -> bytes | None:
         if self._matcher is not None:
@@ -105,7 +116,7 @@ class ReplyConstraint:
             return mask
         if self._budget == 0 and self._rules.think_end is not None:
             return _mask(self._size, [self._rules.think_end])
-        return self._unfinished
+        return self._all_but_eos
 
     def advance(self, token: int) -> None:
         if self._matcher is not None:
@@ -126,12 +137,15 @@ class ReplyConstraint:
 
 
 def _mask(size: int, tokens: Iterable[int], *, invert: bool = False) -> bytes:
+    """Return a bitmask of `size` bits that allows only `tokens`, or with `invert` all others."""
     bits = sum(1 << token for token in tokens)
-    return (bits ^ ((1 << size) - 1) if invert else bits).to_bytes(-(-size // 8), "little")
+    if invert:
+        bits ^= (1 << size) - 1
+    return bits.to_bytes(-(-size // 8), "little")
 
 
 def _cause(matcher: LLMatcher) -> str:
-    """Without the place in, and the excerpt of, a grammar that the caller never saw."""
+    """Return a matcher's error, without references to a grammar that the client never saw."""
     cause = matcher.get_error().partition("\n")[0]
     if cause.startswith("NoExtension"):
         return "nothing can satisfy it"

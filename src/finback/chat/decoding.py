@@ -1,6 +1,6 @@
-"""Sampled tokens as text, piece by piece. What has been given out is never taken back.
+"""Incremental detokenization: sampled tokens as pieces of text that are never taken back.
 
-So the pieces hold no half of a character, and nothing that may turn out to start a stop string.
+The pieces therefore hold no half of a character, and nothing that may start a stop string.
 """
 
 import codecs
@@ -17,7 +17,10 @@ def utf8_decoder() -> codecs.IncrementalDecoder:
 
 
 class StopStrings:
-    """Passes text on until a stop string is complete, and nothing from that string's start."""
+    """A filter that passes text on until a stop string is complete, and drops the rest.
+
+    Text that may be the start of a stop string is held back until that is decided.
+    """
 
     def __init__(self, stop: Stop) -> None:
         self._strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
@@ -52,7 +55,10 @@ class StopStrings:
 
 
 class TextDecoder:
-    """For a plain completion. Push each token until `stopped`, then call `finish`."""
+    """The incremental detokenizer of a plain completion, which also applies stop strings.
+
+    Push each token until `stopped`, then call `finish`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, stop: Stop = None) -> None:
         self._tokenizer = tokenizer
@@ -61,12 +67,12 @@ class TextDecoder:
 
     @property
     def stopped(self) -> bool:
-        """A stop string has been seen."""
+        """Whether a stop string has been seen."""
         return self._stop.stopped
 
     def push(self, token: int) -> str:
         return self._stop.push(self._utf8.decode(self._tokenizer.token_bytes(token)))
 
     def finish(self) -> str:
-        """Whatever was held back."""
+        """Return the text that was held back."""
         return self._stop.push(self._utf8.decode(b"", final=True)) + self._stop.flush()

@@ -1,4 +1,4 @@
-"""Says where a prompt left the cached one, and guesses why. It quotes nothing from either.
+"""Explains a prefix cache miss: where a prompt diverged from the cached one, and likely why.
 
 All that it knows of the cached prompt is a few tokens from the place where the two differ.
 """
@@ -29,15 +29,19 @@ _HEADINGS = (
     (TOOLS_HEADING, Part.TOOLS),
     (FORMAT_HEADING, Part.FORMAT),
 )
-_MODELS_OWN = (Part.REASONING, Part.ANSWER, Part.CALLS)
+_REPLY_PARTS = (Part.REASONING, Part.ANSWER, Part.CALLS)
 
 
 def explain_divergence(
     tokenizer: Tokenizer, prompt: Prompt, position: int, instead: Sequence[int]
 ) -> str:
-    """From `position` on, the cached prompt had the tokens `instead`."""
+    """Name the part of `prompt` that holds `position`, and the likely cause of a change there.
+
+    `instead` is the tokens that the cached prompt had from `position` on. The result goes into the
+    log, so it quotes nothing from either prompt.
+    """
     section = prompt.outline[bisect_right(prompt.outline, position, key=lambda s: s.start) - 1]
-    if section.part in _MODELS_OWN:
+    if section.part in _REPLY_PARTS:
         cause = _in_a_reply(tokenizer, prompt, position, instead)
     elif section.turn <= 1:
         cause = _at_the_opening(tokenizer, prompt, section, position, instead)
@@ -49,19 +53,21 @@ def explain_divergence(
 def _at_the_opening(
     tokenizer: Tokenizer, prompt: Prompt, section: Section, position: int, instead: Sequence[int]
 ) -> str | None:
+    """Return the cause of a divergence before or in the first user turn, if it is evident."""
     parts = {each.part for each in prompt.outline}
     for heading, part in _HEADINGS:
-        if part not in parts and heading in tokenizer.decode(instead):  # it has been taken away
+        if part not in parts and heading in tokenizer.decode(instead):  # the part was removed
             return _USUAL_CAUSES[part]
     # A heading's first token may also end the text before it, as ".\n\n" does.
     if position == section.start and tokenizer.marker_id(USER) not in instead[:2]:
-        return _USUAL_CAUSES[Part.SYSTEM]  # the cached one went on
+        return _USUAL_CAUSES[Part.SYSTEM]  # the cached system text was longer
     return "another conversation" if section.part is Part.USER else None
 
 
 def _in_a_reply(
     tokenizer: Tokenizer, prompt: Prompt, position: int, instead: Sequence[int]
 ) -> str | None:
+    """Return the cause of a divergence inside an assistant's turn, if it is evident."""
     think, think_end = tokenizer.marker_id("<think>"), tokenizer.marker_id("</think>")
     here = prompt.tokens[position : position + len(instead)]
     if (here[0], instead[0]) == (think, think_end):
@@ -79,5 +85,5 @@ def _in_a_reply(
 
 
 def _agree(one: bytes, other: bytes) -> bool:
-    """As far as both go."""
+    """Whether two byte strings are equal as far as the shorter one goes."""
     return one.startswith(other) or other.startswith(one)

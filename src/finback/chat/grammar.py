@@ -1,4 +1,4 @@
-"""What a constrained reply may look like, in llguidance's dialect of Lark.
+"""The grammars of structured output, in llguidance's dialect of Lark.
 
 A call's arguments are not one JSON text but a tag for each, so a tool's schema is taken apart into
 a rule for each property. Whatever cannot be enforced is refused.
@@ -13,10 +13,10 @@ from finback.core.errors import RequestError
 Schema = Mapping[str, Any]
 
 MAX_VALUES = 10_000
-"""In one schema. The time to compile grows with the square of an object's properties."""
+"""The most JSON values in a schema. Compiling is quadratic in an object's properties."""
 
 MAX_DEPTH = 1_000
-"""Through a schema's references. The compiler recurses, and a full stack would end the process."""
+"""The deepest nesting through `$ref`s. The compiler recurses, and a stack overflow is fatal."""
 
 # Free whitespace would let a model that has lost its way pad the JSON until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -29,7 +29,10 @@ _ROOT = "#/$defs/arguments"
 
 
 def answer_grammar(schema: Schema | None, block: str | None, dsml: int | None) -> str:
-    """All that follows the thinking: JSON that fits `schema`, or a `block_rules` block."""
+    """Return the grammar of all that follows the thinking.
+
+    It allows JSON that fits `schema`, or a block of calls as `block_rules` defines it.
+    """
     options = [] if schema is None else [_json(schema)]
     if block is not None:
         # The prompt format always writes the blank line, so the next turn extends this one.
@@ -38,12 +41,14 @@ def answer_grammar(schema: Schema | None, block: str | None, dsml: int | None) -
 
 
 def block_grammar(block: str) -> str:
-    """The rest of a block of calls whose first marker the model wrote of its own accord."""
+    """Return the grammar of the rest of a block of calls that the model opened unforced."""
     return f"start: block\n{block}"
 
 
 def block_rules(tools: Mapping[str, Schema | None], dsml: int, *, one_call: bool) -> str:
-    """Defines `block`. A tool without a schema takes any arguments.
+    """Return the Lark rules that define `block`, a block of calls to `tools`.
+
+    A tool without a schema takes any arguments.
 
     Each rule ends with the `<` or `</` before a marker, since the lexer cannot take text back.
     """
@@ -70,7 +75,7 @@ _RAW_OPENING, _JSON_OPENING = _literal('true">'), _literal('false">')
 
 
 def _arguments(tool: str, schema: Schema, mark: str) -> Iterator[str]:
-    """The properties in the schema's order, and no others."""
+    """Yield a rule for each of a tool's properties, in the schema's order. No others are allowed."""
     _check_size(schema)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if unknown := sorted(schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS):
@@ -90,9 +95,11 @@ def _arguments(tool: str, schema: Schema, mark: str) -> Iterator[str]:
 
 
 def _raw_strings(schema: object) -> Iterator[str]:
-    """Strings that fit `schema`, without quotes or escapes, which is how the model writes them.
+    """Yield patterns for the strings that fit `schema`, raw as the model writes them.
 
-    Those with rules that are not covered here, such as a pattern, must be written as JSON.
+    A raw string has no quotes or escapes.
+
+    Strings with rules that are not covered here, such as a pattern, must be written as JSON.
     """
     if not isinstance(schema, Mapping):
         return
@@ -114,7 +121,7 @@ def _raw_strings(schema: object) -> Iterator[str]:
 
 
 def _standalone(part: object, whole: Schema) -> Schema:
-    """A property's schema, with its references into the tool's schema still working."""
+    """Return a property's schema with its references into the tool's schema still working."""
     rebased = _rebased(part)
     definitions = {} if rebased == part else {"$defs": {"arguments": _rebased(whole)}}
     return {**definitions, "allOf": [rebased]}
@@ -132,7 +139,10 @@ def _rebased(node: object) -> object:
 
 
 def _check_size(schema: Schema) -> None:
-    """A descent follows each reference at most once, so their depths add up to a bound on it."""
+    """Refuse a schema that is too large or too deep for the compiler.
+
+    A descent follows each reference at most once, so their depths add up to a bound on its depth.
+    """
     references: dict[str, int] = {}
     level: list[object] = [schema]
     values = depth = 0

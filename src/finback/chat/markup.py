@@ -31,6 +31,8 @@ _UNDECIDED = re.compile(rf"</?(?:{MARK}[^\n{MARK}]{{0,300}})?\Z")
 
 @dataclass(frozen=True)
 class Tag:
+    """One whole DSML tag, opening or closing."""
+
     kind: str  # "tool_calls", "invoke" or "parameter", after a "/" if it closes
     text: str  # as the model wrote it
     name: str = ""
@@ -38,6 +40,8 @@ class Tag:
 
 
 class TagScanner:
+    """Splits growing text into tags and plain text, and holds back what may become a tag."""
+
     def __init__(self) -> None:
         self._held = ""
 

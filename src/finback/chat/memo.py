@@ -11,14 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 BUDGET_BYTES = 32 * 2**20  # a million tokens of English or code take about a quarter of it
-_ENTRY_BYTES = 200  # the dictionary's share of an entry
+_ENTRY_BYTES = 200  # the dictionary's overhead for each entry
 
 # No pre-token runs from a line break into a word, and none before the break depends on the word.
 _CUT = re.compile(r"\n(?=\w)")
 
 
 class EncodingMemo:
-    """Wraps an encoder, and forgets the least recently used text first. For any thread.
+    """A thread-safe LRU cache in front of a tokenizer's `encode`.
 
     Text is remembered in stretches of `stride` characters or more, so that a long document is
     not encoded again for each question that follows it.
@@ -30,14 +30,15 @@ class EncodingMemo:
         self._encode = encode
         self._budget = budget
         self._stride = stride
-        self._entries: OrderedDict[str, tuple[array[int], int]] = OrderedDict()  # and bytes
+        # Each text's tokens, and the bytes that its entry takes.
+        self._entries: OrderedDict[str, tuple[array[int], int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
     def __call__(self, text: str) -> list[int]:
         tokens: list[int] = []
         for stretch in self._stretches(text):
-            tokens += self._recall(stretch) or self._learn(stretch)
+            tokens += self._lookup(stretch) or self._encode_and_store(stretch)
         return tokens
 
     def _stretches(self, text: str) -> Iterator[str]:
@@ -48,14 +49,14 @@ class EncodingMemo:
             yield text[start:end]
             start = end
 
-    def _recall(self, text: str) -> "array[int] | None":
+    def _lookup(self, text: str) -> "array[int] | None":
         with self._lock:
             if text not in self._entries:
                 return None
             self._entries.move_to_end(text)
             return self._entries[text][0]
 
-    def _learn(self, text: str) -> "array[int]":
+    def _encode_and_store(self, text: str) -> "array[int]":
         tokens = array("i", self._encode(text))  # the slow part, so outside the lock
         size = sys.getsizeof(text) + sys.getsizeof(tokens) + _ENTRY_BYTES
         with self._lock:

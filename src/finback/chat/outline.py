@@ -29,6 +29,8 @@ class Part(Enum):
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a prompt, and the position of its first token."""
+
     start: int
     part: Part
     turn: int = 0  # from 1, among the turns of its role
@@ -47,14 +49,17 @@ class Passage(NamedTuple):
 
 
 def outline(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -> list[Section]:
-    """In order, from position 0. An assistant's turn opens with its reasoning, even if empty."""
+    """Return a prompt's sections in order, from position 0.
+
+    An assistant's turn opens with its reasoning, even if that is empty.
+    """
     turns = (at for at, passage in enumerate(passages) if passage.marker in (USER, ASSISTANT))
     first_turn = next(turns, len(passages))
     return [*_preamble(passages[:first_turn], encode), *_turns(passages[first_turn:])]
 
 
 def _preamble(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -> Iterator[Section]:
-    """These parts have no markers of their own, so they are found by their headings."""
+    """Yield the sections before the first turn, which have headings and no markers."""
     first, last = passages[0], passages[-1]
 
     def from_heading(passage: Passage, heading: str, part: Part) -> Iterator[Section]:
@@ -82,8 +87,11 @@ def _turns(passages: Sequence[Passage]) -> Iterator[Section]:
             yield Section(start, part, users)
         elif marker == ASSISTANT:
             assistants += 1
-            yield Section(start, part := Part.REASONING, assistants)
+            part = Part.REASONING
+            yield Section(start, part, assistants)
         elif marker == "</think>":
-            yield Section(start + 1, part := Part.ANSWER, assistants)
+            part = Part.ANSWER
+            yield Section(start + 1, part, assistants)
         elif marker == DSML and part is Part.ANSWER:
-            yield Section(start, part := Part.CALLS, assistants)
+            part = Part.CALLS
+            yield Section(start, part, assistants)

@@ -21,12 +21,14 @@ class _Inside(Enum):
     PROSE = auto()  # reasoning or content
     BLOCK = auto()  # between calls
     CALL = auto()  # between arguments
-    STRING = auto()  # an argument that streams
+    STRING = auto()  # an argument that is emitted as it arrives
     JSON = auto()  # an argument that is held until it can be checked
 
 
 class ReplyParser:
-    """Push each token, but not the one that ends the sequence, until `stopped`; then `finish`.
+    """The reasoning and tool-call parser of one reply, which turns tokens into `Delta`s.
+
+    Push each token, except the one that ends the sequence, until `stopped`; then call `finish`.
 
     Stop strings apply to content only. With `one_call`, the first complete call ends the reply.
     """
@@ -47,18 +49,18 @@ class ReplyParser:
         self._inside = _Inside.PROSE
         self._held = ""  # whitespace that may prove to be layout, or a JSON argument so far
         self._calls = 0
-        self._arguments = 0  # of the current call
-        self._has_its_call = False
+        self._arguments = 0  # how many the current call has so far
+        self._call_limit_reached = False
         self._deltas: list[Delta] = []
 
     @property
     def stopped(self) -> bool:
-        """The reply is complete, and further tokens would be ignored."""
-        return self._stop.stopped or self._has_its_call
+        """Whether the reply is complete, so that further tokens would be ignored."""
+        return self._stop.stopped or self._call_limit_reached
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the reply, if any did."""
+        """The stop string that ended the reply, if any did."""
         return self._stop.found
 
     def push(self, token: int) -> list[Delta]:
@@ -72,13 +74,16 @@ class ReplyParser:
         return self._take_deltas()
 
     def finish(self, *, cut_off: bool) -> list[Delta]:
-        """Whatever was held back. `cut_off` says that a limit, not the model, ended the reply."""
+        """Return the deltas that were held back, and set `finish_reason`.
+
+        `cut_off` says that a limit, not the model, ended the reply.
+        """
         self._scan(self._utf8.decode(b"", final=True))
         if cut_off and self._inside is not _Inside.PROSE:
             self._scanner.flush()  # half a tag
         self._drain()
         if self._inside is _Inside.JSON:
-            self._argue(self._take_held())
+            self._emit_arguments(self._take_held())
         elif self._inside is _Inside.CALL and not cut_off:
             self._end_call()  # only the closing tags are missing
         self._release_content()
@@ -97,11 +102,14 @@ class ReplyParser:
             self._read(item)
 
     def _drain(self) -> None:
-        """At the end of the reasoning or the reply, which no character or tag spans."""
+        """Flush the decoder and the scanner at the end of the reasoning or of the reply.
+
+        No character or tag spans either end.
+        """
         self._scan(self._utf8.decode(b"", final=True))
         self._read(self._scanner.flush())
         if self._inside is _Inside.PROSE:
-            self._say(self._take_held())
+            self._emit_text(self._take_held())
 
     def _read(self, item: str | Tag) -> None:
         if self.stopped:
@@ -118,28 +126,32 @@ class ReplyParser:
                 text = self._take_held() + text
                 newlines = min(2, len(text) - len(text.rstrip("\n"))) if self._tools else 0
                 self._held = "\n" * newlines
-                self._say(text[: len(text) - newlines])
+                self._emit_text(text[: len(text) - newlines])
             case _Inside.BLOCK | _Inside.CALL if text.strip():  # only layout belongs here
                 self._inside = _Inside.PROSE
                 self._read_text(text)
             case _Inside.BLOCK | _Inside.CALL | _Inside.JSON:
                 self._held += text
             case _Inside.STRING:
-                self._argue(_quoted(text)[1:-1])
+                self._emit_arguments(_quoted(text)[1:-1])
 
     def _read_tag(self, tag: Tag) -> bool:
-        """False if the tag is out of place."""
+        """Act on a tag, or return False if it is out of place."""
         inside = self._inside
         match tag.kind:
             case "/parameter" if self._in_argument:
-                self._argue('"' if inside is _Inside.STRING else _as_json(self._take_held()))
+                self._emit_arguments(
+                    '"' if inside is _Inside.STRING else _as_json(self._take_held())
+                )
                 self._enter(_Inside.CALL)
             case _ if self._in_argument:
                 return False
             case "parameter" if inside is _Inside.CALL:
                 self._enter(_Inside.STRING if tag.is_string else _Inside.JSON)
                 comma = ", " if self._arguments else ""
-                self._argue(f"{comma}{_quoted(tag.name)}: " + ('"' if tag.is_string else ""))
+                self._emit_arguments(
+                    f"{comma}{_quoted(tag.name)}: " + ('"' if tag.is_string else "")
+                )
                 self._arguments += 1
             case "invoke":  # the block's opening tag may be missing, or the last call's closing one
                 if inside is _Inside.CALL:
@@ -158,7 +170,7 @@ class ReplyParser:
         return True
 
     def _enter(self, inside: _Inside) -> None:
-        """Move on at a tag, dropping the layout before it."""
+        """Change the parser's state at a tag, and drop the whitespace before the tag."""
         self._held = ""
         self._release_content()
         self._inside = inside
@@ -171,14 +183,14 @@ class ReplyParser:
             self._deltas.append(CallStart(self._calls, call_id, name))
             self._calls += 1
             self._arguments = 0
-            self._argue("{")
+            self._emit_arguments("{")
 
     def _end_call(self) -> None:
-        self._argue("}")
+        self._emit_arguments("}")
         self._enter(_Inside.BLOCK)
-        self._has_its_call = self._one_call
+        self._call_limit_reached = self._one_call
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if not self.thinking:
             text = self._stop.push(text)
         if text:
@@ -188,7 +200,7 @@ class ReplyParser:
         if text := self._stop.flush():
             self._deltas.append(Content(text))
 
-    def _argue(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text and not self.stopped:
             self._deltas.append(CallArguments(self._calls - 1, text))
 
@@ -206,7 +218,10 @@ def _quoted(text: str) -> str:
 
 
 def _as_json(value: str) -> str:
-    """The model's own spelling if it is JSON, so numbers keep their digits; else a string."""
+    """Return an argument's value as JSON: unchanged if it is JSON already, and else quoted.
+
+    Leaving it unchanged keeps the digits of its numbers.
+    """
     try:
         json.loads(value, parse_constant=_refuse)
     except (ValueError, RecursionError):

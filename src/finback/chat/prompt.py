@@ -21,6 +21,8 @@ Tool = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Prompt:
+    """A conversation after the chat template: its token ids, and how to read the reply."""
+
     tokens: list[int] = field(repr=False)
     thinking: bool  # the reply starts as reasoning
     tools: bool  # the reply may call tools
@@ -37,7 +39,9 @@ def encode_chat(
     effort: str | None = None,
     schema: Mapping[str, Any] | None = None,
 ) -> Prompt:
-    """`effort` is "low", "high" (the default) or "max", or one of OpenAI's levels.
+    """Apply DeepSeek's chat template to a conversation, and tokenize the result.
+
+    `effort` is "low", "high" (the default) or "max", or one of OpenAI's levels.
 
     Thinking is on unless `thinking` is False, or it is None and `effort` is "none". The model is
     shown `schema` as the format of its answer; `constraint.py` is what enforces it.
@@ -58,7 +62,10 @@ def encode_chat(
 
 
 def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list[Passage]]:
-    """A rendering opens with a marker, so its passages cover all of it."""
+    """Tokenize a rendering, and cut it into passages at its markers.
+
+    A rendering opens with a marker, so the passages cover all of it.
+    """
     text, markers = rendering.text, rendering.markers
     tokens: list[int] = []
     passages = []
@@ -77,7 +84,10 @@ def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list
 
 
 def _without_strict(tool: Tool) -> Tool:
-    """The prompt never shows it, and the renderer has rules of its own for such tools."""
+    """Drop a tool's `strict` flag.
+
+    The prompt never shows it, and the renderer has rules of its own for strict tools.
+    """
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping):
         return tool
@@ -115,7 +125,10 @@ def _normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _with_arguments(call: object) -> object:
-    """The renderer would show an empty string as one argument, named `arguments`."""
+    """Replace a call's empty arguments by `{}`.
+
+    The renderer would show an empty string as one argument, named `arguments`.
+    """
     match call:
         case {"function": {"arguments": "", **function}, **rest}:
             return {**rest, "function": {**function, "arguments": "{}"}}
@@ -141,7 +154,7 @@ def _in_call_order(messages: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any
 
 
 def _objects(value: object) -> list[Mapping[str, Any]]:
-    """The objects in a list. Any other shape is left for the renderer to refuse."""
+    """Return the JSON objects in a list. Any other shape is left for the renderer to refuse."""
     if not isinstance(value, list | tuple):
         return []
     return [item for item in value if isinstance(item, Mapping)]

@@ -1,4 +1,4 @@
-"""The one door to `deepseek-recipe`, DeepSeek's own implementation of its prompt format.
+"""The only importer of `deepseek-recipe`, DeepSeek's own implementation of its chat template.
 
 Only its renderer and its BPE encoder are used. Its reply parser drops the text after a stray
 marker and can emit invalid JSON, and its request conversion overrides a client's sampling values.
@@ -21,6 +21,8 @@ ANY_OBJECT: Mapping[str, Any] = MappingProxyType({"type": "object"})
 
 @dataclass(frozen=True)
 class Rendering:
+    """A conversation as the text that the chat template makes of it."""
+
     text: str
     markers: list[tuple[int, int]]  # the slices of `text` that the template wrote as markers
     thinking: bool  # the text ends inside the model's reasoning
@@ -29,7 +31,7 @@ class Rendering:
 
 
 def load_encoder(tokenizer_json: str) -> Callable[[str], list[int]]:
-    """The function that it returns releases the GIL while it works."""
+    """Return the `encode` function of a `tokenizer.json`. It releases the GIL while it works."""
     return recipe.Tokenizer.from_str(tokenizer_json).encode
 
 
@@ -56,7 +58,10 @@ def render(fields: Mapping[str, Any], schema: Mapping[str, Any] | None = None) -
 
 
 def _with_schema(original: recipe.Conversation, schema: Mapping[str, Any]) -> recipe.Conversation:
-    """Set apart from the conversion, which has rules of its own for schemas."""
+    """Return a copy of a conversation that shows the model `schema` as its response format.
+
+    The schema is added after the request's conversion, which has rules of its own for schemas.
+    """
     any_object = schema == ANY_OBJECT
     return recipe.Conversation(
         original.messages,

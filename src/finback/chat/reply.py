@@ -1,4 +1,4 @@
-"""A model's reply in a chat, whole and as the deltas that stream it. No protocol's shape."""
+"""A model's reply in a chat, whole and as the deltas that stream it, in no protocol's shape."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole reply: the join of the deltas that `ReplyParser` emitted."""
+
     reasoning: str
     content: str
     tool_calls: tuple[ToolCall, ...]

@@ -39,7 +39,7 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Encodes text and decodes token ids with a model's vocabulary. It is thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -48,7 +48,7 @@ class Tokenizer:
             for token, kind in enumerate(vocabulary.token_types)
             if kind in _MARKER_TYPES
         }
-        # BPE would drop such bytes from a prompt without a word.
+        # BPE would drop such bytes from a prompt silently.
         if missing := _BYTE_OF.keys() - set(vocabulary.tokens):
             raise ModelFileError(
                 f"The model's vocabulary has no token for {len(missing)} of the 256 bytes."
@@ -56,7 +56,10 @@ class Tokenizer:
         self._encode_plain = EncodingMemo(_encoder(vocabulary, {}))
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
-        """With `markers`, a marker's spelling becomes its id. Without, it is ordinary text."""
+        """Return the token ids of `text`.
+
+        With `markers`, a marker's spelling becomes its id. Without, it is ordinary text.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -66,7 +69,7 @@ class Tokenizer:
         return self._encode_marked(text) if markers else self._encode_plain(text)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Markers are spelled out, and bytes that are not UTF-8 become U+FFFD."""
+        """Return the text of `tokens`, with markers spelled out and U+FFFD for invalid UTF-8."""
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
@@ -88,12 +91,18 @@ class Tokenizer:
 
     @cached_property
     def token_trie(self) -> LLTokenizer:
-        """For masks, and built on first use. No text in a grammar matches a marker."""
+        """The vocabulary as llguidance needs it for masks, built on first use.
+
+        No text in a grammar matches a marker.
+        """
         return LLTokenizer(TokenizerWrapper(_TrieSource(self, self._markers.values())))
 
     @cached_property
     def _encode_marked(self) -> Callable[[str], list[int]]:
-        """Built on first use: chat never needs it, and it is a second copy of the tables."""
+        """The encoder that turns markers' spellings into their ids.
+
+        It is built on first use, because chat never needs it and it is a second copy of the tables.
+        """
         encode = _encoder(self.vocabulary, self._markers)
         spans_lines = any("\n" in marker for marker in self._markers)  # the memo could cut it
         return encode if spans_lines else EncodingMemo(encode)
