@@ -1,10 +1,29 @@
-"""HTTP in front of a `Model`. Knows nothing of tensors, and shows a placement only as data.
+"""The HTTP server in front of a `Model`. It knows no tensors, and shows a placement only as data.
 
-`run.py` listens and `app.py` assembles the rest. A request passes `journal.py` (log and metrics),
-`guard.py` (keys and origins) and `endpoint.py` (its body) to a handler in `routes.py`, which
-reaches the engine only through `admission.py`.
+`run.py` opens the socket and runs uvicorn on the ASGI app that `app.py` assembles. A chat request
+then goes in through these files:
 
-Each protocol checks a request, submits it and words the answer. They share `body.py`, `fields.py`
-and `sampling.py` (requests), `delivery.py` (streams and cancellation) and `errors.py`. The three
-chat protocols each read their request into a `Conversation`, and word the `Turn` that answers it.
+1. `http/access_log.py` starts the clock, and `http/guard.py` checks the host, origin and key.
+2. `http/endpoint.py` reads the body (`http/body.py`), makes the request's `Job`, and calls the
+   handler that `routes.py` lists for the path, in a worker thread.
+3. The handler (`openai/chat_completions.py`, `openai/responses.py` or `anthropic/messages.py`)
+   validates the JSON with the `*_request.py` beside it, which yields a `Conversation`
+   (`protocol/conversation.py`).
+4. `protocol/turn.py` has `finback.chat` apply the chat template and compile the masks of
+   structured output. `protocol/sampling.py` adds the sampling parameters and calls `Job.submit`.
+5. `http/admission.py` refuses the request if the queue is full, and else calls `Model.submit`.
+
+The engine's thread fills the `Generation` that this returns, and the answer goes out on the event
+loop:
+
+6. `protocol/turn.py` awaits each token, and parses it into reasoning, content and tool calls.
+7. The handler's file formats those deltas, with `openai/choices.py` for Chat Completions and with
+   `protocol/blocks.py` for Responses and Messages.
+8. `http/delivery.py` sends one JSON document or server-sent events, and watches for a disconnect.
+9. However the response ends, `http/endpoint.py` closes the `Job`, which cancels what still runs.
+   `http/access_log.py` logs one line and hands it to `metrics.py`.
+
+`openai/completions.py` has no template and no parser, so it goes straight to
+`protocol/sampling.py`. `http/errors.py` formats an exception from any step. `tokens.py`,
+`status.py`, `metrics.py` and `page.py` serve the routes that generate nothing.
 """

@@ -1,6 +1,7 @@
-"""Assembles the app: the routes, the guard in front of them and the journal around it all."""
+"""Assembles the ASGI app: the routes, the guard in front of them and the access log around all."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -9,27 +10,28 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
+from finback.api import Model
 from finback.core.errors import FinbackError
 from finback.server.http.access_log import AccessLog
 from finback.server.http.admission import Admission, try_later
+from finback.server.http.delivery import Document
 from finback.server.http.endpoint import Endpoint
 from finback.server.http.guard import Guard
 from finback.server.metrics import Metrics
-from finback.server.models import model_card, model_list
 from finback.server.page import Page
 from finback.server.routes import GET_ROUTES, POST_ROUTES, refusal
 from finback.server.settings import Settings
 from finback.server.status import ExpertWatch, status
 
 View = Callable[[Request], Response]
-"""Answers from memory, on the event loop, so that it is quick however busy the server is."""
+"""A route that answers from memory on the event loop, so it is quick on a busy server."""
 
 
 def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -> ASGIApp:
     model = admission.model
     # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
     model.tokenizer.token_trie  # noqa: B018
-    card, page, experts = model_card(model), Page(), ExpertWatch(model)
+    card, page, experts = _model_card(model), Page(), ExpertWatch(model)
 
     def health(_: Request) -> Response:
         if cause := admission.unavailable:
@@ -42,7 +44,7 @@ def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -
         "/health": health,
         "/metrics": lambda _: metrics.response(),
         "/status": lambda _: JSONResponse(status(admission, experts.latest())),
-        "/v1/models": lambda _: JSONResponse(model_list(card)),
+        "/v1/models": lambda _: JSONResponse(_model_list(card)),
         "/v1/models/{name:path}": lambda _: JSONResponse(card),
         **dict.fromkeys(page.paths, lambda request: page.response(request.scope["path"])),
     }
@@ -87,3 +89,29 @@ async def _on_error(request: Request, error: Exception) -> Response:
         detail = f"{error.detail}: there is no route {request.method} {path}"
         error = HTTPException(error.status_code, detail, error.headers)
     return refusal(path, error)
+
+
+def _model_card(model: Model) -> Document:
+    """Describe the model for `/v1/models`, with both OpenAI's and Anthropic's fields."""
+    created = datetime.now(UTC).replace(microsecond=0)
+    return {
+        "id": model.name,
+        # OpenAI's
+        "object": "model",
+        "created": int(created.timestamp()),
+        "owned_by": "finback",
+        # Anthropic's
+        "type": "model",
+        "created_at": created.isoformat(),
+        "display_name": model.name,
+        "lifecycle": "active",
+        "max_input_tokens": model.ctx,
+        # Other clients look for the context under vLLM's name or under OpenRouter's.
+        "max_model_len": model.ctx,
+        "context_length": model.ctx,
+    }
+
+
+def _model_list(card: Document) -> Document:
+    page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    return {"object": "list", "data": [card], **page}

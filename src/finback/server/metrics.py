@@ -22,7 +22,10 @@ _TOKEN_GAPS_S = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1)
 
 
 class Metrics:
-    """Only `routes` become labels, so that clients cannot make series without end."""
+    """One server's Prometheus registry: request counts, latencies and the engine's statistics.
+
+    Only `routes` become labels, so that clients cannot make series without end.
+    """
 
     def __init__(self, admission: Admission, experts: ExpertWatch, routes: Collection[str]) -> None:
         self._routes = routes
@@ -54,7 +57,7 @@ class Metrics:
 
 
 class _Readings(Collector):
-    """Values that are kept elsewhere, and read at each scrape."""
+    """A collector of the values that are kept elsewhere, which it reads at each scrape."""
 
     def __init__(self, admission: Admission, experts: ExpertWatch) -> None:
         self._admission = admission
@@ -66,11 +69,11 @@ class _Readings(Collector):
         gauges = (
             ("healthy", "1 while a request could be served.", admission.unavailable is None),
             ("open_requests", "Requests admitted and not ended.", admission.open_requests),
-            ("running_sequences", "Sequences being read or decoded.", stats.used_slots),
+            ("running_sequences", "Sequences in prefill or decode.", stats.used_slots),
             ("waiting_sequences", "Sequences waiting for a slot or for pages.", stats.waiting),
             ("slots", "Sequences that can run at once.", stats.slots),
             ("used_slots", "Slots in use.", stats.used_slots),
-            ("pages", "Pages of state in the pool.", stats.pages),
+            ("pages", "Pages of KV cache in the pool.", stats.pages),
             ("used_pages", "Pages in use.", stats.used_pages),
             ("cached_pages", "Pages that only the prefix cache holds.", stats.cached_pages),
             ("cache_host_bytes", "The prefix cache in host memory.", stats.cache_host_bytes),
@@ -79,12 +82,12 @@ class _Readings(Collector):
             ("cold_experts", "Routed experts in host memory.", experts.cold),
         )
         counters = (
-            ("prefilled_tokens", "Prompt tokens read.", stats.prefilled_tokens),
+            ("prefilled_tokens", "Prompt tokens prefilled.", stats.prefilled_tokens),
             ("cached_tokens", "Prompt tokens taken from the cache.", stats.cached_tokens),
             ("sampled_tokens", "Tokens generated.", stats.sampled_tokens),
             ("drafted_tokens", "Drafts that steps verified.", stats.drafted_tokens),
             ("accepted_tokens", "Drafts that were accepted.", stats.accepted_tokens),
-            ("preemptions", "Sequences set aside for lack of pages.", stats.preemptions),
+            ("preemptions", "Sequences preempted for lack of pages.", stats.preemptions),
             ("expert_hits", "Experts that a decode step found on the device.", experts.hits),
             ("expert_misses", "Experts that a decode step had to fetch.", experts.misses),
         )

@@ -1,4 +1,4 @@
-"""The page's files, read once from the package. No request's path ever reaches the disk."""
+"""The web page's files, read once from the package. No request's path ever reaches the disk."""
 
 from importlib.resources import files
 from pathlib import PurePath
@@ -33,6 +33,8 @@ _HEADERS = MappingProxyType(
 
 
 class Page:
+    """The static files of the chat and status page, held in memory by their URL paths."""
+
     def __init__(self) -> None:
         self._files = {
             "/" if file.name == "index.html" else f"/static/{file.name}": (file.read_bytes(), kind)

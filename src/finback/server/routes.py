@@ -1,4 +1,4 @@
-"""The table of routes that take a body, and the protocol in which each path's errors are worded."""
+"""The routes whose handlers get a `Job`, and the protocol in which each path reports errors."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -14,7 +14,7 @@ from finback.server.openai.responses import response
 from finback.server.tokens import detokenize, tokenize, tokenizer_info
 
 Handler = Callable[[Job, bytes], Response]
-"""Checks a body and starts its work, off the event loop. Raises before anything is sent."""
+"""A function that validates a body and submits its work, off the event loop."""
 
 POST_ROUTES: Mapping[str, Handler] = MappingProxyType(
     {
@@ -32,6 +32,9 @@ GET_ROUTES: Mapping[str, Handler] = MappingProxyType({"/tokenizer_info": tokeniz
 
 
 def refusal(path: str, error: Exception) -> Response:
-    """Every error that is sent as a status comes through here, the guards' too."""
-    word = anthropic_error if path.startswith("/v1/messages") else openai_error
-    return error_response(error, word)
+    """Return the response for an error, in the protocol of `path`.
+
+    Every error that is sent as a status comes through here, the guard's too.
+    """
+    format_error = anthropic_error if path.startswith("/v1/messages") else openai_error
+    return error_response(error, format_error)

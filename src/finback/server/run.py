@@ -52,7 +52,7 @@ def serve(load: Callable[[], Model], settings: Settings, *, host: str, port: int
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Connections that arrive before a server takes this socket wait for it."""
+    """Open the listening socket. Connections wait in its backlog until a server takes it."""
     if not 0 <= port <= 65535:
         raise OptionError(f"--port must be between 0 and 65535, not {port}.")
     try:
@@ -78,7 +78,9 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """Goes on answering while it drains or has failed, so that clients get a 503 with a cause.
+    """A uvicorn server that drains on SIGTERM, and exits after the model has failed for good.
+
+    It goes on answering meanwhile, so that clients get a 503 with a cause.
 
     It closes the model as it stops, so that each open request ends with an error of its own.
     """
@@ -101,13 +103,17 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first SIGTERM drains. This may interrupt any line, so it only sets a flag."""
+        """Start draining at the first SIGTERM, and leave any other signal to uvicorn.
+
+        A signal handler may interrupt any line, so this only sets a flag.
+        """
         if sig == signal.SIGTERM and not self._terminated:
             self._terminated = True
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
+        """Return whether to exit. uvicorn calls this ten times a second."""
         admission, now = self._admission, time.monotonic()
         if self._terminated and not admission.draining:
             admission.drain()

@@ -12,6 +12,8 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The server's own options: who may connect, how many may wait, and how it stops."""
+
     api_key: str | None = field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()

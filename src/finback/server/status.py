@@ -1,4 +1,4 @@
-"""The state of the server and its model, as `/status` gives it to the page. Never waits."""
+"""`GET /status`: the server's health, load and placement, read without waiting for the engine."""
 
 import asyncio
 import time
@@ -15,21 +15,28 @@ _EXPERTS_EVERY_S = 5
 
 
 class ExpertWatch:
-    """A report waits for the device, so readers get the last one while a thread takes the next."""
+    """The latest hits and misses of expert offload, refreshed in the background.
+
+    Taking a report waits for the device, so readers get the last one while a thread takes the next.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._report = ExpertReport()
         self._due = 0.0
-        self._taking: asyncio.Future[None] | None = None
+        self._refreshing: asyncio.Future[None] | None = None
 
     def latest(self) -> ExpertReport:
-        """Call it on the event loop."""
+        """Return the last report, and start a refresh if one is due. Call this on the event loop."""
         stages = self._model.placement.stages
         wanted = self._model.failure is None and any(stage.hybrid for stage in stages)
-        if wanted and time.monotonic() >= self._due and (not self._taking or self._taking.done()):
+        if (
+            wanted
+            and time.monotonic() >= self._due
+            and (not self._refreshing or self._refreshing.done())
+        ):
             self._due = time.monotonic() + _EXPERTS_EVERY_S
-            self._taking = asyncio.get_running_loop().run_in_executor(None, self._take)
+            self._refreshing = asyncio.get_running_loop().run_in_executor(None, self._refresh)
         return ExpertReport(
             hot=sum(stage.hot_experts for stage in stages),
             cold=sum(stage.cold_experts for stage in stages),
@@ -37,7 +44,7 @@ class ExpertWatch:
             misses=self._report.misses,
         )
 
-    def _take(self) -> None:
+    def _refresh(self) -> None:
         with suppress(FinbackError):  # a worker has just gone, which the health shows
             self._report = self._model.expert_report()
 

@@ -19,7 +19,7 @@ class _Tokens(Fields):
 
 
 def tokenize(job: Job, body: bytes) -> Response:
-    """The ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
+    """Return the ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
     document = read_json(body)
     is_chat = document.get("messages") is not None
     if is_chat == (document.get("prompt") is not None):

@@ -37,6 +37,8 @@ def count_tokens(job: Job, body: bytes) -> Response:
 
 
 class _Answer:
+    """Formats one turn as a message object, or as the events that stream it."""
+
     def __init__(self, model: str, turn: Turn, max_tokens: int | None) -> None:
         self._turn = turn
         self._max_tokens = max_tokens
@@ -90,7 +92,7 @@ class _Answer:
         return {"stop_reason": reason, "stop_sequence": stop_sequence}
 
     def _usage(self) -> Document:
-        """Here the three kinds of input add up to the prompt."""
+        """Return the `usage` object, in which the three kinds of input add up to the prompt."""
         turn = self._turn
         return {
             "input_tokens": turn.prompt_tokens - turn.cached_tokens,

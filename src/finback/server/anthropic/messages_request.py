@@ -146,6 +146,8 @@ class _Thinking(Fields):
 
 
 class MessagesRequest(GenerationFields):
+    """The validated body of `POST /v1/messages` and of its `count_tokens`."""
+
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
             **GenerationFields.unsupported,
@@ -204,9 +206,9 @@ class MessagesRequest(GenerationFields):
         )
 
     def _turns(self) -> Iterator[_Message]:
-        """Without expired messages, and with an assistant's consecutive ones as one."""
-        asked = [at for at, message in enumerate(self.messages) if message.role == "user"]
-        turn_at = max(asked, default=0)
+        """Yield the messages that have not expired, with an assistant's consecutive ones joined."""
+        user_messages = [at for at, message in enumerate(self.messages) if message.role == "user"]
+        turn_at = max(user_messages, default=0)
         shown = (m for at, m in enumerate(self.messages) if at >= turn_at or m.clear_at == "never")
         for role, run in itertools.groupby(shown, key=lambda message: message.role):
             if role == "assistant":

@@ -1,4 +1,4 @@
-"""One record of each request when it has ended: sizes and timings, and none of its text."""
+"""The access log: one record of each request's sizes and timings, and none of its text."""
 
 import logging
 import time
@@ -15,24 +15,26 @@ from finback.server.http.endpoint import JOB
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for a response that nobody waited for
-_LONGEST_PATH = 80
+_MAX_PATH_LENGTH = 80
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """The measurements of one finished request. Its `str` is the log line."""
+
     method: str
     path: str
     status: int
     seconds: float
     prompt_tokens: int
-    cached_tokens: int  # among those
+    cached_tokens: int  # of the prompt's tokens, those that the prefix cache held
     completion_tokens: int
-    first_token_s: float | None  # from the request's arrival, so it includes the queue
+    first_token_s: float | None  # TTFT from the request's arrival, so it includes the queue
     decode_tok_s: float | None  # of one sequence, after its first token
-    departure: str | None  # where and why the prompt left the cached one
+    divergence: str | None  # where and why the prompt left the cached one
 
     def __str__(self) -> str:
-        path = quote(self.path[:_LONGEST_PATH], errors="replace")
+        path = quote(self.path[:_MAX_PATH_LENGTH], errors="replace")
         parts = [f"{self.method} {path} {self.status} in {self.seconds:.3f} s"]
         if self.prompt_tokens:
             parts.append(f"{self.prompt_tokens} tokens in ({self.cached_tokens} cached)")
@@ -41,13 +43,16 @@ class Record:
             parts.append(f"first after {self.first_token_s:.3f} s")
         if self.decode_tok_s is not None:
             parts.append(f"then {self.decode_tok_s:.1f} tokens/s")
-        if self.departure is not None:
-            parts.append(self.departure)
+        if self.divergence is not None:
+            parts.append(self.divergence)
         return ", ".join(parts)
 
 
 class AccessLog:
-    """Wraps the whole app, so that refusals are recorded too."""
+    """ASGI middleware that logs each request as it ends, and passes its `Record` to `count`.
+
+    It wraps the whole app, so that refusals are recorded too.
+    """
 
     def __init__(self, app: ASGIApp, count: Callable[[Record], None]) -> None:
         self._app = app
@@ -94,12 +99,12 @@ def _record(scope: Scope, status: int, begun: float) -> Record:
         completion_tokens=sum(map(len, times)),
         first_token_s=min(each[0] for each in times) - begun if times else None,
         decode_tok_s=sum(len(each) - 1 for each in times) / decode_s if decode_s else None,
-        departure=_departure(job) if job else None,
+        divergence=_divergence(job) if job else None,
     )
 
 
-def _departure(job: Job) -> str | None:
-    """Of the request's first prompt."""
+def _divergence(job: Job) -> str | None:
+    """Describe where the request's first prompt diverged from the cached one, if it did."""
     if not job.generations:
         return None
     first = job.generations[0]

@@ -23,7 +23,10 @@ def try_later(status: int, message: str) -> HTTPException:
 
 
 class Admission:
-    """Admits a request for each of the model's slots, and `max_queue` more. For any thread."""
+    """The server's thread-safe count of open requests, which refuses those beyond the limit.
+
+    The limit is one request for each of the model's slots, and `max_queue` more.
+    """
 
     def __init__(self, model: Model, max_queue: int) -> None:
         self.model = model
@@ -38,15 +41,16 @@ class Admission:
 
     @property
     def unavailable(self) -> str | None:
-        """Why no request would be admitted even with room for it."""
+        """The reason why no request would be admitted even with room for it, or None."""
         return "The server is shutting down." if self.draining else self.model.failure
 
     def drain(self) -> None:
-        """After this returns, `open_requests` only falls."""
+        """Stop admitting requests. After this returns, `open_requests` only falls."""
         with self._lock:
             self.draining = True
 
     def enter(self) -> None:
+        """Count one more open request, or raise a 429 or a 503."""
         with self._lock:
             if cause := self.unavailable:
                 raise try_later(503, cause)
@@ -64,7 +68,7 @@ class Admission:
 
 
 class Job:
-    """What one HTTP request may use of the model."""
+    """One HTTP request's handle on the model, which tracks its generations to cancel them."""
 
     def __init__(self, admission: Admission) -> None:
         model = admission.model
@@ -73,12 +77,15 @@ class Job:
         self.tokenizer = model.tokenizer
         self.vocabulary = model.vocabulary
         self.generations: list[Generation] = []
-        self.prompt: Prompt | None = None  # of a chat, for the log
+        self.prompt: Prompt | None = None  # a chat's prompt, for the access log
         self._admission = admission
         self._admitted = False
 
     def submit(self, token_ids: Iterable[SupportsIndex], **options: Any) -> Generation:
-        """As `Model.submit`. A full queue raises a 429, and a server that cannot work a 503."""
+        """Call `Model.submit`, after admitting the request if this is its first call.
+
+        A full queue raises a 429, and a server that cannot work a 503.
+        """
         if not self._admitted:
             self._admission.enter()
             self._admitted = True

@@ -41,14 +41,19 @@ def read_json(body: bytes) -> dict[str, Any]:
     try:
         document = from_json(body, allow_inf_nan=False)  # unlike `json`, refuses lone surrogates
     except ValueError as error:
-        raise RequestError(f"The request's body is not valid JSON: {_why(body, error)}") from None
+        raise RequestError(
+            f"The request's body is not valid JSON: {_json_error(body, error)}"
+        ) from None
     if not isinstance(document, dict):
         raise RequestError("The request's body must be a JSON object.")
     return document
 
 
-def _why(body: bytes, error: ValueError) -> str:
-    """The parser words a lone surrogate as a broken escape, which would mislead."""
+def _json_error(body: bytes, error: ValueError) -> str:
+    """Say why a body is not valid JSON.
+
+    The parser reports a lone surrogate as a broken escape, which would mislead.
+    """
     try:
         json.dumps(json.loads(body), ensure_ascii=False).encode()
     except UnicodeEncodeError:

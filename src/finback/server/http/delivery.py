@@ -22,29 +22,34 @@ from finback.core.errors import FinbackError
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 5.0
-"""Agents drop a stream that is silent for minutes, which a queue or a long prefill can take."""
+"""The longest silence in a stream. Agents would drop one during a long queue or prefill."""
 
 Document = Mapping[str, Any]
 
 
 class _Delivery(Response, ABC):
+    """A response that stops being delivered as soon as its client disconnects."""
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         delivery = asyncio.create_task(self._deliver(scope, receive, send))
-        departure = asyncio.create_task(_departure(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([delivery, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if delivery.done():
                 delivery.result()
         finally:
             delivery.cancel()
-            departure.cancel()
+            disconnect.cancel()
 
     @abstractmethod
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
 class WholeResponse(_Delivery):
-    """Nothing is sent until `answer` returns, so a failure still gets its own status."""
+    """A response of one JSON document, for a request that is not streamed.
+
+    Nothing is sent until `answer` returns, so a failure still gets its own status.
+    """
 
     def __init__(self, answer: Callable[[], Awaitable[Document]]) -> None:
         super().__init__()
@@ -56,7 +61,10 @@ class WholeResponse(_Delivery):
 
 
 class EventStream(_Delivery):
-    """Sends events that are already framed. A failure is one last event in place of the rest."""
+    """A response of server-sent events (SSE), with a keep-alive whenever it falls silent.
+
+    `events` are already framed. A failure is sent as one last event in place of the rest.
+    """
 
     def __init__(
         self,
@@ -105,7 +113,7 @@ class EventStream(_Delivery):
         await write(ending, last=True)
 
 
-async def _departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
@@ -116,12 +124,12 @@ def data_event(document: Document) -> str:
 
 
 async def long_data_event(document: Document) -> str:
-    """As `data_event`, for a document so large that encoding it would hold up other clients."""
+    """Frame a large document as `data_event` does, in a thread, so that other clients go on."""
     return f"data: {await run_in_threadpool(_long_json, document, ascii_only=True)}\n\n"
 
 
 def _long_json(document: Document, *, ascii_only: bool) -> str:
-    # `dumps` is one C call, which keeps the interpreter's lock from the event loop until it ends.
+    # `dumps` is one C call, which keeps the GIL from the event loop until it ends.
     text = io.StringIO()
     json.dump(document, text, ensure_ascii=ascii_only, separators=(",", ":"), allow_nan=False)
     return text.getvalue()

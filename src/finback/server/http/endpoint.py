@@ -15,6 +15,8 @@ JOB = "finback.job"
 
 
 class Endpoint:
+    """The ASGI app of one route: it reads the body, runs the handler and sends the response."""
+
     def __init__(self, admission: Admission, handler: Handler) -> None:
         self._admission = admission
         self._handler = handler
@@ -26,13 +28,16 @@ class Endpoint:
         try:
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
             response = await run_in_threadpool(self._handler, job, body)
-            await response(scope, receive, _taking_turns(send))
+            await response(scope, receive, _yielding(send))
         finally:
             job.close()
 
 
-def _taking_turns(send: Send) -> Send:
-    """A stream with a backlog of tokens never has to wait, and would hold up every other task."""
+def _yielding(send: Send) -> Send:
+    """Wrap `send` so that it yields to the event loop after each part of a stream.
+
+    A stream with a backlog of tokens never has to wait, and would hold up every other task.
+    """
 
     async def send_and_yield(message: Message) -> None:
         await send(message)

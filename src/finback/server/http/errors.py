@@ -29,9 +29,11 @@ class FieldError(RequestError):
         self.param = param
 
 
-def error_response(error: Exception, word: Callable[[Exception], dict[str, Any]]) -> JSONResponse:
+def error_response(
+    error: Exception, format_error: Callable[[Exception], dict[str, Any]]
+) -> JSONResponse:
     headers = error.headers if isinstance(error, HTTPException) else None
-    return JSONResponse(word(error), _status(error), headers)
+    return JSONResponse(format_error(error), _status(error), headers)
 
 
 def openai_error(error: Exception) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Who may ask. Checked from the headers alone, before a route is chosen or a body is read.
+"""Access control, from the headers alone, before a route is chosen or a body is read.
 
 Any site that the user visits can make the browser send requests to loopback: directly, which its
 `Origin` gives away, or under its own name pointed at 127.0.0.1, which its `Host` gives away.
@@ -25,7 +25,10 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Every path needs the key unless it is in `public`, so a new route starts out guarded."""
+    """ASGI middleware that checks a request's `Host`, `Origin` and API key.
+
+    Every path needs the key unless it is in `public`, so a new route starts out guarded.
+    """
 
     def __init__(
         self, app: ASGIApp, settings: Settings, *, public: Collection[str], on_loopback: bool

@@ -32,6 +32,8 @@ def chat_completion(job: Job, body: bytes) -> Response:
 
 
 class _Choice:
+    """One turn as a `Choice` of Chat Completions."""
+
     def __init__(self, turn: Turn, logprobs: bool) -> None:
         self._turn = turn
         self._logprobs = logprobs
@@ -88,7 +90,7 @@ def _wire_delta(delta: Delta) -> Document:
 
 
 def _logprobs(pieces: Iterable[Piece]) -> Document:
-    """As DeepSeek's API does, this lists the reasoning's tokens apart from the answer's."""
+    """Return a choice's `logprobs`, with the reasoning's tokens apart as in DeepSeek's API."""
     lists: dict[str, list[dict[str, Any]]] = {"content": []}
     for piece in pieces:
         if piece.logprob:

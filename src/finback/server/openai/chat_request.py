@@ -25,7 +25,7 @@ class _Thinking(_Switches):
 
 
 class _TemplateSwitches(_Switches):
-    """How clients of vLLM and llama.cpp set the same things."""
+    """`chat_template_kwargs`, with which clients of vLLM and llama.cpp control thinking."""
 
     thinking: bool | None = None
     enable_thinking: bool | None = None
@@ -49,13 +49,15 @@ class _ToolChoice(Fields):
 
 
 def _flattened(given: object) -> object:
-    """This protocol has the schema and its description one level further down."""
+    """Lift the schema and its description out of `response_format.json_schema`."""
     if isinstance(given, dict) and isinstance(inner := given.get("json_schema"), dict):
         return {**inner, "type": given.get("type")}
     return given
 
 
 class ChatRequest(ChoiceFields):
+    """The validated body of `POST /v1/chat/completions`."""
+
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
             **ChoiceFields.unsupported,

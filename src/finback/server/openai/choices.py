@@ -20,6 +20,8 @@ from finback.server.protocol.sampling import ChoiceFields
 
 
 class Choice(Protocol):
+    """One answer among a response's `choices`, which is read either whole or in chunks."""
+
     @property
     def cached_tokens(self) -> int: ...
 
@@ -44,7 +46,9 @@ def deliver_choices(
     kind: str,
     echo: bool = False,
 ) -> Response:
-    """`kind` is the `object` of the answer, or of each chunk. Choices come prompt by prompt.
+    """Return the response that sends `choices`, whole or as one interleaved stream.
+
+    `kind` is the `object` of the answer, or of each chunk. Choices come prompt by prompt.
 
     With `echo`, each choice's first chunk holds a whole prompt.
     """
@@ -108,7 +112,7 @@ async def _once(choice: Choice) -> AsyncIterator[Document]:
 async def _merged(
     sources: Sequence[AsyncIterator[Document]],
 ) -> AsyncIterator[tuple[int, Document]]:
-    """Each source's documents as they come, with its index. The first failure ends them all."""
+    """Yield each source's documents as they come, with its index. A failure ends them all."""
     if len(sources) == 1:  # the usual case, without a task for each token
         async for only in sources[0]:
             yield 0, only

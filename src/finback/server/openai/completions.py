@@ -76,6 +76,8 @@ class _Piece:
 
 
 class _Choice:
+    """One generation as a `Choice` of Completions. The constructor submits it."""
+
     def __init__(self, job: Job, request: _Request, prompt: list[int], choice: int) -> None:
         self.completion_tokens = self.reasoning_tokens = 0
         self._request = request
@@ -83,7 +85,7 @@ class _Choice:
         self._tokenizer = job.tokenizer
         self._decoder = TextDecoder(job.tokenizer, request.stop)
         self._length = 0  # of the text so far, with nothing held back for stop strings
-        self._uncut = utf8_decoder()
+        self._offset_decoder = utf8_decoder()
         # Scorers drop the last entry of an echo as the sampled one. If that token ends the
         # sequence it must be listed all the same, and the engine yields it only under ignore_eos.
         self._listed_eos = job.vocabulary.eos if request.echo and not request.ignore_eos else None
@@ -136,14 +138,14 @@ class _Choice:
     def _echo(self) -> _Piece:
         text = self._tokenizer.decode(self._prompt)
         piece = self._piece(text, [Token(self._prompt[0]), *self._generation.prompt_scores])
-        self._length, self._uncut = len(text), utf8_decoder()
+        self._length, self._offset_decoder = len(text), utf8_decoder()
         return piece
 
     def _piece(self, text: str, tokens: Sequence[Token]) -> _Piece:
         offsets = []
         for token in tokens:
             offsets.append(self._length)
-            self._length += len(self._uncut.decode(self._tokenizer.token_bytes(token.id)))
+            self._length += len(self._offset_decoder.decode(self._tokenizer.token_bytes(token.id)))
         return _Piece(text, tokens, offsets)
 
     def _document(self, pieces: Sequence[_Piece]) -> Document:

@@ -21,7 +21,10 @@ def chat_logprob(tokenizer: Tokenizer, token: Token) -> dict[str, Any]:
 def completion_logprobs(
     tokenizer: Tokenizer, tokens: Sequence[Token], offsets: Sequence[int]
 ) -> dict[str, Any]:
-    """Each table of alternatives also holds the chosen token, as OpenAI's does."""
+    """Return the `logprobs` of a Completions choice.
+
+    Each table of alternatives also holds the chosen token, as OpenAI's does.
+    """
     return {
         "tokens": [_name(tokenizer.token_bytes(token.id)) for token in tokens],
         "token_logprobs": [_finite(token.logprob) for token in tokens],
@@ -39,7 +42,10 @@ def completion_logprobs(
 
 
 def _name(raw: bytes) -> str:
-    """Tokens that are not whole characters get OpenAI's escapes, so their names stay distinct."""
+    """Return a token's text, or OpenAI's escapes of its bytes if it is not whole characters.
+
+    The escapes keep such tokens' names distinct.
+    """
     try:
         return raw.decode()
     except UnicodeDecodeError:

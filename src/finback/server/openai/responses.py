@@ -30,6 +30,8 @@ def response(job: Job, body: bytes) -> Response:
 
 
 class _Answer:
+    """Formats one turn as a response object, or as the events that stream it."""
+
     def __init__(self, model: str, request: ResponsesRequest, sent: Document, turn: Turn) -> None:
         self._turn = turn
         self._call_heads = call_heads(request.all_tools)

@@ -67,7 +67,7 @@ class _Output(Fields):
 
 
 class _MoreTools(Fields):
-    """How Codex lists its tools when it takes the model for one of OpenAI's."""
+    """An input item in which Codex lists its tools if it takes the model for one of OpenAI's."""
 
     type: Literal["additional_tools"]
     tools: list[Tool]
@@ -102,6 +102,8 @@ class _TextOptions(Fields):
 
 
 class ResponsesRequest(GenerationFields):
+    """The validated body of `POST /v1/responses`."""
+
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
             **GenerationFields.unsupported,
@@ -169,11 +171,14 @@ class ResponsesRequest(GenerationFields):
 
     @property
     def _shown(self) -> list[_Item]:
+        """The input items that the model sees: `current_turn` drops earlier turns' reasoning."""
         if self.reasoning.context != "current_turn":
             return self.input
         items = list(enumerate(self.input))
-        asked = [at for at, item in items if isinstance(item, _Message) and item.role == "user"]
-        turn_at = max(asked, default=0)
+        user_messages = [
+            at for at, item in items if isinstance(item, _Message) and item.role == "user"
+        ]
+        turn_at = max(user_messages, default=0)
         return [item for at, item in items if at >= turn_at or not isinstance(item, _Thought)]
 
 

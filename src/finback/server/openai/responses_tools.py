@@ -9,7 +9,7 @@ from finback.server.protocol.fields import Fields
 from finback.server.protocol.shapes import Function, paragraphs
 
 CUSTOM_ARGUMENT = "input"
-"""A custom tool takes free text, so the model sees a function with this one string."""
+"""The one string parameter of the function that stands for a custom (free text) tool."""
 
 
 class _FunctionTool(Function):
@@ -49,7 +49,10 @@ class _Namespace(Fields):
     tools: list[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
 
     def members(self) -> Iterator[_FunctionTool | _CustomTool]:
-        """The prompt has no groups, so the first member carries this one's description."""
+        """Yield the namespace's tools.
+
+        The prompt has no groups, so the first tool carries the namespace's description.
+        """
         for first in self.tools[:1]:
             description = paragraphs(self.description, first.description)
             yield first.model_copy(update={"description": description})
@@ -57,7 +60,10 @@ class _Namespace(Fields):
 
 
 class _WebSearch(Fields):
-    """Codex offers this unasked, so it is left out of the prompt instead of being refused."""
+    """OpenAI's web search tool, which is left out of the prompt.
+
+    Codex offers it unasked, so it is not refused.
+    """
 
     type: Literal["web_search", "web_search_preview"]
 
@@ -77,7 +83,7 @@ def functions(tools: Iterable[Tool]) -> list[Function]:
 
 
 def call_heads(tools: Iterable[Tool]) -> dict[str, dict[str, str]]:
-    """For each name that the model sees, the type, name and namespace of an item that calls it."""
+    """Map each tool name that the model sees to the type, name and namespace of its calls."""
     return {
         full_name(group, tool.name): {
             "type": "custom_tool_call" if tool.type == "custom" else "function_call",

@@ -13,6 +13,8 @@ Kind = Literal["reasoning", "content", "call"]
 
 @dataclass
 class Block:
+    """A run of reasoning or of content, or one tool call, with the text that it has so far."""
+
     index: int
     kind: Kind
     call_id: str = ""
@@ -25,7 +27,10 @@ class Block:
         return "".join(self.pieces)
 
     def arguments(self) -> dict[str, Any] | None:
-        """Of a call. None if they are unclosed, or hold what JSON cannot carry, such as 1e999."""
+        """Parse a call's arguments.
+
+        The result is None if they are unclosed, or hold what JSON cannot carry, such as 1e999.
+        """
         try:
             arguments: dict[str, Any] = json.loads(self.text)
             json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
@@ -52,13 +57,15 @@ class Closed:
 
 
 async def block_changes(turn: Turn) -> AsyncIterator[Opened | Grew | Closed]:
+    """Group a turn's deltas into blocks, and yield each opening, growth and closing."""
     block: Block | None = None
-    unplaced: list[dict[str, Any]] = []  # of tokens whose text is still held back
+    unplaced: list[dict[str, Any]] = []  # logprobs of tokens whose text is still held back
     async for piece in turn.pieces():
         if piece.logprob and not piece.is_reasoning:
             unplaced.append(piece.logprob)
         for delta in piece.deltas:
-            index, opened = 0 if block is None else block.index + 1, None
+            index = 0 if block is None else block.index + 1
+            opened = None
             match delta:
                 case CallStart():
                     opened = Block(index, "call", delta.id, delta.name)
@@ -73,7 +80,8 @@ async def block_changes(turn: Turn) -> AsyncIterator[Opened | Grew | Closed]:
                 yield Opened(block)
             assert block is not None  # arguments follow their call's start
             if isinstance(delta, Reasoning | Content | CallArguments):
-                logprobs, unplaced = unplaced if isinstance(delta, Content) else [], []
+                logprobs = unplaced if isinstance(delta, Content) else []
+                unplaced = []
                 block.pieces.append(delta.text)
                 block.logprobs += logprobs
                 yield Grew(block, delta.text, logprobs)

@@ -17,7 +17,7 @@ Verbosity = Literal["low", "medium", "high"]
 ToolMode = Literal["auto", "none", "required"]
 
 UNREADABLE = "[Unsupported Image]"
-"""Stands for an image or a file in a tool's result. To refuse it would end the agent's session."""
+"""The text for an image or a file in a tool's result. A refusal would end an agent's session."""
 
 # The model has no control for verbosity, so it is asked.
 _VERBOSITY = MappingProxyType(
@@ -27,22 +27,25 @@ _VERBOSITY = MappingProxyType(
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
+    """A chat request's messages, tools and demands on the reply, in no protocol's shape."""
+
     messages: Sequence[Message]  # in the shapes of Chat Completions
     tools: Sequence[Function] = ()
     tool_mode: ToolMode = "auto"
-    named_tool: str | None = None  # the one to call
+    named_tool: str | None = None  # the tool that must be called
     parallel_calls: bool = True
     thinking: bool | None = None
     effort: Effort | None = None
     thinking_budget: int | None = None
-    schema: Schema | None = None  # of the answer
+    schema: Schema | None = None  # the JSON schema of the answer
     verbosity: Verbosity = "medium"
 
     def prompt(self, tokenizer: Tokenizer) -> Prompt:
+        """Apply the chat template, and tokenize the result."""
         messages = list(self.messages)
-        if messages and (wish := _VERBOSITY.get(self.verbosity)):
+        if messages and (instruction := _VERBOSITY.get(self.verbosity)):
             turns = (at for at, message in enumerate(messages) if message.get("role") != "system")
-            messages.insert(next(turns, len(messages)), {"role": "system", "content": wish})
+            messages.insert(next(turns, len(messages)), {"role": "system", "content": instruction})
         return encode_chat(
             tokenizer,
             messages,
@@ -53,6 +56,7 @@ class Conversation:
         )
 
     def rules(self) -> Rules:
+        """Return what structured output must enforce on the reply."""
         callable_tools = [tool for tool in self._offered if self.named_tool in (None, tool.name)]
         must_call = self.tool_mode == "required" or self.named_tool is not None
         if must_call and not callable_tools:

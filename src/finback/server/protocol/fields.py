@@ -21,11 +21,13 @@ A field of a nested object is named by its path, as in `reasoning.mode`.
 
 
 def if_text(wrap: Callable[[str], object]) -> BeforeValidator:
-    """For a field that takes a string as the short form of a list or an object."""
+    """Return a validator for a field that takes a string as short for a list or an object."""
     return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
 
 
 class Fields(BaseModel):
+    """The base of every request's pydantic model: strict types, and nulls taken as absent."""
+
     model_config = ConfigDict(strict=True, frozen=True)
 
     unsupported: ClassVar[Unsupported] = MappingProxyType({})
@@ -41,6 +43,7 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls, document: Mapping[str, Any]) -> Self:
+        """Validate a JSON object, or raise a `FieldError` for its first unsupported or bad field."""
         for name, neutral in cls.unsupported.items():
             if _at(document, name) not in (None, *neutral):
                 other = f" other than {json.dumps(neutral[0])}" if neutral else ""

@@ -16,16 +16,16 @@ MAX_CHOICES = 256
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-"""Stop strings are looked for after each token, on the loop that serves every client."""
+"""Stop strings are limited because each token is searched for them on the event loop."""
 
 MAX_BIASES = 1024
-"""A request's biases travel with each of its steps."""
+"""The most entries in `logit_bias`, which travel with each of the request's steps."""
 
 LIMIT_NAMES = AliasChoices("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class GenerationFields(Fields):
-    """Under the names of every protocol."""
+    """A request's sampling parameters and limits, under the names of every protocol."""
 
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {
@@ -94,7 +94,10 @@ class GenerationFields(Fields):
         constraint: Constraint | None = None,
         default_top_p: float = 1.0,
     ) -> Generation:
-        """Each `choice` of a prompt gets a seed of its own, so that the answers differ."""
+        """Submit one prompt with these sampling parameters.
+
+        A given seed is offset by `choice`, so that the answers to one prompt differ.
+        """
         return job.submit(
             prompt,
             max_tokens=self.max_tokens,
@@ -118,7 +121,7 @@ class StreamOptions(Fields):
 
 
 class ChoiceFields(GenerationFields):
-    """Of the two protocols that answer with a list of choices."""
+    """The further fields of Chat Completions and Completions, whose answers list choices."""
 
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()

@@ -12,6 +12,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(Fields):
+    """A tool that the model may call, with the JSON schema of its parameters."""
+
     name: str
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
@@ -25,6 +27,8 @@ class Function(Fields):
 
 
 class Format(Fields):
+    """The format that a request demands of the answer: text, any JSON object or a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
     description: str = ""
@@ -37,7 +41,10 @@ class Format(Fields):
 
     @property
     def enforced(self) -> Schema | None:
-        """The prompt shows only the schema, so the description goes inside it."""
+        """The JSON schema that the answer must fit, or None for free text.
+
+        The prompt shows only the schema, so the format's description goes inside it.
+        """
         if self.json_schema is None:
             return ANY_OBJECT if self.type == "json_object" else None
         if not self.description:

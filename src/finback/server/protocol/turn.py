@@ -1,4 +1,4 @@
-"""Submits a conversation, and reads the model's turn as deltas. Every chat protocol words these."""
+"""Submits a conversation, and reads the model's turn as deltas for a chat protocol to format."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -25,10 +25,12 @@ class Piece:
 
 
 class Turn:
+    """One assistant turn in progress: a `Generation`, its parser and its token counts."""
+
     def __init__(self, tokenizer: Tokenizer, parser: ReplyParser, generation: Generation) -> None:
         self.parser = parser  # says how the turn ended
         self.prompt_tokens = generation.prompt_tokens
-        self.cached_tokens = 0  # among those, once the turn has ended
+        self.cached_tokens = 0  # prompt tokens from the prefix cache, set as the turn ends
         # Counted here, since the engine may run a few tokens past a stop string.
         self.completion_tokens = 0
         self.reasoning_tokens = 0
@@ -36,12 +38,14 @@ class Turn:
         self._generation = generation
 
     async def pieces(self) -> AsyncIterator[Piece]:
+        """Yield a piece for each sampled token, then one with whatever the parser held back."""
         parser = self.parser
         with self._generation as generation:
             async for token in generation:
                 is_reasoning = parser.thinking
                 self.completion_tokens += 1
-                self.reasoning_tokens += is_reasoning
+                if is_reasoning:
+                    self.reasoning_tokens += 1
                 logprob = None if token.logprob is None else chat_logprob(self._tokenizer, token)
                 yield Piece(parser.push(token.id), logprob, is_reasoning)
                 if parser.stopped:
@@ -60,6 +64,7 @@ def start_turns(
     count: int = 1,
     logprobs: int | None = None,
 ) -> list[Turn]:
+    """Encode a conversation, compile its rules, and submit `count` generations of it."""
     prompt = job.prompt = conversation.prompt(job.tokenizer)
     rules = conversation.rules()
     compiled = CompiledRules(job.tokenizer, prompt, rules)
