@@ -37,7 +37,7 @@ def test_prompts_on_which_deepseeks_two_encoders_differ(real, vectors):
 
 @pytest.mark.parametrize("number", [1, 2])
 def test_release_conversations(real, vectors, number):
-    """Each is the prompt for its last turn, and then that turn as the model would write it."""
+    """Each vector is the prompt for its last turn, then that turn as the model would write it."""
     given = json.loads((vectors / f"encoding/test_input_{number}.json").read_bytes())
     request = given if isinstance(given, dict) else {"messages": given}
     *history, last = request["messages"]

@@ -11,6 +11,6 @@ def shared_server():
 
 @pytest.fixture
 def server(shared_server):
-    """For tests that leave the engine running and idle."""
+    """One server for all the tests that leave its engine running and idle."""
     shared_server.says("ok")
     return shared_server

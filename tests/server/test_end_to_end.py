@@ -49,7 +49,7 @@ def test_the_script_behind_make_demo():
 
 
 def test_later_requests_equal_the_first_on_a_fresh_server(mini_q2):
-    """On random weights, whose log-probabilities move with any stale KV entry."""
+    """The weights are random, so any stale KV entry would move the log-probabilities."""
 
     def ask(server, question):
         body = {"messages": [{"role": "user", "content": question}], "reasoning_effort": "none"}

@@ -157,7 +157,7 @@ def damaged(draw, valid):
 
 
 def noise(served):
-    """Any token that the mask allows, with markers made likely so that answers turn and end."""
+    """Samples any token that the mask allows, and favours markers so that answers end."""
     rng = random.Random(len(served.prompt) * 4096 + served.sampled)
     mask = served.logits_edit and served.logits_edit.allowed
     ids = range(VOCAB)

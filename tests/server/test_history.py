@@ -35,7 +35,7 @@ def demo():
 
 @pytest.fixture
 def cached():
-    """Scripted, with about one token for each character."""
+    """A scripted server with a prefix cache, and about one token for each character."""
     with scripted_server(ctx=16384, cache=True) as server:
         yield server
 
@@ -66,7 +66,7 @@ def test_a_tool_loop_and_a_retry_read_only_what_is_new(demo, protocol):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_reply_is_not_read_again(cached, protocol, stream):
-    """Several pages of it, so that reusing the prompt alone would not do."""
+    """The reply is several pages long, so that reusing the prompt alone would not do."""
     call = ("get_weather", {"city": words("é", 80), "days": [1, 2.5, {"b": None, "a": "\n"}]})
     cached.says(f"{words('think', 60)}\n</think>{words('say', 60)} " + block(call, call))
     with closing(protocol(cached)) as client:

@@ -97,7 +97,7 @@ def test_a_misplaced_call_is_recovered(client, written):
 
 @pytest.fixture(scope="module")
 def wordy():
-    """Scripted, with the demo's vocabulary: few tokens for a tag, and several for a character."""
+    """A scripted server whose vocabulary has few tokens for a tag and several for a character."""
     model, stage = scripted_model(open_checkpoint("demo").vocabulary)
     with server_thread(model) as url, closing(Scripted(url, model, stage, None)) as server:
         yield server

@@ -30,7 +30,7 @@ endings = pytest.mark.parametrize(
 
 
 def checked(kind, documents, beyond=()):
-    """Required fields, types and enums, and no field that `kind` lacks but those in `beyond`."""
+    """Check required fields, types and enums. Only `beyond` may add fields to `kind`."""
     adapter = TypeAdapter(kind)
     parsed = [adapter.validate_json(json.dumps(each), strict=True) for each in documents]
     assert set(unknown_fields(parsed)) <= set(beyond)

@@ -27,6 +27,6 @@ def invoke(name, arguments):
 
 
 def block(*calls):
-    """Each call is a name and its arguments."""
+    """Return the markup of a block of calls, each given as a name and its arguments."""
     invokes = (invoke(name, arguments) for name, arguments in calls)
     return "\n".join(["\n\n<｜DSML｜tool_calls>", *invokes, "</｜DSML｜tool_calls>"])

@@ -38,7 +38,7 @@ def _parsed(arguments):
 
 
 class Protocol:
-    """`force` is True for any tool, or a name. Tools are given in Chat's shape."""
+    """A chat protocol's client. Tools are in Chat's shape, and `force` is True or a name."""
 
     def __init__(self, server):
         self.server = server

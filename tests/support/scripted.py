@@ -108,7 +108,7 @@ class ScriptedStage:
 
 
 class Pause:
-    """Holds the engine inside a `with` block. The token before it is still unread meanwhile."""
+    """A script item that holds the engine for a `with` block, with the last token unread."""
 
     def __init__(self):
         self._reached = threading.Event()

@@ -58,7 +58,7 @@ def single(folder, model):
 
 
 def in_parts(folder, model):
-    """Part 1 has no tensors, and layers straddle the others."""
+    """In this set of parts, the first has no tensors, and layers straddle the others."""
     write_gguf(folder / "m.gguf", model, as_converted, split_max_tensors=45, small_first_shard=True)
     return folder / "m-00003-of-00004.gguf"
 
@@ -82,7 +82,7 @@ def with_dspark(folder, model):
 
 
 def with_f32_scales(folder, model):
-    """As Flash-Base has them."""
+    """Flash-Base stores its tensors in this way."""
     fp8 = {name for name, (dtype, _) in model.stored.items() if dtype == "F8_E4M3"}
     scales = {name.replace(".weight", ".scale") for name in fp8}
     wide = {name: ("F32", np.exp2(model.stored[name][1] - np.float32(127))) for name in scales}

@@ -75,7 +75,7 @@ _RAW_OPENING, _JSON_OPENING = _literal('true">'), _literal('false">')
 
 
 def _arguments(tool: str, schema: Schema, mark: str) -> Iterator[str]:
-    """Yield a rule for each of a tool's properties, in the schema's order. No others are allowed."""
+    """Yield a rule for each of a tool's properties, in order. No other argument is allowed."""
     _check_size(schema)
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if unknown := sorted(schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS):

@@ -27,7 +27,7 @@ class ExpertWatch:
         self._refreshing: asyncio.Future[None] | None = None
 
     def latest(self) -> ExpertReport:
-        """Return the last report, and start a refresh if one is due. Call this on the event loop."""
+        """Return the last report, and start a refresh if one is due. Needs the event loop."""
         stages = self._model.placement.stages
         wanted = self._model.failure is None and any(stage.hybrid for stage in stages)
         if (

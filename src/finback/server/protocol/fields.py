@@ -43,7 +43,7 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls, document: Mapping[str, Any]) -> Self:
-        """Validate a JSON object, or raise a `FieldError` for its first unsupported or bad field."""
+        """Validate a JSON object, or raise a `FieldError` for the first field at fault."""
         for name, neutral in cls.unsupported.items():
             if _at(document, name) not in (None, *neutral):
                 other = f" other than {json.dumps(neutral[0])}" if neutral else ""
