@@ -5,5 +5,5 @@ from support.layouts import random_model
 
 @pytest.fixture(scope="session")
 def small():
-    """The mini model's checkpoint, which tests share and must not edit."""
+    """A small random model, which tests share and must not edit."""
     return random_model()

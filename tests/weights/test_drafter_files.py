@@ -165,7 +165,7 @@ def test_a_drafter_of_another_model_is_refused(mini, mini_drafters, kind, change
         ("mtp", {"deepseek4.block_count": 44}, "it follows 43 layers, and the model has 6"),
         ("mtp", {"deepseek4.vocab_size": 5}, "it is for 5 tokens"),
         ("dspark", {"tokenizer.ggml.tokens": ("a", "b")}, "it is for 2 tokens"),
-        ("dspark", {"dflash.embedding_length": 2560}, "it is for 2560 values in a stream"),
+        ("dspark", {"dflash.embedding_length": 2560}, "it is for 2560 values in a hidden state"),
         ("dspark", {"dflash.target_layers": (0, 1, 2)}, "it taps layers [-1, 0, 1]"),
         ("dspark", {"dflash.target_layers": (5, 4, 6)}, "which must ascend"),
         ("dspark", {"dflash.block_size": 1000}, "dflash.block_size is 1000"),

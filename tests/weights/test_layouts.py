@@ -82,7 +82,7 @@ def with_dspark(folder, model):
 
 
 def with_f32_scales(folder, model):
-    """Flash-Base stores its tensors in this way."""
+    """The FP8 scales are stored as F32, as in Flash-Base."""
     fp8 = {name for name, (dtype, _) in model.stored.items() if dtype == "F8_E4M3"}
     scales = {name.replace(".weight", ".scale") for name in fp8}
     wide = {name: ("F32", np.exp2(model.stored[name][1] - np.float32(127))) for name in scales}

@@ -19,7 +19,10 @@ from finback.weights.tensors import TensorInfo
 
 
 class Layout(Protocol):
-    """Its refusals name the file that is at fault."""
+    """The interface to a model's files, which GGUF and safetensors both implement.
+
+    Its errors name the file that is at fault.
+    """
 
     @property
     def name(self) -> str: ...
@@ -29,21 +32,21 @@ class Layout(Protocol):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """Those that hold the tensors."""
+        """The files that hold the tensors."""
 
     @property
     def absent(self) -> Mapping[str, Path]:
         """Tensors that an index lists in files that are not there."""
 
     def tensors(self) -> dict[str, TensorInfo]:
-        """Each lies whole inside its files. Read anew on every call."""
+        """Describe every tensor, checked to lie whole inside its files. Nothing is cached."""
 
     def main_model(self) -> tuple[Config, Vocabulary]:
-        """Refuses a drafter, and any model that finback does not run."""
+        """Read the config and the vocabulary, or refuse a drafter or an unsupported model."""
 
 
 def open_layout(path: Path) -> Layout:
-    """`path` is a folder, or any one file of a set."""
+    """Open a model's files, given their folder or any one file of the set."""
     with naming(path):
         if path.is_dir():
             return _open_folder(path)
@@ -67,6 +70,9 @@ def _open_folder(folder: Path) -> Layout:
 
 
 def _with_suffix(folder: Path, suffix: str) -> list[Path]:
-    """Hidden files are left out, since macOS puts one beside each file that it copies."""
+    """List a folder's files with this suffix.
+
+    Hidden files are left out, since macOS puts one beside each file that it copies.
+    """
     visible = (path for path in folder.iterdir() if not path.name.startswith("."))
     return sorted(path for path in visible if path.suffix.lower() == suffix)

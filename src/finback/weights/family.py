@@ -23,7 +23,11 @@ _EARLY_ENDINGS = (".attn_kv_latent.weight", ".attn_kv_latent", ".attn_sinks")
 
 
 def check_main_model(metadata: Mapping[str, Value], tensors: Sequence[str]) -> None:
-    """Names are compared whole, because those of other models and of drafters begin with ours."""
+    """Refuse a GGUF that is not a DeepSeek V4 main model, and say what it is instead.
+
+    Architectures are compared whole, because the names of other models and of drafters begin with
+    ours.
+    """
     found = metadata.get("general.architecture")
     if found is None:
         raise ModelFileError("the key general.architecture is missing")
@@ -43,7 +47,10 @@ def check_main_model(metadata: Mapping[str, Value], tensors: Sequence[str]) -> N
 
 
 def is_drafter(tensors: Sequence[str]) -> bool:
-    """llama.cpp's MTP file declares the whole model, and holds only a block after its layers."""
+    """Whether these tensors are those of llama.cpp's MTP file.
+
+    That file declares the whole model, and holds only a block after its layers.
+    """
     blocks = _blocks(tensors)
     return bool(blocks) and blocks == _drafting_blocks(tensors)
 
@@ -51,9 +58,11 @@ def is_drafter(tensors: Sequence[str]) -> bool:
 def without_drafter_blocks(
     config: Config, metadata: Mapping[str, Value], tensors: Sequence[str]
 ) -> Config:
-    """Most files leave their MTP block out of `block_count`, but llama.cpp's may count it.
+    """Return `config` without its last layer, if that is really the MTP block.
 
-    It is known by its own tensors or, if absent, by not compressing as a model's last layers do.
+    Most files leave that block out of `block_count`, but llama.cpp's may count it.
+
+    It is known by its own tensors or, if absent, by not compressing as the last layers do.
     """
     last, held = config.layers - 1, _blocks(tensors)
     absent = (

@@ -12,12 +12,15 @@ from finback.weights.tensors import Extent
 
 
 class _NamedError(ModelFileError):
-    """Its message is whole."""
+    """An error whose message already names its file."""
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Turn a cause into a whole message. Of nested blocks, the innermost names the file."""
+    """Put the file's name before the cause of any error that the block raises.
+
+    Of nested blocks, the innermost names the file.
+    """
     try:
         yield
     except _NamedError:
@@ -58,7 +61,7 @@ def truncated_header(file_bytes: int) -> ModelFileError:
 
 
 def check_extents(runs: Iterable[tuple[Extent, str]], file_bytes: int) -> None:
-    """A file's named tensors must lie apart, and whole inside it."""
+    """Refuse a file whose tensors overlap, or run past its end."""
     end, previous = 0, ""
     for (_, start, size), name in sorted(runs):
         if start < end:

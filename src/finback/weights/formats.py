@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Format:
-    """Values are stored in blocks that run along a tensor's last (input) dimension."""
+    """A storage type, quantised or plain, such as Q8_0 or F16.
+
+    Values are stored in blocks that run along a tensor's last (input) dimension.
+    """
 
     name: str
     type_id: int | None  # none for a format that no GGUF holds
@@ -45,7 +48,7 @@ FORMATS = (*GGML_FORMATS, FP8)
 
 
 def grid(format: Format) -> NDArray[np.uint8]:
-    """For one of `GRID_FORMATS`, [codes, 8 or 4]: the magnitudes that each code stands for."""
+    """Return the codebook of one of `GRID_FORMATS`: each code's magnitudes, as [codes, 8 or 4]."""
     from gguf import quants  # slow to import, and most commands never need it
 
     quantiser = getattr(quants, format.name)
@@ -54,7 +57,7 @@ def grid(format: Format) -> NDArray[np.uint8]:
 
 
 def type_name(type_id: int) -> str:
-    """What ggml calls any type, for messages about those that finback does not have."""
+    """Return ggml's name for a type id, for messages about types that finback does not have."""
     from gguf import GGMLQuantizationType
 
     names = {kind.value: kind.name for kind in GGMLQuantizationType}

@@ -20,8 +20,8 @@ from finback.weights.tensors import Bytes, TensorInfo, TensorReader
 
 SLAB_BYTES = 4 * MIB  # read at a time
 
-# These only rank experts or rows. A NaN in one changes a choice and need not reach the logits.
-_CHOOSERS = re.compile(r"\.(indexer|ffn_gate_inp|ffn_gate_tid2eid)")
+# These tensors only select experts or KV entries, so a NaN in one need not reach the logits.
+_SELECTORS = re.compile(r"\.(indexer|ffn_gate_inp|ffn_gate_tid2eid)")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ _FLOATS: Mapping[Format, tuple[_Floats, ...]] = {
 
 @dataclass(frozen=True)
 class Fault:
+    """The first damage that was found in one tensor."""
+
     tensor: TensorInfo
     cause: str
 
@@ -86,15 +88,15 @@ def find_faults(
 
 
 def refuse_hidden_faults(tensors: Sequence[TensorInfo], experts: int) -> None:
-    """For a load: examine the few tensors whose damage would give wrong text and no error."""
-    # A vector's NaN stays in one lane, where a rounding may lose it. A matrix's is spread by norms.
-    few = [each for each in tensors if len(each.shape) == 1 or _CHOOSERS.search(each.name)]
+    """Check, at a load, the few tensors whose damage would give wrong text and no error."""
+    # A vector's NaN stays in one channel, where a rounding may lose it. Norms spread a matrix's.
+    few = [each for each in tensors if len(each.shape) == 1 or _SELECTORS.search(each.name)]
     for fault in find_faults(few, experts):
         raise ModelFileError(f"Cannot load {fault}.")
 
 
 def _slabs(tensor: TensorInfo) -> Iterator[tuple[int, int]]:
-    """Whole rows, of one expert at a time."""
+    """Yield the (start, size) ranges to read a tensor in: whole rows, of one expert at a time."""
     row, matrix = tensor.format.nbytes(tensor.shape[-1:]), tensor.format.nbytes(tensor.shape[-2:])
     step = row * math.ceil(matrix // row / math.ceil(matrix / SLAB_BYTES))
     for first in range(0, tensor.nbytes, matrix):
@@ -106,7 +108,9 @@ def _examine(tensor: TensorInfo, start: int, data: Bytes, experts: int) -> str |
     format = tensor.format
     if format == formats.I32:  # a hash layer's table
         ids = data.view("<i4")
-        for index in np.flatnonzero((ids < 0) | (ids >= experts))[:1]:
+        out_of_range = np.flatnonzero((ids < 0) | (ids >= experts))
+        if out_of_range.size:
+            index = out_of_range[0]
             token = (start // ids.itemsize + index) // tensor.shape[-1]
             return f"sends token {token} to expert {ids[index]}, outside 0 to {experts - 1}"
         return None

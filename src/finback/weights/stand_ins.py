@@ -8,9 +8,11 @@ from finback.weights.tensors import Extent, TensorInfo
 
 
 def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
-    """Whole, for planning only: what is missing takes the format of its like in another layer.
+    """Return the checkpoint with a placeholder for each missing tensor, for planning only.
 
-    That is a guess, which is safe because a worker plans again from its own files.
+    A placeholder takes the format of the same tensor in another layer.
+
+    That is an estimate, which is safe because a worker plans again from its own files.
     """
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     formats = {_role(name): tensor.format for name, tensor in tensors.items()}

@@ -22,7 +22,7 @@ from finback.weights.formats import Format
 Bytes = NDArray[np.uint8]
 
 MAPPED_ALIGNMENT = 8  # the least that GGUF allows; safetensors promises none
-_CONVERTED_BYTES = 1 << 20  # at a time, so that the steps of a conversion work in the cache
+_CONVERTED_BYTES = 1 << 20  # converted at a time, so that the work stays in the CPU's cache
 
 
 class Extent(NamedTuple):
@@ -40,13 +40,13 @@ class Extent(NamedTuple):
 
 
 class Conversion(Protocol):
-    """Makes a tensor's bytes from stored ones, in units that do not depend on one another."""
+    """A source that computes a tensor's bytes from stored ones, in independent units."""
 
     @property
     def unit_bytes(self) -> int: ...
 
     def inputs(self, units: range) -> list[Extent]:
-        """What these units are made from."""
+        """Return the runs in files that `units` are computed from."""
 
     def convert(self, units: range, inputs: list[Bytes], out: Bytes) -> None:
         """Fill `out`, which is [units, unit_bytes]."""
@@ -57,6 +57,8 @@ Source = Extent | Conversion
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's name, format and shape, and where its bytes come from. It holds no data."""
+
     name: str
     format: Format
     shape: tuple[int, ...]  # row-major: [out, in], or [experts, out, in]
@@ -80,27 +82,27 @@ class TensorInfo:
 
     @property
     def offset(self) -> int:
-        """In the file at `path`."""
+        """The tensor's offset in the file at `path`. Only a tensor that is in place has one."""
         if self.extent is None:
             raise ValueError(f"{self.name} is assembled, so it has no offset")
         return self.extent.offset
 
     @property
     def path(self) -> Path:
-        """The file that it lies in, or begins in."""
+        """The file that holds the tensor, or its first source."""
         first = self.sources[0]
         return (first if isinstance(first, Extent) else first.inputs(range(1))[0]).path
 
     def stored(self, start: int, size: int) -> Iterator[Extent]:
         """The runs in files that a range of the tensor's bytes is made from."""
-        for source, first, count in self.shares(start, size):
+        for source, first, count in self.source_ranges(start, size):
             if isinstance(source, Extent):
                 yield source.part(first, count)
             else:
                 yield from source.inputs(_covering(source, first, count))
 
-    def shares(self, start: int, size: int) -> Iterator[tuple[Source, int, int]]:
-        """Each source that has some of a range, with the start and the size of that within it."""
+    def source_ranges(self, start: int, size: int) -> Iterator[tuple[Source, int, int]]:
+        """Cut a range of the tensor's bytes into (source, start in that source, size) pieces."""
         if not 0 <= start <= start + size <= self.nbytes:
             raise ValueError(f"{self.name} has no {size} bytes from {start} on")
         each = self.nbytes // len(self.sources)
@@ -112,7 +114,10 @@ class TensorInfo:
 
 
 class TensorReader:
-    """Keeps each file open once it has been used. Any number of threads may read at once."""
+    """Reads tensors' bytes from their files, and converts those that are not in place.
+
+    It keeps each file open once it has been used. Any number of threads may read at once.
+    """
 
     def __init__(self) -> None:
         self._files: dict[Path, FileIO] = {}
@@ -129,7 +134,7 @@ class TensorReader:
             self._files.popitem()[1].close()
 
     def hold(self, tensors: Iterable[TensorInfo]) -> None:
-        """Open their files now, so that replacing one later changes nothing."""
+        """Open the files of `tensors` at once, so that replacing a file later changes nothing."""
         for path in {run.path for each in tensors for run in each.stored(0, each.nbytes)}:
             self._descriptor(path)
 
@@ -140,7 +145,7 @@ class TensorReader:
 
     def read_into(self, out: Bytes, tensor: TensorInfo, start: int = 0) -> None:
         """Fill a flat, contiguous array with the tensor's bytes from `start` on."""
-        for source, first, count in tensor.shares(start, len(out)):
+        for source, first, count in tensor.source_ranges(start, len(out)):
             if isinstance(source, Extent):
                 self._fill(out[:count], source.part(first, count))
             else:
@@ -148,7 +153,7 @@ class TensorReader:
             out = out[count:]
 
     def sample(self, tensor: TensorInfo, ranges: Iterable[tuple[int, int]]) -> bytes:
-        """What some small (start, size) ranges are made from, without the cost of converting it."""
+        """Return the stored bytes behind some small (start, size) ranges, unconverted."""
         runs = [run for start, size in ranges for run in tensor.stored(start, size)]
         try:
             if hasattr(os, "posix_fadvise"):  # a disk then fetches them together, not one by one

@@ -25,7 +25,7 @@ def _half(blocks: Bytes, offset: int) -> Floats:
 
 
 def _fields(words: NDArray[np.unsignedinteger], bits: int, count: int) -> NDArray[np.int8]:
-    """The lowest `count` fields of each word in turn."""
+    """Unpack the lowest `count` fields of `bits` bits from each word, lowest first."""
     shifts = bits * np.arange(count, dtype=np.uint8)
     return (words[..., None] >> shifts & (1 << bits) - 1).astype(np.int8).reshape(len(words), -1)
 
@@ -53,12 +53,15 @@ def _iq1_m(blocks: Bytes) -> _Scales:
 
 
 def _iq1(scale: Floats, fields: NDArray[np.int8]) -> _Scales:
-    """The multipliers are odd, and the stored codes are odd eighths."""
+    """Return an IQ1 block's scale and multipliers, such that its codes become integers.
+
+    The multipliers are odd, and the stored codes are odd eighths.
+    """
     return scale / np.float32(8), fields << np.int8(1) | np.int8(1)
 
 
 class _Repacking(NamedTuple):
-    """For a type whose values are a scale, times a multiplier, times an integer code."""
+    """How to repack a type whose values are a scale, times a multiplier, times an integer code."""
 
     format: Format
     scales: Callable[[Bytes], _Scales]
@@ -74,7 +77,10 @@ _REPACKINGS: Mapping[str, _Repacking] = {
 
 
 def stand_in(stored: Format, values: int) -> Format:
-    """Large tensors must stay packed if they can, or no machine would hold them."""
+    """Choose the format for a tensor of `values` values whose stored type has no kernel.
+
+    Large tensors must stay packed if they can, or no machine would hold them.
+    """
     if values <= MAX_F32_VALUES:
         return F32
     return _REPACKINGS[stored.name].format if stored.name in _REPACKINGS else F16
@@ -82,6 +88,8 @@ def stand_in(stored: Format, values: int) -> Format:
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
+    """A `Conversion` from a ggml type that has no kernel to its stand-in."""
+
     blocks: Extent
     stored: Format
     format: Format  # its `stand_in`
@@ -121,7 +129,10 @@ def _pack_q8_0(
 def _pack_q6_k(
     out: Bytes, scale: Floats, multipliers: NDArray[np.int8], codes: NDArray[np.int8]
 ) -> None:
-    """In each half of a block, four runs of 32 codes share 64 bytes of low bits and 32 of high."""
+    """Write Q6_K blocks into `out`.
+
+    In each half of a block, four runs of 32 codes share 64 bytes of low bits and 32 of high.
+    """
     runs = (codes.view(np.uint8) + np.uint8(32)).reshape(len(out), 2, 4, 32)
     high = runs >> 4 << np.arange(0, 8, 2, dtype=np.uint8)[:, None]
     out[:, :128] = (runs[:, :, :2] & 15 | runs[:, :, 2:] << 4).reshape(len(out), -1)
@@ -132,7 +143,7 @@ def _pack_q6_k(
 
 @functools.cache
 def decodable(type_id: int) -> Format | None:
-    """Any type that the installed `gguf` package can decode."""
+    """Return the `Format` of a ggml type if the installed `gguf` package can decode it."""
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants  # slow to import
 
     try:

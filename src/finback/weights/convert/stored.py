@@ -1,4 +1,4 @@
-"""From the ways that files store values to the formats that finback computes with.
+"""Conversions of DeepSeek's FP4 and FP8, and of BF16 and I64, to formats that kernels read.
 
 All are exact. Each works on whole arrays, so numpy releases the GIL.
 """
@@ -20,7 +20,10 @@ _MXFP4_BLOCK = np.dtype([("scale", "u1"), ("codes", "V16")])
 
 @dataclass(frozen=True, slots=True)
 class Fp4Blocks:
-    """DeepSeek's FP4 as MXFP4: a byte there holds two neighbours, and here values i and i + 16."""
+    """A `Conversion` from DeepSeek's FP4 to MXFP4.
+
+    A byte of the first holds two neighbouring values, and a byte of the second values i and i + 16.
+    """
 
     codes: Extent
     scales: Extent
@@ -48,7 +51,7 @@ class Fp4Blocks:
 
 @dataclass(frozen=True, slots=True)
 class Fp8Rows:
-    """DeepSeek's FP8 as ours, in which each row of a tile has its own copy of the scale."""
+    """A `Conversion` from DeepSeek's FP8 to finback's, which repeats a tile's scale in each row."""
 
     codes: Extent
     scales: Extent
@@ -76,7 +79,10 @@ class Fp8Rows:
 
 
 def _exponents_as_f32(exponents: Bytes) -> NDArray[np.uint32]:
-    """The bits of 2^(e - 127). One more bit makes that of 0 a subnormal, and that of 255 NaN."""
+    """Return the f32 bits of 2^(e - 127) for each E8M0 exponent e.
+
+    One more bit makes the result for 0 a subnormal, and that for 255 a NaN.
+    """
     bits: NDArray[np.uint32] = exponents.astype("<u4") << 23
     bits[(exponents == 0) | (exponents == 255)] |= 1 << 22
     return bits
@@ -84,7 +90,7 @@ def _exponents_as_f32(exponents: Bytes) -> NDArray[np.uint32]:
 
 @dataclass(frozen=True, slots=True)
 class Widened:
-    """BF16 as F32."""
+    """A `Conversion` from BF16 to F32."""
 
     values: Extent
     unit_bytes: ClassVar[int] = 4
@@ -97,13 +103,16 @@ class Widened:
 
 
 def as_stored(fmt: Format, shape: tuple[int, ...], extent: Extent) -> tuple[Format, Source]:
-    """Nothing changes, except that BF16 vectors, which no kernel takes, are widened."""
+    """Return a tensor's format and source unchanged, unless it is a BF16 vector.
+
+    No kernel takes those, so they are widened to F32.
+    """
     return (F32, Widened(extent)) if fmt == BF16 and len(shape) == 1 else (fmt, extent)
 
 
 @dataclass(frozen=True, slots=True)
 class Narrowed:
-    """I64 as I32. Clipping leaves an expert's id out of range if it was so."""
+    """A `Conversion` from I64 to I32. It clips, so an expert id that is out of range stays so."""
 
     values: Extent
     unit_bytes: ClassVar[int] = 4

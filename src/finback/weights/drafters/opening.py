@@ -6,13 +6,12 @@ and its drafts are rarely accepted.
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
 from finback.weights.checkpoint import Checkpoint, model_location
 from finback.weights.containers import Layout, open_layout
-from finback.weights.drafters.halves import half_of_inputs
 from finback.weights.drafters.names import (
     DFLASH_ARCHITECTURE,
     DSPARK_ARCHITECTURE,
@@ -25,11 +24,11 @@ from finback.weights.faults import naming
 from finback.weights.gguf.header import Value
 from finback.weights.gguf.metadata import ARCHITECTURE, Keys
 from finback.weights.schema import TensorSpec
-from finback.weights.tensors import TensorInfo
+from finback.weights.tensors import Bytes, Extent, TensorInfo
 
 MAX_BLOCKS = 16
 MAX_BLOCK_SIZE = 16
-RANK_UNIT = 128  # kernels multiply so many inputs at a time
+RANK_UNIT = 128  # kernels multiply this many inputs at a time
 
 _LUCEBOX_ARCHITECTURE = "deepseek4-dflash-draft"
 _ARCHITECTURES = (ARCHITECTURE, MTP_ARCHITECTURE, DSPARK_ARCHITECTURE, DFLASH_ARCHITECTURE)
@@ -51,7 +50,7 @@ def open_drafter(drafter: str | os.PathLike[str], main: Checkpoint) -> DrafterWe
         design, name_in_file = source.recognise()
         config = source.config(design, name_in_file)
         tensors = {
-            spec.name: source.fitting(spec, name_in_file(spec.name, design))
+            spec.name: source.tensor_for(spec, name_in_file(spec.name, design))
             for spec in drafter_tensors(config, design)
         }
     checkpoint = Checkpoint(
@@ -89,7 +88,10 @@ class _Source:
         self._keys = Keys(layout.metadata, f"{DFLASH_ARCHITECTURE if dflash else ARCHITECTURE}.")
 
     def recognise(self) -> tuple[Design, Naming]:
-        """DeepSeek's checkpoints come with antirez's names and keys."""
+        """Return the drafter's design, and the function that gives its tensors' stored names.
+
+        DeepSeek's checkpoints come with antirez's names and keys.
+        """
         names, first = [*self._tensors, *self._absent], self._main.config.layers
         mtp = Design(kind="mtp", layers=range(first, first + 1))
         if self._architecture == DFLASH_ARCHITECTURE:
@@ -97,7 +99,8 @@ class _Source:
         if any(name.startswith("mtp.") for name in names) or self._architecture != ARCHITECTURE:
             self._check_made_for("block_count", first, "layers")
             dspark = self._architecture == DSPARK_ARCHITECTURE or "mtp.0.main_proj.weight" in names
-            return self._antirez_dspark(names) if dspark else mtp, antirez_name
+            design = self._antirez_dspark(names) if dspark else mtp
+            return design, antirez_name
         if "blk.0.attn_norm.weight" in names or not any(".nextn." in name for name in names):
             raise ModelFileError("this is a main model, with no drafter in it that finback reads")
         if (layers := self._keys.integer("block_count") - 1) != first:
@@ -105,16 +108,21 @@ class _Source:
         return mtp, llama_cpp_name
 
     def config(self, design: Design, name_in_file: Naming) -> Config:
-        """The experts are the drafter's own, since a pruned model may keep a whole drafter."""
+        """Return the main model's config with the drafter's blocks and experts.
+
+        The experts are the drafter's own, since a pruned model may keep a whole drafter.
+        """
         main = self._main.config
-        self._check_made_for("embedding_length", main.hidden_size, "values in a stream")
+        self._check_made_for("embedding_length", main.hidden_size, "values in a hidden state")
         self._check_made_for("vocab_size", main.vocab, "tokens")
-        self._check_made_for("attention.sliding_window", main.window, "rows in a window")
+        self._check_made_for("attention.sliding_window", main.window, "tokens in a window")
         tokens = self._metadata.get("tokenizer.ggml.tokens")
         if isinstance(tokens, tuple) and len(tokens) != main.vocab:
             raise self._misfit(f"it is for {len(tokens)} tokens, and the model has {main.vocab}")
         gates = name_in_file(f"blk.{design.layers[0]}.ffn_gate_exps.weight", design)
-        experts, expert_size, *_ = (*self._find(gates).shape, 0)
+        shape = self._find(gates).shape  # a wrong one is refused later, by `tensor_for`
+        experts = shape[0]
+        expert_size = shape[1] if len(shape) > 1 else 0
         used = main.experts_used
         if "expert_used_count" in self._keys:
             used = self._keys.integer("expert_used_count")
@@ -123,9 +131,10 @@ class _Source:
         config = with_blocks(main, design)
         return replace(config, experts=experts, experts_used=used, expert_size=expert_size)
 
-    def fitting(self, spec: TensorSpec, name: str) -> TensorInfo:
-        """The tensor called `name`, under the name and with the shape of `spec`."""
-        tensor, joined = self._find(name), name.endswith(".eh_proj.weight")
+    def tensor_for(self, spec: TensorSpec, name: str) -> TensorInfo:
+        """Check the stored tensor `name` against `spec`, and return it under the spec's name."""
+        tensor = self._find(name)
+        joined = name.endswith(".eh_proj.weight")
         shape = (spec.shape[0], 2 * spec.shape[1]) if joined else spec.shape
         if tensor.shape != shape:
             raise self._misfit(
@@ -134,7 +143,7 @@ class _Source:
             )
         spec.check_format(name, tensor.format)
         if joined:
-            tensor = half_of_inputs(tensor, second=spec.name == "h_proj.weight")
+            tensor = _half_of_inputs(tensor, second=spec.name == "h_proj.weight")
         return replace(tensor, name=spec.name)
 
     def _antirez_dspark(self, names: list[str]) -> Design:
@@ -156,7 +165,7 @@ class _Source:
             self._keys.integer("block_count", most=MAX_BLOCKS),
             block_size=self._keys.integer("block_size", most=MAX_BLOCK_SIZE),
             noise_token=Keys(self._metadata, "tokenizer.ggml.").integer("mask_token_id", least=0),
-            # It counts the layers that the streams go into.
+            # llama.cpp names the layer that each tapped hidden state goes into.
             taps=tuple(layer - 1 for layer in self._keys.array("target_layers", int)),
             markov_rank=self._find("markov_w1.weight").shape[-1],
         )
@@ -208,3 +217,27 @@ class _Source:
 
     def _misfit(self, cause: str) -> ModelFileError:
         return ModelFileError(f"this drafter does not fit {self._main.name}: {cause}")
+
+
+@dataclass(frozen=True, slots=True)
+class _HalfRows:
+    """A `Conversion` that takes the first or the second half of each row of a matrix."""
+
+    rows: Extent
+    unit_bytes: int  # of half a row
+    half: int
+
+    def inputs(self, units: range) -> list[Extent]:
+        return [self.rows.units(units, 2 * self.unit_bytes)]
+
+    def convert(self, units: range, inputs: list[Bytes], out: Bytes) -> None:
+        out[:] = inputs[0].reshape(len(units), 2, -1)[:, self.half]
+
+
+def _half_of_inputs(matrix: TensorInfo, *, second: bool) -> TensorInfo:
+    """Return one of MTP's two projections from the matrix in which llama.cpp joins them."""
+    (outputs, inputs), fmt = matrix.shape, matrix.format
+    if matrix.extent is None or inputs % (2 * fmt.block_values):
+        raise ModelFileError(f"tensor {matrix.name} is of a type that finback cannot cut in two")
+    source = _HalfRows(matrix.extent, fmt.nbytes((inputs // 2,)), int(second))
+    return replace(matrix, shape=(outputs, inputs // 2), sources=(source,))

@@ -40,6 +40,8 @@ class TensorEntry:
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF file's metadata and table of tensors, and where its data starts."""
+
     metadata: Mapping[str, Value]
     tensors: tuple[TensorEntry, ...]
     alignment: int
@@ -133,7 +135,7 @@ class _Parser:
         return self._strings(1)[0]
 
     def _strings(self, count: int) -> tuple[str, ...]:
-        """In one tight loop, since a vocabulary has a quarter of a million."""
+        """Read `count` strings in one tight loop, since a vocabulary has a quarter million."""
         data, end, strings = self._data, self._position, []
         for _ in range(count):
             start = end + _LENGTH.size
@@ -166,7 +168,7 @@ class _Parser:
 
 
 def encode_header(metadata: Mapping[str, Value], tensors: Sequence[TensorEntry]) -> bytes:
-    """A version 3 header, padded up to the data. Numbers take 32 bits."""
+    """Encode a version 3 header, padded up to the data. Numbers in its metadata take 32 bits."""
     parts = [struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         kind, payload = _encode_value(value)
@@ -185,7 +187,10 @@ def _encode_string(text: str) -> bytes:
 
 
 def _encode_value(value: Value, *, signed: bool = False) -> tuple[int, bytes]:
-    """The type id and the payload. As in the published files, only arrays' integers are signed."""
+    """Return a metadata value's type id and payload.
+
+    As in the published files, only the integers in arrays are signed.
+    """
     if isinstance(value, tuple):
         kinds, payloads = zip(*(_encode_value(item, signed=True) for item in value), strict=True)
         return _ARRAY, struct.pack("<IQ", kinds[0], len(value)) + b"".join(payloads)

@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 
 class GgufLayout:
+    """The `Layout` of a model in one or more GGUF files."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self.name = model_name(parts[0].path)
@@ -37,7 +39,7 @@ class GgufLayout:
         names = [entry.name for entry in entries]
         with naming(self.files[0]):
             check_main_model(self.metadata, names)
-            for entry in entries:  # before the keys, in which such files also go their own way
+            for entry in entries:  # first, because such files also have keys of their own
                 _refuse_private_type(entry)
             vocabulary = read_vocabulary(self.metadata)
             config = read_config(self.metadata, len(vocabulary.tokens))
@@ -48,7 +50,7 @@ class GgufLayout:
         for part in self._parts:
             with naming(part.path):
                 own = _locate_all(part)
-                # Files cut by layer are each whole in themselves, and may all have the ends.
+                # Files cut by layer each stand alone, and may all have the embedding and head.
                 shared = own.keys() & tensors.keys()
                 if "general.architecture" in part.header.metadata:
                     shared = {name for name in shared if name.startswith("blk.")}
@@ -111,6 +113,7 @@ def _refuse_private_type(entry: TensorEntry) -> None:
 
 
 def _presented(stored: Format, shape: tuple[int, ...], extent: Extent) -> tuple[Format, Source]:
+    """Return the format in which kernels get a stored tensor, and the source of its bytes."""
     if stored in GGML_FORMATS:
         return as_stored(stored, shape, extent)
     if stored == _I64:

@@ -29,7 +29,7 @@ _BUILT_IN: Mapping[str, Scalar] = {
 }
 
 # No tensor's shape would show that these are absurd.
-_MAX_ROUNDS, _MAX_ROWS = 1000, 1 << 16
+_MAX_ROUNDS, _MAX_KV_ENTRIES = 1000, 1 << 16
 
 _Item = TypeVar("_Item", int, str)
 
@@ -53,7 +53,10 @@ def read_vocabulary(metadata: Mapping[str, Value]) -> Vocabulary:
 def read_config(
     metadata: Mapping[str, Value], vocab: int, spellings: Mapping[str, str] | None = None
 ) -> Config:
-    """`spellings` has the names of keys that the user's file knows by others."""
+    """Build a `Config` from GGUF keys, and refuse values that finback does not implement.
+
+    `spellings` maps a key to its name in the user's file, for error messages.
+    """
     keys = Keys(metadata, f"{ARCHITECTURE}.", spellings or {})
     for key, value in _BUILT_IN.items():
         keys.allow_only(key, value)
@@ -83,11 +86,11 @@ def read_config(
         q_rank=keys.integer("attention.q_lora_rank"),
         out_rank=keys.integer("attention.output_lora_rank"),
         out_groups=keys.integer("attention.output_group_count"),
-        window=keys.integer("attention.sliding_window", most=_MAX_ROWS),
+        window=keys.integer("attention.sliding_window", most=_MAX_KV_ENTRIES),
         ratios=ratios,
         index_heads=keys.integer("attention.indexer.head_count"),
         index_dim=keys.integer("attention.indexer.key_length"),
-        index_top_k=keys.integer("attention.indexer.top_k", most=_MAX_ROWS),
+        index_top_k=keys.integer("attention.indexer.top_k", most=_MAX_KV_ENTRIES),
         rope_base=keys.positive("rope.freq_base"),
         compress_rope_base=keys.positive("attention.compress_rope_freq_base"),
         yarn_factor=keys.positive("rope.scaling.factor"),
@@ -107,7 +110,7 @@ def read_config(
 
 
 def _check_attention(config: Config, keys: "Keys") -> None:
-    keys.allow_only("attention.value_length", config.head_dim)  # one row is both key and value
+    keys.allow_only("attention.value_length", config.head_dim)  # a KV entry is key and value
     if config.heads % config.out_groups:
         raise keys.refusal("attention.output_group_count", f"a divisor of {config.heads} heads")
     if config.compress_rope_base <= 1:  # YaRN divides by its logarithm

@@ -19,6 +19,8 @@ _PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<
 
 @dataclass(frozen=True)
 class Part:
+    """One GGUF file of a model, with its parsed header."""
+
     path: Path
     header: Header
 
@@ -28,7 +30,7 @@ def model_name(path: Path) -> str:
 
 
 def read_parts(path: Path) -> list[Part]:
-    """A single file, or every part of the set that `path` is one of. The first has the keys."""
+    """Read a single file, or every part of the set that `path` is in. The first has the keys."""
     given = _read(path, "Name a .gguf file, a model's folder, or `demo`")
     metadata = given.header.metadata
     count, index = metadata.get("split.count", 1), metadata.get("split.no", 0)
@@ -58,7 +60,7 @@ def read_parts(path: Path) -> list[Part]:
 
 
 def read_folder(files: Sequence[Path]) -> list[Part]:
-    """The one model among a folder's GGUF files, which may have drafters and others beside it."""
+    """Read the one model among a folder's GGUF files, and pass over drafters and other models."""
     firsts = list(dict.fromkeys((_siblings(file) or [file])[0] for file in files))
     if len(firsts) == 1:
         return read_parts(files[0])
@@ -116,7 +118,10 @@ def _check_belong_together(parts: Sequence[Part]) -> None:
 
 
 def _complement(found: Sequence[Part], more: Sequence[Part]) -> bool:
-    """Whether they are one model cut by layer: the same settings, and no layer's tensor twice."""
+    """Whether two sets of parts are one model cut by layer.
+
+    They are if they have the same settings, and no layer's tensor twice.
+    """
     one, other = (
         {key: value for key, value in parts[0].header.metadata.items() if ARCHITECTURE in key}
         for parts in (found, more)

@@ -22,6 +22,8 @@ _COMPANIONS = (
 
 @dataclass(frozen=True)
 class Bundle:
+    """The files of one model in a repository: its weights, and the JSON files beside them."""
+
     entry: str  # what to open: a GGUF's first part, or the folder of safetensors ("" for the root)
     weights: tuple[str, ...]
     companions: tuple[str, ...] = ()
@@ -34,7 +36,7 @@ class Bundle:
 
 
 def find_bundles(files: Collection[str], pattern: str) -> list[Bundle]:
-    """The models of which `pattern` matches any weights' file. Case does not matter.
+    """Return the models that have a weights file that matches `pattern`, in either case.
 
     A file's exact name or path wins. Otherwise the pattern is a glob that may match anywhere.
     """

@@ -11,7 +11,7 @@ from finback.weights.hub.catalog import Source, parse_name
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
-    """An absolute path, for a path or for a name that has been pulled. An existing path wins."""
+    """Return the absolute path of a model, given a path or a pulled name. An existing path wins."""
     path = expand_home(model).absolute()
     if not isinstance(model, str) or os.path.lexists(path) or not (source := parse_name(model)):
         return path
@@ -29,7 +29,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
 
 
 def find_cached(source: Source) -> Path | None:
-    """Whichever program downloaded it, at whichever revision."""
+    """Return a complete copy's path in the hub's cache, from any program and at any revision."""
     found: dict[str, tuple[Bundle, Path]] = {}
     try:
         for snapshot in _snapshots(repository_folder(source.repo)):
@@ -54,7 +54,10 @@ def repository_folder(repo: str) -> Path:
 
 
 def _snapshots(repository: Path) -> list[Path]:
-    """The main branch's, then the newest. A commit that adds a file leaves ours in an old one."""
+    """List a repository's cached revisions: the main branch's first, then the newest.
+
+    A later commit that adds a file leaves the model's files in an older revision.
+    """
     reference = repository / "refs" / "main"
     main = reference.read_text(errors="replace").strip() if reference.is_file() else None
     snapshots = repository.glob("snapshots/*/")

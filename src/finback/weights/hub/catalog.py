@@ -9,12 +9,16 @@ _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(.+))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Source:
+    """A repository on the hub, and a pattern that chooses one of its models."""
+
     repo: str
     pattern: str = ""  # chooses among the repository's models
 
 
 @dataclass(frozen=True)
 class Published:
+    """A model that `finback pull` knows by a short name."""
+
     source: Source
     nbytes: int  # of the weights' files
     summary: str
@@ -69,7 +73,7 @@ DRAFTERS: Mapping[str, Published] = {
 
 
 def parse_name(name: str) -> Source | None:
-    """None if `name` has neither form."""
+    """Return the source that a short name or REPO[:PATTERN] stands for, or None for other text."""
     if published := {**MODELS, **DRAFTERS}.get(name.lower().replace("_", "-")):
         return published.source
     match = _REPOSITORY.fullmatch(name)

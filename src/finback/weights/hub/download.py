@@ -75,7 +75,10 @@ def _describe(repo: str, commit: str, name: str) -> RemoteFile:
 
 
 def _is_cached(repo: str, commit: str, file: RemoteFile) -> bool:
-    """This also refuses a name that would lead out of the snapshot."""
+    """Whether the hub's cache already holds a file.
+
+    The hub's client also refuses here a name that would lead out of the snapshot.
+    """
     return hf_hub_download(repo, file.name, revision=commit, dry_run=True).is_cached
 
 
@@ -84,7 +87,9 @@ def _download(files: Sequence[RemoteFile], progress: Progress) -> None:
         return
     total, held = sum(file.nbytes for file in files), sum(file.bytes_held() for file in files)
     _check_room(files[0].blob, total - held)
-    task = f"Downloading {format_bytes(total)}" + f" (had {format_bytes(held)})" * bool(held)
+    task = f"Downloading {format_bytes(total)}"
+    if held:
+        task += f" (had {format_bytes(held)})"
     before = 0
     for file in files:
 
@@ -111,7 +116,10 @@ def _check_room(blob: Path, needed: int) -> None:
 
 
 def _link(repo: str, commit: str, files: Sequence[RemoteFile]) -> Path:
-    """With every blob in place, the hub's client only gives them their names in the snapshot."""
+    """Give the downloaded blobs their names in the snapshot, and return the snapshot's folder.
+
+    Every blob is in place by then, so the hub's client downloads nothing.
+    """
     for file in files:
         path = Path(hf_hub_download(repo, file.name, revision=commit))
         if (size := path.stat().st_size) != file.nbytes:
@@ -129,7 +137,7 @@ def _link(repo: str, commit: str, files: Sequence[RemoteFile]) -> Path:
 
 @contextmanager
 def _explained(name: str, source: Source) -> Iterator[None]:
-    """Turn a cause into a whole message."""
+    """Turn any failure in the block into a `DownloadError` that names the model and the cause."""
     try:
         yield
     except (DownloadError, OSError, ValueError, httpx.HTTPError) as error:

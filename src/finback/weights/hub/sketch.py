@@ -28,7 +28,7 @@ _MIXES: Mapping[str, Mix] = {
 
 
 def sketch(name: str) -> Checkpoint:
-    """For a name in the catalog's `MODELS`. It can be planned, and cannot be loaded."""
+    """Return a checkpoint that can be planned but not loaded, for a name in `MODELS`."""
     flash, mix, path = PRESETS["flash"], _MIXES[name], Path(name)
     brief = replace(flash, vocab=PRESETS["mini"].vocab)  # spelling out all tokens takes a while
     config = replace(read_config(describe(brief, mix), brief.vocab), vocab=flash.vocab)

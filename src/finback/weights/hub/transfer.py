@@ -1,7 +1,7 @@
 """One file's bytes, from the hub to a blob in its cache, across lost connections and restarts.
 
-`huggingface_hub` deletes a partial file when its process stops, which is too dear at 80 GiB. So the
-bytes are fetched here, through its client. A blob gets its name only once its checksum is right.
+`huggingface_hub` deletes a partial file when its process stops, which costs too much at 80 GiB. So
+the bytes are fetched here, through its client. A blob is named only once its checksum is right.
 """
 
 import errno
@@ -24,13 +24,15 @@ from finback.core.units import GIB, MIB
 
 REQUEST_BYTES = GIB  # the hub does not serve more than 50 GB in one response
 RETRY_PAUSES_S = (0, 1, 2, 4, 8, 16)  # starts over whenever new bytes arrive
-_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file on the hub, and the places that it takes in the cache."""
+
     name: str
     url: str
     nbytes: int
@@ -48,7 +50,10 @@ class RemoteFile:
 def fetch_blob(
     remote: RemoteFile, received: Callable[[int], None], verified: Callable[[int], None]
 ) -> None:
-    """The callbacks get the number of the file's bytes that are done so far."""
+    """Download or resume a file, verify its checksum, and move it to its blob.
+
+    The callbacks get the number of the file's bytes that are done so far.
+    """
     remote.blob.parent.mkdir(parents=True, exist_ok=True)
     with remote.partial.open("a+b") as file:
         _lock(remote, file)
@@ -67,7 +72,10 @@ def fetch_blob(
 
 
 def _lock(remote: RemoteFile, file: BinaryIO) -> None:
-    """Some cluster file systems have no locks. There the checksum catches a second writer."""
+    """Lock a partial file, or refuse it if another process is downloading it.
+
+    Some cluster file systems have no locks. There the checksum catches a second writer.
+    """
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -108,7 +116,7 @@ def _append_range(remote: RemoteFile, file: BinaryIO, received: Callable[[int], 
         follow_redirects=True,  # which drops the token when the host changes
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     ) as response:
-        if response.is_server_error or response.status_code in _PASSING:
+        if response.is_server_error or response.status_code in _TRANSIENT:
             response.raise_for_status()  # to be tried again
         hf_raise_for_status(response)
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # a mirror that ignores ranges
@@ -122,7 +130,7 @@ def _append_range(remote: RemoteFile, file: BinaryIO, received: Callable[[int], 
 
 
 def _is_intact(remote: RemoteFile, file: BinaryIO, verified: Callable[[int], None]) -> bool:
-    """Large files are named by their SHA-256, and small ones by their id in Git."""
+    """Whether a file matches its blob's name: a SHA-256, or for a small file its id in Git."""
     if file.tell() != remote.nbytes:
         return False
     checksum = remote.blob.name

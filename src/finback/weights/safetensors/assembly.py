@@ -23,7 +23,10 @@ _Matrix = tuple[Format, tuple[int, ...], Source]
 
 
 def assemble(entries: Iterable[Entry], absent: Mapping[str, object]) -> dict[str, TensorInfo]:
-    """Leaves out the tensors that are `absent`, though other files may hold pieces of them."""
+    """Join stored entries into tensors, by their GGUF names.
+
+    Tensors that are `absent` are left out, though other files may hold pieces of them.
+    """
     held = defaultdict[Role, dict[int | None, Entry]](dict)  # by expert
     for role, expert, entry in _pieces(entries):
         if (other := held[role].setdefault(expert, entry)) is not entry:
@@ -56,7 +59,7 @@ def _pieces(entries: Iterable[Entry]) -> Iterator[tuple[Role, int | None, Entry]
 
 
 def _unstacked(role: Role, entry: Entry) -> Iterator[tuple[Role, int, Entry]]:
-    """Experts that are stored as one tensor are taken apart, so that all are joined alike."""
+    """Take apart experts that are stored as one tensor, so that all layouts are joined alike."""
     names = unfused(role.name)
     if len(entry.shape) != 3 or entry.shape[0] > MAX_EXPERTS or entry.shape[1] % len(names):
         _refuse(entry, f"has the shape {list(entry.shape)}, which is not that of a layer's experts")
@@ -92,7 +95,7 @@ def _tensor(
 
 
 def _joined(sources: list[Source]) -> tuple[Source, ...]:
-    """Experts that follow one another in a file are in place."""
+    """Merge experts that follow one another in a file into one extent, which is in place."""
     first = sources[0]
     if isinstance(first, Extent) and all(
         source == first.part(index * first.size, first.size) for index, source in enumerate(sources)

@@ -63,6 +63,8 @@ _Setting = tuple[str, str, Any]  # the key in GGUF, where it is in `config.json`
 
 @dataclass(frozen=True)
 class Translation:
+    """The settings of a `config.json` under GGUF's keys."""
+
     metadata: Mapping[str, Value]
     spellings: Mapping[str, str]  # each key's name in `config.json`, for messages
 
@@ -86,7 +88,10 @@ def translate(config: Mapping[str, Any]) -> Translation:
 
 
 def _check_kind(config: Mapping[str, Any]) -> None:
-    """Names are compared whole, because V4.1's begins with ours."""
+    """Refuse another architecture, quantisation or activation than finback runs.
+
+    Model types are compared whole, because V4.1's begins with ours.
+    """
     if (found := config.get("model_type")) != MODEL_TYPE:
         aside = f" ({V41})" if found in ("deepseek_v41", "deepseek_v41_text") else ""
         raise ModelFileError(
@@ -94,7 +99,9 @@ def _check_kind(config: Mapping[str, Any]) -> None:
             f"(DeepSeek V4). {INSTEAD}"
         )
     method = _object(config, "quantization_config").get("quant_method", "fp8")
-    if (method := "MLX" if config.get("quantization") else method) != "fp8":
+    if config.get("quantization"):
+        method = "MLX"
+    if method != "fp8":
         raise ModelFileError(
             f"the weights are quantised by {method!r:.40}, and finback reads only plain floats and "
             f"DeepSeek's own FP8 and FP4 from safetensors. {INSTEAD}"
@@ -105,7 +112,7 @@ def _check_kind(config: Mapping[str, Any]) -> None:
 
 
 def _derived(config: Mapping[str, Any]) -> Iterator[_Setting]:
-    """What `transformers` saves in a form of its own."""
+    """Yield the settings that `transformers` saves in a form of its own."""
     if (kinds := config.get("layer_types")) is not None:
         rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
         rates |= {**_object(config, "compress_rates"), "sliding_attention": 0}
@@ -118,12 +125,12 @@ def _derived(config: Mapping[str, Any]) -> Iterator[_Setting]:
         if hashed is None or any(kind != "moe" for kind in kinds[hashed:]):
             raise _refusal("mlp_layer_types", kinds, "'hash_moe' layers, and then only 'moe'")
         yield "hash_layer_count", "mlp_layer_types", hashed
-    if (share := config.get("partial_rotary_factor")) is not None:
+    if (fraction := config.get("partial_rotary_factor")) is not None:
         head = config.get("head_dim")
-        if not (type(share) in (int, float) and 0 < share <= 1):
-            raise _refusal("partial_rotary_factor", share, "a fraction")
+        if not (type(fraction) in (int, float) and 0 < fraction <= 1):
+            raise _refusal("partial_rotary_factor", fraction, "a fraction")
         if type(head) is int and 0 < head < 2**31:
-            yield "rope.dimension_count", "partial_rotary_factor of head_dim", int(share * head)
+            yield "rope.dimension_count", "partial_rotary_factor of head_dim", int(fraction * head)
 
 
 def _rotary(config: Mapping[str, Any]) -> Iterator[_Setting]:
@@ -161,7 +168,10 @@ def _object(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 
 def _as_value(name: str, value: Any) -> Value:
-    """Floats take 32 bits, as in a GGUF, so that a model has one `Config` in every layout."""
+    """Convert a JSON value to a GGUF value.
+
+    Floats take 32 bits, as in a GGUF, so that a model has one `Config` in every layout.
+    """
     if isinstance(value, list) and all(type(item) is int for item in value):
         return tuple(value)
     if isinstance(value, float):

@@ -34,6 +34,8 @@ _ITEM_BYTES: Mapping[str, int] = {
 
 @dataclass(slots=True)  # not frozen, since that is slow to make 70,000 times
 class Entry:
+    """One tensor as a safetensors header lists it."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -109,7 +111,10 @@ def _entry(name: str, fields: Any, path: Path, data_start: int) -> Entry:
 
 @functools.lru_cache(maxsize=256, typed=True)  # 70,000 tensors have a few dozen shapes
 def _measure(dtype: Any, *shape: Any) -> tuple[tuple[int, ...], int | None]:
-    """The size of any other type is unknown. It is refused only if the model needs the tensor."""
+    """Check a tensor's type and shape, and return the shape and the size in bytes.
+
+    The size is None for an unknown type, which is refused only if the model needs the tensor.
+    """
     counts = len(shape) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)
     if not counts or type(dtype) is not str:
         raise ValueError

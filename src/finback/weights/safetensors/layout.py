@@ -25,14 +25,17 @@ _COPY_IT = "Safetensors need it beside them. Copy it from the model's repository
 
 
 def check_member(path: Path) -> None:
-    """A file that names its folder must be sound itself, whether or not the folder uses it."""
+    """Check the file by which a user named a folder, whether or not the model uses that file."""
     check_is_file(path, "Name a model's file or folder, or `demo`")
     if path.suffix.lower() == ".safetensors":
         read_entries(path)
 
 
 class SafetensorsLayout:
-    """Some of the index's files may be absent, since a node needs only those of its layers."""
+    """The `Layout` of a model in a folder of safetensors.
+
+    Some of the index's files may be absent, since a node needs only those of its layers.
+    """
 
     def __init__(self, folder: Path, shards: Sequence[Path]) -> None:
         self._folder = folder
@@ -96,7 +99,10 @@ class SafetensorsLayout:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It would search these many small objects for cycles again and again, and they have none."""
+    """Pause the garbage collector while a block makes many small objects.
+
+    It would search them for cycles again and again, and they have none.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -107,7 +113,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _read_index(path: Path) -> dict[str, set[str]]:
-    """The names of each file's tensors."""
+    """Return the names of each file's tensors, as the index lists them."""
     places, files = read_json(path, _COPY_IT).get("weight_map"), defaultdict[str, set[str]](set)
     with naming(path):
         if not isinstance(places, dict) or set(map(type, places.values())) - {str}:
@@ -120,7 +126,10 @@ def _read_index(path: Path) -> dict[str, set[str]]:
 
 
 def _model_name(folder: Path) -> str:
-    """In the hub's cache, the folder is models--OWNER--NAME/snapshots/REVISION."""
+    """Return the name of the model in a folder.
+
+    In the hub's cache, the folder is models--OWNER--NAME/snapshots/REVISION.
+    """
     folder = folder.resolve() if folder.name == ".." else folder
     cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
     return folder.parents[1].name.split("--", 2)[-1] if cached else folder.name

@@ -9,7 +9,7 @@ FUSED_EXPERTS = "ffn_gate_up_exps.weight"  # `transformers` stacks gate on up; n
 
 
 class Role(NamedTuple):
-    """What a stored tensor is to the tensor that finback sees."""
+    """The GGUF name of the tensor that a stored one belongs to, and whether it is the scales."""
 
     name: str
     is_scale: bool
@@ -19,7 +19,7 @@ _PROJECTIONS = (("gate", "w1"), ("up", "w3"), ("down", "w2"))
 
 
 def _top_names() -> Iterator[tuple[str, ...]]:
-    """Each GGUF name, then its other spellings. All lack the ending `.weight`."""
+    """Yield each GGUF name outside the layers, then its other spellings, without `.weight`."""
     yield "token_embd", "embed", "embed_tokens"
     yield "output", "head", "lm_head"
     yield "output_norm", "norm"
@@ -28,7 +28,10 @@ def _top_names() -> Iterator[tuple[str, ...]]:
 
 
 def _layer_names() -> Iterator[tuple[str, ...]]:
-    """Likewise, once `self_attn.` has become `attn.`, and `mlp.` has become `ffn.`."""
+    """Yield each GGUF name inside a layer, then its other spellings, without `.weight`.
+
+    The spellings apply once `self_attn.` has become `attn.`, and `mlp.` has become `ffn.`.
+    """
     for sublayer in ("attn", "ffn"):
         for part in ("fn", "base", "scale"):
             yield f"hc_{sublayer}_{part}", f"hc_{sublayer}_{part}", f"{sublayer}_hc.{part}"
@@ -75,7 +78,7 @@ _SCALE = re.compile(r"(\.scale|\.weight_scale_inv|_scale_inv)$")
 
 
 def split_expert(name: str) -> tuple[str, int | None]:
-    """The name that a layer's experts have in common, and which of them this tensor is."""
+    """Split a tensor's name into what a layer's experts have in common, and the expert's number."""
     owner, _, rest = name.partition(".experts.")
     number, _, matrix = rest.partition(".")
     if number.isdecimal() and len(number) <= 4:
@@ -85,7 +88,10 @@ def split_expert(name: str) -> tuple[str, int | None]:
 
 @functools.lru_cache(maxsize=64)  # hundreds of experts in a row have the same few names
 def role_of(name: str) -> Role | None:
-    """For a name without an expert's number. None if text has no use for it, as with vision's."""
+    """Return the role of a stored name from which any expert's number has been removed.
+
+    The result is None for a tensor that a text model does not use, such as a vision tower's.
+    """
     block = _BLOCK.match(name)
     assert block is not None  # it matches the empty string
     kind, number = block.groups()

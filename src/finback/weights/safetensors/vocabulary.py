@@ -14,7 +14,10 @@ _log = logging.getLogger(__name__)
 
 
 def to_vocabulary(document: Mapping[str, Any], size: int, bos: int, eos: int) -> Vocabulary:
-    """`size` is the embedding's, which may have more rows than there are tokens."""
+    """Convert a `tokenizer.json` to a `Vocabulary`, padded to `size` tokens.
+
+    `size` is the embedding's, which may have more rows than there are tokens.
+    """
     try:
         texts, added, merges = _lists(document)
         steps = (document.get("pre_tokenizer") or {}).get("pretokenizers", [])

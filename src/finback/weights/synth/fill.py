@@ -22,7 +22,10 @@ _CHUNK_BLOCKS = 1 << 20  # bounds working memory, and has no effect on the bytes
 
 @dataclass(frozen=True)
 class _Scaling:
-    """Any random bytes are a valid block of a packed format once its f16 scales are set."""
+    """Where a packed format's f16 scales lie, and how large its values are at a scale of 1.
+
+    Any random bytes are a valid block once those scales are set.
+    """
 
     rms: float  # of the values in a random block whose scale is 1
     fields: tuple[tuple[int, float], ...]  # (byte offset, multiple of the scale)
@@ -46,7 +49,10 @@ _E2M1_RMS = 2.93
 
 
 def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
-    """Each tensor has a generator of its own, so tensors may be filled in any order."""
+    """Fill `out` with a tensor's seeded random bytes.
+
+    Each tensor has a generator of its own, so tensors may be filled in any order.
+    """
     digest = hashlib.sha256(f"{seed}/{recipe.name}".encode()).digest()
     bits = np.random.PCG64(int.from_bytes(digest[:16], "little"))
     if recipe.format == I32:
@@ -61,7 +67,10 @@ def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
 
 
 def _fill_routes(out: Bytes, recipe: Recipe, bits: np.random.PCG64, experts: int) -> None:
-    """An odd stride modulo a power of two makes each token's experts distinct."""
+    """Fill a hash layer's routing table.
+
+    An odd stride modulo a power of two makes each token's experts distinct.
+    """
     vocab, used = recipe.shape
     start, stride = _random_bytes(bits, 4 * vocab).view("<u2").astype(np.int64).reshape(2, -1, 1)
     table = (start + (stride | 1) * np.arange(used)) % experts
@@ -69,12 +78,12 @@ def _fill_routes(out: Bytes, recipe: Recipe, bits: np.random.PCG64, experts: int
 
 
 def _fill_experts(out: Bytes, recipe: Recipe, bits: np.random.PCG64) -> None:
-    """Experts are distinct windows on one pool of blocks, so filling runs at memory speed."""
+    """Fill a layer's experts as distinct windows on one pool of blocks, at memory speed."""
     matrices = out.reshape(recipe.shape[0], -1, recipe.format.block_bytes)
     experts, count, _ = matrices.shape
     pool, step = _random_blocks(recipe, bits, 2 * count), count // experts
-    for expert, draw in enumerate(bits.random_raw(experts).tolist()):
-        first = expert * step + draw % step
+    for expert, sampled in enumerate(bits.random_raw(experts).tolist()):
+        first = expert * step + sampled % step
         matrices[expert] = pool[first : first + count]
 
 
@@ -99,11 +108,14 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
 
 
 def _random_mxfp4_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
-    """Scales are powers of two, so blocks mix the two nearest in the share that gives `std`."""
+    """Return random MXFP4 blocks whose values have the standard deviation `std`.
+
+    Scales are powers of two, so blocks mix the two nearest in the proportion that gives it.
+    """
     blocks = _random_bytes(bits, count * MXFP4.block_bytes).reshape(count, -1)
     fraction, exponent = math.frexp(std / _E2M1_RMS)
     larger = blocks[:, 0] < 256 * (4 * fraction * fraction - 1) / 3
-    blocks[:, 0] = 126 + exponent + larger
+    blocks[:, 0] = np.where(larger, 127 + exponent, 126 + exponent)
     return blocks
 
 

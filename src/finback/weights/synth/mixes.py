@@ -20,11 +20,13 @@ class Rule:
 
 @dataclass(frozen=True)
 class Mix:
+    """A quantisation mix: the rules that give each matrix of a model its format."""
+
     file_type: int  # llama.cpp's label for the whole file
     rules: tuple[Rule, ...]  # the first that matches holds
 
     def format_of(self, name: str, layers: int) -> Format:
-        """For a matrix of a model that has so many layers."""
+        """Return the format of the matrix `name` in a model of `layers` layers."""
         layer = _flash_layer(int(name.split(".")[1]), layers) if name.startswith("blk.") else 0
         return next(
             rule.format
@@ -34,7 +36,7 @@ class Mix:
 
 
 def _flash_layer(layer: int, layers: int) -> int:
-    """The layer that this one stands for, so that even a short model has each kind."""
+    """Return the layer of Flash that `layer` stands for, so that a short model has each kind."""
     stride = _FLASH_LAYERS[-1] / max(layers - 1, 1)
     return _FINEST_LAYER if layer == round(_FINEST_LAYER / stride) else round(layer * stride)
 

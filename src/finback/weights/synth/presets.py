@@ -14,7 +14,7 @@ SYNTHETIC = "(synthetic weights)"  # ends the name in every file's header
 
 @dataclass(frozen=True)
 class Preset:
-    """The defaults are DeepSeek V4 Flash's."""
+    """The dimensions of a synthetic model. The defaults are DeepSeek V4 Flash's."""
 
     layers: int = 43
     hidden_size: int = 4096

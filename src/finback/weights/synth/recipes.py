@@ -12,6 +12,8 @@ from finback.weights.synth.mixes import Mix
 
 @dataclass(frozen=True)
 class Recipe:
+    """One synthetic tensor's name, shape and format, and the distribution of its values."""
+
     name: str
     shape: tuple[int, ...]
     format: Format
@@ -48,7 +50,7 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
         return matrix(gain / math.sqrt(spec.shape[-1]))
 
     # Layers share one budget of variance; otherwise a deep random model is chaotic.
-    share = 1 / math.sqrt(config.layers)
+    depth_scale = 1 / math.sqrt(config.layers)
     parts = spec.name.split(".")
     match role := parts[-2]:
         case "token_embd" | "attn_compressor_ape" | "indexer_compressor_ape":
@@ -66,7 +68,7 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
         case "attn_kv_a_norm":
             return norm(1.5)
         case "attn_compressor_norm" | "indexer_compressor_norm":
-            return norm(1.75)  # louder than the window, so that a few compressed rows matter
+            return norm(1.75)  # louder than the window, so that a few compressed entries matter
         case _ if role.endswith("_norm"):
             return norm(1.0)
         case "attn_q_a" | "attn_q_b" | "attn_kv" if "indexer" not in parts:
@@ -74,16 +76,16 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
         case "attn_output_a":
             return projection(1.0)
         case "attn_output_b":
-            return projection(1.2 * share)
+            return projection(1.2 * depth_scale)
         case "ffn_gate_exps" | "ffn_up_exps" | "ffn_gate_shexp" | "ffn_up_shexp":
             return projection(4.0)  # about 1% of values pass the clamp at 10
         case "ffn_down_exps":
             # Top-k layers are quieter, so that one flipped near-tie does not set off the next.
             hashed = int(parts[1]) < config.hash_layers
-            return projection(0.08 if hashed else 0.035 * share)
+            return projection(0.08 if hashed else 0.035 * depth_scale)
         case "ffn_down_shexp":
-            return projection(0.07 * share)
+            return projection(0.07 * depth_scale)
         case "output":
             return projection(2.0)
-        case _:  # hyper-connections, compressors, the indexer and the router
+        case _:  # mHC, compressors, the indexer and the router
             return projection(1.0)

@@ -76,7 +76,10 @@ def write_recipes(
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
-    """A real model took hours to download, and one slip of a name would overwrite it."""
+    """Refuse to overwrite a file that is not a synthetic model.
+
+    A real model takes hours to download, and one slip of a name would destroy it.
+    """
     target = expand_home(path)
     try:
         if not (target.is_file() and target.stat().st_size):
@@ -103,7 +106,7 @@ def choose(kind: str, name: str, choices: Mapping[str, _Choice]) -> _Choice:
 def _mapped_output(path: Path, size: int) -> Iterator[Bytes]:
     """A new file of `size` bytes that becomes `path` if the block ends well, and else vanishes.
 
-    It is mapped because `write` calls to one file take turns, while page faults run in parallel.
+    It is mapped because `write` calls to one file are serial, while page faults run in parallel.
     """
     try:
         if path.exists() and not path.is_file():
