@@ -55,7 +55,7 @@ def total(step, key, op, variant=""):
     return sum(each[key] for each in named if each["variant"].startswith(variant))
 
 
-def check_profile(profile, path, streams):
+def check_profile(profile, path, num_seqs):
     checkpoint = open_checkpoint(path)
     config = checkpoint.config
 
@@ -65,7 +65,7 @@ def check_profile(profile, path, streams):
     assert [(s["kind"], s["depth"], s["streams"], s["tokens"]) for s in profile["steps"]] == [
         ("prefill", DEPTH, 1, CHUNK),
         ("decode", DEPTH, 1, 1),
-        ("decode", DEPTH, streams, streams),
+        ("decode", DEPTH, num_seqs, num_seqs),
     ]
     for step in profile["steps"]:
         assert {op["method"] for op in ops_of(step)} == STEP_OPS
@@ -83,16 +83,16 @@ def check_profile(profile, path, streams):
     assert one == routed * config.experts_used // config.experts
     assert one < several <= chunk <= routed
 
-    decode, per_row = profile["steps"][1], 4 * config.heads * config.head_dim
-    rows = {0: 0, 4: config.index_top_k, 128: 1}
-    seen = sum(config.window + rows[ratio] for ratio in config.ratios)
-    assert total(decode, "flops", "attend") == seen * per_row
+    decode, per_entry = profile["steps"][1], 4 * config.heads * config.head_dim
+    entries = {0: 0, 4: config.index_top_k, 128: 1}
+    seen = sum(config.window + entries[ratio] for ratio in config.ratios)
+    assert total(decode, "flops", "attend") == seen * per_entry
 
 
 def test_a_profile_counts_every_op_of_a_split_model(small, capsys):
     shape = ["--depth", DEPTH, "--chunk", CHUNK, "--streams", "1,2", "--devices", "cpu,cpu"]
     profile = json.loads(bench(capsys, small, *FLAGS, *shape, "--profile", "--json"))["profile"]
-    check_profile(profile, small, streams=2)
+    check_profile(profile, small, num_seqs=2)
     assert min(profile["limits"]["cpu"].values()) > 0
     assert "the copies between stages" in profile["left_out"]
     assert [stage["layers"] for stage in profile["steps"][0]["stages"]] == [[0, 1], [2, 3]]
@@ -103,7 +103,7 @@ def test_a_profile_counts_every_op_of_a_split_model(small, capsys):
 def test_a_profile_counts_every_op_on_a_gpu(mini_q2, capsys, devices):
     shape = ["--depth", DEPTH, "--chunk", CHUNK, "--streams", "1,4", "--devices", devices]
     report = json.loads(bench(capsys, mini_q2, *shape, "--ctx", 2048, "--profile", "--json"))
-    check_profile(report["profile"], mini_q2, streams=4)
+    check_profile(report["profile"], mini_q2, num_seqs=4)
 
 
 def test_the_table_follows_the_rates(small, capsys):
@@ -113,7 +113,7 @@ def test_the_table_follows_the_rates(small, capsys):
     assert out.count("  linear q_b ") == 2
 
 
-def test_every_profiled_stream_decodes_from_the_prefilled_state(small, monkeypatch):
+def test_every_profiled_sequence_decodes_from_the_prefilled_kv_cache(small, monkeypatch):
     logits, launch = [], FinalStep.__init__
 
     def note_logits(self, batch, outputs, *rest):

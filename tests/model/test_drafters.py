@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("kind", ["mtp", "dspark"])
 
 @pytest.fixture
 def pair(mini_q2, mini_drafters, kind, decode_once):
-    """Only the layers that DSpark taps, which is model enough."""
+    """A drafter and only the layers that DSpark taps, which are model enough."""
     return Pair(mini_q2, mini_drafters[kind], layers=range(3, 6))
 
 
@@ -56,7 +56,7 @@ def test_a_batch_with_padding_drafts_as_its_sequences_do_alone(pair):
 
 @pytest.mark.long
 def test_drafting_rejections_and_pauses_leave_no_trace(pair):
-    """Past the rings' length, so that a row written too far ahead would replace one in use."""
+    """The text outruns the rings, so an entry written too far ahead would replace one in use."""
     tokens, wrong = text(156), text(7, seed=1)
     _, expected = pair.after(tokens)
 
@@ -76,7 +76,7 @@ def test_observing_does_not_mix_sequences(pair):
     assert_close(pair.windows()[:, 0], before)
 
 
-def test_observed_rows_are_shown_to_a_step_that_saves(pair):
+def test_observed_kv_is_shown_to_a_step_that_saves(pair):
     shown = []
     step = replace(pair.step([(1, 0, text(3))]), watch=shown.extend)
     hidden = pair.embedded(step)
@@ -86,7 +86,7 @@ def test_observed_rows_are_shown_to_a_step_that_saves(pair):
 
 def test_each_draft_has_the_noise_of_the_position_that_it_stands_for(pair):
     drafts, logits = pair.after(text(6), temperature=20.0, seed=5)
-    options = pair.tips([(0, 0, 0, 0)] * 3, temperature=20.0, seed=5).draws
+    options = pair.tips([(0, 0, 0, 0)] * 3, temperature=20.0, seed=5).sampling
     integers = pair.integers([(0, position, 5, 0) for position in (6, 7, 8)])
     expected = pair.ops.sample(logits[0], SamplingBatch(integers, options.floats))
     assert drafts[0].tolist() == expected.tolist() != logits[0].argmax(1).tolist()
@@ -113,7 +113,7 @@ class HalfInputs(ReferenceOps):
         return super().linear(x.half().float(), matrix)
 
 
-def test_streams_beyond_f16_are_observed(mini_q2, mini_drafters, kind):
+def test_hidden_states_beyond_f16_are_observed(mini_q2, mini_drafters, kind):
     pair = Pair(mini_q2, mini_drafters[kind], backend=HalfInputs, layers=range(3, 6))
     step, windows = pair.step([(0, 0, text(4))]), []
     for size in (1, 1e5):
@@ -140,7 +140,7 @@ def test_kernels_match_deepseeks_first_drafts(mini_q2, mini_drafters, kind):
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_drafts_the_same(mini_q2, mini_drafters, kind):
+def test_a_cuda_graph_drafts_the_same(mini_q2, mini_drafters, kind):
     from finback.ops.triton.backend import TritonOps
 
     pair = Pair(mini_q2, mini_drafters[kind], "cuda:0", TritonOps)

@@ -1,4 +1,4 @@
-"""The last positions of a context of 1,048,576 tokens, over state that is made up."""
+"""The last positions of a context of 1,048,576 tokens, over a KV cache that is made up."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ CTX, PAGES = 2**20, 2**13
 
 
 def official_frequencies(compressed):
-    """In f32, by the steps of DeepSeek's code: their last bits matter a million turns later."""
+    """RoPE's frequencies by the f32 steps of DeepSeek's code, whose last bits matter here."""
     base = 160000 if compressed else 10000
     plain = 1.0 / (base ** (torch.arange(0, 64, 2, dtype=torch.float32, device="cpu") / 64))
     if not compressed:
@@ -31,7 +31,7 @@ def official_frequencies(compressed):
 
 @pytest.mark.parametrize("device", [CPU, GPU])
 @pytest.mark.parametrize("ratio", [0, 4, 128])
-def test_rotary_angles_are_right_at_the_last_position(device, ratio):
+def test_rope_angles_are_right_at_the_last_position(device, ratio):
     positions = np.array([0, 65_537, CTX - 2, CTX - 1], np.int32)
     rope = Rope(FLASH, torch.device(device))
     cos_sin = rope.cos_sin(torch.from_numpy(positions).to(device))[ratio]
@@ -60,11 +60,11 @@ def test_the_last_step_does_not_depend_on_where_its_pages_lie(mini_q2, device):
     assert logits.isfinite().all()
     assert torch.equal(far_logits, logits)
     assert_same(far_saved.pages, saved.pages)
-    assert not np.array_equal(saved.pages[2][-1], seed.pages[2][0])  # the last row was written
+    assert not np.array_equal(saved.pages[2][-1], seed.pages[2][0])  # the last entry was written
 
 
 def last_step(stage, seed, pages, slot):
-    """Every page is the seed, and every ring holds one value."""
+    """Run the last step, with the seed in every page and one value in every ring."""
     with stage.lane.current():
         for ring in rings(stage):
             ring.fill_(0.25)

@@ -1,20 +1,55 @@
 """The model's hyper-parameters and vocabulary, as read from its file."""
 
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal
 
 INDEXED_RATIO = 4
-"""Layers of this compression ratio pool overlapping groups and choose rows with an indexer."""
+"""The compression ratio by which a V4 file marks layers with overlapping groups and an indexer."""
+
+
+@dataclass(frozen=True, kw_only=True, order=True)
+class AttentionSpec:
+    """What one layer attends to besides its window, which also decides its KV cache's layout.
+
+    Saved KV holds groups of layers in the sort order of their specs, so `ratio` must stay first.
+    """
+
+    ratio: int  # tokens per compressed KV entry; 0 means that the layer has only its window
+    overlaps: bool  # an entry pools the group before its own too
+    has_indexer: bool  # a token attends to the indexer's top k entries, and not to all
+
+    @property
+    def compresses(self) -> bool:
+        return self.ratio > 0
+
+    @property
+    def groups_per_entry(self) -> int:
+        """How many groups an entry pools, and so how many entries each token contributes to."""
+        return 2 if self.overlaps else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """All that sets one layer apart from another. Only `Config.layer` derives it from the file."""
+
+    attention: AttentionSpec
+    routing: Literal["hash", "top_k"]  # by a table of token ids, or by the best biased scores
+    expert_limit: float  # the SwiGLU clamp of the routed experts
+    shared_limit: float  # the SwiGLU clamp of the shared expert
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A model's hyper-parameters. `layer` describes one layer from those that vary by layer."""
+
     layers: int
     hidden_size: int
     vocab: int
     max_context: int
     norm_eps: float
 
-    # Hyper-connections
+    # Manifold-constrained hyper-connections (mHC)
     hc_mult: int  # the copies of the hidden state that a token carries
     sinkhorn_rounds: int
     hc_eps: float
@@ -27,12 +62,12 @@ class Config:
     out_rank: int
     out_groups: int
     window: int
-    ratios: tuple[int, ...]  # tokens per compressed row in each layer; 0 means window only
+    ratios: tuple[int, ...]  # tokens per compressed KV entry in each layer; 0 means window only
     index_heads: int
     index_dim: int
     index_top_k: int
 
-    # Rotary embedding. YaRN and the second base apply to layers that compress.
+    # RoPE. YaRN and the second base apply to layers that compress.
     rope_base: float
     compress_rope_base: float
     yarn_factor: float
@@ -40,14 +75,23 @@ class Config:
     yarn_beta_fast: float
     yarn_beta_slow: float
 
-    # Experts
+    # Mixture of experts (MoE)
     experts: int
     experts_used: int
     expert_size: int
     hash_layers: int  # the first layers route by token id
     route_scale: float
     expert_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's routed experts
-    shared_limits: tuple[float, ...]  # and of its shared expert
+    shared_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's shared expert
+
+    def layer(self, index: int) -> LayerSpec:
+        """The description of the layer with this index."""
+        return LayerSpec(
+            attention=_attention_spec(self.ratios[index]),
+            routing="hash" if index < self.hash_layers else "top_k",
+            expert_limit=self.expert_limits[index],
+            shared_limit=self.shared_limits[index],
+        )
 
     def with_window_layers(self, count: int) -> "Config":
         """This model with `count` more layers that attend only to a window, as a drafter's do."""
@@ -59,6 +103,12 @@ class Config:
             expert_limits=self.expert_limits + self.expert_limits[-1:] * count,
             shared_limits=self.shared_limits + self.shared_limits[-1:] * count,
         )
+
+
+@cache
+def _attention_spec(ratio: int) -> AttentionSpec:
+    indexed = ratio == INDEXED_RATIO
+    return AttentionSpec(ratio=ratio, overlaps=indexed, has_indexer=indexed)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""DeepSeek V4's forward pass, written once against `ops`, and the layout of its state."""
+"""DeepSeek V4's forward pass, written once against `ops`, and its KV cache."""

@@ -4,7 +4,7 @@ from finback.core.config import Config
 
 
 def activation_bytes(config: Config, tokens: int, input_bytes: int) -> int:
-    """An upper estimate for one step, with room for fragmentation.
+    """An upper estimate of one step's activations, with room for fragmentation.
 
     `input_bytes` is the size of one value of a GEMM's input, which depends on the backend.
     """

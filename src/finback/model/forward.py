@@ -1,16 +1,20 @@
-"""The forward pass of a range of layers.
+"""The forward pass of a range of layers: attention, then MoE, each inside a hyper-connection.
 
-It reads no device value on the host, so a stage can capture it in a graph.
+With manifold-constrained hyper-connections (mHC), a token carries `hc_mult` copies of its hidden
+state. `hc_pre` mixes them into a sub-layer's input. The sub-layer's output is left in the
+`Residual`, and the next `hc_pre`, or a last `hc_post`, mixes it back into the copies.
+
+Nothing here reads a device value on the host, so a stage can capture it in a CUDA graph.
 """
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from torch import Tensor
 
 from finback.model.attention import attention
 from finback.model.kv_cache import KVCache, LayerCache
+from finback.model.moe import mixture_of_experts, predict_experts
 from finback.model.rope import Rope
 from finback.model.weights import ExpertPredictor, Head, Layer
 from finback.ops.interface import Ops
@@ -29,63 +33,62 @@ class HiddenStates:
 
 @dataclass(frozen=True)
 class Transformer:
+    """The part of the model that one stage holds: consecutive layers, and perhaps either end."""
+
     ops: Ops
     rope: Rope
     embedding: Matrix | None
     layers: Sequence[tuple[Layer, LayerCache]]
     head: Head | None
-    kv_cache: KVCache  # of all the layers
+    kv_cache: KVCache  # owns the tensors that each `LayerCache` views
 
     def embed(self, tokens: Tensor, hidden: HiddenStates) -> None:
-        """Every stream starts as the token's embedding."""
+        """Fill every mHC copy in `hidden` with its token's embedding."""
         assert self.embedding is not None
         hidden.values.copy_(self.ops.embed(self.embedding, tokens)[:, None])
 
     def forward(self, hidden: HiddenStates, step: Step) -> HiddenStates:
-        """May overwrite its input."""
+        """Run the layers on a step's hidden states, which may be overwritten."""
         return self.forward_tapped(hidden, step, ())[0]
 
     def forward_tapped(
         self, hidden: HiddenStates, step: Step, taps: Container[int]
     ) -> tuple[HiddenStates, list[Tensor]]:
-        """Also gives the mean of the streams after each layer in `taps`, f32 [T, D]."""
-        means: list[Tensor] = []
-        if not self.layers:  # a stage of only the head
-            return hidden, means
+        """Run `forward`, and also give the mean mHC copy, f32 [T, D], after each of `taps`."""
+        tapped: list[Tensor] = []
+        if not self.layers:  # The stage has only the head.
+            return hidden, tapped
         ops, residual = self.ops, Residual(hidden.values)
         cos_sin = self.rope.cos_sin(step.places[:, 0])
-        for after, (layer, state) in enumerate(self.layers, 1):
+        # The body is no function, whose caller would keep the last layer's outputs alive.
+        for layer, cache in self.layers:
             layer.routed.prepare(layer.router, step)
-            x, residual = ops.hc_pre(residual, layer.attention_input)
-            output = attention(ops, x, layer.attention, state, cos_sin[layer.ratio], step)
-            residual = replace(residual, outputs=(output[:, None],))
 
-            x, residual = ops.hc_pre(residual, layer.experts_input)
-            guess = partial(self._likely_experts, after, residual.hidden, step)
-            residual = replace(residual, outputs=mixture_of_experts(ops, x, layer, step, guess))
-            if layer.index in taps:  # like a cut between stages, this changes no bits
+            x, residual = ops.hc_pre(residual, layer.hc_attn)
+            y = attention(ops, x, layer.attention, cache, cos_sin[layer.spec.attention.ratio], step)
+            residual = replace(residual, outputs=(y[:, None],))
+
+            x, residual = ops.hc_pre(residual, layer.hc_ffn)
+            predict = self._next_layers_experts(layer, residual.hidden, step)
+            residual = replace(residual, outputs=mixture_of_experts(ops, x, layer, step, predict))
+
+            if layer.index in taps:  # Like a cut between stages, this changes no bits.
                 residual = Residual(ops.hc_post(residual))
-                means.append(residual.hidden.mean(1))
-        return HiddenStates(ops.hc_post(residual)), means
+                tapped.append(residual.hidden.mean(1))
+        return HiddenStates(ops.hc_post(residual)), tapped
 
     def logits(self, hidden: HiddenStates) -> Tensor:
-        """f32 [tokens, vocab]."""
+        """The head's logits for the last layer's hidden states, as f32 [tokens, vocab]."""
         assert self.head is not None
-        x, _ = self.ops.hc_pre(Residual(hidden.values), self.head.input)
+        x, _ = self.ops.hc_pre(Residual(hidden.values), self.head.hc)
         return self.ops.linear(x, self.head.output)
 
-    def _likely_experts(self, place: int, hidden: Tensor, step: Step) -> Tensor:
-        """What a layer would choose for the first row, if the streams came to it unchanged."""
-        ops, (layer, _) = self.ops, self.layers[place]
-        x, _ = ops.hc_pre(Residual(hidden[:1]), layer.experts_input)
-        return ops.route(ops.linear(x, layer.scores), layer.router, step.tokens[:1]).experts
+    def _next_layers_experts(self, layer: Layer, hidden: Tensor, step: Step) -> ExpertPredictor:
+        """A predictor for the layer after `layer`. It runs only if expert offload calls it."""
 
+        def predict() -> Tensor:
+            first, _ = self.layers[0]
+            following, _ = self.layers[layer.index + 1 - first.index]
+            return predict_experts(self.ops, hidden, following, step)
 
-def mixture_of_experts(
-    ops: Ops, x: Tensor, layer: Layer, step: Step, guess: ExpertPredictor
-) -> tuple[Tensor, Tensor]:
-    def routed() -> Tensor:
-        routing = ops.route(ops.linear(x, layer.scores), layer.router, step.tokens)
-        return layer.routed.apply(ops, x, routing, step, guess)
-
-    return ops.fork_join(routed, lambda: ops.moe(x, layer.shared, None))
+        return predict

@@ -1,11 +1,13 @@
-"""The tensors that hold every running sequence's state, and its bytes as they are saved.
+"""The KV cache: the tensors that hold it on a device, and its bytes as they are saved.
 
-Layers of one compression ratio share each of their tensors, so that a save or a restore is a few
-copies however many layers there are. Nothing is cleared: no op uses a place that its sequence has
-not written.
+Each layer keeps its window KV in a ring for each slot, and its compressed KV and indexer keys in a
+pool of pages that all sequences share. `kv_layout` gives the shapes. Layers of one layout share
+each of their tensors, so that a save or a restore is a few copies however many layers there are.
+Nothing is cleared: no op reads a position that its sequence has not written.
 
-A layer's saved page is its rows' values and exponents, then its keys'. Its snapshot is the window,
-then the carried values and gates of its rows and of its keys, each with the oldest position first.
+A layer's saved page is the values and exponents of its compressed KV, then those of its indexer
+keys. Its snapshot is the window KV, then the values and gates that each of the two compressors
+still needs, each with the oldest position first.
 """
 
 import math
@@ -18,58 +20,87 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.kv_layout import CompressorLayout, LayerLayout, layer_layout, layers_by_ratio
-from finback.ops.operands import PagedKV
+from finback.ops.operands import PagedKV, Recent, Step
 
-ALIGNMENT = 256  # of each layer's part of a tensor, in bytes
+ALIGNMENT = 256  # Each layer's part of a tensor starts at a multiple of this many bytes.
 
 
 @dataclass(frozen=True)
 class CompressorCache:
-    values: Tensor  # f32 ring
-    gates: Tensor  # f32 ring
+    """One compressor's part of the KV cache: its recent inputs, and the entries that it made."""
+
+    values: Tensor  # f32 ring [slots, positions, columns]
+    gates: Tensor  # f32 ring of the same shape
     paged: PagedKV
+
+    def recents(self, values: Tensor, gates: Tensor) -> tuple[Recent, Recent]:
+        """A step's values and gates, each beside the ring of those before."""
+        return Recent(values, self.values), Recent(gates, self.gates)
 
 
 @dataclass(frozen=True)
 class LayerCache:
-    window: Tensor  # ring
-    rows: CompressorCache | None
-    keys: CompressorCache | None
+    """One layer's KV cache, for all sequences."""
+
+    window: Tensor  # the window KV: a ring [slots, positions, head_dim]
+    rows: CompressorCache | None  # the compressed KV
+    keys: CompressorCache | None  # the indexer's keys
+
+
+def show_to_snapshots(recents: Sequence[Recent], step: Step) -> None:
+    """Let a step's snapshots copy fresh values that lie too far back for the rings to keep."""
+    if step.watch:
+        step.watch(recents)
 
 
 class _Group:
-    """Layers of one ratio. The first axis of each tensor is the layer."""
+    """The KV cache of layers that have one layout. The first axis of each tensor is the layer."""
 
     def __init__(
         self, layout: LayerLayout, count: int, capacity: Capacity, device: torch.device
     ) -> None:
-        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-            size, unit = math.prod(shape), ALIGNMENT // dtype.itemsize
-            padded = torch.empty(count, size + -size % unit, dtype=dtype, device=device)
-            return padded[:, :size].view(count, *shape)
-
-        def pooling(part: CompressorLayout | None) -> Sequence[CompressorCache | None]:
-            if part is None:
-                return [None] * count
-            tails = [empty(torch.float32, capacity.slots, *part.ring) for _ in range(2)]
-            pools = [empty(torch.uint8, capacity.pages, part.page_rows, n) for n in part.row]
-            self.rings += [(tail, part.carried) for tail in tails if part.carried[0]]
-            self.pools += [pool.flatten(2) for pool in pools if pool.numel()]
-            return [
-                CompressorCache(values, gates, PagedKV(codes, exponents, part.ratio))
-                for values, gates, codes, exponents in zip(*tails, *pools, strict=True)
-            ]
+        self.layout = layout
+        self._count = count
+        self._capacity = capacity
+        self._device = device
 
         dtype = {2: torch.float16, 4: torch.float32}[layout.window_value_bytes]
-        windows = empty(dtype, capacity.slots, *layout.window)
-        self.layout = layout
-        self.rings = [(windows, layout.carried)]  # and the rows and columns that a snapshot has
+        windows = self._empty(dtype, capacity.slots, *layout.window)
+        # Both lists are in the order of the saved bytes. A ring comes with its snapshot's shape.
+        self.rings = [(windows, layout.window_snapshot)]
         self.pools: list[Tensor] = []  # u8 [layers, pages, bytes]
-        self.layers = list(map(LayerCache, windows, pooling(layout.rows), pooling(layout.keys)))
+        compressed_kv = self._add_compressor(layout.compressed_kv)
+        index_keys = self._add_compressor(layout.index_keys)
+        self.layers = list(map(LayerCache, windows, compressed_kv, index_keys))
+
+    def _add_compressor(self, layout: CompressorLayout | None) -> Sequence[CompressorCache | None]:
+        """Allocate a compressor's rings and pools, and give each layer's view of them."""
+        if layout is None:
+            return [None] * self._count
+        slots, pages = self._capacity.slots, self._capacity.pages
+        rings = [self._empty(torch.float32, slots, *layout.ring) for _ in ("values", "gates")]
+        pools = [self._empty(torch.uint8, pages, layout.page_entries, n) for n in layout.entry]
+        if math.prod(layout.snapshot) > 0:
+            self.rings += [(ring, layout.snapshot) for ring in rings]
+        self.pools += [pool.flatten(2) for pool in pools if pool.numel()]
+        return [
+            CompressorCache(values, gates, PagedKV(codes, exponents, layout.ratio))
+            for values, gates, codes, exponents in zip(*rings, *pools, strict=True)
+        ]
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """An uninitialised tensor [layers, *shape] in which each layer's part is aligned."""
+        size, unit = math.prod(shape), ALIGNMENT // dtype.itemsize
+        padding = -size % unit
+        padded = torch.empty(self._count, size + padding, dtype=dtype, device=self._device)
+        return padded[:, :size].view(self._count, *shape)
 
 
 class KVCache:
-    """A *piece* is u8 on the device, with the layers' bytes in the order of `layers_by_ratio`."""
+    """The KV cache of a range of layers, which can copy its pages and snapshots out and back in.
+
+    They travel in a *piece*: u8 on the device, with the layers in the order of `layers_by_ratio`.
+    """
 
     def __init__(
         self,
@@ -81,38 +112,45 @@ class KVCache:
         roundings: bool,
     ) -> None:
         self.roundings = roundings
-        self.numbers = layers
+        self.numbers = layers  # the layers' indices in the model
         self.layers: dict[int, LayerCache] = {}
         self._groups = []
         for members in layers_by_ratio(config, layers):
             layout = layer_layout(config, members[0], roundings=roundings)
-            self._groups.append(_Group(layout, len(members), capacity, device))
-            self.layers.update(zip(members, self._groups[-1].layers, strict=True))
+            group = _Group(layout, len(members), capacity, device)
+            self._groups.append(group)
+            self.layers.update(zip(members, group.layers, strict=True))
 
     def read_pages(self, pages: Tensor, piece: Tensor) -> None:
-        """The pool's pages i64 [n] -> piece [n, bytes]."""
+        """Copy the pool's `pages`, i64 [n], into a piece [n, bytes]."""
         for pool, part in self._page_parts(piece):
             part.copy_(pool[:, pages])
 
     def write_pages(self, pages: Tensor, piece: Tensor) -> None:
+        """Copy a piece [n, bytes] into the pool's `pages`, i64 [n]."""
         for pool, part in self._page_parts(piece):
             pool[:, pages] = part
 
     def read_snapshot(self, slot: int, position: int, piece: Tensor) -> None:
-        """What the slot's rings hold for the positions before `position` -> piece [bytes]."""
+        """Copy what a slot's rings hold of the positions before `position` into a piece [bytes]."""
         for rings, part in self.snapshot_parts(piece):
-            if (missing := part.shape[1] - position) > 0:  # a window longer than the sequence
+            missing = part.shape[1] - position
+            if missing > 0:  # The window is longer than the sequence.
                 part[:, :missing] = 0
             for held, saved in _runs(rings, slot, position, part):
                 saved.copy_(held)
 
     def write_snapshot(self, slot: int, position: int, piece: Tensor) -> None:
+        """Copy a piece [bytes] into a slot's rings, so that it can resume at `position`."""
         for rings, part in self.snapshot_parts(piece):
             for held, saved in _runs(rings, slot, position, part):
                 held.copy_(saved)
 
     def snapshot_parts(self, piece: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rings [layers, slots, size, width], and their view [layers, rows, columns] of a piece."""
+        """Each tensor of rings, with the view of a piece that holds its snapshot.
+
+        Their shapes are [layers, slots, size, width] and [layers, positions, columns].
+        """
         start = 0
         for group in self._groups:
             count, width, first = len(group.layers), group.layout.snapshot_bytes, 0
@@ -124,7 +162,7 @@ class KVCache:
             start += count * width
 
     def _page_parts(self, piece: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pools, and their view [layers, n, bytes] of a piece."""
+        """Each pool, with the view [layers, n, bytes] of a piece that holds its pages."""
         start = 0
         for group in self._groups:
             count, width = len(group.layers), group.layout.page_bytes
@@ -138,10 +176,13 @@ class KVCache:
 
 def _runs(rings: Tensor, slot: int, end: int, part: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Matching views of the rings and of a snapshot's part: two pairs where a ring wraps."""
-    size, (_, rows, columns) = rings.shape[2], part.shape
-    position = max(end - rows, 0)
+    size = rings.shape[2]
+    _, positions, columns = part.shape
+    first = end - positions
+    position = max(first, 0)
     while position < end:
-        place, row = position % size, position - (end - rows)
-        count = min(end - position, size - place)
-        yield rings[:, slot, place : place + count, :columns], part[:, row : row + count]
+        in_ring, in_part = position % size, position - first
+        count = min(end - position, size - in_ring)
+        held = rings[:, slot, in_ring : in_ring + count, :columns]
+        yield held, part[:, in_part : in_part + count]
         position += count

@@ -1,15 +1,16 @@
-"""The shapes of a layer's state. Imports no torch, so that a planner can size it.
+"""The shapes and sizes of a layer's KV cache. Imports no torch, so that a planner can size it.
 
-Compressed rows and indexer keys are append-only, and live in pages. The window and the
+Compressed KV and indexer keys are append-only, and live in pages. The window KV and the
 compressors' pending tokens live in rings, addressed by position. Nothing has a counter: what is
 valid follows from a span's start, so going back a few tokens is only a smaller start.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 from finback.core.batch import PAGE_TOKENS
-from finback.core.config import INDEXED_RATIO, Config
+from finback.core.config import AttentionSpec, Config
 from finback.core.placement import Capacity
 from finback.ops.kv_format import KVBytes, compressed_kv_bytes, index_key_bytes
 
@@ -19,66 +20,75 @@ SPARE_POSITIONS = 16
 
 @dataclass(frozen=True)
 class CompressorLayout:
-    """One compressor: an f32 ring each for its values and gates, and its rows in a page."""
+    """The shapes of one compressor's cache: f32 rings of its values and gates, and its pages."""
 
     ratio: int
-    ring: tuple[int, int]
-    carried: tuple[int, int]  # the last rows and first columns of each ring that a snapshot needs
-    page_rows: int
-    row: KVBytes
+    ring: tuple[int, int]  # the positions and columns of each ring
+    snapshot: tuple[int, int]  # the last positions and first columns of each that a snapshot has
+    page_entries: int
+    entry: KVBytes
 
 
 @dataclass(frozen=True)
 class LayerLayout:
-    window: tuple[int, int]
-    carried: tuple[int, int]  # of the window, in a snapshot
+    """The shapes of one layer's KV cache, for one slot and one page."""
+
+    window: tuple[int, int]  # the positions and columns of the ring
+    window_snapshot: tuple[int, int]  # the part of the ring that a snapshot has
     window_value_bytes: int
-    rows: CompressorLayout | None
-    keys: CompressorLayout | None
+    compressed_kv: CompressorLayout | None
+    index_keys: CompressorLayout | None
 
     @property
     def slot_bytes(self) -> int:
-        tails = sum(2 * 4 * part.ring[0] * part.ring[1] for part in self._poolings)
-        return self.window[0] * self.window[1] * self.window_value_bytes + tails
+        """The size of one sequence's rings."""
+        rings = sum(_values_and_gates_bytes(each.ring) for each in self._compressors)
+        return math.prod(self.window) * self.window_value_bytes + rings
 
     @property
     def snapshot_bytes(self) -> int:
-        tails = sum(2 * 4 * math.prod(part.carried) for part in self._poolings)
-        return math.prod(self.carried) * self.window_value_bytes + tails
+        """The size of the part of those rings that resumes a sequence at the end of a page."""
+        rings = sum(_values_and_gates_bytes(each.snapshot) for each in self._compressors)
+        return math.prod(self.window_snapshot) * self.window_value_bytes + rings
 
     @property
     def page_bytes(self) -> int:
-        return sum(part.page_rows * sum(part.row) for part in self._poolings)
+        """The size of one page's compressed KV and indexer keys."""
+        return sum(each.page_entries * sum(each.entry) for each in self._compressors)
 
     @property
-    def _poolings(self) -> list[CompressorLayout]:
-        return [part for part in (self.rows, self.keys) if part]
+    def _compressors(self) -> list[CompressorLayout]:
+        return [each for each in (self.compressed_kv, self.index_keys) if each]
 
 
 def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
-    ratio = config.ratios[layer]
-    indexed = ratio == INDEXED_RATIO
-    groups = 2 if indexed else 1  # an indexed layer also pools the group before
-
-    def pooling(width: int, row: KVBytes) -> CompressorLayout:
-        ring = (groups * ratio + SPARE_POSITIONS, groups * width)
-        # At the end of a page no token is pending, and the next row takes half of the last group.
-        carried = ((groups - 1) * ratio, width)
-        return CompressorLayout(ratio, ring, carried, PAGE_TOKENS // ratio, row)
-
+    """The layout of one layer's KV cache, which follows from its `AttentionSpec`."""
+    spec = config.layer(layer).attention
+    compressed_kv = index_keys = None
+    if spec.compresses:
+        entry = compressed_kv_bytes(config, roundings)
+        compressed_kv = _compressor_layout(spec, config.head_dim, entry)
+    if spec.has_indexer:
+        entry = index_key_bytes(config, roundings)
+        index_keys = _compressor_layout(spec, config.index_dim, entry)
     return LayerLayout(
         window=(config.window + SPARE_POSITIONS, config.head_dim),
-        carried=(config.window, config.head_dim),
+        window_snapshot=(config.window, config.head_dim),
         window_value_bytes=2 if roundings else 4,  # f16 holds the rounded values
-        rows=pooling(config.head_dim, compressed_kv_bytes(config, roundings)) if ratio else None,
-        keys=pooling(config.index_dim, index_key_bytes(config, roundings)) if indexed else None,
+        compressed_kv=compressed_kv,
+        index_keys=index_keys,
     )
 
 
 def layers_by_ratio(config: Config, layers: range) -> list[list[int]]:
-    """Groups of layers that have the same layout."""
-    ratios = sorted({config.ratios[layer] for layer in layers})
-    return [[layer for layer in layers if config.ratios[layer] == ratio] for ratio in ratios]
+    """The layers in groups of one `AttentionSpec`, and so of one layout, by ascending ratio.
+
+    This is the order of the layers in saved KV, which other processes and releases rely on.
+    """
+    groups: dict[AttentionSpec, list[int]] = defaultdict(list)
+    for layer in layers:
+        groups[config.layer(layer).attention].append(layer)
+    return [groups[spec] for spec in sorted(groups)]
 
 
 def counted_layouts(
@@ -97,3 +107,21 @@ def kv_cache_bytes(
         count * (capacity.slots * layout.slot_bytes + capacity.pages * layout.page_bytes)
         for layout, count in counted_layouts(config, layers, roundings=roundings)
     )
+
+
+def _compressor_layout(spec: AttentionSpec, dim: int, entry: KVBytes) -> CompressorLayout:
+    groups = spec.groups_per_entry
+    return CompressorLayout(
+        ratio=spec.ratio,
+        ring=(groups * spec.ratio + SPARE_POSITIONS, groups * dim),
+        # No token is pending at the end of a page, but with overlap the next entry pools the first
+        # half of the last group's columns.
+        snapshot=(spec.ratio if spec.overlaps else 0, dim),
+        page_entries=PAGE_TOKENS // spec.ratio,
+        entry=entry,
+    )
+
+
+def _values_and_gates_bytes(shape: tuple[int, int]) -> int:
+    """The size of two f32 tensors of this shape."""
+    return 2 * 4 * math.prod(shape)

@@ -1,4 +1,4 @@
-"""The rotary angles of a step's rows. They are computed once and serve every layer."""
+"""RoPE: the cosines and sines of a step's tokens, computed once for all layers."""
 
 import math
 from dataclasses import dataclass
@@ -11,31 +11,38 @@ from finback.core.config import Config
 
 @dataclass(frozen=True)
 class CosSin:
-    """Cosines and sines, each f32 [T, rope_dim / 2, 2]."""
+    """RoPE's cosines and sines for one kind of layer, each f32 [T, rope_dim / 2, 2]."""
 
-    token: Tensor  # at each row's position
-    group: Tensor  # at the first position of the group that the row would complete
+    token: Tensor  # at each token's position
+    group: Tensor  # at the first position of the group that the token would complete
 
 
 class Rope:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self._ratios = sorted(set(config.ratios))
-        tables = [frequencies(config, compressed=ratio > 0) for ratio in self._ratios]
-        lags = [[0, max(ratio - 1, 0)] for ratio in self._ratios]
+    """RoPE's frequencies on a device, for each `AttentionSpec` among `layers` (by default, all)."""
+
+    def __init__(self, config: Config, device: torch.device, layers: range | None = None) -> None:
+        if layers is None:
+            layers = range(config.layers)
+        specs = sorted({config.layer(index).attention for index in layers})
+        tables = [frequencies(config, compressed=spec.compresses) for spec in specs]
+        # These say how far before a token lie the two positions of a `CosSin`.
+        lags = [[0, max(spec.ratio - 1, 0)] for spec in specs]
+        self._ratios = [spec.ratio for spec in specs]
         self._frequencies = torch.stack(tables).to(device)[:, None, None, :]
         self._lags = torch.tensor(lags, dtype=torch.float32, device=device)[:, :, None, None]
 
     def cos_sin(self, positions: Tensor) -> dict[int, CosSin]:
-        """i32 [T] -> the turns of the layers of each compression ratio."""
+        """The cosines and sines at `positions`, i32 [T], by a layer's compression ratio."""
         angles = (positions[:, None] - self._lags) * self._frequencies
         both = torch.stack([angles.cos(), angles.sin()], dim=-1)
         return {ratio: CosSin(*pair) for ratio, pair in zip(self._ratios, both, strict=True)}
 
 
 def frequencies(config: Config, *, compressed: bool) -> Tensor:
-    """f32 [rope_dim / 2], made on the CPU so that every device has the same bits.
+    """RoPE's frequencies, as f32 [rope_dim / 2].
 
-    Layers that compress use YaRN at every position, with no magnitude factor.
+    They are made on the CPU, so that every device has the same bits. Layers that compress use YaRN
+    at every position, with no magnitude factor.
     """
     pairs = torch.arange(config.rope_dim // 2, dtype=torch.float32, device="cpu")
     base = config.compress_rope_base if compressed else config.rope_base

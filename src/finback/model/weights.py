@@ -1,84 +1,111 @@
 """The weights of a range of layers, and which of the checkpoint's tensors each one is."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from finback.core.config import INDEXED_RATIO
+from finback.core.config import AttentionSpec, LayerSpec
 from finback.ops.interface import Ops
 from finback.ops.operands import Compressor, Experts, HyperConnection, Matrix, Router, Routing, Step
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F16, Format
+from finback.weights.schema import EMBEDDING, layer_prefix
 
 ExpertPredictor = Callable[[], Tensor]
-"""Gives the next layer's likely experts for a step's first row, best first: i32 [1, used]."""
+"""Predicts the next layer's experts for a step's first token, best first: i32 [1, used]."""
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Projections of one input. Those of one format are joined, to share a launch."""
+class FusedMatrix:
+    """Projections of one format, with their rows joined so that they share a GEMM."""
 
-    joined: tuple[tuple[Matrix, Mapping[str, int]], ...]  # with the name and size of each part
+    matrix: Matrix
+    members: tuple[int, ...]  # the index of each projection in its `FusedLinear`
+    sizes: tuple[int, ...]  # the number of rows of each
+
+
+@dataclass(frozen=True)
+class FusedLinear:
+    """Several projections of one input, which take one GEMM for each of their formats."""
+
+    matrices: tuple[FusedMatrix, ...]
+
+    def project(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        """Each projection of input [T, D], as f32 [T, its size], in the order they were loaded."""
+        outputs: dict[int, Tensor] = {}
+        for fused in self.matrices:
+            columns = ops.linear(x, fused.matrix).split_with_sizes(fused.sizes, dim=1)
+            outputs.update(zip(fused.members, columns, strict=True))
+        return [outputs[member] for member in range(len(outputs))]
 
 
 @dataclass(frozen=True)
 class Indexer:
-    queries: Matrix
-    compressor: Compressor
+    """The lightning indexer's weights, but for those in `Attention.compressor_inputs`."""
+
+    wq_b: Matrix  # [index_heads * index_dim, q_rank]
+    compressor: Compressor  # makes the keys
 
 
 @dataclass(frozen=True)
 class Attention:
-    latents: Stack  # q, kv
-    pooling: Stack  # values, gates; with an indexer also key_values, key_gates, head_weights
-    q_norm: Tensor
-    q_b: Matrix
-    kv_norm: Tensor
-    sinks: Tensor
-    output_a: Matrix  # one member for each group of heads
-    output_b: Matrix
+    """An attention sub-layer's weights, under the names of DeepSeek's code."""
+
+    wq_a_wkv: FusedLinear  # [q_rank, D] and [head_dim, D]
+    q_norm: Tensor  # f32 [q_rank]
+    wq_b: Matrix  # [heads * head_dim, q_rank]
+    kv_norm: Tensor  # f32 [head_dim]
+    # The compressor's wkv and wgate; with an indexer, then its own two and its weights_proj.
+    compressor_inputs: FusedLinear
     compressor: Compressor | None
     indexer: Indexer | None
-    causal: bool = True  # if not, a span's rows all see each other, and none of them is kept
+    sinks: Tensor  # f32 [heads]
+    wo_a: Matrix  # [out_groups, out_rank, heads * head_dim / out_groups]
+    wo_b: Matrix  # [D, out_groups * out_rank]
+    causal: bool = True  # if not, a span's tokens all see each other, and their KV is not kept
 
 
 class RoutedExperts(Protocol):
     """A layer's routed experts, which need not all be on the device until they are used."""
 
     def prepare(self, router: Router, step: Step) -> None:
-        """The layer is starting: a chance to fetch experts while its attention runs."""
+        """Note that the layer starts, so that experts can be prefetched during its attention."""
 
     def apply(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor, /
     ) -> Tensor:
-        """As `Ops.moe`. `guess` may be called until this returns."""
+        """Run the routed experts, as `Ops.moe` does. `predict` is valid until this returns."""
 
 
 @dataclass(frozen=True)
 class ResidentExperts:
+    """Routed experts that are all on the device, with no expert offload."""
+
     experts: Experts
 
     def prepare(self, router: Router, step: Step) -> None:
         pass
 
     def apply(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor, /
     ) -> Tensor:
         return ops.moe(x, self.experts, routing)
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One layer's weights: attention and MoE, each with its hyper-connection."""
+
     index: int
-    ratio: int
-    attention_input: HyperConnection
+    spec: LayerSpec
+    hc_attn: HyperConnection
     attention: Attention
-    experts_input: HyperConnection
-    scores: Matrix
+    hc_ffn: HyperConnection
+    router_gate: Matrix  # [experts, D]
     router: Router
     routed: RoutedExperts
     shared: Experts
@@ -86,8 +113,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Head:
-    input: HyperConnection
-    output: Matrix
+    """The weights that make logits of the last layer's hidden states."""
+
+    hc: HyperConnection
+    output: Matrix  # [vocab, D]
 
 
 class WeightLoader:
@@ -102,61 +131,63 @@ class WeightLoader:
         self._read = read
 
     def embedding(self) -> Matrix:
-        return self._stored("token_embd.weight")
+        return self._stored(EMBEDDING)
 
     def head(self) -> Head:
         return Head(self._hyper_connection("output_hc", "output_norm"), self._matrix("output"))
 
     def layer(self, index: int, routed: RoutedExperts | None = None) -> Layer:
-        """Loads the routed experts too, unless they are given."""
-        config, at = self._config, f"blk.{index}."
+        """Load one layer, with its routed experts unless `routed` already holds them."""
+        spec, prefix = self._config.layer(index), layer_prefix(index)
         return Layer(
             index=index,
-            ratio=config.ratios[index],
-            attention_input=self._hyper_connection(at + "hc_attn", at + "attn_norm"),
-            attention=self._attention(at, config.ratios[index]),
-            experts_input=self._hyper_connection(at + "hc_ffn", at + "ffn_norm"),
-            scores=self._matrix(at + "ffn_gate_inp"),
-            router=self._router(at, hashed=index < config.hash_layers),
-            routed=routed
-            or ResidentExperts(self._experts(at, "exps", config.expert_limits[index])),
-            shared=self._experts(at, "shexp", config.shared_limits[index]),
+            spec=spec,
+            hc_attn=self._hyper_connection(prefix + "hc_attn", prefix + "attn_norm"),
+            attention=self._attention(prefix, spec.attention),
+            hc_ffn=self._hyper_connection(prefix + "hc_ffn", prefix + "ffn_norm"),
+            router_gate=self._matrix(prefix + "ffn_gate_inp"),
+            router=self._router(prefix, spec),
+            routed=routed or ResidentExperts(self._experts(prefix, "exps", spec.expert_limit)),
+            shared=self._experts(prefix, "shexp", spec.shared_limit),
         )
 
-    def _attention(self, at: str, ratio: int) -> Attention:
-        pooling, compressor, indexer = {}, None, None
-        if ratio:
-            pooling = {"values": "attn_compressor_kv", "gates": "attn_compressor_gate"}
-            compressor = self._compressor(at + "attn_compressor", ratio)
-        if ratio == INDEXED_RATIO:
-            pooling |= {
-                "key_values": "indexer_compressor_kv",
-                "key_gates": "indexer_compressor_gate",
-                "head_weights": "indexer.proj",
-            }
+    def _attention(self, prefix: str, spec: AttentionSpec) -> Attention:
+        compressor_inputs: list[str] = []
+        compressor = indexer = None
+        if spec.compresses:
+            compressor_inputs += ["attn_compressor_kv", "attn_compressor_gate"]
+            compressor = self._compressor(prefix + "attn_compressor", spec.ratio)
+        if spec.has_indexer:
+            compressor_inputs += [
+                "indexer_compressor_kv",
+                "indexer_compressor_gate",
+                "indexer.proj",
+            ]
             indexer = Indexer(
-                self._matrix(at + "indexer.attn_q_b"),
-                self._compressor(at + "indexer_compressor", ratio),
+                self._matrix(prefix + "indexer.attn_q_b"),
+                self._compressor(prefix + "indexer_compressor", spec.ratio),
             )
         return Attention(
-            latents=self._stack(at, {"q": "attn_q_a", "kv": "attn_kv"}),
-            pooling=self._stack(at, pooling),
-            q_norm=self._vector(at + "attn_q_a_norm"),
-            q_b=self._matrix(at + "attn_q_b"),
-            kv_norm=self._vector(at + "attn_kv_a_norm"),
-            sinks=self._vector(at + "attn_sinks"),
-            output_a=self._matrix(at + "attn_output_a", groups=self._config.out_groups),
-            output_b=self._matrix(at + "attn_output_b"),
+            wq_a_wkv=self._fused(prefix, ["attn_q_a", "attn_kv"]),
+            compressor_inputs=self._fused(prefix, compressor_inputs),
+            q_norm=self._vector(prefix + "attn_q_a_norm"),
+            wq_b=self._matrix(prefix + "attn_q_b"),
+            kv_norm=self._vector(prefix + "attn_kv_a_norm"),
+            sinks=self._vector(prefix + "attn_sinks"),
+            wo_a=self._matrix(prefix + "attn_output_a", groups=self._config.out_groups),
+            wo_b=self._matrix(prefix + "attn_output_b"),
             compressor=compressor,
             indexer=indexer,
         )
 
     def _hyper_connection(self, name: str, norm: str) -> HyperConnection:
         fn = self._stored(f"{name}_fn.weight")
+        if fn.format == F16:
+            values = fn.data.view(torch.float16).view(fn.shape[1:])
+        else:
+            values = self._floats(fn)
         return HyperConnection(
-            fn=fn.data.view(torch.float16).view(fn.shape[1:])
-            if fn.format == F16
-            else self._floats(fn),
+            fn=values,
             base=self._vector(f"{name}_base"),
             scale=self._vector(f"{name}_scale"),
             gain=self._vector(norm),
@@ -166,28 +197,30 @@ class WeightLoader:
         ape = self._floats(self._stored(f"{name}_ape.weight"))
         return Compressor(ratio, ape, self._vector(f"{name}_norm"))
 
-    def _router(self, at: str, *, hashed: bool) -> Router:
-        if not hashed:
-            return Router(self._floats(self._stored(at + "exp_probs_b.bias"))[0], None)
-        info = self._checkpoint.tensors[at + "ffn_gate_tid2eid.weight"]
+    def _router(self, prefix: str, spec: LayerSpec) -> Router:
+        if spec.routing == "top_k":
+            return Router(self._floats(self._stored(prefix + "exp_probs_b.bias"))[0], None)
+        info = self._checkpoint.tensors[prefix + "ffn_gate_tid2eid.weight"]
         return Router(None, self._read(info).view(torch.int32).view(info.shape))
 
-    def _experts(self, at: str, kind: str, limit: float) -> Experts:
-        gate, up, down = (self._matrix(f"{at}ffn_{part}_{kind}") for part in ("gate", "up", "down"))
+    def _experts(self, prefix: str, kind: str, limit: float) -> Experts:
+        gate, up, down = (
+            self._matrix(f"{prefix}ffn_{part}_{kind}") for part in ("gate", "up", "down")
+        )
         return Experts(gate, up, down, limit)
 
-    def _stack(self, at: str, names: Mapping[str, str]) -> Stack:
-        by_format: dict[Format, dict[str, Matrix]] = {}
-        for part, name in names.items():
-            matrix = self._stored(f"{at}{name}.weight")
-            by_format.setdefault(matrix.format, {})[part] = matrix
-        joined = []
-        for format, parts in by_format.items():
-            sizes = {part: matrix.shape[1] for part, matrix in parts.items()}
-            data = torch.cat([matrix.data for matrix in parts.values()], dim=1)
-            shape = (1, sum(sizes.values()), self._config.hidden_size)
-            joined.append((self._ops.pack(Matrix(format, shape, data)), sizes))
-        return Stack(tuple(joined))
+    def _fused(self, prefix: str, names: Sequence[str]) -> FusedLinear:
+        by_format: dict[Format, dict[int, Matrix]] = {}
+        for member, name in enumerate(names):
+            matrix = self._stored(f"{prefix}{name}.weight")
+            by_format.setdefault(matrix.format, {})[member] = matrix
+        fused = []
+        for format, members in by_format.items():
+            sizes = tuple(matrix.shape[1] for matrix in members.values())
+            data = torch.cat([matrix.data for matrix in members.values()], dim=1)
+            joined = Matrix(format, (1, sum(sizes), self._config.hidden_size), data)
+            fused.append(FusedMatrix(self._ops.pack(joined), tuple(members), sizes))
+        return FusedLinear(tuple(fused))
 
     def _matrix(self, name: str, groups: int = 1) -> Matrix:
         return self._ops.pack(self._stored(f"{name}.weight", groups))
@@ -196,10 +229,12 @@ class WeightLoader:
         return self._floats(self._stored(f"{name}.weight"))[0]
 
     def _floats(self, small: Matrix) -> Tensor:
+        """A small matrix, dequantised to f32."""
         rows = torch.arange(small.shape[1], device=small.data.device)
         return self._ops.embed(small, rows)
 
     def _stored(self, name: str, groups: int = 1) -> Matrix:
+        """A tensor on the device, still in the file's byte order."""
         info = self._checkpoint.tensors[name]
         count = info.shape[0] if len(info.shape) == 3 else groups
         shape = (count, math.prod(info.shape[:-1]) // count, info.shape[-1])

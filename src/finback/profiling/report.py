@@ -6,7 +6,7 @@ from typing import Literal
 
 Kind = Literal["prefill", "decode"]
 
-_ROW = "  {:<36} {:>5} {:>10} {:>10} {:>10} {:>8} {}"
+_TABLE_LINE = "  {:<36} {:>5} {:>10} {:>10} {:>10} {:>8} {}"
 _OVERLAP = (
     "Ops are timed one after another. In a real step on a GPU, small independent branches overlap."
 )
@@ -27,7 +27,7 @@ _JSON_NAMES = {
 
 @dataclass(frozen=True)
 class Limits:
-    """Of one device, as measured."""
+    """One device's measured memory bandwidth and GEMM rate."""
 
     bytes_s: float
     flops_s: float
@@ -42,11 +42,11 @@ class OpTime:
     calls: int
     seconds: float
     bytes: int
-    weight_bytes: int  # among `bytes`
+    weight_bytes: int  # the part of `bytes` that is weights
     flops: int
 
     def share(self, limits: Limits) -> tuple[float, str]:
-        """The least time that the nearer limit allows, over the time taken; and which limit."""
+        """The fraction of the device's nearer limit that the op reached, and that limit's name."""
         memory, compute = self.bytes / limits.bytes_s, self.flops / limits.flops_s
         share = max(memory, compute) / self.seconds if self.seconds else 0.0
         return share, "compute" if compute > memory else "memory"
@@ -54,6 +54,8 @@ class OpTime:
 
 @dataclass(frozen=True)
 class StageTimes:
+    """The times of one stage's ops in one step."""
+
     device: str
     layers: range
     ops: Sequence[OpTime]  # slowest first
@@ -61,9 +63,11 @@ class StageTimes:
 
 @dataclass(frozen=True, kw_only=True)
 class StepTimes:
+    """The time of one prefill or decode step, whole and op by op."""
+
     kind: Kind
     depth: int
-    streams: int
+    num_seqs: int
     tokens: int
     step_s: float  # of the real step, from its launch to its result
     stages: Sequence[StageTimes]
@@ -75,6 +79,8 @@ class StepTimes:
 
 @dataclass(frozen=True)
 class Profile:
+    """All that `finback bench --profile` reports."""
+
     limits: Mapping[str, Limits]  # by device
     steps: Sequence[StepTimes]
     left_out: Sequence[str]  # work of the real step that no op's time includes
@@ -83,10 +89,7 @@ class Profile:
         return {
             "limits": {device: asdict(limits) for device, limits in self.limits.items()},
             "left_out": list(self.left_out),
-            "steps": [
-                vars(step) | {"ops_s": step.ops_s, "stages": list(map(self._stage, step.stages))}
-                for step in self.steps
-            ],
+            "steps": [self._step(step) for step in self.steps],
         }
 
     def as_text(self) -> str:
@@ -99,28 +102,32 @@ class Profile:
         lines += [line for step in self.steps for line in self._table(step)]
         return "".join(line.rstrip() + "\n" for line in lines)
 
-    def _stage(self, stage: StageTimes) -> dict[str, object]:
-        shares = [(op, *op.share(self.limits[stage.device])) for op in stage.ops]
+    def _step(self, step: StepTimes) -> dict[str, object]:
         return {
-            "device": stage.device,
-            "layers": list(stage.layers),
-            "ops": [
-                asdict(op)
-                | {
-                    "op": _JSON_NAMES.get(op.op, op.op),
-                    "method": op.op,
-                    "share": share,
-                    "bound": bound,
-                }
-                for op, share, bound in shares
-            ],
+            "kind": step.kind,
+            "depth": step.depth,
+            "streams": step.num_seqs,
+            "tokens": step.tokens,
+            "step_s": step.step_s,
+            "stages": [self._stage(stage) for stage in step.stages],
+            "ops_s": step.ops_s,
         }
 
+    def _stage(self, stage: StageTimes) -> dict[str, object]:
+        limits = self.limits[stage.device]
+        ops = [_op_json(op, limits) for op in stage.ops]
+        return {"device": stage.device, "layers": list(stage.layers), "ops": ops}
+
     def _table(self, step: StepTimes) -> Iterator[str]:
-        count, unit = (step.tokens, "token") if step.kind == "prefill" else (step.streams, "stream")
+        if step.kind == "prefill":
+            count, unit = step.tokens, "token"
+        else:
+            count, unit = step.num_seqs, "stream"
+        if count > 1:
+            unit += "s"
         yield ""
         yield (
-            f"{step.kind.capitalize()} of {count:,} {unit}{'s' * (count > 1)} at depth "
+            f"{step.kind.capitalize()} of {count:,} {unit} at depth "
             f"{step.depth:,}: the real step takes {step.step_s * 1e3:,.2f} ms, "
             f"and its ops sum to {step.ops_s * 1e3:,.2f} ms"
         )
@@ -128,12 +135,21 @@ class Profile:
             title = f"op on {stage.device}"
             if len(step.stages) > 1 and stage.layers:
                 title += f", layers {stage.layers[0]}:{stage.layers[-1]}"
-            yield _ROW.format(title, "calls", "ms", "MB", "GFLOP", "of limit", "")
+            yield _TABLE_LINE.format(title, "calls", "ms", "MB", "GFLOP", "of limit", "")
             for op in stage.ops:
                 share, bound = op.share(self.limits[stage.device])
-                sizes = (
+                yield _TABLE_LINE.format(
+                    f"{op.op} {op.variant}",
+                    op.calls,
                     f"{op.seconds * 1e3:,.3f}",
                     f"{op.bytes / 1e6:,.2f}",
                     f"{op.flops / 1e9:,.2f}",
+                    f"{share:.0%}",
+                    bound,
                 )
-                yield _ROW.format(f"{op.op} {op.variant}", op.calls, *sizes, f"{share:.0%}", bound)
+
+
+def _op_json(op: OpTime, limits: Limits) -> dict[str, object]:
+    share, bound = op.share(limits)
+    name = _JSON_NAMES.get(op.op, op.op)
+    return asdict(op) | {"op": name, "method": op.op, "share": share, "bound": bound}

@@ -27,13 +27,16 @@ from finback.stage.pipeline.pipeline import Pipeline
 DECODE_STEPS = 9
 
 
-def profile_and_close(model: Model, depths: Sequence[int], streams: Sequence[int]) -> Profile:
-    """The model must be idle and all in this process, and `benchmark.check_fits` each pair."""
+def profile_and_close(model: Model, depths: Sequence[int], seq_counts: Sequence[int]) -> Profile:
+    """Profile each depth with each number of sequences, then close the model.
+
+    The model must be idle and all in this process, and each pair must pass `benchmark.check_fits`.
+    """
     try:
         with model:
             driver = _Driver(model)
             left_out = driver.left_out()
-            steps = [step for depth in depths for step in driver.profile(depth, streams)]
+            steps = [step for depth in depths for step in driver.profile(depth, seq_counts)]
         devices = dict.fromkeys(stage.device for stage in model.placement.stages)
         limits = {device: measure_limits(device) for device in devices}
     except RuntimeError as error:
@@ -44,6 +47,8 @@ def profile_and_close(model: Model, depths: Sequence[int], streams: Sequence[int
 
 
 class _Driver:
+    """Feeds a model's stages with steps of random tokens, in place of the engine."""
+
     def __init__(self, model: Model) -> None:
         self._stage = stage_of(model)
         members = self._stage.stages if isinstance(self._stage, Pipeline) else [self._stage]
@@ -54,15 +59,18 @@ class _Driver:
         self._vocab = len(model.vocabulary.tokens)
         self._rng = random.Random(0)
 
-    def profile(self, depth: int, stream_counts: Sequence[int]) -> list[StepTimes]:
-        """The chunk that ends at `depth`, then a step of each number of streams from there."""
+    def profile(self, depth: int, seq_counts: Sequence[int]) -> list[StepTimes]:
+        """Profile the chunk that ends at `depth`, then a decode of each number of sequences."""
         chunk, pages = self._placement.capacity.chunk, pages_for(depth + 1)
-        owned = [tuple(range(s * pages, (s + 1) * pages)) for s in range(max(stream_counts))]
+        owned = [tuple(range(s * pages, (s + 1) * pages)) for s in range(max(seq_counts))]
 
         def span(slot: int, start: int, end: int) -> Span:
             tokens = self._rng.choices(range(self._vocab), k=end - start)
-            draw = Sampling(temperature=1.0, seed=slot) if end >= depth else None
-            return Span(slot=slot, start=start, tokens=tokens, pages=owned[slot], sampling=draw)
+            sampling = Sampling(temperature=1.0, seed=slot) if end >= depth else None
+            return Span(slot=slot, start=start, tokens=tokens, pages=owned[slot], sampling=sampling)
+
+        def decode(num_seqs: int) -> Batch:
+            return [span(slot, depth, depth + 1) for slot in range(num_seqs)]
 
         for end in reversed(range(depth, 0, -chunk)):
             batch = [span(0, max(end - chunk, 0), end)]
@@ -71,17 +79,15 @@ class _Driver:
 
         for member in self._members:
             _copy_first_sequence(member, len(owned), pages)
-        for streams in stream_counts:
-            # Other tokens each time, or a cache of experts would never miss.
-            *real, observed = (
-                [span(slot, depth, depth + 1) for slot in range(streams)]
-                for _ in range(DECODE_STEPS + 1)
-            )
-            seconds = statistics.median(map(self._seconds, real))
-            steps.append(self._observe("decode", depth, observed, seconds))
+        for num_seqs in seq_counts:
+            # Each step has other tokens, or a cache of experts would never miss.
+            batches = [decode(num_seqs) for _ in range(DECODE_STEPS)]
+            seconds = statistics.median(map(self._seconds, batches))
+            steps.append(self._observe("decode", depth, decode(num_seqs), seconds))
         return steps
 
     def left_out(self) -> list[str]:
+        """The work of a real step that no op's time includes."""
         parts = {
             "the host's work and the small tensor operations between ops": True,
             "the copies between stages": len(self._members) > 1,
@@ -96,7 +102,9 @@ class _Driver:
         return time.perf_counter() - begun
 
     def _observe(self, kind: Kind, depth: int, batch: Batch, step_s: float) -> StepTimes:
-        tokens, timers = sum(len(span.tokens) for span in batch), []
+        """Run one step through `TimedOps`. `step_s` is the time of a like step without them."""
+        tokens = sum(len(span.tokens) for span in batch)
+        timers = []
         with ExitStack() as observing:
             for member in self._members:
                 runner = member.runner
@@ -109,18 +117,18 @@ class _Driver:
             for place, timer in zip(self._placement.stages, timers, strict=True)
         ]
         return StepTimes(
-            kind=kind, depth=depth, streams=len(batch), tokens=tokens, step_s=step_s, stages=stages
+            kind=kind, depth=depth, num_seqs=len(batch), tokens=tokens, step_s=step_s, stages=stages
         )
 
 
-def _copy_first_sequence(stage: LocalStage, sequences: int, pages: int) -> None:
-    """Into the following slots and runs of pages. To prefill them all would take far longer."""
+def _copy_first_sequence(stage: LocalStage, num_seqs: int, pages: int) -> None:
+    """Copy the first sequence's KV cache to the others, which is far quicker than prefill."""
     with stage.lane.current():
-        for state in stage.runner.model.kv_cache.layers.values():
-            parts = [(state.window, 1)]
-            for pooling in filter(None, (state.rows, state.keys)):
-                parts += [(pooling.values, 1), (pooling.gates, 1)]
-                parts += [(pooling.paged.values, pages), (pooling.paged.exponents, pages)]
+        for cache in stage.runner.model.kv_cache.layers.values():
+            parts = [(cache.window, 1)]
+            for compressor in filter(None, (cache.rows, cache.keys)):
+                parts += [(compressor.values, 1), (compressor.gates, 1)]
+                parts += [(compressor.paged.values, pages), (compressor.paged.exponents, pages)]
             for tensor, each in parts:
-                runs = tensor[: sequences * each].unflatten(0, (sequences, each))
+                runs = tensor[: num_seqs * each].unflatten(0, (num_seqs, each))
                 runs[1:] = runs[0]

@@ -24,7 +24,7 @@ Mark = Any  # a reading of the host's clock, or on a GPU an event
 
 @dataclass
 class _Calls:
-    """Of one op and variant, over all layers."""
+    """The calls of one op and variant, over all layers."""
 
     works: list[Work] = field(default_factory=list)
     marks: list[tuple[Mark, Mark]] = field(default_factory=list)
@@ -32,7 +32,7 @@ class _Calls:
 
 
 class TimedOps:
-    """Times calls where they are made, or with `replay` afterwards, in graphs of their own.
+    """An `Ops` that times calls as they are made, or with `replay` afterwards in CUDA graphs.
 
     A small step's kernels are shorter than their launches, so only a graph shows their time. That
     keeps every call's operands alive, which a large step could not afford.
@@ -51,7 +51,7 @@ class TimedOps:
         return getattr(self._ops, name)
 
     def times(self) -> list[OpTime]:
-        """Once the step has finished."""
+        """The totals of each op and variant. The step must have finished."""
         with self._lane.current():
             self._lane.drain()
             kinds = self._calls.values()
@@ -75,6 +75,7 @@ class TimedOps:
         return result
 
     def _replayed(self) -> list[float]:
+        """The median seconds of each kind of call, replayed in a CUDA graph of its own."""
         recorder, graphs = GraphRecorder(), []
         with torch.cuda.stream(torch.cuda.Stream(self._lane.device, priority=CAPTURE_PRIORITY)):
             for calls in self._calls.values():
@@ -82,7 +83,7 @@ class TimedOps:
                     for call in calls.again:
                         call()
                 graphs += segments
-        # Kinds take turns, so each finds its weights as far from the GPU's cache as a step does.
+        # Kinds alternate, so each finds its weights as far from the GPU's cache as a step does.
         marks = [self._mark()]
         for graph in graphs * REPLAYS:
             graph()
@@ -97,9 +98,9 @@ class TimedOps:
         return self._lane.cuda_stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def _between(self, begun: Mark, ended: Mark) -> float:
-        return float(
-            ended - begun if self._lane.cuda_stream is None else begun.elapsed_time(ended) / 1e3
-        )
+        if self._lane.cuda_stream is None:
+            return float(ended - begun)
+        return float(begun.elapsed_time(ended) / 1e3)
 
 
 def _total(kind: tuple[str, str], calls: _Calls, seconds: float) -> OpTime:

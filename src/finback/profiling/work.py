@@ -28,18 +28,21 @@ from finback.ops.operands import (
 
 @dataclass(frozen=True)
 class Work:
+    """The bytes and FLOPs of one call of an op."""
+
     variant: str = ""  # tells apart the uses of one op
-    other_bytes: int = 0  # activations and state
+    other_bytes: int = 0  # activations and the KV cache
     flops: int = 0
     weights: int = 0  # bytes; with `chosen`, of one expert
     chosen: Tensor | None = None
 
     def weight_bytes(self) -> int:
+        """The size of the weights read, with each chosen expert counted once."""
         return self.weights * (1 if self.chosen is None else len(self.chosen.unique()))
 
 
 class Formulas:
-    """A method for each op that a step calls. It takes the op's result, then its arguments."""
+    """The `Work` of a step's ops. Each method takes its op's result, then the op's arguments."""
 
     def __init__(self, model: Transformer, batch: Batch) -> None:
         self._roles = _roles(model)
@@ -47,8 +50,8 @@ class Formulas:
         self._lengths = [np.arange(span.start, span.end) + 1 for span in batch]
 
     def embed(self, out: Tensor, table: Matrix, tokens: Tensor) -> Work:
-        rows = table.format.nbytes((len(tokens), table.shape[2]))
-        return Work(other_bytes=out.nbytes, weights=rows)
+        weights = table.format.nbytes((len(tokens), table.shape[2]))
+        return Work(other_bytes=out.nbytes, weights=weights)
 
     def hc_pre(self, out: tuple[Tensor, Residual], residual: Residual, hc: HyperConnection) -> Work:
         hidden = self.hc_post(residual.hidden, residual).other_bytes or residual.hidden.nbytes
@@ -80,12 +83,12 @@ class Formulas:
         gates: Recent,
         compressor: Compressor,
         cos_sin: Tensor,
-        rows: PagedKV,
+        kv: PagedKV,
         *_: object,
     ) -> Work:
-        groups = sum(int((lengths % rows.ratio == 0).sum()) for lengths in self._lengths)
-        pooled = rows.ratio * (_row_bytes(values.ring) + _row_bytes(gates.ring))
-        return Work(other_bytes=groups * (pooled + _paged_row_bytes(rows)))
+        groups = sum(int((lengths % kv.ratio == 0).sum()) for lengths in self._lengths)
+        pooled = kv.ratio * (_entry_bytes(values.ring) + _entry_bytes(gates.ring))
+        return Work(other_bytes=groups * (pooled + _paged_entry_bytes(kv)))
 
     compress_keys = compress_kv
 
@@ -101,8 +104,9 @@ class Formulas:
         moved, pairs = queries.nbytes + weights.nbytes + out.nbytes, 0
         for lengths in self._lengths:
             visible = lengths // keys.ratio
-            scored = visible * (visible > out.shape[1])  # with no more than top_k, all are chosen
-            moved += int(scored[-1]) * _paged_row_bytes(keys)
+            # A token that sees no more than top_k entries takes them all, and scores none.
+            scored = np.where(visible > out.shape[1], visible, 0)
+            moved += int(scored[-1]) * _paged_entry_bytes(keys)
             pairs += int(scored.sum())
         return Work("", moved, 2 * pairs * queries.shape[1])
 
@@ -113,7 +117,7 @@ class Formulas:
         sinks: Tensor,
         cos_sin: Tensor,
         window: Recent,
-        rows: PagedKV | None,
+        kv: PagedKV | None,
         chosen: Tensor | None,
         *_: object,
         **__: object,
@@ -121,19 +125,26 @@ class Formulas:
         size = window.ring.shape[1] - SPARE_POSITIONS
         moved, pairs = queries.nbytes + out.nbytes, 0
         for lengths in self._lengths:
-            moved += min(int(lengths[-1]), size + len(lengths) - 1) * _row_bytes(window.ring)
+            moved += min(int(lengths[-1]), size + len(lengths) - 1) * _entry_bytes(window.ring)
             pairs += int(lengths.clip(max=size).sum())
-            if rows:
-                visible = lengths // rows.ratio
+            if kv:
+                visible = lengths // kv.ratio
                 used = int((visible if chosen is None else visible.clip(max=chosen.shape[1])).sum())
-                moved += min(int(visible[-1]), used) * _paged_row_bytes(rows)
+                moved += min(int(visible[-1]), used) * _paged_entry_bytes(kv)
                 pairs += used
-        variant = "window" if rows is None else "all rows" if chosen is None else "chosen rows"
-        return Work(variant, moved, 4 * pairs * queries.shape[1])  # scores, then their sum of rows
+        # Scripts read these names in the JSON, where a "row" is a compressed KV entry.
+        if kv is None:
+            variant = "window"
+        elif chosen is None:
+            variant = "all rows"
+        else:
+            variant = "chosen rows"
+        # Each pair takes a dot product for its score, and as much again for the weighted sum.
+        return Work(variant, moved, 4 * pairs * queries.shape[1])
 
     def store_window(self, out: None, recents: Sequence[Recent], *_: object) -> Work:
         kept = (
-            min(len(lengths), recent.ring.shape[1]) * _row_bytes(recent.ring)
+            min(len(lengths), recent.ring.shape[1]) * _entry_bytes(recent.ring)
             for recent in recents
             for lengths in self._lengths
         )
@@ -159,21 +170,22 @@ class Formulas:
 
 
 def _roles(model: Transformer) -> dict[int, str]:
-    """A name for each matrix that is projected by, under its `id`."""
+    """The report's name for each matrix that `Ops.linear` is given, under the matrix's `id`."""
     named = [(model.head.output, "head")] if model.head else []
     for layer, _ in model.layers:
-        own = layer.attention
-        named += [(matrix, "q_a, kv") for matrix, _ in own.latents.joined]
-        named += [(matrix, "compressors") for matrix, _ in own.pooling.joined]
-        named += [(own.indexer.queries, "indexer")] if own.indexer else []
-        named += [(own.q_b, "q_b"), (own.output_a, "output_a"), (own.output_b, "output_b")]
-        named += [(layer.scores, "router")]
+        weights = layer.attention
+        named += [(fused.matrix, "q_a, kv") for fused in weights.wq_a_wkv.matrices]
+        named += [(fused.matrix, "compressors") for fused in weights.compressor_inputs.matrices]
+        if weights.indexer:
+            named.append((weights.indexer.wq_b, "indexer"))
+        named += [(weights.wq_b, "q_b"), (weights.wo_a, "output_a"), (weights.wo_b, "output_b")]
+        named.append((layer.router_gate, "router"))
     return {id(matrix): role for matrix, role in named}
 
 
-def _row_bytes(rows: Tensor) -> int:
-    return rows.shape[-1] * rows.element_size()
+def _entry_bytes(entries: Tensor) -> int:
+    return entries.shape[-1] * entries.element_size()
 
 
-def _paged_row_bytes(rows: PagedKV) -> int:
-    return _row_bytes(rows.values) + _row_bytes(rows.exponents)
+def _paged_entry_bytes(paged: PagedKV) -> int:
+    return _entry_bytes(paged.values) + _entry_bytes(paged.exponents)

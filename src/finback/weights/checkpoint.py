@@ -17,7 +17,14 @@ from finback.core.errors import ModelFileError
 from finback.weights.containers import open_layout
 from finback.weights.faults import naming
 from finback.weights.hub.cache import locate
-from finback.weights.schema import TensorSpec, stage_tensors
+from finback.weights.schema import (
+    EMBEDDING,
+    LAYER_PREFIX,
+    OUTPUT,
+    TensorSpec,
+    layer_prefix,
+    stage_tensors,
+)
 from finback.weights.tensors import TensorInfo as TensorInfo
 
 if TYPE_CHECKING:
@@ -28,13 +35,16 @@ DEMO_PATH = Path(__file__).with_name("demo.gguf")
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """An opened model: its hyper-parameters, its vocabulary and the table of its tensors."""
+
     path: Path  # as the user named it: a file, one of several, or a folder
     name: str
     config: Config
     vocabulary: Vocabulary
     tensors: Mapping[str, TensorInfo] = field(repr=False)
-    files: tuple[Path, ...] = ()  # that hold the tensors
-    absent: Mapping[str, Path] = field(default_factory=dict, repr=False)  # as in `Layout`
+    files: tuple[Path, ...] = ()  # the files that hold the tensors
+    # For each tensor whose file does not exist, the path that the file should have.
+    absent: Mapping[str, Path] = field(default_factory=dict, repr=False)
     drafter: DrafterWeights | None = None  # goes wherever the head does
     _checked: dict[tuple[range, bool, bool], list[TensorInfo]] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -42,25 +52,25 @@ class Checkpoint:
 
     def require(self, layers: range, *, embedding: bool, head: bool) -> list[TensorInfo]:
         """Exactly the tensors that such a stage loads, each checked for its shape and format."""
-        parts = [(range(0), embedding, False)]
-        parts += [(range(layer, layer + 1), False, False) for layer in layers]
-        return [
-            tensor for part in (*parts, (range(0), False, head)) for tensor in self._part(*part)
-        ]
+        tensors = list(self._part(range(0), embedding=embedding))
+        for layer in layers:
+            tensors += self._part(range(layer, layer + 1))
+        return tensors + self._part(range(0), head=head)
 
     def holds(self, layers: range, *, embedding: bool, head: bool) -> bool:
+        """Whether the files name every tensor that such a stage loads."""
         specs = stage_tensors(self.config, layers, embedding=embedding, head=head)
         return all(spec.name in self.tensors for spec in specs)
 
     def stateful(self, layers: range, *, head: bool) -> tuple[Config, range]:
-        """The layers whose state such a stage keeps, and a configuration that has them all."""
+        """The configuration and layers of such a stage's KV cache, a drafter's blocks included."""
         if not (head and self.drafter):
             return self.config, layers
         return self.drafter.checkpoint.config, range(layers.start, self.drafter.design.layers.stop)
 
     def routed_experts(self, layer: int) -> list[TensorInfo]:
         """The gate, up and down matrices of all of a layer's routed experts."""
-        names = (f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
+        names = (f"{layer_prefix(layer)}ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
         return [self.tensors[name] for name in names]
 
     def expert_bytes(self, layer: int) -> int:
@@ -70,13 +80,15 @@ class Checkpoint:
     @property
     def layer_bytes(self) -> int:
         """The size of all of the layers' tensors, without the embedding and the head."""
-        return sum(each.nbytes for name, each in self.tensors.items() if name.startswith("blk."))
+        return sum(
+            each.nbytes for name, each in self.tensors.items() if name.startswith(LAYER_PREFIX)
+        )
 
     def declared_layers(self) -> range:
         """The layers that the files are meant to hold: all, unless they are one node's part."""
         every = range(self.config.layers)
         names = (*self.tensors, *self.absent)
-        named = {name.split(".")[1] for name in names if name.startswith("blk.")}
+        named = {name.split(".")[1] for name in names if name.startswith(LAYER_PREFIX)}
         held = [layer for layer in every if str(layer) in named]
         return range(held[0], held[-1] + 1) if held else every
 
@@ -86,19 +98,22 @@ class Checkpoint:
         whole = len(layers) == self.config.layers
         return self.require(
             layers,
-            embedding=whole or "token_embd.weight" in self.tensors,
-            head=whole or "output.weight" in self.tensors,
+            embedding=whole or EMBEDDING in self.tensors,
+            head=whole or OUTPUT in self.tensors,
         )
 
     @property
     def pinnable_files(self) -> tuple[Path, ...]:
-        """The files, if the routed experts can be used in their pages. If not, none."""
+        """The files to pin for expert offload: none, unless the experts are usable in place."""
         experts = (tensor for name, tensor in self.tensors.items() if "_exps." in name)
         return self.files if all(tensor.in_place for tensor in experts) else ()
 
-    def _part(self, layers: range, embedding: bool, head: bool) -> list[TensorInfo]:
-        """Remembered, since a planner asks for the same layers hundreds of times."""
-        if (key := (layers, embedding, head)) not in self._checked:
+    def _part(
+        self, layers: range, *, embedding: bool = False, head: bool = False
+    ) -> list[TensorInfo]:
+        """One part's checked tensors, memoised because a planner asks hundreds of times."""
+        key = (layers, embedding, head)
+        if key not in self._checked:
             specs = stage_tensors(self.config, layers, embedding=embedding, head=head)
             self._checked[key] = [self._matching(spec) for spec in specs]
         return self._checked[key]
@@ -121,10 +136,12 @@ class Checkpoint:
         if name in self.absent:
             return f"the file does not exist, and has tensor {name}. Resume the download"
         layers = range(self.config.layers)
-        held = [layer for layer in layers if f"blk.{layer}.attn_norm.weight" in self.tensors]
+        held = [
+            layer for layer in layers if f"{layer_prefix(layer)}attn_norm.weight" in self.tensors
+        ]
         if not held or len(held) == len(layers) or held[-1] - held[0] >= len(held):
             return f"tensor {name} is missing"
-        last = "output" if held[-1] == layers[-1] and "output.weight" in self.tensors else held[-1]
+        last = "output" if held[-1] == layers[-1] and OUTPUT in self.tensors else held[-1]
         return (
             f"tensor {name} is missing, since it holds only layers {held[0]} to {held[-1]} of "
             f"{len(layers)}. Name a folder that has the other files too, or run a node of a "
@@ -133,6 +150,7 @@ class Checkpoint:
 
 
 def model_location(model: str | os.PathLike[str]) -> Path:
+    """The path of a model that is given as a file, a folder, a pulled name or "demo"."""
     return DEMO_PATH if model == "demo" else locate(model)
 
 

@@ -1,7 +1,7 @@
 """Fingerprints of weights, for bytes that leave the process and are used later.
 
-One tells apart models, quantisations and fine-tunes, down to a single replaced expert, and does not
-depend on where the file or its tensors lie. It samples, so it is no check for damage.
+A fingerprint tells apart models, quantisations and fine-tunes, down to a single replaced expert,
+and does not depend on where the file or its tensors lie. It samples, so it is no check for damage.
 """
 
 import hashlib
@@ -14,17 +14,18 @@ from finback.weights.drafters.schema import Design, DrafterWeights
 from finback.weights.tensors import TensorInfo, TensorReader
 
 SAMPLE_BYTES = 256
-SAMPLES_PER_TENSOR = 8  # of a tensor that is not a stack of experts
+SAMPLES_PER_TENSOR = 8  # a stack of experts has one sample for each expert instead
 
 _CONFIG, _EMBEDDING = "the hyper-parameters", "the embedding"
 
 
 def layer_identity(checkpoint: Checkpoint, layer: int) -> str:
+    """The fingerprint of one layer's weights."""
     return _identity(checkpoint.require(range(layer, layer + 1), embedding=False, head=False))
 
 
 def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
-    """Of the hyper-parameters, and of each part that the files hold, by a name fit for messages."""
+    """Fingerprints of the hyper-parameters and of each part held, by names fit for messages."""
     parts = {_EMBEDDING: (range(0), True, False), "the head": (range(0), False, True)}
     for layer in range(checkpoint.config.layers):
         parts[_layer_name(layer)] = (range(layer, layer + 1), False, False)
@@ -36,6 +37,7 @@ def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def drafter_identity(drafter: DrafterWeights) -> str:
+    """The fingerprint of a drafter's design and weights."""
     return _identity(list(drafter.checkpoint.tensors.values()), _design_text(drafter.design))
 
 
@@ -47,7 +49,7 @@ def state_keys(
     link_bits: int = 32,
     drafter: DrafterWeights | None = None,
 ) -> tuple[str, ...]:
-    """For each layer, a digest of all that decides its saved state, the layers before included.
+    """Each layer's cache key: a digest of all that decides its saved KV, earlier layers included.
 
     The backend is no part of it: all store the same form, and agree as closely as two chunk sizes.
     `link_bits` is, because a lossy mode must not reach a later run that did not ask for it.
@@ -135,7 +137,7 @@ def _identity(tensors: list[TensorInfo], prefix: str = "") -> str:
 
 
 def _sample_ranges(tensor: TensorInfo) -> Iterator[tuple[int, int]]:
-    """The middle of each expert, or of each of a few equal parts."""
+    """The byte ranges to sample: the middle of each expert, or of each of a few equal parts."""
     parts = tensor.shape[0] if len(tensor.shape) == 3 else SAMPLES_PER_TENSOR
     if tensor.nbytes <= parts * SAMPLE_BYTES:
         yield 0, tensor.nbytes

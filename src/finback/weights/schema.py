@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from finback.core.config import INDEXED_RATIO, Config
+from finback.core.config import AttentionSpec, Config, LayerSpec
 from finback.core.errors import ModelFileError
 from finback.weights.formats import F16, F32, FORMATS, I32, Format
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+LAYER_PREFIX = "blk."
 
 _VECTOR_FORMATS = (F32, F16)
 _MATRIX_FORMATS = tuple(fmt for fmt in FORMATS if fmt != I32)
@@ -13,12 +16,14 @@ _MATRIX_FORMATS = tuple(fmt for fmt in FORMATS if fmt != I32)
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """What a file must hold under one name."""
+
     name: str
     shape: tuple[int, ...]  # row-major: [out, in], or [experts, out, in]
     formats: tuple[Format, ...]
 
     def check_format(self, name: str, found: Format) -> None:
-        """`name` is the tensor's in its file."""
+        """Refuse a format that the tensor may not have. `name` is what its file calls it."""
         if found not in self.formats:
             raise ModelFileError(
                 f"tensor {name} is stored as {found.name}, "
@@ -29,21 +34,32 @@ class TensorSpec:
 def stage_tensors(
     config: Config, layers: range, *, embedding: bool, head: bool
 ) -> Iterator[TensorSpec]:
-    """What a stage with these parts needs, in the order of the forward pass."""
+    """The tensors that a stage with these parts needs, in the order of the forward pass."""
     if embedding:
         yield weight("token_embd", config.vocab, config.hidden_size)
     for layer in layers:
-        for spec in (*_attention(config, config.ratios[layer]), *_experts(config, layer)):
-            yield TensorSpec(f"blk.{layer}.{spec.name}", spec.shape, spec.formats)
+        for tensor in _layer(config, config.layer(layer)):
+            yield TensorSpec(layer_prefix(layer) + tensor.name, tensor.shape, tensor.formats)
     if head:
         yield from _hyper_connection("output_hc", config, outputs=config.hc_mult, scales=1)
         yield weight("output_norm", config.hidden_size)
         yield weight("output", config.vocab, config.hidden_size)
 
 
+def layer_prefix(layer: int) -> str:
+    """What the names of a layer's tensors start with."""
+    return f"{LAYER_PREFIX}{layer}."
+
+
 def weight(name: str, *shape: int) -> TensorSpec:
+    """A vector or matrix that may have any format of its kind. `name` has no `.weight`."""
     formats = _VECTOR_FORMATS if len(shape) == 1 else _MATRIX_FORMATS
     return TensorSpec(f"{name}.weight", shape, formats)
+
+
+def _layer(config: Config, spec: LayerSpec) -> Iterator[TensorSpec]:
+    yield from _attention(config, spec.attention)
+    yield from _experts(config, spec)
 
 
 def _hyper_connection(name: str, config: Config, outputs: int, scales: int) -> Iterator[TensorSpec]:
@@ -58,15 +74,15 @@ def _sublayer_input(name: str, config: Config) -> Iterator[TensorSpec]:
     yield weight(f"{name}_norm", config.hidden_size)
 
 
-def _compressor(name: str, config: Config, dim: int, ratio: int) -> Iterator[TensorSpec]:
-    lanes = 2 * dim if ratio == INDEXED_RATIO else dim  # overlapping groups use a token twice
-    yield weight(f"{name}_ape", ratio, lanes)
-    yield weight(f"{name}_kv", lanes, config.hidden_size)
-    yield weight(f"{name}_gate", lanes, config.hidden_size)
+def _compressor(name: str, config: Config, dim: int, spec: AttentionSpec) -> Iterator[TensorSpec]:
+    columns = spec.groups_per_entry * dim
+    yield weight(f"{name}_ape", spec.ratio, columns)
+    yield weight(f"{name}_kv", columns, config.hidden_size)
+    yield weight(f"{name}_gate", columns, config.hidden_size)
     yield weight(f"{name}_norm", dim)
 
 
-def _attention(config: Config, ratio: int) -> Iterator[TensorSpec]:
+def _attention(config: Config, spec: AttentionSpec) -> Iterator[TensorSpec]:
     all_heads, all_groups = config.heads * config.head_dim, config.out_groups * config.out_rank
     yield from _sublayer_input("attn", config)
     yield weight("attn_q_a", config.q_rank, config.hidden_size)
@@ -77,18 +93,18 @@ def _attention(config: Config, ratio: int) -> Iterator[TensorSpec]:
     yield weight("attn_sinks", config.heads)
     yield weight("attn_output_a", all_groups, all_heads // config.out_groups)
     yield weight("attn_output_b", config.hidden_size, all_groups)
-    if ratio:
-        yield from _compressor("attn_compressor", config, config.head_dim, ratio)
-    if ratio == INDEXED_RATIO:
+    if spec.compresses:
+        yield from _compressor("attn_compressor", config, config.head_dim, spec)
+    if spec.has_indexer:
         yield weight("indexer.attn_q_b", config.index_heads * config.index_dim, config.q_rank)
         yield weight("indexer.proj", config.index_heads, config.hidden_size)
-        yield from _compressor("indexer_compressor", config, config.index_dim, ratio)
+        yield from _compressor("indexer_compressor", config, config.index_dim, spec)
 
 
-def _experts(config: Config, layer: int) -> Iterator[TensorSpec]:
+def _experts(config: Config, spec: LayerSpec) -> Iterator[TensorSpec]:
     yield from _sublayer_input("ffn", config)
     yield weight("ffn_gate_inp", config.experts, config.hidden_size)
-    if layer < config.hash_layers:
+    if spec.routing == "hash":
         yield TensorSpec("ffn_gate_tid2eid.weight", (config.vocab, config.experts_used), (I32,))
     else:
         yield TensorSpec("exp_probs_b.bias", (config.experts,), _VECTOR_FORMATS)

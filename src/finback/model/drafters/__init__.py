@@ -1,1 +1,1 @@
-"""MTP and DSpark: small models that guess the main model's next tokens from its streams."""
+"""MTP and DSpark: small models that draft tokens from the main model's hidden states."""

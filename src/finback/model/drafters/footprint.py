@@ -7,16 +7,16 @@ from finback.weights.drafters.schema import Design
 from finback.weights.tensors import TensorInfo
 
 MTP_DRAFTS = 3  # each costs a pass of its own, and the block is trained only for the first
-STREAM_COPIES = 8  # more than a block and the head keep alive at once
+MAX_LIVE_HIDDEN = 8  # more tensors of hidden states than a block and the head keep alive at once
 
 
 def proposed_drafts(design: Design) -> int:
-    """How many it makes at a time."""
+    """How many tokens a drafter of this design drafts at a time."""
     return MTP_DRAFTS if design.kind == "mtp" else min(design.block_size, MAX_DRAFTS)
 
 
 def tensors_read(checkpoint: Checkpoint, *, embedding: bool) -> list[TensorInfo]:
-    """All that it reads. A stage without the `embedding` loads a copy for it."""
+    """The tensors that the drafter loads, with a copy of the `embedding` if its stage has none."""
     if checkpoint.drafter is None:
         return []
     copy = checkpoint.require(range(0), embedding=not embedding, head=False)
@@ -24,7 +24,7 @@ def tensors_read(checkpoint: Checkpoint, *, embedding: bool) -> list[TensorInfo]
 
 
 def tap_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
-    """What the largest step keeps for it. All else that it observes with is free by then."""
+    """The size of the largest step's taps. The rest of `observe` reuses the step's scratch."""
     taps = len(checkpoint.drafter.design.taps) if checkpoint.drafter else 0
     return 4 * capacity.chunk * taps * checkpoint.config.hidden_size
 
@@ -34,6 +34,6 @@ def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
     if checkpoint.drafter is None:
         return 0
     config = checkpoint.config
-    rows = min(capacity.slots, MAX_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
-    hidden = STREAM_COPIES * config.hc_mult * config.hidden_size
-    return 4 * rows * (3 * config.vocab + hidden + 3 * config.heads * config.head_dim)
+    num_tokens = min(capacity.slots, MAX_PROPOSING) * max(checkpoint.drafter.design.block_size, 1)
+    hidden = MAX_LIVE_HIDDEN * config.hc_mult * config.hidden_size
+    return 4 * num_tokens * (3 * config.vocab + hidden + 3 * config.heads * config.head_dim)

@@ -1,8 +1,8 @@
-"""What a stage asks of a drafter.
+"""What a stage asks of a model drafter, for speculative decoding.
 
-Neither call reads a device value on the host, so both can be captured in a graph. A drafter's
-state is one window for each of its blocks, addressed by position like any other. Whatever is in
-those windows, a drafter returns valid tokens: a wrong row costs acceptance and nothing else.
+Neither call reads a device value on the host, so both can be captured in a CUDA graph. A drafter's
+KV cache is one window for each of its blocks, addressed by position like any other. Whatever is in
+those windows, a drafter returns valid tokens: a wrong KV entry costs acceptance and nothing else.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from finback.model.forward import HiddenStates, Transformer
+from finback.model.kv_cache import show_to_snapshots
 from finback.ops.interface import Ops
 from finback.ops.operands import Recent, SamplingBatch, Step
 
@@ -21,52 +22,65 @@ from finback.ops.operands import Recent, SamplingBatch, Step
 class Tips:
     """Where each of n drafting sequences stands after a step. The tensors are i32 [n]."""
 
-    rows: Tensor  # of its last accepted token, in the step's streams; any row for padding
+    indices: Tensor  # of the last accepted token in the step's hidden states; any for padding
     slots: Tensor
     positions: Tensor  # of that token; negative marks padding, whose slot and token are ignored
-    tokens: Tensor  # drawn from that row
-    draws: SamplingBatch  # the sequence's options; their positions are ignored
+    tokens: Tensor  # what the main model sampled after that token
+    sampling: SamplingBatch  # each sequence's options, whose positions are ignored
 
-    def draw(self, ops: Ops, logits: Tensor, index: int) -> Tensor:
-        """Each sequence's `index`th draft, with the noise that the main model will draw it with."""
-        integers = self.draws.integers.clone()
+    @property
+    def is_real(self) -> Tensor:
+        """Which sequences are not padding, as bool [n]. Multiplying by it zeroes the others."""
+        return self.positions >= 0
+
+    def sample(self, ops: Ops, logits: Tensor, index: int) -> Tensor:
+        """Sample each sequence's `index`th draft, with the noise that the main model will use."""
+        integers = self.sampling.integers.clone()
         integers[:, 1] = self.positions + (2 + index)
-        # A failed draw is -1. Any token may stand in for it, since drafts are verified.
-        return ops.sample(logits, SamplingBatch(integers, self.draws.floats)).clamp(min=0)
+        # A failed sample is -1. Any token may stand in for it, since drafts are verified.
+        return ops.sample(logits, SamplingBatch(integers, self.sampling.floats)).clamp(min=0)
 
 
 class Drafter(Protocol):
+    """A small model that follows the main model's steps, and drafts the tokens after them."""
+
     @property
     def taps(self) -> Sequence[int]:
         """The layers to tap in the main model's forward pass."""
 
     @property
-    def max_drafts(self) -> int: ...
+    def max_drafts(self) -> int:
+        """The most tokens that one call of `draft` can give a sequence."""
 
     def observe(
-        self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], drawn: Tensor
+        self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], sampled: Tensor
     ) -> None:
-        """Write the window rows of a step that the main model has run. Must follow every step.
+        """Write the window KV of a step that the main model has run. It must follow every step.
 
-        `drawn` is i32 [T]: the token that the main model drew from each row, or -1.
+        `sampled` is i32 [T]: the token that the main model sampled after each token, or -1.
         """
 
     def draft(self, hidden: HiddenStates, tips: Tips, count: int) -> Tensor:
-        """i32 [n, count], for the positions from `tips.positions` + 2 on.
+        """Draft tokens i32 [n, count] for the positions from `tips.positions` + 2 on.
 
-        Follows `observe` of the same step. `count` is from 1 to `max_drafts`.
+        It must follow `observe` of the same step. `count` is from 1 to `max_drafts`.
         """
 
 
-def keep(ops: Ops, windows: Sequence[Recent], step: Step) -> None:
-    """Write observed rows into their rings, and into the snapshots that the step saves."""
-    if step.watch:
-        step.watch(windows)
+def store_windows(ops: Ops, windows: Sequence[Recent], step: Step) -> None:
+    """Write observed window KV into its rings, and into the snapshots that the step saves."""
+    show_to_snapshots(windows, step)
     ops.store_window(windows, step)
 
 
-def windows_only(body: Transformer, tokens: Tensor, places: Sequence[Tensor]) -> Step:
-    """A step for layers that have no pages. `places` are the four columns of a step's."""
-    slots = len(body.layers[0][1].window)
-    no_pages = torch.empty(slots, 1, dtype=torch.int32, device=tokens.device)
+def window_only_step(body: Transformer, tokens: Tensor, places: Sequence[Tensor]) -> Step:
+    """A step for layers that have no pages. `places` are the four columns of `Step.places`."""
+    _, cache = body.layers[0]
+    no_pages = torch.empty(len(cache.window), 1, dtype=torch.int32, device=tokens.device)
     return Step(tokens, torch.stack(list(places), dim=1), no_pages, reach=0)
+
+
+def window_cos_sin(body: Transformer, positions: Tensor) -> Tensor:
+    """RoPE's cosines and sines for a drafter's window KV, which all its blocks share."""
+    block, _ = body.layers[0]
+    return body.rope.cos_sin(positions)[block.spec.attention.ratio].token

@@ -16,6 +16,7 @@ from finback.model.weights import Head, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
 from finback.weights.drafters.schema import Design, DrafterWeights
+from finback.weights.schema import layer_prefix
 from finback.weights.tensors import TensorInfo
 
 
@@ -23,15 +24,15 @@ def load_drafter(
     weights: DrafterWeights,
     ops: Ops,
     read: Callable[[TensorInfo], Tensor],
-    state: KVCache,
+    kv_cache: KVCache,
     *,
     embedding: Matrix,
     output: Matrix,
 ) -> Drafter:
-    """Borrows the main model's `embedding` and packed `output`, and lives on their device.
+    """Load a drafter onto the device of the main model's `embedding` and packed `output`.
 
-    `state` must include the drafter's layers. `ops` must be for the drafter's configuration,
-    whose experts may differ from the main model's.
+    It borrows those two. `kv_cache` must include the drafter's layers. `ops` must be for the
+    drafter's configuration, whose experts may differ from the main model's.
     """
     config, design, device = weights.checkpoint.config, weights.design, output.data.device
     loader = _Loader(weights.checkpoint, ops, read)
@@ -39,19 +40,21 @@ def load_drafter(
     for index in design.layers:
         layer = loader.layer(index)
         attention = replace(layer.attention, causal=design.kind == "mtp")
-        layers.append((replace(layer, attention=attention), state.layers[index]))
+        layers.append((replace(layer, attention=attention), kv_cache.layers[index]))
     body = Transformer(
         ops=ops,
-        rope=Rope(replace(config, ratios=(0,)), device),
+        rope=Rope(config, device, design.layers),
         embedding=embedding,
         layers=layers,
         head=loader.head_onto(output),
-        kv_cache=state,
+        kv_cache=kv_cache,
     )
     return loader.mtp(body, design) if design.kind == "mtp" else loader.dspark(body, design)
 
 
 class _Loader(WeightLoader):
+    """A `WeightLoader` that also knows the tensors that only drafters have."""
+
     def head_onto(self, output: Matrix) -> Head:
         return Head(self._hyper_connection("output_hc", "output_norm"), output)
 
@@ -62,7 +65,7 @@ class _Loader(WeightLoader):
             hnorm=self._vector("hnorm"),
             e_proj=self._matrix("e_proj"),
             h_proj=self._matrix("h_proj"),
-            kv=self._window_projections(design)[0],
+            wkv=self._window_projections(design)[0],
         )
 
     def dspark(self, body: Transformer, design: Design) -> Dspark:
@@ -76,12 +79,12 @@ class _Loader(WeightLoader):
             noise_token=design.noise_token,
             main_proj=self._matrix("main_proj"),
             main_norm=main_norm,
-            kv=self._window_projections(design),
+            wkv=self._window_projections(design),
             markov_w1=self._stored("markov_w1.weight"),
             markov_w2=self._matrix("markov_w2"),
             unit_gain=torch.ones(widest, dtype=torch.float32, device=main_norm.device),
         )
 
     def _window_projections(self, design: Design) -> list[Matrix]:
-        """Second copies: a layer joins its own to the queries', which observing has no use for."""
-        return [self._matrix(f"blk.{index}.attn_kv") for index in design.layers]
+        """Load each block's wkv again, since `observe` has no use for the wq_a fused with it."""
+        return [self._matrix(layer_prefix(index) + "attn_kv") for index in design.layers]

@@ -1,4 +1,4 @@
-"""Puts a stage's weights and state on its device."""
+"""Puts a stage's weights and KV cache on its device."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,35 +30,38 @@ def load_model(
     roundings: bool = True,
     cached: Mapping[int, RoutedExperts] | None = None,
 ) -> Transformer:
-    """`cached` has the routed experts of the layers that do not keep them all on the device."""
+    """Load a stage's part of the model, and allocate its KV cache.
+
+    `cached` has the routed experts of the layers that use expert offload, which are not loaded.
+    """
     cached = cached or {}
     config, device = checkpoint.config, torch.device(placement.device)
     needed = checkpoint.require(
         placement.layers, embedding=placement.embedding, head=placement.head
     )
-    elsewhere = [tensor for layer in cached for tensor in checkpoint.routed_experts(layer)]
-    total = sum(tensor.nbytes for tensor in needed if tensor not in elsewhere)
+    offloaded = [tensor for layer in cached for tensor in checkpoint.routed_experts(layer)]
+    total = sum(tensor.nbytes for tensor in needed if tensor not in offloaded)
     with _reporting_reader(device, "Loading weights", total, progress) as read:
         loader = WeightLoader(checkpoint, ops, read)
         embedding = loader.embedding() if placement.embedding else None
         layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
         head = loader.head() if placement.head else None
-    stateful = checkpoint.stateful(placement.layers, head=placement.head)
-    state = KVCache(*stateful, capacity, device, roundings=roundings)
+    kv_config, kv_layers = checkpoint.stateful(placement.layers, head=placement.head)
+    kv_cache = KVCache(kv_config, kv_layers, capacity, device, roundings=roundings)
     return Transformer(
         ops=ops,
         rope=Rope(config, device),
         embedding=embedding,
-        layers=[(layer, state.layers[layer.index]) for layer in layers],
+        layers=[(layer, kv_cache.layers[layer.index]) for layer in layers],
         head=head,
-        kv_cache=state,
+        kv_cache=kv_cache,
     )
 
 
 def load_proposer(
     checkpoint: Checkpoint, model: Transformer, capacity: Capacity, ops: Ops, progress: Progress
 ) -> Proposer:
-    """The checkpoint's drafter, beside a `model` that has the head. `ops` are the drafter's."""
+    """Load the drafter beside a `model` that has the head. `ops` are the drafter's own."""
     weights, head = checkpoint.drafter, model.head
     assert weights is not None
     assert head is not None
@@ -78,6 +81,7 @@ def load_proposer(
 def _reporting_reader(
     device: torch.device, task: str, total: int, progress: Progress
 ) -> Iterator[Callable[[TensorInfo], Tensor]]:
+    """A reader of tensors that reports each one's bytes to `progress`."""
     done = 0
     with open_reader(device) as read:
 
