@@ -44,7 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Deferred, so that importing one small module does not import the whole engine.
+    # These names are imported on first use, so that a small module does not bring in the engine.
     if name in ("Generation", "Model", "Stream", "load"):
         from finback import api, loading
 

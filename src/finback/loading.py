@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from finback.api import Model
@@ -11,21 +10,27 @@ from finback.core.errors import OptionError
 from finback.core.placement import BackendName, ColdExperts, Placement
 from finback.core.progress import Progress, no_progress
 from finback.core.units import MIB
-from finback.core.user_input import expand_home
+from finback.core.user_input import Address
 from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.speculation.settings import Speculation
 from finback.model.drafters.footprint import proposed_drafts
 from finback.ops.backend import BACKENDS
-from finback.planner.options import DEFAULT_DISK_SPACE_MB, Gibibytes, LoadOptions, Options
+from finback.planner.options import (
+    DEFAULT_DISK_SPACE_MB,
+    DEFAULT_GRACE_SECONDS,
+    OPTIONS,
+    Gibibytes,
+    Options,
+)
 from finback.planner.preflight import load_or_replan, place
-from finback.remote.settings import DEFAULT_GRACE_SECONDS, Address, ClusterSettings
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.identity import part_identities, state_keys
 
-Identities = Callable[[], Mapping[str, str]]  # only a cache on disk pays for sampling them
+Identities = Callable[[], Mapping[str, str]]
+"""Gives the identity of each part of the weights. That reads them, so only a disk cache asks."""
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +39,7 @@ def load(
     model: str | os.PathLike[str],
     *,
     devices: Sequence[str] | None = None,
-    split: Sequence[float] | None = None,
+    split: Sequence[float] | str | None = None,
     gpu_vram: Gibibytes | Sequence[Gibibytes] = None,
     host_ram: Gibibytes = None,
     pinned_ram: Gibibytes = None,
@@ -60,71 +65,44 @@ def load(
     dist_activation_bits: int = 32,
     progress: Progress = no_progress,
 ) -> Model:
-    """Load a file, a folder, a pulled name or "demo". Options mirror the flags; None is default.
+    """Load a model from a file, a folder, a pulled name or "demo".
 
+    The keywords mirror the loading flags, and None leaves a choice to finback.
     `roundings=False` makes the reference backend skip the model's FP8 and FP4 roundings.
     Speculation is on by default, except on that backend, where it may change the last bits.
 
     Any of `layers`, `listen`, `workers` and `spawn_worker` makes this process a coordinator, and
     the call then waits until its workers have joined and loaded.
     """
-    options = LoadOptions(
-        devices=devices,
-        split=split,
-        gpu_vram=gpu_vram,
-        host_ram=host_ram,
-        pinned_ram=pinned_ram,
-        cold_experts=cold_experts,
-        prefix_cache=prefix_cache,
-        kv_ram=kv_ram,
-        kv_disk_dir=kv_disk_dir,
-        kv_disk_space_mb=kv_disk_space_mb,
-        speculation=speculation,
-        draft=draft,
-        ctx=ctx,
-        chunk=chunk,
-        max_streams=max_streams,
-        backend=backend,
-        roundings=roundings,
-    )
-    one_program = isinstance(spawn_worker, str | os.PathLike)
-    cluster = ClusterSettings(
-        layers=layers,
-        listen=listen,
-        workers=workers,
-        spawn_worker=[spawn_worker] if one_program else spawn_worker,  # type: ignore[list-item,arg-type]
-        secret_file=secret_file,
-        worker_grace=worker_grace,
-        dist_activation_bits=dist_activation_bits,
-    )
-    profile = absolute_path(expert_profile)
-    disk = _disk_settings(absolute_path(kv_disk_dir), kv_disk_space_mb)
-    checkpoint = with_drafter(open_checkpoint(model), draft)
+    arguments = locals()
+    options = Options(**{name: arguments[name] for name in OPTIONS})
+    _make_cache_folder(options.cache_folder)
+    checkpoint = with_drafter(open_checkpoint(model), options.draft)
+    open_stage = _load_cluster if options.wants_workers else _load_here
+    placement, stage, identities = open_stage(checkpoint, options, progress)
+    try:
+        cache = _cache_settings(checkpoint, placement, options, identities)
+        drafting = _speculation(checkpoint, placement, options.speculation)
+        return Model(checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting)
+    except BaseException:
+        stage.close()
+        raise
 
-    def assemble(placement: Placement, stage: Stage, weights: Identities) -> Model:
-        try:
-            bits = dist_activation_bits if cluster.wanted else 32
-            cache = _cache_settings(checkpoint, placement, disk, weights, roundings, bits)
-            drafting = _speculation(checkpoint, placement, speculation)
-            return Model(checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting)
-        except BaseException:
-            stage.close()
-            raise
 
-    if not cluster.wanted:
-        placement, stage = _load_here(checkpoint, options, profile, progress)
-        return assemble(placement, stage, lambda: part_identities(checkpoint))
-
+def _load_cluster(
+    checkpoint: Checkpoint, options: Options, progress: Progress
+) -> tuple[Placement, Stage, Identities]:
     from finback.remote.coordinator import open_cluster  # these import torch
     from finback.remote.node import ThisNode
 
-    placement, nodes = open_cluster(ThisNode(checkpoint, options, profile), cluster, progress)
-    return assemble(placement, nodes, lambda: nodes.weights)
+    node = ThisNode(checkpoint, options, options.profile_path)
+    placement, cluster = open_cluster(node, options, progress)
+    return placement, cluster, lambda: cluster.weights
 
 
 def _load_here(
-    checkpoint: Checkpoint, options: Options, profile: Path | None, progress: Progress
-) -> tuple[Placement, Stage]:
+    checkpoint: Checkpoint, options: Options, progress: Progress
+) -> tuple[Placement, Stage, Identities]:
     report = place(checkpoint, options)
     _log.info("%s", report.as_text())
 
@@ -135,46 +113,46 @@ def _load_here(
             checkpoint,
             placement,
             roundings=options.roundings,
-            expert_profile=profile,
+            expert_profile=options.profile_path,
             progress=progress,
         )
 
-    return load_or_replan(start, report.placement, lambda: place(checkpoint, options).placement)
+    placement, stage = load_or_replan(
+        start, report.placement, lambda: place(checkpoint, options).placement
+    )
+    return placement, stage, lambda: part_identities(checkpoint)
 
 
-def _disk_settings(folder: Path | None, space_mb: int | None) -> DiskSettings | None:
-    """Still without its keys and sizes. The folder is made now, lest a bad name cost a load."""
+def _make_cache_folder(folder: Path | None) -> None:
+    """Make the disk cache's folder before the weights load, so that a bad name costs no load."""
     if folder is None:
-        return None
+        return
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise OptionError(f"Cannot keep the prefix cache in {folder}: {error.strerror}.") from None
-    budget = (space_mb or DEFAULT_DISK_SPACE_MB) * MIB
-    return DiskSettings(
-        folder=folder, budget_bytes=budget, layer_keys=(), page_bytes={}, snapshot_bytes={}
-    )
 
 
 def _cache_settings(
-    checkpoint: Checkpoint,
-    placement: Placement,
-    disk: DiskSettings | None,
-    weights: Identities,
-    roundings: bool,
-    link_bits: int,
+    checkpoint: Checkpoint, placement: Placement, options: Options, identities: Identities
 ) -> CacheSettings | None:
     if placement.cache_bytes is None:
         return None
-    if disk:
-        layers, drafter = checkpoint.config.layers, checkpoint.drafter
-        keys = state_keys(
-            weights(), layers, roundings=roundings, link_bits=link_bits, drafter=drafter
-        )
-        form = SavedLayout(*checkpoint.stateful(range(layers), head=True), roundings=roundings)
-        disk = replace(
-            disk, layer_keys=keys, page_bytes=form.pages.widths, snapshot_bytes=form.snapshot.widths
-        )
+    if options.cache_folder is None:
+        return CacheSettings(host_bytes=placement.cache_bytes)
+    layers, roundings = checkpoint.config.layers, options.roundings
+    link_bits = options.dist_activation_bits if options.wants_workers else 32
+    keys = state_keys(
+        identities(), layers, roundings=roundings, link_bits=link_bits, drafter=checkpoint.drafter
+    )
+    form = SavedLayout(*checkpoint.stateful(range(layers), head=True), roundings=roundings)
+    disk = DiskSettings(
+        folder=options.cache_folder,
+        budget_bytes=(options.kv_disk_space_mb or DEFAULT_DISK_SPACE_MB) * MIB,
+        layer_keys=keys,
+        page_bytes=form.pages.widths,
+        snapshot_bytes=form.snapshot.widths,
+    )
     return CacheSettings(host_bytes=placement.cache_bytes, disk=disk)
 
 
@@ -186,8 +164,3 @@ def _speculation(
     if wanted is None:
         wanted = all(BACKENDS[stage.backend].batch_invariant for stage in placement.stages)
     return Speculation() if wanted else None
-
-
-def absolute_path(name: str | os.PathLike[str] | None) -> Path | None:
-    """The working directory may have changed by the time that the model closes."""
-    return None if name is None else expand_home(name).absolute()

@@ -92,10 +92,10 @@ def test_each_damaged_tensor_is_named(check, tmp_path):
     assert f"damaged, in 3 of its {len(tensors)} tensors" in err
 
 
-def test_a_share_of_the_layers_is_said_to_be_one_and_must_be_whole(check, tmp_path):
+def test_a_range_of_the_layers_is_said_to_be_one_and_must_be_whole(check, tmp_path):
     metadata, tensors = listing()
-    share = {name: each for name, each in tensors.items() if name.startswith(("blk.4", "blk.5"))}
-    out, _ = check(write_hollow(tmp_path / "m.gguf", metadata, pack(share)), status=1)
+    held = {name: each for name, each in tensors.items() if name.startswith(("blk.4", "blk.5"))}
+    out, _ = check(write_hollow(tmp_path / "m.gguf", metadata, pack(held)), status=1)
     assert "holds only 4:5" in out
     assert out.count("is all zeros") == 6
     for lost in ("blk.4.attn_sinks.weight", "output.weight"):
@@ -104,7 +104,7 @@ def test_a_share_of_the_layers_is_said_to_be_one_and_must_be_whole(check, tmp_pa
         assert f"{lost} is missing" in check(path, status=1).err
 
 
-def test_a_folder_that_lacks_its_later_shards_is_not_taken_for_a_share(check, tmp_path):
+def test_a_folder_that_lacks_its_later_shards_is_not_taken_for_a_layer_range(check, tmp_path):
     for shard in sorted(write_official(tmp_path, random_model()).glob("*.safetensors"))[3:]:
         shard.unlink()
     assert "00004-of-00006.safetensors: the file does not exist" in check(tmp_path, status=1).err

@@ -66,7 +66,12 @@ def test_flags_reach_the_model_in_any_spelling(session):
     sizes = {"ctx": 512, "chunk": 64, "max_streams": 2}
     places = {"devices": "cuda:1,cuda:0", "split": "2,1", "backend": None, "expert_profile": "hot"}
     budgets = {"gpu_vram": "24,auto", "host_ram": "48", "pinned_ram": "0", "cold_experts": "cpu"}
-    cluster = {"layers": "0:2", "listen": ("localhost", 9), "workers": 2, "spawn_worker": ["rocm"]}
+    cluster = {
+        "layers": "0:2",
+        "listen": ["localhost", "9"],
+        "workers": 2,
+        "spawn_worker": ["rocm"],
+    }
     cluster |= {"secret_file": "key", "worker_grace": 5, "dist_activation_bits": 16}
     unnamed = dict.fromkeys(["kv_ram", "kv_disk_dir", "kv_disk_space_mb", "speculation", "draft"])
     unnamed["prefix_cache"] = True
@@ -114,11 +119,11 @@ def test_ctrl_c_in_a_chat_stops_only_that_answer(session, monkeypatch):
     assert "one" not in session.prompts[1]
 
 
-def test_bench_asks_for_enough_streams_and_prints_a_row_for_each_run(session):
+def test_bench_asks_for_enough_slots_and_prints_a_line_for_each_run(session):
     out, _ = session.run("bench", "m.gguf", "--depth", "8,16", "--streams", "1,2")
     assert (session.loaded[1]["max_streams"], session.loaded[1]["ctx"]) == (2, None)
-    rows = [line.split()[:2] for line in out.splitlines()[-4:]]
-    assert rows == [["8", "1"], ["8", "2"], ["16", "1"], ["16", "2"]]
+    lines = [line.split()[:2] for line in out.splitlines()[-4:]]
+    assert lines == [["8", "1"], ["8", "2"], ["16", "1"], ["16", "2"]]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Ordinary slips at the command line, and streams that are closed, full or left unread."""
+"""Ordinary slips at the command line, and standard files that are closed, full or left unread."""
 
 import io
 import logging
@@ -124,7 +124,7 @@ def test_a_models_name_is_text_whatever_its_files_is(tmp_path):
         ("echo text | finback run absent.gguf -p Hi", 1, ["The prompt is -p alone", "finback: "]),
     ],
 )
-def test_redirected_streams(line, status, said):
+def test_redirected_standard_files(line, status, said):
     line = line.replace("finback", f"{shlex.quote(sys.executable)} -m finback")
     done = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=120)
     assert done.returncode == status

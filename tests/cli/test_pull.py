@@ -302,11 +302,11 @@ def test_the_list_plans_every_choice_without_the_hub(hub, pull, capsys):
     pull("q2")
     hub.requests = 0
     assert main(["pull", "--assume", "cuda:0=120", "--assume", "cpu=128"]) == 0
-    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[1:]}
-    assert list(rows) == [*MODELS, *DRAFTERS]
-    assert "80.8 GiB  yes     monolithic on cuda:0 " in rows["q2"]
-    assert "153.3 GiB          hybrid on cuda:0, 7" in rows["q4"]
-    assert "% hot, exceeds RAM" in rows["q4"]
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[1:]}
+    assert list(lines) == [*MODELS, *DRAFTERS]
+    assert "80.8 GiB  yes     monolithic on cuda:0 " in lines["q2"]
+    assert "153.3 GiB          hybrid on cuda:0, 7" in lines["q4"]
+    assert "% hot, exceeds RAM" in lines["q4"]
     assert hub.requests == 0
 
 

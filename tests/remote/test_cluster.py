@@ -79,7 +79,7 @@ def test_each_mismatch_is_named_at_both_ends(mini_q2, nodes, tmp_path, caplog):
         assert model.logits(B).isfinite().all()
 
 
-def test_layers_are_shared_out_and_streams_may_cross_as_16_bits(nodes):
+def test_layers_are_shared_out_and_hidden_states_may_cross_as_16_bits(nodes):
     for _ in range(2):
         nodes.worker("demo", None)
     with nodes.load("demo", None, workers=2, dist_activation_bits=16) as model:

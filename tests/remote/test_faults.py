@@ -24,7 +24,7 @@ def asking(model, question=SKY):
 
 
 @pytest.mark.parametrize(
-    ("step", "fault", "rows"),
+    ("step", "fault", "num_tokens"),
     [
         (2, signal.SIGKILL, CHUNK),
         (12, signal.SIGKILL, 1),
@@ -33,11 +33,11 @@ def asking(model, question=SKY):
     ],
     ids=["killed in prefill", "killed in decode", "frozen", "failed"],
 )
-def test_a_stream_continues_on_a_replacement(nodes, step, fault, rows):
+def test_a_stream_continues_on_a_replacement(nodes, step, fault, num_tokens):
     worker = nodes.worker("demo", "3:output", fault=(step, fault))
     with nodes.load("demo", "0:2", chunk=CHUNK) as model:
         reply = asking(model)
-        worker.says(f"Fault before a step of {rows}")
+        worker.says(f"Fault before a step of {num_tokens}")
         assert "layers 3:5 and output was lost" in eventually(lambda: model.failure)
         assert not model.fatal
         assert not reply.done()
@@ -92,7 +92,7 @@ def test_a_worker_whose_step_hangs_is_dropped_and_exits(nodes, monkeypatch):
         assert reply.result(PATIENCE) == ANSWERS[SKY]
 
 
-def test_a_worker_keeps_its_seat_only_while_its_loading_advances(nodes, monkeypatch, caplog):
+def test_a_worker_keeps_its_layers_only_while_its_loading_advances(nodes, monkeypatch, caplog):
     loading = nodes.loading("demo", "0:2")
     worker = nodes.worker("demo", "3:output", fault=("load", 8, "hang"))
     worker.says("Joined")
@@ -105,7 +105,7 @@ def test_a_worker_keeps_its_seat_only_while_its_loading_advances(nodes, monkeypa
         assert answer(model, SUM) == ANSWERS[SUM]
 
 
-def test_several_streams_survive_the_loss_of_a_worker_in_the_middle(nodes):
+def test_several_sequences_survive_the_loss_of_a_worker_in_the_middle(nodes):
     middle = nodes.worker("demo", "2:3", fault=(14, signal.SIGKILL))
     nodes.worker("demo", "4:5")
     with nodes.load("demo", "0:1", chunk=CHUNK) as model:

@@ -25,7 +25,7 @@ ANSWERS = {
 
 
 def in_background(function, *arguments, **options):
-    """On a daemon thread, so that a call which never returns fails only its own test."""
+    """Run a call on a daemon thread, so that one which never returns fails only its own test."""
     future = Future()
 
     def call():
@@ -39,7 +39,7 @@ def in_background(function, *arguments, **options):
 
 
 def free_port():
-    """Below the ports that the kernel hands out, so that none is taken before it is used."""
+    """Find a free port below those that the kernel hands out, so that it stays free until used."""
     while True:
         port = random.SystemRandom().randrange(10_000, 30_000)
         with socket.socket() as probe:
@@ -57,7 +57,9 @@ def answer(model, question, **options):
 
 
 class Process:
-    """`fault` is (n, what): before its nth step the process raises a signal, sleeps or fails.
+    """One finback command in a process of its own, with an optional planted fault.
+
+    `fault` is (n, what): before its nth step the process raises a signal, sleeps or fails.
 
     If `what` is "hang", the step never ends, and a worker is quick to give up on it.
     With ("load", seconds), it takes that much longer to load, and reports progress meanwhile.

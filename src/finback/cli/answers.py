@@ -28,6 +28,8 @@ MAX_BYTES = 64 * MIB
 
 
 class _Record(BaseModel, strict=True):
+    """One line of the file of answers."""
+
     id: str | int | None = None
     prompt: str
     prompt_tokens: int | None = None
@@ -38,6 +40,8 @@ class _Record(BaseModel, strict=True):
 
 @dataclass(frozen=True)
 class Case:
+    """One recorded prompt and its answer, as token ids."""
+
     name: str
     prompt: list[int]
     answer: list[int]
@@ -45,6 +49,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Replay:
+    """A case, and what the model would have chosen at each position of its answer."""
+
     case: Case
     chosen: list[int]  # the model's best token in the place of each of the answer's
 
@@ -55,7 +61,7 @@ class Replay:
 
 
 def read_cases(name: str, vocabulary: Vocabulary) -> list[Case]:
-    """Parse and render a file of JSON lines. Needs no weights, so a bad file costs no load."""
+    """Read the cases in a file of JSON lines. This needs no weights, so it precedes the load."""
     tokenizer, cases = Tokenizer(vocabulary), []
     for number, line in enumerate(file_text("--answers", name, MAX_BYTES).split("\n"), start=1):
         if not line.strip():
@@ -75,7 +81,8 @@ def read_cases(name: str, vocabulary: Vocabulary) -> list[Case]:
 
 def replay(model: Model, cases: Sequence[Case], progress: Progress) -> list[Replay]:
     longest = max(cases, key=lambda case: len(case.prompt) + len(case.answer))
-    if (needed := len(longest.prompt) + len(longest.answer) + 1) > model.ctx:
+    needed = len(longest.prompt) + len(longest.answer) + 1
+    if needed > model.ctx:
         raise OptionError(f"{longest.name} needs --ctx {needed}, and the context is {model.ctx}.")
     replays: list[Replay] = []
     with ExitStack() as running:

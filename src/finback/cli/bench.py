@@ -9,31 +9,26 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import TYPE_CHECKING
 
-from finback.cli.flags import (
-    add_coordinating_flags,
-    add_model_argument,
-    add_node_flags,
-    cluster_options,
-    load_model,
-    model_path,
-    positive,
-)
+from finback.cli.flags import LOADING_FLAGS, add_model_flags, load_model, load_options, model_path
 from finback.cli.terminal import note, show
 from finback.core.errors import OptionError
 from finback.core.placement import ExpertReport
 from finback.core.units import format_bytes
+from finback.core.user_input import positive
 from finback.engine import benchmark
 from finback.planner.memory.capacity import DEFAULT_CTX, MIN_DEFAULT_CHUNK
-from finback.remote.settings import ClusterSettings
+from finback.planner.options import Options
 
 if TYPE_CHECKING:
     from finback.api import Model
 
-_ROW = "{:>9} {:>8} {:>17} {:>16}\n"
+_LINE = "{:>9} {:>8} {:>17} {:>16}\n"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Rates:
+    """What one `bench` command measured, apart from its profile."""
+
     name: str
     device: str
     cards: str
@@ -64,17 +59,15 @@ class _Rates:
         text += f"peak {format_bytes(self.peak)}\n"
         if self.experts.cold:
             text += f"Experts: {self.experts}\n"
-        text += "\n" + _ROW.format("depth", "streams", "prefill tokens/s", "decode tokens/s")
+        text += "\n" + _LINE.format("depth", "streams", "prefill tokens/s", "decode tokens/s")
         for run in self.runs:
             rates = f"{run.prefill_tok_s:,.0f}", f"{run.decode_tok_s:,.1f}"
-            text += _ROW.format(run.depth, run.streams, *rates)
+            text += _LINE.format(run.depth, run.streams, *rates)
         return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
-    add_node_flags(parser)
-    add_coordinating_flags(parser)
+    add_model_flags(parser, LOADING_FLAGS - {"draft", "speculation"})
     parser.set_defaults(speculation=False)
     parser.add_argument(
         "--depth", type=_counts, default=[2048], metavar="N,N", help="prompt lengths (2048)"
@@ -89,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    if args.profile and ClusterSettings(**cluster_options(args)).wanted:
+    if args.profile and Options(**load_options(args)).wants_workers:
         raise OptionError("--profile cannot time a worker's ops. Run it without workers.")
     args.max_streams = args.max_streams or max(args.streams)
     args.ctx = args.ctx or _context_for(args)
@@ -117,13 +110,13 @@ def execute(args: argparse.Namespace) -> int:
 def _measure(model: Model, args: argparse.Namespace, load_s: float) -> _Rates:
     capacity, vocab = model.placement.capacity, len(model.vocabulary.tokens)
     shapes = list(product(args.depth, args.streams))
-    for depth, streams in shapes:
-        benchmark.check_fits(capacity, depth, streams)
+    for depth, num_seqs in shapes:
+        benchmark.check_fits(capacity, depth, num_seqs)
     first_token_s = benchmark.first_token_seconds(model.submit, vocab)
     runs = []
-    for depth, streams in shapes:
-        note(f"Measuring depth {depth}, streams {streams} ...")
-        runs.append(benchmark.measure(model.submit, capacity, vocab, depth, streams))
+    for depth, num_seqs in shapes:
+        note(f"Measuring depth {depth}, streams {num_seqs} ...")
+        runs.append(benchmark.measure(model.submit, capacity, vocab, depth, num_seqs))
     stages = model.placement.stages
     return _Rates(
         name=model.name,
@@ -142,12 +135,15 @@ def _counts(text: str) -> list[int]:
 
 
 def _context_for(args: argparse.Namespace) -> int | None:
-    """The default context if that is enough. The pool holds at least one context's tokens."""
+    """Choose a `--ctx` for the runs, or None if the default will do.
+
+    The KV pool holds at least one context, so a context of all the runs' tokens makes them fit.
+    """
     from finback.weights.checkpoint import open_checkpoint
 
-    streams = max(args.streams)
-    chunk = args.chunk or max(MIN_DEFAULT_CHUNK, 2 * streams)
-    needed = benchmark.pool_tokens(max(args.depth), streams, chunk)
+    num_seqs = max(args.streams)
+    chunk = args.chunk or max(MIN_DEFAULT_CHUNK, 2 * num_seqs)
+    needed = benchmark.pool_tokens(max(args.depth), num_seqs, chunk)
     if needed <= DEFAULT_CTX:
         return None
     return min(needed, open_checkpoint(model_path(args)).config.max_context)

@@ -8,18 +8,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from finback.cli.flags import (
-    add_coordinating_flags,
-    add_draft_flag,
-    add_model_argument,
-    add_node_flags,
+    LOADING_FLAGS,
+    add_model_flags,
+    add_option_flags,
     given_flags,
     load_model,
     model_path,
-    path_name,
 )
 from finback.cli.terminal import progress_bars, show
 from finback.core.errors import ModelFileError, OptionError
 from finback.core.units import format_bytes
+from finback.core.user_input import path_name
 
 if TYPE_CHECKING:
     from finback.cli.answers import Case
@@ -31,8 +30,7 @@ DEFAULT_AGREEMENT = 50  # percent
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 for a fault. Every option but --draft needs --answers."
-    add_model_argument(parser)
-    add_draft_flag(parser)
+    add_model_flags(parser, {"draft"})
     parser.add_argument(
         "--answers",
         type=path_name,
@@ -49,8 +47,7 @@ def _add_replay_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help=f"less agreement than this is a fault ({DEFAULT_AGREEMENT})",
     )
-    add_node_flags(parser)
-    add_coordinating_flags(parser)
+    add_option_flags(parser, LOADING_FLAGS - {"draft", "speculation"})
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -88,19 +85,21 @@ def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[Tensor
     size = format_bytes(sum(tensor.nbytes for tensor in tensors))
     values = sum(t.nbytes // t.format.block_bytes * t.format.block_values for t in tensors)
     unused = len(checkpoint.tensors) - len(tensors)
-    share = f", of which it holds only {layers[0]}:{layers[-1]}" * (len(layers) < config.layers)
-    rows = {
+    partial = len(layers) < config.layers
+    held = f", of which it holds only {layers[0]}:{layers[-1]}" if partial else ""
+    not_used = f", and {unused:,} that are not used" if unused else ""
+    lines = {
         "model": checkpoint.name,
         "path": checkpoint.path,
-        "layers": f"{config.layers}{share}; width {config.hidden_size:,}; {config.heads} heads",
+        "layers": f"{config.layers}{held}; width {config.hidden_size:,}; {config.heads} heads",
         "experts": f"{config.experts_used} of {config.experts}, of width {config.expert_size:,}",
         "tokens": f"{config.vocab:,} in the vocabulary; a context of {config.max_context:,}",
-        "weights": f"{values:,} values in {size}, from {files} file{'s' * (files > 1)}",
-        "tensors": f"{len(tensors):,}" + f", and {unused:,} that are not used" * bool(unused),
+        "weights": f"{values:,} values in {size}, from {files} file{'s' if files > 1 else ''}",
+        "tensors": f"{len(tensors):,}{not_used}",
         "  routed": _types([tensor for tensor in tensors if len(tensor.shape) == 3]),
         "  others": _types([tensor for tensor in tensors if len(tensor.shape) < 3]),
     }
-    return "".join(f"{label:<9} {text}\n" for label, text in rows.items())
+    return "".join(f"{label:<9} {text}\n" for label, text in lines.items())
 
 
 def _types(tensors: Sequence[TensorInfo]) -> str:
@@ -139,9 +138,10 @@ def _check_answers(args: argparse.Namespace, cases: Sequence[Case]) -> None:
             )
     total = sum(len(each.chosen) for each in replays)
     agreed = total - sum(len(each.misses) for each in replays)
+    flawless = [each for each in replays if not each.misses]
     show(
         f"answers   top-1 agreement {agreed / total:.1%}: {agreed:,} of {total:,} tokens, "
-        f"and {sum(not each.misses for each in replays)} of {len(replays)} answers throughout\n"
+        f"and {len(flawless)} of {len(replays)} answers throughout\n"
     )
     if 100 * agreed < args.min_agreement * total:
         raise ModelFileError(

@@ -6,10 +6,10 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from finback.chat.reply import Content, Delta, Reasoning, Reply
-from finback.cli.flags import positive
 from finback.cli.inputs import typed_text
 from finback.cli.terminal import note, show
 from finback.core.sampling import Sampling
+from finback.core.user_input import positive
 
 if TYPE_CHECKING:
     from finback.api import Model, TextOptions
@@ -41,8 +41,10 @@ def add_answer_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class Conversation:
+    """The turns of one chat so far, with the flags that shape each answer."""
+
     def __init__(self, args: argparse.Namespace) -> None:
-        # Checked here, so that a mistyped value does not cost a load.
+        # The values are checked here, so that a mistyped one does not cost a load.
         Sampling(temperature=args.temp, top_k=args.top_k, top_p=args.top_p, min_p=args.min_p)
         self._options: TextOptions = {
             "max_tokens": args.max_tokens,

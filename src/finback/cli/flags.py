@@ -1,142 +1,77 @@
-"""The flags that load a model, and their meaning as arguments of the Python API."""
+"""The flags that load a model, made from the table of options and passed on to `finback.load`."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
 
 import finback
 from finback.cli.terminal import progress_bars
-from finback.core.placement import BackendName, ColdExperts
-from finback.planner.options import DEFAULT_DISK_SPACE_MB, LoadOptions
-from finback.remote.secret import DEFAULT_SECRET_FILE
-from finback.remote.settings import (
-    DEFAULT_ADDRESS,
-    DEFAULT_GRACE_SECONDS,
-    ClusterSettings,
-    check_address,
-)
+from finback.core.user_input import path_name
+from finback.planner.options import DEFAULT_ADDRESS, OPTIONS, Options, flag_of
 
 if TYPE_CHECKING:
     from finback.api import Model
 
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
-    return int(text)
+LOADING_FLAGS = frozenset(name for name, option in OPTIONS.items() if option.has_flag)
+NODE_FLAGS = frozenset(name for name in LOADING_FLAGS if OPTIONS[name].scope == "node")
 
 
-def path_name(text: str) -> str:
-    """An empty one, as an unset variable leaves it, would mean the working directory."""
-    if not text:
-        raise argparse.ArgumentTypeError("the name is empty")
-    return text
+def add_model_flags(
+    parser: argparse.ArgumentParser, names: Collection[str] = LOADING_FLAGS
+) -> None:
+    """Add MODEL and the flags of the named options."""
+    _add_model_argument(parser)
+    add_option_flags(parser, names)
+
+
+def add_option_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    """Add the flags of the named options, under their headings and in the table's order."""
+    groups = {}
+    for name, option in OPTIONS.items():
+        if name not in names:
+            continue
+        if option.group not in groups:
+            groups[option.group] = parser.add_argument_group(option.group)
+        group, spellings = groups[option.group], (flag_of(name), *option.aliases)
+        if name == "devices":  # ds4's flag sets the same option, but in a syntax of its own
+            either = group.add_mutually_exclusive_group()
+            either.add_argument(*spellings, **_argparse_settings(name))
+            either.add_argument(
+                "--gpu-devices", dest=name, type=_gpu_numbers, metavar="N,N", help="GPUs by number"
+            )
+        else:
+            group.add_argument(*spellings, **_argparse_settings(name))
+
+
+def _argparse_settings(name: str) -> dict[str, Any]:
+    option = OPTIONS[name]
+    settings = {"dest": name, "default": getattr(Options, name), "help": option.help}
+    if option.default_help:
+        settings["help"] += f" (default: {option.default_help})"
+    if option.is_switch:
+        return settings | {"action": "store_false"}
+    settings |= {"type": option.from_text, "metavar": option.metavar, "choices": option.choices}
+    if isinstance(option.metavar, tuple):
+        settings["nargs"] = len(option.metavar)
+    if option.repeatable:
+        settings |= {"action": "append", "default": []}
+    return settings
 
 
 def _gpu_numbers(text: str) -> str:
     return ",".join(f"cuda:{number.strip()}" for number in text.split(","))
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
-    add_node_flags(parser)
-    add_draft_flag(parser)
-    add_speculation_switch(parser)
-    add_coordinating_flags(parser)
-
-
-def add_speculation_switch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-speculation",
-        dest="speculation",
-        action="store_false",
-        default=None,
-        help="verify no drafts, not even those of prompt lookup",
+def _add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument(
+        "model", nargs="?", type=path_name, metavar="MODEL", help="a path, a pulled name or 'demo'"
     )
-
-
-def add_draft_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--draft",
-        "--mtp",
-        type=path_name,
-        metavar="FILE",
-        help="a DSpark or MTP drafter: a file, a pulled name, or a checkpoint that includes one",
-    )
-
-
-def add_coordinating_flags(parser: argparse.ArgumentParser) -> None:
-    """Those of the process that runs the engine, with or without workers."""
-    parser.add_argument(
-        "--max-streams", type=positive, metavar="N", help="most sequences running at once"
-    )
-    _add_cache_flags(parser)
-    group = parser.add_argument_group("coordinator of a cluster")
-    group.add_argument(
-        "--listen",
-        nargs=2,
-        metavar=("HOST", "PORT"),
-        help="where workers join (default: {} {})".format(*DEFAULT_ADDRESS),
-    )
-    group.add_argument(
-        "--workers",
-        type=positive,
-        metavar="N",
-        help="how many to wait for (default: enough to cover the layers, or 1 without --layers)",
-    )
-    group.add_argument(
-        "--spawn-worker",
-        "--target-shard-ipc-bin",
-        type=path_name,
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="start a worker with another environment's finback; may be repeated",
-    )
-    group.add_argument(
-        "--worker-grace",
-        type=float,
-        default=DEFAULT_GRACE_SECONDS,
-        metavar="S",
-        help="seconds that open requests wait for a lost worker's replacement (%(default)g)",
-    )
-    group.add_argument(
-        "--dist-activation-bits",
-        type=int,
-        choices=(32, 16),
-        default=32,
-        help="16 halves the traffic between nodes, and changes results slightly (32)",
-    )
-
-
-def _add_cache_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("prefix cache")
-    group.add_argument(
-        "--no-prefix-cache",
-        dest="prefix_cache",
-        action="store_false",
-        help="read every prompt from its start",
-    )
-    group.add_argument(
-        "--kv-ram",
-        metavar="GIB",
-        help="most RAM for the cache, within --host-ram (auto: half of what is spare, up to 32)",
-    )
-    group.add_argument(
-        "--kv-disk-dir",
-        "--kv-cache-dir",
-        type=path_name,
-        metavar="DIR",
-        help="also keep it here, across restarts",
-    )
-    group.add_argument(
-        "--kv-disk-space-mb",
-        type=positive,
-        metavar="N",
-        help=f"most MiB that it takes there ({DEFAULT_DISK_SPACE_MB})",
+    which.add_argument(
+        "-m", "--model", dest="model_flag", type=path_name, metavar="MODEL", help="the same"
     )
 
 
@@ -149,103 +84,14 @@ def add_coordinator_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL [options]"
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument(
-        "model", nargs="?", type=path_name, metavar="MODEL", help="a path, a pulled name or 'demo'"
-    )
-    which.add_argument(
-        "-m", "--model", dest="model_flag", type=path_name, metavar="MODEL", help="the same"
-    )
-
-
-def add_node_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that a worker has too."""
-    group = parser.add_argument_group("placement")
-    group.add_argument(
-        "--ctx",
-        "--max-ctx",
-        type=positive,
-        metavar="N",
-        help="longest sequence (default: 131072, or less if that is all that fits)",
-    )
-    group.add_argument(
-        "--chunk", "--prefill-chunk", type=positive, metavar="N", help="most tokens in a step"
-    )
-    devices = group.add_mutually_exclusive_group()
-    devices.add_argument(
-        "--devices",
-        "--target-device",
-        "--target-devices",
-        metavar="D,D",
-        help="cuda:N, hip:N or cpu, in layer order "
-        "(default: the best GPU if it holds the model, else all GPUs, else the CPU)",
-    )
-    devices.add_argument(
-        "--gpu-devices", dest="devices", type=_gpu_numbers, metavar="N,N", help="GPUs by number"
-    )
-    group.add_argument(
-        "--split",
-        "--target-layer-split",
-        metavar="S,S",
-        help="each device's share of the layers (default: by memory)",
-    )
-    group.add_argument(
-        "--gpu-vram",
-        metavar="GIB[,GIB]",
-        help="most memory that the process takes on each GPU (auto: what is free)",
-    )
-    group.add_argument(
-        "--host-ram",
-        metavar="GIB",
-        help="most RAM that the process holds (auto: what is free, less some for other programs)",
-    )
-    group.add_argument(
-        "--pinned-ram", metavar="GIB", help="most RAM that is pinned for cold experts (auto)"
-    )
-    group.add_argument(
-        "--cold-experts",
-        choices=get_args(ColdExperts),
-        help="cpu: the CPU computes some while the GPU fetches the rest; changes results slightly "
-        "(gpu)",
-    )
-    group.add_argument(
-        "--expert-profile",
-        type=path_name,
-        metavar="FILE",
-        help="remembers the hot experts: read at the start if it exists, written at the end",
-    )
-    group.add_argument(
-        "--backend",
-        choices=get_args(BackendName),
-        help="default: triton on a GPU and cpu on the CPU; reference is plain torch",
-    )
-
-    group = parser.add_argument_group("node of a cluster")
-    group.add_argument(
-        "--layers",
-        metavar="FIRST:LAST",
-        help="this node's layers, inclusive, such as 0:21 or 22:output (default: by speed)",
-    )
-    group.add_argument(
-        "--secret-file",
-        type=path_name,
-        metavar="FILE",
-        help="the secret that nodes share; a coordinator generates a missing one "
-        f"(default: none on loopback, and beyond it {DEFAULT_SECRET_FILE})",
-    )
-
-
 def given_flags(
-    args: argparse.Namespace, *adders: Callable[[argparse.ArgumentParser], None]
+    args: argparse.Namespace, add_flags: Callable[[argparse.ArgumentParser], None]
 ) -> list[str]:
-    """Of the flags that `adders` declare, those that are not at their defaults."""
+    """List the flags that `add_flags` declares and that `args` has away from their defaults."""
     parser = argparse.ArgumentParser()
-    for add in adders:
-        add(parser)
+    add_flags(parser)
     return [
-        ("--no-" if getattr(args, name) is False else "--") + name.replace("_", "-")
+        flag_of(name) if name in OPTIONS else "--" + name.replace("_", "-")
         for name, default in vars(parser.parse_args([])).items()
         if getattr(args, name) != default
     ]
@@ -257,24 +103,10 @@ def model_path(args: argparse.Namespace) -> str:
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        field.name: getattr(args, field.name) for field in fields(LoadOptions) if field.name in args
-    }
-
-
-def cluster_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {field.name: getattr(args, field.name) for field in fields(ClusterSettings)}
-    if args.listen:
-        options["listen"] = check_address("--listen", args.listen)
-    return options
+    """Collect a command's loading flags, as keywords of `finback.load` or of `Options`."""
+    return {name: getattr(args, name) for name in OPTIONS if name in args}
 
 
 def load_model(args: argparse.Namespace) -> Model:
     with progress_bars() as progress:
-        return finback.load(
-            model_path(args),
-            **load_options(args),
-            **cluster_options(args),
-            expert_profile=args.expert_profile,
-            progress=progress,
-        )
+        return finback.load(model_path(args), **load_options(args), progress=progress)

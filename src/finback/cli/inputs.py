@@ -1,4 +1,4 @@
-"""Text that a user gives a command: typed, piped or in a file. Bytes are never guessed at."""
+"""Text that a user gives a command: typed, piped or in a file. Undecodable bytes are refused."""
 
 import sys
 
@@ -7,7 +7,7 @@ from finback.core.user_input import decode_text, expand_home, plain_text
 
 
 def typed_text(source: str, text: str) -> str:
-    """An argument or a line, in which Python has turned any undecodable byte into a surrogate."""
+    """Check a typed argument or line, in which Python keeps undecodable bytes as surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

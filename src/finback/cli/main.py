@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _open_closed_streams()
+    _reopen_closed_stdio()
     try:
         from finback.cli.dispatch import dispatch
 
@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _open_closed_streams() -> None:
-    """Python leaves None in the place of a stream that the parent process has closed."""
+def _reopen_closed_stdio() -> None:
+    """Point any standard file that the parent has closed at /dev/null. Python leaves it None."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115

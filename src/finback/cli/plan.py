@@ -3,12 +3,11 @@
 import argparse
 import json
 
-from finback.cli.flags import add_model_flags, cluster_options, load_options, model_path
+from finback.cli.flags import add_model_flags, load_options, model_path
 from finback.cli.terminal import show
 from finback.core.errors import OptionError
 from finback.core.placement import LOCAL
-from finback.planner.options import LoadOptions
-from finback.remote.settings import ClusterSettings
+from finback.planner.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +29,12 @@ def execute(args: argparse.Namespace) -> int:
     from finback.weights.checkpoint import open_checkpoint
     from finback.weights.drafters.opening import with_drafter
 
-    options = LoadOptions(**load_options(args))
-    cluster = ClusterSettings(**cluster_options(args))
-    checkpoint = with_drafter(open_checkpoint(model_path(args)), args.draft)
+    options = Options(**load_options(args))
+    checkpoint = with_drafter(open_checkpoint(model_path(args)), options.draft)
     nodes = assume_nodes(args.assume or ())
     if len(nodes) > 1:
-        report = plan_assumed(checkpoint, nodes, options, cluster.layers)
-    elif cluster.wanted:
+        report = plan_assumed(checkpoint, nodes, options, options.layers)
+    elif options.wants_workers:
         raise OptionError(
             "A cluster's plan depends on every node. Describe them with --assume, such as "
             "--assume cuda:0=24 --assume halo/hip:0=120."

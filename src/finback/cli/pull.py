@@ -61,15 +61,15 @@ def _list_choices(assumed: list[str] | None) -> None:
     from finback.weights.hub.catalog import DRAFTERS, MODELS
 
     hardware = assume(assumed) if assumed else usable(probe(), Options())
-    rows = [("name", "size", "pulled", "placement", "what it is")]
+    lines = [("name", "size", "pulled", "placement", "what it is")]
     for name, each in {**MODELS, **DRAFTERS}.items():
         placement = _placement(name, hardware) if name in MODELS else ""
-        rows.append(
+        lines.append(
             (name, format_bytes(each.nbytes), _pulled(each.source), placement, each.summary)
         )
-    width = max(len(row[3]) for row in rows)
-    for row in rows:
-        show("{:<10} {:>9}  {:<6}  {:<{w}}  {}\n".format(*row, w=width))
+    width = max(len(line[3]) for line in lines)
+    for line in lines:
+        show("{:<10} {:>9}  {:<6}  {:<{w}}  {}\n".format(*line, w=width))
     note("`finback pull NAME` downloads one. NAME may also be OWNER/REPO[:PATTERN].")
 
 

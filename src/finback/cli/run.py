@@ -34,6 +34,6 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _stdin_is_redirected() -> bool:
-    """Reading it to find out could wait for ever, or take a script's next lines."""
+    """Whether stdin is a pipe or a file. Reading it could block, or take a script's next lines."""
     mode = os.fstat(0).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

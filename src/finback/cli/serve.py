@@ -4,20 +4,20 @@ import argparse
 
 from finback.cli import worker
 from finback.cli.flags import (
-    add_coordinating_flags,
+    LOADING_FLAGS,
     add_coordinator_flag,
     add_model_flags,
-    add_speculation_switch,
+    add_option_flags,
     given_flags,
     load_model,
-    path_name,
 )
 from finback.cli.inputs import file_text
 from finback.core.errors import OptionError
-from finback.remote.settings import DEFAULT_ADDRESS
+from finback.core.user_input import path_name
+from finback.planner.options import DEFAULT_ADDRESS
 from finback.server.settings import Settings
 
-_LONGEST_KEY = 4096
+MAX_KEY_BYTES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,11 +68,14 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_flags_that_workers_lack(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser, LOADING_FLAGS - worker.FLAGS)
+    _add_server_flags(parser)
+
+
 def execute(args: argparse.Namespace) -> int:
     if args.role == "worker":
-        if flags := given_flags(
-            args, add_speculation_switch, add_coordinating_flags, _add_server_flags
-        ):
+        if flags := given_flags(args, _add_flags_that_workers_lack):
             raise OptionError(f"A worker has no {' or '.join(flags)}. Only its coordinator does.")
         return worker.execute(args)
     if args.coordinator:
@@ -89,7 +92,7 @@ def execute(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace) -> Settings:
     key = args.api_key
     if args.api_key_file is not None:
-        key = file_text("--api-key-file", args.api_key_file, _LONGEST_KEY).strip()
+        key = file_text("--api-key-file", args.api_key_file, MAX_KEY_BYTES).strip()
     return Settings(
         api_key=key,
         allowed_hosts=tuple(args.allowed_host),

@@ -2,8 +2,8 @@
 
 import argparse
 
-from finback.cli.flags import path_name
 from finback.cli.terminal import note, progress_bars
+from finback.core.user_input import path_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """Write to stdout at once. A pipe often ends at a terminal too."""
+    """Write text to stdout at once. It is escaped for a pipe too, which may end at a terminal."""
     encoding = sys.stdout.encoding
     try:
         sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
@@ -37,7 +37,7 @@ def show(text: str) -> None:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich's own would discard stdout, and exit from whichever thread was writing."""
+        """Raise the error. Rich would discard stdout, and exit from the thread that wrote."""
         raise BrokenPipeError
 
 
@@ -47,19 +47,21 @@ def note(text: str, style: str = "dim", end: str = "\n") -> None:
 
 
 def log_line(text: str, style: str = "dim") -> None:
-    """A note that may be lost. A log on a full disk must not stop the work that it tells of."""
+    """Print a note if stderr can take it. A log on a full disk must not stop the work."""
     with suppress(OSError):
         note(text, style)
 
 
 class LogHandler(logging.Handler):
+    """Prints finback's log on stderr, with warnings in yellow."""
+
     def emit(self, record: logging.LogRecord) -> None:
         log_line(self.format(record), "yellow" if record.levelno >= logging.WARNING else "dim")
 
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each task on a terminal. In a log, one line when each task starts."""
+    """Show progress as a bar for each task on a terminal, and as a line for each in a log."""
     import rich.progress  # slow to import, and some commands show none
 
     console = _Console(file=sys.stderr)

@@ -1,10 +1,11 @@
-"""Paths, devices and sizes as users type them, and text as their editors and shells save it."""
+"""Paths, devices, sizes and addresses as users type them, and text as their editors save it."""
 
+import argparse
 import codecs
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from finback.core.errors import OptionError
@@ -12,14 +13,43 @@ from finback.core.units import GIB
 
 MAX_LINKS = 40  # as in Linux
 
+Address = tuple[str, int]  # a host and a port
+PathName = str | os.PathLike[str]
 
-def expand_home(name: str | os.PathLike[str]) -> Path:
-    """Unlike `Path.expanduser`, does not raise on "~name" for an unknown user."""
+
+def positive(text: str) -> int:
+    """Parse the value of a flag that takes a whole number, 1 or more."""
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def path_name(text: str) -> str:
+    """Refuse an empty path in a flag. An unset variable leaves one, and it would mean "."."""
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
+def absolute_path(name: PathName | None) -> Path | None:
+    """Make a path absolute, since the working directory may change before it is used."""
+    return None if name is None else expand_home(name).absolute()
+
+
+def check_address(flag: str, address: Sequence[object]) -> Address:
+    match address:
+        case (str(host), port) if host and str(port).isdecimal() and int(str(port)) < 65536:
+            return host, int(str(port))
+    raise OptionError(f"{flag} takes a host and a port from 0 to 65535, not {address!r}.")
+
+
+def expand_home(name: PathName) -> Path:
+    """Expand "~" in a path. Unlike `Path.expanduser`, this accepts an unknown "~name"."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def link_chain(path: Path) -> Iterator[Path]:
-    """The path, then each that it leads to. `resolve` would skip those in the middle."""
+    """Yield a path and each target of its symbolic links. `resolve` gives only the last."""
     for _ in range(MAX_LINKS):
         yield path
         if not path.is_symlink():
@@ -28,13 +58,13 @@ def link_chain(path: Path) -> Iterator[Path]:
 
 
 def decode_text(raw: bytes) -> str:
-    """UTF-8, or UTF-16 with its mark, which PowerShell writes. Raises `UnicodeDecodeError`."""
+    """Decode UTF-8, or PowerShell's UTF-16 with its mark. Raises `UnicodeDecodeError`."""
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return plain_text(raw.decode("utf-16" if wide else "utf-8"))
 
 
 def plain_text(text: str) -> str:
-    """Without a byte-order mark, and with lines that end in LF."""
+    """Drop a text's byte-order mark, and end its lines in LF."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
@@ -56,6 +86,7 @@ def size_in_bytes(flag: str, gibibytes: object) -> int:
 
 
 def parse_number(value: object) -> float:
+    """Read a value as a number. Anything else gives NaN, which fails every check of a range."""
     try:
         return float(str(value))
     except ValueError:

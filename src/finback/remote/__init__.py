@@ -1,5 +1,5 @@
-"""One model across processes: a coordinator with the engine, and a link to each worker.
+"""Pipeline parallel across processes: a coordinator with the engine, and a link to each worker.
 
 A worker connects and is admitted (`handshake`, `registry`), is told its layers, and then answers
-each step with its streams or its tokens (`link`, `steps`). Workers never talk to each other.
+each step with hidden states or tokens (`link`, `steps`). Workers never talk to each other.
 """

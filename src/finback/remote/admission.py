@@ -1,4 +1,4 @@
-"""Whether a worker's layers fit those that are taken. Plain data in, a verdict out."""
+"""Decides whether a joining worker's layers fit those of the other nodes. It has no effects."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ from finback.core.placement import LayerRange
 from finback.planner.layer_ranges import gaps, portion
 from finback.remote.messages import Verdict
 
-Ruling = tuple[Verdict, LayerRange | None]  # and the layers that an admitted worker gets, if known
+Ruling = tuple[Verdict, LayerRange | None]
+"""A verdict, and the layers that an admitted worker gets if they are known already."""
 
 
 def judge_newcomer(
@@ -17,7 +18,11 @@ def judge_newcomer(
     workers: int | None,
     layers: int,
 ) -> Ruling:
-    """While the coordinator, whose layers are `own`, is gathering its first workers."""
+    """Judge a worker that joins while the coordinator is gathering its first workers.
+
+    `asked`, `own` and `taken` are the layers of this worker, the coordinator and the workers so
+    far. None stands for layers that the planner is to choose.
+    """
     if own is None:
         if asked:
             return _refused(
@@ -35,12 +40,13 @@ def judge_newcomer(
         if asked.start < layer_range.stop and layer_range.start < asked.stop:
             holder = "the coordinator's" if layer_range is own else "another worker's"
             return _refused(f"The worker's layers {asked} overlap {holder}, {layer_range}.")
-    if not (missing := gaps([*layer_ranges, asked], layers)):
+    missing = gaps([*layer_ranges, asked], layers)
+    if not missing:
         return _admitted(asked)
     if len(taken) + 1 == workers:
         return _refused(
             f"The worker's layers {asked} leave a gap: no node has {spell(missing)}, and the "
-            f"coordinator expects no more than {workers} worker{'s' * (workers > 1)}."
+            f"coordinator expects no more than {workers} worker{'s' if workers > 1 else ''}."
         )
     return _admitted(asked, f"There is still a gap: no node has layers {spell(missing)}.")
 
@@ -51,7 +57,10 @@ def judge_replacement(
     layer_ranges: Sequence[LayerRange],
     vacant: Sequence[LayerRange],
 ) -> Ruling:
-    """Once the workers' `layer_ranges` are settled."""
+    """Judge a worker that joins once the workers' `layer_ranges` are settled.
+
+    One that asks for no layers gets a vacant range, by preference the one that it has `loaded`.
+    """
     if asked and asked not in layer_ranges:
         return _refused(
             f"The worker's layers {asked} would leave a gap or an overlap. The coordinator's "
@@ -71,7 +80,7 @@ def _admitted(layer_range: LayerRange | None, remark: str = "") -> Ruling:
 
 
 def _wait(what: str) -> Ruling:
-    """Its predecessor may be dead and not yet missed, so it is not turned away for good."""
+    """Tell a worker to try again, since the one in its place may have died unnoticed."""
     return Verdict(decision="wait", reason=f"The coordinator already has {what}."), None
 
 

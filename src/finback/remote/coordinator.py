@@ -1,4 +1,4 @@
-"""Starts a cluster: gather the workers, plan, and load every node's share at the same time."""
+"""Starts a cluster: gather the workers, plan, and load every node's layers at the same time."""
 
 import logging
 import os
@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +14,7 @@ from finback.core.placement import LOCAL, LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.cluster import ClusterPlan, Node, join_placements, plan_cluster
 from finback.planner.layer_ranges import gaps, parse_layer_range
+from finback.planner.options import Options
 from finback.planner.preflight import place
 from finback.remote.admission import spell
 from finback.remote.listener import Listener, is_loopback, listen_on
@@ -23,7 +23,6 @@ from finback.remote.node import ThisNode
 from finback.remote.peer import Peer
 from finback.remote.registry import WorkerRegistry
 from finback.remote.secret import generate_if_missing, read_secret, secret_path
-from finback.remote.settings import ClusterSettings
 from finback.remote.spawn import SpawnedWorker
 from finback.remote.stage import Cluster, RemoteStage
 from finback.stage.local import LocalStage
@@ -36,24 +35,26 @@ _log = logging.getLogger(__name__)
 Awaited = TypeVar("Awaited")
 
 
-def open_cluster(
-    node: ThisNode, settings: ClusterSettings, progress: Progress
-) -> tuple[Placement, Cluster]:
-    """Returns when every worker is ready, however long they take to appear."""
-    config, own = node.checkpoint.config, None
-    if settings.layers is not None:
-        own = parse_layer_range(settings.layers, config.layers, coordinator=True)
+def open_cluster(node: ThisNode, options: Options, progress: Progress) -> tuple[Placement, Cluster]:
+    """Start a cluster with `node` as its coordinator, and wait until every worker is ready.
+
+    The wait has no limit, since nodes may start in any order.
+    """
+    config = node.checkpoint.config
+    own = None  # the coordinator's layers, if the user named them
+    if options.layers is not None:
+        own = parse_layer_range(options.layers, config.layers, coordinator=True)
         place(node.checkpoint, node.options, own)  # a mistake here should not wait for the workers
     else:
         node.checkpoint.require(range(config.layers), embedding=True, head=True)
     with ExitStack() as services:
-        registry, spawned = _open_doors(node, settings, own, services)
+        registry, spawned = _start_listening(node, options, own, services)
         hardware = node.survey(measure=own is None)
         peers = _wait(registry.gathered, spawned)
         here = Node(name=LOCAL, hardware=hardware, options=node.options, layer_range=own)
         plan = plan_cluster(node.checkpoint, [here, *map(_as_node, peers)])
         _log.info("%s", plan.report.as_text())
-        registry.settle(peers, _assignments(plan, node, settings.dist_activation_bits))
+        registry.settle(peers, _assignments(plan, node, options.dist_activation_bits))
 
         def adopt(placement: Placement, local: list[LocalStage]) -> tuple[Placement, Cluster]:
             remote = _wait(lambda: _ready_stages(registry, progress), spawned)
@@ -71,23 +72,24 @@ def open_cluster(
     return placement, cluster
 
 
-def _open_doors(
-    node: ThisNode, settings: ClusterSettings, own: LayerRange | None, services: ExitStack
+def _start_listening(
+    node: ThisNode, options: Options, own: LayerRange | None, services: ExitStack
 ) -> tuple[WorkerRegistry, list[SpawnedWorker]]:
-    checkpoint, count = node.checkpoint, settings.worker_count
-    listener = services.enter_context(listen_on(settings.address))
+    """Listen for workers and spawn any that were asked for. `services` ends all of that."""
+    checkpoint, count = node.checkpoint, options.worker_count
+    listener = services.enter_context(listen_on(options.listen_address))
     host, port, *_ = listener.getsockname()
-    if path := secret_path(settings.secret_file, loopback=is_loopback(host)):
+    if path := secret_path(options.secret_file, loopback=is_loopback(host)):
         generate_if_missing(path)
     identity = part_identities(checkpoint)
-    registry = WorkerRegistry(checkpoint.config, identity, own, count, settings.worker_grace)
+    registry = WorkerRegistry(checkpoint.config, identity, own, count, options.worker_grace)
     services.enter_context(closing(Listener(listener, read_secret(path), registry)))
     wanted = f"layers {spell(gaps([own], checkpoint.config.layers))}" if own else f"{count} to join"
     _log.info("Listening for workers at %s %d, and waiting for %s.", host, port, wanted)
     arguments = _worker_arguments(checkpoint.path, listener, path)
     if checkpoint.drafter:
         arguments += ["--draft", str(checkpoint.drafter.checkpoint.path)]
-    programs = map(os.path.expanduser, settings.spawn_worker)
+    programs = map(os.path.expanduser, options.worker_programs)
     return registry, [
         services.enter_context(closing(SpawnedWorker([program, *arguments], registry.is_missing)))
         for program in programs
@@ -103,11 +105,13 @@ def _worker_arguments(model: Path, listener: socket.socket, secret: Path | None)
 
 def _as_node(peer: Peer) -> Node:
     hello = peer.hello
-    node = Node(
-        name=peer.name, hardware=hello.hardware, options=hello.options, layer_range=peer.layer_range
-    )
-    return (
-        replace(node, loaded=(held.layer_range, held.capacity)) if (held := hello.loaded) else node
+    held = hello.loaded
+    return Node(
+        name=peer.name,
+        hardware=hello.hardware,
+        options=hello.options,
+        layer_range=peer.layer_range,
+        loaded=(held.layer_range, held.capacity) if held else None,
     )
 
 
@@ -127,6 +131,7 @@ def _assignments(plan: ClusterPlan, node: ThisNode, bits: int) -> list[Assignmen
 
 
 def _ready_stages(registry: WorkerRegistry, progress: Progress) -> list[RemoteStage] | None:
+    """Return the workers' stages once all have loaded, and until then pass on their progress."""
     stages = [RemoteStage(worker_slot) for worker_slot in registry.worker_slots]
     for peer in (stage.peer for stage in stages):
         if peer.failure:
@@ -137,6 +142,7 @@ def _ready_stages(registry: WorkerRegistry, progress: Progress) -> list[RemoteSt
 
 
 def _wait(poll: Callable[[], Awaited | None], spawned: Sequence[SpawnedWorker]) -> Awaited:
+    """Call `poll` until it returns something, and fail if a spawned worker ends meanwhile."""
     while (found := poll()) is None:
         for worker in spawned:
             if worker.status is not None:

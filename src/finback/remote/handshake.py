@@ -36,7 +36,10 @@ Expected = TypeVar("Expected", bound=Message)
 
 
 class Handshake:
-    """Raises `ClusterError` for a mismatch, which both ends see, and `LinkError` for the rest."""
+    """One end of the signed conversation that admits a worker and opens its `Link`.
+
+    It raises `ClusterError` for a mismatch, which both ends see, and `LinkError` for other faults.
+    """
 
     def __init__(self, connection: socket.socket, rank: int, secret: bytes) -> None:
         self._connection = connection
@@ -53,7 +56,8 @@ class Handshake:
                 f"The {_ROLES[1 - rank]} speaks protocol {protocol}, and this {_ROLES[rank]} "
                 f"{messages.PROTOCOL}. Install the same version of finback on both."
             )
-        self._key = hmac.digest(secret, other + nonce if rank else nonce + other, "sha256")
+        nonces = nonce + other if rank == COORDINATOR else other + nonce
+        self._key = hmac.digest(secret, nonces, "sha256")
 
     def send(self, message: Message) -> None:
         text = messages.encode(message)
@@ -71,7 +75,8 @@ class Handshake:
                 "The worker's secret differs from the coordinator's. Give both the same "
                 "--secret-file."
             )
-        if not isinstance(message := messages.decode(text), kind):
+        message = messages.decode(text)
+        if not isinstance(message, kind):
             raise LinkError(f"it sent {message.kind!r} out of turn")
         return message
 
@@ -98,7 +103,7 @@ class Handshake:
         return link
 
     def _prove(self, link: Link) -> None:
-        """Gloo's listener accepts anyone."""
+        """Exchange signatures over the new link, because Gloo's own listener accepts anyone."""
         for rank in (WORKER, COORDINATOR):
             signature = self._sign(rank, b"link")
             if rank == self._rank:
@@ -133,7 +138,7 @@ class Handshake:
 
 
 class _Store(dist.Store):  # type: ignore[name-defined,misc]
-    """As much of a store as Gloo needs: what one end sets, the other gets."""
+    """The store for Gloo's rendezvous, over a handshake: what one end sets, the other gets."""
 
     def __init__(self, handshake: Handshake) -> None:
         super().__init__()

@@ -36,11 +36,15 @@ _FRAMES, _PIECES, _UNUSED = range(3)  # tags
 
 
 class Link:
-    """Any thread may send. One receives: the creator's at first, and after `listen` its own."""
+    """One end of the connection between a coordinator and a worker, which carries frames.
+
+    Any thread may send. Only one receives: the creator's at first, and the link's own after
+    `listen`. Once the link is lost, sending and receiving raise `LinkError`.
+    """
 
     def __init__(self, group: Any, rank: int) -> None:
         self.max_payload_bytes = 0  # raised once the sizes of steps are agreed
-        self.lost: str | None = None  # why, once it is
+        self.lost: str | None = None  # why the link was lost, or None while it works
         self._group = group
         self._peer = 1 - rank
         self._inbound = np.zeros(_HEADER.size + INLINE_BYTES, np.uint8)
@@ -53,7 +57,11 @@ class Link:
     def listen(
         self, on_frame: Callable[[Message, Payload], None], on_lost: Callable[[], None]
     ) -> None:
-        """Both are called on the link's thread, and must not block: silence means death."""
+        """Start the threads that receive frames and send heartbeats.
+
+        Both callbacks run on the receiving thread. `on_frame` must not block, since an end that
+        stops receiving is taken for dead.
+        """
 
         def read() -> None:
             try:
@@ -63,7 +71,7 @@ class Link:
                 self.drop(str(error))
             on_lost()
 
-        for work in (read, self._beat):
+        for work in (read, self._send_heartbeats):
             self._threads.append(threading.Thread(target=work, name="finback-link", daemon=True))
             self._threads[-1].start()
 
@@ -99,15 +107,15 @@ class Link:
                 group.recv([spare], self._peer, _UNUSED).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        """Must precede the interpreter's exit, which a thread still inside Gloo would abort."""
+        """Drop the link and join its threads. One still inside Gloo at exit aborts Python."""
         self.drop("the link was closed")
         for thread in self._threads:
             thread.join()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with suppress(LinkError):
             while not self._dropped.wait(HEARTBEAT_SECONDS):
-                if self._sending.acquire(blocking=False):  # else that frame is the sign of life
+                if self._sending.acquire(blocking=False):  # a frame being sent does as well
                     try:
                         self._send(NO_PAYLOAD, NO_PAYLOAD)
                     finally:
@@ -133,7 +141,7 @@ class Link:
                     self._heard_at = time.monotonic()
                 return
             except RuntimeError:
-                # One wait's timeout fails the others too, so Gloo's words do not tell the cause.
+                # One wait's timeout fails the others too, so Gloo's error does not tell the cause.
                 quiet = time.monotonic() - self._heard_at
                 silent = f"it was silent for {quiet:.0f} seconds"
                 self.drop(silent if quiet > SILENCE_SECONDS / 2 else "the connection closed")

@@ -7,10 +7,10 @@ import threading
 from contextlib import suppress
 
 from finback.core.errors import FinbackError, OptionError
+from finback.core.user_input import Address
 from finback.remote.handshake import COORDINATOR, Handshake
 from finback.remote.messages import Hello
 from finback.remote.registry import WorkerRegistry
-from finback.remote.settings import Address
 
 MAX_CALLERS = 32
 POLL_SECONDS = 0.2
@@ -30,7 +30,7 @@ def listen_on(address: Address) -> socket.socket:
 
 
 def resolve(address: Address) -> tuple[socket.AddressFamily, Address]:
-    """IPv4 first, so that both ends pick the same family for a name such as "localhost"."""
+    """Resolve a host, preferring IPv4 so that both ends agree on a name such as "localhost"."""
     found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return family, (str(place[0]), int(place[1]))
@@ -41,13 +41,15 @@ def is_loopback(host: str) -> bool:
 
 
 class Listener:
+    """Accepts workers' connections, shakes hands with each, and gives its link to the registry."""
+
     def __init__(self, listener: socket.socket, secret: bytes, registry: WorkerRegistry) -> None:
         self._listener = listener
         self._secret = secret
         self._registry = registry
         self._callers: dict[threading.Thread, socket.socket] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._accept, name="finback-door", daemon=True)
+        self._thread = threading.Thread(target=self._accept, name="finback-listener", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -69,7 +71,7 @@ class Listener:
                 connection, (host, *_) = self._listener.accept()
             except TimeoutError:
                 continue
-            except OSError:  # out of descriptors, for now
+            except OSError:  # the process may be out of descriptors for a while
                 self._closing.wait(POLL_SECONDS)
                 continue
             self._callers = {t: c for t, c in self._callers.items() if t.is_alive()}

@@ -3,18 +3,26 @@
 from dataclasses import asdict
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
 
 from finback.core.batch import Span
-from finback.core.errors import LinkError
+from finback.core.errors import LinkError, OptionError
 from finback.core.placement import Capacity, ExpertReport, LayerRange, Placement, StagePlacement
 from finback.core.sampling import Token
 from finback.hardware.devices import Hardware
-from finback.planner.options import Options
+from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 5
-"""Raise it with any change to a message, to a dataclass within one, or to what a step computes."""
+PROTOCOL = 6
+"""The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 
 class _Model(BaseModel):
@@ -29,6 +37,8 @@ class _Model(BaseModel):
 
 
 class Assignment(_Model):
+    """The layers and sizes that the coordinator tells a worker to load."""
+
     kind: Literal["assignment"] = "assignment"
     layer_range: LayerRange
     capacity: Capacity
@@ -39,18 +49,41 @@ class Assignment(_Model):
     drafter_blocks: Annotated[int, Field(ge=0, le=MAX_BLOCKS)] = 0
 
 
+def _write_options(options: Options) -> dict[str, object]:
+    return {name: getattr(options, name) for name in REPORTED_BY_WORKERS}
+
+
+def _read_options(value: object) -> Options:
+    if isinstance(value, Options):
+        return value
+    if not isinstance(value, dict) or set(value) != set(REPORTED_BY_WORKERS):
+        raise ValueError("these are not the options of a worker")
+    try:
+        return Options(**value)
+    except OptionError as error:
+        raise ValueError(str(error)) from None
+
+
+_NodeOptions = Annotated[Options, PlainValidator(_read_options), PlainSerializer(_write_options)]
+"""Options of which only the node-scoped ones are sent. The others arrive as their defaults."""
+
+
 class Hello(_Model):
+    """A worker's request to join, with all that the coordinator needs to plan for it."""
+
     kind: Literal["hello"] = "hello"
     host: Annotated[str, Field(max_length=255)]
-    session: int  # the operating system's; a spawned worker's is the id of the process spawned
-    weights: dict[str, str]  # the identity of each part that it has
+    session: int  # the OS session id, which for a spawned worker is the spawned process's id
+    weights: dict[str, str]  # the identity of each part of the model that its files hold
     hardware: Hardware  # as it was before anything was loaded
-    options: Options
-    layer_range: LayerRange | None
-    loaded: Assignment | None
+    options: _NodeOptions
+    layer_range: LayerRange | None  # None leaves the choice to the coordinator
+    loaded: Assignment | None  # what it still holds from an earlier coordinator
 
 
 class Verdict(_Model):
+    """The coordinator's answer to a `Hello`. A worker that is told to wait dials again."""
+
     kind: Literal["verdict"] = "verdict"
     decision: Literal["admitted", "wait", "refused"]
     reason: str = ""
@@ -65,14 +98,14 @@ class Rendezvous(_Model):
 
 
 class Proof(_Model):
-    """Shows that the far end of a Gloo link is the node that was admitted."""
+    """A signature that shows that the far end of a Gloo link is the node that was admitted."""
 
     kind: Literal["proof"] = "proof"
     signature: bytes
 
 
 class Loading(_Model):
-    """Sent only when loading has advanced."""
+    """A worker's progress in loading. It is sent only when loading has advanced."""
 
     kind: Literal["loading"] = "loading"
     task: str
@@ -81,6 +114,8 @@ class Loading(_Model):
 
 
 class Ready(_Model):
+    """A worker's report that it has loaded, with the placement that it chose."""
+
     kind: Literal["ready"] = "ready"
     stages: list[tuple[int, int, dict[str, bool | int | str]]]  # JSON has no ranges
     reason: str
@@ -100,27 +135,35 @@ class Ready(_Model):
 
 
 class Failed(_Model):
-    """A worker's last words."""
+    """The error that a worker reports just before it exits."""
 
     kind: Literal["failed"] = "failed"
     reason: str
 
 
 class Usage(_Model):
+    """A worker's periodic report of its peak memory and its expert offload."""
+
     kind: Literal["usage"] = "usage"
     peak_bytes: int = 0
     experts: ExpertReport = ExpertReport()
 
 
 class StepRequest(_Model):
-    """Its payload is the streams. A span without pages has those that its slot had last."""
+    """A step for a worker to run. Its payload is the hidden states.
+
+    A span without pages keeps the pages that its slot had last.
+    """
 
     kind: Literal["step"] = "step"
     spans: list[Span]
 
 
 class RestorePiece(_Model):
-    """Goes ahead of its step, and gets a reply with no results. Without pages, the snapshot."""
+    """Part of a saved KV cache to put back: the listed pages, or with none the snapshot.
+
+    It is sent before its step, and gets a reply with no results.
+    """
 
     kind: Literal["restore"] = "restore"
     slot: int
@@ -129,13 +172,19 @@ class RestorePiece(_Model):
 
 
 class SavedPiece(_Model):
-    """Goes ahead of its step's reply. Both ends know from the step what each one holds."""
+    """Part of the KV cache that a step saved, sent before the step's reply.
+
+    It has no fields, since both ends know from the step what each piece holds.
+    """
 
     kind: Literal["saved"] = "saved"
 
 
 class StepReply(_Model):
-    """Its payload is the streams, or after the head the logits of the spans that want them."""
+    """A worker's results for a step.
+
+    Its payload is the hidden states, or after the head the logits of the spans that want them.
+    """
 
     kind: Literal["reply"] = "reply"
     results: list[tuple[tuple[Token, ...], bool, tuple[Token, ...]]]  # tokens, finite, scores

@@ -1,4 +1,4 @@
-"""What a coordinator and a worker do alike: survey the machine, and load a share on it."""
+"""What a coordinator and a worker do alike: survey the machine, and load layers on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,11 +20,14 @@ Owner = TypeVar("Owner")
 
 @dataclass(frozen=True)
 class ThisNode:
+    """This process as a node of a cluster: its model files and its own options."""
+
     checkpoint: Checkpoint
     options: Options
     expert_profile: Path | None
 
     def survey(self, *, measure: bool) -> Hardware:
+        """Find the usable devices, and with `measure` time their memory and their buses."""
         found = probe(self.options.named_devices, self.checkpoint.pinnable_files)
         hardware = usable(found, self.options)
         return with_bandwidths(hardware) if measure else hardware
@@ -37,7 +40,11 @@ class ThisNode:
         progress: Progress,
         adopt: Callable[[Placement, list[LocalStage]], Owner],
     ) -> Owner:
-        """Plans with the memory that is free now, and once more if that runs out."""
+        """Plan and load a range of layers, and return the owner that `adopt` makes for them.
+
+        If memory runs out, it plans once more with what is free then. `adopt` is a callback because
+        it allocates too, and so belongs to the attempt that is undone and repeated.
+        """
         options = replace(self.options, roundings=roundings)
 
         def plan() -> Placement:

@@ -1,7 +1,7 @@
-"""Who the coordinator's workers are: first whoever joins, then one seat for each share.
+"""The coordinator's record of its workers: first whoever joins, then a `WorkerSlot` for each.
 
-A seat outlives its workers. While it is empty there is an outage, whose deadline is pushed back
-as a replacement joins and loads.
+A worker slot is one range of layers, and outlives the workers that run it. While it is vacant there
+is an outage, whose deadline is pushed back as a replacement joins and loads.
 """
 
 import logging
@@ -21,21 +21,32 @@ from finback.remote.messages import Assignment, Hello, Verdict
 from finback.remote.peer import Peer
 from finback.stage.interface import Outage
 
-MAX_EXTENDERS = 3  # replacements that may extend one outage, lest a crash loop hold requests
+# Only so many replacements extend one outage, or a crash loop would hold requests for ever.
+MAX_EXTENDERS = 3
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class WorkerSlot:
+    """One worker's place in the pipeline, which a replacement takes over when it is lost."""
+
     assignment: Assignment
     peer: Peer  # the latest, which may be lost
     outage: Outage | None = None
     replacements: int = 0  # during this outage
 
+    @property
+    def layer_range(self) -> LayerRange:
+        return self.assignment.layer_range
+
 
 class WorkerRegistry:
-    """Every method may be called from any thread."""
+    """Decides which workers may join, and tracks them as they load, are lost and are replaced.
+
+    `own` is the coordinator's layers and `workers` the number to wait for, each None if the user
+    did not fix it. Every method may be called from any thread.
+    """
 
     def __init__(
         self,
@@ -57,6 +68,7 @@ class WorkerRegistry:
         self._closed = False
 
     def judge(self, hello: Hello) -> Ruling:
+        """Decide whether a worker may join, and for which layers. This changes nothing."""
         with self._lock:
             for part, identity in self._weights_with(self._present()).items():
                 if hello.weights.get(part, identity) != identity:
@@ -66,14 +78,8 @@ class WorkerRegistry:
                     )
                     return Verdict(decision="refused", reason=reason), None
             if self.worker_slots:
-                layer_ranges = [
-                    worker_slot.assignment.layer_range for worker_slot in self.worker_slots
-                ]
-                vacant = [
-                    worker_slot.assignment.layer_range
-                    for worker_slot in self.worker_slots
-                    if worker_slot.peer.link.lost
-                ]
+                layer_ranges = [each.layer_range for each in self.worker_slots]
+                vacant = [each.layer_range for each in self.worker_slots if each.peer.link.lost]
                 loaded = hello.loaded.layer_range if hello.loaded else None
                 return judge_replacement(hello.layer_range, loaded, layer_ranges, vacant)
             taken = [peer.layer_range for peer in self._present()]
@@ -82,7 +88,7 @@ class WorkerRegistry:
         )
 
     def admit(self, hello: Hello, link: Link) -> None:
-        """Takes over the link. Another worker may have been quicker since this one was judged."""
+        """Register a worker and own its link, or close the link if another took its layers."""
         with self._lock:
             verdict, layer_range = self.judge(hello)
             if verdict.decision != "admitted" or self._closed:
@@ -93,24 +99,20 @@ class WorkerRegistry:
             self._joined.add((hello.host, hello.session))
             layers = f" for layers {layer_range}" if layer_range else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
-            worker_slot = next(
-                (
-                    worker_slot
-                    for worker_slot in self.worker_slots
-                    if worker_slot.assignment.layer_range == layer_range
-                ),
-                None,
-            )
+            worker_slot = self._slot_for(layer_range)
             if worker_slot:
-                self._note(worker_slot.peer)  # its predecessor's thread may not have got to that
-                worker_slot.peer, worker_slot.replacements = peer, worker_slot.replacements + 1
-                self._note(peer)
-            peer.listen(self._note)
+                self._update_outage(
+                    worker_slot.peer
+                )  # its predecessor's thread may not have got to that
+                worker_slot.peer = peer
+                worker_slot.replacements += 1
+                self._update_outage(peer)
+            peer.listen(self._update_outage)
         if worker_slot:
             peer.assign(self._config, worker_slot.assignment)
 
     def gathered(self) -> list[Peer] | None:
-        """The first workers, once there are enough."""
+        """Return the workers that the cluster starts with, or None while some are missing."""
         with self._lock:
             peers = sorted(self._present(), key=lambda peer: peer.name)
         if self._own is None:
@@ -119,12 +121,11 @@ class WorkerRegistry:
         return None if gaps(layer_ranges, self._config.layers) else peers
 
     def settle(self, peers: Sequence[Peer], assignments: Sequence[Assignment]) -> None:
+        """Make a worker slot for each gathered worker, and send each worker its assignment."""
         worker_slots = [WorkerSlot(*pair) for pair in zip(assignments, peers, strict=True)]
         with self._lock:
             self.weights = self._weights_with(peers)
-            self.worker_slots = sorted(
-                worker_slots, key=lambda worker_slot: worker_slot.assignment.layer_range.start
-            )
+            self.worker_slots = sorted(worker_slots, key=lambda each: each.layer_range.start)
             for peer in self._present():
                 if peer not in peers:  # it joined during the planning, and will try again
                     peer.link.drop("the layers were already shared out")
@@ -132,11 +133,11 @@ class WorkerRegistry:
             peer.assign(self._config, assignment)
 
     def outage(self) -> Outage | None:
+        """Return the outage whose deadline comes first, or None if there is none."""
         for worker_slot in self.worker_slots:
-            if (
-                worker_slot.peer.link.lost
-            ):  # its own thread may be stuck in a transfer for a while yet
-                self._note(worker_slot.peer)
+            # The link's own thread may be stuck in a transfer, and note the loss only later.
+            if worker_slot.peer.link.lost:
+                self._update_outage(worker_slot.peer)
         outages = [outage for worker_slot in self.worker_slots if (outage := worker_slot.outage)]
         return min(outages, key=lambda outage: outage.deadline, default=None)
 
@@ -147,7 +148,7 @@ class WorkerRegistry:
             return (socket.gethostname(), session) in self._joined - present
 
     def tidy(self) -> None:
-        """To be called now and then: gives up on stuck workers, and frees lost ones' links."""
+        """Drop stuck workers and close the links of lost ones. The listener calls this often."""
         for peer in list(self._peers):
             peer.drop_if_stuck()
             if peer.link.lost:
@@ -162,9 +163,12 @@ class WorkerRegistry:
                 peer.link.drop("the coordinator is stopping")
 
     def _weights_with(self, peers: Sequence[Peer]) -> Mapping[str, str]:
-        """A node's files may hold only its own layers."""
+        """Merge all nodes' weight identities, since a node's files may hold only its layers."""
         theirs = {part: each for peer in peers for part, each in peer.hello.weights.items()}
         return {**theirs, **self.weights}
+
+    def _slot_for(self, layer_range: LayerRange | None) -> WorkerSlot | None:
+        return next((each for each in self.worker_slots if each.layer_range == layer_range), None)
 
     def _present(self) -> list[Peer]:
         return [peer for peer in self._peers if not peer.link.lost]
@@ -174,11 +178,10 @@ class WorkerRegistry:
         names = (host if number == 1 else f"{host}-{number}" for number in count(1))
         return next(name for name in names if name not in taken)
 
-    def _note(self, peer: Peer) -> None:
+    def _update_outage(self, peer: Peer) -> None:
+        """Start, extend or end the outage of a worker's slot, according to its latest news."""
         with self._lock:
-            worker_slot = next(
-                (worker_slot for worker_slot in self.worker_slots if worker_slot.peer is peer), None
-            )
+            worker_slot = next((each for each in self.worker_slots if each.peer is peer), None)
             if peer.link.lost and not (peer.missed or self._closed):
                 peer.missed = True
                 _log.warning("%s", peer.loss)

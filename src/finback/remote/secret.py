@@ -8,9 +8,9 @@ from pathlib import Path
 
 from finback.core.errors import OptionError
 from finback.core.user_input import expand_home
+from finback.planner.options import DEFAULT_SECRET_FILE
 
-DEFAULT_SECRET_FILE = "~/.config/finback/secret"
-MIN_BYTES = 32  # whoever sees a join can test guesses offline, so a password will not do
+MIN_BYTES = 32  # whoever sees a join can try secrets offline, so a password will not do
 MAX_BYTES = 4096
 
 _log = logging.getLogger(__name__)

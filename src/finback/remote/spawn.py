@@ -16,8 +16,9 @@ _log = logging.getLogger(__name__)
 
 
 class SpawnedWorker:
-    """The worker watches its stdin, so it ends even if the coordinator is killed outright.
+    """A worker that runs as the coordinator's child process, with a thread that supervises it.
 
+    The worker watches its stdin, so it ends even if the coordinator is killed outright.
     `is_missing` tells whether the process with an id has lost its link and has not rejoined.
     """
 
@@ -32,10 +33,11 @@ class SpawnedWorker:
 
     @property
     def status(self) -> int | None:
+        """The exit status of the latest process, or None while it runs."""
         return self._process.poll()
 
     def supervise(self) -> None:
-        """Restart it from now on. A worker that fails on its first start would only fail again."""
+        """Restart the worker whenever it ends from here on. A failed first start is final."""
         self._supervised = True
 
     def close(self) -> None:

@@ -18,8 +18,8 @@ from typing import NoReturn
 from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
 from finback.core.placement import LayerRange, Placement
 from finback.core.progress import Progress
+from finback.core.user_input import Address
 from finback.planner.layer_ranges import parse_layer_range
-from finback.planner.options import Options
 from finback.planner.report.summary import Report
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
 from finback.remote.link import Link, Payload
@@ -38,7 +38,6 @@ from finback.remote.messages import (
 )
 from finback.remote.node import ThisNode
 from finback.remote.secret import read_secret, secret_path
-from finback.remote.settings import Address
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.local import LocalStage
@@ -55,6 +54,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Loaded:
+    """The stages that a worker holds, and the assignment for which it loaded them."""
+
     assignment: Assignment
     placement: Placement
     pipeline: Pipeline
@@ -66,24 +67,21 @@ class _Loaded:
 
 
 class Worker:
-    def __init__(
-        self,
-        node: ThisNode,
-        coordinator: Address,
-        *,
-        layers: str | None = None,
-        secret_file: str | os.PathLike[str] | None = None,
-    ) -> None:
+    """A process that runs a range of layers for one coordinator after another.
+
+    It keeps its weights when a coordinator is lost, and loads again only if the next one assigns
+    other layers or larger sizes.
+    """
+
+    def __init__(self, node: ThisNode, coordinator: Address) -> None:
         self._node = node
         self._coordinator = coordinator
-        self._secret_file = secret_file
-        self._share = None
+        layers, num_layers = node.options.layers, node.checkpoint.config.layers
+        self._layer_range = None
         if layers is not None:
-            self._share = parse_layer_range(
-                layers, node.checkpoint.config.layers, coordinator=False
-            )
-        # Without a share, it must be ready for whatever follows the coordinator's layers.
-        layer_range = self._share or LayerRange(1, node.checkpoint.config.layers, True)
+            self._layer_range = parse_layer_range(layers, num_layers, coordinator=False)
+        # Without --layers, it must be ready for whatever follows the coordinator's layers.
+        layer_range = self._layer_range or LayerRange(1, num_layers, True)
         node.checkpoint.require(layer_range.layers, embedding=False, head=layer_range.head)
         self._weights = part_identities(node.checkpoint)
         drafter = node.checkpoint.drafter
@@ -92,7 +90,7 @@ class Worker:
         self._loaded: _Loaded | None = None
 
     def run(self, progress: Progress) -> NoReturn:
-        """Until it is interrupted, is refused, or fails to load or to run a step."""
+        """Serve coordinators until the worker is interrupted or refused, or its work fails."""
         try:
             while True:
                 with closing(self._join()) as link:
@@ -102,20 +100,24 @@ class Worker:
             self._unload()
 
     def _join(self) -> Link:
-        said = None
+        """Dial until the coordinator admits this worker. An unchanged obstacle is logged once."""
+        host, port = self._coordinator
+        logged = None
         while True:
             try:
                 return self._dial()
             except (OSError, UnicodeError, LinkError) as error:
-                if said != (said := str(error)):
-                    _log.info("Waiting for the coordinator at %s %d: %s", *self._coordinator, said)
+                if str(error) != logged:
+                    logged = str(error)
+                    _log.info("Waiting for the coordinator at %s %d: %s", host, port, logged)
             time.sleep(RETRY_SECONDS)
 
     def _dial(self) -> Link:
         _, address = resolve(self._coordinator)
-        secret = read_secret(secret_path(self._secret_file, loopback=is_loopback(address[0])))
+        path = secret_path(self._node.options.secret_file, loopback=is_loopback(address[0]))
+        secret = read_secret(path)
         with socket.create_connection(address, DIAL_SECONDS) as connection:
-            if connection.getsockname() == connection.getpeername():  # TCP allows that
+            if connection.getsockname() == connection.getpeername():  # TCP can dial itself
                 raise LinkError("nobody is listening")
             handshake = Handshake(connection, WORKER, secret)
             handshake.send(self._hello())
@@ -129,23 +131,13 @@ class Worker:
         return link
 
     def _hello(self) -> Hello:
-        own = self._node.options
-        options = Options(  # the sizes are the coordinator's to choose
-            devices=own.named_devices or None,
-            split=own.split,
-            gpu_vram=own.gpu_vram,
-            host_ram=own.host_ram,
-            pinned_ram=own.pinned_ram,
-            cold_experts=own.cold_experts,
-            backend=own.backend,
-        )
         return Hello(
             host=socket.gethostname(),
             session=os.getsid(0),
             weights=self._weights,
             hardware=self._hardware,
-            options=options,
-            layer_range=self._share,
+            options=self._node.options,
+            layer_range=self._layer_range,
             loaded=self._loaded.assignment if self._loaded else None,
         )
 
@@ -153,7 +145,7 @@ class Worker:
         session = _Session(link)
         try:
             assignment = session.assignment()
-            loaded = self._load(assignment, _also_to(link, progress))
+            loaded = self._load(assignment, _reporting_to(link, progress))
             _log.info("Running layers %s.", assignment.layer_range)
             session.run(loaded, StepCodec(self._node.checkpoint.config, assignment))
         except LinkError as error:
@@ -191,7 +183,7 @@ class Worker:
 
 
 class _Session:
-    """The time with one coordinator. Its methods raise `LinkError` when that is over."""
+    """A worker's time with one coordinator. Its methods raise `LinkError` once the link is lost."""
 
     def __init__(self, link: Link) -> None:
         self.over = threading.Event()  # set once the caller no longer waits for a step
@@ -202,13 +194,16 @@ class _Session:
         link.listen(self._take, self._on_lost)
 
     def assignment(self) -> Assignment:
-        if not isinstance(first := self._inbox.get(), Assignment):
+        """Wait for the coordinator to assign this worker its layers."""
+        first = self._inbox.get()
+        if not isinstance(first, Assignment):
             raise LinkError(self._link.lost)
         return first
 
     def run(self, loaded: _Loaded, codec: StepCodec) -> NoReturn:
         link, pipeline = self._link, loaded.pipeline
-        link.max_payload_bytes, self._running = codec.max_payload_bytes, (pipeline, codec)
+        link.max_payload_bytes = codec.max_payload_bytes
+        self._running = (pipeline, codec)
         link.send(Ready.of(loaded.placement))
         reported = -math.inf
         while True:
@@ -220,7 +215,7 @@ class _Session:
                 if step is None or isinstance(step, Assignment):
                     raise LinkError(link.lost)
                 self._answer(step, codec)
-                del step  # and with it what it saved
+                del step  # this frees the KV cache that it saved, before the next wait
 
     def _answer(self, step: StepFuture, codec: StepCodec) -> None:
         results = step.result()
@@ -256,8 +251,11 @@ def _other_drafter(wanted: str | None, own: str | None) -> str:
     return f"{cause} The coordinator and the worker with the output need the same --draft."
 
 
-def _also_to(link: Link, progress: Progress) -> Progress:
-    """Loading goes on if the link is lost, since the next coordinator will want the same."""
+def _reporting_to(link: Link, progress: Progress) -> Progress:
+    """Wrap `progress` so that it also reports to the coordinator.
+
+    Loading goes on if the link is lost, since the next coordinator will want the same layers.
+    """
     reported = -math.inf
 
     def report(task: str, done: int, total: int) -> None:
