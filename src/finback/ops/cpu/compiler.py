@@ -41,7 +41,13 @@ def passings(source: Source) -> list[Passing]:
     return [hint.__metadata__[0] for hint in hints if hasattr(hint, "__metadata__")]
 
 
+def llvm_ir(source: Source, constants: Mapping[str, Any], target: Target) -> str:
+    """A kernel's LLVM IR as the code generator gets it, for debugging."""
+    return str(_optimised(source, constants, target, target.machine()))
+
+
 def assembly(source: Source, constants: Mapping[str, Any], target: Target) -> str:
+    """A kernel's assembly for any target, which need not be this machine."""
     machine = target.machine()
     return str(machine.emit_assembly(_optimised(source, constants, target, machine)))
 
@@ -96,7 +102,8 @@ class Compiler:
         return int(engine.get_function_address(entry))
 
     def _path(self, source: Source, constants: Mapping[str, Any]) -> Path:
-        identity = (_SOURCES, llvmlite.__version__, self.target, sorted(constants.items()))
+        kernel = (source.__module__, source.__qualname__, sorted(constants.items()))
+        identity = (_SOURCES, llvmlite.__version__, self.target, kernel)
         digest = hashlib.sha256(repr(identity).encode()).hexdigest()
         return self._folder / f"{source.__name__}-{digest[:32]}"
 

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from finback.ops.cpu.arguments import ByteRows, Count, FloatRows, Floats, Number, Words
-from finback.ops.cpu.blocks import FLOAT_DECODERS, INTEGER_DECODERS, Codes
+from finback.ops.cpu.blocks import FLOAT_DECODERS, INTEGER_DECODERS
 from finback.ops.cpu.instructions import ACTIVATION_LIMIT, dot_bytes, dot_depth
-from finback.ops.cpu.values import Index, Pointer, Value, concatenate, f32, i8, i32, i64
+from finback.ops.cpu.values import Index, Pointer, Value, concatenate, f32, i8, i32, i64, u8
 from finback.ops.cpu.vectors import add_outer_products, largest_size, nearest, sigmoid, transpose
 from finback.ops.cpu.writer import Writer
 from finback.weights.formats import Format
@@ -208,17 +208,25 @@ def matmul(
 
 
 class _Panel:
-    """Decoded weights of two registers' worth of outputs, with the outputs in the lanes.
+    """A block of decoded weights on the stack, transposed so that each SIMD lane is an output.
 
-    It has a plane of 32-bit words for the floats, or one each for codes, steps and offsets.
+    It covers `depth` inputs of two registers' worth of outputs. It has one plane of 32-bit words
+    for a float format, or one each for an integer format's codes, steps and offsets.
     """
 
     def __init__(self, k: Writer, format: Format, chunk: int, depth: int) -> None:
-        self._k, self._format, self._chunk, self._depth = k, format, chunk, depth
+        self._k, self._format, self._chunk = k, format, chunk
         self._width = 2 * k.lanes
-        self._planes: list[Pointer] = []
+        # The sizes of what a decoder returns come from tracing it into a function that is dropped.
+        probe = Writer(k.target)
+        self._chunk_words = [part.lanes for part in self._decode(probe, probe.words.view(u8))]
+        self._staged = [k.scratch(i32, k.lanes * words) for words in self._chunk_words]
+        self._planes = [
+            k.scratch(i32, depth // chunk * words * self._width) for words in self._chunk_words
+        ]
 
     def fill(self, work: _Item, first: Value, begin: Value, count: Value, inputs: Value) -> None:
+        """Decodes `count` inputs from `begin` on, for the outputs from `first` on."""
         k, chunk, chunk_bytes = self._k, self._chunk, self._format.nbytes((self._chunk,))
         for half in k.range(0, self._width, k.lanes):
             for index in k.range(0, count // chunk):
@@ -229,14 +237,12 @@ class _Panel:
                     )
                     for line in range(0, chunk_bytes, 64):
                         k.prefetch(packed + (512 + line))
-                    decoded = [part.view(i32) for part in self._decode(packed)]
-                    staged = [k.scratch(i32, k.lanes * part.lanes) for part in decoded]
-                    for rows, part in zip(staged, decoded, strict=True):
-                        rows[lane * part.lanes] = part
-                for rows, part in zip(staged, decoded, strict=True):
-                    plane = k.scratch(i32, self._depth // chunk * part.lanes * self._width)
-                    self._planes.append(plane)
-                    self._turn(rows, part.lanes, plane + (index * part.lanes * self._width + half))
+                    for staged, part in zip(self._staged, self._decode(k, packed), strict=True):
+                        staged[lane * part.lanes] = part
+                for staged, plane, words in zip(
+                    self._staged, self._planes, self._chunk_words, strict=True
+                ):
+                    self._transpose(staged, words, plane + (index * words * self._width + half))
 
     def add_float_products(
         self, sums: Sequence[Value], rows: Sequence[Pointer], count: Value
@@ -248,7 +254,10 @@ class _Panel:
     def add_integer_products(
         self, sums: Sequence[Value], rows: Sequence[_Quantized], begin: Value, count: Value
     ) -> list[Value]:
-        k, shape = self._k, self._shape
+        """Adds to each row's sums its products with the panel's integer weights."""
+        k, probe = self._k, Writer(self._k.target)
+        # Only the layout is used: the size of a group, and the kind and range of the codes.
+        shape = INTEGER_DECODERS[self._format](probe, probe.words.view(u8), self._chunk)
         words, totals = shape.group // 4, [k.variable(each) for each in sums]
         depth, halves = min(words, dot_depth(shape.largest)), (0, k.lanes)
         for group in k.range(0, count // shape.group):
@@ -276,14 +285,17 @@ class _Panel:
                     total.value = k.fma(self._floats(2, group), excess, total.value)
         return [total.value for total in totals]
 
-    def _decode(self, packed: Pointer) -> list[Value]:
+    def _decode(self, k: Writer, packed: Pointer) -> list[Value]:
+        """One output's chunk of weights, as a vector of i32 words for each plane."""
         if self._format in FLOAT_DECODERS:
-            return [FLOAT_DECODERS[self._format](self._k, packed, self._chunk)]
-        self._shape: Codes = INTEGER_DECODERS[self._format](self._k, packed, self._chunk)
-        offsets = [] if self._shape.offsets is None else [-self._shape.offsets]
-        return [self._shape.codes, self._shape.steps, *offsets]
+            return [FLOAT_DECODERS[self._format](k, packed, self._chunk).view(i32)]
+        weights = INTEGER_DECODERS[self._format](k, packed, self._chunk)
+        parts = [weights.codes, weights.steps]
+        if weights.offsets is not None:
+            parts.append(-weights.offsets)
+        return [part.view(i32) for part in parts]
 
-    def _turn(self, rows: Pointer, words: int, out: Pointer) -> None:
+    def _transpose(self, rows: Pointer, words: int, out: Pointer) -> None:
         k, size = self._k, min(words, self._k.lanes)
         for at in k.range(0, words, size):
             columns = transpose([rows[at + lane * words, size] for lane in range(k.lanes)])

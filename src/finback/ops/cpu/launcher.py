@@ -30,7 +30,7 @@ class Launcher:
         self._in_team = team_entry()
 
     def kernel(self, source: Source, **constants: Any) -> "Kernel":
-        key = (source, *constants.values())
+        key = (source, frozenset(constants.items()))
         if key not in self.kernels:
             self.kernels[key] = Kernel(source, constants, self.compiler, self._in_team)
         return self.kernels[key]

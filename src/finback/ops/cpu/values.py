@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
 
@@ -61,8 +61,33 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     return operator
 
 
-class Value:
-    """`//` and `%` are for values that are not negative. A comparison with NaN is false."""
+class Symbolic:
+    """Something in a kernel whose content is known only when the kernel runs.
+
+    Python would answer `==`, `!=` and `if` from the object's identity while the kernel is being
+    traced, and silently compile the wrong branch. So all three raise.
+    """
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("`==` cannot compare a kernel's values: write `a.equals(b)`")
+
+    def __ne__(self, other: object) -> NoReturn:
+        raise TypeError("`!=` cannot compare a kernel's values: write `a.differs(b)`")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a kernel's value cannot be a Python condition: write `with k.when(condition):` or "
+            "`condition.where(a, b)` for `if`, `&` and `|` for `and` and `or`, and `at_most` and "
+            "`at_least` for `min` and `max`"
+        )
+
+
+class Value(Symbolic):
+    """A scalar or a SIMD vector in a kernel. Each operator emits an instruction.
+
+    `//` and `%` are unsigned, so they are for values that are not negative. A comparison with NaN
+    is false, except for `differs`.
+    """
 
     def __init__(self, code: Any, value: Any, kind: Kind) -> None:
         self.code, self.ir, self.kind = code, value, kind
@@ -76,6 +101,9 @@ class Value:
     __lshift__ = _arithmetic("shl")
     __lt__, __le__, __gt__, __ge__ = (_comparison(s) for s in ("<", "<=", ">", ">="))
     equals = _comparison("==")
+
+    def differs(self, other: Operand) -> Value:
+        return self.equals(other) ^ 1
 
     def __rshift__(self, other: Operand) -> Value:
         return _arithmetic("ashr" if self.kind.signed else "lshr")(self, other)
@@ -93,9 +121,6 @@ class Value:
         if self.kind.floating:
             return (self.view(u32) & 0x7FFFFFFF).view(f32)
         return (self < 0).where(-self, self)
-
-    def __bool__(self) -> bool:
-        raise TypeError("a kernel's value is not known while it is being written")
 
     def __getitem__(self, which: int | slice | Iterable[int]) -> Value:
         if isinstance(which, int):
@@ -206,7 +231,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return low.shuffle(high, range(2 * low.lanes))
 
 
-class Pointer:
+class Pointer(Symbolic):
     """`p[i]` is a scalar and `p[i, n]` the n values from there on. Nothing need be aligned."""
 
     def __init__(self, code: Any, address: Any, kind: Kind) -> None:

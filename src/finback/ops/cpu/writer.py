@@ -4,6 +4,7 @@ A kernel is a Python function that runs once, to write the code for one *item* o
 own loops therefore unroll, and `Writer.range` makes a loop that runs later.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +12,24 @@ from typing import Any
 from llvmlite import ir
 
 from finback.ops.cpu.target import Target
-from finback.ops.cpu.values import Index, Kind, Pointer, Value, constant, f32, i32, i64, u8
+from finback.ops.cpu.values import (
+    Index,
+    Kind,
+    Pointer,
+    Symbolic,
+    Value,
+    constant,
+    f32,
+    i32,
+    i64,
+    u8,
+)
 
 ENTRY = "kernel"
 _ADDRESS = ir.PointerType()
 
 
-class Variable:
+class Variable(Symbolic):
     """A value that a loop or a branch may change."""
 
     def __init__(self, place: Pointer, initial: Value) -> None:
@@ -33,6 +45,14 @@ class Variable:
         self._place[0] = value.spread(self._lanes)
 
 
+def _caller_location() -> str:
+    """The file and line of the nearest caller outside this module."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 class Writer:
     """The function takes 64-bit words: the next item, the item to stop at, then the operands."""
 
@@ -46,6 +66,7 @@ class Writer:
         self.code = ir.IRBuilder(function.append_basic_block())
         self._frame.position_before(self._frame.branch(self.code.block))
         self.words = Pointer(self.code, function.args[0], i64)
+        self._open_loops: list[str] = []  # the file and line of each unfinished `range`
 
     @contextmanager
     def each_item(self) -> Iterator[Value]:
@@ -58,11 +79,17 @@ class Writer:
         code.cbranch((item < count).ir, body, end)
         code.position_at_end(body)
         yield item
+        if self._open_loops:
+            raise SyntaxError(
+                f"the `k.range` loop at {self._open_loops[0]} was left by `break` or `return`, "
+                "which a kernel cannot do: narrow its bounds, or put its body under `k.when`"
+            )
         code.branch(head)
         code.position_at_end(end)
         code.ret_void()
 
     def range(self, start: Index, stop: Index, step: int = 1) -> Iterator[Value]:
+        """Emits a loop. Its Python body is traced once, with the counter as an i64."""
         code, counter = self.code, self.variable(self.index(start))
         head, body, end = (code.append_basic_block() for _ in range(3))
         code.branch(head)
@@ -70,7 +97,10 @@ class Writer:
         current = counter.value
         code.cbranch((current < stop).ir, body, end)
         code.position_at_end(body)
+        location = _caller_location()
+        self._open_loops.append(location)
         yield current
+        self._open_loops.remove(location)
         counter.value = current + step
         code.branch(head)
         code.position_at_end(end)
