@@ -23,7 +23,7 @@ from support.twins import FLASH, MATRIX_FORMATS, TINY, Twins, error
 X86, AVX2 = "x86_64-unknown-linux-gnu", ("avx2", "f16c", "fma")
 AVX512 = (*AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl")
 ARM = Target("aarch64-unknown-linux-gnu", "generic", ("dotprod",))
-# With the instruction that each must multiply bytes by.
+# Each target is paired with the instruction that it must use to multiply bytes.
 TARGETS = {
     "arm": (ARM, "sdot"),
     "older-arm": (Target(ARM.triple, "generic", ()), r"(mul|mla).*\.8h"),
@@ -34,8 +34,8 @@ TARGETS = {
 }
 
 
-def compile_normalize():
-    """Gives how many kernels had to be compiled, having checked that the result works."""
+def compile_rms_norm():
+    """Loads and checks the RMSNorm kernel, and returns how many kernels had to be compiled."""
     launcher, reports = Launcher(), []
     kernel = launcher.kernel(kv_entries.rms_norm, eps=0.0)
     launcher.compile(lambda *report: reports.append(report))
@@ -52,46 +52,46 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_kernel_is_compiled_once_for_each_version_of_the_source(folder, monkeypatch):
-    assert compile_normalize() == 1
+    assert compile_rms_norm() == 1
     with monkeypatch.context() as patch:
         patch.delattr(compiler, "_optimised")
-        assert compile_normalize() == 0
+        assert compile_rms_norm() == 0
     monkeypatch.setattr(compiler, "_SOURCES", "edited")
-    assert compile_normalize() == 1
+    assert compile_rms_norm() == 1
 
 
 def test_a_damaged_kernel_is_replaced_and_never_run(folder):
-    compile_normalize()
+    compile_rms_norm()
     (path,) = folder.iterdir()
     sound = path.read_bytes()
     for damaged in (b"", sound[:-100], sound[:200] + bytes(len(sound) - 200)):
         path.write_bytes(damaged)
-        compile_normalize()
+        compile_rms_norm()
         assert path.read_bytes() == sound
 
 
 def test_only_the_users_own_file_of_that_very_kernel_is_run(folder, monkeypatch):
-    compile_normalize()
+    compile_rms_norm()
     (path,) = folder.iterdir()
     path.chmod(0o666)
-    assert (compile_normalize(), compile_normalize()) == (1, 0)
+    assert (compile_rms_norm(), compile_rms_norm()) == (1, 0)
 
     Launcher().kernel(kv_entries.rms_norm, eps=100.0).load()
     (other,) = set(folder.iterdir()) - {path}
     other.replace(path)
-    assert compile_normalize() == 1
+    assert compile_rms_norm() == 1
 
     if os.geteuid():
         monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
     else:
         os.chown(path, 1, -1)
-    assert compile_normalize() == 1
+    assert compile_rms_norm() == 1
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder, caplog):
     folder.parent.write_text("a file in the way")
     with caplog.at_level(logging.WARNING):
-        assert compile_normalize() == 1
+        assert compile_rms_norm() == 1
     assert f"Cannot keep compiled kernels in {folder}" in caplog.text
 
 
@@ -131,12 +131,12 @@ def test_the_doctors_selftest():
 
 @pytest.mark.compile
 @pytest.mark.parametrize("name", TARGETS)
-def test_products_use_the_dot_instructions_of_other_processors(name):
+def test_gemv_and_gemm_use_the_dot_instructions_of_other_processors(name):
     target, instruction = TARGETS[name]
     for kernel, format, chunk in (
-        (gemm.matvec, Q8_0, 32),
-        (gemm.matvec, MXFP4, 64),
-        (gemm.matmul, Q2_K, 256),
+        (gemm.gemv, Q8_0, 32),
+        (gemm.gemv, MXFP4, 64),
+        (gemm.gemm, Q2_K, 256),
     ):
         found = compiler.assembly(kernel, {"format": format, "chunk": chunk}, target)
         assert chunk == 32 or re.search(instruction, found)

@@ -1,4 +1,4 @@
-"""The CPU's products with packed matrices, against the reference."""
+"""The CPU's GEMV and GEMM with quantised matrices, against the reference."""
 
 import ctypes
 import math
@@ -17,14 +17,14 @@ from support.twins import MATRIX_FORMATS, SIMD_KINDS, Twins, error
 EXACT = 1e-5  # all that may differ is the order of f32 sums
 EIGHT_BITS = 0.03  # for inputs with outliers
 
-# Between them these take every path of the skeletons and of `instructions`.
+# Between them these take every path of `gemv`, `gemm` and of `instructions`.
 TELLING_FORMATS = [F16, Q8_0, MXFP4, Q2_K, Q6_K, IQ2_XXS]
 EVERY_FORMAT = [
     pytest.param(
         kind,
         format,
         id=f"{kind}-{format.name}",
-        marks=[pytest.mark.long] * (kind != "simd" or format not in TELLING_FORMATS),
+        marks=[] if kind == "simd" and format in TELLING_FORMATS else [pytest.mark.long],
     )
     for kind in SIMD_KINDS
     for format in (MATRIX_FORMATS if kind != "simd-portable" else [FP8, *TELLING_FORMATS[:4]])
@@ -36,15 +36,15 @@ def host():
     return Twins("simd")
 
 
-def whole_inputs(twins, rows, width):
-    """Inputs that eight bits hold exactly, at a scale of its own for each block."""
-    codes = twins.integers(255, rows, width // 32, 32) - 127
+def whole_inputs(twins, num_tokens, width):
+    """Makes inputs that eight bits hold exactly, with a different scale for each block."""
+    codes = twins.integers(255, num_tokens, width // 32, 32) - 127
     codes[..., 5] = 127
-    return (codes * twins.normal(rows, width // 32, 1).exp()).flatten(1)
+    return (codes * twins.normal(num_tokens, width // 32, 1).exp()).flatten(1)
 
 
 def before_a_guard_page(matrix):
-    """As the last tensor of a mapped file may lie: a read past its end kills the process."""
+    """Copies a matrix to the end of a mapping, where a read past its end kills the process."""
     size, page = matrix.data.numel(), mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + -size % page + page), dtype=torch.uint8)
     guard = ctypes.c_void_p(memory[-page:].data_ptr())
@@ -58,10 +58,10 @@ def random_experts(twins, count):
     return Experts(*(twins.matrix(format, count, *shape, 4) for format, shape in parts), limit=10)
 
 
-def random_routing(twins, rows, count):
-    """The first experts are the most popular, so that both kernels get some."""
-    liking = twins.normal(rows, count) - torch.arange(count, device="cpu") / 2
-    return Routing(liking.topk(2).indices.int(), twins.normal(rows, 2).abs() + 0.1)
+def random_routing(twins, num_tokens, count):
+    """Makes a routing that favours the first experts, so that both GEMV and GEMM get jobs."""
+    liking = twins.normal(num_tokens, count) - torch.arange(count, device="cpu") / 2
+    return Routing(liking.topk(2).indices.int(), twins.normal(num_tokens, 2).abs() + 0.1)
 
 
 def test_every_format_has_a_decoder():
@@ -69,19 +69,19 @@ def test_every_format_has_a_decoder():
 
 
 @pytest.mark.parametrize(("twins", "format"), EVERY_FORMAT, indirect=["twins"])
-def test_project(twins, format):
+def test_linear(twins, format):
     # 40 outputs do not fill a strip, and 4,352 inputs overflow a panel.
     matrix = before_a_guard_page(twins.matrix(format, 1, 40, 4352))
-    for rows in (1, 6, 13):
-        x = whole_inputs(twins, rows, 4352)
+    for num_tokens in (1, 6, 13):
+        x = whole_inputs(twins, num_tokens, 4352)
         assert error(twins.kernels.linear(x, matrix), twins.reference.linear(x, matrix)) < EXACT
 
 
 @pytest.mark.parametrize(("format", "inputs"), [(Q8_0, 96), (MXFP4, 32), (F16, 25)])
 def test_groups_of_odd_sizes(host, format, inputs):
     matrix = before_a_guard_page(host.matrix(format, 3, 7, inputs))
-    for rows in (3, 10):
-        x = whole_inputs(host, rows, 96 * 3)[:, : 3 * inputs]
+    for num_tokens in (3, 10):
+        x = whole_inputs(host, num_tokens, 96 * 3)[:, : 3 * inputs]
         assert error(host.kernels.linear(x, matrix), host.reference.linear(x, matrix)) < EXACT
 
 
@@ -93,8 +93,8 @@ def test_groups_of_odd_sizes(host, format, inputs):
 def test_the_largest_codes_overflow_no_sum(twins, format, codes, byte):
     matrix = twins.matrix(format, 1, 32, 256)
     matrix.data.view(-1, format.block_bytes)[:, codes] = byte
-    for rows in (2, 10):
-        x = torch.tensor([[1.0], [-1.0]], device="cpu").repeat(rows // 2, 256)
+    for num_tokens in (2, 10):
+        x = torch.tensor([[1.0], [-1.0]], device="cpu").repeat(num_tokens // 2, 256)
         assert error(twins.kernels.linear(x, matrix), twins.reference.linear(x, matrix)) < EXACT
 
 
@@ -117,9 +117,9 @@ def test_real_activations_survive_eight_bits(host, vectors):
     assert error(host.kernels.linear(x, matrix), host.reference.linear(x, matrix)) < 0.015
 
 
-@pytest.mark.parametrize("rows", [2, 10])
-def test_nan_and_infinity_are_not_lost(host, rows):
-    experts, x = random_experts(host, 1), host.normal(rows + 2, 512)
+@pytest.mark.parametrize("num_tokens", [2, 10])
+def test_nan_and_infinity_are_not_lost(host, num_tokens):
+    experts, x = random_experts(host, 1), host.normal(num_tokens + 2, 512)
     x[0, 7], x[1, 300], x[2] = math.nan, math.inf, 0
     found = host.kernels.moe(x, experts, None)
     assert found[:2].isnan().all()
@@ -135,10 +135,10 @@ def test_a_weight_that_is_nan_spoils_its_output(host, format, offset):
     assert found.isnan().tolist() == [[True] + [False] * 31]
 
 
-@pytest.mark.parametrize("rows", [1, 8, 30])
-def test_experts(host, rows):
-    experts, routing = random_experts(host, 8), random_routing(host, rows, 8)
-    x = host.inputs(rows, 512)
+@pytest.mark.parametrize("num_tokens", [1, 8, 30])
+def test_experts(host, num_tokens):
+    experts, routing = random_experts(host, 8), random_routing(host, num_tokens, 8)
+    x = host.inputs(num_tokens, 512)
     for chosen in (routing, None):
         found, expected = (ops.moe(x, experts, chosen) for ops in (host.kernels, host.reference))
         assert error(found, expected) < 2 * EIGHT_BITS
@@ -147,8 +147,8 @@ def test_experts(host, rows):
 @pytest.mark.parametrize(
     "formats", [(IQ2_XXS, IQ2_XXS, Q2_K), (F16, Q8_0, F16)], ids=["q2", "mixed"]
 )
-def test_bound_experts_give_each_job_the_bits_of_its_row_alone(host, formats):
-    """Layers take turns, and each call finds what the one before left in the scratch."""
+def test_bound_experts_give_each_job_the_bits_of_its_token_alone(host, formats):
+    """Two layers alternate, and each call finds what the one before left in the scratch."""
     shapes, used = [(256, 512), (256, 512), (512, 256)], host.config.experts_used
     parts = list(zip(formats, shapes, strict=True))
     layers = [Experts(*(host.matrix(f, 4, *shape) for f, shape in parts), 10.0) for _ in range(2)]
@@ -156,32 +156,32 @@ def test_bound_experts_give_each_job_the_bits_of_its_row_alone(host, formats):
     outputs = host.normal(20, used, 512)
     bound = BoundExperts(host.kernels.launcher, x, routing, outputs, 256)
     appliers = [bound.bind(experts) for experts in layers]
-    for turn, rows in enumerate([20, 1, 7, 20, 2]):
+    for call, num_tokens in enumerate([20, 1, 7, 20, 2]):
         x.copy_(host.inputs(20, 512))
         chosen, skipped = random_routing(host, 20, 4).experts, host.integers(3, 20, used) == 0
-        skipped[rows:] = True
+        skipped[num_tokens:] = True
         alone = [
-            host.kernels.moe(x[[row]], layers[turn % 2], Routing(chosen[[row]], weights[None]))
-            for row, weights in enumerate(routing.weights)
+            host.kernels.moe(x[[token]], layers[call % 2], Routing(chosen[[token]], weights[None]))
+            for token, weights in enumerate(routing.weights)
         ]
         expected = torch.where(skipped[..., None], outputs, torch.cat(alone))
-        routing.experts.copy_(chosen)[:rows].masked_fill_(skipped[:rows], -1)
-        appliers[turn % 2](rows)
+        routing.experts.copy_(chosen)[:num_tokens].masked_fill_(skipped[:num_tokens], -1)
+        appliers[call % 2](num_tokens)
         assert torch.equal(outputs, expected)
     routing.experts[0, 0] = 4
     with pytest.raises(ValueError, match="do not hold"):
         appliers[0](1)
 
 
-def test_a_row_has_the_same_bits_in_any_small_step(host):
+def test_a_token_has_the_same_bits_in_any_small_step(host):
     experts, routing = random_experts(host, 3), random_routing(host, 8, 3)
     x = host.inputs(8, 512)
 
-    def of(rows):
-        some = Routing(routing.experts[rows], routing.weights[rows])
-        return host.kernels.moe(x[rows], experts, some)
+    def of(tokens):
+        some = Routing(routing.experts[tokens], routing.weights[tokens])
+        return host.kernels.moe(x[tokens], experts, some)
 
-    alone = torch.cat([of(slice(row, row + 1)) for row in range(8)])
+    alone = torch.cat([of(slice(token, token + 1)) for token in range(8)])
     for count in range(2, 9):
         assert torch.equal(of(slice(count)), alone[:count])
 

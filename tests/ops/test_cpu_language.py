@@ -7,14 +7,17 @@ from pathlib import Path
 import llvmlite
 import pytest
 import torch
+from llvmlite import binding
 from packaging.requirements import Requirement
 
-from finback.ops.cpu import compiler
+from finback.ops.cpu import compiler, gemm
 from finback.ops.cpu.arguments import Floats
 from finback.ops.cpu.launcher import Launcher
 from finback.ops.cpu.target import Target
-from finback.ops.cpu.values import f32
+from finback.ops.cpu.values import f32, u8
 from finback.ops.cpu.writer import Writer
+from finback.weights.formats import F16, Q2_K, Q8_0
+from support.bounds import check_cpu_bounds
 
 
 @pytest.fixture(autouse=True)
@@ -91,15 +94,43 @@ def test_kernels_are_told_apart_by_the_names_of_their_constants():
 
 
 def test_two_functions_of_one_name_do_not_share_a_cached_kernel():
-    def affine(k, item, x: Floats, *, scale, shift):
+    def namesake(k, item, x: Floats, *, scale, shift):
         x[item] = (x[item] + shift) * scale
 
-    assert run(Launcher().kernel(globals()["affine"], scale=2, shift=3), 10) == [23]
-    assert run(Launcher().kernel(affine, scale=2, shift=3), 10) == [26]
+    namesake.__name__ = "affine"
+    assert run(Launcher().kernel(affine, scale=2, shift=3), 10) == [23]
+    assert run(Launcher().kernel(namesake, scale=2, shift=3), 10) == [26]
 
 
 def test_the_ir_can_be_dumped():
     assert "fmul float" in compiler.llvm_ir(affine, {"scale": 2, "shift": 3}, Target.host())
+
+
+@pytest.mark.parametrize(("read", "write", "offset"), [(1, 0, 12), (0, 1, 12), (0, -1, -4)])
+def test_bounds_checks_report_an_overrun_and_prevent_it(monkeypatch, read, write, offset):
+    def copy(k, item, x: Floats, *, read, write):
+        x[item + write] = x[item + read]
+
+    check_cpu_bounds(monkeypatch)
+    launcher, memory = Launcher(), torch.arange(5.0, device="cpu")
+    launcher.kernel(copy, read=0, write=0)(3, 0, memory[1:4])
+    with pytest.raises(IndexError, match=f"copy accessed 4 bytes at offset {offset} "):
+        launcher.kernel(copy, read=read, write=write)(3, 0, memory[1:4])
+    assert memory[[0, 4]].tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("format", [F16, Q8_0, Q2_K], ids=lambda format: format.name)
+def test_a_gemm_panel_knows_its_layout_before_it_is_filled(format):
+    k = Writer(Target.host())
+    panel, sums = gemm._Panel(k, format, 256, 1024), [k.zeros(2 * k.simd_width)]
+    if format == F16:
+        (total,) = panel.add_float_products(sums, [k.words.view(f32)], k.index(256))
+    else:
+        row = gemm._Quantized(k.words.view(u8), k.index(256))
+        (total,) = panel.add_integer_products(sums, [row], k.index(0), k.index(256))
+    k.code.ret_void()
+    binding.parse_assembly(str(k.module)).verify()
+    assert total.length == 2 * k.simd_width
 
 
 def test_llvmlite_is_held_below_its_next_release():

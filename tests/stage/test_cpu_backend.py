@@ -37,8 +37,8 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def test_in_small_steps_a_row_has_the_same_bits_whatever_the_other_rows(stage):
-    """The rows complete groups of both ratios, and are where the indexer starts to choose."""
+def test_in_small_steps_a_token_has_the_same_bits_whatever_the_other_tokens(stage):
+    """The tokens complete groups of both ratios, and are where the indexer starts to choose."""
     prompt, rest = text(124), text(16, seed=1)
     stage.step([span(prompt)]).result()
     alone = logits_of(stage, rest, 1, start=124)
@@ -54,7 +54,7 @@ def test_neither_threads_nor_a_cut_change_a_bit(stage, mini_q2, monkeypatch):
     tokens = text(21)
     with threads(1):
         expected = logits_of(stage, tokens, 20)
-    monkeypatch.setattr(launcher, "TEAM_WORK", 0)
+    monkeypatch.setattr(launcher, "MIN_TEAM_WORK", 0)
     with open_split(mini_q2, ["cpu", "cpu"], [3], backend="cpu") as split, threads(3):
         assert torch.equal(logits_of(split, tokens, 20), expected)
 
@@ -111,13 +111,13 @@ def test_a_token_is_delivered_before_the_next_step_starts(mini_q2, monkeypatch):
 def test_no_step_waits_for_a_compilation(mini_q2, monkeypatch):
     with open_stage(mini_q2, backend="cpu") as stage:
         monkeypatch.delattr(Compiler, "load")
-        for rows in (1, 5, 140):
-            (result,) = stage.step([span(text(rows), sampling=Sampling(top_p=0.9))]).result()
+        for num_tokens in (1, 5, 140):
+            (result,) = stage.step([span(text(num_tokens), sampling=Sampling(top_p=0.9))]).result()
             assert len(result.tokens) == 1
 
 
-def test_streams_as_loud_as_the_real_models_stay_right(mini_q2):
-    """An RMS of 1,000, with one channel a hundred times that, through the last layers."""
+def test_hidden_states_as_loud_as_the_real_models_stay_right(mini_q2):
+    """The last layers get an RMS of 1,000, and one channel of a hundred times that."""
     loud = 1000 * torch.randn(24, 4, 512, generator=torch.Generator().manual_seed(0), device="cpu")
     loud[:, :, 7] *= 100
     logits = []
@@ -130,7 +130,7 @@ def test_streams_as_loud_as_the_real_models_stay_right(mini_q2):
 
 def test_nan_gives_no_token(mini_q2):
     hidden = torch.ones(3, 4, 512, device="cpu")
-    hidden[0, 0, 0] = math.nan  # reaches the last row only through its window
+    hidden[0, 0, 0] = math.nan  # reaches the last token only through its window
     with open_stage(mini_q2, layers=range(4, 6), backend="cpu") as stage:
         (result,) = stage.step([span(text(3), sampling=Sampling())], HiddenStates(hidden)).result()
     assert (result.finite, result.tokens) == (False, ())

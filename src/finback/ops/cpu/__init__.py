@@ -1,5 +1,6 @@
-"""`Ops` as SIMD kernels, which LLVM compiles for the host's processor at load.
+"""The `cpu` backend: `Ops` as SIMD kernels, which LLVM compiles for the host's processor at load.
 
-A row's arithmetic never depends on which thread takes it, and in a step of at most 8 rows it does
-not depend on the other rows either. `ops.reference` defines what each kernel computes.
+A token's result never depends on which thread computes it. In a step of at most 8 tokens it does
+not depend on the other tokens either (batch invariance). `ops.reference` defines what each kernel
+computes, and docs/cpu.md says how to write and debug one.
 """

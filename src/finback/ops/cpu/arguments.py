@@ -1,4 +1,7 @@
-"""How operands reach a kernel. A parameter's annotation says how it travels as 64-bit words."""
+"""How operands reach a kernel: a parameter's annotation says how it travels as 64-bit words.
+
+The `...View` classes are what a kernel sees of the operands in `ops.operands`.
+"""
 
 import struct
 from array import array
@@ -17,6 +20,8 @@ from finback.ops.operands import PagedKV, Recent, Step
 
 @dataclass(frozen=True)
 class Passing:
+    """The calling convention of one operand: `send` runs at launch, and `receive` when tracing."""
+
     words: int
     send: Callable[[Any], Sequence[int]]
     receive: Callable[..., Any]  # takes the writer and the words
@@ -24,29 +29,33 @@ class Passing:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a row of a step stands. All are i64."""
+    """Where one token of a step stands: its position, its sequence's slot and its span, as i64."""
 
-    row: Value
+    token: Value  # its index in the step
     position: Value
     slot: Value
     start: Value
     end: Value
-    pages: Pointer
+    pages: Pointer  # i32: its sequence's page table
 
 
 @dataclass(frozen=True)
 class StepView:
+    """A `Step` inside a kernel. `pages` is the stride of the page table."""
+
     places: Pointer
     page_table: Pointer
     pages: Value
 
-    def place(self, row: Value) -> Place:
-        position, slot, start, end = (self.places[4 * row + field].to(i64) for field in range(4))
-        return Place(row, position, slot, start, end, self.page_table + slot * self.pages)
+    def place(self, token: Value) -> Place:
+        position, slot, start, end = (self.places[4 * token + field].to(i64) for field in range(4))
+        return Place(token, position, slot, start, end, self.page_table + slot * self.pages)
 
 
 @dataclass(frozen=True)
 class RowsView:
+    """A 2-D tensor inside a kernel. Indexing it gives a pointer to a row."""
+
     first: Pointer
     stride: Value
 
@@ -56,33 +65,40 @@ class RowsView:
 
 @dataclass(frozen=True)
 class RecentView:
+    """A `Recent` inside a kernel: this step's values, and each slot's ring of earlier ones."""
+
     fresh: RowsView
     ring: RowsView
     size: Value
 
     def kept(self, place: Place, position: Value) -> Pointer:
+        """The address of a position in its sequence's ring."""
         return self.ring[place.slot * self.size + position % self.size]
 
     def recall(self, place: Place, position: Value) -> Pointer:
-        fresh = self.fresh[place.row + position - place.position]
+        """The address of a position's values: in this step if its span has it, else in a ring."""
+        fresh = self.fresh[place.token + position - place.position]
         return fresh.unless(position < place.start, self.kept(place, position))
 
 
 @dataclass(frozen=True)
 class PagedView:
+    """A `PagedKV` inside a kernel: one layer's pages of compressed KV entries or indexer keys."""
+
     values: Pointer
     exponents: Pointer
-    page_rows: Value
+    page_entries: Value
     ratio: Value
 
     def visible(self, place: Place) -> Value:
+        """How many entries a token may attend to, including one that it completes."""
         return (place.position + 1) // self.ratio
 
     def locate(self, place: Place, number: Value, size: KVBytes) -> tuple[Pointer, Pointer]:
-        """The values and the exponents of a sequence's row."""
-        page = place.pages[number.to(i32) // self.page_rows.to(i32)]
-        row = page * self.page_rows + number.to(i32) % self.page_rows.to(i32)
-        return self.values + row * size.values, self.exponents + row * size.exponents
+        """The addresses of the values and the exponents of a sequence's `number`th entry."""
+        page = place.pages[number.to(i32) // self.page_entries.to(i32)]
+        entry = page * self.page_entries + number.to(i32) % self.page_entries.to(i32)
+        return self.values + entry * size.values, self.exponents + entry * size.exponents
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype) -> int:

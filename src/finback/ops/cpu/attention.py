@@ -1,7 +1,8 @@
-"""Attention for one row and a block of its heads.
+"""The attention kernel: flash attention for one token and a block of its heads.
 
-Heads lie along the lanes, so that the softmax needs no sum across lanes. Keys come in tiles in an
-order that depends only on the row's position: its window, oldest first, then compressed rows.
+All heads read the same KV entries, and each SIMD lane is a head, so the softmax needs no horizontal
+sum. Entries come in tiles, in an order that depends only on the token's position: the window KV,
+oldest first, and then the compressed KV.
 """
 
 import math
@@ -18,7 +19,7 @@ from finback.ops.cpu.arguments import (
     RecentHalves,
 )
 from finback.ops.cpu.instructions import from_half
-from finback.ops.cpu.rounding import read_row
+from finback.ops.cpu.rounding import read_kv_entry
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.values import Pointer, Value, concatenate, f32
 from finback.ops.cpu.vectors import add_outer_products, exp, transpose
@@ -29,11 +30,12 @@ TILE_KEYS = 32
 
 
 def head_block(heads: int, target: Target) -> int:
-    return target.lanes * (2 if heads > target.lanes else 1)
+    """How many heads are computed together: one or two SIMD registers' worth."""
+    return target.simd_width * (2 if heads > target.simd_width else 1)
 
 
 def dot_keys(k: Writer, queries: Pointer, heads: int, keys: list[Pointer], dim: int) -> list[Value]:
-    """Queries are [dim, heads]. Gives a vector of the heads' scores for each key."""
+    """Scores keys against queries [dim, heads], and returns a vector of heads for each key."""
     sums = [k.zeros(heads)] * len(keys)
     return add_outer_products(
         k, sums, dim, lambda at: queries[at * heads, heads], lambda at: [key[at] for key in keys]
@@ -56,32 +58,37 @@ def attend(
     *,
     config: Config,
 ) -> None:
-    """`chosen` has `listed` entries for each row; with none, a row sees all compressed rows."""
-    dim, heads, together = (
-        config.head_dim,
-        head_block(config.heads, k.target),
-        k.target.registers // 4,
-    )
-    blocks = -(-config.heads // heads)
-    row, first_head = item // blocks, item % blocks * heads
-    place, turn = step.place(row), cos_sin + row * config.rope_dim
+    """Attends from one token's block of heads to its window and its compressed KV entries.
+
+    `chosen` lists `listed` entries for each token. If `listed` is 0, a token attends to all that
+    are visible.
+    """
+    dim, heads = config.head_dim, head_block(config.heads, k.target)
+    unroll = k.target.registers // 4  # as many sums as stay in registers
+    blocks = math.ceil(config.heads / heads)
+    token, first_head = item // blocks, item % blocks * heads
+    place, angles = step.place(token), cos_sin + token * config.rope_dim
 
     def head(index: Value | int) -> Value:
-        """Lanes past the last head repeat it."""
+        """The head in a SIMD lane. Those past the last head repeat it."""
         return (first_head + index).at_most(config.heads - 1)
 
     query, mixed = k.scratch(f32, dim * heads), k.scratch(f32, dim * heads)
-    for half in k.range(0, heads, k.lanes):
-        sources = [queries[row] + head(half + lane) * dim for lane in range(k.lanes)]
-        for at in k.range(0, dim, k.lanes):
-            for offset, column in enumerate(transpose([each[at, k.lanes] for each in sources])):
+    for half in k.range(0, heads, k.simd_width):
+        sources = [
+            queries[token] + head(half + simd_lane) * dim for simd_lane in range(k.simd_width)
+        ]
+        for at in k.range(0, dim, k.simd_width):
+            for offset, column in enumerate(
+                transpose([each[at, k.simd_width] for each in sources])
+            ):
                 query[(at + offset) * heads + half] = column
     squares = k.variable(k.zeros(heads))
     for at in k.range(0, dim * heads, heads):
         squares.value = k.fma(query[at, heads], query[at, heads], squares.value)
         mixed[at] = k.zeros(heads)
     factor = 1 / (k.sqrt(squares.value / dim + config.norm_eps) * math.sqrt(dim))
-    _rotate(k, config, query, heads, turn, 1)
+    _rope(k, config, query, heads, angles, 1)
 
     oldest = (causal > 0).where(place.position + 1, place.start) - config.window
     oldest = oldest.at_least(0)
@@ -91,8 +98,8 @@ def attend(
 
     stride = dim + 16  # not a power of two, which would crowd a column into one cache set
     keys, weights = k.scratch(f32, TILE_KEYS * stride), k.scratch(f32, TILE_KEYS * heads)
-    # The sink takes a share of the softmax and has no value.
-    largest = k.variable(concatenate([sinks[head(lane)] for lane in range(heads)]))
+    # The sink counts in the softmax's denominator, but has no value.
+    largest = k.variable(concatenate([sinks[head(simd_lane)] for simd_lane in range(heads)]))
     mass = k.variable(k.constant(1, f32, heads))
     for start in k.range(0, count, TILE_KEYS):
         size = (count - start).at_most(TILE_KEYS)
@@ -104,47 +111,51 @@ def attend(
                     key[at] = from_half(k, halves[at, 64])
             with k.when(number.value >= 0):
                 with k.when(listed > 0):
-                    number.value = k.index(chosen[row * listed + number.value])
+                    number.value = k.index(chosen[token * listed + number.value])
                 stored = paged.locate(place, number.value, compressed_kv_bytes(config, True))
-                read_row(k, config, *stored, key)
+                read_kv_entry(k, config, *stored, key)
 
         before = largest.value
-        for first in k.range(0, size, together):
-            some = [keys + (first + n).at_most(size - 1) * stride for n in range(together)]
+        for first in k.range(0, size, unroll):
+            some = [keys + (first + n).at_most(size - 1) * stride for n in range(unroll)]
             for offset, dots in enumerate(dot_keys(k, query, heads, some, dim)):
                 weights[(first + offset) * heads] = dots * factor
                 largest.value = largest.value.at_least(dots * factor)
-        fade = exp(k, before - largest.value)
-        mass.value *= fade
+        rescale = exp(k, before - largest.value)
+        mass.value *= rescale
         for at in k.range(0, size * heads, heads):
             weights[at] = exp(k, weights[at, heads] - largest.value)
             mass.value += weights[at, heads]
-        for first in k.range(0, dim, together):
-            sums = [mixed[(first + n) * heads, heads] * fade for n in range(together)]
-            values_of = partial(_neighbours, keys + first, stride, together)
+        for first in k.range(0, dim, unroll):
+            sums = [mixed[(first + n) * heads, heads] * rescale for n in range(unroll)]
+            values_of = partial(_neighbours, keys + first, stride, unroll)
             sums = add_outer_products(
                 k, sums, size, lambda at: weights[at * heads, heads], values_of
             )
             for offset, total in enumerate(sums):
                 mixed[(first + offset) * heads] = total
 
-    _rotate(k, config, mixed, heads, turn, -1)
+    _rope(k, config, mixed, heads, angles, -1)
     weights[0] = 1 / mass.value
-    for half in k.range(0, heads, k.lanes):
-        targets = [out[row] + head(half + lane) * dim for lane in range(k.lanes)]
-        for at in k.range(0, dim, k.lanes):
-            columns = [mixed[(at + n) * heads + half, k.lanes] for n in range(k.lanes)]
-            values = transpose([column * weights[half, k.lanes] for column in columns])
+    for half in k.range(0, heads, k.simd_width):
+        targets = [out[token] + head(half + simd_lane) * dim for simd_lane in range(k.simd_width)]
+        for at in k.range(0, dim, k.simd_width):
+            columns = [mixed[(at + n) * heads + half, k.simd_width] for n in range(k.simd_width)]
+            values = transpose([column * weights[half, k.simd_width] for column in columns])
             for target, value in zip(targets, values, strict=True):
                 target[at] = value
 
 
-def _neighbours(first: Pointer, stride: int, count: int, row: Value) -> list[Value]:
-    return [(first + row * stride)[offset] for offset in range(count)]
+def _neighbours(first: Pointer, stride: int, count: int, key: Value) -> list[Value]:
+    """Loads `count` adjacent values of one key in a tile."""
+    return [(first + key * stride)[offset] for offset in range(count)]
 
 
-def _rotate(k: Writer, config: Config, x: Pointer, heads: int, turn: Pointer, sense: int) -> None:
+def _rope(
+    k: Writer, config: Config, x: Pointer, heads: int, angles: Pointer, direction: int
+) -> None:
+    """Applies RoPE in place to x [head_dim, heads]. A `direction` of -1 undoes it."""
     for pair in k.range(0, config.rope_dim, 2):
         at = x + (pair + (config.head_dim - config.rope_dim)) * heads
-        a, b, cos, sin = at[0, heads], at[heads, heads], turn[pair], turn[pair + 1] * sense
+        a, b, cos, sin = at[0, heads], at[heads, heads], angles[pair], angles[pair + 1] * direction
         at[0], at[heads] = a * cos - b * sin, a * sin + b * cos

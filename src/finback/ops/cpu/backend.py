@@ -1,5 +1,9 @@
-"""`Ops` on the CPU. Inputs are f32; a product with integer weights rounds its own to 8 bits."""
+"""`Ops` on the CPU: allocates each op's outputs and launches its kernels.
 
+Inputs are f32. A GEMM or GEMV with integer weights rounds its own input to 8 bits.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -32,53 +36,58 @@ from finback.ops.operands import (
 from finback.ops.reference.blocks import Decoder
 from finback.weights.formats import F16, F32
 
-WIDEST_HEAD = 1024  # attention keeps its tiles on the stack
+MAX_HEAD_DIM = 1024  # attention keeps its tiles on the stack
 
 
 class CpuOps:
+    """The `cpu` backend's ops for one model. `ops.interface` gives each method's contract.
+
+    Ops that run in one step must share a `launcher`, so that they compile together.
+    """
+
     def __init__(
         self, config: Config, target: Target | None = None, *, launcher: Launcher | None = None
     ) -> None:
-        """Ops that run in one step must share a `launcher`, so that they compile together."""
-        if config.head_dim % FP8_BLOCK or config.head_dim > WIDEST_HEAD:
+        if config.head_dim % FP8_BLOCK or config.head_dim > MAX_HEAD_DIM:
             raise ModelFileError(
                 f"The CPU's kernels need heads of a multiple of {FP8_BLOCK} values, up to "
-                f"{WIDEST_HEAD}, and this model's have {config.head_dim}."
+                f"{MAX_HEAD_DIM}, and this model's have {config.head_dim}."
             )
         self._config = config
         self.launcher = launcher or Launcher(target)
         self._target, kernel = self.launcher.compiler.target, self.launcher.kernel
         self._decoder = Decoder(torch.device("cpu"))
         self._matrices = Matrices(self.launcher)
-        self._settle = kernel(mhc.hc_post, config=config)
-        self._read_streams = {
+        self._hc_post = kernel(mhc.hc_post, config=config)
+        self._hc_pre = {
             dtype: kernel(mhc.hc_pre, config=config, format=format)
             for dtype, format in ((torch.float16, F16), (torch.float32, F32))
         }
-        self._normalize = kernel(kv_entries.rms_norm, eps=config.norm_eps)
-        self._window_rows = kernel(kv_entries.window_kv, config=config)
-        self._compress_rows = kernel(kv_entries.compress, config=config, keys=False)
+        self._rms_norm = kernel(kv_entries.rms_norm, eps=config.norm_eps)
+        self._window_kv = kernel(kv_entries.window_kv, config=config)
+        self._compress_kv = kernel(kv_entries.compress, config=config, keys=False)
         self._compress_keys = kernel(kv_entries.compress, config=config, keys=True)
-        self._remember = {
-            torch.float16: kernel(kv_entries.remember_halves),
-            torch.float32: kernel(kv_entries.remember_floats),
+        self._store_window = {
+            torch.float16: kernel(kv_entries.store_window_f16),
+            torch.float32: kernel(kv_entries.store_window_f32),
         }
         self._prepare_queries = kernel(indexer.prepare_queries, config=config)
         self._score_keys = kernel(indexer.score_keys, config=config)
-        self._keep_best = kernel(indexer.keep_best, top_k=config.index_top_k)
+        self._select_topk = kernel(indexer.select_topk, top_k=config.index_top_k)
         self._attend = kernel(attention.attend, config=config)
         self._route = kernel(choices.route, config=config)
-        kernel(choices.sample, vocab=config.vocab)
+        kernel(choices.sample, vocab=config.vocab)  # declared here so that `warm_up` compiles it
 
     def sibling(self, config: Config) -> "CpuOps":
         return CpuOps(config, launcher=self.launcher)
 
     def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
-        """Each kernel was declared when its weights were packed, so no rehearsal is needed."""
+        """Compiles every kernel. All were declared while loading, so no rehearsal is needed."""
         self.launcher.compile(progress)
         disband_team()  # another thread runs the steps
 
     def pack(self, matrix: Matrix) -> Matrix:
+        """Declares the matrix's kernels, and leaves its bytes in the file's order."""
         self._matrices.kernels(matrix)
         return matrix
 
@@ -86,36 +95,39 @@ class CpuOps:
         return self._decoder.lookup(table, tokens)
 
     def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        settled = self.hc_post(residual).contiguous()
-        (count, each, width), mixes = settled.shape, hc.fn.shape[0]
-        x, mixing = empty(count, width), empty(count, 1 + each, each) if mixes > each else None
+        hidden = self.hc_post(residual).contiguous()
+        (num_tokens, hc_mult, width), mixes = hidden.shape, hc.fn.shape[0]
+        x = empty(num_tokens, width)
+        mixing = empty(num_tokens, 1 + hc_mult, hc_mult) if mixes > hc_mult else None
         weights = (hc.fn.view(torch.uint8), mixes, hc.base, hc.scale, hc.gain)
-        self._read_streams[hc.fn.dtype](count, mixes * each * width, settled, *weights, x, mixing)
-        return x, Residual(settled, mixing)
+        self._hc_pre[hc.fn.dtype](num_tokens, mixes * hc_mult * width, hidden, *weights, x, mixing)
+        return x, Residual(hidden, mixing)
 
     def hc_post(self, residual: Residual) -> Tensor:
         if residual.mixing is None:
             return residual.hidden
-        settled, mixing = residual.hidden.contiguous(), residual.mixing.contiguous()
+        hidden, mixing = residual.hidden.contiguous(), residual.mixing.contiguous()
         first, *rest = (output.contiguous() for output in residual.outputs)
         second = (rest[0], rest[0].shape[1]) if rest else (None, 0)
-        count, each, width = settled.shape
-        self._settle(count, 8 * each * width, settled, mixing, first, first.shape[1], *second)
-        return settled
+        num_tokens, hc_mult, width = hidden.shape
+        self._hc_post(
+            num_tokens, 8 * hc_mult * width, hidden, mixing, first, first.shape[1], *second
+        )
+        return hidden
 
     def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
         return self._matrices.linear(x, matrix)
 
     def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
-        count, width = x.shape
-        out = empty(count, width)
-        self._normalize(count, 4 * width, x, gain, out, width)
+        num_tokens, width = x.shape
+        out = empty(num_tokens, width)
+        self._rms_norm(num_tokens, 4 * width, x, gain, out, width)
         return out
 
     def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
-        count, width = kv.shape
-        out = empty(count, width, dtype=torch.float16)
-        self._window_rows(count, 50 * width, kv, gain, cos_sin, out)
+        num_tokens, width = kv.shape
+        out = empty(num_tokens, width, dtype=torch.float16)
+        self._window_kv(num_tokens, 50 * width, kv, gain, cos_sin, out)
         return out
 
     def compress_kv(
@@ -124,10 +136,10 @@ class CpuOps:
         gates: Recent,
         compressor: Compressor,
         cos_sin: Tensor,
-        rows: PagedKV,
+        compressed: PagedKV,
         step: Step,
     ) -> None:
-        _compress(self._compress_rows, values, gates, compressor, cos_sin, rows, step)
+        _compress(self._compress_kv, values, gates, compressor, cos_sin, compressed, step)
 
     def compress_keys(
         self,
@@ -145,19 +157,19 @@ class CpuOps:
     ) -> Tensor:
         config, (total, width) = self._config, queries.shape
         chosen = empty(total, config.index_top_k, dtype=torch.int32)
-        most = step.reach // keys.ratio
-        segments = -(-most // indexer.SEGMENT) if most > config.index_top_k else 0
+        max_keys = step.reach // keys.ratio
+        segments = math.ceil(max_keys / indexer.SEGMENT) if max_keys > config.index_top_k else 0
         held = min(total, INDEXED_TOKENS)
         prepared = empty(held, indexer.prepared_values(config, self._target))
         ranks = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
         for first in range(0, total, held):
-            count, scoring = min(held, total - first), (keys, step, ranks, segments)
+            num_tokens, scoring = min(held, total - first), (keys, step, ranks, segments)
             if segments:
                 operands = (first, queries, weights, cos_sin, keys, step, prepared)
-                self._prepare_queries(count, 50 * width, *operands)
-                work = width * min(most, indexer.SEGMENT)
-                self._score_keys(count * segments, work, first, prepared, *scoring)
-            self._keep_best(count, 50 * most, first, *scoring, chosen)
+                self._prepare_queries(num_tokens, 50 * width, *operands)
+                work = width * min(max_keys, indexer.SEGMENT)
+                self._score_keys(num_tokens * segments, work, first, prepared, *scoring)
+            self._select_topk(num_tokens, 50 * max_keys, first, *scoring, chosen)
         return chosen
 
     def attend(
@@ -166,38 +178,40 @@ class CpuOps:
         sinks: Tensor,
         cos_sin: Tensor,
         window: Recent,
-        rows: PagedKV | None,
+        compressed: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
         causal: bool = True,
     ) -> Tensor:
-        config, (count, width) = self._config, queries.shape
-        blocks = -(-config.heads // attention.head_block(config.heads, self._target))
-        out, listed = empty(count, width), 0 if chosen is None else chosen.shape[1]
-        operands = (queries, sinks, cos_sin, window, rows, chosen, listed, causal, step, out)
-        self._attend(count * blocks, 2 * width // blocks * config.window, *operands)
+        config, (num_tokens, width) = self._config, queries.shape
+        blocks = math.ceil(config.heads / attention.head_block(config.heads, self._target))
+        out = empty(num_tokens, width)
+        listed = 0 if chosen is None else chosen.shape[1]
+        operands = (queries, sinks, cos_sin, window, compressed, chosen, listed, causal, step, out)
+        self._attend(num_tokens * blocks, 2 * width // blocks * config.window, *operands)
         return out
 
     def store_window(self, recents: Sequence[Recent], step: Step) -> None:
         for recent in recents:
-            self._remember[recent.ring.dtype](*recent.fresh.shape, recent, step)
+            num_tokens, width = recent.fresh.shape
+            self._store_window[recent.ring.dtype](num_tokens, width, recent, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
-        (count, experts), used = logits.shape, self._config.experts_used
-        routing = Routing(empty(count, used, dtype=torch.int32), empty(count, used))
+        (num_tokens, experts), used = logits.shape, self._config.experts_used
+        routing = Routing(empty(num_tokens, used, dtype=torch.int32), empty(num_tokens, used))
         ways = (router.table is not None, router.bias, router.table, tokens)
-        self._route(count, 50 * experts, logits, *ways, routing.experts, routing.weights)
+        self._route(num_tokens, 50 * experts, logits, *ways, routing.experts, routing.weights)
         return routing
 
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return self._matrices.moe(x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        count, vocab = logits.shape
-        tokens, scratch = empty(count, dtype=torch.int32), empty(count, 2, vocab)
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        rows, vocab = logits.shape
+        tokens, scratch = empty(rows, dtype=torch.int32), empty(rows, 2, vocab)
         kernel = self.launcher.kernel(choices.sample, vocab=vocab)
-        kernel(count, 50 * vocab, logits, draws.integers, draws.floats, scratch, tokens)
+        kernel(rows, 50 * vocab, logits, batch.integers, batch.floats, scratch, tokens)
         return tokens
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
@@ -213,6 +227,7 @@ def _compress(
     paged: PagedKV,
     step: Step,
 ) -> None:
-    count, width = values.fresh.shape
-    weights = (compressor.ape, 1 + compressor.overlaps, compressor.gain)
-    kernel(count, 50 * width, values, gates, *weights, cos_sin, paged, step)
+    num_tokens, width = values.fresh.shape
+    groups = 2 if compressor.overlaps else 1
+    weights = (compressor.ape, groups, compressor.gain)
+    kernel(num_tokens, 50 * width, values, gates, *weights, cos_sin, paged, step)

@@ -1,4 +1,7 @@
-"""A decoder for each format, from its bytes in the file to what a product multiplies."""
+"""A decoder for each weight format, from its blocks in the file to what GEMV and GEMM multiply.
+
+The byte offsets follow ggml's `block_*` structs.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +19,10 @@ _GRID_ZERO = 64  # above every magnitude in a grid
 
 @dataclass(frozen=True)
 class Codes:
-    """Weights as `step * code - offset`, with a step and an offset for each 16 or 32 codes."""
+    """Decoded integer weights, each of which stands for `step * code - offset`.
+
+    Each group of 16 or 32 codes has a step (ggml's scale) and an offset (its min).
+    """
 
     codes: Value  # u8 of at most `largest`, or i8
     largest: int
@@ -25,7 +31,7 @@ class Codes:
 
     @property
     def group(self) -> int:
-        return self.codes.lanes // self.steps.lanes
+        return self.codes.length // self.steps.length
 
 
 def _q8_0(k: Writer, data: Pointer, count: int) -> Codes:
@@ -109,11 +115,14 @@ def _half(k: Writer, block: Pointer, offset: int) -> Value:
 
 
 def _fields(packed: Value, *, bits: int, run: int, up: int = 0) -> Value:
-    """Each run of bytes gives its lowest fields, then its next ones, all shifted left by `up`."""
+    """Unpacks bit fields that ggml interleaves in runs of bytes, shifted left by `up`.
+
+    Each run gives the lowest field of each of its bytes, then the next field of each, and so on.
+    """
     words, per_run = packed.view(u32), run // 4
     places = [
         (start + word, shift)
-        for start in range(0, words.lanes, per_run)
+        for start in range(0, words.length, per_run)
         for shift in range(0, 8, bits)
         for word in range(per_run)
     ]
@@ -122,16 +131,17 @@ def _fields(packed: Value, *, bits: int, run: int, up: int = 0) -> Value:
 
 
 def _neighbours(packed: Value, *, bits: int) -> Value:
-    """Each byte gives all its fields, lowest first."""
+    """Unpacks bit fields that lie in order: each byte gives all of its own, lowest first."""
     return (packed.to(u32).repeat(8 // bits) >> range(0, 8, bits)) & ((1 << bits) - 1)
 
 
 def _centred(codes: Value, zero: int, steps: Value) -> Codes:
+    """The `Codes` of a symmetric format, in which the code `zero` stands for 0."""
     return Codes(codes, min(2 * zero, 127), steps, steps * zero)
 
 
 def _in_eight_groups(k: Writer, block: Pointer, codes: Value, largest: int) -> Codes:
-    """With the six-bit steps and offsets that Q4_K's and Q5_K's blocks begin with."""
+    """Joins codes to the six-bit steps and offsets with which Q4_K's and Q5_K's blocks begin."""
     words = block.view(u32)[0, 4]
     low = (words[1, 3, 2, 3] >> (0, 0, 0, 4)) & (0x3F3F3F3F, 0x0F0F0F0F)
     high = (words[1, 1, 2, 2] >> 2) & (0, 0x30303030)
@@ -140,12 +150,13 @@ def _in_eight_groups(k: Writer, block: Pointer, codes: Value, largest: int) -> C
 
 
 def _grid(k: Writer, format: Format) -> Pointer:
+    """Embeds an IQ format's codebook, biased by `_GRID_ZERO` so that its codes are unsigned."""
     points = grid(format)
     return k.table((points + _GRID_ZERO).tobytes(), u64 if points.shape[1] == 8 else u32)
 
 
 def _seven_signs(words: Value) -> Value:
-    """Four fields of seven bits in each word -> a byte of eight signs for each."""
+    """Expands the four seven-bit sign fields of each word into a byte of eight signs each."""
     spread = words & 0x7F
     for byte in (1, 2, 3):
         spread |= (words << byte) & (0x7F << 8 * byte)
@@ -161,11 +172,12 @@ def _with_parity(words: Value) -> Value:
 
 
 def _signed(k: Writer, points: Value, signs: Value, factor: Value, scales: Value) -> Codes:
+    """The `Codes` of an IQ format, from its codebook's points, its sign bits and its scales."""
     codes = bits_of(k, signs).where(2 * _GRID_ZERO - points.view(u8), points.view(u8))
     return _centred(codes, _GRID_ZERO, factor * (2 * scales + 1).view(i32).to(f32))
 
 
-# Each takes the address of a block and a number of values, which is a whole number of blocks.
+# A decoder takes the address of a block and a count of values, which is a whole number of blocks.
 INTEGER_DECODERS: Mapping[Format, Callable[[Writer, Pointer, int], Codes]] = MappingProxyType(
     {
         formats.Q8_0: _q8_0,

@@ -1,9 +1,10 @@
-"""Routed experts on operands that never move, so that Python does almost nothing for a call.
+"""The CPU's part of expert offload: routed experts whose launches are prepared once.
 
-A GPU waits for these in every layer, and `Matrices.moe` spends as long on preparing its
-launches as sixteen cores do on two or three experts.
+A GPU waits for these in every layer, and `Matrices.moe` spends as long on preparing its launches as
+sixteen cores do on two or three experts. So the operands here never move.
 """
 
+import math
 from array import array
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ from finback.ops.operands import Experts, Matrix, Routing
 
 
 class _Input:
-    """Rows that products read, and their quantised form."""
+    """A buffer of f32 activations that GEMVs read, with room for its int8 form."""
 
     def __init__(self, launcher: Launcher, floats: Tensor) -> None:
         rows, width = floats.shape
@@ -32,7 +33,10 @@ class _Input:
 
 
 class BoundExperts:
-    """Reads `x` and `routing`, and writes f32 [rows, used, D], except where the expert is -1."""
+    """An MoE layer's routed experts, bound to fixed input, routing and output buffers.
+
+    It writes `outputs`, f32 [T, used, D], and skips each place where the routing's expert is -1.
+    """
 
     def __init__(
         self, launcher: Launcher, x: Tensor, routing: Routing, outputs: Tensor, expert_size: int
@@ -49,19 +53,19 @@ class BoundExperts:
         self._job_view = memoryview(self._job_words)
 
     def bind(self, experts: Experts) -> Callable[[int], None]:
-        """A function that applies these experts to the first so many rows."""
+        """Returns a function that applies one layer's experts to the first `num_tokens` tokens."""
         x, hidden, used = self._x, self._hidden, self._chosen.shape[1]
         count, expert_size, width = experts.gate.shape
-        gate = self._product(experts.gate, x, used, hidden.floats)
-        up = self._product(experts.up, x, used, self._ups)
-        down = self._product(experts.down, hidden, 1, self._outputs)
+        gate = self._bind_gemv(experts.gate, x, used, hidden.floats)
+        up = self._bind_gemv(experts.up, x, used, self._ups)
+        down = self._bind_gemv(experts.down, hidden, 1, self._outputs)
         swiglu = self._launcher.kernel(gemm.swiglu).bind(
             hidden.floats, self._ups, self._weights, expert_size, experts.limit
         )
 
-        def apply(rows: int) -> None:
+        def apply(num_tokens: int) -> None:
             rows_of: dict[int, list[int]] = {}
-            for row, expert in enumerate(self._chosen[:rows].ravel().tolist()):
+            for row, expert in enumerate(self._chosen[:num_tokens].ravel().tolist()):
                 if expert >= 0:
                     rows_of.setdefault(expert, []).append(row)
             if not rows_of:
@@ -70,7 +74,7 @@ class BoundExperts:
                 raise ValueError("a routing names an expert that the matrices do not hold")
             jobs = Jobs(rows_of)
             self._job_view[: len(jobs.words)] = jobs.words
-            x.quantize(0, rows, 20 * width)
+            x.quantize(0, num_tokens, 20 * width)
             gate(jobs)
             up(jobs)
             for row in jobs.words[-jobs.rows :]:
@@ -80,13 +84,13 @@ class BoundExperts:
 
         return apply
 
-    def _product(
-        self, matrix: Matrix, x: _Input, share: int, out: Tensor
+    def _bind_gemv(
+        self, matrix: Matrix, x: _Input, fan_out: int, out: Tensor
     ) -> Callable[[Jobs], None]:
         _, outputs, inputs = matrix.shape
-        format, strips = matrix.format, -(-outputs // STRIP)
-        kernel = self._launcher.kernel(gemm.matvec, format=format, chunk=chunk_for(format, inputs))
+        format, strips = matrix.format, math.ceil(outputs / STRIP)
+        kernel = self._launcher.kernel(gemm.gemv, format=format, chunk=chunk_for(format, inputs))
         launch = kernel.bind(
-            matrix.data, self._job_words, x.bytes_for(matrix), share, out, outputs, inputs
+            matrix.data, self._job_words, x.bytes_for(matrix), fan_out, out, outputs, inputs
         )
         return lambda jobs: launch(0, jobs.count * strips, STRIP * inputs)

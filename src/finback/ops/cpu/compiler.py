@@ -1,4 +1,4 @@
-"""From a kernel's Python function to machine code, with a cache on disk."""
+"""Compiles a kernel's Python function to machine code, and caches the code on disk."""
 
 import hashlib
 import logging
@@ -21,7 +21,7 @@ from finback.weights import formats
 log = logging.getLogger(__name__)
 
 Source = Callable[..., None]
-"""Takes a writer, an item's number, annotated operands and then constants by keyword."""
+"""A kernel's function: it takes a writer, an item's number, operands, then keyword constants."""
 
 _DIGEST_BYTES = 32
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
@@ -37,6 +37,7 @@ _SOURCES = _hash_sources()  # at import, so that it describes the code that is r
 
 
 def passings(source: Source) -> list[Passing]:
+    """How each of a kernel's operands is passed, from its parameters' annotations."""
     hints = source.__annotations__.values()
     return [hint.__metadata__[0] for hint in hints if hasattr(hint, "__metadata__")]
 
@@ -53,7 +54,9 @@ def assembly(source: Source, constants: Mapping[str, Any], target: Target) -> st
 
 
 def _optimised(source: Source, constants: Mapping[str, Any], target: Target, machine: Any) -> Any:
-    k, operands, word = Writer(target), [], 2
+    """Traces a kernel, and returns its verified and optimised LLVM module."""
+    k, operands = Writer(target), []
+    word = 2  # The first two words count the items.
     for passing in passings(source):
         operands.append(passing.receive(k, *(k.words[word + n] for n in range(passing.words))))
         word += passing.words
@@ -76,7 +79,7 @@ def cache_folder() -> Path:
 
 
 class Compiler:
-    """Owns the machine code that it has loaded."""
+    """The JIT compiler for one target, and its disk cache. It owns the code that it has loaded."""
 
     def __init__(self, target: Target, folder: Path) -> None:
         self.target = target
@@ -125,7 +128,7 @@ class Compiler:
 
 
 def _read(path: Path) -> bytes | None:
-    """None if the file is absent or damaged, or another user could have written it."""
+    """Reads cached code; None if it is absent or damaged, or another user could have written it."""
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -139,5 +142,5 @@ def _read(path: Path) -> bytes | None:
 
 
 def _seal(path: Path, code: bytes) -> bytes:
-    """Covers the name, so that one kernel's file cannot pass for another's."""
+    """The checksum of a cached kernel. It covers the name, so no file can pass for another's."""
     return hashlib.sha256(path.name.encode() + code).digest()

@@ -1,6 +1,6 @@
-"""The indexer, in three kernels: rounding a row's queries, scoring its keys, keeping the best.
+"""The indexer, in three kernels: rounding a token's queries, scoring its keys, and top-k.
 
-A row that sees no more keys than it may keep skips the first two.
+A token that sees no more than `index_top_k` keys skips the first two.
 """
 
 import math
@@ -11,7 +11,7 @@ from finback.ops.cpu.attention import dot_keys, head_block
 from finback.ops.cpu.rounding import read_key, write_key
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.values import Value, concatenate, f32, i32, u8, u32
-from finback.ops.cpu.vectors import hadamard, highest_rank, rank, rotate
+from finback.ops.cpu.vectors import hadamard, highest_rank, rank, rope
 from finback.ops.cpu.writer import Writer
 from finback.ops.kv_format import index_key_bytes
 
@@ -19,15 +19,18 @@ SEGMENT = 256  # keys in an item of work; a row of scores is a whole number of t
 
 
 def prepared_values(config: Config, target: Target) -> int:
-    """A row's queries are kept as blocks of [dim + 1, heads], whose last line is the weights."""
+    """How many f32 a token's prepared queries take.
+
+    They are blocks of [index_dim + 1, heads], whose last row holds the heads' weights.
+    """
     heads = head_block(config.index_heads, target)
-    return -(-config.index_heads // heads) * heads * (config.index_dim + 1)
+    return math.ceil(config.index_heads / heads) * heads * (config.index_dim + 1)
 
 
 def prepare_queries(
     k: Writer,
     index: Value,
-    first_row: Count,
+    first_token: Count,
     queries: FloatRows,
     weights: FloatRows,
     cos_sin: Floats,
@@ -37,21 +40,29 @@ def prepare_queries(
     *,
     config: Config,
 ) -> None:
-    row, dim, heads = first_row + index, config.index_dim, head_block(config.index_heads, k.target)
-    with k.when(keys.visible(step.place(row)) > config.index_top_k):
+    """Applies RoPE, the Hadamard transform and FP4 rounding to one token's indexer queries."""
+    token, dim, heads = (
+        first_token + index,
+        config.index_dim,
+        head_block(config.index_heads, k.target),
+    )
+    with k.when(keys.visible(step.place(token)) > config.index_top_k):
         for at in k.range(0, prepared_values(config, k.target), heads):
             prepared[index][at] = k.zeros(heads)
         query = k.scratch(f32, dim + 1)
         values, exponents = (k.scratch(u8, size) for size in index_key_bytes(config, True))
         for head in k.range(0, config.index_heads):
-            query[0] = queries[row][head * dim, dim]
-            rotate(
-                k, query + (dim - config.rope_dim), cos_sin + row * config.rope_dim, config.rope_dim
+            query[0] = queries[token][head * dim, dim]
+            rope(
+                k,
+                query + (dim - config.rope_dim),
+                cos_sin + token * config.rope_dim,
+                config.rope_dim,
             )
             query[0] = hadamard(query[0, dim])
             write_key(k, config, query, values, exponents)
             read_key(k, config, values, exponents, query)
-            query[dim] = weights[row][head] / math.sqrt(dim * config.index_heads)
+            query[dim] = weights[token][head] / math.sqrt(dim * config.index_heads)
             column = prepared[index] + (head // heads * ((dim + 1) * heads) + head % heads)
             for at in k.range(0, dim + 1):
                 column[at * heads] = query[at]
@@ -60,7 +71,7 @@ def prepare_queries(
 def score_keys(
     k: Writer,
     item: Value,
-    first_row: Count,
+    first_token: Count,
     prepared: FloatRows,
     keys: Paged,
     step: Places,
@@ -69,18 +80,18 @@ def score_keys(
     *,
     config: Config,
 ) -> None:
-    """Writes the `rank` of each visible key's score."""
+    """Scores one segment of a token's visible keys, and writes the `rank` of each score."""
     index, start = item // segments, item % segments * SEGMENT
-    place, together = step.place(first_row + index), k.target.registers // 4
+    place, unroll = step.place(first_token + index), k.target.registers // 4
     dim, heads = config.index_dim, head_block(config.index_heads, k.target)
-    visible, decoded = keys.visible(place), k.scratch(f32, together * dim)
+    visible, decoded = keys.visible(place), k.scratch(f32, unroll * dim)
     with k.when(visible > config.index_top_k):
-        for first in k.range(start, (start + SEGMENT).at_most(visible), together):
-            for offset in k.range(0, together):
+        for first in k.range(start, (start + SEGMENT).at_most(visible), unroll):
+            for offset in k.range(0, unroll):
                 number = (first + offset).at_most(visible - 1)
                 stored = keys.locate(place, number, index_key_bytes(config, True))
                 read_key(k, config, *stored, decoded + offset * dim)
-            some = [decoded + offset * dim for offset in range(together)]
+            some = [decoded + offset * dim for offset in range(unroll)]
             sums = [k.variable(k.zeros(heads)) for _ in some]
             for at in k.range(0, prepared_values(config, k.target), (dim + 1) * heads):
                 block = prepared[index] + at
@@ -90,10 +101,10 @@ def score_keys(
             ranks.view(u32)[index * segments * SEGMENT + first] = rank(scores)
 
 
-def keep_best(
+def select_topk(
     k: Writer,
     index: Value,
-    first_row: Count,
+    first_token: Count,
     keys: Paged,
     step: Places,
     ranks: Integers,
@@ -102,18 +113,21 @@ def keep_best(
     *,
     top_k: int,
 ) -> None:
-    row = first_row + index
-    visible, out = keys.visible(step.place(row)), chosen + row * top_k
+    """Lists a token's `top_k` best keys in ascending order. Ties go to the earlier key."""
+    token = first_token + index
+    visible, out = keys.visible(step.place(token)), chosen + token * top_k
     own = ranks.view(u32) + index * segments * SEGMENT
     with k.when(visible <= top_k):
         for at in k.range(0, top_k):
             out[at] = at.to(i32)
 
     def count_from(least: Value) -> Value:
-        counts = {lanes: k.variable(k.zeros(lanes, i32)) for lanes in (k.lanes, 1)}
-        for at, lanes in k.sweep(0, visible):
-            counts[lanes].value += (own[at, lanes] >= least).to(i32)
-        return counts[k.lanes].value.sum() + counts[1].value[0]
+        counts = {
+            simd_width: k.variable(k.zeros(simd_width, i32)) for simd_width in (k.simd_width, 1)
+        }
+        for at, simd_width in k.sweep(0, visible):
+            counts[simd_width].value += (own[at, simd_width] >= least).to(i32)
+        return counts[k.simd_width].value.sum() + counts[1].value[0]
 
     with k.when(visible > top_k):
         least = highest_rank(k, lambda trial: count_from(trial) >= top_k)

@@ -19,7 +19,7 @@ from finback.ops.cpu.values import (
 )
 from finback.ops.cpu.writer import Writer
 
-ACTIVATION_LIMIT = 127
+MAX_ACTIVATION = 127
 
 _X86 = {
     32: "llvm.x86.avx2.{}",
@@ -28,28 +28,29 @@ _X86 = {
 
 
 def dot_depth(largest: int) -> int:
-    """How many pairs `dot_bytes` takes: as many as x86 can add in 16 bits, as a power of two."""
-    return 1 << ((2**15 - 1) // (2 * largest * ACTIVATION_LIMIT)).bit_length() - 1
+    """How many pairs one `dot_bytes` may take: the power of two that x86's i16 sums can hold."""
+    max_pairs = (2**15 - 1) // (2 * largest * MAX_ACTIVATION)
+    return 1 << (max_pairs.bit_length() - 1)
 
 
 def dot_bytes(k: Writer, total: Value, pairs: Sequence[tuple[Value, Value]]) -> Value:
-    """Adds to each i32 lane the exact products of four neighbouring bytes of each pair.
+    """Adds to each i32 of `total` the exact dot product of four adjacent bytes of each pair.
 
     A pair is (weights, activations), of at most a register each. Weights are i8, or u8 under 128.
     Activations are i8 and never -128.
     """
-    lanes = total.lanes
-    if k.lanes > 4 and not k.target.has_vnni:
-        name = _X86[4 * lanes].format("pmadd.ub.sw" if lanes == 8 else "pmaddubs.w")
-        first, *rest = (k.call(name, i16, 2 * lanes, *_unsigned_first(k, *pair)) for pair in pairs)
-        name = _X86[4 * lanes].format("pmadd.wd" if lanes == 8 else "pmaddw.d")
-        return total + k.call(name, i32, lanes, sum(rest, first), k.constant(1, i16, 2 * lanes))
+    length = total.length
+    if k.simd_width > 4 and not k.target.has_vnni:
+        name = _X86[4 * length].format("pmadd.ub.sw" if length == 8 else "pmaddubs.w")
+        first, *rest = (k.call(name, i16, 2 * length, *_unsigned_first(k, *pair)) for pair in pairs)
+        name = _X86[4 * length].format("pmadd.wd" if length == 8 else "pmaddw.d")
+        return total + k.call(name, i32, length, sum(rest, first), k.constant(1, i16, 2 * length))
     for w, x in pairs:
-        if k.lanes > 4:
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            total = k.call(name, i32, lanes, total, *_unsigned_first(k, w, x))
+        if k.simd_width > 4:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * length}"
+            total = k.call(name, i32, length, total, *_unsigned_first(k, w, x))
         elif k.target.has("dotprod"):
-            total = k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", i32, lanes, total, w, x)
+            total = k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", i32, length, total, w, x)
         else:
             products = w.to(i16) * x.to(i16)
             twos = (products[0::2] + products[1::2]).view(i32)
@@ -58,23 +59,23 @@ def dot_bytes(k: Writer, total: Value, pairs: Sequence[tuple[Value, Value]]) -> 
 
 
 def _unsigned_first(k: Writer, w: Value, x: Value) -> tuple[Value, Value]:
-    """x86 multiplies unsigned bytes by signed ones, so a weight's sign moves to the activation."""
+    """Moves a weight's sign to its activation, since x86 multiplies unsigned by signed bytes."""
     if not w.kind.signed:
         return w, x
-    if w.lanes == 32:
+    if w.length == 32:
         return abs(w), k.call("llvm.x86.avx2.psign.b", i8, 32, x, w)
     return abs(w), (w < 0).where(-x, x)
 
 
 def look_up(k: Writer, table: Sequence[int], nibbles: Value) -> Value:
-    """u8 -> u8, in a table of 16."""
-    size = min(4 * k.lanes, nibbles.lanes)
+    """Maps each u8 through a table of 16 bytes, with `pshufb` or `tbl` where there is one."""
+    size = min(4 * k.simd_width, nibbles.length)
     if k.target.is_arm:
         name = "llvm.aarch64.neon.tbl1.v16i8"
     elif size in _X86:
         name = _X86[size].format("pshuf.b")
     else:
-        found = k.zeros(nibbles.lanes, u8)
+        found = k.zeros(nibbles.length, u8)
         for nibble, entry in enumerate(table):
             found = nibbles.equals(nibble).where(entry, found)
         return found
@@ -83,26 +84,26 @@ def look_up(k: Writer, table: Sequence[int], nibbles: Value) -> Value:
 
 
 def gather(k: Writer, table: Pointer, indices: Sequence[Value]) -> Value:
-    """By plain loads: gather instructions are slower than those on most processors."""
+    """Gathers table entries with scalar loads, which beat most processors' gather instructions."""
     size = 128 // table.kind.bits
     groups = [indices[at : at + size] for at in range(0, len(indices), size)]
     return concatenate([concatenate([table[index] for index in group]) for group in groups])
 
 
 def bits_of(k: Writer, packed: Value) -> Value:
-    """u8 [n] -> conditions [8 * n], lowest bit first."""
-    if k.lanes == 16:  # straight into mask registers
+    """Expands u8 [n] into conditions [8 * n], lowest bit first."""
+    if k.simd_width == 16:  # straight into mask registers
         return packed.view(bit)
     masks = [1 << place for place in range(8)]
     return (packed.repeat(8) & masks).equals(masks)
 
 
 def from_half(k: Writer, halves: Value) -> Value:
-    """The bits of f16, as u16 -> f32."""
+    """Converts f16, given as its u16 bits, to f32."""
     assert halves.kind == u16
     if k.target.is_arm or k.target.has("f16c"):
-        shape = ir.VectorType(ir.HalfType(), halves.lanes) if halves.lanes else ir.HalfType()
-        widened = k.code.fpext(k.code.bitcast(halves.ir, shape), f32.type(halves.lanes))
+        shape = ir.VectorType(ir.HalfType(), halves.length) if halves.length else ir.HalfType()
+        widened = k.code.fpext(k.code.bitcast(halves.ir, shape), f32.type(halves.length))
         return Value(k.code, widened, f32)
     size, sign = halves.to(u32) & 0x7FFF, (halves.to(u32) & 0x8000) << 16
     normal = (size << 13) + (size < 0x7C00).where(k.constant(112 << 23, u32), 224 << 23)

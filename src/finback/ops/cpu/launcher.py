@@ -17,12 +17,12 @@ from finback.ops.cpu.target import Target
 from finback.ops.cpu.team import team_entry
 from finback.ops.cpu.writer import ENTRY
 
-TEAM_WORK = 1 << 20
-"""Multiplications, or the like, that repay waking other threads."""
+MIN_TEAM_WORK = 1 << 20
+"""The least work in a launch, in multiplications or the like, that repays waking other threads."""
 
 
 class Launcher:
-    """Knows every kernel that a backend has asked for, so that it can compile them ahead."""
+    """The registry of a backend's kernels, which lets it compile them all before the first step."""
 
     def __init__(self, target: Target | None = None) -> None:
         self.compiler = Compiler(target or Target.host(), cache_folder())
@@ -30,6 +30,7 @@ class Launcher:
         self._in_team = team_entry()
 
     def kernel(self, source: Source, **constants: Any) -> "Kernel":
+        """The kernel for a function and its compile-time constants. It is compiled later."""
         key = (source, frozenset(constants.items()))
         if key not in self.kernels:
             self.kernels[key] = Kernel(source, constants, self.compiler, self._in_team)
@@ -39,6 +40,7 @@ class Launcher:
         return torch.get_num_threads() if self._in_team else 1
 
     def compile(self, progress: Progress) -> None:
+        """Loads every registered kernel, and reports progress on those that are not cached."""
         kernels = self.kernels.values()
         new = [each for each in kernels if not self.compiler.is_cached(each.source, each.constants)]
         for done, kernel in enumerate(new, 1):
@@ -49,6 +51,8 @@ class Launcher:
 
 
 class Kernel:
+    """A kernel function specialised for its constants, which is called to launch it."""
+
     def __init__(
         self,
         source: Source,
@@ -64,17 +68,21 @@ class Kernel:
     def load(self) -> None:
         if not self._address:
             address = self._compiler.load(self.source, self.constants, ENTRY)
-            self._alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
-            # Taking the interpreter's lock back from a busy thread costs more than a short kernel.
-            self._briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
+            self._call_releasing_gil = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+            # Taking the GIL back from a busy thread costs more than a short kernel.
+            self._call_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
             self._address = address
 
     def __call__(self, items: int, work: int, *operands: Any) -> None:
-        """`work` is roughly the multiplications in one item; it decides only who does them."""
+        """Runs the kernel on `items` items, and returns when all are done.
+
+        `work` is roughly the multiplications in one item. It decides only whether other threads
+        help.
+        """
         self._launch(self._words(operands), 0, items, work)
 
     def bind(self, *operands: Any) -> Callable[[int, int, int], None]:
-        """A launch that takes its first item, the item to stop at, and the `work` of one."""
+        """Fixes the operands, and returns a cheap `launch(first_item, stop_item, work)`."""
         words = self._words(operands)
 
         def launch(first: int, stop: int, work: int, _kept_alive: object = operands) -> None:
@@ -90,12 +98,13 @@ class Kernel:
 
     def _launch(self, words: "array[int]", first: int, stop: int, work: int) -> None:
         self.load()
-        words[0], words[1], items = first, stop, stop - first
+        words[0], words[1] = first, stop
+        items = stop - first
         block, threads = words.buffer_info()[0], torch.get_num_threads()
-        if items * work < TEAM_WORK:
-            self._briefly(block)
+        if items * work < MIN_TEAM_WORK:
+            self._call_holding_gil(block)
         elif self._in_team and items > 1 and threads > 1:
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             self._in_team(self._address, block, threads, 0)
         else:
-            self._alone(block)
+            self._call_releasing_gil(block)

@@ -1,4 +1,4 @@
-"""Turns projections and experts into launches of the kernels in `products`."""
+"""Turns linear layers and MoE experts into launches of the GEMV and GEMM kernels in `gemm`."""
 
 import math
 from array import array
@@ -21,7 +21,10 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Jobs:
-    """Which output rows use each member of a matrix, in the form that the kernels read."""
+    """The table that tells a GEMV or GEMM launch which output rows use each member of a matrix.
+
+    `words` holds (member, where its rows are listed, how many) for each job, and then the lists.
+    """
 
     def __init__(self, rows_of: Mapping[int, Sequence[int]]) -> None:
         self.count, self.rows = len(rows_of), sum(map(len, rows_of.values()))
@@ -33,19 +36,20 @@ class Jobs:
             self.words.extend(rows)
 
 
-def _divide(rows_of: Mapping[int, Sequence[int]], step_rows: int) -> tuple[Jobs, Jobs]:
-    """The jobs for `matvec`, and those for `matmul`."""
-    most = TILE if step_rows > BATCH_INVARIANT_TOKENS else math.inf
-    few = {member: rows for member, rows in rows_of.items() if len(rows) <= most}
+def _split_jobs(rows_of: Mapping[int, Sequence[int]], num_tokens: int) -> tuple[Jobs, Jobs]:
+    """Splits jobs between `gemv` and `gemm`. For batch invariance, small steps use only `gemv`."""
+    max_rows = TILE if num_tokens > BATCH_INVARIANT_TOKENS else math.inf
+    few = {member: rows for member, rows in rows_of.items() if len(rows) <= max_rows}
     return Jobs(few), Jobs({m: rows for m, rows in rows_of.items() if m not in few})
 
 
-def _by_group(rows: int, groups: int) -> tuple[Jobs, Jobs]:
-    return _divide({group: range(group, rows * groups, groups) for group in range(groups)}, rows)
+def _by_group(num_tokens: int, groups: int) -> tuple[Jobs, Jobs]:
+    rows_of = {group: range(group, num_tokens * groups, groups) for group in range(groups)}
+    return _split_jobs(rows_of, num_tokens)
 
 
 class Matrices:
-    """The matrices may be views of a mapped file."""
+    """The ops that multiply by weights, which may be views of a mapped file."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -54,26 +58,26 @@ class Matrices:
         self._jobs_by_group = lru_cache(maxsize=32)(_by_group)
 
     def kernels(self, matrix: Matrix) -> tuple[Kernel, Kernel]:
-        """Asking for them at load is what gets them compiled before the first step."""
+        """A matrix's GEMV and GEMM kernels. Asking at load gets them compiled before any step."""
         format, chunk = matrix.format, chunk_for(matrix.format, matrix.shape[2])
         return (
-            self._launcher.kernel(gemm.matvec, format=format, chunk=chunk),
-            self._launcher.kernel(gemm.matmul, format=format, chunk=chunk),
+            self._launcher.kernel(gemm.gemv, format=format, chunk=chunk),
+            self._launcher.kernel(gemm.gemm, format=format, chunk=chunk),
         )
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, groups = x.shape[0], matrix.shape[0]
-        jobs = self._jobs_by_group(rows, groups)
+        num_tokens, groups = x.shape[0], matrix.shape[0]
+        jobs = self._jobs_by_group(num_tokens, groups)
         if groups == 1:
-            return self._multiply(x, [matrix], jobs, share=1)[0]
-        (out,) = self._multiply(x.reshape(rows * groups, -1), [matrix], jobs, share=1)
-        return out.view(rows, -1)
+            return self._multiply(x, [matrix], jobs, fan_out=1)[0]
+        (out,) = self._multiply(x.reshape(num_tokens * groups, -1), [matrix], jobs, fan_out=1)
+        return out.view(num_tokens, -1)
 
     def moe(self, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
-        rows, used = x.shape[0], routing.experts.shape[1] if routing else 1
+        num_tokens, used = x.shape[0], routing.experts.shape[1] if routing else 1
         rows_of: dict[int, list[int]] = {}
         if routing is None:
-            members, weights = [0] * rows, empty(rows).fill_(1)
+            members, weights = [0] * num_tokens, empty(num_tokens).fill_(1)
         else:
             members, weights = routing.experts.flatten().tolist(), routing.weights
         for row, member in enumerate(members):
@@ -81,16 +85,16 @@ class Matrices:
         if not all(0 <= member < experts.gate.shape[0] for member in rows_of):
             raise ValueError("a routing names an expert that the matrices do not hold")
 
-        jobs, width = _divide(rows_of, rows), experts.gate.shape[1]
-        gates, ups = self._multiply(x, [experts.gate, experts.up], jobs, share=used)
-        self._swiglu(rows * used, 20 * width, gates, ups, weights, width, experts.limit)
-        (out,) = self._multiply(gates, [experts.down], jobs, share=1)
-        return out.view(rows, used, -1)
+        jobs, width = _split_jobs(rows_of, num_tokens), experts.gate.shape[1]
+        gates, ups = self._multiply(x, [experts.gate, experts.up], jobs, fan_out=used)
+        self._swiglu(num_tokens * used, 20 * width, gates, ups, weights, width, experts.limit)
+        (out,) = self._multiply(gates, [experts.down], jobs, fan_out=1)
+        return out.view(num_tokens, used, -1)
 
     def _multiply(
-        self, x: Tensor, matrices: Sequence[Matrix], jobs: tuple[Jobs, Jobs], *, share: int
+        self, x: Tensor, matrices: Sequence[Matrix], jobs: tuple[Jobs, Jobs], *, fan_out: int
     ) -> list[Tensor]:
-        """Output row r of each matrix multiplies row r // share of x."""
+        """Multiplies x by each matrix, quantising it once. Output row r reads row r // fan_out."""
         x, quantized, results = x.contiguous(), None, []
         rows, inputs = x.shape
         for matrix in matrices:
@@ -104,12 +108,12 @@ class Matrices:
                 self._quantize(rows, 20 * inputs, x, quantized, inputs)
             else:
                 source = quantized
-            strips = -(-outputs // STRIP)
-            out = empty(rows * share, strips * STRIP)
+            strips = math.ceil(outputs / STRIP)
+            out = empty(rows * fan_out, strips * STRIP)
             for kernel, some in zip(self.kernels(matrix), jobs, strict=True):
                 if some.count:
                     work = STRIP * inputs * some.rows // some.count
-                    operands = (matrix.data, some.words, source, share, out, outputs, inputs)
+                    operands = (matrix.data, some.words, source, fan_out, out, outputs, inputs)
                     kernel(some.count * strips, work, *operands)
             results.append(out[:, :outputs].contiguous() if outputs % STRIP else out)
         return results

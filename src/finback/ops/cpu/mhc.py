@@ -1,18 +1,18 @@
-"""Hyper-connections: mixing a sub-layer's output into the streams, and reading the next input."""
+"""The mHC kernels, which read and update the `hc_mult` copies of a token's hidden state."""
 
 from finback.core.config import Config
 from finback.ops.cpu import vectors
 from finback.ops.cpu.arguments import ByteRows, Count, FloatRows, Floats
 from finback.ops.cpu.blocks import FLOAT_DECODERS
 from finback.ops.cpu.values import Value, concatenate, f32
-from finback.ops.cpu.vectors import exp, inverse_rms, lanes_for, sigmoid
+from finback.ops.cpu.vectors import exp, inverse_rms, sigmoid, simd_width_for
 from finback.ops.cpu.writer import Writer
 from finback.weights.formats import Format
 
 
 def hc_post(
     k: Writer,
-    row: Value,
+    token: Value,
     hidden: Floats,
     mixing: Floats,
     first: Floats,
@@ -22,26 +22,34 @@ def hc_post(
     *,
     config: Config,
 ) -> None:
-    """In place."""
-    count, width, lanes = config.hc_mult, config.hidden_size, lanes_for(k, config.hidden_size)
-    factors = mixing + row * ((1 + count) * count)
-    for at in k.range(0, width, lanes):
-        output = k.variable(k.zeros(lanes))
+    """Mixes a sub-layer's output into one token's hidden state, in place.
+
+    The output is the sum of all parts of `first` and `second`, such as the routed and the shared
+    experts.
+    """
+    hc_mult, width, simd_width = (
+        config.hc_mult,
+        config.hidden_size,
+        simd_width_for(k, config.hidden_size),
+    )
+    factors = mixing + token * ((1 + hc_mult) * hc_mult)
+    for at in k.range(0, width, simd_width):
+        output = k.variable(k.zeros(simd_width))
         for outputs, parts in ((first, first_parts), (second, second_parts)):
             for part in k.range(0, parts):
-                output.value += outputs[(row * parts + part) * width + at, lanes]
-        places = [(row * count + stream) * width + at for stream in range(count)]
-        sources = [hidden[place, lanes] for place in places]
+                output.value += outputs[(token * parts + part) * width + at, simd_width]
+        places = [(token * hc_mult + copy) * width + at for copy in range(hc_mult)]
+        sources = [hidden[place, simd_width] for place in places]
         for destination, place in enumerate(places):
             total = output.value * factors[destination]
             for index, source in enumerate(sources, 1):
-                total = k.fma(source, factors[index * count + destination], total)
+                total = k.fma(source, factors[index * hc_mult + destination], total)
             hidden[place] = total
 
 
 def hc_pre(
     k: Writer,
-    row: Value,
+    token: Value,
     hidden: Floats,
     fn: ByteRows,
     mixes: Count,
@@ -54,37 +62,45 @@ def hc_pre(
     config: Config,
     format: Format,
 ) -> None:
-    """Writes `mixing` only if there are more mixes than streams."""
-    count, width, lanes = config.hc_mult, config.hidden_size, lanes_for(k, config.hidden_size)
-    flat, logits = hidden + row * (count * width), k.scratch(f32, count * (count + 2))
-    factor = inverse_rms(k, flat, count * width, config.norm_eps)
-    for first in k.range(0, mixes, count):
-        sums = [k.variable(k.zeros(lanes)) for _ in range(count)]
-        for at in k.range(0, count * width, lanes):
+    """Mixes one token's copies into a sub-layer's normalised input `x`.
+
+    It also writes `mixing` for `hc_post`, except for the output head, whose `fn` has only `hc_mult`
+    rows.
+    """
+    hc_mult, width, simd_width = (
+        config.hc_mult,
+        config.hidden_size,
+        simd_width_for(k, config.hidden_size),
+    )
+    flat, logits = hidden + token * (hc_mult * width), k.scratch(f32, hc_mult * (hc_mult + 2))
+    factor = inverse_rms(k, flat, hc_mult * width, config.norm_eps)
+    for first in k.range(0, mixes, hc_mult):
+        sums = [k.variable(k.zeros(simd_width)) for _ in range(hc_mult)]
+        for at in k.range(0, hc_mult * width, simd_width):
             for mix, total in enumerate(sums):
                 packed = fn[first + mix] + at * format.block_bytes
-                weights = FLOAT_DECODERS[format](k, packed, lanes)
-                total.value = k.fma(weights, flat[at, lanes], total.value)
+                weights = FLOAT_DECODERS[format](k, packed, simd_width)
+                total.value = k.fma(weights, flat[at, simd_width], total.value)
         dots = concatenate([total.value.sum() for total in sums]) * factor
-        logits[first] = scale[(first // count).at_most(2)] * dots + base[first, count]
+        logits[first] = scale[(first // hc_mult).at_most(2)] * dots + base[first, hc_mult]
 
-    pre = sigmoid(k, logits[0, count]) + config.hc_eps
-    for at in k.range(0, width, lanes):
-        mixed = flat[at, lanes] * pre[0]
-        for stream in range(1, count):
-            mixed = k.fma(flat[stream * width + at, lanes], pre[stream], mixed)
-        x[row][at] = mixed
-    vectors.rms_norm(k, x[row], gain, x[row], width, config.norm_eps)
+    pre = sigmoid(k, logits[0, hc_mult]) + config.hc_eps
+    for at in k.range(0, width, simd_width):
+        mixed = flat[at, simd_width] * pre[0]
+        for copy in range(1, hc_mult):
+            mixed = k.fma(flat[copy * width + at, simd_width], pre[copy], mixed)
+        x[token][at] = mixed
+    vectors.rms_norm(k, x[token], gain, x[token], width, config.norm_eps)
 
-    with k.when(mixes > count):
-        post = 2 * sigmoid(k, logits[count, count])
-        comb = _sinkhorn(k, config, [logits[(2 + i) * count, count] for i in range(count)])
+    with k.when(mixes > hc_mult):
+        post = 2 * sigmoid(k, logits[hc_mult, hc_mult])
+        comb = _sinkhorn(k, config, [logits[(2 + i) * hc_mult, hc_mult] for i in range(hc_mult)])
         for index, factors in enumerate([post, *comb]):
-            mixing[(row * (1 + count) + index) * count] = factors
+            mixing[(token * (1 + hc_mult) + index) * hc_mult] = factors
 
 
 def _sinkhorn(k: Writer, config: Config, logits: list[Value]) -> list[Value]:
-    """On a vector for each row of the matrix."""
+    """Makes a matrix nearly doubly stochastic, from a vector of logits for each of its rows."""
     weights = [exp(k, each - each.max()) for each in logits]
     rows = [k.variable(each / each.sum() + config.hc_eps) for each in weights]
 

@@ -1,4 +1,4 @@
-"""Compiles and runs one real product, for `finback doctor`."""
+"""Compiles and runs one real GEMV, for `finback doctor`."""
 
 import torch
 
@@ -12,7 +12,7 @@ SIZE = 1024
 
 
 def run_selftest() -> str:
-    """Says which instructions and how many threads it used. Raises if the result is wrong."""
+    """Checks a GEMV against the reference, and returns the instruction set and thread count."""
     device, source = torch.device("cpu"), torch.Generator().manual_seed(0)
     shape = (SIZE * SIZE // Q8_0.block_values, Q8_0.block_bytes)
     blocks = torch.randint(256, shape, dtype=torch.uint8, device=device, generator=source)
@@ -22,5 +22,5 @@ def run_selftest() -> str:
     launcher = Launcher()
     found, expected = Matrices(launcher).linear(x, matrix), Decoder(device).multiply(x, matrix, 0)
     if not (found - expected).norm() < 0.02 * expected.norm():
-        raise ArithmeticError("a product came out wrong")
+        raise ArithmeticError("a GEMV came out wrong")
     return f"{launcher.compiler.target.summary}; threads: {launcher.threads()}"

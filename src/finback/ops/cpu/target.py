@@ -9,6 +9,8 @@ from llvmlite import binding
 
 @dataclass(frozen=True)
 class Target:
+    """A processor as LLVM describes it, and the SIMD features that kernels choose their code by."""
+
     triple: str
     cpu: str
     features: tuple[str, ...]  # in LLVM's spelling; all that kernels may rely on
@@ -29,24 +31,24 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @cached_property
-    def lanes(self) -> int:
-        """How many 32-bit values a register holds."""
+    def simd_width(self) -> int:
+        """How many 32-bit values a SIMD register holds."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
     @property
     def registers(self) -> int:
-        return 32 if self.is_arm or self.lanes == 16 else 16
+        return 32 if self.is_arm or self.simd_width == 16 else 16
 
     @property
     def has_vnni(self) -> bool:
-        return self.has("avx512vnni") if self.lanes == 16 else self.has("avxvnni")
+        return self.has("avx512vnni") if self.simd_width == 16 else self.has("avxvnni")
 
     @property
     def summary(self) -> str:
-        """The instructions that products use."""
+        """The name of the instruction set that GEMM and GEMV use, for `finback doctor`."""
         if self.is_arm:
             return "NEON with dot products" if self.has("dotprod") else "NEON"
-        name = {16: "AVX-512", 8: "AVX2", 4: "portable code"}[self.lanes]
+        name = {16: "AVX-512", 8: "AVX2", 4: "portable code"}[self.simd_width]
         return f"{name} with VNNI" if self.has_vnni else name
 
     def has(self, feature: str) -> bool:

@@ -1,4 +1,7 @@
-"""The OpenMP runtime that torch has loaded. Each thread that uses it gets a team of its own."""
+"""Access to the OpenMP runtime that torch has loaded.
+
+Each thread that launches kernels gets a *team*, OpenMP's word for a pool of threads, of its own.
+"""
 
 import ctypes
 import logging
@@ -12,7 +15,10 @@ _SOFT_PAUSE = 1
 
 
 def team_entry() -> Callable[[int, int, int, int], None] | None:
-    """Runs a function on a team of threads. GNU's, LLVM's and Intel's runtimes all have it."""
+    """Finds `GOMP_parallel`, which runs a function on a team. None if torch has no OpenMP.
+
+    GNU's, LLVM's and Intel's runtimes all export it.
+    """
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if entry is None:
         log.warning("This build of torch has no OpenMP, so the CPU's kernels use one thread.")

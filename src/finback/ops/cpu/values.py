@@ -1,7 +1,7 @@
-"""Scalars, vectors and pointers whose operators write LLVM IR.
+"""The kernel language's scalars, vectors and pointers, whose operators emit LLVM IR.
 
-A vector may have any number of lanes; LLVM cuts it into registers. Floats follow IEEE with no
-reordering, so a kernel's source fixes its bits.
+A vector may have any length: LLVM splits it into SIMD registers. A length of 0 means a scalar.
+Floats follow IEEE with no reordering, so a kernel's source fixes its bits.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from llvmlite import ir
 
 @dataclass(frozen=True)
 class Kind:
+    """An element type, such as `f32` or `u8`. Unlike LLVM's types, it knows its signedness."""
+
     bits: int
     signed: bool = False
     floating: bool = False
 
-    def type(self, lanes: int = 0) -> Any:
+    def type(self, length: int = 0) -> Any:
         scalar = ir.FloatType() if self.floating else ir.IntType(self.bits)
-        return ir.VectorType(scalar, lanes) if lanes else scalar
+        return ir.VectorType(scalar, length) if length else scalar
 
 
 bit, f32 = Kind(1), Kind(32, signed=True, floating=True)
@@ -32,15 +34,15 @@ Operand: TypeAlias = "Value | float | Sequence[float]"
 Index: TypeAlias = "Value | int"
 
 
-def constant(code: Any, value: float | Sequence[float], kind: Kind, lanes: int = 0) -> Value:
-    """A sequence repeats until it fills the lanes."""
+def constant(code: Any, value: float | Sequence[float], kind: Kind, length: int = 0) -> Value:
+    """A scalar or vector constant. A sequence is repeated until it fills the vector."""
     number = float if kind.floating else int
-    if not lanes:
+    if not length:
         assert not isinstance(value, Sequence)
         return Value(code, ir.Constant(kind.type(), number(value)), kind)
     pattern = value if isinstance(value, Sequence) else [value]
-    numbers = [number(pattern[lane % len(pattern)]) for lane in range(lanes)]
-    return Value(code, ir.Constant(kind.type(lanes), numbers), kind)
+    numbers = [number(pattern[simd_lane % len(pattern)]) for simd_lane in range(length)]
+    return Value(code, ir.Constant(kind.type(length), numbers), kind)
 
 
 def _arithmetic(integer: str, floating: str = "") -> Callable[[Value, Operand], Value]:
@@ -91,7 +93,7 @@ class Value(Symbolic):
 
     def __init__(self, code: Any, value: Any, kind: Kind) -> None:
         self.code, self.ir, self.kind = code, value, kind
-        self.lanes: int = getattr(value.type, "count", 0)  # 0 for a scalar
+        self.length: int = getattr(value.type, "count", 0)  # 0 for a scalar
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
@@ -125,43 +127,44 @@ class Value(Symbolic):
     def __getitem__(self, which: int | slice | Iterable[int]) -> Value:
         if isinstance(which, int):
             return self.like(self.code.extract_element(self.ir, i32.type()(which)))
-        return self.shuffle(self, range(self.lanes)[which] if isinstance(which, slice) else which)
+        return self.shuffle(self, range(self.length)[which] if isinstance(which, slice) else which)
 
     def like(self, value: Any) -> Value:
+        """Wraps an LLVM value as a `Value` of this one's kind."""
         return Value(self.code, value, self.kind)
 
     def paired(self, other: Operand) -> tuple[Value, Value]:
-        """Both in one kind and shape. Only scalar integers widen by themselves."""
+        """Brings two operands to one kind and length. Only scalar integers widen, to i64."""
         if not isinstance(other, Value):
-            return self, constant(self.code, other, self.kind, self.lanes)
+            return self, constant(self.code, other, self.kind, self.length)
         a, b = self, other
         if a.kind != b.kind:
-            assert not any(each.kind.floating or each.lanes for each in (a, b)), "mixed kinds"
+            assert not any(each.kind.floating or each.length for each in (a, b)), "mixed kinds"
             a, b = a.to(i64), b.to(i64)
-        lanes = max(a.lanes, b.lanes)
-        return a.spread(lanes), b.spread(lanes)
+        length = max(a.length, b.length)
+        return a.spread(length), b.spread(length)
 
     def where(self, chosen: Operand, otherwise: Operand) -> Value:
-        """For a condition. At least one of the two must be a `Value`."""
+        """Selects `chosen` where this condition holds. One of the two must be a `Value`."""
         if isinstance(chosen, Value):
             a, b = chosen.paired(otherwise)
         else:
             assert isinstance(otherwise, Value)
             b, a = otherwise.paired(chosen)
-        lanes = max(a.lanes, self.lanes)
-        return a.like(self.code.select(self.ir, a.spread(lanes).ir, b.spread(lanes).ir))
+        length = max(a.length, self.length)
+        return a.like(self.code.select(self.ir, a.spread(length).ir, b.spread(length).ir))
 
     def at_most(self, limit: Operand) -> Value:
-        """NaN stays NaN, here and in `at_least`."""
+        """The minimum of this value and `limit`. NaN stays NaN, here and in `at_least`."""
         return (self > limit).where(limit, self)
 
     def at_least(self, limit: Operand) -> Value:
         return (self < limit).where(limit, self)
 
     def to(self, kind: Kind) -> Value:
-        """Converts an integer's value."""
+        """Converts an integer to another kind, as a C cast does."""
         assert not self.kind.floating
-        code, target = self.code, kind.type(self.lanes)
+        code, target = self.code, kind.type(self.length)
         if kind.floating and self.kind.bits < 32:
             return self.to(i32).to(kind)
         if kind.floating:
@@ -173,42 +176,42 @@ class Value(Symbolic):
         return Value(code, convert(self.ir, target), kind)
 
     def view(self, kind: Kind) -> Value:
-        """The same bits, lowest first."""
-        lanes = max(self.lanes, 1) * self.kind.bits // kind.bits
-        shape = kind.type(lanes if self.lanes or lanes > 1 else 0)
+        """Reinterprets the bits as another kind, little-endian. The length may change."""
+        length = max(self.length, 1) * self.kind.bits // kind.bits
+        shape = kind.type(length if self.length or length > 1 else 0)
         return Value(self.code, self.code.bitcast(self.ir, shape), kind)
 
-    def spread(self, lanes: int) -> Value:
-        """A scalar in every lane."""
-        if self.lanes == lanes:
+    def spread(self, length: int) -> Value:
+        """Broadcasts a scalar to a vector of `length`."""
+        if self.length == length:
             return self
-        assert not self.lanes, "vectors of different lengths"
-        return concatenate([self])[[0] * lanes]
+        assert not self.length, "vectors of different lengths"
+        return concatenate([self])[[0] * length]
 
     def shuffle(self, other: Value, picks: Iterable[int]) -> Value:
-        """Lanes of this vector followed by the other."""
+        """Picks elements by index from this vector followed by `other`."""
         mask = list(picks)
         order = ir.Constant(i32.type(len(mask)), mask)
         return self.like(self.code.shuffle_vector(self.ir, other.ir, order))
 
     def repeat(self, times: int) -> Value:
-        """a a b b"""
-        return self[(lane // times for lane in range(self.lanes * times))]
+        """Repeats each element: [a, b] becomes [a, a, b, b]."""
+        return self[(simd_lane // times for simd_lane in range(self.length * times))]
 
     def tile(self, times: int) -> Value:
-        """a b a b"""
-        return self[[*range(self.lanes)] * times]
+        """Repeats the whole vector: [a, b] becomes [a, b, a, b]."""
+        return self[[*range(self.length)] * times]
 
-    def split(self, lanes: int) -> list[Value]:
-        return [self[at : at + lanes] for at in range(0, self.lanes, lanes)]
+    def split(self, length: int) -> list[Value]:
+        return [self[at : at + length] for at in range(0, self.length, length)]
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """To a scalar, by halves."""
-        if self.lanes == 1:
+        """Reduces a vector to a scalar by combining its halves, in a fixed order."""
+        if self.length == 1:
             return self[0]
-        if self.lanes % 2:
-            return combine(self[:-1].reduce(combine), self[self.lanes - 1])
-        return combine(*self.split(self.lanes // 2)).reduce(combine)
+        if self.length % 2:
+            return combine(self[:-1].reduce(combine), self[self.length - 1])
+        return combine(*self.split(self.length // 2)).reduce(combine)
 
     def sum(self) -> Value:
         return self.reduce(lambda a, b: a + b)
@@ -218,21 +221,25 @@ class Value(Symbolic):
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """Scalars, or a power of two of vectors of one length."""
+    """Joins scalars, or a power of two of equally long vectors, into one vector."""
     first = parts[0]
-    if not first.lanes:
+    if not first.length:
         vector = ir.Constant(first.kind.type(len(parts)), ir.Undefined)
-        for lane, part in enumerate(parts):
-            vector = first.code.insert_element(vector, part.ir, i32.type()(lane))
+        for simd_lane, part in enumerate(parts):
+            vector = first.code.insert_element(vector, part.ir, i32.type()(simd_lane))
         return first.like(vector)
     if len(parts) == 1:
         return first
     low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
-    return low.shuffle(high, range(2 * low.lanes))
+    return low.shuffle(high, range(2 * low.length))
 
 
 class Pointer(Symbolic):
-    """`p[i]` is a scalar and `p[i, n]` the n values from there on. Nothing need be aligned."""
+    """A typed address in a kernel, with no bounds and no need of alignment.
+
+    `p[i]` loads a scalar, `p[i, n]` loads the n values from there on, and `p[i] = x` stores all of
+    x.
+    """
 
     def __init__(self, code: Any, address: Any, kind: Kind) -> None:
         self.code, self.ir, self.kind = code, address, kind
@@ -243,8 +250,8 @@ class Pointer(Symbolic):
         return Pointer(self.code, address, self.kind)
 
     def __getitem__(self, where: Index | tuple[Index, int]) -> Value:
-        index, lanes = where if isinstance(where, tuple) else (where, 0)
-        loaded = self.code.load((self + index).ir, typ=self.kind.type(lanes), align=1)
+        index, length = where if isinstance(where, tuple) else (where, 0)
+        loaded = self.code.load((self + index).ir, typ=self.kind.type(length), align=1)
         return Value(self.code, loaded, self.kind)
 
     def __setitem__(self, index: Index, value: Value) -> None:
@@ -255,4 +262,5 @@ class Pointer(Symbolic):
         return Pointer(self.code, self.ir, kind)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """Selects `other` if the condition holds, and otherwise this pointer."""
         return Pointer(self.code, self.code.select(condition.ir, other.ir, self.ir), self.kind)

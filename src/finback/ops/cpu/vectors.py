@@ -1,4 +1,4 @@
-"""Pieces of arithmetic that several kernels share."""
+"""Vector arithmetic that several kernels share: exp and log, RMSNorm, RoPE, and top-k's search."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,23 +10,23 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer, ties to even, in
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 
 
-def lanes_for(k: Writer, count: int) -> int:
+def simd_width_for(k: Writer, count: int) -> int:
     """The longest vector that covers `count` values with none left over."""
-    return math.gcd(count, k.lanes)
+    return math.gcd(count, k.simd_width)
 
 
 def nearest(x: Value) -> Value:
-    """f32 of under 2 ** 22 -> i32, ties to even."""
+    """Rounds f32 of magnitude under 2 ** 22 to the nearest i32, with ties to even."""
     return (x + _ROUNDER).view(i32) - 0x4B400000
 
 
-def largest_size(x: Value) -> Value:
-    """The largest absolute value, or NaN if there is one."""
+def max_abs(x: Value) -> Value:
+    """The largest absolute value in a vector, or NaN if it holds one."""
     return abs(x).view(i32).max().view(f32)
 
 
 def exp(k: Writer, x: Value) -> Value:
-    """0 below -87, and it stops growing at 88."""
+    """The exponential function. It is 0 below -87, and stops growing at 88."""
     clamped = x.at_least(-87).at_most(88)
     power = nearest(clamped / math.log(2))
     rest = clamped - power.to(f32) * _LN2_HIGH - power.to(f32) * _LN2_LOW
@@ -35,7 +35,7 @@ def exp(k: Writer, x: Value) -> Value:
 
 
 def log(k: Writer, x: Value) -> Value:
-    """For positive, finite, normal values."""
+    """The natural logarithm, for positive, finite, normal values only."""
     power = (x.view(i32) - 0x3F3504F3) >> 23  # leaves a factor between √½ and √2
     factor = (x.view(i32) - (power << 23)).view(f32)
     ratio = (factor - 1) / (factor + 1)
@@ -60,42 +60,49 @@ def _polynomial(k: Writer, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def inverse_rms(k: Writer, x: Pointer, count: Index, eps: float) -> Value:
-    squares = {lanes: k.variable(k.zeros(lanes)) for lanes in (k.lanes, 1)}
-    for at, lanes in k.sweep(0, k.index(count)):
-        squares[lanes].value = k.fma(x[at, lanes], x[at, lanes], squares[lanes].value)
-    total = squares[k.lanes].value.sum() + squares[1].value[0]
+    squares = {simd_width: k.variable(k.zeros(simd_width)) for simd_width in (k.simd_width, 1)}
+    for at, simd_width in k.sweep(0, k.index(count)):
+        squares[simd_width].value = k.fma(
+            x[at, simd_width], x[at, simd_width], squares[simd_width].value
+        )
+    total = squares[k.simd_width].value.sum() + squares[1].value[0]
     return 1 / k.sqrt(total / k.index(count).to(f32) + eps)
 
 
 def rms_norm(k: Writer, x: Pointer, gain: Pointer, out: Pointer, count: Index, eps: float) -> None:
     factor = inverse_rms(k, x, count, eps)
-    for at, lanes in k.sweep(0, k.index(count)):
-        out[at] = gain[at, lanes] * (x[at, lanes] * factor)
+    for at, simd_width in k.sweep(0, k.index(count)):
+        out[at] = gain[at, simd_width] * (x[at, simd_width] * factor)
 
 
-def rotate(k: Writer, x: Pointer, cos_sin: Pointer, count: int) -> None:
-    """Turns `count` values in place, in adjacent pairs."""
-    lanes = lanes_for(k, count)
-    for at in k.range(0, count, lanes):
-        pairs, turn = x[at, lanes], cos_sin[at, lanes]
-        swapped = pairs[(lane ^ 1 for lane in range(lanes))]
-        x[at] = pairs * turn[0::2].repeat(2) + swapped * (turn[1::2].repeat(2) * (-1, 1))
+def rope(k: Writer, x: Pointer, cos_sin: Pointer, count: int) -> None:
+    """Applies RoPE in place to `count` values, which it rotates in adjacent pairs."""
+    simd_width = simd_width_for(k, count)
+    for at in k.range(0, count, simd_width):
+        pairs, angles = x[at, simd_width], cos_sin[at, simd_width]
+        swapped = pairs[(simd_lane ^ 1 for simd_lane in range(simd_width))]
+        x[at] = pairs * angles[0::2].repeat(2) + swapped * (angles[1::2].repeat(2) * (-1, 1))
 
 
 def hadamard(x: Value) -> Value:
-    for _ in range(x.lanes.bit_length() - 1):
+    """The orthonormal Walsh-Hadamard transform of a vector."""
+    for _ in range(x.length.bit_length() - 1):
         x = concatenate([x[0::2] + x[1::2], x[0::2] - x[1::2]])
-    return x / math.sqrt(x.lanes)
+    return x / math.sqrt(x.length)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """For powers of two, with at least as many rows as lanes."""
-    count, lanes = len(rows), rows[0].lanes
-    zipped = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
+    """Transposes a tile. Its sides are powers of two, and it has no more columns than rows."""
+    count, simd_width = len(rows), rows[0].length
+    zipped = [simd_lane // 2 + simd_width * (simd_lane % 2) for simd_lane in range(2 * simd_width)]
     for _ in range(count.bit_length() - 1):
         pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
-        rows = [a.shuffle(b, half) for a, b in pairs for half in (zipped[:lanes], zipped[lanes:])]
-    pieces = count // lanes
+        rows = [
+            a.shuffle(b, half)
+            for a, b in pairs
+            for half in (zipped[:simd_width], zipped[simd_width:])
+        ]
+    pieces = count // simd_width
     return [concatenate(rows[at : at + pieces]) for at in range(0, count, pieces)]
 
 
@@ -106,7 +113,7 @@ def add_outer_products(
     vector: Callable[[Value], Value],
     scalars: Callable[[Value], Sequence[Value]],
 ) -> list[Value]:
-    """The heart of a float matrix product: sums[j] + Σ vector(i) * scalars(i)[j], in order."""
+    """The f32 GEMM microkernel: returns sums[j] + Σ vector(i) * scalars(i)[j], in order of i."""
     totals = [k.variable(each) for each in sums]
     for index in k.range(0, count):
         shared = vector(index)
@@ -116,13 +123,13 @@ def add_outer_products(
 
 
 def rank(x: Value) -> Value:
-    """f32 -> u32 in the same order. Unlike floats, ranks are ordered even if some are NaN."""
+    """Maps f32 to a u32 sort key of the same order. Unlike floats, ranks order NaN too."""
     bits = (x + 0).view(i32)  # the sum makes both zeros one
     return (bits ^ ((bits >> 31) | -(2**31))).view(u32)
 
 
 def highest_rank(k: Writer, is_enough: Callable[[Value], Value]) -> Value:
-    """The highest u32 for which a condition holds, given that it holds for all below that."""
+    """Bisects for the highest u32 that `is_enough`, which must also hold for all below it."""
     found = k.variable(k.constant(0, u32))
     for place in k.range(0, 32):
         trial = found.value | (k.constant(2**31, u32) >> place.to(u32))
@@ -130,12 +137,12 @@ def highest_rank(k: Writer, is_enough: Callable[[Value], Value]) -> Value:
     return found.value
 
 
-def first_highest(k: Writer, count: int, lanes: int, ranks: Callable[[Value], Value]) -> Value:
-    """The index, as i32, of the first of the highest ranks. `ranks` gives a vector at an index."""
-    best, places = k.variable(k.zeros(lanes, u32)), k.variable(k.zeros(lanes, i32))
-    for at in k.range(0, count, lanes):
+def first_highest(k: Writer, count: int, simd_width: int, ranks: Callable[[Value], Value]) -> Value:
+    """The argmax of `count` ranks as i32, taking the first of ties. `ranks(i)` loads a vector."""
+    best, places = k.variable(k.zeros(simd_width, u32)), k.variable(k.zeros(simd_width, i32))
+    for at in k.range(0, count, simd_width):
         found = ranks(at)
         places.value = (found > best.value).where(at.to(i32), places.value)
         best.value = best.value.at_least(found)
-    indices = places.value + range(lanes)
+    indices = places.value + range(simd_width)
     return best.value.equals(best.value.max()).where(indices, count).reduce(Value.at_most)

@@ -1,7 +1,7 @@
-"""Writes one kernel's LLVM function: its loops, branches, variables and memory.
+"""Emits one kernel's LLVM function: its loops, branches, variables and memory.
 
-A kernel is a Python function that runs once, to write the code for one *item* of work. Python's
-own loops therefore unroll, and `Writer.range` makes a loop that runs later.
+A kernel is a Python function that is traced: it runs once, to emit the code for one *item* of work.
+Python's own loops therefore unroll, and `Writer.range` emits a loop that runs later.
 """
 
 import sys
@@ -30,19 +30,19 @@ _ADDRESS = ir.PointerType()
 
 
 class Variable(Symbolic):
-    """A value that a loop or a branch may change."""
+    """A mutable value, read and written through `value`, that a loop or a branch may change."""
 
     def __init__(self, place: Pointer, initial: Value) -> None:
-        self._place, self._lanes = place, initial.lanes
+        self._place, self._length = place, initial.length
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return self._place[0, self._lanes]
+        return self._place[0, self._length]
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._place[0] = value.spread(self._lanes)
+        self._place[0] = value.spread(self._length)
 
 
 def _caller_location() -> str:
@@ -54,10 +54,14 @@ def _caller_location() -> str:
 
 
 class Writer:
-    """The function takes 64-bit words: the next item, the item to stop at, then the operands."""
+    """The builder of one kernel's LLVM function, which kernels receive as `k`.
+
+    The function's one argument points to 64-bit words: the next item, the item to stop at, and then
+    the operands.
+    """
 
     def __init__(self, target: Target) -> None:
-        self.target, self.lanes = target, target.lanes
+        self.target, self.simd_width = target, target.simd_width
         self.module = ir.Module()
         self.module.triple = target.triple
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [_ADDRESS]), ENTRY)
@@ -70,7 +74,7 @@ class Writer:
 
     @contextmanager
     def each_item(self) -> Iterator[Value]:
-        """Every thread that runs the function takes items until none is left."""
+        """Emits the outer loop, in which threads take items from a counter until none is left."""
         code, count = self.code, self.words[1]
         head, body, end = (code.append_basic_block() for _ in range(3))
         code.branch(head)
@@ -106,33 +110,35 @@ class Writer:
         code.position_at_end(end)
 
     def sweep(self, start: Index, stop: Value) -> Iterator[tuple[Value, int]]:
-        """Two loops of (index, lanes): over whole vectors, then over the values left."""
-        rest = stop - (stop - start) % self.lanes
-        yield from ((at, self.lanes) for at in self.range(start, rest, self.lanes))
+        """Emits a loop over whole SIMD vectors, then one over the tail. Yields (index, length)."""
+        rest = stop - (stop - start) % self.simd_width
+        yield from ((at, self.simd_width) for at in self.range(start, rest, self.simd_width))
         yield from ((at, 1) for at in self.range(rest, stop))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Emits a branch: the block runs only if the scalar condition holds."""
         with self.code.if_then(condition.ir):
             yield
 
     def index(self, value: Index) -> Value:
         return value.to(i64) if isinstance(value, Value) else self.constant(value, i64)
 
-    def constant(self, value: float | Sequence[float], kind: Kind = f32, lanes: int = 0) -> Value:
-        return constant(self.code, value, kind, lanes)
+    def constant(self, value: float | Sequence[float], kind: Kind = f32, length: int = 0) -> Value:
+        return constant(self.code, value, kind, length)
 
-    def zeros(self, lanes: int, kind: Kind = f32) -> Value:
-        return self.constant(0, kind, lanes)
+    def zeros(self, length: int, kind: Kind = f32) -> Value:
+        return self.constant(0, kind, length)
 
     def variable(self, initial: Value) -> Variable:
         return Variable(self._allocate(initial.ir.type, initial.kind), initial)
 
     def scratch(self, kind: Kind, count: int) -> Pointer:
-        """On the thread's stack, of which a kernel should use well under 512 KiB."""
+        """Allocates an uninitialised array on the stack, of which to use well under 512 KiB."""
         return self._allocate(ir.ArrayType(kind.type(), count), kind)
 
     def table(self, content: bytes, kind: Kind) -> Pointer:
+        """Embeds a read-only lookup table in the kernel."""
         data = ir.Constant(ir.ArrayType(u8.type(), len(content)), bytearray(content))
         table = ir.GlobalVariable(self.module, data.type, self.module.get_unique_name("table"))
         table.initializer, table.global_constant, table.linkage = data, True, "internal"
@@ -142,22 +148,23 @@ class Writer:
     def pointer(self, address: Value, kind: Kind) -> Pointer:
         return Pointer(self.code, self.code.inttoptr(address.ir, _ADDRESS), kind)
 
-    def call(self, intrinsic: str, kind: Kind, lanes: int, *operands: Value) -> Value:
-        result = self._call(intrinsic, kind.type(lanes), [each.ir for each in operands])
+    def call(self, intrinsic: str, kind: Kind, length: int, *operands: Value) -> Value:
+        """Calls an LLVM intrinsic whose result has the given kind and length."""
+        result = self._call(intrinsic, kind.type(length), [each.ir for each in operands])
         return Value(self.code, result, kind)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
-        """a * b + c, rounded once where the processor can."""
+        """Computes a * b + c, with a single rounding if the processor has FMA."""
         if not (self.target.is_arm or self.target.has("fma")):
             return a * b + c
-        lanes = max(a.lanes, b.lanes, c.lanes)
-        return self.call("llvm.fma", f32, lanes, *(each.spread(lanes) for each in (a, b, c)))
+        length = max(a.length, b.length, c.length)
+        return self.call("llvm.fma", f32, length, *(each.spread(length) for each in (a, b, c)))
 
     def sqrt(self, x: Value) -> Value:
-        return self.call("llvm.sqrt", f32, x.lanes, x)
+        return self.call("llvm.sqrt", f32, x.length, x)
 
     def prefetch(self, pointer: Pointer) -> None:
-        """Into the nearest cache. Any address will do."""
+        """Prefetches an address into the L1 cache. An invalid address is harmless."""
         hints = [i32.type()(hint) for hint in (0, 3, 1)]  # for reading, to be kept, data
         self._call("llvm.prefetch", ir.VoidType(), [pointer.ir, *hints])
 

@@ -1,1 +1,4 @@
-"""Every op in plain f32 torch: the definition that other backends are tested against."""
+"""Every op in plain f32 torch: the specification that other backends are tested against.
+
+Shapes use T for the tokens of a step (or of a `Run`), D for `hidden_size`, and N for KV entries.
+"""

@@ -1,4 +1,9 @@
-"""Attention over a window and compressed rows, the pooling that makes them, and the indexer."""
+"""Attention over window KV and compressed KV, the compressor, and the lightning indexer.
+
+The paper's Compressed Sparse Attention (CSA) is `attend` on the entries that the indexer chose. Its
+Heavily Compressed Attention (HCA) is `attend` on all compressed entries. In both, one KV entry is
+the key and the value of every head.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +13,9 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.ops.operands import Compressor, PagedKV, Recent, Step
+from finback.ops.reference.kv_cache import Run, runs
 from finback.ops.reference.rounding import Codec, rounded
-from finback.ops.reference.state import Run, runs
-from finback.ops.reference.vectors import hadamard, rms_norm, rotate
+from finback.ops.reference.vectors import hadamard, rms_norm, rope
 
 
 def pool_groups(
@@ -21,7 +26,13 @@ def pool_groups(
     cos_sin: Tensor,
     step: Step,
 ) -> Iterator[tuple[Run, Tensor, Tensor]]:
-    """For each run that completes groups: their numbers, and their rows before rounding."""
+    """The compressor: pools each completed group of `ratio` tokens into one KV entry.
+
+        entry = RoPE(RMSNorm(Σ softmax(gates + ape) * values))
+
+    The softmax runs over the group's tokens, for each column. For each run that completes groups,
+    this yields the run, the entries' numbers, and the entries before rounding, f32 [groups, width].
+    """
     ratio, width = compressor.ratio, len(compressor.gain)
     for run in runs(step):
         completes = (run.positions + 1) % ratio == 0
@@ -30,16 +41,18 @@ def pool_groups(
             continue
         members = 2 * ratio if compressor.overlaps else ratio
         positions = last[:, None] + torch.arange(1 - members, 1, device=last.device)
-        value = run.recall(values, positions)
-        gate = run.recall(gates, positions) + compressor.ape[positions % ratio]
+        value = run.recall(values, positions)  # C in the paper: [groups, members, columns]
+        gate = run.recall(gates, positions) + compressor.ape[positions % ratio]  # Z + B
         gate = gate.masked_fill((positions < 0)[..., None], -math.inf)
         if compressor.overlaps:
+            # The previous group gives the first half of its columns, and this one the second.
             value, gate = (
                 torch.cat([both[:, :ratio, :width], both[:, ratio:, width:]], dim=1)
                 for both in (value, gate)
             )
-        pooled = compressor.gain * rms_norm((gate.softmax(1) * value).sum(1), config.norm_eps)
-        yield run, last // ratio, rotate(pooled, cos_sin[run.rows][completes])
+        pooled = (gate.softmax(1) * value).sum(1)  # [groups, width]
+        pooled = compressor.gain * rms_norm(pooled, config.norm_eps)
+        yield run, last // ratio, rope(pooled, cos_sin[run.rows][completes])
 
 
 def index_scores(
@@ -51,13 +64,19 @@ def index_scores(
     step: Step,
     codec: Codec,
 ) -> Iterator[tuple[Run, Tensor]]:
-    """For each run, f32 [rows, keys], with minus infinity where a key is not visible."""
+    """The lightning indexer's score of each compressed entry s for each token t.
+
+        I[t, s] = Σ over heads h of weights[t, h] * ReLU(q[t, h] · k[s])
+
+    `queries` is [T, index_heads * index_dim], and `weights` is [T, index_heads]. For each run this
+    yields f32 [T, N], with minus infinity where a key is not visible.
+    """
     queries = queries.unflatten(1, (config.index_heads, config.index_dim))
     weights = weights / math.sqrt(config.index_dim * config.index_heads)
     for run in runs(step):
-        stored, visible = run.read(keys, codec)
-        query = rounded(hadamard(rotate(queries[run.rows], cos_sin[run.rows])), codec)
-        scores = (weights[run.rows, :, None] * (query @ stored.T).relu()).sum(1)
+        k, visible = run.read(keys, codec)  # [N, index_dim], [T, N]
+        q = rounded(hadamard(rope(queries[run.rows], cos_sin[run.rows])), codec)
+        scores = (weights[run.rows, :, None] * (q @ k.T).relu()).sum(1)  # [T, N]
         yield run, scores.masked_fill(~visible, -math.inf)
 
 
@@ -67,34 +86,43 @@ def attend(
     sinks: Tensor,
     cos_sin: Tensor,
     window: Recent,
-    rows: PagedKV | None,
+    compressed: PagedKV | None,
     chosen: Tensor | None,
     step: Step,
     codec: Codec,
     causal: bool = True,
 ) -> Tensor:
+    """Multi-query attention with a sink for each head, over window KV and compressed KV.
+
+        o = RoPE⁻¹(softmax([q · kv / √head_dim, sink]) · kv),  q = RoPE(RMSNorm(queries))
+
+    `queries` and the result are f32 [T, heads * head_dim], and `sinks` is [heads]. `chosen` is the
+    indexer's i32 [T, top_k], or None to attend to every visible entry.
+    """
     outputs = []
     for run in runs(step):
-        seen, visible = _window_of(run, window, config.window, causal)
-        if rows is not None:
-            compressed, allowed = run.read(rows, codec)
+        kv, visible = _window_of(run, window, config.window, causal)  # [N, head_dim], [T, N]
+        if compressed is not None:
+            compressed_kv, allowed = run.read(compressed, codec)
             if chosen is not None:
                 allowed = _only_chosen(allowed, chosen[run.rows])
-            seen, visible = torch.cat([seen, compressed]), torch.cat([visible, allowed], dim=1)
+            kv = torch.cat([kv, compressed_kv])
+            visible = torch.cat([visible, allowed], dim=1)
 
-        query = queries[run.rows].unflatten(1, (config.heads, config.head_dim))
-        query = rotate(rms_norm(query, config.norm_eps), cos_sin[run.rows])
-        scores = query @ seen.T / math.sqrt(config.head_dim)
+        q = queries[run.rows].unflatten(1, (config.heads, config.head_dim))
+        q = rope(rms_norm(q, config.norm_eps), cos_sin[run.rows])  # [T, heads, head_dim]
+        scores = q @ kv.T / math.sqrt(config.head_dim)  # [T, heads, N]
         scores = scores.masked_fill(~visible[:, None], -math.inf)
-        # The sink takes a share of the softmax and has no value.
-        scores = torch.cat([scores, sinks.expand(len(query), -1)[..., None]], dim=2)
-        mixed = scores.softmax(2)[..., :-1] @ seen
-        outputs.append(rotate(mixed, cos_sin[run.rows], backwards=True).flatten(1))
+        # The sink counts in the softmax's denominator, but has no value.
+        scores = torch.cat([scores, sinks.expand(len(q), -1)[..., None]], dim=2)
+        o = scores.softmax(2)[..., :-1] @ kv  # [T, heads, head_dim]
+        # The values carry the keys' RoPE, so undoing the query's leaves only relative positions.
+        outputs.append(rope(o, cos_sin[run.rows], inverse=True).flatten(1))
     return torch.cat(outputs)
 
 
 def _window_of(run: Run, window: Recent, size: int, causal: bool) -> tuple[Tensor, Tensor]:
-    """The window rows that any of a run's tokens sees, and bool [rows, n]: which each sees."""
+    """The window KV that a run's tokens see, f32 [N, head_dim], and its mask, bool [T, N]."""
     if causal:
         oldest, stop = run.stop - len(run.positions) - size + 1, run.stop
     else:
@@ -106,6 +134,7 @@ def _window_of(run: Run, window: Recent, size: int, causal: bool) -> tuple[Tenso
 
 
 def _only_chosen(visible: Tensor, chosen: Tensor) -> Tensor:
+    """Narrows a mask [T, N] to the entries that the indexer listed in `chosen` [T, top_k]."""
     count = visible.shape[1]
     listed = torch.arange(chosen.shape[1], device=chosen.device) < visible.sum(1, keepdim=True)
     marks = visible.new_zeros(len(visible), count + 1)  # the last column takes unlisted entries

@@ -1,4 +1,7 @@
-"""`Ops` in plain torch, on any device. It reads values on the host, so it cannot be captured."""
+"""`Ops` in plain torch, on any device.
+
+These ops read values on the host, so a CUDA graph cannot capture them.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -21,19 +24,24 @@ from finback.ops.operands import (
     SamplingBatch,
     Step,
 )
-from finback.ops.reference import attention, experts, mhc, sampling, state
+from finback.ops.reference import attention, experts, kv_cache, mhc, sampling
 from finback.ops.reference.blocks import Decoder
 from finback.ops.reference.rounding import Codec, Fp4Keys, Fp8Rows, Unrounded, rounded
-from finback.ops.reference.vectors import hadamard, rms_norm, rotate
+from finback.ops.reference.vectors import hadamard, rms_norm, rope
 
 
 class ReferenceOps:
+    """The `reference` backend's ops. `ops.interface` gives each method's contract.
+
+    Without `roundings`, the KV cache holds f32 in place of the model's FP8 and FP4.
+    """
+
     def __init__(self, config: Config, device: torch.device, *, roundings: bool = True) -> None:
         self._config = config
         self._device = device
         self._roundings = roundings
         self._decoder = Decoder(device)
-        self._row_codec: Codec = Fp8Rows(config.rope_dim) if roundings else Unrounded()
+        self._kv_codec: Codec = Fp8Rows(config.rope_dim) if roundings else Unrounded()
         self._key_codec: Codec = Fp4Keys() if roundings else Unrounded()
         self._window_dtype = torch.float16 if roundings else torch.float32
 
@@ -63,8 +71,8 @@ class ReferenceOps:
         return gain * rms_norm(x, self._config.norm_eps)
 
     def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
-        rows = rotate(self.rms_norm(kv, gain), cos_sin)
-        return rounded(rows, self._row_codec).to(self._window_dtype)
+        entries = rope(self.rms_norm(kv, gain), cos_sin)
+        return rounded(entries, self._kv_codec).to(self._window_dtype)
 
     def compress_kv(
         self,
@@ -72,12 +80,12 @@ class ReferenceOps:
         gates: Recent,
         compressor: Compressor,
         cos_sin: Tensor,
-        rows: PagedKV,
+        compressed: PagedKV,
         step: Step,
     ) -> None:
         groups = attention.pool_groups(self._config, values, gates, compressor, cos_sin, step)
         for run, numbers, pooled in groups:
-            run.write(rows, numbers, pooled, self._row_codec)
+            run.write(compressed, numbers, pooled, self._kv_codec)
 
     def compress_keys(
         self,
@@ -110,7 +118,7 @@ class ReferenceOps:
         sinks: Tensor,
         cos_sin: Tensor,
         window: Recent,
-        rows: PagedKV | None,
+        compressed: PagedKV | None,
         chosen: Tensor | None,
         step: Step,
         *,
@@ -122,15 +130,15 @@ class ReferenceOps:
             sinks,
             cos_sin,
             window,
-            rows,
+            compressed,
             chosen,
             step,
-            self._row_codec,
+            self._kv_codec,
             causal,
         )
 
     def store_window(self, recents: Sequence[Recent], step: Step) -> None:
-        state.store_window(recents, step)
+        kv_cache.store_window(recents, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
         return experts.route(self._config, logits, router, tokens)
@@ -138,8 +146,8 @@ class ReferenceOps:
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return experts.moe(self._decoder, x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, batch)
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         return first(), second()

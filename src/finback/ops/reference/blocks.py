@@ -1,4 +1,7 @@
-"""Decoding of block formats, and products with matrices that stay packed."""
+"""Dequantisation of every weight format, and GEMM with matrices that stay quantised.
+
+The byte offsets follow ggml's `block_*` structs.
+"""
 
 import numpy as np
 import torch
@@ -9,13 +12,13 @@ from finback.ops.operands import Matrix
 from finback.weights import formats
 from finback.weights.formats import GRID_FORMATS, IQ2_XXS, Format, grid
 
-SLAB_VALUES = 1 << 22  # weights decoded at a time, which bounds the memory of a product
+SLAB_VALUES = 1 << 22  # weights decoded at a time, which bounds the memory of a GEMM
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Decoder:
-    """Owns the lookup tables that decoding needs on a device, so that it can run in a graph."""
+    """The dequantiser for one device. It owns its lookup tables, so a CUDA graph can capture it."""
 
     def __init__(self, device: torch.device) -> None:
         def table(values: ArrayLike) -> Tensor:
@@ -49,16 +52,17 @@ class Decoder:
         }
 
     def decode(self, format: Format, rows: Tensor) -> Tensor:
-        """u8 [n, bytes of a row] -> f32 [n, values of a row]."""
+        """Dequantises u8 [n, bytes of a row] to f32 [n, values of a row]."""
         values: Tensor = self._decoders[format](rows.reshape(-1, format.block_bytes))
         return values.reshape(len(rows), -1)
 
     def lookup(self, table: Matrix, indices: Tensor) -> Tensor:
+        """Dequantises the rows of an embedding table that `indices` names."""
         rows = table.data.view(table.shape[1], -1)
         return self.decode(table.format, rows.index_select(0, indices))
 
     def multiply(self, x: Tensor, matrix: Matrix, index: int) -> Tensor:
-        """f32 [T, in] times the transpose of a matrix's `index`th member -> f32 [T, out]."""
+        """Multiplies f32 [T, in] by the `index`th matrix of a stack, to give f32 [T, out]."""
         _, outputs, inputs = matrix.shape
         slabs = matrix.data[index].view(outputs, -1).split(max(1, SLAB_VALUES // inputs))
         return torch.cat([x @ self.decode(matrix.format, slab).T for slab in slabs], dim=1)
@@ -68,9 +72,9 @@ class Decoder:
         return codes.float().mul_(blocks[:, :4].view(torch.float32))
 
     def _mxfp4(self, blocks: Tensor) -> Tensor:
-        """The scale 255 is NaN, as the MX standard has it. ggml reads it as a number."""
-        values = _rows(self._e2m1, self._fields(blocks[:, None, 1:], bits=4))
-        return values.view(-1, 32).mul_(_rows(self._e8m0, blocks[:, 0])[:, None])
+        """Decodes MXFP4. The scale 255 is NaN, as in the MX standard; ggml reads it as a number."""
+        values = _gather(self._e2m1, self._fields(blocks[:, None, 1:], bits=4))
+        return values.view(-1, 32).mul_(_gather(self._e8m0, blocks[:, 0])[:, None])
 
     def _q8_0(self, blocks: Tensor) -> Tensor:
         return blocks[:, 2:].view(torch.int8).float().mul_(_half(blocks, 0))
@@ -104,49 +108,51 @@ class Decoder:
         return (low + 16 * high).float().sub_(32).mul_(step[..., None])
 
     def _iq2_xxs(self, blocks: Tensor) -> Tensor:
-        """The commonest format has a table of its own, with every point under every sign."""
+        """Decodes IQ2_XXS, the commonest format, from a table of every point under every sign."""
         groups = blocks[:, 2:].reshape(-1, 8, 8)
         signs, scales = self._signs_and_scales(groups[..., 4:])
-        values = _rows(self._signed_grid, groups[..., :4].int() * 128 + signs)
+        values = _gather(self._signed_grid, groups[..., :4].int() * 128 + signs)
         return _times_odd(values, _half(blocks, 0) / 8, scales)
 
     def _iq2_xs(self, blocks: Tensor) -> Tensor:
         codes = blocks[:, 2:66].view(torch.int16)
-        values = _rows(self._grids[formats.IQ2_XS], codes & 511)
-        values *= _rows(self._even_signs, (codes >> 9) & 127)
+        values = _gather(self._grids[formats.IQ2_XS], codes & 511)
+        values *= _gather(self._even_signs, (codes >> 9) & 127)
         return _times_odd(
             values, _half(blocks, 0) / 8, self._fields(blocks[:, 66:, None, None], bits=4)
         )
 
     def _iq2_s(self, blocks: Tensor) -> Tensor:
         high = self._fields(blocks[:, 66:74, None, None], bits=2).flatten(1).int()
-        values = _rows(self._grids[formats.IQ2_S], blocks[:, 2:34] + 256 * high)
-        values *= _rows(self._signs, blocks[:, 34:66])
+        values = _gather(self._grids[formats.IQ2_S], blocks[:, 2:34] + 256 * high)
+        values *= _gather(self._signs, blocks[:, 34:66])
         return _times_odd(
             values, _half(blocks, 0) / 8, self._fields(blocks[:, 74:, None, None], bits=4)
         )
 
     def _iq3_xxs(self, blocks: Tensor) -> Tensor:
         signs, scales = self._signs_and_scales(blocks[:, 66:].reshape(-1, 8, 4))
-        values = _rows(self._grids[formats.IQ3_XXS], blocks[:, 2:66]).view(-1, 8)
-        return _times_odd(values.mul_(_rows(self._even_signs, signs)), _half(blocks, 0) / 4, scales)
+        values = _gather(self._grids[formats.IQ3_XXS], blocks[:, 2:66]).view(-1, 8)
+        return _times_odd(
+            values.mul_(_gather(self._even_signs, signs)), _half(blocks, 0) / 4, scales
+        )
 
     def _iq3_s(self, blocks: Tensor) -> Tensor:
         high = self._fields(blocks[:, 66:74, None, None], bits=1).flatten(1).int()
-        values = _rows(self._grids[formats.IQ3_S], blocks[:, 2:66] + 256 * high).view(-1, 8)
-        values *= _rows(self._signs, blocks[:, 74:106])
+        values = _gather(self._grids[formats.IQ3_S], blocks[:, 2:66] + 256 * high).view(-1, 8)
+        values *= _gather(self._signs, blocks[:, 74:106])
         return _times_odd(
             values, _half(blocks, 0), self._fields(blocks[:, 106:, None, None], bits=4)
         )
 
     def _signs_and_scales(self, packed: Tensor) -> tuple[Tensor, Tensor]:
-        """u8 [..., 4] -> i32 [..., 4] of seven signs each, and the scale above them."""
+        """Unpacks u8 [..., 4] into four fields of seven signs, and the scale above them."""
         word = packed.contiguous().view(torch.int32)
         shifts = torch.arange(0, 28, 7, dtype=torch.int32, device=self._device)
         return (word >> shifts) & 127, (word >> 28) & 15
 
     def _fields(self, packed: Tensor, bits: int) -> Tensor:
-        """u8 [..., 1, n] -> u8 [..., 8 / bits, n], lowest bits first."""
+        """Unpacks u8 [..., 1, n] into bit fields, u8 [..., 8 / bits, n], lowest first."""
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=self._device)
         return (packed >> shifts[:, None]) & ((1 << bits) - 1)
 
@@ -155,7 +161,7 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
-def _rows(table: Tensor, indices: Tensor) -> Tensor:
+def _gather(table: Tensor, indices: Tensor) -> Tensor:
     return table.index_select(0, indices.flatten().int())
 
 

@@ -1,4 +1,4 @@
-"""Routing, and the clamped SwiGLU experts."""
+"""The MoE layer: its router, and its clamped SwiGLU experts."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,12 @@ from finback.ops.reference.blocks import Decoder
 
 
 def route(config: Config, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
+    """Chooses and weighs each token's experts, from the router's logits, f32 [T, experts].
+
+    An expert's score is √softplus(logit). Hash routing looks the experts up by token id; otherwise
+    the top-k of score + bias win. The weights are the chosen scores, without the bias, scaled to
+    sum to `route_scale`.
+    """
     scores = softplus(logits).sqrt()
     if router.table is not None:
         chosen = router.table[tokens.long()].long()
@@ -24,15 +30,22 @@ def route(config: Config, logits: Tensor, router: Router, tokens: Tensor) -> Rou
 
 
 def moe(decoder: Decoder, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
-    def expert(index: int, rows: Tensor) -> Tensor:
-        gate = decoder.multiply(rows, experts.gate, index).clamp(max=experts.limit)
-        up = decoder.multiply(rows, experts.up, index).clamp(-experts.limit, experts.limit)
+    """Applies each token's experts to x [T, D], and returns their weighted outputs, [T, used, D].
+
+        expert(x) = down(SiLU(min(gate(x), limit)) * clamp(up(x), -limit, limit))
+
+    With no routing, this is the shared expert, whose weight is 1. `hc_post` sums the outputs.
+    """
+
+    def expert(index: int, inputs: Tensor) -> Tensor:
+        gate = decoder.multiply(inputs, experts.gate, index).clamp(max=experts.limit)
+        up = decoder.multiply(inputs, experts.up, index).clamp(-experts.limit, experts.limit)
         return decoder.multiply(silu(gate) * up, experts.down, index)
 
     if routing is None:
         return expert(0, x)[:, None]
     outputs = x.new_empty(*routing.experts.shape, x.shape[1])
     for index in sorted(set(routing.experts.flatten().tolist())):
-        rows, choices = torch.where(routing.experts == index)
-        outputs[rows, choices] = expert(index, x[rows])
+        tokens, choices = torch.where(routing.experts == index)
+        outputs[tokens, choices] = expert(index, x[tokens])
     return routing.weights[..., None] * outputs

@@ -8,6 +8,6 @@ DECODED_BYTES = 256 * MIB  # slabs of weights as f32, and logits
 
 
 def scratch_bytes(config: Config, capacity: Capacity, activations: int) -> int:
-    """An upper estimate for the largest step. Plain torch keeps a temporary of each activation."""
+    """An upper estimate of the largest step's scratch. torch keeps a copy of each activation."""
     attention_scores = 192 * config.heads * capacity.ctx  # for each head of a few tokens
     return 2 * activations + DECODED_BYTES + attention_scores

@@ -1,4 +1,11 @@
-"""Hyper-connections: how a sub-layer reads the residual streams and writes back to them."""
+"""Manifold-constrained hyper-connections (mHC), which take the place of the residual connection.
+
+A token's hidden state X is `hc_mult` copies, [hc_mult, D]. A sub-layer F updates it as
+
+    X' = B X + C F(A X)
+
+The paper's A, C and B are `pre`, `post` and the transpose of `comb`, all computed from X.
+"""
 
 import torch
 from torch import Tensor
@@ -9,6 +16,7 @@ from finback.ops.reference.vectors import rms_norm
 
 
 def hc_post(residual: Residual) -> Tensor:
+    """Mixes a sub-layer's output into the hidden states: B X + C F, as f32 [T, hc_mult, D]."""
     if residual.mixing is None:
         return residual.hidden
     post, comb = residual.mixing[:, 0], residual.mixing[:, 1:]
@@ -17,23 +25,31 @@ def hc_post(residual: Residual) -> Tensor:
 
 
 def hc_pre(config: Config, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-    hidden, count = hc_post(residual), config.hc_mult
+    """Computes a sub-layer's input RMSNorm(A X), f32 [T, D], and the B and C for its `hc_post`.
+
+    `pre` and `post` are [T, hc_mult], and `comb` is [T, hc_mult, hc_mult]. The output head has only
+    `pre`, since nothing is written back after it.
+    """
+    hidden, hc_mult = hc_post(residual), config.hc_mult
     mixes = rms_norm(hidden.flatten(1), config.norm_eps) @ hc.fn.float().T
 
     def logits(part: int, columns: slice) -> Tensor:
         return hc.scale[part] * mixes[:, columns] + hc.base[columns]
 
-    pre = torch.sigmoid(logits(0, slice(count))) + config.hc_eps
+    pre = torch.sigmoid(logits(0, slice(hc_mult))) + config.hc_eps
     x = hc.gain * rms_norm((pre[..., None] * hidden).sum(1), config.norm_eps)
-    if len(hc.base) == count:
+    if len(hc.base) == hc_mult:
         return x, Residual(hidden)
-    post = 2 * torch.sigmoid(logits(1, slice(count, 2 * count)))
-    comb = sinkhorn(config, logits(2, slice(2 * count, None)).view(-1, count, count))
+    post = 2 * torch.sigmoid(logits(1, slice(hc_mult, 2 * hc_mult)))
+    comb = sinkhorn(config, logits(2, slice(2 * hc_mult, None)).view(-1, hc_mult, hc_mult))
     return x, Residual(hidden, torch.cat([post[:, None], comb], dim=1))
 
 
 def sinkhorn(config: Config, logits: Tensor) -> Tensor:
-    """Real weights have not converged after the last round, so the count and order matter."""
+    """Makes logits [T, hc_mult, hc_mult] nearly doubly stochastic, by Sinkhorn-Knopp iteration.
+
+    Real weights have not converged after the last round, so the count and order of rounds matter.
+    """
     comb = logits.softmax(2) + config.hc_eps
     comb = comb / (comb.sum(1, keepdim=True) + config.hc_eps)
     for _ in range(config.sinkhorn_rounds - 1):

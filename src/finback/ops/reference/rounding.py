@@ -9,17 +9,22 @@ from finback.ops.kv_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_
 
 
 class Codec(Protocol):
+    """The conversion between f32 KV entries or indexer keys and their bytes in the KV cache."""
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """f32 [..., n] -> the bytes of its values and of its exponents."""
+        """Encodes f32 [..., n], and returns the bytes of its values and of its exponents."""
 
     def decode(self, values: Tensor, exponents: Tensor) -> Tensor: ...
 
 
 def rounded(x: Tensor, codec: Codec) -> Tensor:
+    """Rounds x to what the KV cache would give back for it."""
     return codec.decode(*codec.encode(x))
 
 
 class Unrounded:
+    """The codec that keeps f32 as it is, for comparison with an exact model."""
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         values = x.contiguous().view(torch.uint8)
         return values, values[..., :0]
@@ -29,6 +34,8 @@ class Unrounded:
 
 
 class Fp8Rows:
+    """The codec of KV entries: FP8 (e4m3) in blocks, and the RoPE part rounded to bf16."""
+
     def __init__(self, rope_dim: int) -> None:
         self._rope_dim = rope_dim
 
@@ -46,13 +53,17 @@ class Fp8Rows:
 
 
 class Fp4Keys:
-    """e2m1 steps by 0.5 up to 2, by 1 up to 4, then to 6. An even code is an even mantissa."""
+    """The codec of indexer keys: FP4 (e2m1) in blocks, two values to a byte.
+
+    e2m1 steps by 0.5 up to 2, by 1 up to 4, then to 6. An even code is an even mantissa, so
+    rounding the code rounds ties to even.
+    """
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scaled, exponents = _scale_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX)
         size = scaled.abs()
         code = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
-        nibbles = (code.round() + 8 * (scaled < 0)).to(torch.uint8)
+        nibbles = (code.round() + torch.where(scaled < 0, 8, 0)).to(torch.uint8)
         return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), exponents
 
     def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
@@ -63,12 +74,12 @@ class Fp4Keys:
 
 
 def _scale_blocks(x: Tensor, block: int, floor: float, limit: float) -> tuple[Tensor, Tensor]:
-    """Divide each block by the least power of two that brings it within `limit`."""
+    """Divides each block by the least power of two that fits `limit`, and returns exponents too."""
     blocks = x.unflatten(-1, (-1, block))
     largest = blocks.abs().amax(-1).clamp(min=floor)
-    # A tensor, since torch on a GPU turns division by a number into an inexact product.
+    # The divisor is a tensor, since on a GPU torch divides by a number through its reciprocal.
     least = largest / torch.full_like(largest, limit)
-    # From the bits, since a float log2 can miss at a power of two.
+    # The exponent comes from the bits, since a float log2 can miss at a power of two.
     exponents = ((least.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)
     scaled = (blocks / _power_of_two(exponents)[..., None]).clamp(-limit, limit)
     return scaled.flatten(-2), exponents

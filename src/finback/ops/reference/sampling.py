@@ -15,10 +15,11 @@ WORD = 0xFFFFFFFF
 Words = TypeVar("Words", int, Tensor)
 
 
-def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
+def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    """Samples a token from each row of f32 [rows, vocab]; -1 if the row is not finite."""
     tokens = []
     for row, integers, floats in zip(
-        logits, draws.integers.tolist(), draws.floats.tolist(), strict=True
+        logits, batch.integers.tolist(), batch.floats.tolist(), strict=True
     ):
         top_k, *key = integers
         temperature, top_p, min_p, _ = floats
@@ -33,7 +34,7 @@ def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
 
 
 def _filtered(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    """Takes log-weights whose largest is 0."""
+    """Applies top-k, top-p and min-p to logits whose largest is 0. The rest become -inf."""
     kept = scaled.sort(descending=True).values
     if 0 < top_k < len(kept):
         kept = kept[kept >= kept[top_k - 1]]
@@ -44,6 +45,7 @@ def _filtered(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
 
 
 def _gumbel_noise(key: list[int], count: int, device: torch.device) -> Tensor:
+    """Gumbel noise for each token id, as a pure function of `key`: the position and the seed."""
     position, seed_low, seed_high = (word & WORD for word in key)
     first = _scramble(_scramble(seed_low ^ 0x9E3779B9) ^ position)
     second = _scramble(_scramble(first ^ seed_high) ^ position)

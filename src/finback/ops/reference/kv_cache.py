@@ -1,4 +1,4 @@
-"""Reading and writing rings and pages, one run of a sequence's rows at a time."""
+"""Reads and writes the KV cache's rings and pages, for one run of a sequence's tokens at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,36 +9,37 @@ from torch import Tensor
 from finback.ops.operands import PADDING_END, PagedKV, Recent, Step
 from finback.ops.reference.rounding import Codec
 
-RUN_ROWS = 64  # bounds the memory of attention's and the indexer's scores
+MAX_RUN_TOKENS = 64  # bounds the memory of attention's and the indexer's scores
 
 
 @dataclass(frozen=True)
 class Run:
-    """Adjacent rows of a step that belong to one span."""
+    """Up to `MAX_RUN_TOKENS` adjacent tokens of one span, with access to their KV cache."""
 
-    rows: slice
-    positions: Tensor  # i64 [rows]
-    stop: int  # the position after the last row's
+    rows: slice  # of the step's [T, ...] tensors
+    positions: Tensor  # i64 [T]
+    stop: int  # the position after the last token's
     slot: int
     span: range  # the positions of the whole span
-    span_row: int  # the row of the span's first token
+    span_index: int  # the index in the step of the span's first token
     pages: Tensor  # i32: the sequence's page table
 
     def recall(self, recent: Recent, positions: Tensor) -> Tensor:
-        """The values at positions of any shape; zeros before the sequence's first."""
-        fresh = recent.fresh[(positions - self.span.start).clamp(min=0) + self.span_row]
+        """Reads the values at positions of any shape, from the step or the ring; zeros below 0."""
+        fresh = recent.fresh[(positions - self.span.start).clamp(min=0) + self.span_index]
         earlier = recent.ring[self.slot, positions % recent.ring.shape[1]]
         values = torch.where((positions >= self.span.start)[..., None], fresh, earlier)
         return torch.where((positions >= 0)[..., None], values, 0).float()
 
     def write(self, paged: PagedKV, numbers: Tensor, x: Tensor, codec: Codec) -> None:
+        """Encodes x and stores it as the sequence's entries with these `numbers`."""
         place = self._locate(paged, numbers)
         paged.values[place], paged.exponents[place] = codec.encode(x)
 
     def read(self, paged: PagedKV, codec: Codec) -> tuple[Tensor, Tensor]:
-        """All rows that the run's last token sees, and bool [rows, n]: which each token sees.
+        """Reads the entries that the run sees, f32 [N, width], and each token's mask, bool [T, N].
 
-        The token that completes a group already sees its row.
+        The token that completes a group already sees that group's entry.
         """
         numbers = torch.arange(self.stop // paged.ratio, device=self.positions.device)
         place = self._locate(paged, numbers)
@@ -46,29 +47,31 @@ class Run:
         return codec.decode(paged.values[place], paged.exponents[place]), visible
 
     def _locate(self, paged: PagedKV, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        page_rows = paged.values.shape[1]
-        return self.pages[numbers // page_rows].long(), numbers % page_rows
+        page_entries = paged.values.shape[1]
+        return self.pages[numbers // page_entries].long(), numbers % page_entries
 
 
 def runs(step: Step) -> Iterator[Run]:
-    places, row = step.places.tolist(), 0
-    while row < len(places):
-        position, slot, start, end = places[row]
-        count = 1 if end == PADDING_END else min(RUN_ROWS, end - position)
-        rows = slice(row, row + count)
+    """Cuts a step into runs. Each padding token is a run of its own."""
+    places, index = step.places.tolist(), 0
+    while index < len(places):
+        position, slot, start, end = places[index]
+        count = 1 if end == PADDING_END else min(MAX_RUN_TOKENS, end - position)
+        rows = slice(index, index + count)
         yield Run(
             rows=rows,
             positions=step.places[rows, 0].long(),
             stop=position + count,
             slot=slot,
             span=range(start, end),
-            span_row=row - (position - start),
+            span_index=index - (position - start),
             pages=step.page_table[slot],
         )
-        row += count
+        index += count
 
 
 def store_window(recents: Sequence[Recent], step: Step) -> None:
+    """Copies each span's last values into its slot's rings, as many as a ring holds."""
     positions, slots, _, ends = step.places.long().unbind(1)
     for recent in recents:
         size = recent.ring.shape[1]
