@@ -22,19 +22,19 @@ if TYPE_CHECKING:
 
     from finback.ops.interface import BackendOps
 
-CPU_BANDWIDTH = 15e9  # of weights multiplied by four cores or so
-REFERENCE_BANDWIDTH = 0.1e9  # of weights decoded by plain torch
+CPU_BANDWIDTH = 15e9  # bytes of weights a second, multiplied by about four cores
+REFERENCE_BANDWIDTH = 0.1e9  # bytes of weights a second, dequantised by plain torch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """One implementation of `Ops`."""
+    """A description of one implementation of `Ops`: its abilities, its memory and its loader."""
 
     name: BackendName
     runs_on_gpu: bool
     # Its kernels are compiled for the GPU at load, so the card and the toolchain must allow that.
     gpu_kernels: bool = False
-    captures_graphs: bool = False
+    captures_graphs: bool = False  # whether small steps are replayed from CUDA graphs
     can_offload: bool = False  # whether routed experts may stay in host memory
     can_skip_roundings: bool = False
     batch_invariant: bool = True  # in steps of up to `BATCH_INVARIANT_TOKENS`

@@ -1,10 +1,13 @@
-"""The ops, cut where kernels fuse. `ops.reference` defines what each one computes.
+"""The operations that the forward pass calls, cut where kernels fuse.
 
-An *input* is a tensor in the dtype that the backend multiplies in: f32 in the reference, f16 in
-Triton. Only normalised or clamped values, and projections of them, become inputs; the streams and
-whatever is added to them stay f32.
+`ops.reference` defines what each one computes. Shapes use T for the tokens of a step, D for the
+hidden size and S for the mHC copies of the hidden state (`hc_mult`).
 
-`cos_sin` is f32 [T, rope_dim / 2, 2]: the cosine and sine for each rotated pair.
+An *input* is a tensor in the dtype of the backend's GEMM activations: f16 in Triton, and otherwise
+f32. Only normalised or clamped values, and projections of them, become inputs. The hidden states,
+and whatever is added to them, stay f32.
+
+`cos_sin` is f32 [T, rope_dim / 2, 2]: RoPE's cosine and sine for each rotated pair.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,8 +31,8 @@ from finback.ops.operands import (
     Step,
 )
 
-# torch deals out a few streams of each priority in turn. With a priority of their own, streams
-# that capture are never ones on which another model is running.
+# torch hands out CUDA streams round-robin from a small pool for each priority. With a priority of
+# their own, those that capture CUDA graphs are never ones on which another model is running.
 CAPTURE_PRIORITY = -1
 
 A = TypeVar("A")
@@ -37,26 +40,37 @@ B = TypeVar("B")
 
 
 class Ops(Protocol):
+    """The operations that a backend implements, for one model on one device."""
+
     def pack(self, matrix: Matrix) -> Matrix:
         """Rearrange a matrix from the file's order into the backend's, at the same size."""
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        """Rows of a table in the file's order -> f32 [T, D]."""
+        """Look up i32 [T] token ids in a table in the file's order -> f32 [T, D]."""
 
     def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
-        """Mix the streams and normalise -> input [T, D], and a residual that awaits outputs."""
+        """Start an mHC sub-layer: apply any pending outputs, mix the copies and RMS-normalise.
+
+        Returns the sub-layer's input [T, D], and a residual to which its outputs are to be added.
+        """
 
     def hc_post(self, residual: Residual) -> Tensor:
-        """The streams that a residual stands for -> f32 [T, S, D]."""
+        """Apply a residual's pending outputs -> the hidden states, f32 [T, S, D]."""
 
     def linear(self, x: Tensor, matrix: Matrix, *, as_input: bool = False) -> Tensor:
-        """Input [T, count * in] -> f32 or input [T, count * out], group by group."""
+        """Multiply by a matrix, group by group: input [T, count * in] -> [T, count * out].
+
+        The result is f32, or an input if `as_input`.
+        """
 
     def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
-        """RMS norm of f32 [T, n] -> input [T, n]."""
+        """RMS-normalise f32 [T, n] and scale by f32 [n] -> input [T, n]."""
 
     def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
-        """Normalise, rotate and round f32 [T, head_dim] -> the same shape in the rings' dtype."""
+        """Make window KV entries from f32 [T, head_dim], by RMS norm, RoPE and rounding.
+
+        The result has the same shape, in the rings' dtype.
+        """
 
     def compress_kv(
         self,
@@ -64,10 +78,14 @@ class Ops(Protocol):
         gates: Recent,
         compressor: Compressor,
         cos_sin: Tensor,
-        rows: PagedKV,
+        compressed: PagedKV,
         step: Step,
     ) -> None:
-        """Store a compressed row for each token that completes a group."""
+        """Store a compressed KV entry for each token that completes a group of `ratio` tokens.
+
+        `values` and `gates` are the compressor's f32 projections. `cos_sin` is for the first
+        position of each token's group.
+        """
 
     def compress_keys(
         self,
@@ -78,15 +96,16 @@ class Ops(Protocol):
         keys: PagedKV,
         step: Step,
     ) -> None:
-        """Store an indexer key for each token that completes a group."""
+        """Store an indexer key for each token that completes a group, as `compress_kv` does."""
 
     def indexer_topk(
         self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        """The indexer: input [T, heads * dim] and f32 [T, heads] -> i32 [T, top_k].
+        """Select each token's top-k compressed KV entries by the indexer's scores.
 
-        Row numbers ascend, and ties go to the earlier row. A token that sees fewer than top_k
-        rows gets them all, and the rest of its list is unspecified.
+        Takes queries as an input [T, heads * dim] and head weights f32 [T, heads], and returns i32
+        [T, top_k]. The indices ascend, and ties go to the earlier entry. A token that sees fewer
+        than top_k entries gets them all, and the rest of its list is unspecified.
         """
 
     def attend(
@@ -95,47 +114,51 @@ class Ops(Protocol):
         sinks: Tensor,
         cos_sin: Tensor,
         window: Recent,
-        rows: PagedKV | None,
-        chosen: Tensor | None,
+        compressed: PagedKV | None,
+        topk_indices: Tensor | None,
         step: Step,
         *,
         causal: bool = True,
     ) -> Tensor:
-        """Attend to the window and the chosen rows, or all visible ones if none are chosen.
+        """Attend to the window KV and to the compressed KV, if the layer has any.
 
-        Takes unnormalised, unrotated queries and gives outputs rotated back; both are inputs
-        [T, heads * head_dim].
+        Of the compressed KV a token sees its `topk_indices`, i32 [T, top_k], or without them every
+        entry that is complete. `sinks` is f32 [heads]. Takes queries before their norm and RoPE,
+        and returns outputs with RoPE undone; both are inputs [T, heads * head_dim].
 
-        Unless `causal`, each row sees all rows of its span and the whole window that ends just
-        before the span: positions max(0, start - window) to end - 1. Such a step has no
-        compressed rows and no padding.
+        Unless `causal`, each token sees all tokens of its span and the whole window that ends just
+        before the span: positions max(0, start - window) to end - 1. Such a step has no compressed
+        KV and no padding.
         """
 
     def store_window(self, recents: Sequence[Recent], step: Step) -> None:
         """Copy this step's values into their rings. Must follow every read of those rings."""
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
-        """Choose and weigh experts from f32 [T, experts]."""
+        """Select and weigh each token's MoE experts, from f32 [T, experts] and i32 [T] ids."""
 
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
-        """Input [T, D] -> f32 [T, used, D], weighted; with no routing, one expert of weight 1."""
+        """Run SwiGLU experts: input [T, D] -> f32 [T, used, D], scaled by the routing weights.
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        """f32 [rows, vocab] -> i32 [rows]; -1 for a row that holds NaN or infinity."""
+        With no routing, every token takes the one shared expert, with weight 1.
+        """
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Sample token ids: f32 [rows, vocab] -> i32 [rows], or -1 for a row with NaN or inf."""
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Run two independent pieces of work, at once if the backend can. Does not nest."""
 
 
 Rehearsal = Callable[[Sequence[int]], None]
-"""Runs steps of nothing but padding: at least one of each given number of tokens."""
+"""A function that runs steps of padding only: at least one for each given number of tokens."""
 
 
 class BackendOps(Ops, Protocol):
     """The ops as `Backend.open` returns them, with what a stage needs of them while it loads."""
 
     def sibling(self, config: Config) -> Ops:
-        """Ops for a drafter of other sizes, which run in the same steps and compile with these."""
+        """Return ops for a drafter of other sizes, which runs and compiles with this model."""
 
     def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
         """Compile and load every kernel that a step of up to `chunk` tokens can use."""

@@ -1,10 +1,10 @@
-"""The bytes of compressed rows and indexer keys. Imports no torch.
+"""The KV cache's storage format for compressed KV entries and indexer keys. Imports no torch.
 
 The model rounds both, so these forms lose nothing. Each block has a power-of-two scale, stored
 as a biased exponent: byte e means 2 ** (e - 127).
 
-- A compressed row is one e4m3 byte for each unrotated value, then its rotated values, rounded to
-  bf16 and held as f16, which tensor cores take as they are.
+- A compressed KV entry is one e4m3 byte for each value without RoPE, then the values with RoPE,
+  rounded to bf16 and held as f16, which tensor cores take as they are.
 - An indexer key is one e2m1 nibble for each value, the even value in the low nibble.
 
 With the roundings off, both are plain f32 and have no exponents.
@@ -23,6 +23,8 @@ FP4_FLOOR = 6 * 2.0**-126
 
 
 class KVBytes(NamedTuple):
+    """The bytes that one entry takes in each of the two tensors of a `PagedKV`."""
+
     values: int
     exponents: int
 
@@ -30,7 +32,7 @@ class KVBytes(NamedTuple):
 def compressed_kv_bytes(config: Config, roundings: bool) -> KVBytes:
     if not roundings:
         return KVBytes(4 * config.head_dim, 0)
-    # The rotated block's exponent is unused; it keeps rows aligned.
+    # The rotated block's exponent is unused; it keeps entries aligned.
     return KVBytes(config.head_dim + config.rope_dim, config.head_dim // FP8_BLOCK)
 
 

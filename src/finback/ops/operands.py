@@ -1,6 +1,7 @@
-"""The weights, state and step data that ops take. Every backend shares these layouts.
+"""The weights, KV cache views and step data that ops take. Every backend shares these layouts.
 
-Shapes use T for the rows (tokens) of a step, S for the streams and D for the model's width.
+Shapes use T for the tokens of a step, D for the hidden size and S for the mHC copies of the hidden
+state (`hc_mult`).
 """
 
 from collections.abc import Callable, Sequence
@@ -15,16 +16,19 @@ PADDING_END = 2**30  # see `Step`
 
 @dataclass(frozen=True)
 class Matrix:
-    """Packed weights: in the file's byte order, or in a backend's own after `Ops.pack`."""
+    """A stack of weight matrices, in the file's byte order or a backend's own after `Ops.pack`."""
 
     format: Format
     shape: tuple[int, int, int]  # (count, out, in); count is 1, the groups or the experts
-    data: Tensor  # u8 [count, bytes of one]; in a cache, an expert's three lie side by side
+    data: Tensor  # u8 [count, bytes of one]; strided in an expert cache, which interleaves matrices
 
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """Mixes the streams into one normalised input. The head's has no way back into them."""
+    """The mHC weights of one sub-layer, which mix the hidden state's copies into its input.
+
+    They also give the post and comb weights that mix its output back in, except in the head.
+    """
 
     fn: Tensor  # f16 or f32 [mixes, S * D]; mixes is S * (S + 2), or S for the head
     base: Tensor  # f32 [mixes]
@@ -34,14 +38,14 @@ class HyperConnection:
 
 @dataclass(frozen=True)
 class Compressor:
-    """Pools `ratio` tokens into a row of `gain`'s width.
+    """The weights that pool each group of `ratio` tokens into one compressed KV entry or key.
 
-    An indexed layer's projections are twice that wide: a token gives its first half to the
-    next row and its second half to its own.
+    In a layer with an indexer the groups overlap, and the projections have twice `width` columns: a
+    token gives its first half to the next group's entry, and its second half to its own.
     """
 
     ratio: int
-    ape: Tensor  # f32 [ratio, lanes], added to the gates
+    ape: Tensor  # f32 [ratio, columns]: a position embedding, added to the gates
     gain: Tensor  # f32 [width]
 
     @property
@@ -51,34 +55,38 @@ class Compressor:
 
 @dataclass(frozen=True)
 class Router:
-    """Has exactly one of its two ways to choose experts."""
+    """An MoE router's way to select experts. Exactly one of its two fields is set."""
 
-    bias: Tensor | None  # f32 [experts]: the best of score + bias
-    table: Tensor | None  # i32 [vocab, used]: by token id
+    bias: Tensor | None  # f32 [experts]: select the top-k of score + bias
+    table: Tensor | None  # i32 [vocab, used]: look the experts up by token id (hash routing)
 
 
 @dataclass(frozen=True)
 class Experts:
+    """The SwiGLU weights of an MoE layer's routed experts, or of its shared expert."""
+
     gate: Matrix
     up: Matrix
     down: Matrix
     limit: float  # the SwiGLU clamp
-    # When the matrices are a cache: i32 [experts + 1], each expert's member or -1, then -1.
+    # When the matrices are an expert cache: i32 [experts + 1], each expert's slot or -1, then -1.
     slots: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Routing:
+    """The experts that each token is routed to, and the weights of their outputs."""
+
     experts: Tensor  # i32 [T, used]
     weights: Tensor  # f32 [T, used]
 
 
 @dataclass(frozen=True)
 class Residual:
-    """The streams, with the last sub-layer's output still to be mixed in.
+    """The mHC hidden states, with the last sub-layer's output still to be mixed in.
 
-    Stands for `post ⊗ Σ outputs + combᵀ · hidden`. Deferring that lets the next sub-layer
-    write and read the streams in one pass. An op that takes a residual may overwrite it.
+    It stands for `post ⊗ Σ outputs + combᵀ · hidden`. Deferring that lets the next sub-layer write
+    and read the hidden states in one pass. An op that takes a residual may overwrite it.
     """
 
     hidden: Tensor  # f32 [T, S, D]
@@ -88,7 +96,10 @@ class Residual:
 
 @dataclass(frozen=True)
 class Recent:
-    """Per-token values: this step's, and a ring of earlier ones for each slot."""
+    """A sliding window of per-token values, such as the window KV or a compressor's inputs.
+
+    It holds this step's values, and a ring buffer of earlier ones for each sequence's slot.
+    """
 
     fresh: Tensor  # [T, width]; rows may be strided
     ring: Tensor  # [slots, size, width]; position p is at p % size
@@ -96,26 +107,28 @@ class Recent:
 
 @dataclass(frozen=True)
 class PagedKV:
-    """A layer's pool of compressed rows or indexer keys. `ops.kv_format` gives their bytes."""
+    """A layer's paged pool of compressed KV entries or indexer keys; see `ops.kv_format`."""
 
-    values: Tensor  # u8 [pages, rows a page, bytes]
-    exponents: Tensor  # u8 [pages, rows a page, blocks]
-    ratio: int  # tokens a row
+    values: Tensor  # u8 [pages, entries a page, bytes]
+    exponents: Tensor  # u8 [pages, entries a page, blocks]
+    ratio: int  # tokens pooled into one entry
 
 
 @dataclass(frozen=True)
 class Step:
-    """Where each row of a step stands. The rows of a span are adjacent and in order.
+    """The metadata of one forward pass: each token's place in its sequence, and the page table.
 
-    A padding row has position 0, which reads no state and completes no group, and the end
-    `PADDING_END`, so distant that no ring keeps it.
+    The tokens of a span are adjacent and in order. A padding token has position 0, which reads
+    nothing from the KV cache and completes no group, and the end `PADDING_END`, which is so distant
+    that no ring keeps the token.
     """
 
-    tokens: Tensor  # i32 [T]
+    tokens: Tensor  # i32 [T]: token ids
     places: Tensor  # i32 [T, 4]: position, slot, the span's start and its end
     page_table: Tensor  # i32 [slots, pages of a full context]
     reach: int  # no span ends past this; it sizes scratch and never bounds a loop
-    watch: Callable[[Sequence[Recent]], None] | None = None  # is shown each layer's fresh values
+    # Called with each layer's new window KV and compressor inputs, so that snapshots can be taken.
+    watch: Callable[[Sequence[Recent]], None] | None = None
 
 
 @dataclass(frozen=True)

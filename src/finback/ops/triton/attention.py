@@ -1,10 +1,12 @@
-"""Sparse attention with one row as key and value for all heads.
+"""Sparse MLA-style attention: one KV entry serves as both key and value for all heads.
 
-A program takes one token and a block of its heads, through one running softmax over the sink, the
-window and the compressed rows. When tokens are few, several programs split a token's rows and a
-second kernel joins their shares.
+A program takes one token and a block of its heads through one online softmax, as in FlashAttention,
+over the attention sink, the window KV and the compressed KV. When tokens are few, several programs
+split a token's KV entries (split-KV, as in FlashDecoding), and a second kernel merges their partial
+results.
 
-Queries, rows and sums are held as tuples of bands of 64 columns, of which only the last rotates.
+A `row` is one head of one token. Queries, KV entries and accumulators are held as tuples of *bands* of 64 columns. RoPE applies to
+the last band only.
 """
 
 import math
@@ -21,49 +23,58 @@ from finback.ops.operands import PagedKV, Recent, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.rounding import BAND, load_rows
-from finback.ops.triton.state import locate, paged_place
+from finback.ops.triton.rounding import BAND, load_kv_entries
+from finback.ops.triton.state import locate, pool_index
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-SPLIT_ROWS = 64  # steps of more rows fill the GPU without splitting
-ROW_EDGES = (BATCH_INVARIANT_TOKENS, SPLIT_ROWS)
+MAX_SPLIT_KV_TOKENS = 64  # larger steps fill the GPU without splitting
+TOKEN_THRESHOLDS = (BATCH_INVARIANT_TOKENS, MAX_SPLIT_KV_TOKENS)
 
 
 @triton.jit
-def _absorb(query, scale, rows, present, highest, total, mixed):
-    """One more tile of rows into a running softmax, in base 2."""
-    scores = tl.dot(query[0], rows[0].T)
-    for band in tl.static_range(1, len(rows)):
-        scores = tl.dot(query[band], rows[band].T, scores)
+def _softmax_update(query, scale, kv, present, running_max, total, acc):
+    """Adds one tile of KV entries to an online softmax in base 2.
+
+    Returns the new maximum and denominator, each f32 [heads], and the bands of the accumulator.
+    """
+    scores = tl.dot(query[0], kv[0].T)
+    for band in tl.static_range(1, len(kv)):
+        scores = tl.dot(query[band], kv[band].T, scores)
     scores = tl.where(present[None, :], scores * scale[:, None], float("-inf"))
-    higher = tl.maximum(highest, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
+    new_max = tl.maximum(running_max, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
     halves, updated = weights.to(tl.float16), ()
-    for band in tl.static_range(len(rows)):
-        updated += (tl.dot(halves, rows[band], mixed[band] * decay[:, None]),)
-    return higher, total * decay + tl.sum(weights, 1), updated
+    for band in tl.static_range(len(kv)):
+        updated += (tl.dot(halves, kv[band], acc[band] * decay[:, None]),)
+    return new_max, total * decay + tl.sum(weights, 1), updated
 
 
 @triton.jit
-def _query(first, cos_sin, row, eps, BANDS: tl.constexpr):
-    """A query's bands, and the factor that stands for its norm and the softmax's scale."""
+def _load_query(first, cos_sin, token, eps, BANDS: tl.constexpr):
+    """Returns a query's f16 bands after RoPE, and a factor for each head's scores.
+
+    The factor combines the query's RMS norm, the softmax scale and the change to base 2.
+    """
     query, squares = (), tl.zeros(first.shape, tl.float32)
     for band in tl.static_range(BANDS):
         values = tl.load(first + band * BAND)
         squares += values.to(tl.float32) * values.to(tl.float32)
         if band == BANDS - 1:
-            values = vectors.rotate(values.to(tl.float32), cos_sin, row, 1, BAND).to(tl.float16)
+            values = vectors.rotate(values.to(tl.float32), cos_sin, token, 1, BAND).to(tl.float16)
         query += (values,)
     return query, tl.rsqrt(tl.sum(squares, 1) + eps * BANDS * BAND) * LOG2_E
 
 
 @triton.jit
-def _listed_places(number, count, chosen, pages, PAGE_ROWS: tl.constexpr):
-    """Where the rows with these numbers in a token's list are. Those past it repeat its last."""
-    number = tl.maximum(tl.minimum(number, count - 1), 0)
-    if chosen is not None:
-        number = tl.load(chosen + number, mask=count > 0, other=0)
-    return paged_place(pages, number, True, PAGE_ROWS)
+def _pool_indices(entry, count, topk_indices, pages, PAGE_ENTRIES: tl.constexpr):
+    """Maps positions in a token's list of compressed KV entries to their indices in the pool.
+
+    The list is `topk_indices`, or else all visible entries. Positions past `count` repeat its last.
+    """
+    entry = tl.maximum(tl.minimum(entry, count - 1), 0)
+    if topk_indices is not None:
+        entry = tl.load(topk_indices + entry, mask=count > 0, other=0)
+    return pool_index(pages, entry, True, PAGE_ENTRIES)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -75,129 +86,148 @@ def attend_kernel(
     ring,
     pool,
     exponents,
-    chosen,
+    topk_indices,
     places,
     page_table,
     out,
-    log_totals,
+    lse,
     table_stride,
     eps,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     RING: tl.constexpr,
     RATIO: tl.constexpr,
-    PAGE_ROWS: tl.constexpr,
+    PAGE_ENTRIES: tl.constexpr,
     TOP_K: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     SPLITS: tl.constexpr,
     CAUSAL: tl.constexpr,
     FP8: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
+    """Attends for one token, block of heads and split. The grid is (T * head blocks, SPLITS).
+
+    `fresh` and `ring` are the window KV; `pool` and `exponents` are the compressed KV, or None.
+    With one split, `out` is the result, f16 [T, HEADS, HEAD_DIM]. With more, it takes normalised
+    partial results [T, HEADS, SPLITS, HEAD_DIM], and `lse` their log-sum-exps in base 2, f32
+    [T, HEADS, SPLITS].
+    """
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    WINDOW_TILES: tl.constexpr = (WINDOW + ROWS - 1) // ROWS
-    BANDS: tl.constexpr = WIDTH // BAND
-    row, split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1)
+    WINDOW_TILES: tl.constexpr = (WINDOW + ENTRIES - 1) // ENTRIES
+    BANDS: tl.constexpr = HEAD_DIM // BAND
+    token, split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % HEAD_BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    column, real, tile = tl.arange(0, BAND)[None, :], head < HEADS, tl.arange(0, ROWS)
-    highest = tl.load(sinks + head, mask=real, other=0.0) * LOG2_E
+    column, is_head, tile = tl.arange(0, BAND)[None, :], head < HEADS, tl.arange(0, ENTRIES)
+    running_max = tl.load(sinks + head, mask=is_head, other=0.0) * LOG2_E
     await_inputs(PDL)
-    position, slot, start = locate(places, row)
-    own = (row * HEADS + tl.minimum(head, HEADS - 1))[:, None]
+    position, slot, start = locate(places, token)
+    row = (token * HEADS + tl.minimum(head, HEADS - 1))[:, None]
     if pool is not None:
         count, pages = (position + 1) // RATIO, page_table + slot * table_stride
-        if chosen is not None:
-            count, chosen = tl.minimum(count, TOP_K), chosen + row * TOP_K
-        # The splits take turns, going on from where the window's tiles ended.
-        first_listed = (split + SPLITS - WINDOW_TILES % SPLITS) % SPLITS * ROWS
-        stored = _listed_places(first_listed + tile, count, chosen, pages, PAGE_ROWS)
-    query, scale = _query(queries + own * WIDTH + column, cos_sin, row, eps, BANDS)
+        if topk_indices is not None:
+            count, topk_indices = tl.minimum(count, TOP_K), topk_indices + token * TOP_K
+        # Tiles are dealt to the splits round-robin, going on from where the window's tiles ended.
+        first_listed = (split + SPLITS - WINDOW_TILES % SPLITS) % SPLITS * ENTRIES
+        stored = _pool_indices(first_listed + tile, count, topk_indices, pages, PAGE_ENTRIES)
+    query, scale = _load_query(queries + row * HEAD_DIM + column, cos_sin, token, eps, BANDS)
 
-    # The first split starts from the sink, which takes a share and has no value.
-    highest = tl.where(split == 0, highest, -1e30)
-    total, mixed = tl.zeros((HEAD_BLOCK,), tl.float32) + (split == 0), ()
+    # The first split starts from the sink, which adds to the denominator and has no value.
+    running_max = tl.where(split == 0, running_max, -1e30)
+    total, acc = tl.zeros((HEAD_BLOCK,), tl.float32) + (split == 0), ()
     for _ in tl.static_range(BANDS):
-        mixed += (tl.zeros((HEAD_BLOCK, BAND), tl.float32),)
-    newest, ages = position, tl.minimum(WINDOW, position + 1)
+        acc += (tl.zeros((HEAD_BLOCK, BAND), tl.float32),)
+    newest, window_length = position, tl.minimum(WINDOW, position + 1)
     if not CAUSAL:
-        newest = tl.load(places + 4 * row + 3) - 1
-        ages = newest + 1 - tl.maximum(start - WINDOW, 0)
-    for first in range(split * ROWS, ages, SPLITS * ROWS):
-        then = newest - tl.minimum(first + tile, ages - 1)[:, None]
+        newest = tl.load(places + 4 * token + 3) - 1
+        window_length = newest + 1 - tl.maximum(start - WINDOW, 0)
+    for first in range(split * ENTRIES, window_length, SPLITS * ENTRIES):
+        kv_position = newest - tl.minimum(first + tile, window_length - 1)[:, None]
         source = tl.where(
-            then >= start,
-            fresh.to(tl.int64) + (row + then - position) * 2 * WIDTH,
-            ring.to(tl.int64) + (slot * RING + then % RING) * 2 * WIDTH,
+            kv_position >= start,
+            fresh.to(tl.int64) + (token + kv_position - position) * 2 * HEAD_DIM,
+            ring.to(tl.int64) + (slot * RING + kv_position % RING) * 2 * HEAD_DIM,
         )
-        source, rows = tl.multiple_of(source.to(fresh.dtype), (16, 16)), ()
+        source, kv = tl.multiple_of(source.to(fresh.dtype), (16, 16)), ()
         for band in tl.static_range(BANDS):
-            rows += (tl.load(source + band * BAND + column),)
-        present = first + tile < ages
-        highest, total, mixed = _absorb(query, scale, rows, present, highest, total, mixed)
+            kv += (tl.load(source + band * BAND + column),)
+        present = first + tile < window_length
+        running_max, total, acc = _softmax_update(
+            query, scale, kv, present, running_max, total, acc
+        )
 
     if pool is not None:
-        for first in range(first_listed, count, SPLITS * ROWS):
-            rows = load_rows(pool, exponents, stored, BANDS, FP8, PTX)
-            # A tile ahead, since each place takes two loads in a row to find.
-            stored = _listed_places(first + SPLITS * ROWS + tile, count, chosen, pages, PAGE_ROWS)
+        for first in range(first_listed, count, SPLITS * ENTRIES):
+            kv = load_kv_entries(pool, exponents, stored, BANDS, FP8, PTX)
+            # Indices are found a tile ahead, since each takes two dependent loads.
+            stored = _pool_indices(
+                first + SPLITS * ENTRIES + tile, count, topk_indices, pages, PAGE_ENTRIES
+            )
             present = first + tile < count
-            highest, total, mixed = _absorb(query, scale, rows, present, highest, total, mixed)
+            running_max, total, acc = _softmax_update(
+                query, scale, kv, present, running_max, total, acc
+            )
 
-    total = tl.maximum(total, 1e-30)  # a split may have had no rows
-    share = own * SPLITS + split
+    total = tl.maximum(total, 1e-30)  # a split may have had no entries
+    partial = row * SPLITS + split
     if SPLITS > 1:
-        tl.store(log_totals + share, (highest + tl.log2(total))[:, None], real[:, None])
+        tl.store(lse + partial, (running_max + tl.log2(total))[:, None], is_head[:, None])
     for band in tl.static_range(BANDS):
-        values = mixed[band] * (1 / total[:, None])
+        values = acc[band] * (1 / total[:, None])
         if SPLITS == 1 and band == BANDS - 1:
-            values = vectors.rotate(values, cos_sin, row, -1, BAND)
-        tl.store(out + share * WIDTH + band * BAND + column, values, mask=real[:, None])
+            values = vectors.rotate(values, cos_sin, token, -1, BAND)
+        tl.store(out + partial * HEAD_DIM + band * BAND + column, values, mask=is_head[:, None])
 
 
 @triton.jit
-def join_kernel(
-    shares,
-    log_totals,
+def merge_splits_kernel(
+    partials,
+    lse,
     cos_sin,
     out,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):
+    """Merges one token's and head's split-KV results by their log-sum-exps, and undoes RoPE."""
     await_inputs(PDL)
-    own, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    logs, highest = (), tl.full((), float("-inf"), tl.float32)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)[None, :]
+    logs, running_max = (), tl.full((), float("-inf"), tl.float32)
     for split in tl.static_range(SPLITS):
-        logs += (tl.load(log_totals + own * SPLITS + split),)
-        highest = tl.maximum(highest, logs[split])
-    total, mixed = 0.0, tl.zeros((1, WIDTH), tl.float32)
+        logs += (tl.load(lse + row * SPLITS + split),)
+        running_max = tl.maximum(running_max, logs[split])
+    total, acc = 0.0, tl.zeros((1, HEAD_DIM), tl.float32)
     for split in tl.static_range(SPLITS):
-        weight = tl.exp2(logs[split] - highest)
+        weight = tl.exp2(logs[split] - running_max)
         total += weight
-        mixed += weight * tl.load(shares + (own * SPLITS + split) * WIDTH + column).to(tl.float32)
+        acc += weight * tl.load(partials + (row * SPLITS + split) * HEAD_DIM + column).to(
+            tl.float32
+        )
     tl.store(
-        out + own * WIDTH + column, vectors.rotate(mixed / total, cos_sin, own // HEADS, -1, BAND)
+        out + row * HEAD_DIM + column,
+        vectors.rotate(acc / total, cos_sin, row // HEADS, -1, BAND),
     )
 
 
 class Tiles(NamedTuple):
-    heads: int
-    rows: int
-    splits: int
+    """The launch settings of `attend_kernel`."""
+
+    heads: int  # of a program
+    entries: int  # KV entries in one iteration
+    splits: int  # programs that divide a token's KV entries between them
     warps: int
 
 
 def _tiles(target: Target, tokens: int) -> Tiles:
     if tokens <= BATCH_INVARIANT_TOKENS:
-        return Tiles(heads=16, rows=32 if target.roomy else 16, splits=20, warps=4)
-    splits = 4 if tokens <= SPLIT_ROWS else 1
-    if target.roomy:
-        return Tiles(heads=64, rows=64, splits=splits, warps=8)
-    return Tiles(heads=16, rows=16, splits=splits, warps=4)
+        return Tiles(heads=16, entries=32 if target.hopper_tiles else 16, splits=20, warps=4)
+    splits = 4 if tokens <= MAX_SPLIT_KV_TOKENS else 1
+    if target.hopper_tiles:
+        return Tiles(heads=64, entries=64, splits=splits, warps=8)
+    return Tiles(heads=16, entries=16, splits=splits, warps=4)
 
 
 def attend(
@@ -207,19 +237,21 @@ def attend(
     sinks: Tensor,
     cos_sin: Tensor,
     window: Recent,
-    rows: PagedKV | None,
-    chosen: Tensor | None,
+    compressed: PagedKV | None,
+    topk_indices: Tensor | None,
     step: Step,
     causal: bool,
 ) -> Tensor:
-    tokens, tiles = len(queries), _tiles(launch.target, len(queries))
+    """Implements `Ops.attend`: f16 [T, heads * head_dim] -> the same shape and dtype."""
+    tokens = len(queries)
+    tiles = _tiles(launch.target, tokens)
     head_block = min(tiles.heads, max(16, triton.next_power_of_2(config.heads)))
-    shapes = {"HEADS": config.heads, "WIDTH": config.head_dim}
-    shares = out = torch.empty_like(queries)
-    log_totals = None
+    shapes = {"HEADS": config.heads, "HEAD_DIM": config.head_dim}
+    out = torch.empty_like(queries)
+    partials, lse = out, None
     if tiles.splits > 1:
-        shares = launch.empty(tokens, tiles.splits, queries.shape[1], dtype=torch.float16)
-        log_totals = launch.empty(tokens, config.heads, tiles.splits)
+        partials = launch.empty(tokens, tiles.splits, queries.shape[1], dtype=torch.float16)
+        lse = launch.empty(tokens, config.heads, tiles.splits)
     launch(
         attend_kernel,
         (tokens * triton.cdiv(config.heads, head_block), tiles.splits),
@@ -228,23 +260,23 @@ def attend(
         cos_sin,
         window.fresh,
         window.ring,
-        rows and rows.values,
-        rows and rows.exponents,
-        chosen,
+        compressed.values if compressed else None,
+        compressed.exponents if compressed else None,
+        topk_indices,
         step.places,
         step.page_table,
-        shares,
-        log_totals,
+        partials,
+        lse,
         step.page_table.stride(0),
         config.norm_eps,
         **shapes,
         WINDOW=config.window,
         RING=window.ring.shape[1],
-        RATIO=rows and rows.ratio,
-        PAGE_ROWS=rows and rows.values.shape[1],
+        RATIO=compressed.ratio if compressed else None,
+        PAGE_ENTRIES=compressed.values.shape[1] if compressed else None,
         TOP_K=config.index_top_k,
         HEAD_BLOCK=head_block,
-        ROWS=tiles.rows,
+        ENTRIES=tiles.entries,
         SPLITS=tiles.splits,
         CAUSAL=causal,
         FP8=launch.target.fp8,
@@ -254,10 +286,10 @@ def attend(
     )
     if tiles.splits > 1:
         launch(
-            join_kernel,
+            merge_splits_kernel,
             (tokens * config.heads,),
-            shares,
-            log_totals,
+            partials,
+            lse,
             cos_sin,
             out,
             **shapes,

@@ -1,4 +1,4 @@
-"""`Ops` on Triton kernels."""
+"""The Triton backend: `Ops` for NVIDIA and AMD GPUs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -24,8 +24,7 @@ from finback.ops.operands import (
     Step,
 )
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton import attention, indexer, mhc, routing, sampling, state, tiles
-from finback.ops.triton import kv_entries as row_kernels
+from finback.ops.triton import attention, indexer, kv_entries, mhc, routing, sampling, state, tiles
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.rounding import key_order
@@ -33,6 +32,8 @@ from finback.ops.triton.vectors import hadamard_signs
 
 
 class TritonOps:
+    """Implements `Ops` by dispatching each op to its kernels. Its input dtype is f16."""
+
     def __init__(
         self,
         config: Config,
@@ -49,9 +50,9 @@ class TritonOps:
         self._decoder = Decoder(device)
         self._key_signs = hadamard_signs(config.index_dim, device)
         self._query_signs = self._key_signs[:, key_order(config.index_dim)].contiguous()
-        self._side_stream = None
+        self._side_cuda_stream = None
         if device.type == "cuda":
-            self._side_stream = torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
+            self._side_cuda_stream = torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
 
     def sibling(self, config: Config) -> "TritonOps":
         return TritonOps(config, self.launch.device, launch=self.launch)
@@ -65,17 +66,21 @@ class TritonOps:
         rehearse(sizes)  # loads each kernel, which a capture must not do
 
     def compiling(self, progress: Progress) -> AbstractContextManager[None]:
-        """Inside, ops compile their kernels in parallel, run none, and return nothing of use."""
+        """Makes the ops inside compile their kernels in parallel and run none; results are junk."""
         return self.launch.compiling(progress)
 
     def distinct_sizes(self, chunk: int) -> list[int]:
-        """Row counts up to `chunk` that between them use every kernel that any count would."""
-        edges = {*Matrices.row_edges(self._config), *attention.ROW_EDGES, *mhc.ROW_EDGES}
-        return [*sorted(edge for edge in edges if 0 < edge < chunk), chunk]
+        """Returns token counts up to `chunk` that together use every kernel that a step can."""
+        thresholds = {
+            *Matrices.token_thresholds(self._config),
+            *attention.TOKEN_THRESHOLDS,
+            *mhc.TOKEN_THRESHOLDS,
+        }
+        return [*sorted(count for count in thresholds if 0 < count < chunk), chunk]
 
     def stop_branching(self) -> None:
-        """For graphs that are cut into segments, since a cut cannot fall inside a branch."""
-        self._side_stream = None
+        """Makes `fork_join` sequential, since a CUDA graph cannot be cut inside a branch."""
+        self._side_cuda_stream = None
 
     def pack(self, matrix: Matrix) -> Matrix:
         return self._matrices.pack(matrix)
@@ -93,10 +98,10 @@ class TritonOps:
         return self._matrices.linear(x, matrix, torch.float16 if as_input else torch.float32)
 
     def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
-        return row_kernels.rms_norm(self.launch, self._config, x, gain, None)
+        return kv_entries.rms_norm(self.launch, self._config, x, gain, None)
 
     def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
-        return row_kernels.rms_norm(self.launch, self._config, kv, gain, cos_sin)
+        return kv_entries.rms_norm(self.launch, self._config, kv, gain, cos_sin)
 
     def compress_kv(
         self,
@@ -104,11 +109,11 @@ class TritonOps:
         gates: Recent,
         compressor: Compressor,
         cos_sin: Tensor,
-        rows: PagedKV,
+        compressed: PagedKV,
         step: Step,
     ) -> None:
-        row_kernels.compress(
-            self.launch, self._config, values, gates, compressor, cos_sin, rows, step, None
+        kv_entries.compress(
+            self.launch, self._config, values, gates, compressor, cos_sin, compressed, step, None
         )
 
     def compress_keys(
@@ -120,7 +125,7 @@ class TritonOps:
         keys: PagedKV,
         step: Step,
     ) -> None:
-        row_kernels.compress(
+        kv_entries.compress(
             self.launch,
             self._config,
             values,
@@ -145,14 +150,23 @@ class TritonOps:
         sinks: Tensor,
         cos_sin: Tensor,
         window: Recent,
-        rows: PagedKV | None,
-        chosen: Tensor | None,
+        compressed: PagedKV | None,
+        topk_indices: Tensor | None,
         step: Step,
         *,
         causal: bool = True,
     ) -> Tensor:
         return attention.attend(
-            self.launch, self._config, queries, sinks, cos_sin, window, rows, chosen, step, causal
+            self.launch,
+            self._config,
+            queries,
+            sinks,
+            cos_sin,
+            window,
+            compressed,
+            topk_indices,
+            step,
+            causal,
         )
 
     def store_window(self, recents: Sequence[Recent], step: Step) -> None:
@@ -164,16 +178,17 @@ class TritonOps:
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return self._matrices.moe(x, weights, routing)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        return sampling.sample(self.launch, logits, draws)
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return sampling.sample(self.launch, logits, batch)
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-        """Branches only in a captured graph: a step too large for one fills the GPU anyway.
+        """Runs `second` on a side CUDA stream while a CUDA graph is captured, else after `first`.
 
-        Neither branch can be given memory that the other still uses. torch reuses a block only on
-        the stream that allocated it, and each stream waits for the other at both ends.
+        A step too large for a CUDA graph fills the GPU anyway. Neither branch can be given memory
+        that the other still uses: torch reuses a block only on the CUDA stream that allocated it,
+        and each CUDA stream waits for the other at both ends.
         """
-        side = self._side_stream
+        side = self._side_cuda_stream
         if side is None or not torch.cuda.is_current_stream_capturing():
             return first(), second()
         main = torch.cuda.current_stream(side.device)
@@ -187,6 +202,7 @@ class TritonOps:
 
 
 def _check_shapes(config: Config) -> None:
+    """Raises `ModelFileError` if the model has sizes that the kernels are not written for."""
     inputs = (
         config.hidden_size,
         config.q_rank,
@@ -195,7 +211,7 @@ def _check_shapes(config: Config) -> None:
         config.expert_size,
     )
     needs = {
-        f"{mhc.STREAMS} streams": config.hc_mult == mhc.STREAMS,
+        f"{mhc.HC_MULT} mHC copies of the hidden state": config.hc_mult == mhc.HC_MULT,
         f"matrices whose inputs are a multiple of {tiles.TILE_COLUMNS}": all(
             size % tiles.TILE_COLUMNS == 0 for size in inputs
         ),
@@ -203,7 +219,8 @@ def _check_shapes(config: Config) -> None:
         "64 rotated values": config.rope_dim == 64,
         "indexer heads of 128 values": config.index_dim == 128,
     }
-    if unmet := [need for need, met in needs.items() if not met]:
+    unmet = [need for need, met in needs.items() if not met]
+    if unmet:
         raise ModelFileError(
             f"The GPU kernels need {' and '.join(unmet)}, which this model does not have. "
             "It can still run, slowly, with --backend reference."

@@ -8,7 +8,7 @@ INDEX_SCORE_BYTES = 256 * MIB  # a long context is scored for a slab of tokens a
 
 
 def scratch_bytes(config: Config, capacity: Capacity, activations: int) -> int:
-    """An upper estimate for the largest step."""
+    """Returns an upper estimate of the largest step's scratch, given its activations' bytes."""
     index_scores = min(capacity.chunk * capacity.ctx, INDEX_SCORE_BYTES)
     logits = 4 * config.vocab * max(256, 3 * capacity.slots)
     return activations + index_scores + logits

@@ -1,4 +1,8 @@
-"""The indexer: scores every visible key, and keeps the best. No score for a head is ever stored."""
+"""The lightning indexer: scores every visible key, and selects the top-k compressed KV entries.
+
+Scores are summed over heads in registers, so no [T, heads, keys] tensor exists. They are stored as
+*ranks*: u32 values in the same order as the f32 scores (see `vectors.ordered`).
+"""
 
 import torch
 import triton
@@ -12,13 +16,13 @@ from finback.ops.triton.footprint import INDEX_SCORE_BYTES
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import FP4_BLOCK, load_keys, round_key
-from finback.ops.triton.state import locate, paged_place
+from finback.ops.triton.state import locate, pool_index
 
-SCORES_AT_ONCE = 3 * INDEX_SCORE_BYTES // 16  # f32, with a quarter to spare
-FOLD = tl.constexpr(8)  # a block of `choose_kernel` holds this many times the rows to choose
+MAX_SLAB_SCORES = 3 * INDEX_SCORE_BYTES // 16  # of 4 bytes, with a quarter of the budget spare
+FOLD = tl.constexpr(8)  # a block of `topk_kernel` holds this many times top-k ranks
 
 
-@triton.jit(do_not_specialize=["first_row", "table_stride"])
+@triton.jit(do_not_specialize=["first_token", "table_stride"])
 def score_kernel(
     queries,
     weights,
@@ -29,54 +33,63 @@ def score_kernel(
     places,
     page_table,
     ranks,
-    first_row,
+    first_token,
     table_stride,
     weight_stride,
     rank_stride,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
+    INDEX_DIM: tl.constexpr,
     ROPE: tl.constexpr,
     RATIO: tl.constexpr,
-    PAGE_ROWS: tl.constexpr,
+    PAGE_ENTRIES: tl.constexpr,
     TOP_K: tl.constexpr,
     KEYS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    signs = vectors.load_signs(signs, WIDTH)
+    """Scores one token's visible keys into `ranks`, u32 [slab tokens, rank_stride].
+
+    A score is the weighted sum over heads of relu(query · key), where the query has been through
+    RoPE, the Hadamard transform and FP4 rounding. The programs along the grid's second axis divide
+    the keys. A token that sees no more than TOP_K keys is skipped.
+    """
+    signs = vectors.load_signs(signs, INDEX_DIM)
     await_inputs(PDL)
-    slab_row, head = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_BLOCK)
-    row = first_row + slab_row
-    position, slot, _ = locate(places, row)
+    slab_token, head = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_BLOCK)
+    token = first_token + slab_token
+    position, slot, _ = locate(places, token)
     visible, own_first = (position + 1) // RATIO, tl.program_id(1) * KEYS
     if (visible <= TOP_K) | (own_first >= visible):
         return
-    place = queries + (row * HEADS + head[:, None]) * WIDTH + tl.arange(0, WIDTH)
+    place = queries + (token * HEADS + head[:, None]) * INDEX_DIM + tl.arange(0, INDEX_DIM)
     query = tl.load(place, mask=head[:, None] < HEADS, other=0.0).to(tl.float32)
-    weight = tl.load(weights + row * weight_stride + head, mask=head < HEADS, other=0.0)
+    weight = tl.load(weights + token * weight_stride + head, mask=head < HEADS, other=0.0)
     pages, stride = page_table + slot * table_stride, tl.num_programs(1) * KEYS
-    query, _, _ = round_key(vectors.hadamard(vectors.rotate(query, cos_sin, row, 1, ROPE), signs))
-    query, weight = query.to(tl.float16).T, weight * (WIDTH * HEADS) ** -0.5
+    query, _, _ = round_key(vectors.hadamard(vectors.rotate(query, cos_sin, token, 1, ROPE), signs))
+    query, weight = query.to(tl.float16).T, weight * (INDEX_DIM * HEADS) ** -0.5
     for first in range(own_first, visible, stride):
-        each = first + tl.arange(0, KEYS * WIDTH // FP4_BLOCK) // (WIDTH // FP4_BLOCK)
-        stored = paged_place(pages, tl.minimum(each, visible - 1), True, PAGE_ROWS)
-        keys = load_keys(pool, exponents, stored, WIDTH, PTX)
+        each = first + tl.arange(0, KEYS * INDEX_DIM // FP4_BLOCK) // (INDEX_DIM // FP4_BLOCK)
+        stored = pool_index(pages, tl.minimum(each, visible - 1), True, PAGE_ENTRIES)
+        keys = load_keys(pool, exponents, stored, INDEX_DIM, PTX)
         score = tl.sum(tl.maximum(tl.dot(keys, query), 0.0) * weight[None, :], 1)
-        number = first + tl.arange(0, KEYS)
-        tl.store(ranks + slab_row * rank_stride + number, vectors.ordered(score))
+        entry = first + tl.arange(0, KEYS)
+        tl.store(ranks + slab_token * rank_stride + entry, vectors.ordered(score))
 
 
 @triton.jit
-def _block(ranks, first, count, BLOCK: tl.constexpr):
-    """Those past `count` read as 0. Whole vectors are loaded, which the scratch has room for."""
+def _load_ranks(ranks, first, count, BLOCK: tl.constexpr):
+    """Loads BLOCK ranks from `first` on, with 0 for those past `count`.
+
+    It reads whole vectors of 16, which the scratch has room for.
+    """
     place = first + tl.arange(0, BLOCK)
     return tl.where(place < count, tl.load(ranks + place, mask=place < tl.cdiv(count, 16) * 16), 0)
 
 
 @triton.jit
-def _cut(ranks, TOP_K: tl.constexpr):
-    """By bisection, a rank that parts off the best TOP_K, and how many ties at it they allow."""
+def _topk_threshold(ranks, TOP_K: tl.constexpr):
+    """Bisects for the top-k threshold, and returns it with how many ties at it may be kept."""
     low, high, better = tl.full((), 1, tl.uint32), tl.max(ranks) + 1, 0
     probe = vectors.first_probe(low, high)
     while high - low > 1:
@@ -88,57 +101,58 @@ def _cut(ranks, TOP_K: tl.constexpr):
     return low, TOP_K - better
 
 
-@triton.jit(do_not_specialize_on_alignment=["chosen"])
-def choose_kernel(
+@triton.jit(do_not_specialize_on_alignment=["topk_indices"])
+def topk_kernel(
     ranks,
-    numbers,
+    candidates,
     places,
-    chosen,
+    topk_indices,
     rank_stride,
-    number_stride,
+    candidate_stride,
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Keeps a token's best rows, in rounds that each shorten its list of candidates in place.
+    """Selects one token's top-k entries, in rounds that each shorten its candidates in place.
 
-    A round folds the list into one block of maxima and cuts that in registers. At least TOP_K
-    candidates reach the cut, and few more. A list of one block is cut exactly, and is the last.
+    A round folds the list into one block of elementwise maxima, and finds that block's top-k
+    threshold in registers. At least TOP_K candidates reach it, and few more. A list that fits one
+    block gets its exact threshold, and is the last.
     """
     await_inputs(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    position, _, _ = locate(places, row)
+    token = tl.program_id(0).to(tl.int64)
+    position, _, _ = locate(places, token)
     count = (position + 1) // RATIO
-    ranks, numbers = ranks + row * rank_stride, numbers + row * number_stride
-    chosen += row * TOP_K
+    ranks, candidates = ranks + token * rank_stride, candidates + token * candidate_stride
+    topk_indices += token * TOP_K
     done, shortened = count <= TOP_K, count < 0
     if done:
-        number = tl.arange(0, BLOCK // FOLD)
-        tl.store(chosen + number, number, mask=number < count)
+        entry = tl.arange(0, BLOCK // FOLD)
+        tl.store(topk_indices + entry, entry, mask=entry < count)
     while not done:
-        maxima = _block(ranks, 0, count, BLOCK)
+        maxima = _load_ranks(ranks, 0, count, BLOCK)
         for first in tl.range(BLOCK, count, BLOCK, loop_unroll_factor=4):
-            maxima = tl.maximum(maxima, _block(ranks, first, count, BLOCK))
-        least, ties_wanted = _cut(maxima, TOP_K)
+            maxima = tl.maximum(maxima, _load_ranks(ranks, first, count, BLOCK))
+        threshold, ties_wanted = _topk_threshold(maxima, TOP_K)
         done = count <= BLOCK
         ties_wanted = tl.where(done, ties_wanted, TOP_K)
         better_before, ties_before = 0, 0
         for first in range(0, count, BLOCK):
-            number = first + tl.arange(0, BLOCK)
-            block = tl.load(ranks + number, mask=number < count, other=0)
+            entry = first + tl.arange(0, BLOCK)
+            block = tl.load(ranks + entry, mask=entry < count, other=0)
             if shortened:
-                number = tl.load(numbers + number, mask=number < count)
-            marks = (block > least).to(tl.int32) + ((block == least).to(tl.int32) << 16)
+                entry = tl.load(candidates + entry, mask=entry < count)
+            marks = (block > threshold).to(tl.int32) + ((block == threshold).to(tl.int32) << 16)
             running, totals = tl.cumsum(marks, 0), tl.sum(marks)
             better, ties = better_before + (running & 0xFFFF), ties_before + (running >> 16)
-            wins = (block > least) | ((block == least) & (ties <= ties_wanted))
+            wins = (block > threshold) | ((block == threshold) & (ties <= ties_wanted))
             place = better + tl.minimum(ties, ties_wanted) - 1
             tl.debug_barrier()
             if done:
-                tl.store(chosen + place, number, mask=wins)
+                tl.store(topk_indices + place, entry, mask=wins)
             else:
-                tl.store(numbers + place, number, mask=wins)
+                tl.store(candidates + place, entry, mask=wins)
                 tl.store(ranks + place, block, mask=wins)
             better_before += totals & 0xFFFF
             ties_before += totals >> 16
@@ -156,17 +170,21 @@ def indexer_topk(
     keys: PagedKV,
     step: Step,
 ) -> Tensor:
-    """`signs` is the Hadamard matrix with its columns in `key_order`."""
+    """Implements `Ops.indexer_topk`: f16 [T, heads * dim] and f32 [T, heads] -> i32 [T, top_k].
+
+    `signs` is the Hadamard matrix with its columns in `key_order`. Tokens are scored a *slab* at a
+    time, to bound the scratch.
+    """
     tokens, block = len(queries), 128
     width = (step.reach // keys.ratio // block + 1) * block
-    slab = min(tokens, max(1, SCORES_AT_ONCE // width))
+    slab = min(tokens, max(1, MAX_SLAB_SCORES // width))
     ranks = launch.empty(slab, width, dtype=torch.uint32)
-    chosen = launch.empty(tokens, config.index_top_k, dtype=torch.int32)
-    for first_row in range(0, tokens, slab):
-        rows = min(slab, tokens - first_row)
+    topk_indices = launch.empty(tokens, config.index_top_k, dtype=torch.int32)
+    for first_token in range(0, tokens, slab):
+        slab_tokens = min(slab, tokens - first_token)
         launch(
             score_kernel,
-            (rows, min(width // block, triton.cdiv(256, rows))),
+            (slab_tokens, min(width // block, triton.cdiv(256, slab_tokens))),
             queries,
             weights,
             cos_sin,
@@ -176,42 +194,48 @@ def indexer_topk(
             step.places,
             step.page_table,
             ranks,
-            first_row,
+            first_token,
             step.page_table.stride(0),
             weights.stride(0),
             width,
             HEADS=config.index_heads,
             HEAD_BLOCK=max(16, triton.next_power_of_2(config.index_heads)),
-            WIDTH=config.index_dim,
+            INDEX_DIM=config.index_dim,
             ROPE=config.rope_dim,
             RATIO=keys.ratio,
-            PAGE_ROWS=keys.values.shape[1],
+            PAGE_ENTRIES=keys.values.shape[1],
             TOP_K=config.index_top_k,
             KEYS=block,
             PTX=launch.target.ptx,
             num_stages=1,
         )
-        own = slice(first_row, first_row + rows)
-        keep_best(launch, ranks[:rows], step.places[own], keys.ratio, chosen[own])
-    return chosen
+        own = slice(first_token, first_token + slab_tokens)
+        select_topk(launch, ranks[:slab_tokens], step.places[own], keys.ratio, topk_indices[own])
+    return topk_indices
 
 
-def keep_best(launch: Launcher, ranks: Tensor, places: Tensor, ratio: int, chosen: Tensor) -> None:
-    """From u32 [rows, a multiple of 128], which it overwrites, into i32 [rows, top_k]."""
-    (rows, width), top_k = ranks.shape, chosen.shape[1]
-    top = triton.next_power_of_2(top_k)
-    max_candidates = triton.cdiv(width // FOLD.value + 2 * top, 128) * 128
+def select_topk(
+    launch: Launcher, ranks: Tensor, places: Tensor, ratio: int, topk_indices: Tensor
+) -> None:
+    """Writes the indices of each token's highest ranks, ascending, into i32 [T, top_k].
+
+    `ranks` is u32 [T, a multiple of 128], and is overwritten. Ties go to the lower index.
+    """
+    tokens, width = ranks.shape
+    top_k = topk_indices.shape[1]
+    padded_top_k = triton.next_power_of_2(top_k)
+    max_candidates = triton.cdiv(width // FOLD.value + 2 * padded_top_k, 128) * 128
     launch(
-        choose_kernel,
-        (rows,),
+        topk_kernel,
+        (tokens,),
         ranks,
-        launch.empty(rows, max_candidates, dtype=torch.int32),
+        launch.empty(tokens, max_candidates, dtype=torch.int32),
         places,
-        chosen,
+        topk_indices,
         width,
         max_candidates,
         RATIO=ratio,
         TOP_K=top_k,
-        BLOCK=FOLD.value * top,
+        BLOCK=FOLD.value * padded_top_k,
         num_warps=8,
     )

@@ -1,4 +1,4 @@
-"""Makes what attention reads: query latents, window rows, compressed rows and indexer keys."""
+"""Kernels that make what attention reads: query latents, KV entries and indexer keys."""
 
 import torch
 import triton
@@ -10,12 +10,12 @@ from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.rounding import round_row, store_key, store_row
-from finback.ops.triton.state import locate, paged_place
+from finback.ops.triton.rounding import round_kv_entry, store_key, store_kv_entry
+from finback.ops.triton.state import locate, pool_index
 
 
 @triton.jit
-def normalize_kernel(
+def rms_norm_kernel(
     x,
     gain,
     cos_sin,
@@ -27,19 +27,20 @@ def normalize_kernel(
     ROPE: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """With `cos_sin`, goes on to make a window row."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    """RMS-normalises one token. With `cos_sin`, RoPE and rounding then make a window KV entry."""
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)
     await_inputs(PDL)
-    values = tl.load(x + row * stride + column, mask=column < WIDTH, other=0.0)
+    values = tl.load(x + token * stride + column, mask=column < WIDTH, other=0.0)
     values = gains * vectors.rms_norm(values, eps, WIDTH)
     if cos_sin is not None:
-        values, _, _ = round_row(vectors.rotate(values, cos_sin, row, 1, ROPE), ROPE)
-    tl.store(out + row * WIDTH + column, values, mask=column < WIDTH)
+        values, _, _ = round_kv_entry(vectors.rotate(values, cos_sin, token, 1, ROPE), ROPE)
+    tl.store(out + token * WIDTH + column, values, mask=column < WIDTH)
 
 
 @triton.jit
-def _recall(fresh, ring, is_fresh, is_earlier):
+def _load_recent(fresh, ring, is_fresh, is_earlier):
+    """Loads each value from this step's tokens or from the ring, or gives 0 if from neither."""
     return tl.load(fresh, mask=is_fresh, other=0.0) + tl.load(ring, mask=is_earlier, other=0.0)
 
 
@@ -63,58 +64,76 @@ def compress_kernel(
     eps,
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
     RING: tl.constexpr,
-    PAGE_ROWS: tl.constexpr,
+    PAGE_ENTRIES: tl.constexpr,
     ROPE: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A softmax over a group's members for each channel, taken 8 members at a time."""
-    MEMBERS: tl.constexpr = RATIO * LANES // WIDTH
+    """Pools the group that a token completes, if any, into a compressed KV entry or indexer key.
+
+    For each channel, an online softmax of the gates weighs the group's tokens, 8 at a time. Where
+    groups overlap, COLUMNS is twice WIDTH and the previous group's tokens take part too. The result
+    is normalised, rotated, rounded and stored in the paged pool.
+    """
+    POOLED_TOKENS: tl.constexpr = RATIO * COLUMNS // WIDTH
     await_inputs(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    last, slot, start = locate(places, row)
+    token = tl.program_id(0).to(tl.int64)
+    last, slot, start = locate(places, token)
     if (last + 1) % RATIO != 0:
         return
     column = tl.arange(0, WIDTH)[None, :]
-    highest = tl.full((1, WIDTH), -1e30, tl.float32)
+    running_max = tl.full((1, WIDTH), -1e30, tl.float32)
     total = tl.zeros((1, WIDTH), tl.float32)
     pooled = tl.zeros((1, WIDTH), tl.float32)
-    for first in range(0, MEMBERS, 8):
-        member = first + tl.arange(0, 8)[:, None]
-        position, lane = last + 1 - MEMBERS + member, member // RATIO * WIDTH + column
+    for first in range(0, POOLED_TOKENS, 8):
+        offset = first + tl.arange(0, 8)[:, None]
+        position, source_column = (
+            last + 1 - POOLED_TOKENS + offset,
+            offset // RATIO * WIDTH + column,
+        )
         is_fresh, is_earlier = position >= start, (position >= 0) & (position < start)
-        step_row, earlier = row + position - last, (slot * RING + position % RING) * LANES + lane
-        value = _recall(
-            values + step_row * value_stride + lane, value_ring + earlier, is_fresh, is_earlier
+        step_token, earlier = (
+            token + position - last,
+            (slot * RING + position % RING) * COLUMNS + source_column,
         )
-        gate = _recall(
-            gates + step_row * gate_stride + lane, gate_ring + earlier, is_fresh, is_earlier
+        value = _load_recent(
+            values + step_token * value_stride + source_column,
+            value_ring + earlier,
+            is_fresh,
+            is_earlier,
         )
-        gate += tl.load(ape + member % RATIO * LANES + lane)
+        gate = _load_recent(
+            gates + step_token * gate_stride + source_column,
+            gate_ring + earlier,
+            is_fresh,
+            is_earlier,
+        )
+        gate += tl.load(ape + offset % RATIO * COLUMNS + source_column)
         gate = tl.where(position >= 0, gate, float("-inf"))
-        higher = tl.maximum(highest, tl.max(gate, 0, keep_dims=True))
-        weight, decay = tl.exp(gate - higher), tl.exp(highest - higher)
+        new_max = tl.maximum(running_max, tl.max(gate, 0, keep_dims=True))
+        weight, decay = tl.exp(gate - new_max), tl.exp(running_max - new_max)
         total = total * decay + tl.sum(weight, 0, keep_dims=True)
         pooled = pooled * decay + tl.sum(weight * value, 0, keep_dims=True)
-        highest = higher
+        running_max = new_max
     pooled = tl.load(gain + column) * vectors.rms_norm(pooled / total, eps, WIDTH)
-    pooled = vectors.rotate(pooled, cos_sin, row, 1, ROPE)
-    place = paged_place(page_table + slot * table_stride, last // RATIO, True, PAGE_ROWS)
+    pooled = vectors.rotate(pooled, cos_sin, token, 1, ROPE)
+    place = pool_index(page_table + slot * table_stride, last // RATIO, True, PAGE_ENTRIES)
     if signs is not None:
         store_key(
             pool, exponents, place, vectors.hadamard(pooled, vectors.load_signs(signs, WIDTH))
         )
     else:
-        store_row(pool, exponents, place, pooled, ROPE)
+        store_kv_entry(pool, exponents, place, pooled, ROPE)
 
 
 def rms_norm(
     launch: Launcher, config: Config, x: Tensor, gain: Tensor, cos_sin: Tensor | None
 ) -> Tensor:
+    """Maps f32 [T, n] to f16 [T, n]: `Ops.rms_norm`, or with `cos_sin`, `Ops.window_kv`."""
     out = launch.empty(*x.shape, dtype=torch.float16)
     launch(
-        normalize_kernel,
+        rms_norm_kernel,
         (len(x),),
         x,
         gain,
@@ -140,7 +159,7 @@ def compress(
     step: Step,
     signs: Tensor | None,
 ) -> None:
-    """With the Hadamard matrix `signs`, makes indexer keys instead of compressed rows."""
+    """Implements `Ops.compress_kv`, or with the Hadamard matrix `signs`, `Ops.compress_keys`."""
     launch(
         compress_kernel,
         (len(step.places),),
@@ -162,9 +181,9 @@ def compress(
         config.norm_eps,
         RATIO=compressor.ratio,
         WIDTH=len(compressor.gain),
-        LANES=values.ring.shape[2],
+        COLUMNS=values.ring.shape[2],
         RING=values.ring.shape[1],
-        PAGE_ROWS=paged.values.shape[1],
+        PAGE_ENTRIES=paged.values.shape[1],
         ROPE=config.rope_dim,
         num_stages=1,
     )

@@ -15,12 +15,14 @@ from finback.core.progress import Progress
 
 @dataclass(frozen=True)
 class Target:
+    """The features of a GPU that choose the kernels' instructions and tile sizes."""
+
     ptx: bool  # NVIDIA: inline assembly may stand in for portable expressions
-    dependent_launch: bool  # a kernel may start while the one before it finishes
+    dependent_launch: bool  # PDL: a kernel may start while the one before it finishes
     fp8: bool  # an instruction converts FP8 to f16
-    # Gets the tiles tuned on Hopper, and not those that fit 64 KiB. A B200 has as much shared
-    # memory, but keeps their sums in its tensor memory, which they overflow.
-    roomy: bool
+    # Whether to use the tiles tuned on Hopper, and not those that fit 64 KiB. A B200 has as much
+    # shared memory, but keeps their accumulators in its tensor memory, which they overflow.
+    hopper_tiles: bool
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
@@ -32,28 +34,34 @@ class Target:
 
     @classmethod
     def named(cls, backend: str, arch: Any) -> "Target":
+        """Returns the target for one of Triton's backends and architectures, such as "cuda", 90."""
         if backend != "cuda":
-            return cls(ptx=False, dependent_launch=False, fp8=False, roomy=False)
-        return cls(ptx=True, dependent_launch=arch >= 90, fp8=arch >= 89, roomy=arch == 90)
+            return cls(ptx=False, dependent_launch=False, fp8=False, hopper_tiles=False)
+        return cls(ptx=True, dependent_launch=arch >= 90, fp8=arch >= 89, hopper_tiles=arch == 90)
 
 
 class Launcher:
+    """Launches kernels and allocates their scratch on one device, or only compiles them."""
+
     def __init__(self, target: Target, device: torch.device) -> None:
         self.target = target
         self.device = device
         self.compile_only = False
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """Every kernel takes `PDL`, and calls `await_inputs` before it touches a step's data."""
+        """Launches a kernel, which must take `PDL` and await its inputs before using them."""
         if self.target.dependent_launch:
             options["launch_pdl"] = True
         options["PDL"] = self.target.dependent_launch
-        # Triton 3.9 warns that it will stop fusing products with sums unless it is asked to.
+        # Triton 3.9 warns that it will stop fusing multiplies and adds unless it is asked to.
         kernel.run(*args, grid=grid, warmup=self.compile_only, enable_fp_fusion=True, **options)
 
-    def registers(self, most: int) -> dict[str, int]:
-        """Given no allowance, ptxas saves registers by issuing each load just before its use."""
-        return {"maxnreg": most} if self.target.ptx else {}
+    def registers(self, limit: int) -> dict[str, int]:
+        """Returns the launch option that allows each thread `limit` registers, on NVIDIA.
+
+        Given no allowance, ptxas saves registers by issuing each load just before its use.
+        """
+        return {"maxnreg": limit} if self.target.ptx else {}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         # While compiling no kernel fills it, and torch may go on to index by its values.
@@ -62,10 +70,10 @@ class Launcher:
 
     @contextmanager
     def compiling(self, progress: Progress) -> Iterator[None]:
-        """Inside, a launch only queues its kernel's compilation. They finish on all cores."""
+        """Makes each launch inside only queue its kernel's compilation, which uses all cores."""
         with (
             ThreadPoolExecutor(os.cpu_count(), "finback-compile") as threads,
-            # An error of its own would leave the mode on, and fail every later model.
+            # If the mode raised an error itself it would stay on, and fail every later model.
             triton.AsyncCompileMode(threads, ignore_errors=True) as queued,
         ):
             self.compile_only = True

@@ -1,4 +1,4 @@
-"""Packs matrices, and chooses the kernel and tiles for each product with one."""
+"""The host side of `gemm.py`: packs weights, and dispatches to GEMV, GEMM or cuBLAS."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,45 +15,52 @@ from finback.ops.triton import gemm, routing, tiles, tuning
 from finback.ops.triton.launcher import Launcher
 from finback.weights.formats import F16, F32
 
-FEW_JOBS = 8  # in a block of the kernel for few rows: the columns of a tensor-core product
+GEMV_JOBS = 8  # in a block of `gemv_kernel`: the columns of one tensor-core MMA
 
-# The most jobs a member that each size of block is used for.
-DENSE_EDGES = (BATCH_INVARIANT_TOKENS, 32, 128)
-ROUTED_EDGES = (FEW_JOBS, 64)
+# The kernel or its block size changes when the jobs for each member exceed one of these.
+DENSE_THRESHOLDS = (BATCH_INVARIANT_TOKENS, 32, 128)
+ROUTED_THRESHOLDS = (GEMV_JOBS, 64)
 
-MAX_UNPACKED_BYTES = 256 * MIB  # any layer's matrix, but not the head's, which no plan allows for
+# The f16 copy for cuBLAS. Any layer's matrix fits; the head's does not, as no plan has room for it.
+MAX_UNPACKED_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Jobs:
-    """Which member of a matrix each job uses, in blocks of `size`; see `products`."""
+    """The work of one GEMM or GEMV launch, in blocks of jobs. `gemm.py` defines the terms."""
 
     tokens: int
-    count: int
-    size: int
+    count: int  # jobs in all
+    size: int  # jobs in a full block
     blocks: int
-    members: Tensor | None = None  # i32 [blocks]; none if every token takes every member
-    lists: Tensor | None = None  # i32 [blocks, size]; none if each block is one job
+    members: Tensor | None = None  # i32 [blocks]; None if every token uses every member
+    job_lists: Tensor | None = None  # i32 [blocks, size]; None if each block is one job
 
 
 class Matrices:
+    """The linear and MoE ops on packed weights, for one device."""
+
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
         self._codebook = tiles.codebook(launch.device)
 
     @staticmethod
-    def row_edges(config: Config) -> list[int]:
-        """The row counts after which some product changes its kernel."""
-        routed = [edge * config.experts // config.experts_used for edge in ROUTED_EDGES]
-        return [1, *DENSE_EDGES, *routed]
+    def token_thresholds(config: Config) -> list[int]:
+        """Returns the token counts above which some linear or MoE op changes its kernel."""
+        routed = [
+            threshold * config.experts // config.experts_used for threshold in ROUTED_THRESHOLDS
+        ]
+        return [1, *DENSE_THRESHOLDS, *routed]
 
     def pack(self, matrix: Matrix) -> Matrix:
-        if matrix.format == F32:  # tensor cores would round it to this on every use
+        """Repacks a matrix from the file's order into tiles, padding its rows to whole tiles."""
+        if matrix.format == F32:  # tensor cores would round it to f16 on every use
             halves = matrix.data.view(torch.float32).half()
-            halves.masked_fill_(halves.isinf(), torch.nan)  # which no clamp can hide
+            halves.masked_fill_(halves.isinf(), torch.nan)  # a clamp would hide infinity
             matrix = Matrix(F16, matrix.shape, halves.view(torch.uint8))
         count, outputs, inputs = matrix.shape
-        source, rows = matrix.data, cdiv(outputs, tiles.TILE_ROWS) * tiles.TILE_ROWS
+        source = matrix.data
+        rows = cdiv(outputs, tiles.TILE_ROWS) * tiles.TILE_ROWS
         if rows > outputs:
             padding = (rows - outputs) * source.shape[1] // outputs
             source = torch.nn.functional.pad(source, (0, padding))
@@ -72,10 +79,10 @@ class Matrices:
         return Matrix(matrix.format, matrix.shape, packed)
 
     def unpack(self, matrix: Matrix, out: Tensor) -> None:
-        """Into f16 of the matrix's shape, whose rows must fill whole tiles."""
+        """Dequantises a packed matrix into f16 [count, out, in]. Its rows must fill whole tiles."""
         count, outputs, inputs = matrix.shape
-        across, warps = inputs // tiles.TILE_COLUMNS, 4
-        total = outputs // tiles.TILE_ROWS * across
+        k_tiles, warps = inputs // tiles.TILE_COLUMNS, 4
+        total = outputs // tiles.TILE_ROWS * k_tiles
         self._launch(
             tiles.unpack_kernel,
             (cdiv(total, warps), count),
@@ -83,7 +90,7 @@ class Matrices:
             self._codebook,
             out,
             total,
-            across,
+            k_tiles,
             CODEC=tiles.codec(matrix.format),
             WARPS=warps,
             PTX=self._launch.target.ptx,
@@ -91,50 +98,73 @@ class Matrices:
         )
 
     def linear(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """Multiplies group by group: f16 [T, groups * in] -> `dtype` [T, groups * out]."""
         if self._suits_cublas(x, matrix):
             return self._cublas(x, self._unpacked(matrix)[0], dtype).view(len(x), -1)
-        jobs = self._every_token(len(x), matrix.shape[0])
+        jobs = self._dense_jobs(len(x), matrix.shape[0])
         return self._multiply(x, matrix, jobs, dtype).view(len(x), -1)
 
     def moe(self, x: Tensor, experts: Experts, chosen: Routing | None) -> Tensor:
+        """Runs SwiGLU experts: f16 [T, D] -> f32 [T, used, D], scaled by the routing weights.
+
+        If `chosen` is None, `experts` is the shared expert, and `used` is 1.
+        """
         if chosen is None and self._suits_cublas(x, experts.gate):
-            return self._shared_by_cublas(x, experts)
+            return self._shared_expert_by_cublas(x, experts)
         if chosen is None:
-            jobs, weights = self._every_token(len(x), 1), None
+            jobs, weights = self._dense_jobs(len(x), 1), None
         else:
-            jobs, weights = self._routed(chosen.experts, experts), chosen.weights
-        aside = chosen is None  # the shared expert runs beside the routed ones
-        hidden = self._multiply(
-            x, experts.gate, jobs, torch.float16, up=experts.up, limit=experts.limit, aside=aside
+            jobs, weights = self._routed_jobs(chosen.experts, experts), chosen.weights
+        concurrent = chosen is None  # the shared expert runs beside the routed ones
+        activated = self._multiply(
+            x,
+            experts.gate,
+            jobs,
+            torch.float16,
+            up=experts.up,
+            limit=experts.limit,
+            concurrent=concurrent,
         )
         outputs = self._multiply(
-            hidden, experts.down, jobs, torch.float32, weights=weights, aside=aside
+            activated, experts.down, jobs, torch.float32, weights=weights, concurrent=concurrent
         )
         return outputs.view(len(x), -1, x.shape[1])
 
-    def _every_token(self, tokens: int, members: int) -> Jobs:
-        size = FEW_JOBS if tokens <= DENSE_EDGES[0] else 32 if tokens <= DENSE_EDGES[1] else 64
+    def _dense_jobs(self, tokens: int, members: int) -> Jobs:
+        if tokens <= DENSE_THRESHOLDS[0]:
+            size = GEMV_JOBS
+        elif tokens <= DENSE_THRESHOLDS[1]:
+            size = 32
+        else:
+            size = 64
         return Jobs(tokens, tokens * members, size, cdiv(tokens, size) * members)
 
-    def _routed(self, chosen: Tensor, experts: Experts) -> Jobs:
+    def _routed_jobs(self, chosen: Tensor, experts: Experts) -> Jobs:
+        """Groups the jobs of i32 [T, used] expert ids into blocks that each use one expert."""
         tokens, count = len(chosen), chosen.numel()
         if tokens == 1:
-            jobs = Jobs(tokens, count, FEW_JOBS, count, chosen)
+            jobs = Jobs(tokens, count, GEMV_JOBS, count, chosen)
         elif tokens <= BATCH_INVARIANT_TOKENS:
-            gathered = routing.gather_by_expert(self._launch, chosen, FEW_JOBS)
-            jobs = Jobs(tokens, count, FEW_JOBS, count, *gathered)
+            block_members, job_lists = routing.gather_by_expert(self._launch, chosen, GEMV_JOBS)
+            jobs = Jobs(tokens, count, GEMV_JOBS, count, block_members, job_lists)
         else:
             members = experts.gate.shape[0] if experts.slots is None else len(experts.slots) - 1
-            size = self._routed_size(count / members)
-            block_members, lists = routing.group_by_expert(self._launch, chosen, members, size)
-            jobs = Jobs(tokens, count, size, len(lists), block_members, lists)
-        # Only the addresses differ in a cache, so the results are the same bits.
-        return jobs if experts.slots is None else replace(jobs, members=experts.slots[jobs.members])
+            size = self._routed_block_size(count / members)
+            block_members, job_lists = routing.group_by_expert(self._launch, chosen, members, size)
+            jobs = Jobs(tokens, count, size, len(job_lists), block_members, job_lists)
+        if experts.slots is None:
+            return jobs
+        # In an expert cache only the addresses differ, so the results are the same bits.
+        return replace(jobs, members=experts.slots[jobs.members])
 
-    def _routed_size(self, jobs_each: float) -> int:
-        if jobs_each <= ROUTED_EDGES[0]:
-            return FEW_JOBS
-        return 64 if jobs_each <= ROUTED_EDGES[1] or not self._launch.target.roomy else 128
+    def _routed_block_size(self, jobs_per_expert: float) -> int:
+        if jobs_per_expert <= ROUTED_THRESHOLDS[0]:
+            return GEMV_JOBS
+        return (
+            64
+            if jobs_per_expert <= ROUTED_THRESHOLDS[1] or not self._launch.target.hopper_tiles
+            else 128
+        )
 
     def _multiply(
         self,
@@ -146,23 +176,33 @@ class Matrices:
         up: Matrix | None = None,
         limit: float = 0.0,
         weights: Tensor | None = None,
-        aside: bool = False,
+        concurrent: bool = False,
     ) -> Tensor:
-        """With `up`, the first half of a SwiGLU. `weights` scale routed jobs."""
-        launch, (members, outputs, inputs) = self._launch, matrix.shape
-        pair, bands = [matrix, up] if up else [matrix], cdiv(outputs, tiles.TILE_ROWS)
+        """Launches one GEMV or GEMM -> `dtype` [jobs, out].
+
+        With `up`, `matrix` is the gate projection and the SwiGLU is fused in, clamped at `limit`.
+        `weights` are the jobs' routing weights. `concurrent` says that another branch of the CUDA
+        graph runs at the same time.
+        """
+        launch = self._launch
+        members, outputs, inputs = matrix.shape
+        matrices = [matrix, up] if up else [matrix]
+        bands = cdiv(outputs, tiles.TILE_ROWS)
         routed = jobs.members is not None
         grid: tuple[int, ...]
-        if jobs.size == FEW_JOBS:
+        if jobs.size == GEMV_JOBS:
             kernel, grid = gemm.gemv_kernel, (jobs.blocks, bands)
-            options = tuning.few_rows(launch, pair, jobs.tokens, routed=routed, aside=aside)
+            options = tuning.gemv_settings(
+                launch, matrices, jobs.tokens, routed=routed, concurrent=concurrent
+            )
         else:
             kernel, x = gemm.gemm_kernel, self._in_operand_order(x)
-            split = not routed and jobs.tokens <= DENSE_EDGES[-1]
-            options = tuning.many_rows(launch.target, pair, split=split)
-            grid = (jobs.blocks * cdiv(bands, options["num_warps"]), options["SPLITS"])
-        if (splits := options.get("SPLITS", 1)) > 1:
-            out = launch.empty(jobs.count, splits, len(pair), outputs)
+            split_k = not routed and jobs.tokens <= DENSE_THRESHOLDS[-1]
+            options = tuning.gemm_settings(launch.target, matrices, split_k=split_k)
+            grid = (jobs.blocks * cdiv(bands, options["num_warps"]), options["SPLIT_K"])
+        splits = options.get("SPLIT_K", 1)
+        if splits > 1:
+            out = launch.empty(jobs.count, splits, len(matrices), outputs)
         else:
             out = launch.empty(jobs.count, outputs, dtype=dtype)
         groups = 1 if routed else members
@@ -171,11 +211,11 @@ class Matrices:
             grid,
             x,
             matrix.data.view(torch.uint32),
-            up and up.data.view(torch.uint32),
+            up.data.view(torch.uint32) if up else None,
             self._codebook,
             out,
             jobs.members,
-            jobs.lists,
+            jobs.job_lists,
             weights,
             jobs.count // groups,
             limit,
@@ -185,51 +225,64 @@ class Matrices:
             JOBS_PER_INPUT=jobs.count * inputs // x.numel(),
             STRIDE=None if matrix.data.is_contiguous() else matrix.data.stride(0) // 4,
             CODEC=tiles.codec(matrix.format),
-            UP_CODEC=up and tiles.codec(up.format),
+            UP_CODEC=tiles.codec(up.format) if up else None,
             JOBS=jobs.size,
             WARPS=options["num_warps"],
             PTX=launch.target.ptx,
             **options,
         )
-        return self._finish(out, limit, dtype) if splits > 1 else out
+        return self._reduce(out, limit, dtype) if splits > 1 else out
 
-    def _finish(self, shares: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
-        jobs, splits, matrices, outputs = shares.shape
-        out, grid = self._launch.empty(jobs, outputs, dtype=dtype), (jobs, cdiv(outputs, 512))
+    def _reduce(self, partials: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
+        """Adds f32 [jobs, splits, matrices, out] -> [jobs, out]; two matrices make a SwiGLU."""
+        jobs, splits, matrices, outputs = partials.shape
+        out = self._launch.empty(jobs, outputs, dtype=dtype)
+        grid = (jobs, cdiv(outputs, 512))
         self._launch(
-            gemm.sum_kernel, grid, shares, out, limit, outputs, SPLITS=splits, MATRICES=matrices
+            gemm.split_k_reduce_kernel,
+            grid,
+            partials,
+            out,
+            limit,
+            outputs,
+            SPLIT_K=splits,
+            MATRICES=matrices,
         )
         return out
 
     def _suits_cublas(self, x: Tensor, matrix: Matrix) -> bool:
-        """For many tokens, it gains far more than unpacking a matrix to scratch costs."""
+        """Whether to unpack the matrix to scratch for cuBLAS, which pays for many tokens."""
         whole_tiles = matrix.shape[1] % tiles.TILE_ROWS == 0
         fits = 2 * math.prod(matrix.shape) <= MAX_UNPACKED_BYTES
-        return self._launch.target.ptx and len(x) > DENSE_EDGES[-1] and whole_tiles and fits
+        return self._launch.target.ptx and len(x) > DENSE_THRESHOLDS[-1] and whole_tiles and fits
 
-    def _shared_by_cublas(self, x: Tensor, expert: Experts) -> Tensor:
-        """Gate and up are multiplied as one matrix."""
-        tokens, width = x.shape
-        sums = self._cublas(x, self._unpacked(expert.gate, expert.up).view(1, -1, width))
-        hidden = self._finish(sums.view(tokens, 1, 2, -1), expert.limit, torch.float16)
-        del sums  # or the step's scratch would grow
-        return self._cublas(hidden, self._unpacked(expert.down)[0])
+    def _shared_expert_by_cublas(self, x: Tensor, expert: Experts) -> Tensor:
+        """Runs the shared expert in two cuBLAS GEMMs, with gate and up as one matrix."""
+        tokens, hidden_size = x.shape
+        sums = self._cublas(x, self._unpacked(expert.gate, expert.up).view(1, -1, hidden_size))
+        activated = self._reduce(sums.view(tokens, 1, 2, -1), expert.limit, torch.float16)
+        del sums  # freed before the next matrix is unpacked, to keep the step's scratch small
+        return self._cublas(activated, self._unpacked(expert.down)[0])
 
-    def _unpacked(self, *alike: Matrix) -> Tensor:
-        plain = self._launch.empty(len(alike), *alike[0].shape, dtype=torch.float16)
-        for matrix, place in zip(alike, plain, strict=True):
+    def _unpacked(self, *matrices: Matrix) -> Tensor:
+        """Dequantises matrices of one shape into scratch, f16 [matrices, count, out, in]."""
+        unpacked = self._launch.empty(len(matrices), *matrices[0].shape, dtype=torch.float16)
+        for matrix, place in zip(matrices, unpacked, strict=True):
             self.unpack(matrix, place)
-        return plain
+        return unpacked
 
-    def _cublas(self, x: Tensor, plain: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[T, groups * in] times f16 [groups, out, in] -> [T, groups, out]."""
-        groups, outputs, inputs = plain.shape
+    def _cublas(self, x: Tensor, unpacked: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Runs a cuBLAS GEMM for each group: [T, groups * in] -> [T, groups, out].
+
+        `unpacked` is f16 [groups, out, in].
+        """
+        groups, outputs, inputs = unpacked.shape
         out = self._launch.empty(len(x), groups, outputs, dtype=dtype)
         if not self._launch.compile_only:
             left = x.view(len(x), groups, inputs)
             widen = {} if dtype == torch.float16 else {"out_dtype": dtype}
             for group in range(groups):
-                torch.mm(left[:, group], plain[group].T, **widen, out=out[:, group])
+                torch.mm(left[:, group], unpacked[group].T, **widen, out=out[:, group])
         return out
 
     def _in_operand_order(self, x: Tensor) -> Tensor:

@@ -1,4 +1,12 @@
-"""Hyper-connections. The streams reach an RMS near 1,000, so they are f32 throughout."""
+"""Manifold-constrained hyper-connections (mHC), which take the place of the residual connection.
+
+The hidden state is f32 [T, 4, D]: four copies for each token. They reach an RMS near 1,000, so they
+are never rounded to f16. Between two sub-layers, `hc_update_kernel` mixes the first's output into
+the copies, and `hc_collapse_kernel` reduces them to the second's input.
+
+The *mixes* of a token are its copies times `HyperConnection.fn`: 4 logits for the pre weights, 4
+for the post weights, and 16 for the 4 x 4 matrix comb.
+"""
 
 import math
 
@@ -14,14 +22,14 @@ from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, opaque, prefetch, reciprocal
 from finback.ops.triton.vectors import rms_norm
 
-STREAMS = 4
-SPREAD_ROWS = 256  # steps of no more rows fill the GPU only if their columns are spread over it
-ROW_EDGES = (BATCH_INVARIANT_TOKENS, SPREAD_ROWS)
-SUMS = tl.constexpr(32)  # for each token and split: its mixes, and last its sum of squares
+HC_MULT = 4  # copies of the hidden state; the kernels are written out for this many
+MAX_FULL_SPLIT_TOKENS = 256  # smaller steps need every split of K to fill the GPU
+TOKEN_THRESHOLDS = (BATCH_INVARIANT_TOKENS, MAX_FULL_SPLIT_TOKENS)
+SUMS = tl.constexpr(32)  # floats for each token and split: the mixes, and last the sum of squares
 
 
 @triton.jit(do_not_specialize=["tokens", "first_parts", "second_parts"])
-def update_kernel(
+def hc_update_kernel(
     hidden,
     mixing,
     first,
@@ -31,26 +39,32 @@ def update_kernel(
     tokens,
     first_parts,
     second_parts,
-    WIDTH: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     MIXES: tl.constexpr,
     MAX_PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Mixes the last outputs into the streams, and takes a share of the next `fn`'s products.
+    """Applies post and comb to `hidden` in place, and starts the next sub-layer's mixes.
 
-    With no parts the streams stay as they are. That is decided at run time, so that the first
-    layer of a stage runs the very code, and gets the very bits, that it would in mid-stage.
+    The last sub-layer's output is the sum of `first`, f32 [T, first_parts, D], and `second`, f32
+    [T, second_parts, D] with at most one part. The GEMM with `fn` is split-K, and `sums` takes its
+    partial sums, f32 [T, SPLIT_K, SUMS].
+
+    With no parts the hidden states stay as they are. That is decided at run time, so that the first
+    layer of a stage runs the same code, and gets the same bits, as it would in mid-stage.
     """
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     split, mix = tl.program_id(1), tl.arange(0, SUMS)
     if PDL and MIXES > 0:
         if tl.program_id(0) == 0:
-            share: tl.constexpr = MIXES * 4 * WIDTH // SPLITS
-            prefetch(fn + split * share, share * fn.dtype.element_ty.primitive_bitwidth // 8)
+            split_size: tl.constexpr = MIXES * 4 * HIDDEN_SIZE // SPLIT_K
+            prefetch(
+                fn + split * split_size, split_size * fn.dtype.element_ty.primitive_bitwidth // 8
+            )
     await_inputs(PDL)
     live = token < tokens
     changes = live & (first_parts > 0)
@@ -61,29 +75,31 @@ def update_kernel(
 
     mixes = tl.zeros((SUMS, COLUMNS) if TOKENS == 1 else (TOKENS, SUMS), tl.float32)
     squares = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    for start in range(0, WIDTH // SPLITS, COLUMNS):
-        column = split * (WIDTH // SPLITS) + start + tl.arange(0, COLUMNS)[None, :]
-        output = tl.load(second + token * WIDTH + column, mask=live & (second_parts > 0), other=0.0)
+    for start in range(0, HIDDEN_SIZE // SPLIT_K, COLUMNS):
+        column = split * (HIDDEN_SIZE // SPLIT_K) + start + tl.arange(0, COLUMNS)[None, :]
+        output = tl.load(
+            second + token * HIDDEN_SIZE + column, mask=live & (second_parts > 0), other=0.0
+        )
         for part in tl.static_range(MAX_PARTS):
-            place = first + (token * first_parts + part) * WIDTH + column
+            place = first + (token * first_parts + part) * HIDDEN_SIZE + column
             output += tl.load(place, mask=live & (part < first_parts), other=0.0)
-        old, own = (), hidden + token * 4 * WIDTH + column
+        old, own = (), hidden + token * 4 * HIDDEN_SIZE + column
         for source in tl.static_range(4):
-            old += (tl.load(own + source * WIDTH, mask=live, other=0.0),)
+            old += (tl.load(own + source * HIDDEN_SIZE, mask=live, other=0.0),)
         if MIXES > 0:
             fns = ()
-            for stream in tl.static_range(4):
-                place = fn + (mix[:, None] * 4 + stream) * WIDTH + column
+            for copy in tl.static_range(4):
+                place = fn + (mix[:, None] * 4 + copy) * HIDDEN_SIZE + column
                 fns += (tl.load(place, mask=mix[:, None] < MIXES, other=0.0),)
         tl.debug_barrier()  # several threads may read a value that one is about to overwrite
-        for stream in tl.static_range(4):
-            new = factors[stream] * output
+        for copy in tl.static_range(4):
+            new = factors[copy] * output
             for source in tl.static_range(4):
-                new = tl.fma(factors[4 + 4 * source + stream], old[source], new)
-            tl.store(own + stream * WIDTH, new, mask=changes)
+                new = tl.fma(factors[4 + 4 * source + copy], old[source], new)
+            tl.store(own + copy * HIDDEN_SIZE, new, mask=changes)
             if MIXES > 0:
-                weights = fns[stream].to(tl.float32)
-                new = opaque(new, PTX)  # or it is computed again in the product's layout
+                weights = fns[copy].to(tl.float32)
+                new = opaque(new, PTX)  # or it is computed again in the MMA's layout
                 if TOKENS == 1:
                     mixes += weights * new
                 else:
@@ -93,20 +109,21 @@ def update_kernel(
         if TOKENS == 1:
             mixes = tl.sum(mixes, 1)[None, :]
         mixes = tl.where(mix == SUMS - 1, tl.sum(squares, 1)[:, None], mixes)
-        tl.store(sums + (token * SPLITS + split) * SUMS + mix, mixes, mask=live)
+        tl.store(sums + (token * SPLIT_K + split) * SUMS + mix, mixes, mask=live)
 
 
 @triton.jit
-def _entry(values, index: tl.constexpr):
+def _element(values, index: tl.constexpr):
+    """Returns `values[index]` as a scalar."""
     return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0.0))
 
 
 @triton.jit
 def _rescale(matrix, factors, divisors, eps, ALONG: tl.constexpr, PTX: tl.constexpr):
-    """Half a Sinkhorn round on 16 scalars, of which those ALONG apart are to sum to one.
+    """Runs half a Sinkhorn round on a 4 x 4 matrix of scalars: on rows if ALONG is 1, columns if 4.
 
     The matrix stays as it is, and only its rows' and columns' factors change. Takes the other
-    side's factors and this side's divisors; gives this side's factors and divisors.
+    axis's factors and this axis's divisors, and returns this axis's factors and divisors.
     """
     inverses, sums = (), ()
     for line in tl.static_range(4):
@@ -120,12 +137,16 @@ def _rescale(matrix, factors, divisors, eps, ALONG: tl.constexpr, PTX: tl.conste
 
 @triton.jit
 def _store_sinkhorn(out, mixes, eps, ROUNDS: tl.constexpr, PTX: tl.constexpr):
-    """In scalars, since 39 sums in a row across threads would outlast the rest of the kernel."""
+    """Makes comb doubly stochastic by a softmax and Sinkhorn rounds, and stores its 16 values.
+
+    It works in scalars, since 39 successive reductions across threads would outlast the rest of the
+    kernel.
+    """
     matrix, one = (), tl.full((), 1.0, tl.float32)
     for source in tl.static_range(4):
         logits, weights = (), ()
         for i in tl.static_range(4):
-            logits += (_entry(mixes, 8 + 4 * source + i),)
+            logits += (_element(mixes, 8 + 4 * source + i),)
         highest = tl.maximum(tl.maximum(logits[0], logits[1]), tl.maximum(logits[2], logits[3]))
         for i in tl.static_range(4):
             weights += (tl.exp(logits[i] - highest),)
@@ -140,9 +161,9 @@ def _store_sinkhorn(out, mixes, eps, ROUNDS: tl.constexpr, PTX: tl.constexpr):
         tl.store(out + cell, rows[cell // 4] * matrix[cell] * columns[cell % 4])
 
 
-# Loaded one by one, a sum lands in the lane of its number, which is where `_entry` wants it.
+# Without vector loads, sum i lands in thread i of a warp, which is where `_element` wants it.
 @triton.jit(do_not_specialize_on_alignment=["sums"])
-def collapse_kernel(
+def hc_collapse_kernel(
     hidden,
     sums,
     base,
@@ -152,41 +173,49 @@ def collapse_kernel(
     mixing,
     norm_eps,
     hc_eps,
-    WIDTH: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     ROUNDS: tl.constexpr,
     MIXES: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A token's first program makes the sub-layer's input; its second, the way back."""
+    """Finishes a token's mixes from their partial sums, and applies them. The grid is (T, 1 or 2).
+
+    The first program sums the copies by the pre weights and RMS-normalises them into `x`, f16
+    [T, D]. The second, which the head lacks, stores post and comb in `mixing`, f32 [T, 5, 4].
+    """
     token, mix = tl.program_id(0).to(tl.int64), tl.arange(0, SUMS)
     column, values = tl.arange(0, BLOCK)[None, :], ()
-    wanted = (column < WIDTH) & (tl.program_id(1) == 0)
+    wanted = (column < HIDDEN_SIZE) & (tl.program_id(1) == 0)
     gains = tl.load(gain + column, mask=wanted, other=0.0)
     bases = tl.load(base + mix, mask=mix < MIXES, other=0.0)
     scales = tl.load(scale + tl.minimum(mix // 4, 2), mask=mix < MIXES, other=0.0)
     await_inputs(PDL)
-    shares = tl.load(sums + (token * SPLITS + tl.arange(0, SPLITS)[:, None]) * SUMS + mix)
-    for stream in tl.static_range(4):
-        values += (tl.load(hidden + (token * 4 + stream) * WIDTH + column, wanted, 0.0),)
-    totals = tl.sum(shares, 0)
-    mixes = scales * (totals * tl.rsqrt(_entry(totals, SUMS - 1) / (4 * WIDTH) + norm_eps)) + bases
+    partials = tl.load(sums + (token * SPLIT_K + tl.arange(0, SPLIT_K)[:, None]) * SUMS + mix)
+    for copy in tl.static_range(4):
+        values += (tl.load(hidden + (token * 4 + copy) * HIDDEN_SIZE + column, wanted, 0.0),)
+    totals = tl.sum(partials, 0)
+    mixes = (
+        scales * (totals * tl.rsqrt(_element(totals, SUMS - 1) / (4 * HIDDEN_SIZE) + norm_eps))
+        + bases
+    )
     gates = tl.sigmoid(mixes)
     if tl.program_id(1) == 0:
         mixed = tl.zeros((1, BLOCK), tl.float32)
-        for stream in tl.static_range(4):
-            mixed += (_entry(gates, stream) + hc_eps) * values[stream]
-        mixed = gains * rms_norm(mixed, norm_eps, WIDTH)
-        tl.store(x + token * WIDTH + column, mixed, mask=column < WIDTH)
+        for copy in tl.static_range(4):
+            mixed += (_element(gates, copy) + hc_eps) * values[copy]
+        mixed = gains * rms_norm(mixed, norm_eps, HIDDEN_SIZE)
+        tl.store(x + token * HIDDEN_SIZE + column, mixed, mask=column < HIDDEN_SIZE)
     elif mixing is not None:
-        for stream in tl.static_range(4):
-            tl.store(mixing + token * 20 + stream, 2 * _entry(gates, 4 + stream))
+        for copy in tl.static_range(4):
+            tl.store(mixing + token * 20 + copy, 2 * _element(gates, 4 + copy))
         _store_sinkhorn(mixing + token * 20 + 4, mixes, hc_eps, ROUNDS, PTX)
 
 
 def hc_post(launch: Launcher, config: Config, residual: Residual) -> Tensor:
+    """Implements `Ops.hc_post`: applies the pending outputs in place -> f32 [T, 4, D]."""
     if residual.mixing is not None:
         _update(launch, config, residual, None)
     return residual.hidden
@@ -195,14 +224,15 @@ def hc_post(launch: Launcher, config: Config, residual: Residual) -> Tensor:
 def hc_pre(
     launch: Launcher, config: Config, residual: Residual, hc: HyperConnection
 ) -> tuple[Tensor, Residual]:
+    """Implements `Ops.hc_pre`: returns the input, f16 [T, D], and the updated residual."""
     hidden, tokens = residual.hidden, len(residual.hidden)
     sums = _update(launch, config, residual, hc.fn)
     x = launch.empty(tokens, config.hidden_size, dtype=torch.float16)
-    mixing = launch.empty(tokens, 1 + STREAMS, STREAMS) if len(hc.base) > STREAMS else None
+    mixing = launch.empty(tokens, 1 + HC_MULT, HC_MULT) if len(hc.base) > HC_MULT else None
     # Every warp repeats the Sinkhorn rounds, which are the longest part of a small step's kernel.
     warps = 4 if tokens <= BATCH_INVARIANT_TOKENS and config.hidden_size <= 4096 else 8
     launch(
-        collapse_kernel,
+        hc_collapse_kernel,
         (tokens, 1 if mixing is None else 2),
         hidden,
         sums,
@@ -213,9 +243,9 @@ def hc_pre(
         mixing,
         config.norm_eps,
         config.hc_eps,
-        WIDTH=config.hidden_size,
+        HIDDEN_SIZE=config.hidden_size,
         BLOCK=triton.next_power_of_2(config.hidden_size),
-        SPLITS=sums.shape[1],
+        SPLIT_K=sums.shape[1],
         ROUNDS=config.sinkhorn_rounds,
         MIXES=len(hc.base),
         PTX=launch.target.ptx,
@@ -226,31 +256,35 @@ def hc_pre(
 
 
 def _update(launch: Launcher, config: Config, residual: Residual, fn: Tensor | None) -> Tensor:
-    hidden, tokens, columns = residual.hidden, len(residual.hidden), 64
-    # The streams stand in for a missing operand, of which no part is read.
-    first, second = (*residual.outputs, hidden, hidden)[:2]
-    parts = [output.shape[1] for output in residual.outputs] + [0, 0]
+    """Launches `hc_update_kernel`, and returns its partial sums, which it fills only with `fn`."""
+    hidden, tokens = residual.hidden, len(residual.hidden)
+    columns = 64
+    # The hidden states stand in for a missing operand, of which no part is read.
+    outputs, parts = [hidden, hidden], [0, 0]
+    for index, output in enumerate(residual.outputs):
+        outputs[index], parts[index] = output, output.shape[1]
     max_splits = math.gcd(config.hidden_size // columns, 64)
-    splits = max_splits if tokens <= SPREAD_ROWS else min(max_splits, 8)
-    together = 1 if tokens <= BATCH_INVARIANT_TOKENS else 16
+    splits = max_splits if tokens <= MAX_FULL_SPLIT_TOKENS else min(max_splits, 8)
+    block_tokens = 1 if tokens <= BATCH_INVARIANT_TOKENS else 16
     sums = launch.empty(tokens, splits, SUMS.value)
     launch(
-        update_kernel,
-        (triton.cdiv(tokens, together), splits),
+        hc_update_kernel,
+        (triton.cdiv(tokens, block_tokens), splits),
         hidden,
         hidden if residual.mixing is None else residual.mixing,
-        first,
-        second,
+        outputs[0],
+        outputs[1],
         fn,
         sums,
         tokens,
-        *parts[:2],
-        WIDTH=config.hidden_size,
+        parts[0],
+        parts[1],
+        HIDDEN_SIZE=config.hidden_size,
         MIXES=0 if fn is None else len(fn),
         MAX_PARTS=config.experts_used,
-        TOKENS=together,
+        TOKENS=block_tokens,
         COLUMNS=columns,
-        SPLITS=splits,
+        SPLIT_K=splits,
         PTX=launch.target.ptx,
         num_stages=1,
         **launch.registers(168),

@@ -1,6 +1,8 @@
-"""Single instructions that Triton has no word for, each with a portable twin.
+"""Single PTX instructions that Triton cannot express, most with a portable fallback.
 
-A *pair* is two f16 values in one u32, the first in the low half.
+A *pair* is two f16 values in one u32 (CUDA's `half2`), the first in the low half. The constant
+`PTX` says whether inline assembly is allowed, and `PDL` whether programmatic dependent launch is
+on.
 """
 
 import triton
@@ -23,7 +25,7 @@ def await_inputs(PDL: tl.constexpr):
 
 @triton.jit
 def prefetch(address, size):
-    """Ask for `size` bytes, a multiple of 16, in the L2 cache. Needs Hopper or later."""
+    """Prefetches `size` bytes, a multiple of 16, into the L2 cache. Needs Hopper or later."""
     tl.inline_asm_elementwise(
         "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
         " @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
@@ -37,7 +39,7 @@ def prefetch(address, size):
 
 @triton.jit
 def opaque(x, PTX: tl.constexpr):
-    """The same f32 values, through a step that the compiler may not move work across."""
+    """Returns f32 `x` unchanged, through a barrier that the compiler may not move work across."""
     if PTX:
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, False, 1)
     else:
@@ -46,7 +48,7 @@ def opaque(x, PTX: tl.constexpr):
 
 @triton.jit
 def reciprocal(x, PTX: tl.constexpr):
-    """Of a normal number, within one unit of the last place."""
+    """Returns 1 / x for a normal f32, within one unit in the last place."""
     if PTX:
         code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
         return tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1)
@@ -56,6 +58,7 @@ def reciprocal(x, PTX: tl.constexpr):
 
 @triton.jit
 def _words(value, like):
+    """Broadcasts `value` to u32 in the shape of `like`."""
     return (tl.zeros(like.shape, tl.uint32) + value).to(tl.uint32)
 
 
@@ -70,7 +73,7 @@ def upper_half(word, PTX: tl.constexpr):
 
 @triton.jit
 def pick_bytes(low, high, selector, PTX: tl.constexpr):
-    """Byte i of the result is byte (nibble i of `selector`) of the 8 in `low` and `high`."""
+    """Permutes bytes as `prmt` does: nibble i of `selector` picks byte i from `low`, `high`."""
     high, selector = _words(high, low), _words(selector, low)
     if PTX:
         return tl.inline_asm_elementwise(
@@ -103,7 +106,7 @@ def make_pair(low, high):
 
 @triton.jit
 def split_pair(pair, PTX: tl.constexpr):
-    """u32 [...] -> f16 [..., 2]."""
+    """Splits pairs into their halves: u32 [...] -> f16 [..., 2]."""
     if PTX:
         low, high = tl.inline_asm_elementwise(
             "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.float16, tl.float16), True, 1
@@ -134,13 +137,14 @@ def multiply_pairs(a, b, PTX: tl.constexpr):
 
 @triton.jit
 def convert_fp8_pair(word, half: tl.constexpr):
-    """Two of a word's four e4m3 codes as a pair. Needs Ada or later."""
+    """Converts two of a word's four e4m3 codes to a pair. Needs Ada or later."""
     code: tl.constexpr = "{.reg .b16 two; cvt.u16.u32 two, $1; cvt.rn.f16x2.e4m3x2 $0, two;}"
     return tl.inline_asm_elementwise(code, "=r,r", [word >> 16 * half], tl.uint32, True, 1)
 
 
 @triton.jit
 def mask_and_set(word, mask, bits, PTX: tl.constexpr):
+    """Returns (word & mask) | bits, in one instruction."""
     if PTX:  # with two constants, the compiler would spend two instructions
         mask, bits = _words(mask, word), _words(bits, word)
         return tl.inline_asm_elementwise(
@@ -152,7 +156,7 @@ def mask_and_set(word, mask, bits, PTX: tl.constexpr):
 
 @triton.jit
 def stack(values):
-    """A tuple of 2**n tensors -> one with n more dimensions of 2, in the same threads."""
+    """Joins a tuple of 2**n tensors into one with n more dimensions of 2, in the same threads."""
     if len(values) == 1:
         return values[0]
     else:

@@ -1,7 +1,7 @@
-"""The model's FP8 and FP4 roundings, and the bytes of `ops.kv_format`.
+"""FP8 and FP4 quantisation of the KV cache, as the model defines it and `ops.kv_format` stores it.
 
-Ampere and most AMD cards have no instructions for either type, and need none: a small float's
-bits, moved to the top of an f16's mantissa, read as the same value times a power of two.
+Ampere and most AMD cards have no instructions for either type, and need none: a small float's bits,
+moved to the top of an f16's mantissa, read as the same value times a power of two.
 """
 
 import triton
@@ -19,7 +19,7 @@ from finback.ops.triton.primitives import (
 FP8_BLOCK = tl.constexpr(kv_format.FP8_BLOCK)
 FP8_MAX = tl.constexpr(kv_format.FP8_MAX)
 FP8_FLOOR = tl.constexpr(kv_format.FP8_FLOOR)
-BAND = FP8_BLOCK  # of a row: the values that share a scale, or all that rotate
+BAND = FP8_BLOCK  # columns of a KV entry that share a scale; RoPE's columns are one band too
 FP4_BLOCK = tl.constexpr(kv_format.FP4_BLOCK)
 FP4_MAX = tl.constexpr(kv_format.FP4_MAX)
 FP4_FLOOR = tl.constexpr(kv_format.FP4_FLOOR)
@@ -39,7 +39,11 @@ def _round_blocks(
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
 ):
-    """f32 [rows, n] -> rounded values, their codes, and each block's exponent."""
+    """Quantises f32 [rows, n] to a small float type, with a power-of-two scale for each block.
+
+    Returns the rounded values as f32, their codes as i32, and the scales' biased exponents, i32
+    [rows, n / BLOCK].
+    """
     blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
     largest = tl.maximum(tl.max(tl.abs(blocks), 2), FLOOR)
     least = tl.div_rn(largest, tl.full(largest.shape, LIMIT, tl.float32))
@@ -58,7 +62,8 @@ def _round_blocks(
 
 
 @triton.jit
-def round_row(x, ROPE: tl.constexpr):
+def round_kv_entry(x, ROPE: tl.constexpr):
+    """Rounds KV entries to FP8, and their last ROPE values to bf16. Returns as `_round_blocks`."""
     values, codes, exponents = _round_blocks(x, FP8_BLOCK, FP8_FLOOR, FP8_MAX, 3, 7)
     bits = x.to(tl.int32, bitcast=True)
     bf16 = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
@@ -68,41 +73,43 @@ def round_row(x, ROPE: tl.constexpr):
 
 @triton.jit
 def round_key(x):
+    """Rounds indexer keys or queries to FP4. Returns as `_round_blocks`."""
     return _round_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX, 1, 1)
 
 
 @triton.jit
-def store_row(values, exponents, place, x, ROPE: tl.constexpr):
-    """Round f32 [1, n] into row `place` of a pool."""
+def store_kv_entry(values, exponents, index, x, ROPE: tl.constexpr):
+    """Quantises f32 [1, n] into the compressed KV entry at `index` of a pool."""
     width: tl.constexpr = x.shape[1]
-    rounded, codes, scales = round_row(x, ROPE)
-    column, row = tl.arange(0, width)[None, :], values + place * (width + ROPE)
-    tl.store(row + column, codes, mask=column < width - ROPE)
-    rotated = (row + width - ROPE).to(tl.pointer_type(tl.float16)) + column - (width - ROPE)
+    rounded, codes, scales = round_kv_entry(x, ROPE)
+    column, entry = tl.arange(0, width)[None, :], values + index * (width + ROPE)
+    tl.store(entry + column, codes, mask=column < width - ROPE)
+    rotated = (entry + width - ROPE).to(tl.pointer_type(tl.float16)) + column - (width - ROPE)
     tl.store(rotated, rounded, mask=column >= width - ROPE)
     blocks: tl.constexpr = width // FP8_BLOCK
-    tl.store(exponents + place * blocks + tl.arange(0, blocks)[None, :], scales)
+    tl.store(exponents + index * blocks + tl.arange(0, blocks)[None, :], scales)
 
 
 @triton.jit
-def store_key(values, exponents, place, x):
+def store_key(values, exponents, index, x):
+    """Quantises f32 [1, n] into the indexer key at `index` of a pool."""
     width: tl.constexpr = x.shape[1]
     _, codes, scales = round_key(x)
     even, odd = codes.reshape(width // 2, 2).split()
-    tl.store(values + place * (width // 2) + tl.arange(0, width // 2), even | (odd << 4))
+    tl.store(values + index * (width // 2) + tl.arange(0, width // 2), even | (odd << 4))
     blocks: tl.constexpr = width // FP4_BLOCK
-    tl.store(exponents + place * blocks + tl.arange(0, blocks)[None, :], scales)
+    tl.store(exponents + index * blocks + tl.arange(0, blocks)[None, :], scales)
 
 
 @triton.jit
 def _scale_pair(exponent):
-    """Twice the f16 for 2 ** (exponent - 127)."""
+    """Returns a pair whose two f16 halves are both 2 ** (exponent - 127)."""
     return (tl.minimum(tl.maximum(exponent - 112, 0), 31) * 0x04000400).to(tl.uint32)
 
 
 @triton.jit
 def _fp8_pairs(words, exponent, FP8: tl.constexpr, PTX: tl.constexpr):
-    """The first and second two codes of each word, scaled."""
+    """Dequantises the four e4m3 codes of each word into two scaled f16 pairs."""
     pairs = ()
     for half in tl.static_range(2):
         if FP8:
@@ -115,36 +122,38 @@ def _fp8_pairs(words, exponent, FP8: tl.constexpr, PTX: tl.constexpr):
 
 
 @triton.jit
-def load_rows(values, exponents, place, BANDS: tl.constexpr, FP8: tl.constexpr, PTX: tl.constexpr):
-    """Rows of a pool -> their bands, each f16 [n, BAND]."""
-    row, bands = values + place[:, None] * ((BANDS + 1) * BAND), ()
+def load_kv_entries(
+    values, exponents, index, BANDS: tl.constexpr, FP8: tl.constexpr, PTX: tl.constexpr
+):
+    """Loads and dequantises n compressed KV entries -> a tuple of bands, each f16 [n, BAND]."""
+    entry, bands = values + index[:, None] * ((BANDS + 1) * BAND), ()
     for band in tl.static_range(BANDS - 1):
-        words = (row + band * BAND).to(tl.pointer_type(tl.uint32)) + tl.arange(0, BAND // 4)
-        # Two exponents at a time. Given a load of single bytes, Triton 3.6 lays a product's
-        # operands out 32 deep, and miscomputes a product over only 16 rows.
-        two = exponents.to(tl.pointer_type(tl.uint16)) + place * (BANDS // 2) + band // 2
+        words = (entry + band * BAND).to(tl.pointer_type(tl.uint32)) + tl.arange(0, BAND // 4)
+        # Two exponents at a time. Given a load of single bytes, Triton 3.6 lays a `tl.dot`'s
+        # operands out 32 deep, and miscomputes one over only 16 entries.
+        two = exponents.to(tl.pointer_type(tl.uint16)) + index * (BANDS // 2) + band // 2
         exponent = (tl.load(two).to(tl.int32) >> 8 * (band % 2)) & 255
         pairs = _fp8_pairs(tl.load(words), exponent[:, None], FP8, PTX)
-        bands += (split_pair(pairs, PTX).reshape(place.shape[0], BAND),)
-    rotated = (row + (BANDS - 1) * BAND).to(tl.pointer_type(tl.float16))
+        bands += (split_pair(pairs, PTX).reshape(index.shape[0], BAND),)
+    rotated = (entry + (BANDS - 1) * BAND).to(tl.pointer_type(tl.float16))
     bands += (tl.load(rotated + tl.arange(0, BAND)),)
     return bands
 
 
 def key_order(width: int) -> list[int]:
-    """The column of a key that each column of `load_keys` holds."""
+    """Returns, for each column that `load_keys` gives, the column of the key that it holds."""
     return [column // 8 * 8 + column % 2 * 4 + column % 8 // 2 for column in range(width)]
 
 
 @triton.jit
-def load_keys(values, exponents, place, WIDTH: tl.constexpr, PTX: tl.constexpr):
-    """Keys of a pool -> f16 [n, WIDTH], with columns in `key_order`.
+def load_keys(values, exponents, index, WIDTH: tl.constexpr, PTX: tl.constexpr):
+    """Loads and dequantises n indexer keys -> f16 [n, WIDTH], with columns in `key_order`.
 
-    A thread takes a block, so `place` repeats each key once for each of its blocks.
+    A thread takes one FP4 block, so `index` repeats each key once for each of its blocks.
     """
     BLOCKS: tl.constexpr = WIDTH // FP4_BLOCK
-    count: tl.constexpr = place.shape[0] // BLOCKS
-    block = place * BLOCKS + tl.arange(0, place.shape[0]) % BLOCKS
+    count: tl.constexpr = index.shape[0] // BLOCKS
+    block = index * BLOCKS + tl.arange(0, index.shape[0]) % BLOCKS
     words = tl.load(values.to(tl.pointer_type(tl.uint32)) + 4 * block[:, None] + tl.arange(0, 4))
     scale = _scale_pair(tl.load(exponents + block).to(tl.int32))[:, None]
     pairs = ()

@@ -1,4 +1,8 @@
-"""Chooses each token's experts, and sorts the resulting jobs by expert."""
+"""MoE routing: selects each token's top-k experts, and groups the resulting jobs by expert.
+
+Job `token * used + choice` is one token's pass through one of its experts. Grouping them into
+blocks for `gemm.py` does the work of vLLM's `moe_align_block_size`.
+"""
 
 import torch
 import triton
@@ -15,6 +19,7 @@ from finback.ops.triton.primitives import await_inputs
 
 @triton.jit
 def _score(logits):
+    """Returns the router's scores, sqrt(softplus(logits))."""
     return tl.sqrt_rn(tl.maximum(logits, 0.0) + vectors.log1p(tl.exp(-tl.abs(logits))))
 
 
@@ -33,14 +38,20 @@ def route_kernel(
     USED_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    row, turn = tl.program_id(0).to(tl.int64), tl.arange(0, USED_BLOCK)
+    """Selects one token's experts, by the top-k of score + `bias` or else from the hash `table`.
+
+    Their weights are their scores without the bias, normalised to sum to `scale`.
+    """
+    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, USED_BLOCK)
     expert = tl.arange(0, EXPERT_BLOCK)
     if bias is not None:
         biases = tl.load(bias + expert, mask=expert < EXPERTS, other=0.0)
     await_inputs(PDL)
-    logits += row * EXPERTS
+    logits += token * EXPERTS
     if bias is None:
-        chosen = tl.load(table + tl.load(tokens + row) * USED + turn, mask=turn < USED, other=0)
+        chosen = tl.load(
+            table + tl.load(tokens + token) * USED + choice, mask=choice < USED, other=0
+        )
     else:
         scores = _score(tl.load(logits + expert, mask=expert < EXPERTS, other=0.0))
         # On integers, even NaN scores yield distinct experts that exist.
@@ -48,16 +59,17 @@ def route_kernel(
         chosen = tl.zeros((USED_BLOCK,), tl.int32)
         for i in tl.static_range(USED):
             best = tl.min(tl.where(ranks == tl.max(ranks), expert, EXPERT_BLOCK))
-            chosen = tl.where(turn == i, best, chosen)
+            chosen = tl.where(choice == i, best, chosen)
             ranks = tl.where(expert == best, 0, ranks)
-    shares = tl.where(turn < USED, _score(tl.load(logits + chosen)), 0.0)
-    shares = scale * shares / (tl.sum(shares) + 1e-20)
-    tl.store(experts + row * USED + turn, chosen, mask=turn < USED)
-    tl.store(weights + row * USED + turn, shares, mask=turn < USED)
+    routing_weights = tl.where(choice < USED, _score(tl.load(logits + chosen)), 0.0)
+    routing_weights = scale * routing_weights / (tl.sum(routing_weights) + 1e-20)
+    tl.store(experts + token * USED + choice, chosen, mask=choice < USED)
+    tl.store(weights + token * USED + choice, routing_weights, mask=choice < USED)
 
 
 @triton.jit
 def _own_jobs(experts, first, jobs, BLOCK: tl.constexpr):
+    """Returns BLOCK job numbers from `first` on, and 1 for each that uses this program's expert."""
     job = first + tl.arange(0, BLOCK)
     own = tl.load(experts + job, mask=job < jobs, other=-1) == tl.program_id(0)
     return job, own.to(tl.int32)
@@ -65,6 +77,7 @@ def _own_jobs(experts, first, jobs, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["jobs"])
 def count_kernel(experts, counts, jobs, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """Counts the jobs of each expert into i32 [experts], one program for each."""
     await_inputs(PDL)
     count = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, jobs, BLOCK):
@@ -78,7 +91,7 @@ def list_kernel(
     experts,
     counts,
     members,
-    lists,
+    job_lists,
     jobs,
     blocks,
     EXPERT_BLOCK: tl.constexpr,
@@ -86,7 +99,7 @@ def list_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Each program lists one expert's jobs, in whole blocks after those of the experts before."""
+    """Lists one expert's jobs, in whole blocks that follow those of the experts before it."""
     await_inputs(PDL)
     expert, others = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
     needed = tl.cdiv(tl.load(counts + others, mask=others < tl.num_programs(0), other=0), SIZE)
@@ -95,35 +108,40 @@ def list_kernel(
     for first in range(0, jobs, BLOCK):
         job, own = _own_jobs(experts, first, jobs, BLOCK)
         place = end + tl.cumsum(own, 0) - 1
-        tl.store(lists + place, job, mask=own != 0)
+        tl.store(job_lists + place, job, mask=own != 0)
         tl.store(members + place // SIZE, expert, mask=(own != 0) & (place % SIZE == 0))
         end += tl.sum(own)
     padding = end + tl.arange(0, SIZE)
-    tl.store(lists + padding, -1, mask=padding < tl.cdiv(end, SIZE) * SIZE)
+    tl.store(job_lists + padding, -1, mask=padding < tl.cdiv(end, SIZE) * SIZE)
     unused = tl.sum(needed) + expert  # there are never more unused blocks than experts
     tl.store(members + unused, -1, mask=unused < blocks)
 
 
 @triton.jit(do_not_specialize=["jobs"])
 def gather_kernel(
-    experts, members, lists, jobs, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    experts, members, job_lists, jobs, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
-    """Each job has a block. An expert's first job takes the next ones into its own."""
+    """Groups a few jobs by expert without counting them first. Each job has a program and a block.
+
+    Every SIZE-th job of an expert takes that expert's next jobs into its own block. The other jobs
+    mark their blocks unused.
+    """
     await_inputs(PDL)
     own, job = tl.program_id(0), tl.arange(0, BLOCK)
     expert = tl.load(experts + own)
-    alike = tl.load(experts + job, mask=job < jobs, other=-1) == expert
-    earlier = tl.sum((alike & (job < own)).to(tl.int32))
+    same_expert = tl.load(experts + job, mask=job < jobs, other=-1) == expert
+    earlier = tl.sum((same_expert & (job < own)).to(tl.int32))
     tl.store(members + own, tl.where(earlier % SIZE == 0, expert, -1))
-    place = tl.cumsum(alike.to(tl.int32), 0) - 1 - earlier
-    tl.store(lists + own * SIZE + place, job, mask=alike & (job >= own) & (place < SIZE))
-    unused = tl.sum(alike.to(tl.int32)) - earlier + job
-    tl.store(lists + own * SIZE + unused, -1, mask=unused < SIZE)
+    place = tl.cumsum(same_expert.to(tl.int32), 0) - 1 - earlier
+    tl.store(job_lists + own * SIZE + place, job, mask=same_expert & (job >= own) & (place < SIZE))
+    unused = tl.sum(same_expert.to(tl.int32)) - earlier + job
+    tl.store(job_lists + own * SIZE + unused, -1, mask=unused < SIZE)
 
 
 def route(
     launch: Launcher, config: Config, logits: Tensor, router: Router, tokens: Tensor
 ) -> Routing:
+    """Implements `Ops.route`, for logits f32 [T, experts] and token ids i32 [T]."""
     shape = (len(logits), config.experts_used)
     routing = Routing(launch.empty(*shape, dtype=torch.int32), launch.empty(*shape))
     launch(
@@ -146,25 +164,40 @@ def route(
 
 
 def gather_by_expert(launch: Launcher, experts: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """As `group_by_expert`, in one short kernel, for the jobs of a few rows."""
-    jobs, most = experts.numel(), triton.next_power_of_2(BATCH_INVARIANT_TOKENS * experts.shape[1])
-    members = launch.empty(jobs, dtype=torch.int32)
-    lists = launch.empty(jobs, size, dtype=torch.int32)
-    launch(
-        gather_kernel, (jobs,), experts, members, lists, jobs, SIZE=size, BLOCK=most, num_warps=1
+    """Does as `group_by_expert` in one short kernel, for up to `BATCH_INVARIANT_TOKENS` tokens."""
+    jobs, max_jobs = (
+        experts.numel(),
+        triton.next_power_of_2(BATCH_INVARIANT_TOKENS * experts.shape[1]),
     )
-    return members, lists
+    members = launch.empty(jobs, dtype=torch.int32)
+    job_lists = launch.empty(jobs, size, dtype=torch.int32)
+    launch(
+        gather_kernel,
+        (jobs,),
+        experts,
+        members,
+        job_lists,
+        jobs,
+        SIZE=size,
+        BLOCK=max_jobs,
+        num_warps=1,
+    )
+    return members, job_lists
 
 
 def group_by_expert(
     launch: Launcher, experts: Tensor, count: int, size: int
 ) -> tuple[Tensor, Tensor]:
-    """Jobs in blocks of one expert: each block's expert or -1, and its `size` jobs or -1."""
+    """Groups the jobs of i32 [T, used] expert ids, each below `count`, into blocks of one expert.
+
+    Returns each block's expert, i32 [blocks], and its jobs, i32 [blocks, size]. Unused blocks and
+    padding are -1.
+    """
     jobs = experts.numel()
     blocks = jobs // size + min(count, jobs)
     counts = launch.empty(count, dtype=torch.int32)
     members = launch.empty(blocks, dtype=torch.int32)
-    lists = launch.empty(blocks, size, dtype=torch.int32)
+    job_lists = launch.empty(blocks, size, dtype=torch.int32)
     launch(count_kernel, (count,), experts, counts, jobs, BLOCK=2048)
     launch(
         list_kernel,
@@ -172,11 +205,11 @@ def group_by_expert(
         experts,
         counts,
         members,
-        lists,
+        job_lists,
         jobs,
         blocks,
         EXPERT_BLOCK=triton.next_power_of_2(count),
         SIZE=size,
         BLOCK=2048,
     )
-    return members, lists
+    return members, job_lists

@@ -10,7 +10,7 @@ from finback.weights.formats import F16
 
 
 def run_selftest(device: str) -> None:
-    """Multiplies small integers, whose products are exact."""
+    """Runs one GEMV on small integers, which is exact, and raises `DeviceError` if it is wrong."""
     place = torch.device(device)
     weights = (torch.arange(32 * 256, device="cpu") % 7 - 3).view(32, 256)
     x = (torch.arange(2 * 256, device="cpu") % 5 - 2).view(2, 256)

@@ -1,4 +1,4 @@
-"""Where a step's rows find their sequence's rings and pages, and the writing of rings."""
+"""KV cache addressing for a step's tokens, and the kernel that writes the rings."""
 
 from collections.abc import Sequence
 
@@ -11,36 +11,41 @@ from finback.ops.triton.primitives import await_inputs
 
 
 @triton.jit
-def locate(places, row):
-    """A row's position and slot, and its span's start."""
-    place = places + 4 * row
+def locate(places, token):
+    """Returns a token's position, its sequence's slot and its span's start, from `Step.places`."""
+    place = places + 4 * token
     return tl.load(place), tl.load(place + 1).to(tl.int64), tl.load(place + 2)
 
 
 @triton.jit
-def paged_place(pages, number, present, PAGE_ROWS: tl.constexpr):
-    """A sequence's row numbers -> places in the pool, given its own page table."""
-    page = tl.load(pages + number // PAGE_ROWS, mask=present, other=0)
-    return page.to(tl.int64) * PAGE_ROWS + number % PAGE_ROWS
+def pool_index(pages, entry, present, PAGE_ENTRIES: tl.constexpr):
+    """Maps a sequence's KV entry numbers to i64 indices in the pool, through its page table."""
+    page = tl.load(pages + entry // PAGE_ENTRIES, mask=present, other=0)
+    return page.to(tl.int64) * PAGE_ENTRIES + entry % PAGE_ENTRIES
 
 
 @triton.jit
-def remember_kernel(fresh, strides, rings, places, SHAPES: tl.constexpr, PDL: tl.constexpr):
+def store_window_kernel(fresh, strides, rings, places, SHAPES: tl.constexpr, PDL: tl.constexpr):
+    """Copies one token's values into each ring, unless a later token of its span would land there.
+
+    SHAPES holds each ring's size and then its width.
+    """
     await_inputs(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    position, slot, _ = locate(places, row)
-    remaining = tl.load(places + 4 * row + 3) - position
+    token = tl.program_id(0).to(tl.int64)
+    position, slot, _ = locate(places, token)
+    remaining = tl.load(places + 4 * token + 3) - position
     for i in tl.static_range(len(rings)):
         column = tl.arange(0, SHAPES[2 * i + 1])
         kept = remaining <= SHAPES[2 * i]
-        values = tl.load(fresh[i] + row * strides[i] + column, mask=kept)
+        values = tl.load(fresh[i] + token * strides[i] + column, mask=kept)
         place = slot * SHAPES[2 * i] + position % SHAPES[2 * i]
         tl.store(rings[i] + place * SHAPES[2 * i + 1] + column, values, mask=kept)
 
 
 def store_window(launch: Launcher, recents: Sequence[Recent], step: Step) -> None:
+    """Implements `Ops.store_window` for all of a layer's rings in one launch."""
     launch(
-        remember_kernel,
+        store_window_kernel,
         (len(step.places),),
         tuple(recent.fresh for recent in recents),
         tuple(recent.fresh.stride(0) for recent in recents),

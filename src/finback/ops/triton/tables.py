@@ -1,7 +1,7 @@
-"""Small constant tables that each thread indexes for itself.
+"""Small constant lookup tables that each thread indexes for itself, such as the I-quants' grids.
 
-On NVIDIA a program copies its table to shared memory, which Triton has no word for. Unlike
-`tl.load`, a lookup there leaves its result in the thread that holds the index.
+On NVIDIA a program copies its table to shared memory with inline PTX, since Triton cannot express
+that. Unlike `tl.load`, a lookup there leaves its result in the thread that holds the index.
 """
 
 import triton
@@ -16,7 +16,10 @@ def _declaration(words):
 
 @triton.jit
 def fetch_table(first, WORDS: tl.constexpr, PTX: tl.constexpr):
-    """A table's address in bytes, which must go through `await_table`. WORDS may be 0."""
+    """Starts to copy a table of WORDS u32 (possibly 0), and returns its address for `await_table`.
+
+    The address is a u32 in shared memory with PTX, and otherwise an i64 in global memory.
+    """
     if PTX and WORDS > 0:
         address = tl.inline_asm_elementwise(_declaration(WORDS), "=r", [], tl.uint32, False, 1)
         word = 4 * tl.arange(0, WORDS // 4)
@@ -30,6 +33,7 @@ def fetch_table(first, WORDS: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def await_table(table):
+    """Waits for the copy that `fetch_table` started, and returns the address for `look_up`."""
     if table.dtype == tl.uint32:
         code: tl.constexpr = "cp.async.wait_all; bar.sync 0; mov.u32 $0, $1;"
         return tl.inline_asm_elementwise(code, "=r,r", [table], tl.uint32, False, 1)
@@ -39,7 +43,7 @@ def await_table(table):
 
 @triton.jit
 def look_up(table, indices, byte: tl.constexpr):
-    """The word that one byte of `indices` names."""
+    """Returns the table's u32 at the index in byte `byte` of each word of `indices`."""
     if table.dtype == tl.uint32:
         code: tl.constexpr = "{.reg .b32 a; dp4a.u32.u32 a, $1, $2, $3; ld.shared.u32 $0, [a];}"
         operands = (indices, tl.full(indices.shape, 4 << 8 * byte, tl.uint32), table)

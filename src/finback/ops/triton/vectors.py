@@ -1,4 +1,4 @@
-"""Pieces of kernels that work along the last dimension of f32 [rows, n], or value by value."""
+"""Device functions that work along the last dimension of f32 [rows, n], or elementwise."""
 
 import torch
 import triton
@@ -7,24 +7,24 @@ import triton.language as tl
 
 @triton.jit
 def rms_norm(x, eps, COUNT: tl.constexpr):
-    """Columns past COUNT must be zero."""
+    """RMS-normalises each row over COUNT columns, with no gain. Further columns must be zero."""
     return x * tl.rsqrt(tl.sum(x * x, 1) / COUNT + eps)[:, None]
 
 
 @triton.jit
-def rotate(x, cos_sin, row, SIGN: tl.constexpr, ROPE: tl.constexpr):
-    """Turn the last ROPE values by a row of `cos_sin`, or back if SIGN is -1."""
+def rotate(x, cos_sin, token, SIGN: tl.constexpr, ROPE: tl.constexpr):
+    """Applies RoPE at one token's `cos_sin` to the last ROPE columns, or undoes it (SIGN -1)."""
     rows: tl.constexpr = x.shape[0]
     width: tl.constexpr = x.shape[1]
     pair = tl.arange(0, width // 2)[None, :] - (width - ROPE) // 2
-    cos = tl.load(cos_sin + row * ROPE + 2 * pair, mask=pair >= 0, other=1.0)
-    sin = SIGN * tl.load(cos_sin + row * ROPE + 2 * pair + 1, mask=pair >= 0, other=0.0)
+    cos = tl.load(cos_sin + token * ROPE + 2 * pair, mask=pair >= 0, other=1.0)
+    sin = SIGN * tl.load(cos_sin + token * ROPE + 2 * pair + 1, mask=pair >= 0, other=0.0)
     a, b = x.reshape(rows, width // 2, 2).split()
     return tl.join(a * cos - b * sin, a * sin + b * cos).reshape(rows, width)
 
 
 def hadamard_signs(width: int, device: torch.device) -> torch.Tensor:
-    """The Walsh-Hadamard matrix, f16 [width, width]."""
+    """Returns the unnormalised Walsh-Hadamard matrix, f16 [width, width]."""
     signs = torch.ones(1, 1, dtype=torch.float16, device=device)
     while len(signs) < width:
         signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
@@ -38,7 +38,7 @@ def load_signs(signs, WIDTH: tl.constexpr):
 
 @triton.jit
 def hadamard(x, signs):
-    """The orthonormal transform on tensor cores, with x as the sum of two f16 values."""
+    """Applies the orthonormal Hadamard transform on tensor cores, with x as two f16 terms."""
     width: tl.constexpr = x.shape[1]
     high = x.to(tl.float16)
     low = (x - high.to(tl.float32)).to(tl.float16)
@@ -47,7 +47,10 @@ def hadamard(x, signs):
 
 @triton.jit
 def ordered(x):
-    """f32 -> u32 in the same order, short of both ends: 0 means "absent", and 1 can be added."""
+    """Maps f32 to its *rank*: a u32 that sorts in the same order.
+
+    Ranks avoid both ends of the range, so that 0 can mean "absent" and adding 1 cannot overflow.
+    """
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     flipped = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
     return tl.where(flipped == 0, 1, tl.where(flipped == 0xFFFFFFFF, flipped - 1, flipped))
@@ -55,10 +58,14 @@ def ordered(x):
 
 @triton.jit
 def first_probe(low, high):
-    """To bisect ranks for a cut that is seldom more than a factor of 16 below the highest value."""
+    """Returns the first rank to try in a bisection for a top-k or top-p threshold.
+
+    It lies near `high`, since the threshold is seldom more than 16 times below the highest value.
+    """
     return high - tl.minimum((high - low) // 2, 2**25)
 
 
 @triton.jit
 def log1p(x):
+    """Returns log(1 + x), by a series where x is small."""
     return tl.where(tl.abs(x) < 0.02, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), tl.log(1 + x))

@@ -1,4 +1,7 @@
-"""Floating-point formats. Whatever might not fit in f16 becomes NaN, which no clamp can hide."""
+"""Codecs for F16, BF16, FP8 and MXFP4. A value that might overflow f16 becomes NaN.
+
+Infinity would not do, since the SwiGLU's clamp could hide it.
+"""
 
 from collections.abc import Mapping
 
@@ -12,34 +15,34 @@ from finback.weights.formats import BF16, F16, FP8, MXFP4, Format
 
 @triton.jit
 def _within(bits, limit: tl.constexpr):
-    """The f32 that `bits` spell, or NaN if its magnitude is past `limit`."""
+    """Reinterprets `bits` as f32, or gives NaN if the magnitude exceeds `limit`."""
     fits = tl.abs(bits.to(tl.float32, bitcast=True)) <= limit
     return tl.where(fits, bits, 0x7FC00000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _place(body, lane, half, word: tl.constexpr, WORDS: tl.constexpr):
-    """Of one of a unit's WORDS, which fill whole pieces."""
-    return body + 128 * (WORDS // 4 * half + word // 4) + 4 * lane + word % 4
+def _place(body, thread, half, word: tl.constexpr, WORDS: tl.constexpr):
+    """Returns the address of one word of a unit whose WORDS words fill whole pieces."""
+    return body + 128 * (WORDS // 4 * half + word // 4) + 4 * thread + word % 4
 
 
 @triton.jit
-def _pack_f16(row, unit, body, headers, tile, lane, half):
+def _pack_f16(row, unit, body, headers, tile, thread, half):
     for word in tl.static_range(16):
-        tl.store(_place(body, lane, half, word, 16), file_word(row + 32 * unit + 2 * word))
+        tl.store(_place(body, thread, half, word, 16), file_word(row + 32 * unit + 2 * word))
 
 
 @triton.jit
-def _pack_bf16(row, unit, body, headers, tile, lane, half):
-    """As F16, which holds each value exactly down to 2**-17, and within 2**-25 below that."""
+def _pack_bf16(row, unit, body, headers, tile, thread, half):
+    """Packs BF16 as F16, which is exact down to 2**-17, and within 2**-25 below that."""
     for word in tl.static_range(16):
         two = file_word(row + 32 * unit + 2 * word)
         pair = make_pair(_within(two << 16, 65504.0), _within(two >> 16 << 16, 65504.0))
-        tl.store(_place(body, lane, half, word, 16), pair)
+        tl.store(_place(body, thread, half, word, 16), pair)
 
 
 @triton.jit
-def _unpack_f16(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_f16(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     pairs = ()
     for number in tl.static_range(8):
         pairs += loaded[number]
@@ -47,26 +50,26 @@ def _unpack_f16(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_fp8(row, unit, body, headers, tile, lane, half):
-    """The scale is stored as a pair, times 256. A NaN among a block's codes makes it NaN."""
+def _pack_fp8(row, unit, body, headers, tile, thread, half):
+    """Packs FP8, with 256 times the scale as a pair. A NaN code makes its block's scale NaN."""
     block = row + 66 * (unit // 4)
     for word in tl.static_range(8):
         codes = file_word(block + 2 + 16 * (unit % 4) + 2 * word)
-        tl.store(_place(body, lane, half, word, 8), codes)
+        tl.store(_place(body, thread, half, word, 8), codes)
     carries = tl.zeros(unit.shape, tl.uint32)
     for other in range(32):
         carries |= (file_word(block + 2 + 2 * other) & 0x7F7F7F7F) + 0x01010101
     bits = tl.where((carries & 0x80808080) == 0, file_word(block), 0x7FC00000)
     scale = 256 * _within(bits, 128.0)
-    tl.store(body + 512 + 8 * half + lane // 4, make_pair(scale, scale), mask=unit % 4 == 0)
+    tl.store(body + 512 + 8 * half + thread // 4, make_pair(scale, scale), mask=unit % 4 == 0)
 
 
 @triton.jit
-def _unpack_fp8(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
-    """A code's exponent and fraction, moved into an f16's, read as a 256th of its value."""
+def _unpack_fp8(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
+    """Unpacks FP8. A code's exponent and fraction, moved into an f16, are 1/256 of its value."""
     pairs = ()
     for half in tl.static_range(2):
-        scale = tl.load(body + 512 + 8 * half + lane // 4)
+        scale = tl.load(body + 512 + 8 * half + thread // 4)
         words = loaded[2 * half] + loaded[2 * half + 1]
         for i in tl.static_range(16):
             codes = pick_bytes(words[i // 2], 0, 0x1404 + 0x2020 * (i % 2), PTX)
@@ -76,24 +79,24 @@ def _unpack_fp8(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_mxfp4(row, unit, body, headers, tile, lane, half):
-    """A word has eight magnitudes in order. The sign of value 4h + i is its bit 8i + 7 - 4h."""
+def _pack_mxfp4(row, unit, body, headers, tile, thread, half):
+    """Packs MXFP4, eight magnitudes a word in order. Value 4h + i's sign is bit 8i + 7 - 4h."""
     block = row.to(tl.pointer_type(tl.uint8)) + 17 * unit
-    store_unit_byte(body + 256, lane, half, tl.load(block))
+    store_unit_byte(body + 256, thread, half, tl.load(block))
     for word in tl.static_range(4):
         codes = tl.zeros(unit.shape, tl.uint32)
         for value in tl.static_range(8):
             code = tl.load(block + 1 + 8 * (word % 2) + value).to(tl.uint32) >> (4 * (word // 2))
             codes |= (code & 7) << (4 * value)
             codes |= (code & 8) << (8 * (value % 4) + 4 - 4 * (value // 4))
-        tl.store(_place(body, lane, half, word, 4), codes)
+        tl.store(_place(body, thread, half, word, 4), codes)
 
 
 @triton.jit
-def _unpack_mxfp4(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
-    """As f16, all eight magnitudes have a low byte of zero, so a code picks just a high one."""
-    exponents, pairs = unit_bytes(body + 256, lane), ()
-    small_magnitudes = tl.full(lane.shape, 0x3E3C3800, tl.uint32)
+def _unpack_mxfp4(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
+    """Unpacks MXFP4. Every magnitude has a zero low byte in f16, so a code picks a high byte."""
+    exponents, pairs = unit_bytes(body + 256, thread), ()
+    small_magnitudes = tl.full(thread.shape, 0x3E3C3800, tl.uint32)
     for half in tl.static_range(2):
         power = _within(((exponents >> (8 * half)) & 255) << 23, 8192.0)
         scale, words = make_pair(power, power), loaded[half]

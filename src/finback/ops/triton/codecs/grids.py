@@ -38,7 +38,10 @@ _IQ3_SIGNS = tl.constexpr((0, 2, 4, 6, 1, 3, 5, 7))  # in its byte, four values 
 
 
 def codebook(device: torch.device) -> torch.Tensor:
-    """For each point of each grid, a nibble for each value: the rank of its magnitude."""
+    """Builds the lookup tables of all I-quants, as one u32 tensor with a word for each grid point.
+
+    The word has a nibble for each of the point's values: the rank of its magnitude in the grid.
+    """
     words = np.zeros(sum(codec.table_words for codec in CODECS.values()), np.int32)
     for format, codec in CODECS.items():
         points = grid(format)
@@ -50,7 +53,7 @@ def codebook(device: torch.device) -> torch.Tensor:
 
 @triton.jit
 def _spread_signs(stored, NIBBLES: tl.constexpr):
-    """From a byte for each octet."""
+    """Rearranges a unit's 32 signs from a byte for each octet into the packed order."""
     signs = tl.zeros(stored.shape, tl.uint32)
     for octet in tl.static_range(4):
         for value in tl.static_range(8):
@@ -60,7 +63,7 @@ def _spread_signs(stored, NIBBLES: tl.constexpr):
 
 @triton.jit
 def _spread_even_signs(stored, NIBBLES: tl.constexpr):
-    """From seven bits for each octet, under a nibble of something else.
+    """Rearranges a unit's signs from seven bits for each octet, and keeps the nibble above them.
 
     An octet's signs have even parity, which leaves room for the nibble: its bit j flips the last
     sign of octet j.
@@ -75,7 +78,7 @@ def _spread_even_signs(stored, NIBBLES: tl.constexpr):
 
 @triton.jit
 def _signs_and_nibble(signs):
-    """Separates what `_spread_even_signs` joined."""
+    """Separates the 32 signs and the nibble that `_spread_even_signs` joined."""
     parity = signs ^ (signs << 16)  # leftwards, which the multipliers can do
     parity ^= parity << 8
     parity ^= parity << 4
@@ -84,20 +87,24 @@ def _signs_and_nibble(signs):
 
 @triton.jit
 def _step(scale, factor, PTX: tl.constexpr):
-    """(2 * scale + 1) * factor, twice."""
+    """Returns a pair with the quantisation step, (2 * scale + 1) * factor, in both halves."""
     odd = fma_pairs(scale * 0x20002 + 0x64016401, ONE_PAIR, 0xE400E400, PTX)
     return multiply_pairs(odd, factor, PTX)
 
 
 @triton.jit
 def _two_pairs(low_bytes, high_bytes, PTX: tl.constexpr):
+    """Interleaves four low bytes and four high bytes into two f16 pairs."""
     first = pick_bytes(low_bytes, high_bytes, 0x5140, PTX)
     return first, pick_bytes(low_bytes, high_bytes, 0x7362, PTX)
 
 
 @triton.jit
 def _page(table, pages, point: tl.constexpr, BITS: tl.constexpr):
-    """The 256 entries that hold a point's. `pages` has BITS more bits of each point's index."""
+    """Returns the address of the 256 table entries that hold a grid point.
+
+    `pages` has the BITS bits of each point's index above its low byte.
+    """
     if BITS == 0:
         return table
     else:
@@ -108,7 +115,10 @@ def _page(table, pages, point: tl.constexpr, BITS: tl.constexpr):
 def _iq2_sixteen(
     table, points, pages, signs, step, first: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr
 ):
-    """Two octets from `first` on. With only three magnitudes, a selector has room for the sign."""
+    """Dequantises two IQ2 octets, from octet `first` on, into 8 pairs.
+
+    With only three magnitudes, a selector has room for the sign.
+    """
     larger, pairs = multiply_pairs(step, 0x45604240, PTX), ()  # 25 / 8 and 43 / 8
     low_bytes = pick_bytes(step, larger, 0x0640, PTX)
     high_bytes = pick_bytes(step, larger, 0x0751, PTX)
@@ -126,7 +136,7 @@ def _iq2_sixteen(
 
 @triton.jit
 def _iq2_unit(table, points, pages, signs, scales, factor, BITS: tl.constexpr, PTX: tl.constexpr):
-    """With a scale for each 16 values, in the two lowest nibbles of `scales`."""
+    """Dequantises an IQ2 unit with a scale for each 16 values, in the low nibbles of `scales`."""
     pairs = ()
     for sixteen in tl.static_range(2):
         step = _step((scales >> (4 * sixteen)) & 15, factor, PTX)
@@ -138,7 +148,7 @@ def _iq2_unit(table, points, pages, signs, scales, factor, BITS: tl.constexpr, P
 def _iq3_unit(
     table, points, pages, signs, step, LAST: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr
 ):
-    """The magnitudes are 1, 3, 5, 7, 9 and 11 steps, and the pair LAST."""
+    """Dequantises an IQ3 unit. Its magnitudes are 1, 3, 5, 7, 9, 11 and the pair LAST, in steps."""
     a, b = multiply_pairs(step, 0x42003C00, PTX), multiply_pairs(step, 0x47004500, PTX)
     c, d = multiply_pairs(step, 0x49804880, PTX), multiply_pairs(step, LAST, PTX)
     low_bytes = pick_bytes(a, b, 0x6420, PTX), pick_bytes(c, d, 0x6420, PTX)
@@ -154,10 +164,10 @@ def _iq3_unit(
 
 
 @triton.jit
-def _store_two(body, lane, half, first, second):
-    """A unit's two words of a tile's first piece."""
-    tl.store(body + 4 * lane + 2 * half, first)
-    tl.store(body + 4 * lane + 2 * half + 1, second)
+def _store_two(body, thread, half, first, second):
+    """Stores a unit's two words in a tile's first piece."""
+    tl.store(body + 4 * thread + 2 * half, first)
+    tl.store(body + 4 * thread + 2 * half + 1, second)
 
 
 @triton.jit
@@ -166,18 +176,18 @@ def _file_byte(halves, index):
 
 
 @triton.jit
-def _pack_iq2_xxs(row, unit, body, headers, tile, lane, half):
-    """The scale rides on the signs."""
+def _pack_iq2_xxs(row, unit, body, headers, tile, thread, half):
+    """Packs IQ2_XXS. A unit's 4-bit scale is hidden in the parity of its signs."""
     block, group = row + 33 * (unit // 8), unit % 8
     signs = _spread_even_signs(file_word(block + 3 + 4 * group), _IQ2_SIGNS)
-    _store_two(body, lane, half, file_word(block + 1 + 4 * group), signs)
-    store_factor(headers + 8 * (tile // 2), lane, half, block, unit)
+    _store_two(body, thread, half, file_word(block + 1 + 4 * group), signs)
+    store_factor(headers + 8 * (tile // 2), thread, half, block, unit)
 
 
 @triton.jit
-def _unpack_iq2_xxs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_iq2_xxs(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     words, pairs = loaded[0], ()
-    factors = tl.load(headers + 8 * (tile // 2) + lane // 4)
+    factors = tl.load(headers + 8 * (tile // 2) + thread // 4)
     for half in tl.static_range(2):
         signs, scale = _signs_and_nibble(words[2 * half + 1])
         step = _step(scale, twice(factors, half, PTX), PTX)
@@ -187,23 +197,23 @@ def _unpack_iq2_xxs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr)
 
 
 @triton.jit
-def _pack_iq2_xs(row, unit, body, headers, tile, lane, half):
-    """The ninth bits of the indices ride on the signs."""
+def _pack_iq2_xs(row, unit, body, headers, tile, thread, half):
+    """Packs IQ2_XS. The ninth bits of the grid indices are hidden in the parity of the signs."""
     block, group = row + 37 * (unit // 8), unit % 8
     points, stored = tl.zeros(unit.shape, tl.uint32), tl.zeros(unit.shape, tl.uint32)
     for octet in tl.static_range(4):
         code = tl.load(block + 1 + 4 * group + octet).to(tl.uint32)
         points |= (code & 255) << (8 * octet)
         stored |= ((code >> 9) << (7 * octet)) | ((code & 256) << (20 + octet))
-    _store_two(body, lane, half, points, _spread_even_signs(stored, _IQ2_SIGNS))
-    store_unit_byte(body + 128, lane, half, _file_byte(block + 33, group))
-    store_factor(headers + 8 * (tile // 2), lane, half, block, unit)
+    _store_two(body, thread, half, points, _spread_even_signs(stored, _IQ2_SIGNS))
+    store_unit_byte(body + 128, thread, half, _file_byte(block + 33, group))
+    store_factor(headers + 8 * (tile // 2), thread, half, block, unit)
 
 
 @triton.jit
-def _unpack_iq2_xs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
-    words, scales, pairs = loaded[0], unit_bytes(body + 128, lane), ()
-    factors = tl.load(headers + 8 * (tile // 2) + lane // 4)
+def _unpack_iq2_xs(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
+    words, scales, pairs = loaded[0], unit_bytes(body + 128, thread), ()
+    factors = tl.load(headers + 8 * (tile // 2) + thread // 4)
     for half in tl.static_range(2):
         signs, pages = _signs_and_nibble(words[2 * half + 1])
         points, factor = words[2 * half], twice(factors, half, PTX)
@@ -212,19 +222,19 @@ def _unpack_iq2_xs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_iq2_s(row, unit, body, headers, tile, lane, half):
+def _pack_iq2_s(row, unit, body, headers, tile, thread, half):
     block, group = row + 41 * (unit // 8), unit % 8
     signs = _spread_signs(file_word(block + 17 + 2 * group), _IQ2_SIGNS)
-    _store_two(body, lane, half, file_word(block + 1 + 2 * group), signs)
+    _store_two(body, thread, half, file_word(block + 1 + 2 * group), signs)
     pages, scales = _file_byte(block + 33, group), _file_byte(block + 37, group)
-    store_half(body + 128 + lane, half, (pages | (scales << 8)).to(tl.uint16))
-    store_factor(headers + 8 * (tile // 2), lane, half, block, unit)
+    store_half(body + 128 + thread, half, (pages | (scales << 8)).to(tl.uint16))
+    store_factor(headers + 8 * (tile // 2), thread, half, block, unit)
 
 
 @triton.jit
-def _unpack_iq2_s(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_iq2_s(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     words, extras, pairs = loaded[0], loaded[1], ()
-    factors = tl.load(headers + 8 * (tile // 2) + lane // 4)
+    factors = tl.load(headers + 8 * (tile // 2) + thread // 4)
     for half in tl.static_range(2):
         points, signs, pages = words[2 * half], words[2 * half + 1], extras >> (16 * half)
         factor = twice(factors, half, PTX)
@@ -233,21 +243,23 @@ def _unpack_iq2_s(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_iq3_xxs(row, unit, body, headers, tile, lane, half):
-    """The scale rides on the signs."""
+def _pack_iq3_xxs(row, unit, body, headers, tile, thread, half):
+    """Packs IQ3_XXS. A unit's 4-bit scale is hidden in the parity of its signs."""
     block, group = row + 49 * (unit // 8), unit % 8
-    _store_two(body, lane, half, file_word(block + 1 + 4 * group), file_word(block + 3 + 4 * group))
+    _store_two(
+        body, thread, half, file_word(block + 1 + 4 * group), file_word(block + 3 + 4 * group)
+    )
     tl.store(
-        body + 128 + 32 * half + lane,
+        body + 128 + 32 * half + thread,
         _spread_even_signs(file_word(block + 33 + 2 * group), _IQ3_SIGNS),
     )
-    store_factor(headers + 8 * (tile // 2), lane, half, block, unit)
+    store_factor(headers + 8 * (tile // 2), thread, half, block, unit)
 
 
 @triton.jit
-def _unpack_iq3_xxs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_iq3_xxs(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     words, pairs = loaded[0], ()
-    factors = tl.load(headers + 8 * (tile // 2) + lane // 4)
+    factors = tl.load(headers + 8 * (tile // 2) + thread // 4)
     for half in tl.static_range(2):
         signs, scale = _signs_and_nibble(loaded[1 + half])
         points = (words[2 * half], words[2 * half + 1])
@@ -257,23 +269,26 @@ def _unpack_iq3_xxs(loaded, body, headers, tile, lane, table, PTX: tl.constexpr)
 
 
 @triton.jit
-def _pack_iq3_s(row, unit, body, headers, tile, lane, half):
-    """Headers have 8 words of factors, then a word of each row's scales."""
+def _pack_iq3_s(row, unit, body, headers, tile, thread, half):
+    """Packs IQ3_S. A header has 8 words of factors, then one word of scales for each row."""
     block, group, header = row + 55 * (unit // 8), unit % 8, headers + 24 * (tile // 2)
-    _store_two(body, lane, half, file_word(block + 1 + 4 * group), file_word(block + 3 + 4 * group))
-    tl.store(
-        body + 128 + 32 * half + lane, _spread_signs(file_word(block + 37 + 2 * group), _IQ3_SIGNS)
+    _store_two(
+        body, thread, half, file_word(block + 1 + 4 * group), file_word(block + 3 + 4 * group)
     )
-    store_unit_byte(body + 192, lane, half, _file_byte(block + 33, group))
-    store_factor(header, lane, half, block, unit)
-    tl.store(header + 8 + 8 * half + lane // 4, file_word(block + 53), mask=group == 0)
+    tl.store(
+        body + 128 + 32 * half + thread,
+        _spread_signs(file_word(block + 37 + 2 * group), _IQ3_SIGNS),
+    )
+    store_unit_byte(body + 192, thread, half, _file_byte(block + 33, group))
+    store_factor(header, thread, half, block, unit)
+    tl.store(header + 8 + 8 * half + thread // 4, file_word(block + 53), mask=group == 0)
 
 
 @triton.jit
-def _unpack_iq3_s(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
-    words, both_pages, pairs = loaded[0], unit_bytes(body + 192, lane), ()
-    header = headers + 24 * (tile // 2) + lane // 4
-    factors, shift = tl.load(header), (16 * (tile % 2) + 4 * (lane % 4)).to(tl.uint32)
+def _unpack_iq3_s(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
+    words, both_pages, pairs = loaded[0], unit_bytes(body + 192, thread), ()
+    header = headers + 24 * (tile // 2) + thread // 4
+    factors, shift = tl.load(header), (16 * (tile % 2) + 4 * (thread % 4)).to(tl.uint32)
     for half in tl.static_range(2):
         points, pages = (words[2 * half], words[2 * half + 1]), both_pages >> (8 * half)
         signs, scales = loaded[1 + half], tl.load(header + 8 + 8 * half)

@@ -1,4 +1,4 @@
-"""Q8_0 and the K-quants: small integers times a step, some with an offset."""
+"""Codecs for Q8_0 and the K-quants: small integers times a step, some with an offset."""
 
 from collections.abc import Mapping
 
@@ -25,9 +25,10 @@ from finback.weights.formats import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0, Format
 
 @triton.jit
 def _small_integers(word, shift: tl.constexpr, bits: tl.constexpr, PTX: tl.constexpr):
-    """The field at `shift` of each half of a word, as a pair. It must end by bit 10.
+    """Converts the bit field at `shift` in each half of a word to an f16 pair.
 
-    Under an exponent that makes the field's lowest bit worth 1, only an offset is left to remove.
+    The field must end by bit 10. Under an exponent that makes its lowest bit worth 1, only an
+    offset is left to remove.
     """
     exponent: tl.constexpr = ((25 - shift) << 10) * 0x10001
     raised = mask_and_set(word, (((1 << bits) - 1) << shift) * 0x10001, exponent, PTX)
@@ -36,22 +37,25 @@ def _small_integers(word, shift: tl.constexpr, bits: tl.constexpr, PTX: tl.const
 
 @triton.jit
 def _step_and_offset(step, offset, factors, PTX: tl.constexpr):
-    """A K-quant's integers times its (d, m): the step twice, and minus the offset twice."""
+    """Multiplies a K-quant's integer scale and minimum by `factors`, its (d, dmin).
+
+    Returns two pairs: the step in both halves, and minus the offset in both halves.
+    """
     both = multiply_pairs(_small_integers(step | (offset << 16), 0, 6, PTX), factors, PTX)
     return twice(both, 0, PTX), twice(both, 1, PTX) ^ 0x80008000
 
 
 @triton.jit
-def _pack_q8_0(row, unit, body, headers, tile, lane, half):
+def _pack_q8_0(row, unit, body, headers, tile, thread, half):
     block = row + 17 * unit
-    store_half(body + 512 + lane, half, tl.load(block))
+    store_half(body + 512 + thread, half, tl.load(block))
     for word in tl.static_range(8):
-        place = body + 128 * (2 * half + word // 4) + 4 * lane + word % 4
+        place = body + 128 * (2 * half + word // 4) + 4 * thread + word % 4
         tl.store(place, file_word(block + 1 + 2 * word) ^ 0x80808080)  # unsigned, from -128
 
 
 @triton.jit
-def _unpack_q8_0(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q8_0(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     scales, pairs = loaded[4], ()
     for number in tl.static_range(4):
         scale, words = twice(scales, number // 2, PTX), loaded[number]
@@ -64,7 +68,7 @@ def _unpack_q8_0(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 @triton.jit
 def _gather_codes(source, shift, bits: tl.constexpr):
-    """A field from each of the next 32 / bits bytes, even ones in the low half of a word."""
+    """Gathers a field of each of the next 32 / bits bytes into a word, even ones low."""
     word, mask = tl.zeros(source.shape, tl.uint32), (1 << bits) - 1
     for pair in tl.static_range(16 // bits):
         two = tl.load(source + pair).to(tl.uint32) >> shift
@@ -74,6 +78,7 @@ def _gather_codes(source, shift, bits: tl.constexpr):
 
 @triton.jit
 def _scaled_codes(word, bits: tl.constexpr, step, offset, PTX: tl.constexpr):
+    """Dequantises a word from `_gather_codes` into pairs of code * step + offset."""
     pairs = ()
     for shift in tl.static_range(0, 16, bits):
         codes = _small_integers(word >> (shift // 8 * 8), shift % 8, bits, PTX)
@@ -85,7 +90,7 @@ def _scaled_codes(word, bits: tl.constexpr, step, offset, PTX: tl.constexpr):
 def _joined_codes(
     low, high, LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr, PTX: tl.constexpr
 ):
-    """A unit's codes less ZERO, from words of their LOW bits and words of their HIGH bits."""
+    """Joins a unit's codes from words of their LOW and HIGH bits -> 16 pairs of code - ZERO."""
     pairs = ()
     for pair in tl.static_range(16):
         bottom = low[LOW * pair // 16] >> (LOW * pair % 16 // 8 * 8)
@@ -108,7 +113,7 @@ def _joined_pair(
     ZERO: tl.constexpr,
     PTX: tl.constexpr,
 ):
-    """As `_small_integers`, for a field whose upper bits lie in their place in another word."""
+    """Does as `_small_integers`, less ZERO, for a field whose upper bits lie in place in `top`."""
     exponent: tl.constexpr = ((25 - shift) << 10) * 0x10001
     raised = mask_and_set(bottom, (((1 << LOW) - 1) << shift) * 0x10001, exponent, PTX)
     raised = mask_and_set(top, (((1 << HIGH) - 1) << (shift + LOW)) * 0x10001, raised, PTX)
@@ -117,7 +122,7 @@ def _joined_pair(
 
 @triton.jit
 def _times_two_steps(codes, scales, ZERO: tl.constexpr, factor, PTX: tl.constexpr):
-    """Each half of a unit times `factor` and its own byte of `scales`, less ZERO."""
+    """Scales each 16 codes of a unit by `factor` * (their own byte of `scales` - ZERO)."""
     raised = pick_bytes(scales, 0x64, 0x4140, PTX)
     steps = multiply_pairs(fma_pairs(raised, ONE_PAIR, (0xE400 + ZERO) * 0x10001, PTX), factor, PTX)
     pairs = ()
@@ -129,21 +134,21 @@ def _times_two_steps(codes, scales, ZERO: tl.constexpr, factor, PTX: tl.constexp
 
 
 @triton.jit
-def _pack_q2_k(row, unit, body, headers, tile, lane, half):
+def _pack_q2_k(row, unit, body, headers, tile, thread, half):
     block, group = row + 42 * (unit // 8), unit % 8
-    store_half(body + 128 + lane, half, tl.load(block + group))
+    store_half(body + 128 + thread, half, tl.load(block + group))
     for word in tl.static_range(2):
         codes = _gather_codes(block + 8 + 16 * (group // 4) + 8 * word, 2 * (group % 4), 2)
-        tl.store(body + 4 * lane + 2 * half + word, codes)
-    header = headers + 16 * (tile // 2) + 8 * half + lane // 4
+        tl.store(body + 4 * thread + 2 * half + word, codes)
+    header = headers + 16 * (tile // 2) + 8 * half + thread // 4
     tl.store(header, file_word(block + 40), mask=group == 0)
 
 
 @triton.jit
-def _unpack_q2_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q2_k(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     words, scales, pairs = loaded[0], loaded[1], ()
     for half in tl.static_range(2):
-        factors = tl.load(headers + 16 * (tile // 2) + 8 * half + lane // 4)
+        factors = tl.load(headers + 16 * (tile // 2) + 8 * half + thread // 4)
         for word in tl.static_range(2 * half, 2 * half + 2):
             scale = scales >> (8 * word)
             step, offset = _step_and_offset(scale & 15, (scale >> 4) & 15, factors, PTX)
@@ -152,26 +157,26 @@ def _unpack_q2_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_q3_k(row, unit, body, headers, tile, lane, half):
-    """Headers have 8 words of factors, then the three words of each row's scales."""
+def _pack_q3_k(row, unit, body, headers, tile, thread, half):
+    """Packs Q3_K. A header has 8 words of factors, then three words of scales for each row."""
     block, group, header = row + 55 * (unit // 8), unit % 8, headers + 56 * (tile // 2)
     for word in tl.static_range(2):
         codes = _gather_codes(block + 16 + 16 * (group // 4) + 8 * word, 2 * (group % 4), 2)
-        tl.store(body + 4 * lane + 2 * half + word, codes)
-    tl.store(body + 128 + 32 * half + lane, _gather_codes(block, group, 1))
-    store_factor(header, lane, half, block + 54, unit)
+        tl.store(body + 4 * thread + 2 * half + word, codes)
+    tl.store(body + 128 + 32 * half + thread, _gather_codes(block, group, 1))
+    store_factor(header, thread, half, block + 54, unit)
     for word in tl.static_range(3):
-        place = header + 8 + 24 * half + 3 * (lane // 4) + word
+        place = header + 8 + 24 * half + 3 * (thread // 4) + word
         tl.store(place, file_word(block + 48 + 2 * word), mask=group == 0)
 
 
 @triton.jit
-def _unpack_q3_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q3_k(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     header, words, pairs = headers + 56 * (tile // 2), loaded[0], ()
-    factors, later = tl.load(header + lane // 4), lane % 4 // 2
-    shift = (16 * (lane % 2) + 4 * (tile % 2)).to(tl.uint32)
+    factors, later = tl.load(header + thread // 4), thread % 4 // 2
+    shift = (16 * (thread % 2) + 4 * (tile % 2)).to(tl.uint32)
     for half in tl.static_range(2):
-        first = header + 8 + 24 * half + 3 * (lane // 4)
+        first = header + 8 + 24 * half + 3 * (thread // 4)
         low, high = tl.load(first + later) >> shift, tl.load(first + 2) >> shift
         scales = (low & 0x0F0F) | (((high >> (2 * later).to(tl.uint32)) & 0x0303) << 4)
         top = loaded[1 + half]
@@ -181,21 +186,21 @@ def _unpack_q3_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_nibbles_and_header(block, nibbles, group, body, headers, tile, lane, half):
-    """What Q4_K and Q5_K have in common."""
+def _pack_nibbles_and_header(block, nibbles, group, body, headers, tile, thread, half):
+    """Packs what Q4_K and Q5_K have in common: the low four bits of each code, and the header."""
     for word in tl.static_range(4):
         codes = _gather_codes(nibbles + 16 * (group // 2) + 4 * word, 4 * (group % 2), 4)
-        tl.store(body + 128 * half + 4 * lane + word, codes)
-        header = headers + 64 * (tile // 2) + 32 * half + 4 * (lane // 4) + word
+        tl.store(body + 128 * half + 4 * thread + word, codes)
+        header = headers + 64 * (tile // 2) + 32 * half + 4 * (thread // 4) + word
         tl.store(header, file_word(block + 2 * word), mask=group == 0)
 
 
 @triton.jit
-def _unpack_header(headers, tile, lane, half: tl.constexpr, PTX: tl.constexpr):
-    """A Q4_K or Q5_K unit's step and offset."""
-    header = headers + 64 * (tile // 2) + 32 * half + 4 * (lane // 4)
+def _unpack_header(headers, tile, thread, half: tl.constexpr, PTX: tl.constexpr):
+    """Returns a Q4_K or Q5_K unit's step and offset, as `_step_and_offset` does."""
+    header = headers + 64 * (tile // 2) + 32 * half + 4 * (thread // 4)
     factors, steps, offsets, late = four_words(header, "")
-    shift = (8 * (lane % 4)).to(tl.uint32)
+    shift = (8 * (thread % 4)).to(tl.uint32)
     steps, offsets, late = steps >> shift, offsets >> shift, late >> shift
     # A block's last four groups keep their top two bits beside the first four's scales.
     step = tl.where(tile % 2 == 0, steps & 63, (late & 15) | ((steps >> 2) & 48))
@@ -204,16 +209,16 @@ def _unpack_header(headers, tile, lane, half: tl.constexpr, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_q4_k(row, unit, body, headers, tile, lane, half):
+def _pack_q4_k(row, unit, body, headers, tile, thread, half):
     block = row + 72 * (unit // 8)
-    _pack_nibbles_and_header(block, block + 8, unit % 8, body, headers, tile, lane, half)
+    _pack_nibbles_and_header(block, block + 8, unit % 8, body, headers, tile, thread, half)
 
 
 @triton.jit
-def _unpack_q4_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q4_k(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     pairs = ()
     for half in tl.static_range(2):
-        step, offset = _unpack_header(headers, tile, lane, half, PTX)
+        step, offset = _unpack_header(headers, tile, thread, half, PTX)
         words = loaded[half]
         for word in tl.static_range(4):
             pairs += _scaled_codes(words[word], 4, step, offset, PTX)
@@ -221,17 +226,17 @@ def _unpack_q4_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_q5_k(row, unit, body, headers, tile, lane, half):
+def _pack_q5_k(row, unit, body, headers, tile, thread, half):
     block, group = row + 88 * (unit // 8), unit % 8
-    _pack_nibbles_and_header(block, block + 24, group, body, headers, tile, lane, half)
-    tl.store(body + 256 + 32 * half + lane, _gather_codes(block + 8, group, 1))
+    _pack_nibbles_and_header(block, block + 24, group, body, headers, tile, thread, half)
+    tl.store(body + 256 + 32 * half + thread, _gather_codes(block + 8, group, 1))
 
 
 @triton.jit
-def _unpack_q5_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q5_k(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     pairs = ()
     for half in tl.static_range(2):
-        step, offset = _unpack_header(headers, tile, lane, half, PTX)
+        step, offset = _unpack_header(headers, tile, thread, half, PTX)
         top = loaded[2 + half]
         codes = _joined_codes(loaded[half], (top,), 4, 1, 0, PTX)
         for pair in tl.static_range(16):
@@ -240,23 +245,23 @@ def _unpack_q5_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
 
 
 @triton.jit
-def _pack_q6_k(row, unit, body, headers, tile, lane, half):
+def _pack_q6_k(row, unit, body, headers, tile, thread, half):
     block, group = row + 105 * (unit // 8), unit % 8
     nibbles = block + 32 * (group // 4) + 16 * (group % 2)
     for word in tl.static_range(4):
         codes = _gather_codes(nibbles + 4 * word, 4 * (group % 4 // 2), 4)
-        tl.store(body + 128 * half + 4 * lane + word, codes)
+        tl.store(body + 128 * half + 4 * thread + word, codes)
     for word in tl.static_range(2):
         codes = _gather_codes(block + 64 + 16 * (group // 4) + 8 * word, 2 * (group % 4), 2)
-        tl.store(body + 256 + 4 * lane + 2 * half + word, codes)
-    store_half(body + 384 + lane, half, tl.load(block + 96 + group) ^ 0x8080)  # from -128
-    store_factor(headers + 8 * (tile // 2), lane, half, block + 104, unit)
+        tl.store(body + 256 + 4 * thread + 2 * half + word, codes)
+    store_half(body + 384 + thread, half, tl.load(block + 96 + group) ^ 0x8080)  # from -128
+    store_factor(headers + 8 * (tile // 2), thread, half, block + 104, unit)
 
 
 @triton.jit
-def _unpack_q6_k(loaded, body, headers, tile, lane, table, PTX: tl.constexpr):
+def _unpack_q6_k(loaded, body, headers, tile, thread, table, PTX: tl.constexpr):
     tops, scales, pairs = loaded[2], loaded[3], ()
-    factors = tl.load(headers + 8 * (tile // 2) + lane // 4)
+    factors = tl.load(headers + 8 * (tile // 2) + thread // 4)
     for half in tl.static_range(2):
         top = (tops[2 * half], tops[2 * half + 1])
         codes = _joined_codes(loaded[half], top, 4, 2, 32, PTX)

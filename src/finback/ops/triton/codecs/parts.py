@@ -9,22 +9,24 @@ from finback.ops.triton.primitives import pick_bytes
 
 
 class Codec(NamedTuple):
+    """A weight format's device functions and tile sizes, which kernels take as a constant."""
+
     pack: triton.JITFunction
     unpack: triton.JITFunction
-    body_words: int
-    words: int  # of a tile, with its share of the headers
-    table_start: int = 0  # in the codebook
+    body_words: int  # u32 words of a tile's body
+    words: int  # u32 words of a tile, with its part of the headers
+    table_start: int = 0  # the first word of its lookup table in the codebook
     table_words: int = 0
 
     @property
     def cache_key(self) -> str:
-        """Without this, Triton's disk cache would miss a change to either function."""
+        """The key for Triton's disk cache, which would otherwise miss a change to a function."""
         return f"{self.pack.cache_key}-{self.unpack.cache_key}-{self[2:]}"
 
 
 @triton.jit
 def file_word(halves):
-    """Blocks in a file are only aligned to 2 bytes."""
+    """Loads a u32 as two u16, since blocks in a file are only aligned to 2 bytes."""
     return tl.load(halves).to(tl.uint32) | (tl.load(halves + 1).to(tl.uint32) << 16)
 
 
@@ -34,26 +36,27 @@ def store_half(word, half, value):
 
 
 @triton.jit
-def store_unit_byte(first, lane, half, value):
-    """Into 16 words that hold a byte for each unit of a tile."""
-    tl.store(first.to(tl.pointer_type(tl.uint8)) + 2 * lane + half, value.to(tl.uint8))
+def store_unit_byte(first, thread, half, value):
+    """Stores a unit's byte into the 16 words at `first`, which hold one for each unit of a tile."""
+    tl.store(first.to(tl.pointer_type(tl.uint8)) + 2 * thread + half, value.to(tl.uint8))
 
 
 @triton.jit
-def unit_bytes(first, lane):
-    """What `store_unit_byte` stored for a lane's two units, as a word's two lowest bytes."""
-    return tl.load(first + lane // 2) >> (16 * (lane % 2)).to(tl.uint32)
+def unit_bytes(first, thread):
+    """Loads what `store_unit_byte` stored for a thread's two units, as a word's two low bytes."""
+    return tl.load(first + thread // 2) >> (16 * (thread % 2)).to(tl.uint32)
 
 
 @triton.jit
-def store_factor(first, lane, half, source, unit):
-    """A block's f16 factor, into 8 words that each hold those of rows g and g + 8."""
-    place = (first + lane // 4).to(tl.pointer_type(tl.uint16)) + half
+def store_factor(first, thread, half, source, unit):
+    """Copies a super-block's f16 scale into 8 words that each hold those of rows g and g + 8."""
+    place = (first + thread // 4).to(tl.pointer_type(tl.uint16)) + half
     tl.store(place, tl.load(source), mask=unit % 8 == 0)
 
 
 @triton.jit
 def four_words(first, EVICT: tl.constexpr):
+    """Loads four adjacent u32 for each thread in one vector load, and returns them as a tuple."""
     words = tl.load(first[:, None] + tl.arange(0, 4), eviction_policy=EVICT)
     even, odd = words.reshape(words.shape[0], 2, 2).split()
     a, c = even.split()
@@ -63,4 +66,5 @@ def four_words(first, EVICT: tl.constexpr):
 
 @triton.jit
 def twice(pair, half: tl.constexpr, PTX: tl.constexpr):
+    """Returns a pair with one half of `pair` in both of its halves."""
     return pick_bytes(pair, 0, 0x1010 + 0x2222 * half, PTX)
