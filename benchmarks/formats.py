@@ -2,7 +2,7 @@
 
     python benchmarks/formats.py [FORMAT ...]
 
-A call is the gate, up and down products of six experts. Calls are replayed from a graph, each
+A call is the gate, up and down GEMVs of six experts. Calls are replayed from a CUDA graph, each
 with other experts than the last, so that their weights come from memory and not from the L2 cache.
 """
 
@@ -21,30 +21,37 @@ from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
 
-TURNS = 8  # sets of experts; even IQ2_XXS's take 300 MB between them
-LAPS = 4  # over the sets, in one graph
+EXPERT_SETS = 8  # even IQ2_XXS's take 300 MB between them
+LAPS = 4  # over the sets, in one CUDA graph
 REPLAYS = 15
 
 
 def random_experts(config: Config, format: Format, count: int, device: torch.device) -> Experts:
-    """Any bytes are a packed matrix, and take a kernel as long as real ones."""
+    """Returns experts of random bytes, which take a kernel as long as real weights do."""
 
     def matrix(*shape: int) -> Matrix:
         data = torch.randint(256, (count, format.nbytes(shape)), dtype=torch.uint8, device=device)
         return Matrix(format, (count, shape[0], shape[1]), data)
 
-    width, hidden = config.hidden_size, config.expert_size
-    return Experts(matrix(hidden, width), matrix(hidden, width), matrix(width, hidden), 10.0)
+    hidden_size, expert_size = config.hidden_size, config.expert_size
+    return Experts(
+        matrix(expert_size, hidden_size),
+        matrix(expert_size, hidden_size),
+        matrix(hidden_size, expert_size),
+        10.0,
+    )
 
 
 def one_lap(
     ops: TritonOps, config: Config, format: Format, device: torch.device
 ) -> Callable[[], None]:
     used = config.experts_used
-    experts = random_experts(config, format, TURNS * used, device)
+    experts = random_experts(config, format, EXPERT_SETS * used, device)
     x = torch.randn(1, config.hidden_size, dtype=torch.float16, device=device)
     weights = torch.ones(1, used, device=device)
-    numbers = torch.arange(TURNS * used, dtype=torch.int32, device=device).view(TURNS, 1, used)
+    numbers = torch.arange(EXPERT_SETS * used, dtype=torch.int32, device=device).view(
+        EXPERT_SETS, 1, used
+    )
     routings = [Routing(chosen.clone(), weights) for chosen in numbers]  # each aligned alike
 
     def lap() -> None:
@@ -66,7 +73,7 @@ def microseconds_a_call(lap: Callable[[], None]) -> float:
         mark.record()
     torch.cuda.synchronize()
     times = (marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS))
-    return 1000 * statistics.median(times) / (LAPS * TURNS)
+    return 1000 * statistics.median(times) / (LAPS * EXPERT_SETS)
 
 
 def main() -> None:
@@ -74,7 +81,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"of {', '.join(known)}")
     names = parser.parse_args().formats or known
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         parser.error(f"no kernel has the format {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("there is no GPU to time")

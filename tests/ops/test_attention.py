@@ -1,4 +1,4 @@
-"""The kernels that make, choose and attend to rows, against the reference."""
+"""The kernels that make, select and attend to KV entries, against the reference."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Compressor, PagedKV, Recent
 from finback.ops.reference.attention import index_scores
 from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
-from finback.ops.triton.indexer import keep_best
+from finback.ops.triton.indexer import select_topk
 from support.twins import cases, error
 
 # Spans as (start, length): at the start, across the edges of groups, pages and rings, and deep.
@@ -17,7 +17,7 @@ SPANS = {
     "prefill": [(0, 60), (250, 8)],
     "long": [(0, 70), (2046, 3)],
     "deep-decode": [(0, 1), (127, 1), (2050, 2), (8191, 1), (70_001, 3)],
-    "batch": [(131 * stream * stream, 1 + stream % 3) for stream in range(14)] + [(255, 1)],
+    "batch": [(131 * seq * seq, 1 + seq % 3) for seq in range(14)] + [(255, 1)],
     "deep-prefill": [(0, 300), (2000, 400), (20_479, 1)],
     "last": [(2**20 - 2, 2)],
 }
@@ -39,7 +39,7 @@ def assert_same_rounding(found, expected):
 
 
 @with_spans
-def test_normalize_and_window_rows(twins, spans):
+def test_rms_norm_and_window_kv(twins, spans):
     config, step = twins.config, twins.step(SPANS[spans])
     both = 1000 * twins.inputs(len(step.places), config.q_rank + config.head_dim).float()
     q, kv = both.split([config.q_rank, config.head_dim], dim=1)
@@ -55,7 +55,7 @@ def test_normalize_and_window_rows(twins, spans):
 def test_compress(twins, spans, kind, ratio):
     config, step = twins.config, twins.step(SPANS[spans])
     width = config.head_dim if kind == "kv" else config.index_dim
-    codec = twins.row_codec if kind == "kv" else twins.key_codec
+    codec = twins.kv_codec if kind == "kv" else twins.key_codec
     groups = 2 if ratio == 4 else 1
     values, gates = (
         twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"
@@ -69,19 +69,24 @@ def test_compress(twins, spans, kind, ratio):
         stored.append(codec.decode(paged.values, paged.exponents).flatten(0, 1))
 
     old = codec.decode(before.values, before.exponents).flatten(0, 1)
-    found, expected = ((rows != old).any(1) for rows in stored)
+    found, expected = ((entries != old).any(1) for entries in stored)
     assert torch.equal(found, expected)
     assert expected.sum() == ((step.places[:, 0] + 1) % ratio == 0).sum() > 0
     assert_same_rounding(stored[0][found], stored[1][expected])
 
 
 @with_spans
-def test_choose_rows(twins, spans):
+def test_indexer_topk(twins, spans):
     config, step = twins.config, twins.step(SPANS[spans])
-    rows, top_k = len(step.places), config.index_top_k
-    queries = twins.inputs(rows, config.index_heads * config.index_dim)
+    num_tokens, top_k = len(step.places), config.index_top_k
+    queries = twins.inputs(num_tokens, config.index_heads * config.index_dim)
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
-    operands = (twins.normal(rows, config.index_heads), twins.cos_sin(step, 4).token, keys, step)
+    operands = (
+        twins.normal(num_tokens, config.index_heads),
+        twins.cos_sin(step, 4).token,
+        keys,
+        step,
+    )
     operands[0][-1] = 0  # every score ties
     found = twins.kernels.indexer_topk(queries, *operands)
     expected = twins.reference.indexer_topk(queries.float(), *operands)
@@ -89,13 +94,13 @@ def test_choose_rows(twins, spans):
     listed = torch.arange(top_k, device=twins.device) < (step.places[:, :1] + 1) // 4
     differs = ((found != expected) & listed).any(1)
     assert not differs[-1]
-    # Rows may differ only where a query's rounding or a near-tie went the other way.
-    assert differs.sum() <= 1 + rows // 20
+    # Selections may differ only where a query's rounding or a near-tie went the other way.
+    assert differs.sum() <= 1 + num_tokens // 20
     for run, scores in index_scores(config, queries.float(), *operands, twins.key_codec):
-        for ours, theirs, row_scores in zip(
+        for ours, theirs, token_scores in zip(
             found[run.rows], expected[run.rows], scores, strict=True
         ):
-            if (visible := row_scores[row_scores.isfinite()]).numel() > top_k:
+            if (visible := token_scores[token_scores.isfinite()]).numel() > top_k:
                 assert (ours.diff() > 0).all()
                 shortfall = visible[theirs.long()].min() - visible[ours.long()].min()
                 assert shortfall <= 0.05 * visible.std()
@@ -104,49 +109,56 @@ def test_choose_rows(twins, spans):
 @pytest.mark.parametrize(
     ("twins", "count"), cases([25, 257, 2100], [513, 4097, 262_143]), indirect=["twins"]
 )
-def test_keep_best_is_a_stable_top_k(twins, count):
-    """Also for ranks that defeat its folding: all in a few columns, or mostly tied."""
+def test_select_topk_is_stable(twins, count):
+    """It matches a stable sort, even on ranks that defeat its folding: clustered or mostly tied."""
     top_k, width = twins.config.index_top_k, -(-count // 128) * 128
-    number, luck = torch.arange(width, device=twins.device), twins.integers(2**30, width)
+    number, noise = torch.arange(width, device=twins.device), twins.integers(2**30, width)
     ranks = 1 + torch.stack(
-        [luck, luck % 3, 0 * luck, number, width - number, luck % 999 + 2**30 * (number % 16 == 0)]
+        [
+            noise,
+            noise % 3,
+            0 * noise,
+            number,
+            width - number,
+            noise % 999 + 2**30 * (number % 16 == 0),
+        ]
     )
     expected = ranks[:, :count].sort(descending=True, stable=True).indices[:, :top_k].sort().values
     places = torch.full((len(ranks), 4), 4 * count - 1, dtype=torch.int32, device=twins.device)
-    chosen = twins.integers(1, len(ranks), top_k)
-    keep_best(twins.kernels.launch, ranks.int().view(torch.uint32), places, 4, chosen)
-    assert torch.equal(chosen.long(), expected)
+    topk_indices = twins.integers(1, len(ranks), top_k)
+    select_topk(twins.kernels.launch, ranks.int().view(torch.uint32), places, 4, topk_indices)
+    assert torch.equal(topk_indices.long(), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("twins", "position"), cases([200], [30_000], [200]), indirect=["twins"])
-def test_nan_scores_still_name_real_rows(twins, position):
+def test_nan_scores_still_select_real_entries(twins, position):
     config, step = twins.config, twins.step([(position, 1)])
     queries = twins.inputs(1, config.index_heads * config.index_dim)
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
     highest_nan = (twins.integers(1, 1, config.index_heads) + 0x7FFFFFFF).view(torch.float32)
-    chosen = twins.kernels.indexer_topk(
+    topk_indices = twins.kernels.indexer_topk(
         queries, highest_nan, twins.cos_sin(step, 4).token, keys, step
     )
-    assert chosen[0].tolist() == list(range(config.index_top_k))
+    assert topk_indices[0].tolist() == list(range(config.index_top_k))
 
 
 @pytest.mark.parametrize("ratio", [0, 4, 128])
 @with_spans
 def test_attend(twins, spans, ratio):
     config, step = twins.config, twins.step(SPANS[spans])
-    rows, chosen = len(step.places), None
-    queries = 100 * twins.inputs(rows, config.heads * config.head_dim)
+    num_tokens, topk_indices = len(step.places), None
+    queries = 100 * twins.inputs(num_tokens, config.heads * config.head_dim)
     window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
-    paged = twins.paged(step, ratio, config.head_dim, twins.row_codec) if ratio else None
+    paged = twins.paged(step, ratio, config.head_dim, twins.kv_codec) if ratio else None
     if ratio == 4:
-        luck = twins.normal(rows, max(config.index_top_k, step.reach // 4))
-        visible = torch.arange(luck.shape[1], device=twins.device) < (step.places[:, :1] + 1) // 4
-        chosen = (
-            luck.masked_fill(~visible, -1e9).topk(config.index_top_k).indices.sort().values.int()
+        noise = twins.normal(num_tokens, max(config.index_top_k, step.reach // 4))
+        visible = torch.arange(noise.shape[1], device=twins.device) < (step.places[:, :1] + 1) // 4
+        topk_indices = (
+            noise.masked_fill(~visible, -1e9).topk(config.index_top_k).indices.sort().values.int()
         )
     sinks, cos_sin = 2 + 2 * twins.normal(config.heads), twins.cos_sin(step, ratio).token
-    operands = (sinks, cos_sin, window, paged, chosen, step)
+    operands = (sinks, cos_sin, window, paged, topk_indices, step)
     found = twins.kernels.attend(queries, *operands)
     assert error(found, twins.reference.attend(queries.float(), *operands)) < 2e-3
 
@@ -165,7 +177,7 @@ def test_attend_without_a_causal_mask(twins, blocks):
 
 
 @with_spans
-def test_remember(twins, spans):
+def test_store_window(twins, spans):
     step = twins.step(SPANS[spans])
     recents = [twins.recent(step, 144, 128, torch.float16), twins.recent(step, 24, 256)]
     copies = [Recent(recent.fresh, recent.ring.clone()) for recent in recents]

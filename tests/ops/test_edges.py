@@ -1,6 +1,6 @@
 """Every Triton kernel at awkward sizes, and at the very ends of its operands.
 
-A memory checker runs this file on a GPU, so it captures no graph and compiles few kernels.
+A memory checker runs this file on a GPU, so it captures no CUDA graph and compiles few kernels.
 """
 
 from dataclasses import replace
@@ -31,12 +31,12 @@ from finback.ops.triton.launcher import Launcher, Target
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
 from support.twins import INTERPRETED, MATRIX_FORMATS, Twins, error, kernels_in_source
 
-ROWS = (1, 7, 9, 65, 129)
-HOT = 2  # experts, which no row chooses
+TOKEN_COUNTS = (1, 7, 9, 65, 129)
+HOT = 2  # hot experts, to which no token is routed
 
 
-class Strict(Launcher):
-    """Fills scratch with NaN as f16, and huge numbers otherwise. Notes what it launches."""
+class StrictLauncher(Launcher):
+    """A launcher that notes its kernels, and fills scratch with NaN (as f16) or huge numbers."""
 
     def __init__(self, target, device):
         super().__init__(target, device)
@@ -54,14 +54,16 @@ class Strict(Launcher):
 
 
 class Edges(Twins):
+    """`Twins` on a `StrictLauncher`, with steps that reach the ends of the KV cache."""
+
     def __init__(self, kind, target=None):
         super().__init__(kind)
         self.on_gpu = kind == "gpu"
-        self.launch = Strict(target or Target.of(self.device), self.device)
+        self.launch = StrictLauncher(target or Target.of(self.device), self.device)
         self.kernels = TritonOps(self.config, self.device, launch=self.launch)
 
     def agree(self, found, expected, within=0):
-        """`expected` is a function, which is not called while kernels only compile."""
+        """Asserts that `found` matches `expected()`, unless the kernels are only being compiled."""
         if self.launch.compile_only:
             return
         assert error(found, expected()) < within if within else torch.equal(found, expected())
@@ -69,75 +71,83 @@ class Edges(Twins):
     def tensor(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def last_step(self, rows):
-        """Its first row is the last of the last slot's last page.
+    def last_step(self, num_tokens):
+        """Returns a step whose first token is the last of the last slot's last page.
 
-        The next see one more row than the indexer's block, its top-k and the window hold.
+        The next three see one more KV entry than the indexer's block, its top-k and the window
+        hold.
         """
         top_k = self.config.index_top_k
         past = [4 * (most + 1) - 1 for most in (FOLD.value * triton.next_power_of_2(top_k), top_k)]
         alone = [pages_for(past[0] + 1) * PAGE_TOKENS - 1, *past, self.config.window]
-        step = self.step([*((position, 1) for position in alone), (0, rows - len(alone))][:rows])
+        step = self.step(
+            [*((position, 1) for position in alone), (0, num_tokens - len(alone))][:num_tokens]
+        )
         in_order = self.tensor(range(step.page_table.numel())).view_as(step.page_table)
         return replace(step, page_table=in_order)
 
 
-def check_streams(twins, rows):
+def check_mhc(twins, num_tokens):
     width, ops, reference = twins.config.hidden_size, twins.kernels, twins.reference
-    outputs = (twins.normal(rows, twins.config.experts_used, width), twins.normal(rows, 1, width))
-    residual = Residual(twins.normal(rows, 4, width), twins.normal(rows, 5, 4), outputs)
+    outputs = (
+        twins.normal(num_tokens, twins.config.experts_used, width),
+        twins.normal(num_tokens, 1, width),
+    )
+    residual = Residual(twins.normal(num_tokens, 4, width), twins.normal(num_tokens, 5, 4), outputs)
     fn = (twins.normal(24, 4 * width) / width**0.5).half()
     hc = HyperConnection(fn, twins.normal(24), twins.normal(3), twins.normal(width))
     x, _ = ops.hc_pre(replace(residual, hidden=residual.hidden.clone()), hc)
     twins.agree(x, lambda: reference.hc_pre(residual, hc)[0], 1e-3)
 
 
-def check_projections(twins, rows):
-    """In groups, and with outputs that fill no tile. Every format's loads are tried once."""
+def check_linear(twins, num_tokens):
+    """Checks grouped matrices, and outputs that fill no tile. Each format is tried once."""
     config, shapes = twins.config, [(F16, 1, 40, 512)]
-    if twins.on_gpu and rows == 7:
+    if twins.on_gpu and num_tokens == 7:
         shapes = [(format, 1, 40, 512) for format in MATRIX_FORMATS]
     inputs = config.heads * config.head_dim // config.out_groups
     shapes.append((Q8_0 if twins.on_gpu else F16, config.out_groups, config.out_rank, inputs))
     for format, *shape in shapes:
-        matrix, x = twins.matrix(format, *shape), twins.inputs(rows, shape[0] * shape[2])
+        matrix, x = twins.matrix(format, *shape), twins.inputs(num_tokens, shape[0] * shape[2])
         found = twins.kernels.linear(x, twins.kernels.pack(matrix))
         twins.agree(found, lambda x=x, m=matrix: twins.reference.linear(x.float(), m), 2e-3)
 
 
-def check_attention(twins, rows):
-    config, step, ops = twins.config, twins.last_step(rows), twins.kernels
+def check_attention(twins, num_tokens):
+    config, step, ops = twins.config, twins.last_step(num_tokens), twins.kernels
     cos_sin, gain = twins.cos_sin(step, 4).token, twins.normal(config.head_dim)
     window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     window = replace(window, fresh=ops.window_kv(window.fresh.float(), gain, cos_sin))
     keys = twins.paged(step, 4, config.index_dim, twins.key_codec)
-    probes = twins.inputs(rows, config.index_heads * config.index_dim)
-    chosen = ops.indexer_topk(probes, twins.normal(rows, config.index_heads), cos_sin, keys, step)
+    index_queries = twins.inputs(num_tokens, config.index_heads * config.index_dim)
+    topk_indices = ops.indexer_topk(
+        index_queries, twins.normal(num_tokens, config.index_heads), cos_sin, keys, step
+    )
     listed = twins.tensor(range(config.index_top_k)) < (step.places[:, :1] + 1) // 4
 
-    queries = twins.inputs(rows, config.heads * config.head_dim)
-    paged = twins.paged(step, 4, config.head_dim, twins.row_codec)
+    queries = twins.inputs(num_tokens, config.heads * config.head_dim)
+    paged = twins.paged(step, 4, config.head_dim, twins.kv_codec)
     operands = (twins.normal(config.heads), cos_sin, window, paged)
     twins.agree(
-        ops.attend(queries, *operands, chosen, step),
-        lambda: twins.reference.attend(queries.float(), *operands, chosen * listed, step),
+        ops.attend(queries, *operands, topk_indices, step),
+        lambda: twins.reference.attend(queries.float(), *operands, topk_indices * listed, step),
         2e-3,
     )
-    if twins.on_gpu or rows < 9:  # the interpreter is slow
-        paged = twins.paged(step, 128, config.head_dim, twins.row_codec)
-        unchosen = (*operands[:-1], paged, None, step)
-        found = ops.attend(queries, *unchosen)
-        twins.agree(found, lambda: twins.reference.attend(queries.float(), *unchosen), 2e-3)
+    if twins.on_gpu or num_tokens < 9:  # the interpreter is slow
+        paged = twins.paged(step, 128, config.head_dim, twins.kv_codec)
+        without_topk = (*operands[:-1], paged, None, step)
+        found = ops.attend(queries, *without_topk)
+        twins.agree(found, lambda: twins.reference.attend(queries.float(), *without_topk), 2e-3)
 
 
-def check_pooling(twins, rows):
+def check_pooling(twins, num_tokens):
     for kind, ratio in [("kv", 4), ("kv", 128), ("keys", 4)]:
-        check_compressor(twins, twins.last_step(rows), kind, ratio)
+        check_compressor(twins, twins.last_step(num_tokens), kind, ratio)
 
 
 def check_compressor(twins, step, kind, ratio):
     width = twins.config.head_dim if kind == "kv" else twins.config.index_dim
-    codec, groups = twins.row_codec if kind == "kv" else twins.key_codec, 2 if ratio == 4 else 1
+    codec, groups = twins.kv_codec if kind == "kv" else twins.key_codec, 2 if ratio == 4 else 1
     values, gates = (
         twins.recent(step, groups * ratio + SPARE_POSITIONS, groups * width) for _ in "ab"
     )
@@ -159,37 +169,48 @@ def check_compressor(twins, step, kind, ratio):
     twins.agree(ring_after(twins.kernels), lambda: ring_after(twins.reference))
 
 
-def check_choices(twins, rows):
+def check_routing_and_sampling(twins, num_tokens):
     config, ops, reference = twins.config, twins.kernels, twins.reference
-    logits, tokens = twins.normal(rows, config.experts), twins.tensor([config.vocab - 1] * rows)
+    logits, tokens = (
+        twins.normal(num_tokens, config.experts),
+        twins.tensor([config.vocab - 1] * num_tokens),
+    )
     table = twins.integers(config.experts, config.vocab, config.experts_used)
     for router in (Router(twins.normal(config.experts), None), Router(None, table)):
         found = ops.route(logits, router, tokens).weights
         twins.agree(found, lambda r=router: reference.route(logits, r, tokens).weights, 1e-5)
 
-    rows = rows if twins.on_gpu else min(rows, 2)
-    logits = twins.normal(rows, config.vocab)
+    num_tokens = num_tokens if twins.on_gpu else min(num_tokens, 2)
+    logits = twins.normal(num_tokens, config.vocab)
     logits[0, -1] = 20
-    options = twins.tensor([[1, 0.9, 0, 0]] * rows, torch.float32)
-    draws = SamplingBatch(twins.tensor([[50, row, 1, 2] for row in range(rows)]), options)
-    twins.agree(ops.sample(logits, draws), lambda: reference.sample(logits, draws))
+    options = twins.tensor([[1, 0.9, 0, 0]] * num_tokens, torch.float32)
+    batch = SamplingBatch(
+        twins.tensor([[50, position, 1, 2] for position in range(num_tokens)]), options
+    )
+    twins.agree(ops.sample(logits, batch), lambda: reference.sample(logits, batch))
 
 
-def check_experts(twins, rows):
-    """Resident, and fetched into a cache. They are so few that 129 rows take the largest blocks."""
+def check_experts(twins, num_tokens):
+    """Checks resident experts and an expert cache, so few that 129 tokens fill large blocks."""
     config, ops = twins.config, twins.kernels
-    width, hidden, used = config.hidden_size, config.expert_size, config.experts_used
+    hidden_size, expert_size, used = config.hidden_size, config.expert_size, config.experts_used
     count, formats = (11, (IQ2_XXS, IQ2_XXS, Q2_K)) if twins.on_gpu else (5, [F16] * 3)
-    shapes = [(hidden, width), (hidden, width), (width, hidden)]
+    shapes = [(expert_size, hidden_size), (expert_size, hidden_size), (hidden_size, expert_size)]
     stored = [twins.matrix(f, count, *shape) for f, shape in zip(formats, shapes, strict=True)]
-    liking = twins.normal(rows, count - HOT)
-    liking[0, -1] = 9
-    routing = Routing(HOT + liking.topk(used).indices.int(), 1 + twins.normal(rows, used).abs())
-    x, plain = twins.inputs(rows, width), Experts(*stored, 10.0)
+    scores = twins.normal(num_tokens, count - HOT)
+    scores[0, -1] = 9
+    routing = Routing(
+        HOT + scores.topk(used).indices.int(), 1 + twins.normal(num_tokens, used).abs()
+    )
+    x, plain = twins.inputs(num_tokens, hidden_size), Experts(*stored, 10.0)
     found = ops.moe(x, Experts(*map(ops.pack, stored), 10.0), routing)
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, routing), 5e-3)
 
-    home, launch, step = [*range(HOT), *[-1] * (count - HOT)], twins.launch, twins.step([(0, rows)])
+    home, launch, step = (
+        [*range(HOT), *[-1] * (count - HOT)],
+        twins.launch,
+        twins.step([(0, num_tokens)]),
+    )
     state = residency.Residency(
         home=twins.tensor(home),
         heat=twins.tensor([0] * count, torch.float32),
@@ -200,7 +221,7 @@ def check_experts(twins, rows):
         guess=twins.tensor([0, -1, 0, -1]),
         trust=twins.tensor([1], torch.float32),
     )
-    host = handover.Handover.empty(config, rows, pinned=twins.on_gpu)
+    host = handover.Handover.empty(config, num_tokens, pinned=twins.on_gpu)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
     taken = found.clone()
     handover.take_back(launch, host, kept, taken)
@@ -208,31 +229,33 @@ def check_experts(twins, rows):
 
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
     records = stored[0].data.new_zeros(count, sum(each.data.shape[1] for each in stored))
-    pool = residency.pool_over(records, formats, hidden, width)
+    pool = residency.pool_over(records, formats, expert_size, hidden_size)
     residency.plan_guess(launch, state, routing.experts[:1], step, HOT, 0.0)
     residency.fetch(launch, sources, pool, state.guess)
-    residency.plan_moves(launch, state, routing.experts, step, HOT, adapts=rows < 65, guessed=True)
+    residency.plan_moves(
+        launch, state, routing.experts, step, HOT, adapts=num_tokens < 65, guessed=True
+    )
     residency.rehome(launch, pool, state.guess)
     residency.fetch(launch, sources, pool, state.moves)
     cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots), routing)
     twins.agree(cached, lambda: found)
 
 
-def check_shared_expert(twins, rows):
-    width, hidden = twins.config.hidden_size, twins.config.expert_size
-    shapes = [(hidden, width), (hidden, width), (width, hidden)]
+def check_shared_expert(twins, num_tokens):
+    hidden_size, expert_size = twins.config.hidden_size, twins.config.expert_size
+    shapes = [(expert_size, hidden_size), (expert_size, hidden_size), (hidden_size, expert_size)]
     stored = [twins.matrix(Q8_0 if twins.on_gpu else F16, 1, *shape) for shape in shapes]
-    x, plain = twins.inputs(rows, width), Experts(*stored, 10.0)
+    x, plain = twins.inputs(num_tokens, hidden_size), Experts(*stored, 10.0)
     found = twins.kernels.moe(x, Experts(*map(twins.kernels.pack, stored), 10.0), None)
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, None), 5e-3)
 
 
 CHECKS = {
-    "streams": check_streams,
-    "projections": check_projections,
+    "mhc": check_mhc,
+    "linear": check_linear,
     "attention": check_attention,
     "pooling": check_pooling,
-    "choices": check_choices,
+    "routing-and-sampling": check_routing_and_sampling,
     "experts": check_experts,
     "shared-expert": check_shared_expert,
 }
@@ -246,22 +269,25 @@ def test_the_checks_launch_every_kernel(kind):
     twins = Edges(kind, Target.named("cuda", 90) if kind == "cpu" else None)
     with twins.kernels.compiling(no_progress):
         for check in CHECKS.values():
-            for rows in ROWS:
-                check(twins, rows)
+            for num_tokens in TOKEN_COUNTS:
+                check(twins, num_tokens)
     unused = set() if twins.launch.target.ptx else {"unpack_kernel"}  # it only feeds cuBLAS
     assert twins.launch.launched == kernels_in_source() - unused
 
 
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize(
-    ("kind", "rows"),
+    ("kind", "num_tokens"),
     [
-        *(pytest.param("cpu", rows, marks=[INTERPRETED, pytest.mark.long]) for rows in ROWS),
-        *(pytest.param("gpu", rows, marks=pytest.mark.gpu) for rows in ROWS),
+        *(
+            pytest.param("cpu", num_tokens, marks=[INTERPRETED, pytest.mark.long])
+            for num_tokens in TOKEN_COUNTS
+        ),
+        *(pytest.param("gpu", num_tokens, marks=pytest.mark.gpu) for num_tokens in TOKEN_COUNTS),
     ],
 )
-def test_at_the_edges(kind, rows, name):
-    CHECKS[name](Edges(kind), rows)
+def test_at_the_edges(kind, num_tokens, name):
+    CHECKS[name](Edges(kind), num_tokens)
 
 
 @triton.jit

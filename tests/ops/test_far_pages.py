@@ -15,7 +15,10 @@ at_the_end = pytest.mark.parametrize(("twins", "last"), cases([LAST], [LAST]), i
 
 
 def near_and_far(twins, last, width, codec):
-    """The same rows and step twice. On the CPU, pages that are never touched take no memory."""
+    """Returns a (pool, step) at low page numbers, and the same KV entries past 2**32 bytes.
+
+    On the CPU, pages that are never touched take no memory.
+    """
     step = twins.step([(last - 1, 2)])
     step = replace(step, page_table=step.page_table % DISTINCT)
     near = twins.paged(replace(step, page_table=step.page_table[:, :DISTINCT]), 4, width, codec)
@@ -29,7 +32,7 @@ def near_and_far(twins, last, width, codec):
 @at_the_end
 def test_compress(twins, last, kind):
     width = twins.config.head_dim if kind == "kv" else twins.config.index_dim
-    codec = twins.row_codec if kind == "kv" else twins.key_codec
+    codec = twins.kv_codec if kind == "kv" else twins.key_codec
     (near, step), far = near_and_far(twins, last, width, codec)
     before, cos_sin = near.values.clone(), twins.cos_sin(step, 4).group
     values, gates = (twins.recent(step, 8 + SPARE_POSITIONS, 2 * width) for _ in "ab")
@@ -42,24 +45,24 @@ def test_compress(twins, last, kind):
 
 
 @pytest.mark.parametrize(("twins", "last"), cases([1023], [LAST]), indirect=["twins"])
-def test_choose_rows(twins, last):
+def test_indexer_topk(twins, last):
     config = twins.config
     near, far = near_and_far(twins, last, config.index_dim, twins.key_codec)
     queries = twins.inputs(2, config.index_heads * config.index_dim)
     operands = (queries, twins.normal(2, config.index_heads), twins.cos_sin(near[1], 4).token)
-    chosen = twins.kernels.indexer_topk(*operands, *near)
-    assert torch.equal(twins.kernels.indexer_topk(*operands, *far), chosen)
+    topk_indices = twins.kernels.indexer_topk(*operands, *near)
+    assert torch.equal(twins.kernels.indexer_topk(*operands, *far), topk_indices)
 
 
 @at_the_end
 def test_attend(twins, last):
     config = twins.config
-    (near, step), (far, far_step) = near_and_far(twins, last, config.head_dim, twins.row_codec)
+    (near, step), (far, far_step) = near_and_far(twins, last, config.head_dim, twins.kv_codec)
     queries = twins.inputs(2, config.heads * config.head_dim)
     window = twins.recent(step, config.window + SPARE_POSITIONS, config.head_dim, torch.float16)
     ranks = torch.arange(-config.index_top_k, 0, dtype=torch.int32, device=twins.device)
-    chosen = (last // 4 + 3 * ranks).repeat(2, 1)
+    topk_indices = (last // 4 + 3 * ranks).repeat(2, 1)
     operands = (twins.normal(config.heads), twins.cos_sin(step, 4).token, window)
-    found = twins.kernels.attend(queries, *operands, far, chosen, far_step)
-    expected = twins.reference.attend(queries.float(), *operands, near, chosen, step)
+    found = twins.kernels.attend(queries, *operands, far, topk_indices, far_step)
+    expected = twins.reference.attend(queries.float(), *operands, near, topk_indices, step)
     assert error(found, expected) < 2e-3

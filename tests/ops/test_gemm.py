@@ -1,4 +1,4 @@
-"""Products with packed matrices: the kernels against the reference, and that against `gguf`."""
+"""GEMM, GEMV and MoE kernels against the reference, and its dequantisation against `gguf`."""
 
 import math
 
@@ -41,8 +41,10 @@ def with_formats(formats):
     return pytest.mark.parametrize("format", formats, ids=lambda format: format.name)
 
 
-def with_rows(interpreted, gpu):
-    return pytest.mark.parametrize(("twins", "rows"), cases(interpreted, gpu), indirect=["twins"])
+def with_tokens(interpreted, gpu):
+    return pytest.mark.parametrize(
+        ("twins", "num_tokens"), cases(interpreted, gpu), indirect=["twins"]
+    )
 
 
 def packed(twins, experts):
@@ -51,17 +53,19 @@ def packed(twins, experts):
 
 
 def random_experts(twins, formats, count):
-    width, hidden = twins.config.hidden_size, twins.config.expert_size
-    gate, up = (twins.matrix(format, count, hidden, width, gain=3) for format in formats[:2])
-    return Experts(gate, up, twins.matrix(formats[2], count, width, hidden), limit=10.0)
+    hidden_size, expert_size = twins.config.hidden_size, twins.config.expert_size
+    gate, up = (
+        twins.matrix(format, count, expert_size, hidden_size, gain=3) for format in formats[:2]
+    )
+    return Experts(gate, up, twins.matrix(formats[2], count, hidden_size, expert_size), limit=10.0)
 
 
-def random_routing(twins, rows, count):
-    """Uneven: the later an expert, the fewer tokens it gets."""
+def random_routing(twins, num_tokens, count):
+    """Returns a skewed routing: the later an expert, the fewer tokens it gets."""
     config = twins.config
-    scores = twins.normal(rows, count) - torch.linspace(0, 2, count, device=twins.device)
+    scores = twins.normal(num_tokens, count) - torch.linspace(0, 2, count, device=twins.device)
     experts = scores.topk(config.experts_used).indices.int()
-    return Routing(experts, twins.normal(rows, config.experts_used).abs() + 0.1)
+    return Routing(experts, twins.normal(num_tokens, config.experts_used).abs() + 0.1)
 
 
 @with_formats([format for format in MATRIX_FORMATS if format != FP8])
@@ -82,10 +86,10 @@ def test_reference_decodes_every_fp8_code():
     assert found[:, 127].isnan().all()
 
 
-def check_projection(twins, rows, format):
+def check_linear(twins, num_tokens, format):
     # 40 outputs fill neither a tile nor a program.
     shape = (40, 512) if twins.device.type == "cpu" else (2624, twins.config.hidden_size)
-    matrix, x = twins.matrix(format, 1, *shape), twins.inputs(rows, shape[1])
+    matrix, x = twins.matrix(format, 1, *shape), twins.inputs(num_tokens, shape[1])
     kernel_matrix = twins.kernels.pack(matrix)
     found = twins.kernels.linear(x, kernel_matrix)
     assert error(found, twins.reference.linear(x.float(), matrix)) < F16_WEIGHTS
@@ -93,19 +97,19 @@ def check_projection(twins, rows, format):
 
 
 @with_formats(COMMON_FORMATS)
-@with_rows([3, 35], [1, 20, 100, 700])
-def test_project(twins, rows, format):
-    check_projection(twins, rows, format)
+@with_tokens([3, 35], [1, 20, 100, 700])
+def test_linear(twins, num_tokens, format):
+    check_linear(twins, num_tokens, format)
 
 
 @with_formats(RARER_FORMATS)
-@with_rows([3], [1, 100, 200])
-def test_project_in_rarer_formats(twins, rows, format):
-    check_projection(twins, rows, format)
+@with_tokens([3], [1, 100, 200])
+def test_linear_in_rarer_formats(twins, num_tokens, format):
+    check_linear(twins, num_tokens, format)
 
 
-class Measuring(Launcher):
-    """Launches nothing, and notes the largest scratch that it is asked for."""
+class MeasuringLauncher(Launcher):
+    """A launcher that runs nothing, and notes the largest scratch that it is asked for."""
 
     largest = 0
 
@@ -118,18 +122,18 @@ class Measuring(Launcher):
         return scratch
 
 
-@pytest.mark.parametrize("rows", [129, 160, 256])
-def test_many_rows_of_logits_need_no_copy_of_the_head(rows):
-    launch = Measuring(Target.named("cuda", 90), torch.device("meta"))
+@pytest.mark.parametrize("num_tokens", [129, 160, 256])
+def test_logits_of_many_tokens_need_no_copy_of_the_head(num_tokens):
+    launch = MeasuringLauncher(Target.named("cuda", 90), torch.device("meta"))
     shape = (1, FLASH.vocab, FLASH.hidden_size)
     head = Matrix(Q8_0, shape, torch.empty(1, Q8_0.nbytes(shape), dtype=torch.uint8))
-    x = torch.empty(rows, FLASH.hidden_size, dtype=torch.float16)
+    x = torch.empty(num_tokens, FLASH.hidden_size, dtype=torch.float16)
     logits = Matrices(launch).linear(x, head, torch.float32)
     assert launch.largest == logits.nbytes
 
 
 @pytest.mark.gpu
-def test_the_head_projects_more_rows_than_are_split():
+def test_the_head_takes_more_tokens_than_split_k_does():
     twins = Twins("gpu")
     head, x = (
         twins.matrix(Q8_0, 1, FLASH.vocab, FLASH.hidden_size),
@@ -140,7 +144,7 @@ def test_the_head_projects_more_rows_than_are_split():
 
 
 @with_formats([Q8_0, IQ2_XXS])
-@with_rows([16], [1008])
+@pytest.mark.parametrize(("twins", "rows"), cases([16], [1008]), indirect=["twins"])
 def test_unpack(twins, rows, format):
     matrices, matrix = Matrices(twins.kernels.launch), twins.matrix(format, 2, rows, 256)
     found = torch.empty(2 * rows, 256, dtype=torch.float16, device=twins.device)
@@ -149,10 +153,13 @@ def test_unpack(twins, rows, format):
     assert error(found, expected) < F16_WEIGHTS
 
 
-def edited_products(twins, rows, format, edits):
-    """Of the kernels and the reference, with each (offset, value, type) written to its own row."""
+def linear_with_edited_weights(twins, num_tokens, format, edits):
+    """Returns the kernel's and the reference's outputs, with each edit written to its own row.
+
+    An edit is (byte offset, value, dtype).
+    """
     inputs = 256 if twins.device.type == "cpu" else twins.config.hidden_size
-    matrix, x = twins.matrix(format, 1, 16, inputs), twins.inputs(rows, inputs)
+    matrix, x = twins.matrix(format, 1, 16, inputs), twins.inputs(num_tokens, inputs)
     for row, (offset, value, dtype) in zip(matrix.data.view(16, -1), edits, strict=False):
         written = torch.tensor(value, dtype=dtype, device=twins.device).view(-1).view(torch.uint8)
         row[offset : offset + len(written)] = written
@@ -182,10 +189,12 @@ FLOAT_EDITS = {
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @with_formats(FLOAT_EDITS)
-@with_rows([2], [1])
-def test_weights_that_f16_cannot_hold_give_nan(twins, rows, format):
+@with_tokens([2], [1])
+def test_weights_that_f16_cannot_hold_give_nan(twins, num_tokens, format):
     broken, huge, extreme = FLOAT_EDITS[format]
-    found, expected = edited_products(twins, rows, format, [*broken, *huge, *extreme])
+    found, expected = linear_with_edited_weights(
+        twins, num_tokens, format, [*broken, *huge, *extreme]
+    )
     lost = len(broken) + len(huge)
     assert not expected[:, : len(broken)].isfinite().any()
     assert found[:, :lost].isnan().all()
@@ -195,17 +204,17 @@ def test_weights_that_f16_cannot_hold_give_nan(twins, rows, format):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @with_formats(RANDOM_BLOCKS)
-@with_rows([2], [1])
-def test_a_broken_scale_gives_nan(twins, rows, format):
+@with_tokens([2], [1])
+def test_a_broken_scale_gives_nan(twins, num_tokens, format):
     offset = RANDOM_BLOCKS[format][1][0][0]
     edits = [(offset, value, torch.float16) for value in (math.nan, math.inf)]
-    for products in edited_products(twins, rows, format, edits):
-        assert products[:, :2].isnan().all()
-        assert products[:, 2:].isfinite().all()
+    for outputs in linear_with_edited_weights(twins, num_tokens, format, edits):
+        assert outputs[:, :2].isnan().all()
+        assert outputs[:, 2:].isfinite().all()
 
 
-@with_rows([9, 35], [1, 9, 100, 700])
-def test_attention_projections(twins, rows):
+@with_tokens([9, 35], [1, 9, 100, 700])
+def test_attention_projections(twins, num_tokens):
     config = twins.config
     all_heads = config.heads * config.head_dim
     for shape in [
@@ -213,7 +222,7 @@ def test_attention_projections(twins, rows):
         (config.out_groups, config.out_rank, all_heads // config.out_groups),
     ]:
         format = F16 if twins.device.type == "cpu" else Q8_0
-        matrix, x = twins.matrix(format, *shape), twins.inputs(rows, shape[0] * shape[2])
+        matrix, x = twins.matrix(format, *shape), twins.inputs(num_tokens, shape[0] * shape[2])
         found = twins.kernels.linear(x, twins.kernels.pack(matrix), as_input=True)
         assert error(found, twins.reference.linear(x.float(), matrix)) < F16_WEIGHTS
 
@@ -227,46 +236,60 @@ def test_attention_projections(twins, rows):
         pytest.param((F16, F16, F16), id="f16"),  # the interpreter unpacks the others slowly
     ],
 )
-@with_rows([1, 9, 70], [1, 8, 33, 600, 3000])
-def test_routed_experts(twins, rows, formats):
+@with_tokens([1, 9, 70], [1, 8, 33, 600, 3000])
+def test_routed_experts(twins, num_tokens, formats):
     count = min(twins.config.experts, 256 if IQ2_XXS in formats else 24)  # the others are large
     experts = random_experts(twins, formats, count)
-    x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
+    x, routing = (
+        twins.inputs(num_tokens, twins.config.hidden_size),
+        random_routing(twins, num_tokens, count),
+    )
     found = twins.kernels.moe(x, packed(twins, experts), routing)
     expected = twins.reference.moe(x.float(), experts, routing)
     assert error(found.flatten(0, 1), expected.flatten(0, 1)) < 3 * F16_WEIGHTS
 
 
 @pytest.mark.long
-@with_rows([6], [2, 8])
-def test_rows_that_share_experts_get_the_bits_that_they_get_alone(twins, rows):
+@with_tokens([6], [2, 8])
+def test_tokens_that_share_experts_are_batch_invariant(twins, num_tokens):
     formats = [F16] * 3 if twins.device.type == "cpu" else (IQ2_XXS, IQ2_XXS, Q2_K)
     count = twins.config.experts_used + 1
     experts = packed(twins, random_experts(twins, formats, count))
-    x, routing = twins.inputs(rows, twins.config.hidden_size), random_routing(twins, rows, count)
-    routing.experts[1:] *= twins.integers(8, rows - 1, count - 1) == 0  # more than a block holds
+    x, routing = (
+        twins.inputs(num_tokens, twins.config.hidden_size),
+        random_routing(twins, num_tokens, count),
+    )
+    routing.experts[1:] *= (
+        twins.integers(8, num_tokens - 1, count - 1) == 0
+    )  # more than a block holds
     alone = [
-        twins.kernels.moe(row.clone(), experts, Routing(chosen.clone(), weights.clone()))
-        for row, chosen, weights in zip(
+        twins.kernels.moe(token.clone(), experts, Routing(chosen.clone(), weights.clone()))
+        for token, chosen, weights in zip(
             x[:, None], routing.experts[:, None], routing.weights[:, None], strict=True
         )
     ]
     assert torch.equal(twins.kernels.moe(x, experts, routing), torch.cat(alone))
 
 
-@with_rows([2], [1, 100, 700])
-def test_shared_expert(twins, rows):
+@with_tokens([2], [1, 100, 700])
+def test_shared_expert(twins, num_tokens):
     formats = (F16, Q8_0, F16) if twins.device.type == "cpu" else [Q8_0] * 3
-    experts, x = random_experts(twins, formats, 1), twins.inputs(rows, twins.config.hidden_size)
+    experts, x = (
+        random_experts(twins, formats, 1),
+        twins.inputs(num_tokens, twins.config.hidden_size),
+    )
     found = twins.kernels.moe(x, packed(twins, experts), None)
     assert error(found, twins.reference.moe(x.float(), experts, None)) < 3 * F16_WEIGHTS
 
 
 @pytest.mark.parametrize("hashed", [False, True])
-@with_rows([12], [500])
-def test_route(twins, rows, hashed):
+@with_tokens([12], [500])
+def test_route(twins, num_tokens, hashed):
     config = twins.config
-    logits, tokens = 6 * twins.normal(rows, config.experts), twins.integers(config.vocab, rows)
+    logits, tokens = (
+        6 * twins.normal(num_tokens, config.experts),
+        twins.integers(config.vocab, num_tokens),
+    )
     logits[0] = 1.0
     logits[1] -= 40
     router = Router(8.9 + 0.05 * twins.normal(config.experts).round(), None)  # with ties
@@ -280,16 +303,16 @@ def test_route(twins, rows, hashed):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@with_rows([2], [2])
-def test_nan_scores_still_name_real_experts(twins, rows):
+@with_tokens([2], [2])
+def test_nan_scores_still_name_real_experts(twins, num_tokens):
     config = twins.config
-    logits = torch.full((rows, config.experts), torch.nan, device=twins.device)
+    logits = torch.full((num_tokens, config.experts), torch.nan, device=twins.device)
     router = Router(twins.normal(config.experts), None)
-    routing = twins.kernels.route(logits, router, twins.integers(9, rows))
+    routing = twins.kernels.route(logits, router, twins.integers(9, num_tokens))
     assert 0 <= routing.experts.min() <= routing.experts.max() < config.experts
     assert routing.weights.isnan().all()
 
 
-@with_rows([0], [0])
-def test_selftest_passes(twins, rows):
+@with_tokens([0], [0])
+def test_selftest_passes(twins, num_tokens):
     run_selftest(str(twins.device))

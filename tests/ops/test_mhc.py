@@ -1,4 +1,4 @@
-"""Hyper-connections, at the loudness of the real model's late layers and on its real weights."""
+"""mHC kernels, at the magnitudes of the real model's late layers and on its real weights."""
 
 from dataclasses import replace
 
@@ -15,19 +15,19 @@ from support.twins import FLASH, INTERPRETED, cases, error, simd_ops
 F16_OUTPUT = 5e-4
 
 
-def loud(twins, scale, *shape):
-    """At a scale of 1,000 the outliers are beyond f16's range."""
+def with_outliers(twins, scale, *shape):
+    """Returns normal values with rare outliers, which at a scale of 1,000 overflow f16."""
     outliers = torch.where(twins.integers(500, *shape) == 0, 100, 1)
     return scale * twins.normal(*shape) * outliers
 
 
 def random_connection(twins, mixes):
-    width = twins.config.hidden_size
+    hidden_size = twins.config.hidden_size
     return HyperConnection(
-        fn=(twins.normal(mixes, 4 * width) / (4 * width) ** 0.5).half(),
+        fn=(twins.normal(mixes, 4 * hidden_size) / (4 * hidden_size) ** 0.5).half(),
         base=4 * twins.normal(mixes),
         scale=1 + twins.normal(3 if mixes > 4 else 1) / 4,
-        gain=1 + twins.normal(width) / 4,
+        gain=1 + twins.normal(hidden_size) / 4,
     )
 
 
@@ -36,22 +36,26 @@ def copy_of(residual):
 
 
 @pytest.mark.parametrize("scale", [0.01, 1000])
-@pytest.mark.parametrize(("twins", "rows"), cases([2, 9], [1, 37, 300], [3]), indirect=["twins"])
-def test_two_sub_layers_and_the_head(twins, rows, scale):
-    width, used = twins.config.hidden_size, twins.config.experts_used
-    residual = Residual(loud(twins, scale, rows, 4, width))
+@pytest.mark.parametrize(
+    ("twins", "num_tokens"), cases([2, 9], [1, 37, 300], [3]), indirect=["twins"]
+)
+def test_two_sub_layers_and_the_head(twins, num_tokens, scale):
+    hidden_size, used = twins.config.hidden_size, twins.config.experts_used
+    residual = Residual(with_outliers(twins, scale, num_tokens, 4, hidden_size))
     for mixes, parts in [(24, [1]), (24, [used, 1]), (4, [])]:
-        settled = twins.kernels.hc_post(copy_of(residual))
-        assert error(settled, twins.reference.hc_post(residual)) < 1e-6
+        hidden = twins.kernels.hc_post(copy_of(residual))
+        assert error(hidden, twins.reference.hc_post(residual)) < 1e-6
 
         hc = random_connection(twins, mixes)
         x, found = twins.kernels.hc_pre(copy_of(residual), hc)
         expected_x, expected = twins.reference.hc_pre(residual, hc)
         assert error(x, expected_x) < F16_OUTPUT
-        assert torch.equal(found.hidden, settled)
+        assert torch.equal(found.hidden, hidden)
         if parts:
             assert (found.mixing - expected.mixing).abs().max() < 1e-4
-        outputs = tuple(loud(twins, scale, rows, count, width) for count in parts)
+        outputs = tuple(
+            with_outliers(twins, scale, num_tokens, count, hidden_size) for count in parts
+        )
         residual = replace(expected, outputs=outputs)
 
 

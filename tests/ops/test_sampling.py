@@ -1,4 +1,4 @@
-"""Draws follow the filtered distribution, and the kernel draws what the reference draws."""
+"""Samples follow the filtered distribution, and the kernel samples what the reference does."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ PROBABILITIES = [0.1, 0.4, 0.05, 0.25, 0.2]
 with_twins = pytest.mark.parametrize(("twins", "seeds"), cases([1], [40], [8]), indirect=["twins"])
 
 
-def draws(rows, device="cpu"):
-    """Rows are (temperature, top_k, top_p, min_p, position, seed)."""
+def sampling_batch(rows, device="cpu"):
+    """Builds a `SamplingBatch` from rows of (temperature, top_k, top_p, min_p, position, seed)."""
     integers = [(top_k, position, seed, -seed) for _, top_k, _, _, position, seed in rows]
     floats = [(temperature, top_p, min_p, 0) for temperature, _, top_p, min_p, _, _ in rows]
     return SamplingBatch(
@@ -43,36 +43,32 @@ def test_distribution(options, weights, varies):
     count = 600
     keys = [(n, 7) if varies == "position" else (7, n) for n in range(count)]
     logits = torch.tensor(PROBABILITIES, device="cpu").log().expand(count, -1)
-    found = sample(logits, draws([(*options, *key) for key in keys])).bincount(minlength=5)
+    found = sample(logits, sampling_batch([(*options, *key) for key in keys])).bincount(minlength=5)
     for seen, weight in zip(found.tolist(), weights, strict=True):
-        share = weight / sum(weights)
-        assert abs(seen - count * share) <= 3.5 * math.sqrt(count * share * (1 - share))
+        probability = weight / sum(weights)
+        assert abs(seen - count * probability) <= 3.5 * math.sqrt(
+            count * probability * (1 - probability)
+        )
 
 
 @with_twins
-def test_kernel_draws_the_same_tokens(twins, seeds):
+def test_kernel_samples_the_same_tokens(twins, seeds):
     options = [
         (0, 0, 1, 0), (1, 0, 1, 0), (5, 3, 1, 0), (2, 0, 0.05, 0), (1, 0, 0, 0),
         (5, 0, 1, 0.7), (3, 50, 0.3, 0.01), (1e-20, 0, 1, 0),
     ]  # fmt: skip
     rows = [(*each, 1000 + seed, seed) for each, seed in itertools.product(options, range(seeds))]
-    operands = (2 * twins.normal(len(rows), twins.config.vocab), draws(rows, twins.device))
+    operands = (2 * twins.normal(len(rows), twins.config.vocab), sampling_batch(rows, twins.device))
     assert twins.kernels.sample(*operands).tolist() == twins.reference.sample(*operands).tolist()
 
 
 @with_twins
 def test_broken_logits_give_no_token(twins, seeds):
     logits = twins.normal(4, twins.config.vocab)
-    logits[0, 5], logits[1, -1], logits[2, 0], logits[3, [70, 8200]] = (
-        math.nan,
-        math.inf,
-        -math.inf,
-        9,
-    )
+    logits[0, 5] = math.nan
+    logits[1, -1] = math.inf
+    logits[2, 0] = -math.inf
+    logits[3, [70, 8200]] = 9
+    greedy = sampling_batch([(0, 0, 1, 0, 0, 0)] * 4, twins.device)
     for ops in (twins.kernels, twins.reference):
-        assert ops.sample(logits, draws([(0, 0, 1, 0, 0, 0)] * 4, twins.device)).tolist() == [
-            -1,
-            -1,
-            -1,
-            70,
-        ]
+        assert ops.sample(logits, greedy).tolist() == [-1, -1, -1, 70]

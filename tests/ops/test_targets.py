@@ -19,13 +19,13 @@ TARGETS = {
     "gfx942": ("hip", "gfx942", 64, 65_536),
     "gfx1151": ("hip", "gfx1151", 32, 65_536),
 }
-# Triton asks NVIDIA's driver for more only if its own share, without our tables, exceeds this.
+# Triton asks NVIDIA's driver for more only if its own use, without our tables, exceeds this.
 SHARED_WITHOUT_ASKING = 49_152
 TENSOR_MEMORY_COLUMNS = 512  # of a B200
 
 
 def compiled_by(script, name, formats=()):
-    """The names of the kernels that a script compiles, once each is seen to suit the target."""
+    """Runs a compile script, checks that each kernel suits the target, and returns their names."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, *script, *map(str, TARGETS[name][:3]), *formats]
     done = subprocess.run(
@@ -46,7 +46,7 @@ def compiled_by(script, name, formats=()):
 @pytest.mark.compile
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_kernel_compiles(name, tmp_path):
-    """At Flash's shapes, with one layer's experts from the q4 mix for its formats."""
+    """Compiles at Flash's shapes, with one layer's experts from the q4 mix for its formats."""
     metadata, tensors = listing("slice", "q2")
     tensors |= {k: v for k, v in listing("slice", "q4")[1].items() if k.startswith("blk.3.")}
     path = write_hollow(tmp_path / "hollow.gguf", metadata, pack(tensors))

@@ -1,6 +1,6 @@
-"""Compiles each format's packer and both of its products for a named GPU, as `compile_kernels`.
+"""Compiles each format's packer, GEMV and GEMM for a named GPU, as `compile_kernels`.
 
-`python -m support.compile_formats BACKEND ARCH LANES FORMAT...`
+`python -m support.compile_formats BACKEND ARCH WARP_SIZE FORMAT...`
 """
 
 import sys
@@ -26,12 +26,12 @@ def compile_formats(names, target):
         for format in (getattr(formats, name) for name in names):
             data = torch.zeros(1, format.nbytes(SHAPE), dtype=torch.uint8)
             matrix = ops.pack(Matrix(format, SHAPE, data))
-            for rows in (1, 100):
-                ops.linear(torch.zeros(rows, SHAPE[2], dtype=torch.float16), matrix)
+            for num_tokens in (1, 100):
+                ops.linear(torch.zeros(num_tokens, SHAPE[2], dtype=torch.float16), matrix)
     return compiled
 
 
 if __name__ == "__main__":
-    backend, arch, lanes, *names = sys.argv[1:]
-    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(lanes))
+    backend, arch, warp_size, *names = sys.argv[1:]
+    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
     report(compile_formats(names, target))

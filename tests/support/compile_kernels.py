@@ -1,7 +1,7 @@
 """Compiles every kernel that a model uses for a named GPU, on a machine that need not have one.
 
 Run as a script, since Triton settles on compiling or interpreting when it is imported:
-`python compile_kernels.py MODEL BACKEND ARCH LANES`.
+`python compile_kernels.py MODEL BACKEND ARCH WARP_SIZE`.
 """
 
 import re
@@ -28,6 +28,8 @@ from finback.weights.checkpoint import open_checkpoint
 
 @dataclass
 class AbsentDriver:
+    """A stand-in for Triton's driver that names a target, so that compiling needs no GPU."""
+
     target: GPUTarget
 
     def get_current_target(self):
@@ -65,7 +67,7 @@ def compile_cache_kernels(ops, experts, config):
 
 @contextmanager
 def keeping_kernels(ops):
-    """The list holds every kernel that was launched inside, once the block has ended."""
+    """Yields a list that holds every kernel launched inside, compiled, once the block has ended."""
     compiled = []
 
     def compile_and_keep(*args, compile=triton.compiler.compile, **kwargs):
@@ -95,14 +97,14 @@ def compile_kernels(path, target, chunk=3000):
 
 
 def has_overdeep_operand(kernel):
-    """Triton 3.6 miscomputes a product on NVIDIA if four lanes' runs exceed its inner size."""
+    """Whether 4 * kWidth exceeds a `tl.dot`'s K, which Triton 3.6 miscomputes on NVIDIA."""
     operands = r"x(\d+)xf16, #ttg.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)"
     found = re.findall(operands, kernel.asm["ttgir"]) if "ptx" in kernel.asm else []
-    return any(4 * int(run) > int(inner) for inner, run in found)
+    return any(4 * int(k_width) > int(inner) for inner, k_width in found)
 
 
 def table_bytes(kernel):
-    """The shared memory that our inline assembly declares, of which Triton knows nothing."""
+    """Returns the shared memory that our inline assembly declares, which Triton does not count."""
     tables = re.findall(r"\.b32 table\[(\d+)\]", kernel.asm.get("ptx", ""))
     return 4 * sum(map(int, tables))
 
@@ -115,6 +117,6 @@ def report(kernels):
 
 
 if __name__ == "__main__":
-    path, backend, arch, lanes = sys.argv[1:]
-    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(lanes))
+    path, backend, arch, warp_size = sys.argv[1:]
+    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
     report(compile_kernels(path, target))

@@ -11,17 +11,17 @@ def repair(monkeypatch):
     call = interpreter.InterpretedFunction.__call__
 
     def patch_tensor_for_new_numpy(tensor, scope):
-        """Its scalars are arrays of one value, which `int` refuses since NumPy 2.4."""
+        """The interpreter's scalars are arrays of one value, which NumPy 2.4's `int` refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def call_without_patching_again(self, *args, **kwargs):
-        """It patches the language anew for every nested call, which takes most of its time."""
+        """The interpreter patches the language for every nested call, which takes most time."""
         if self.fn.__globals__.get("tl") is tl:
             return self.rewrite()(*args, **kwargs)
         return call(self, *args, **kwargs)
 
-    # It would compute overflow checks, and then not assert them.
+    # The interpreter would compute overflow checks, and then not assert them.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_for_new_numpy)

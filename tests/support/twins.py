@@ -76,7 +76,7 @@ RARER_FORMATS = [format for format in MATRIX_FORMATS if format not in COMMON_FOR
 
 
 def cases(interpreted, gpu, simd=()):
-    """Parameters for a test's `twins` and one more argument."""
+    """Returns parameters (`twins`, value), from values for the interpreter, a GPU and SIMD."""
     return [
         *(pytest.param("cpu", each, marks=INTERPRETED, id=f"cpu-{each}") for each in interpreted),
         *(
@@ -96,7 +96,7 @@ def kernels_in_source():
 
 
 def error(found, expected):
-    """The worst row's relative error; infinite if anything is not finite."""
+    """Returns the worst row's relative error, which is infinite if anything is not finite."""
     found, expected = found.flatten(1).double(), expected.flatten(1).double()
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     return errors.nan_to_num(math.inf).max().item()
@@ -130,7 +130,10 @@ def simd_ops(config, kind="simd"):
 
 
 class Twins:
-    """Flash's true shapes on a GPU, and tiny ones in the interpreter."""
+    """A backend's kernels and the reference ops side by side, with seeded random operands.
+
+    Shapes are Flash's on a GPU, and tiny on the CPU.
+    """
 
     def __init__(self, kind):
         device = "cpu" if kind in ("cpu", *SIMD_KINDS) else "cuda:0"
@@ -143,7 +146,7 @@ class Twins:
             self.kernels = TritonOps(self.config, self.device, target)
             self.input_dtype = torch.float16
         self.reference = ReferenceOps(self.config, self.device)
-        self.row_codec, self.key_codec = Fp8Rows(self.config.rope_dim), Fp4Keys()
+        self.kv_codec, self.key_codec = Fp8Rows(self.config.rope_dim), Fp4Keys()
         self._source = {"generator": torch.Generator(device).manual_seed(0), "device": device}
 
     def normal(self, *shape):
@@ -153,15 +156,13 @@ class Twins:
         return torch.randint(stop, shape, dtype=dtype, **self._source)
 
     def inputs(self, *shape):
-        """With the outliers that real activations have."""
+        """Returns GEMM inputs with the outliers that real activations have."""
         values = self.normal(*shape) * torch.where(self.integers(200, *shape) == 0, 30, 1)
         return values.to(self.input_dtype)
 
     def matrix(self, format, count, outputs, inputs, gain=1.0):
-        deviation, blocks = (
-            gain / math.sqrt(inputs),
-            count * outputs * inputs // format.block_values,
-        )
+        deviation = gain / math.sqrt(inputs)
+        blocks = count * outputs * inputs // format.block_values
         if format in PLAIN_TYPES:
             data = (deviation * self.normal(blocks)).to(PLAIN_TYPES[format])
         else:
@@ -170,7 +171,7 @@ class Twins:
         return Matrix(format, (count, outputs, inputs), data.view(torch.uint8).view(count, -1))
 
     def step(self, spans):
-        """Spans are (start, length). Slots run backwards, and pages are shuffled."""
+        """Returns a step of (start, length) spans. Slots run backwards, and pages are shuffled."""
         reach, slots = max(map(sum, spans)), len(spans)
         places = [
             (position, slots - 1 - index, start, start + length)
@@ -186,7 +187,7 @@ class Twins:
         return Rope(self.config, self.device).cos_sin(step.places[:, 0])[ratio]
 
     def recent(self, step, size, width, dtype=torch.float32):
-        """Ring places that the sequence has not written hold NaN."""
+        """Returns a random `Recent`, with NaN at the ring positions that no token has written."""
         ring = self.normal(len(step.page_table), size, width).to(dtype)
         for slot, start in step.places[:, 1:3].unique(dim=0).tolist():
             ring[slot, start:] = math.nan
@@ -194,5 +195,5 @@ class Twins:
 
     def paged(self, step, ratio, width, codec):
         shape = (step.page_table.numel(), PAGE_TOKENS // ratio)
-        loudness = torch.exp(self.normal(*shape, 1) / 2)
-        return PagedKV(*codec.encode(loudness * self.normal(*shape, width)), ratio)
+        magnitude = torch.exp(self.normal(*shape, 1) / 2)
+        return PagedKV(*codec.encode(magnitude * self.normal(*shape, width)), ratio)
