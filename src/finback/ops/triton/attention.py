@@ -5,8 +5,8 @@ over the attention sink, the window KV and the compressed KV. When tokens are fe
 split a token's KV entries (split-KV, as in FlashDecoding), and a second kernel merges their partial
 results.
 
-A `row` is one head of one token. Queries, KV entries and accumulators are held as tuples of *bands* of 64 columns. RoPE applies to
-the last band only.
+A `row` is one head of one token. Queries, KV entries and accumulators are held as tuples of *bands*
+of 64 columns. RoPE applies to the last band only.
 """
 
 import math
