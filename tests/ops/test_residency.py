@@ -1,4 +1,4 @@
-"""The expert cache's kernels, against the packer and against the cache's invariants."""
+"""Expert offload's kernels, against the packer and against the cache's invariants."""
 
 from dataclasses import replace
 
@@ -46,14 +46,14 @@ def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None):
 @pytest.mark.parametrize(("twins", "hot"), cases([0, 5], [0, 5, 11]), indirect=["twins"])
 def test_every_wanted_expert_is_in_the_slot_that_it_is_given(twins, hot):
     residency, contents, lookups = fresh_residency(twins, hot), {n: n for n in range(hot)}, [0, 0]
-    for turn in range(30):
-        chosen = None if turn % 7 == 6 else twins.integers(EXPERTS, 1 + turn % 4, 2).tolist()
+    for number in range(30):
+        chosen = None if number % 7 == 6 else twins.integers(EXPERTS, 1 + number % 4, 2).tolist()
         wanted = {expert for row in chosen or [range(EXPERTS)] for expert in row}
-        homes, adapts = residency.home.tolist(), chosen is not None and turn % 5 > 0
+        hot_slots, adapts = residency.home.tolist(), chosen is not None and number % 5 > 0
         moves = plan(twins, residency, chosen, adapts=adapts)
         contents |= {slot: expert for expert, slot in moves.items()}
 
-        assert set(moves) == {expert for expert in wanted if homes[expert] < 0}
+        assert set(moves) == {expert for expert in wanted if hot_slots[expert] < 0}
         assert all(slot < hot or 0 <= slot - STAGING < EXPERTS - hot for slot in moves.values())
         assert all(contents[residency.slots[expert].item()] == expert for expert in wanted)
         now = {slot: expert for expert, slot in enumerate(residency.home.tolist()) if slot >= 0}
@@ -61,7 +61,7 @@ def test_every_wanted_expert_is_in_the_slot_that_it_is_given(twins, hot):
         if adapts:
             lookups = [lookups[0] + len(wanted) - len(moves), lookups[1] + len(moves)]
         else:
-            assert residency.home.tolist() == homes
+            assert residency.home.tolist() == hot_slots
     assert residency.lookups.tolist() == lookups
 
 
@@ -75,35 +75,35 @@ def test_a_miss_evicts_only_a_cooler_expert_and_padding_wants_none(twins, hot):
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([0, 5], [0, 5, 11]), indirect=["twins"])
-def test_a_guess_changes_only_how_its_expert_arrives(twins, hot):
-    guessing, plain = fresh_residency(twins, hot), fresh_residency(twins, hot)
+def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
+    prefetching, plain = fresh_residency(twins, hot), fresh_residency(twins, hot)
     contents, saved = {n: n for n in range(hot)}, 0
-    for turn in range(16):
-        chosen = [list(range(EXPERTS))] if turn == 7 else twins.integers(EXPERTS, 2, 2).tolist()
-        likely = twins.integers(EXPERTS, 2).tolist() if turn % 3 == 2 else chosen[0][:2]
-        guessing.trust.fill_(turn != 9)
-        moves = plan(twins, guessing, chosen, likely=None if turn == 12 else likely)
-        fetched, expert, staged, won = guessing.guess.tolist()
-        early = {expert: staged} if fetched and turn != 12 else {}
+    for number in range(16):
+        chosen = [list(range(EXPERTS))] if number == 7 else twins.integers(EXPERTS, 2, 2).tolist()
+        likely = twins.integers(EXPERTS, 2).tolist() if number % 3 == 2 else chosen[0][:2]
+        prefetching.trust.fill_(number != 9)
+        moves = plan(twins, prefetching, chosen, likely=None if number == 12 else likely)
+        fetched, expert, staged, won = prefetching.guess.tolist()
+        early = {expert: staged} if fetched and number != 12 else {}
         written = [*moves.values(), *early.values(), *[won] * (won >= 0)]
         contents |= {slot: expert for expert, slot in (moves | early).items()}
         contents |= {won: contents[staged]} if won >= 0 else {}
 
         assert len(set(written)) == len(written)
         assert all(slot < hot or 0 <= slot - STAGING < EXPERTS - hot for slot in written)
-        assert all(contents[guessing.slots[e].item()] == e for row in chosen for e in row)
-        assert won not in guessing.slots.tolist()[:-1] or won < 0
+        assert all(contents[prefetching.slots[e].item()] == e for row in chosen for e in row)
+        assert won not in prefetching.slots.tolist()[:-1] or won < 0
         misses = set(plan(twins, plain, chosen))
         assert set(moves) == misses - set(early)
         saved += len(misses) - len(moves)
         for part in ("home", "heat", "uses", "lookups"):
-            assert torch.equal(getattr(guessing, part), getattr(plain, part))
+            assert torch.equal(getattr(prefetching, part), getattr(plain, part))
         assert all(contents[slot] == e for e, slot in enumerate(plain.home.tolist()) if slot >= 0)
     assert saved > 0
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([0], [0]), indirect=["twins"])
-def test_guesses_are_fetched_only_while_most_are_right(twins, hot):
+def test_predicted_experts_are_fetched_only_while_most_are_right(twins, hot):
     residency, fetched = fresh_residency(twins, hot), []
     for likely in [[3, 4]] * 5 + [[1, 4]] * 15:
         plan(twins, residency, [[1, 2]], likely=likely)

@@ -1,4 +1,4 @@
-"""Cold experts that the CPU computes."""
+"""CPU-assisted offload: cold experts that the CPU computes."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from support.twins import error
 assisted = pytest.importorskip("finback.stage.offload.assisted", reason="needs llvmlite")
 
 GPU = "cuda:0"
-CHOSEN = [[9, 0, 8, 1, 7, 6], [0, 1, 2, 7, 3, 4], [9, 8, 7, 6, 5, 4]]  # the last row is padding
+CHOSEN = [[9, 0, 8, 1, 7, 6], [0, 1, 2, 7, 3, 4], [9, 8, 7, 6, 5, 4]]  # the last token is padding
 DEVICE = GPU if torch.cuda.is_available() else "cpu"
 
 
@@ -33,7 +33,7 @@ DEVICE = GPU if torch.cuda.is_available() else "cpu"
         (BusPart(1.0, 0.25), [{7, 6}, set()]),
     ],
 )
-def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, handed):
+def test_the_cpu_computes_the_last_misses_of_each_token(mini_q2, device, bus, handed):
     def integers(values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=device)
 
@@ -62,7 +62,7 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
     take_back(launch, assistant.handover, kept, outputs)
 
     chosen, outputs = routing.experts.cpu(), outputs.cpu()
-    assert [set(chosen[row, on_cpu[row]].tolist()) for row in range(3)] == [*handed, set()]
+    assert [set(chosen[token, on_cpu[token]].tolist()) for token in range(3)] == [*handed, set()]
     assert torch.equal(kept.cpu()[~on_cpu], chosen[~on_cpu])
     expected = ReferenceOps(config, host).moe(x.float(), experts, Routing(chosen, weights))
     assert error(outputs[on_cpu], expected[on_cpu]) < 0.03
@@ -77,24 +77,24 @@ def test_the_cpu_computes_the_last_misses_of_each_row(mini_q2, device, bus, hand
     ids=["even", "slow-to-start", "slow-cpu", "slow-bus", "noisy"],
 )
 def test_the_cpu_takes_no_job_that_the_bus_alone_would_finish_sooner(micros):
-    crossing, one_job, all_jobs = (each / 1e6 for each in micros)
-    bus = assisted.balanced(crossing, one_job, all_jobs, 6)
+    fetching, one_job, all_jobs = (each / 1e6 for each in micros)
+    bus = assisted.balanced(fetching, one_job, all_jobs, 6)
 
     def seconds(misses, fetched):
         jobs = misses - fetched
         on_cpu = assisted.WAKING_SECONDS + one_job + (jobs - 1) * (all_jobs - one_job) / 5
-        return max(fetched * crossing, on_cpu if jobs else 0)
+        return max(fetched * fetching, on_cpu if jobs else 0)
 
     for misses in range(1, 7):
         taken = seconds(misses, min(int(bus.lead + bus.share * misses + 0.5), misses))
-        assert taken <= misses * crossing
+        assert taken <= misses * fetching
         assert taken <= 1.1 * min(seconds(misses, fetched) for fetched in range(misses + 1))
 
 
 def test_timing_the_cpu_gives_it_so_many_jobs_and_new_experts_each_round(mini_q2):
     assistant, seen = assisted.Assistant(open_checkpoint(mini_q2).config, pinned=False), []
     assistant.seconds_for(
-        lambda rows: seen.append(assistant.handover.experts[:rows].tolist()), 2, 2
+        lambda num_tokens: seen.append(assistant.handover.experts[:num_tokens].tolist()), 2, 2
     )
     assert seen == [[[0, 1, -1, -1, -1, -1]], [[2, 3, -1, -1, -1, -1]]]
 
@@ -109,7 +109,7 @@ def stage(request, mini_q2, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_logits_meet_the_limits_and_depend_on_no_other_row_or_request(stage):
+def test_logits_meet_the_limits_and_depend_on_no_other_token_or_request(stage):
     first = logits_of(stage, text(21), 1)
     golden = load_golden("mini-q2")
     for chunk in (7, 40, 1100):
@@ -124,7 +124,7 @@ def test_logits_meet_the_limits_and_depend_on_no_other_row_or_request(stage):
 
 @pytest.mark.gpu
 def test_only_small_steps_change_their_bits(mini_q2):
-    """With the shares as this machine measures them."""
+    """The split between the CPU and the bus is the one that this machine measures."""
     with open_stage(mini_q2, GPU) as whole:
         expected = logits_of(whole, text(100))
     with open_stage(mini_q2, GPU, cold=70, assists=True) as hybrid:

@@ -1,6 +1,7 @@
-"""Kernels that hand some of a step's routed jobs to the CPU, and take its outputs back.
+"""Kernels of CPU-assisted offload, which hand jobs to the CPU and take its outputs back.
 
-They write and read pinned host memory themselves, so each way is one launch.
+A job is one token's use of one routed expert. The kernels write and read pinned host memory
+themselves, so each way is one launch.
 """
 
 from dataclasses import dataclass
@@ -21,17 +22,17 @@ COLUMNS = 1024  # that a program takes back
 
 @dataclass(frozen=True)
 class Handover:
-    """In host memory that the device can address."""
+    """The buffers in pinned host memory through which the GPU and the CPU exchange jobs."""
 
-    x: Tensor  # f32 [rows, D]
-    experts: Tensor  # i32 [rows, used]: the CPU's jobs, and -1 for the others
-    weights: Tensor  # f32 [rows, used]
-    outputs: Tensor  # f32 [rows, used, D]
+    x: Tensor  # f32 [tokens, D]
+    experts: Tensor  # i32 [tokens, used]: the CPU's jobs, and -1 for the others
+    weights: Tensor  # f32 [tokens, used]
+    outputs: Tensor  # f32 [tokens, used, D]
 
     @classmethod
-    def empty(cls, config: Config, rows: int, *, pinned: bool) -> "Handover":
+    def empty(cls, config: Config, num_tokens: int, *, pinned: bool) -> "Handover":
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(rows, *shape, dtype=dtype, device="cpu", pin_memory=pinned)
+            return torch.zeros(num_tokens, *shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
         used, width = config.experts_used, config.hidden_size
         return cls(zeros(width), zeros(used, dtype=torch.int32), zeros(used), zeros(used, width))
@@ -39,7 +40,7 @@ class Handover:
 
 @dataclass(frozen=True)
 class BusPart:
-    """Of a row's misses, the GPU keeps the first `lead + share * misses`, rounded."""
+    """How many of a token's misses the GPU fetches: the first `lead + share * misses`, rounded."""
 
     lead: float
     share: float
@@ -54,7 +55,7 @@ def hand_over_kernel(
     chosen,
     weights,
     places,
-    home,
+    hot_slot,
     uses,
     lookups,
     kept,
@@ -70,18 +71,18 @@ def hand_over_kernel(
     PDL: tl.constexpr,
 ):
     await_inputs(PDL)
-    row, turn, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
-    job, real = row * USED + turn, turn < USED
-    live = real & (tl.load(places + 4 * row + 3) != PADDING_END)
+    token, rank, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
+    job, real = token * USED + rank, rank < USED
+    live = real & (tl.load(places + 4 * token + 3) != PADDING_END)
     expert = tl.load(chosen + job, mask=real, other=0)
-    cold = (live & (tl.load(home + expert) < 0)).to(tl.int32)
+    cold = (live & (tl.load(hot_slot + expert) < 0)).to(tl.int32)
     fetched = (bus_lead + tl.sum(cold) * bus_share + 0.5).to(tl.int32)
     handed = (cold != 0) & (tl.cumsum(cold, 0) > fetched)
     tl.store(kept + job, tl.where(handed, -1, expert), mask=real)
     tl.store(host_experts + job, tl.where(handed, expert, -1), mask=real)
     tl.store(host_weights + job, tl.load(weights + job, mask=real), mask=real)
-    values = tl.load(x + row * WIDTH + column, mask=column < WIDTH)
-    tl.store(host_x + row * WIDTH + column, values.to(tl.float32), mask=column < WIDTH)
+    values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
+    tl.store(host_x + token * WIDTH + column, values.to(tl.float32), mask=column < WIDTH)
     one = tl.full((USED_BLOCK,), 1, tl.int64)
     tl.atomic_add(uses + expert, one, mask=live, sem="relaxed")
     tl.atomic_add(lookups + cold, one, mask=live, sem="relaxed")
@@ -107,15 +108,28 @@ def hand_over(
     step: Step,
     bus: BusPart,
 ) -> Tensor:
-    """The experts that the GPU keeps, with -1 for the CPU's. Counts the step's uses and hits."""
-    (rows, width), used = x.shape, routing.experts.shape[1]
-    kept = launch.empty(rows, used, dtype=torch.int32)
+    """Write the CPU's jobs into `handover`, and count the step's uses, hits and misses.
+
+    Returns the experts that the GPU keeps, i32 [tokens, used], with -1 for the CPU's jobs.
+    """
+    (num_tokens, width), used = x.shape, routing.experts.shape[1]
+    kept = launch.empty(num_tokens, used, dtype=torch.int32)
     launch(
         hand_over_kernel,
-        (rows,),
-        *(x, routing.experts, routing.weights, step.places),
-        *(residency.home, residency.uses, residency.lookups, kept),
-        *(handover.x, handover.experts, handover.weights, bus.lead, bus.share),
+        (num_tokens,),
+        x,
+        routing.experts,
+        routing.weights,
+        step.places,
+        residency.home,
+        residency.uses,
+        residency.lookups,
+        kept,
+        handover.x,
+        handover.experts,
+        handover.weights,
+        bus.lead,
+        bus.share,
         WIDTH=width,
         BLOCK=triton.next_power_of_2(width),
         USED=used,
@@ -125,7 +139,7 @@ def hand_over(
 
 
 def take_back(launch: Launcher, handover: Handover, kept: Tensor, outputs: Tensor) -> None:
-    """Overwrite the jobs of f32 [T, used, D] that were handed over."""
+    """Copy the CPU's results into `outputs`, f32 [tokens, used, D], for the jobs that it took."""
     width = outputs.shape[2]
     grid = (kept.numel(), triton.cdiv(width, COLUMNS))
     launch(take_back_kernel, grid, kept, handover.outputs, outputs, WIDTH=width, BLOCK=COLUMNS)

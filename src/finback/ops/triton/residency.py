@@ -1,6 +1,7 @@
-"""Kernels of the expert cache: which experts move to which slots, and the moving.
+"""Kernels of expert offload: they plan which experts move to which expert slots, and move them.
 
-All run inside captured graphs, so a miss needs no round trip to the host.
+A hot expert has a *hot slot*, which it keeps between steps. A cold one borrows a *staging slot* for
+one step. The kernels run inside CUDA graphs, so a miss needs no round trip to the host.
 """
 
 from collections.abc import Sequence
@@ -20,96 +21,110 @@ from finback.ops.triton.tiles import pack_units
 from finback.weights.formats import Format
 
 DECAY = 0.98  # of an expert's heat in a step: a use is half forgotten after 34 steps
-TRUST_DECAY = tl.constexpr(0.97)  # the weight of a layer's earlier guesses against its latest
+ACCURACY_DECAY = tl.constexpr(
+    0.97
+)  # the weight of a layer's earlier predictions against its latest
 FETCH_PROGRAMS = 64  # enough reads in flight to fill PCIe 5, on few of the GPU's cores
 PADDING_END = tl.constexpr(operands.PADDING_END)
 
 
 @dataclass(frozen=True)
 class Residency:
-    """Where one layer's experts are. It lives on the device and changes there."""
+    """The record of where one layer's experts are. It lives on the device and changes there."""
 
-    home: Tensor  # i32 [experts]: a hot expert's slot, or -1
+    home: Tensor  # i32 [experts]: each expert's hot slot, or -1 if it is cold
     heat: Tensor  # f32 [experts]: recent uses
     uses: Tensor  # i64 [experts]: all uses
     lookups: Tensor  # i64 [2]: hits and misses
-    slots: Tensor  # i32 [experts + 1]: for `Experts.slots`; homes and this step's staging slots
-    moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and slot
-    guess: Tensor  # i32 [4]: like `moves` with a count of 0 or 1, then the home that it won, or -1
-    trust: Tensor  # f32 [1]: the share of recent guesses that were right, fetched or not
+    slots: Tensor  # i32 [experts + 1]: for `Experts.slots`; hot slots and this step's staging slots
+    moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and expert slot
+    guess: Tensor  # i32 [4]: the prefetch, as `moves` of 0 or 1; then the hot slot it won, or -1
+    trust: Tensor  # f32 [1]: the share of recent predictions that were right, fetched or not
 
 
 @triton.jit
 def _first_best(candidates, values, expert):
-    """Among candidates, the highest value and the first expert that has it."""
+    """The highest value among the candidates, and the first expert that has it."""
     best = tl.max(tl.where(candidates, values, float("-inf")))
     return best, tl.min(tl.where(candidates & (values == best), expert, expert.shape[0]))
 
 
 @triton.jit(do_not_specialize=["staging"])
-def guess_kernel(
-    likely, places, home, trust, guess, staging, min_trust, USED: tl.constexpr, PDL: tl.constexpr
+def prefetch_plan_kernel(
+    likely,
+    places,
+    hot_slot,
+    accuracy,
+    prefetch,
+    staging,
+    min_accuracy,
+    USED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     await_inputs(PDL)
     first_cold = tl.full((), -1, tl.int32)
-    for turn in tl.static_range(USED):
-        expert = tl.load(likely + turn)
-        first_cold = tl.where((first_cold < 0) & (tl.load(home + expert) < 0), expert, first_cold)
+    for rank in tl.static_range(USED):
+        expert = tl.load(likely + rank)
+        first_cold = tl.where(
+            (first_cold < 0) & (tl.load(hot_slot + expert) < 0), expert, first_cold
+        )
     first_cold = tl.where(tl.load(places + 3) == PADDING_END, -1, first_cold)
-    tl.store(guess, ((first_cold >= 0) & (tl.load(trust) >= min_trust)).to(tl.int32))
-    tl.store(guess + 1, first_cold)
-    tl.store(guess + 2, staging)
+    tl.store(prefetch, ((first_cold >= 0) & (tl.load(accuracy) >= min_accuracy)).to(tl.int32))
+    tl.store(prefetch + 1, first_cold)
+    tl.store(prefetch + 2, staging)
 
 
-@triton.jit(do_not_specialize=["jobs", "staging", "adapts", "guessed"])
+@triton.jit(do_not_specialize=["jobs", "staging", "adapts", "predicted"])
 def plan_kernel(
     chosen,
     places,
-    home,
+    hot_slot,
     heat,
     uses,
     lookups,
     slots,
     moves,
-    guess,
-    trust,
+    prefetch,
+    accuracy,
     jobs,
     staging,
     adapts,
-    guessed,
+    predicted,
     decay,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
     USED: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """With no jobs, every expert is wanted. Padding rows want none.
+    """Plan a step's moves. With no jobs, every expert is wanted. Padding tokens want none.
 
-    A guess changes no home, heat or count: only how its expert arrives.
+    A prefetch changes no hot slot, heat or count: only how its expert arrives.
     """
     await_inputs(PDL)
-    foreseen = tl.where(guessed != 0, tl.load(guess + 1), -1)
-    early = tl.where(tl.load(guess) != 0, foreseen, -1)  # on its way to the first staging slot
+    prediction = tl.where(predicted != 0, tl.load(prefetch + 1), -1)
+    early = tl.where(tl.load(prefetch) != 0, prediction, -1)  # on its way to the first staging slot
     expert = tl.arange(0, BLOCK)
     real, live = expert < EXPERTS, tl.load(places + 3) != PADDING_END
     wanted = tl.zeros((BLOCK,), tl.int32) + (real & live & (jobs == 0)).to(tl.int32)
     for job in range(jobs):
         padding = tl.load(places + 4 * (job // USED) + 3) == PADDING_END
         wanted += ((expert == tl.load(chosen + job)) & ~padding).to(tl.int32)
-    homes = tl.load(home + expert, mask=real, other=-1)
+    hot_slots = tl.load(hot_slot + expert, mask=real, other=-1)
     heats = tl.load(heat + expert, mask=real, other=0.0) * decay + wanted
-    missing = (wanted > 0) & (homes < 0)
+    missing = (wanted > 0) & (hot_slots < 0)
     misses, adapting = tl.sum(missing.to(tl.int32)), live & (adapts != 0)
 
-    current, count, won = homes, tl.full((), 0, tl.int32), tl.full((), -1, tl.int32)
+    current, count, won = hot_slots, tl.full((), 0, tl.int32), tl.full((), -1, tl.int32)
     for _ in range(misses):
         hottest, incoming = _first_best(missing, heats, expert)
-        coolest, outgoing = _first_best((homes >= 0) & (wanted == 0), -heats, expert)
+        coolest, outgoing = _first_best((hot_slots >= 0) & (wanted == 0), -heats, expert)
         slot = staging + (early >= 0).to(tl.int32) + count
         admitted = adapting & (-coolest < hottest)
         if admitted:
-            slot = tl.max(tl.where(expert == outgoing, homes, -1))
-            homes = tl.where(expert == incoming, slot, tl.where(expert == outgoing, -1, homes))
+            slot = tl.max(tl.where(expert == outgoing, hot_slots, -1))
+            hot_slots = tl.where(
+                expert == incoming, slot, tl.where(expert == outgoing, -1, hot_slots)
+            )
             current = tl.where(expert == outgoing, -1, current)
         late = incoming != early
         won = tl.where(admitted & (incoming == early), slot, won)
@@ -119,15 +134,15 @@ def plan_kernel(
         tl.store(moves + 2 + 2 * count, slot, mask=late)
         count += late.to(tl.int32)
     tl.store(moves, count)
-    tl.store(guess + 3, won)
+    tl.store(prefetch + 3, won)
     tl.store(slots + expert, current, mask=real)
     if adapting:
         used, hits, missed = tl.load(uses + expert, real), tl.load(lookups), tl.load(lookups + 1)
-        right = tl.sum(((expert == foreseen) & (wanted > 0)).to(tl.float32))
-        trusted = TRUST_DECAY * (tl.load(trust) - right) + right
+        right = tl.sum(((expert == prediction) & (wanted > 0)).to(tl.float32))
+        new_accuracy = ACCURACY_DECAY * (tl.load(accuracy) - right) + right
         tl.debug_barrier()
-        tl.store(trust, trusted, mask=foreseen >= 0)
-        tl.store(home + expert, homes, mask=real)
+        tl.store(accuracy, new_accuracy, mask=prediction >= 0)
+        tl.store(hot_slot + expert, hot_slots, mask=real)
         tl.store(heat + expert, heats, mask=real)
         tl.store(uses + expert, used + wanted, mask=real)
         tl.store(lookups, hits + tl.sum((wanted > 0).to(tl.int32)) - misses)
@@ -148,7 +163,10 @@ def _fetch_matrix(
     STRIDE: tl.constexpr,
     CODEC: tl.constexpr,
 ):
-    """16 rows at a time: whole lines over the bus into scratch, then packed from there."""
+    """Fetch one matrix of each move, 16 rows at a time.
+
+    Whole cache lines cross the bus into scratch, and are packed from there.
+    """
     ACROSS: tl.constexpr = INPUTS // 128
     BANDS: tl.constexpr = OUTPUTS // 16
     WORDS: tl.constexpr = ACROSS * CODEC.words  # of a band
@@ -196,9 +214,9 @@ def fetch_kernel(
 
 
 @triton.jit
-def rehome_kernel(records, guess, STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def promote_kernel(records, prefetch, STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
-    staged, won = tl.load(guess + 2).to(tl.int64), tl.load(guess + 3).to(tl.int64)
+    staged, won = tl.load(prefetch + 2).to(tl.int64), tl.load(prefetch + 3).to(tl.int64)
     if won >= 0:
         word = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         words = tl.load(records + staged * STRIDE + word, mask=word < STRIDE)
@@ -211,11 +229,25 @@ def plan_guess(
     likely: Tensor,
     step: Step,
     staging: int,
-    min_trust: float,
+    min_accuracy: float,
 ) -> None:
-    """Give slot `staging` to the first cold expert of `likely` [1, used], if guesses pay."""
-    operands = (likely, step.places, residency.home, residency.trust, residency.guess)
-    launch(guess_kernel, (1,), *operands, staging, min_trust, USED=likely.shape[1], num_warps=1)
+    """Plan to prefetch the first cold expert of `likely` [1, used] into expert slot `staging`.
+
+    Below `min_accuracy` the prediction is only scored, and nothing is fetched.
+    """
+    launch(
+        prefetch_plan_kernel,
+        (1,),
+        likely,
+        step.places,
+        residency.home,
+        residency.trust,
+        residency.guess,
+        staging,
+        min_accuracy,
+        USED=likely.shape[1],
+        num_warps=1,
+    )
 
 
 def plan_moves(
@@ -228,10 +260,10 @@ def plan_moves(
     adapts: bool,
     guessed: bool = False,
 ) -> None:
-    """Give a slot to each cold expert in `chosen` [T, used], or to all of them if it is None.
+    """Give an expert slot to each cold expert in `chosen` [T, used], or to all if it is None.
 
-    When the step adapts, a miss takes the home of a cooler expert that the step does not use.
-    Any other miss borrows a slot from `staging` on. If `plan_guess` ran for this step, the
+    When the step adapts, a miss takes the hot slot of a cooler expert that the step does not use.
+    Any other miss borrows a staging slot from `staging` on. If `plan_guess` ran for this step, the
     expert that it moves is used where it lands, and `rehome` must follow.
     """
     experts = len(residency.home)
@@ -296,17 +328,17 @@ def fetch(
     )
 
 
-def rehome(launch: Launcher, pool: Experts, guess: Tensor) -> None:
-    """Copy a guessed expert that has arrived to the home that it won, if any."""
+def rehome(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:
+    """Copy a prefetched expert from its staging slot to the hot slot that it won, if any."""
     gates, block = pool.gate.data.view(torch.uint32), 16384
     stride = gates.stride(0)
-    records = gates.as_strided((len(gates), stride), (stride, 1))  # a slot starts with its gate
+    records = gates.as_strided((len(gates), stride), (stride, 1))  # the gate comes first
     grid = (triton.cdiv(stride, block),)
-    launch(rehome_kernel, grid, records, guess, STRIDE=stride, BLOCK=block, num_warps=8)
+    launch(promote_kernel, grid, records, prefetch, STRIDE=stride, BLOCK=block, num_warps=8)
 
 
 def pool_over(records: Tensor, formats: Sequence[Format], hidden: int, width: int) -> Experts:
-    """Gate, up and down as views of u8 [slots, an expert's bytes]."""
+    """A pool whose gate, up and down are views of u8 [expert slots, an expert's bytes]."""
     shapes = list(zip(formats, [(hidden, width), (hidden, width), (width, hidden)], strict=True))
     parts = records.split_with_sizes([format.nbytes(shape) for format, shape in shapes], dim=1)
     gate, up, down = (

@@ -1,1 +1,5 @@
-"""Hot and cold experts: a cache on the GPU in front of the file's experts in host memory."""
+"""Expert offload: MoE experts that do not fit on the GPU stay in host memory until they are used.
+
+`cache` owns a stage's hot and cold experts, `layer` decides when to fetch them, and `source` says
+where they come from. The kernels are in `ops.triton.residency`; see `docs/offload.md`.
+"""

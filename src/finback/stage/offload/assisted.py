@@ -1,7 +1,8 @@
-"""Layers whose misses the CPU shares with the bus in small steps.
+"""CPU-assisted offload (`--cold-experts cpu`): the CPU computes some of a small step's misses.
 
-The two round differently, so who takes a job must follow from its row alone. The hot set therefore
-stays as it was loaded, and the shares as they were measured then.
+A job is one token's use of one expert. The CPU and the GPU round differently, so for batch
+invariance, who takes a job must follow from its token alone. The hot set therefore stays as it was
+loaded, and the split between the CPU and the bus as it was measured then.
 """
 
 import itertools
@@ -11,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-import torch
 from torch import Tensor
 
 from finback.core.batch import MAX_GRAPH_TOKENS
@@ -24,30 +24,32 @@ from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
 from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
 from finback.ops.triton.residency import plan_moves
+from finback.stage.lane import Event
 from finback.stage.offload.layer import CachedExperts
+from finback.stage.offload.source import OnHost
 from finback.weights.tensors import TensorInfo
 
 WAKING_SECONDS = 100e-6  # from a handover to the CPU's start, and from its end to the GPU's
 
 OnCpu = Callable[[int], None]
-"""Computes one layer's jobs in the first so many rows of the handover."""
+"""Computes one layer's jobs in the handover, given the step's number of tokens."""
 
 
 class Assistant:
-    """The CPU's side, for all of a stage's layers. They use its one handover in turn."""
+    """The CPU's side of assisted offload: its kernels, and one handover that all layers share."""
 
     def __init__(self, config: Config, *, pinned: bool = True) -> None:
         handover = self.handover = Handover.empty(config, MAX_GRAPH_TOKENS, pinned=pinned)
         self._config = config
         self._launcher = Launcher()
-        self._turns = itertools.cycle(range(config.experts))
+        self._next_experts = itertools.cycle(range(config.experts))
         routing = Routing(handover.experts, handover.weights)
         self._bound = BoundExperts(
             self._launcher, handover.x, routing, handover.outputs, config.expert_size
         )
 
     def adopt(self, layer: int, tensors: Sequence[TensorInfo], data: Sequence[Tensor]) -> OnCpu:
-        """A layer's experts, over their bytes in the file's order."""
+        """Bind the CPU's kernels to a layer's experts, whose `data` is in the file's layout."""
         matrices = []
         for tensor, stored in zip(tensors, data, strict=True):
             count, outputs, inputs = tensor.shape
@@ -59,59 +61,65 @@ class Assistant:
         self._launcher.compile(progress)
 
     def seconds_for(self, on_cpu: OnCpu, jobs: int, rounds: int = 15) -> float:
-        """For so many jobs of one row. Each round reads other experts, which no cache holds."""
+        """The CPU's median time for so many jobs of one token.
+
+        Each round reads other experts, so that the processor's caches do not hold them.
+        """
         handover, times = self.handover, []
         handover.x.fill_(1)
         handover.experts.fill_(-1)
         for _ in range(rounds):
-            handover.experts.numpy()[0, :jobs] = [next(self._turns) for _ in range(jobs)]
+            handover.experts.numpy()[0, :jobs] = [next(self._next_experts) for _ in range(jobs)]
             begun = time.perf_counter()
             on_cpu(1)
             times.append(time.perf_counter() - begun)
         return median(times)
 
 
-def balanced(crossing: float, one_job: float, all_jobs: float, used: int) -> BusPart:
-    """So that the bus, at `crossing` seconds an expert, finishes when the CPU does.
+def balanced(fetching: float, one_job: float, all_jobs: float, used: int) -> BusPart:
+    """The bus's part of a token's misses, chosen so that the bus and the CPU finish together.
 
-    The bus has a lead, since the CPU's first job takes longer than each of its others.
+    The bus takes `fetching` seconds an expert. The CPU takes `one_job` seconds for one, and
+    `all_jobs` for `used`. The bus has a lead, since the CPU's first job is its slowest.
     """
-    each = max(all_jobs - one_job, 0) / max(used - 1, 1)
-    starting = WAKING_SECONDS + one_job - each
-    return BusPart(starting / (crossing + each), each / (crossing + each))
+    per_job = max(all_jobs - one_job, 0) / max(used - 1, 1)
+    starting = WAKING_SECONDS + one_job - per_job
+    return BusPart(starting / (fetching + per_job), per_job / (fetching + per_job))
 
 
 @dataclass(frozen=True, kw_only=True)
 class AssistedExperts:
+    """One offloaded layer whose misses, in a small step, are split between the CPU and the bus."""
+
     cached: CachedExperts
     on_cpu: OnCpu
     handover: Handover
     bus: BusPart
-    on_host: Callable[[Callable[[], None]], None]  # runs work now, or between a graph's segments
-    handed: torch.cuda.Event
+    on_host: OnHost
+    handed: Event  # when the GPU has written the CPU's jobs into the handover
 
     def prepare(self, router: Router, step: Step) -> None:
         if len(step.tokens) > MAX_GRAPH_TOKENS:
             self.cached.prepare(router, step)
 
     def apply(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
         cached, launch, handover = self.cached, self.cached.launch, self.handover
         if len(x) > MAX_GRAPH_TOKENS:
-            return cached.apply(ops, x, routing, step, guess)
+            return cached.apply(ops, x, routing, step, predict)
         kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus)
         self.on_host(self.handed.record)
         # The GPU's part is queued before the host waits, so the two parts overlap.
         plan_moves(launch, cached.residency, kept, step, cached.staging, adapts=False)
         if self.bus != NO_BUS:
-            cached.move()
-        outputs = ops.moe(x, cached.pool, routing)  # skips experts that have no slot
+            cached.fetch_planned()
+        outputs = ops.moe(x, cached.pool, routing)  # skips experts that have no expert slot
         if not launch.compile_only:
             self.on_host(partial(self._compute, len(x)))
         take_back(launch, handover, kept, outputs)
         return outputs
 
-    def _compute(self, rows: int) -> None:
+    def _compute(self, num_tokens: int) -> None:
         self.handed.synchronize()
-        self.on_cpu(rows)
+        self.on_cpu(num_tokens)

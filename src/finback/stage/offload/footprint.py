@@ -19,7 +19,7 @@ def staging_areas(checkpoint: Checkpoint, layers: range, cold_experts: int) -> t
 
 
 def saved_bytes(checkpoint: Checkpoint, layers: range, cold_experts: int) -> int:
-    """The cold experts' size, less the staging areas and the page tables that they need."""
+    """The GPU bytes that offload frees: the cold experts, less staging areas and page tables."""
     cold = _cold_by_layer(checkpoint, layers, cold_experts)
     areas, area = _staging(cold)
     tables = checkpoint.config.experts * sum(size for _, size in cold) // BYTES_MAPPED
@@ -27,7 +27,7 @@ def saved_bytes(checkpoint: Checkpoint, layers: range, cold_experts: int) -> int
 
 
 def _cold_by_layer(checkpoint: Checkpoint, layers: range, total: int) -> list[tuple[int, int]]:
-    """For each layer that has cold experts: how many, and the bytes of one."""
+    """The number of cold experts and the bytes of one, for each layer that has any."""
     config = checkpoint.config
     return [
         (config.experts - hot, checkpoint.expert_bytes(layer))
@@ -37,7 +37,7 @@ def _cold_by_layer(checkpoint: Checkpoint, layers: range, total: int) -> list[tu
 
 
 def _staging(cold: list[tuple[int, int]]) -> tuple[int, int]:
-    # A layer's slots are evenly spaced, so among other sizes its first may start late in an area.
+    # A layer's expert slots are evenly spaced, so among other sizes they may start late in an area.
     spare = 1 if len({size for _, size in cold}) > 1 else 0
     area = max(((count + spare) * size for count, size in cold), default=0)
     return min(STAGING_AREAS, len(cold)), area

@@ -1,18 +1,16 @@
-"""One layer's routed experts when some are cold: when to fetch which, and on what stream.
+"""One offloaded MoE layer: when it fetches which cold experts, and on which CUDA stream.
 
 | Step | Fetches | Changes the hot set |
 |---|---|---|
-| Small | One guess a layer ahead, then the misses; if it routes by token, those early | Yes |
+| Small | One predicted expert a layer ahead, then the misses (early, if routed by token id) | Yes |
 | Medium | The misses | No |
 | Large | Every cold expert, a layer ahead of its use | No |
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from finback.core.batch import MAX_GRAPH_TOKENS
@@ -20,120 +18,106 @@ from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import Residency, fetch, plan_guess, plan_moves, rehome
-from finback.stage.offload.ring import Ring
-from finback.weights.checkpoint import TensorInfo
+from finback.ops.triton.residency import Residency, plan_guess, plan_moves, rehome
+from finback.stage.lane import Event, SideLane
+from finback.stage.offload.source import ExpertSource
 
-STREAMING_ROWS = 1024  # from here nearly all experts are used, and there is work to hide behind
-
-
-@dataclass(frozen=True)
-class Unpinned:
-    """Experts that only the host can read."""
-
-    tensors: Sequence[TensorInfo]
-    ring: Ring
-    on_host: Callable[[Callable[[], None]], None]  # runs work now, or between a graph's segments
+# A step this large uses nearly every expert, and computes for long enough to hide their fetch.
+MIN_FETCH_ALL_TOKENS = 1024
 
 
 @dataclass(kw_only=True)
 class CachedExperts:
+    """One layer's routed experts, of which only the hot ones stay on the GPU."""
+
     launch: Launcher
-    pool: Experts  # its homes and its staging area; the slots in between are other layers'
+    pool: Experts  # its hot slots and its staging area; the expert slots between are other layers'
     residency: Residency
-    staging: int  # the first slot of the area that this layer borrows; the next uses the other
-    source: Sequence[Tensor] | Unpinned
-    copy_stream: torch.cuda.Stream
-    following: CachedExperts | None = None
-    min_trust: float | None = None  # that repays fetching a guess at this layer; None: no guesses
-    _arrival: torch.cuda.Event | None = field(default=None, init=False)
-    _guessed_for: Step | None = field(default=None, init=False)
+    staging: int  # the first expert slot of the area it borrows; the next layer borrows the other
+    source: ExpertSource
+    copy_lane: SideLane  # for fetches that overlap computing; all layers share it
+    next_layer: CachedExperts | None = None
+    min_accuracy: float | None = None  # of predictions, for a prefetch to pay; None: predict none
+    _early_fetch: Event | None = field(default=None, init=False)  # the end of `_fetch_early`'s work
+    _predicted_for: Step | None = field(default=None, init=False)
 
     def prepare(self, router: Router, step: Step) -> None:
-        if len(step.tokens) >= STREAMING_ROWS:
-            self._fetch_ahead(None, step)
-            if self.following:
-                self.following._fetch_ahead(None, step)
+        """Start the fetches that need not wait for the router, so that they overlap attention."""
+        if len(step.tokens) >= MIN_FETCH_ALL_TOKENS:
+            self._fetch_early(None, step)
+            if self.next_layer:
+                self.next_layer._fetch_early(None, step)
         elif router.table is not None:
-            self._fetch_ahead(router.table, step)
+            self._fetch_early(router.table, step)
 
     def apply(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, guess: ExpertPredictor
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
-        guessed, self._guessed_for = self._guessed_for is step, None
-        arrival, self._arrival = self._arrival, None
-        main, copying = torch.cuda.current_stream(), self.copy_stream
-        following = self.following if len(x) <= MAX_GRAPH_TOKENS else None
-        if following and following.min_trust is None:
-            following = None
+        """Fetch the misses, start the next layer's prefetch, and run the MoE."""
+        predicted, self._predicted_for = self._predicted_for is step, None
+        early_fetch, self._early_fetch = self._early_fetch, None
+        next_layer = self.next_layer if len(x) <= MAX_GRAPH_TOKENS else None
+        if next_layer and next_layer.min_accuracy is None:
+            next_layer = None
 
-        if arrival is None:
-            self._plan(routing.experts, step, guessed=guessed)
+        if early_fetch is None:
+            self._plan(routing.experts, step, predicted=predicted)
         ready = None
-        if guessed or following:
-            # Beside the fetch of the misses. The copy stream has this layer's guess in its queue.
-            copying.wait_stream(main)
-            with torch.cuda.stream(copying):
-                if guessed:
+        if predicted or next_layer:
+            # This overlaps the fetch of the misses, and queues behind this layer's own prefetch.
+            with self.copy_lane.fork():
+                if predicted:
                     rehome(self.launch, self.pool, self.residency.guess)
-                if following:
-                    following._plan_guess(guess(), step)
-                ready = copying.record_event()
-        if arrival is None:
-            self.move()
+                if next_layer:
+                    next_layer._plan_prefetch(predict(), step)
+                ready = self.copy_lane.mark()
+        if early_fetch is None:
+            self.fetch_planned()
         else:
-            main.wait_event(arrival)
-        if following:
-            following._fetch_guess()
-        if ready is not None:  # the guess has arrived, and nothing still reads the streams
-            main.wait_event(ready)
+            early_fetch.wait()
+        if next_layer:
+            next_layer._prefetch()
+        if ready is not None:
+            # Then the prefetch has arrived, and the prediction has read the hidden states.
+            ready.wait()
         return ops.moe(x, self.pool, routing)
 
-    def move(self) -> None:
-        """Carry out the planned moves."""
-        source, moves = self.source, self.residency.moves
-        if not isinstance(source, Unpinned):
-            fetch(self.launch, source, self.pool, moves)
+    def fetch_planned(self) -> None:
+        """Carry out the residency's planned moves, on the current CUDA stream."""
+        self.source.fetch(self.launch, self.pool, self.residency.moves)
+
+    def _fetch_early(self, table: Tensor | None, step: Step) -> None:
+        """Fetch the cold experts that `table` gives the step's tokens, or without one, them all."""
+        if self._early_fetch is not None or self.source.needs_host:
             return
-
-        if self.launch.compile_only:  # there is no plan to read
-            fetch(self.launch, [self.pool.gate.data] * 3, self.pool, moves)
-            return
-
-        def through_the_ring() -> None:
-            count, *pairs = moves.tolist()
-            source.ring.stream(
-                source.tensors,
-                pairs[: 2 * count : 2],
-                lambda group, parts: fetch(self.launch, parts, self.pool, moves, group),
-            )
-
-        source.on_host(through_the_ring)
-
-    def _fetch_ahead(self, table: Tensor | None, step: Step) -> None:
-        if self._arrival is not None or isinstance(self.source, Unpinned):
-            return
-        # By now the last layer to borrow the same staging area has been queued.
-        self.copy_stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.copy_stream):
+        # The fork waits for the last layer that borrowed the same staging area: it is queued.
+        with self.copy_lane.fork():
             self._plan(None if table is None else table.index_select(0, step.tokens), step)
-            self.move()
-            self._arrival = self.copy_stream.record_event()
+            self.fetch_planned()
+            self._early_fetch = self.copy_lane.mark()
 
-    def _plan(self, chosen: Tensor | None, step: Step, *, guessed: bool = False) -> None:
+    def _plan(self, chosen: Tensor | None, step: Step, *, predicted: bool = False) -> None:
         adapts = len(step.tokens) <= MAX_GRAPH_TOKENS
         plan_moves(
-            self.launch, self.residency, chosen, step, self.staging, adapts=adapts, guessed=guessed
+            self.launch,
+            self.residency,
+            chosen,
+            step,
+            self.staging,
+            adapts=adapts,
+            guessed=predicted,
         )
 
-    def _plan_guess(self, likely: Tensor, step: Step) -> None:
-        assert self.min_trust is not None
-        plan_guess(self.launch, self.residency, likely, step, self.staging, self.min_trust)
-        self._guessed_for = step
+    def _plan_prefetch(self, likely: Tensor, step: Step) -> None:
+        assert self.min_accuracy is not None
+        plan_guess(self.launch, self.residency, likely, step, self.staging, self.min_accuracy)
+        self._predicted_for = step
 
-    def _fetch_guess(self) -> None:
-        """Takes the bus when the layer before has its misses, and its own staging area is free."""
-        assert not isinstance(self.source, Unpinned)
-        self.copy_stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.copy_stream):
-            fetch(self.launch, self.source, self.pool, self.residency.guess)
+    def _prefetch(self) -> None:
+        """Fetch the predicted expert, after the misses of the layer before have crossed the bus.
+
+        By then this layer's staging area is free too.
+        """
+        assert not self.source.needs_host
+        with self.copy_lane.fork():
+            self.source.fetch(self.launch, self.pool, self.residency.guess)

@@ -1,4 +1,4 @@
-"""Makes experts in host memory readable by a GPU, in the file's layout."""
+"""Pins offloaded experts in host memory, so that a GPU can read them in the file's layout."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,10 @@ READ_ONLY = 8
 
 
 class PinnedMemory:
-    """Pins exact sizes, where torch's pinned allocator would round up to a power of two.
+    """The host memory that a stage has pinned for its experts.
+
+    It pins exact sizes, where torch's pinned allocator would round up to a power of two. A stage on
+    the CPU can read any host memory, so it asks no driver.
 
     The driver is called from threads of our own: a refusal stays behind as its thread's last
     error, and torch would raise that at the next launch.
@@ -29,13 +32,14 @@ class PinnedMemory:
         self.copied_bytes = 0  # of tensors that could have been pinned in place
 
     def pin(self, tensors: Sequence[TensorInfo]) -> list[Tensor] | None:
-        """The tensors' bytes: the file's own pages, else copies. None if the driver refuses.
+        """Pin the tensors in the file's own pages, or else as copies. None if the driver refuses.
 
         An assembled tensor has no pages in a file, so it is always a copy.
         """
         kept = len(self._regions)
+        attempts = [self._in_place, self._blank] if self._copies else [self._in_place]
         with TensorReader() as files, ThreadPoolExecutor(READERS, "finback-pin") as threads:
-            for attempt in (self._in_place, self._blank) if self._copies else (self._in_place,):
+            for attempt in attempts:
                 pinned = [data for data in threads.map(attempt, tensors) if data is not None]
                 if len(pinned) == len(tensors):
                     for tensor, data in zip(tensors, pinned, strict=True):
@@ -49,7 +53,7 @@ class PinnedMemory:
 
     @contextmanager
     def leaving_room(self, size: int) -> Iterator[None]:
-        """Holds `size` of any quota that the driver has, so that the block cannot use it up."""
+        """Hold back `size` bytes of any quota that the driver has, while the block pins."""
         region = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
         with ThreadPoolExecutor(1, "finback-pin") as thread:
             held = thread.submit(self._register, region, 0).result()
@@ -62,7 +66,7 @@ class PinnedMemory:
                     thread.submit(self._unregister, region).result()
 
     def close(self) -> None:
-        """No kernel may still be reading."""
+        """Unpin all of the memory. No kernel may still be reading it."""
         with ThreadPoolExecutor(READERS, "finback-unpin") as threads:
             list(threads.map(self._unregister, self._regions))
         self._regions.clear()
@@ -71,7 +75,7 @@ class PinnedMemory:
         if tensor.extent is None:
             return self._blank(tensor)
         path, offset, size = tensor.extent
-        # A mapping of its own, since neighbours share a page and no address can be pinned twice.
+        # Each tensor is mapped apart: neighbours share a page, and no address is pinned twice.
         skipped = offset % mmap.ALLOCATIONGRANULARITY
         region = map_file(path, offset - skipped, skipped + size)
         return region[skipped:] if self._register(region, READ_ONLY) else None
@@ -81,14 +85,16 @@ class PinnedMemory:
         return region if self._register(region, 0) else None
 
     def _register(self, region: Tensor, flags: int) -> bool:
-        with torch.cuda.device(self._device):
-            runtime = torch.cuda.cudart()
-            flags |= PORTABLE_AND_MAPPED
-            if int(runtime.cudaHostRegister(region.data_ptr(), len(region), flags)):
-                return False
+        if self._device.type == "cuda":
+            with torch.cuda.device(self._device):
+                runtime = torch.cuda.cudart()
+                flags |= PORTABLE_AND_MAPPED
+                if int(runtime.cudaHostRegister(region.data_ptr(), len(region), flags)):
+                    return False
         self._regions.append(region)
         return True
 
     def _unregister(self, region: Tensor) -> None:
-        with torch.cuda.device(self._device):
-            torch.cuda.cudart().cudaHostUnregister(region.data_ptr())
+        if self._device.type == "cuda":
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(region.data_ptr())

@@ -1,4 +1,4 @@
-"""How often each expert has been used, kept in a file so that a restart begins warm.
+"""The expert profile: a file of how often each expert was used, so that offload restarts warm.
 
 The file is JSON: {"format": "finback-expert-profile", "version": 1, "layers": {identity: counts}}.
 A layer is named by the identity of its weights, so one file can serve several models and any
@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 def read_profile(path: Path) -> dict[str, list[int]]:
-    """Empty if there is no file yet. Any other file is refused, so that it is never overwritten."""
+    """The uses of each expert by layer identity, or none if there is no file yet.
+
+    A file that is not a profile is refused, so that it is never overwritten.
+    """
     try:
         if not path.exists() and path.parent.is_dir():
             return {}
@@ -42,7 +45,7 @@ def read_profile(path: Path) -> dict[str, list[int]]:
 
 
 def update_profile(path: Path, layers: Mapping[str, list[int]]) -> None:
-    """Replace these layers' counts and keep the others'. Failing costs only the warm start."""
+    """Replace these layers' counts and keep the others'. A failure is only logged."""
     target = path.resolve()
     partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
     try:

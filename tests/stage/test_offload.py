@@ -1,4 +1,4 @@
-"""Which experts are resident, and how the rest arrive, changes no bit."""
+"""Expert offload changes no bit, whichever experts are hot and however the rest arrive."""
 
 import json
 from functools import partial
@@ -21,7 +21,7 @@ TWO_LAYERS = 2 * 16 * (2 * 33_792 + 43_008)  # of mini-q2's routed experts, in b
 
 
 def a_b_a(stage):
-    """Steps of each size that the cache treats in its own way, with padding rows among them."""
+    """Run steps of each size that the cache treats in its own way, some of them padded."""
     results = []
     for seed in (0, 1, 0):
         results.append(sampled_after(stage, text(40, seed), 20))
@@ -88,7 +88,7 @@ def mixed_formats(tmp_path_factory):
 
 
 @pytest.mark.gpu
-def test_layers_of_different_formats_take_turns_in_the_staging_areas(mixed_formats):
+def test_layers_of_different_formats_alternate_in_the_staging_areas(mixed_formats):
     with open_stage(mixed_formats, GPU, ctx=1280) as whole:
         expected = a_b_a(whole)
     with open_stage(mixed_formats, GPU, ctx=1280, cold=70) as hybrid:
@@ -96,14 +96,14 @@ def test_layers_of_different_formats_take_turns_in_the_staging_areas(mixed_forma
 
 
 @pytest.mark.gpu
-def test_guesses_are_fetched_and_change_no_count(mini_q2, resident, monkeypatch):
+def test_predicted_experts_are_prefetched_and_change_no_count(mini_q2, resident, monkeypatch):
     from finback.stage.offload import cache
 
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:
         assert a_b_a(stage) == resident
         assert any(layer.residency.guess[0] for layer in stage._cache.layers.values())
         report = stage.expert_report()
-    monkeypatch.setattr(cache, "ExpertCache", partial(cache.ExpertCache, guesses=False))
+    monkeypatch.setattr(cache, "ExpertCache", partial(cache.ExpertCache, prefetch=False))
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:
         assert a_b_a(stage) == resident
         assert stage.expert_report() == report

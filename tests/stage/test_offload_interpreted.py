@@ -1,0 +1,171 @@
+"""Expert offload from end to end without a GPU: a hybrid `LocalStage` in Triton's interpreter.
+
+The interpreter does each launch at once, so these tests see what is fetched, where to and in what
+order. Only `test_offload.py`, on a GPU, can see a missing wait between CUDA streams.
+"""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from finback.core.progress import no_progress
+from finback.ops.reference.backend import ReferenceOps
+from finback.ops.triton import backend
+from finback.ops.triton.backend import TritonOps
+from finback.stage.offload import layer, ring
+from finback.stage.offload.cache import ExpertCache
+from finback.stage.offload.profile import read_profile
+from finback.weights.checkpoint import open_checkpoint
+from finback.weights.formats import F16
+from finback.weights.gguf.metadata import ARCHITECTURE, read_config
+from finback.weights.identity import layer_identity
+from finback.weights.synth.mixes import Mix, Rule
+from finback.weights.synth.presets import Preset, describe
+from finback.weights.synth.recipes import recipes
+from finback.weights.synth.writer import write_recipes
+from support import interpreter
+from support.stages import logits_of, open_stage
+from support.twins import INTERPRETED
+
+pytestmark = INTERPRETED
+
+LAYERS, EXPERTS, COLD = 2, 4, 6  # so each layer has one hot slot
+EXPERT_BYTES = 3 * 128 * 128 * 2
+PROMPT, DECODED = [1, 2, 3], [4, 5, 6, 7]
+
+
+class RoutedExpertsInTriton(ReferenceOps, TritonOps):
+    """Triton's kernels for all that touches a routed expert, and plain torch for the rest.
+
+    The rest knows nothing of offload, and would take most of the interpreter's time.
+    """
+
+    def __init__(self, config, device):
+        ReferenceOps.__init__(self, config, device)
+        TritonOps.__init__(self, config, device)
+
+    def pack(self, matrix):
+        return TritonOps.pack(self, matrix) if matrix.shape[0] == EXPERTS else matrix
+
+    def moe(self, x, weights, routing):
+        if routing is None:
+            return ReferenceOps.moe(self, x, weights, None)
+        return TritonOps.moe(self, x.half(), weights, routing)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A model as small as the kernels take. Layer 0 routes by token id, and layer 1 by score."""
+    preset = Preset(
+        layers=LAYERS, hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
+        experts=EXPERTS, expert_size=128,
+    )  # fmt: skip
+    mix = Mix(1, (Rule("", F16),))
+    metadata = describe(preset, mix)
+    metadata[f"{ARCHITECTURE}.expert_used_count"] = 1
+    metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    tensors = recipes(read_config(metadata, preset.vocab), mix)
+    write_recipes(path, metadata, tensors, EXPERTS, 0, no_progress)
+    return path
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(RoutedExpertsInTriton, id="routed-experts"),
+        pytest.param(TritonOps, id="every-kernel", marks=pytest.mark.slow),
+    ],
+)
+def open_tiny(request, tiny):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        interpreter.repair(monkeypatch)
+        monkeypatch.setattr(backend, "TritonOps", request.param)
+        # The prompt counts as a large step, and the ring holds one expert in each half.
+        monkeypatch.setattr(layer, "MAX_GRAPH_TOKENS", 1)
+        monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", len(PROMPT))
+        monkeypatch.setattr(ring, "HALF_BYTES", EXPERT_BYTES)
+        yield lambda **options: open_stage(tiny, "cpu", backend="triton", ctx=16, **options)
+
+
+@pytest.fixture(scope="module")
+def resident(open_tiny):
+    """The logits of each position, with every expert on the device."""
+    with open_tiny() as stage:
+        return torch.cat(
+            [logits_of(stage, PROMPT), logits_of(stage, DECODED, 1, start=len(PROMPT))]
+        )
+
+
+@dataclass(frozen=True)
+class LayerView:
+    """What one layer's residency says after a step."""
+
+    hot: int  # the expert in its hot slot
+    fetched: int  # how many experts were fetched, other than by a prefetch
+    prefetched: int | None
+
+
+def view_layers(cache: ExpertCache):
+    views = []
+    for cached in cache.layers.values():
+        residency = cached.residency
+        count, expert, *_ = residency.guess.tolist()
+        hot = residency.home.tolist().index(0)
+        views.append(LayerView(hot, residency.moves[0].item(), expert if count else None))
+    return views
+
+
+def run_and_compare(stage, resident):
+    """Check each step's bits. Returns each layer's views: after the prefill, then each decode."""
+    steps, start = [], 0
+    for tokens in [PROMPT, *([token] for token in DECODED)]:
+        logits = logits_of(stage, tokens, start=start)
+        expected = resident[start : start + len(tokens)]
+        assert torch.equal(logits.view(torch.int32), expected.view(torch.int32)), f"at {start}"
+        steps.append(view_layers(stage._cache))
+        start += len(tokens)
+    assert resident.isfinite().all()
+    return list(zip(*steps, strict=True))
+
+
+def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit(
+    open_tiny, resident, caplog
+):
+    with open_tiny(cold=COLD) as stage:
+        by_token_id, by_score = run_and_compare(stage, resident)
+        report = stage.expert_report()
+    print(by_token_id, by_score, report)
+    assert "could not be pinned" not in caplog.text
+    assert report.hits + report.misses == LAYERS * len(DECODED)
+    for prefill, *decodes in (by_token_id, by_score):
+        assert prefill == LayerView(hot=0, fetched=EXPERTS - 1, prefetched=None)
+        assert any(step.hot != prefill.hot for step in decodes)
+    # A right prediction leaves nothing to fetch, and its expert goes on to win the hot slot.
+    assert any(step.prefetched == step.hot and step.fetched == 0 for step in by_score)
+    assert report.misses > sum(step.fetched for step in by_token_id[1:] + by_score[1:]) > 0
+
+
+def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
+    open_tiny, tiny, resident, tmp_path, caplog
+):
+    profile = tmp_path / "experts.json"
+    with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as stage:
+        layers = run_and_compare(stage, resident)
+        report = stage.expert_report()
+    print(layers, report)
+    assert "2 of 2 layers on cpu could not be pinned" in caplog.text
+    assert report.misses == sum(step.fetched for steps in layers for step in steps[1:]) > 0
+    assert any(prefill.fetched > 1 for prefill, *_ in layers)  # so the ring changed halves
+    for steps in layers:
+        assert len({step.hot for step in steps}) > 1
+        assert all(step.prefetched is None for step in steps)
+
+    checkpoint, saved = open_checkpoint(tiny), read_profile(profile)
+    uses = [saved[layer_identity(checkpoint, index)] for index in range(LAYERS)]
+    assert [sum(counts) for counts in uses] == [len(DECODED)] * LAYERS
+    most_used = [counts.index(max(counts)) for counts in uses]
+    assert most_used != [0] * LAYERS  # which is how a stage starts without a profile
+    with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as restarted:
+        assert [view.hot for view in view_layers(restarted._cache)] == most_used
