@@ -136,7 +136,6 @@ def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit
     with open_tiny(cold=COLD) as stage:
         by_token_id, by_score = run_and_compare(stage, resident)
         report = stage.expert_report()
-    print(by_token_id, by_score, report)
     assert "could not be pinned" not in caplog.text
     assert report.hits + report.misses == LAYERS * len(DECODED)
     for prefill, *decodes in (by_token_id, by_score):
@@ -144,6 +143,8 @@ def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit
         assert any(step.hot != prefill.hot for step in decodes)
     # A right prediction leaves nothing to fetch, and its expert goes on to win the hot slot.
     assert any(step.prefetched == step.hot and step.fetched == 0 for step in by_score)
+    # After a wrong one, the miss is fetched as well.
+    assert any(step.prefetched is not None and step.fetched == 1 for step in by_score)
     assert report.misses > sum(step.fetched for step in by_token_id[1:] + by_score[1:]) > 0
 
 
@@ -154,7 +155,6 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as stage:
         layers = run_and_compare(stage, resident)
         report = stage.expert_report()
-    print(layers, report)
     assert "2 of 2 layers on cpu could not be pinned" in caplog.text
     assert report.misses == sum(step.fetched for steps in layers for step in steps[1:]) > 0
     assert any(prefill.fetched > 1 for prefill, *_ in layers)  # so the ring changed halves

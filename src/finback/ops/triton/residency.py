@@ -21,9 +21,7 @@ from finback.ops.triton.tiles import pack_units
 from finback.weights.formats import Format
 
 DECAY = 0.98  # of an expert's heat in a step: a use is half forgotten after 34 steps
-ACCURACY_DECAY = tl.constexpr(
-    0.97
-)  # the weight of a layer's earlier predictions against its latest
+ACCURACY_DECAY = tl.constexpr(0.97)  # the weight of earlier predictions against the latest
 FETCH_PROGRAMS = 64  # enough reads in flight to fill PCIe 5, on few of the GPU's cores
 PADDING_END = tl.constexpr(operands.PADDING_END)
 
@@ -65,9 +63,8 @@ def prefetch_plan_kernel(
     first_cold = tl.full((), -1, tl.int32)
     for rank in tl.static_range(USED):
         expert = tl.load(likely + rank)
-        first_cold = tl.where(
-            (first_cold < 0) & (tl.load(hot_slot + expert) < 0), expert, first_cold
-        )
+        is_first = (first_cold < 0) & (tl.load(hot_slot + expert) < 0)
+        first_cold = tl.where(is_first, expert, first_cold)
     first_cold = tl.where(tl.load(places + 3) == PADDING_END, -1, first_cold)
     tl.store(prefetch, ((first_cold >= 0) & (tl.load(accuracy) >= min_accuracy)).to(tl.int32))
     tl.store(prefetch + 1, first_cold)
