@@ -95,8 +95,8 @@ def _load_cluster(
     from finback.remote.coordinator import open_cluster  # these import torch
     from finback.remote.node import ThisNode
 
-    node = ThisNode(checkpoint, options, options.profile_path)
-    placement, cluster = open_cluster(node, options, progress)
+    node = ThisNode(checkpoint, options)
+    placement, cluster = open_cluster(node, progress)
     return placement, cluster, lambda: cluster.weights
 
 

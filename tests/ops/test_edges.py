@@ -206,20 +206,20 @@ def check_experts(twins, num_tokens):
     found = ops.moe(x, Experts(*map(ops.pack, stored), 10.0), routing)
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, routing), 5e-3)
 
-    home, launch, step = (
+    hot_slot, launch, step = (
         [*range(HOT), *[-1] * (count - HOT)],
         twins.launch,
         twins.step([(0, num_tokens)]),
     )
     state = residency.Residency(
-        home=twins.tensor(home),
+        hot_slot=twins.tensor(hot_slot),
         heat=twins.tensor([0] * count, torch.float32),
         uses=twins.tensor([0] * count, torch.int64),
         lookups=twins.tensor([0, 0], torch.int64),
-        slots=twins.tensor([*home, -1]),
+        slots=twins.tensor([*hot_slot, -1]),
         moves=twins.tensor([0] * (1 + 2 * count)),
-        guess=twins.tensor([0, -1, 0, -1]),
-        trust=twins.tensor([1], torch.float32),
+        prefetch=twins.tensor([0, -1, 0, -1]),
+        accuracy=twins.tensor([1], torch.float32),
     )
     host = handover.Handover.empty(config, num_tokens, pinned=twins.on_gpu)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
@@ -230,12 +230,12 @@ def check_experts(twins, num_tokens):
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
     records = stored[0].data.new_zeros(count, sum(each.data.shape[1] for each in stored))
     pool = residency.pool_over(records, formats, expert_size, hidden_size)
-    residency.plan_guess(launch, state, routing.experts[:1], step, HOT, 0.0)
-    residency.fetch(launch, sources, pool, state.guess)
+    residency.plan_prefetch(launch, state, routing.experts[:1], step, HOT, 0.0)
+    residency.fetch(launch, sources, pool, state.prefetch)
     residency.plan_moves(
-        launch, state, routing.experts, step, HOT, adapts=num_tokens < 65, guessed=True
+        launch, state, routing.experts, step, HOT, adapts=num_tokens < 65, predicted=True
     )
-    residency.rehome(launch, pool, state.guess)
+    residency.promote(launch, pool, state.prefetch)
     residency.fetch(launch, sources, pool, state.moves)
     cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots), routing)
     twins.agree(cached, lambda: found)

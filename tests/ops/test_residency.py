@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from finback.ops.operands import PADDING_END, Experts, Routing
-from finback.ops.triton.residency import Residency, fetch, plan_guess, plan_moves, pool_over, rehome
+from finback.ops.triton.residency import (
+    Residency,
+    fetch,
+    plan_moves,
+    plan_prefetch,
+    pool_over,
+    promote,
+)
 from finback.weights import formats as stored_as
 from support.twins import cases
 
@@ -18,16 +25,16 @@ def integers(twins, values, dtype=torch.int32):
 
 
 def fresh_residency(twins, hot):
-    home = [*range(hot), *[-1] * (EXPERTS - hot)]
+    hot_slot = [*range(hot), *[-1] * (EXPERTS - hot)]
     return Residency(
-        home=integers(twins, home),
+        hot_slot=integers(twins, hot_slot),
         heat=integers(twins, [0] * EXPERTS, torch.float32),
         uses=integers(twins, [0] * EXPERTS, torch.int64),
         lookups=integers(twins, [0, 0], torch.int64),
-        slots=integers(twins, [*home, -1]),
+        slots=integers(twins, [*hot_slot, -1]),
         moves=integers(twins, [0] * (1 + 2 * EXPERTS)),
-        guess=integers(twins, [0, -1, 0, -1]),
-        trust=integers(twins, [1], torch.float32),
+        prefetch=integers(twins, [0, -1, 0, -1]),
+        accuracy=integers(twins, [1], torch.float32),
     )
 
 
@@ -37,8 +44,8 @@ def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None):
     chosen = chosen and integers(twins, chosen)
     launch = twins.kernels.launch
     if likely:
-        plan_guess(launch, residency, integers(twins, [likely]), step, STAGING, 0.9)
-    plan_moves(launch, residency, chosen, step, STAGING, adapts=adapts, guessed=bool(likely))
+        plan_prefetch(launch, residency, integers(twins, [likely]), step, STAGING, 0.9)
+    plan_moves(launch, residency, chosen, step, STAGING, adapts=adapts, predicted=bool(likely))
     count, *pairs = residency.moves.tolist()
     return dict(zip(pairs[: 2 * count : 2], pairs[1 : 2 * count : 2], strict=True))
 
@@ -49,19 +56,19 @@ def test_every_wanted_expert_is_in_the_slot_that_it_is_given(twins, hot):
     for number in range(30):
         chosen = None if number % 7 == 6 else twins.integers(EXPERTS, 1 + number % 4, 2).tolist()
         wanted = {expert for row in chosen or [range(EXPERTS)] for expert in row}
-        hot_slots, adapts = residency.home.tolist(), chosen is not None and number % 5 > 0
+        hot_slots, adapts = residency.hot_slot.tolist(), chosen is not None and number % 5 > 0
         moves = plan(twins, residency, chosen, adapts=adapts)
         contents |= {slot: expert for expert, slot in moves.items()}
 
         assert set(moves) == {expert for expert in wanted if hot_slots[expert] < 0}
         assert all(slot < hot or 0 <= slot - STAGING < EXPERTS - hot for slot in moves.values())
         assert all(contents[residency.slots[expert].item()] == expert for expert in wanted)
-        now = {slot: expert for expert, slot in enumerate(residency.home.tolist()) if slot >= 0}
+        now = {slot: expert for expert, slot in enumerate(residency.hot_slot.tolist()) if slot >= 0}
         assert now == {slot: contents[slot] for slot in range(hot)}
         if adapts:
             lookups = [lookups[0] + len(wanted) - len(moves), lookups[1] + len(moves)]
         else:
-            assert residency.home.tolist() == hot_slots
+            assert residency.hot_slot.tolist() == hot_slots
     assert residency.lookups.tolist() == lookups
 
 
@@ -81,9 +88,9 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
     for number in range(16):
         chosen = [list(range(EXPERTS))] if number == 7 else twins.integers(EXPERTS, 2, 2).tolist()
         likely = twins.integers(EXPERTS, 2).tolist() if number % 3 == 2 else chosen[0][:2]
-        prefetching.trust.fill_(number != 9)
+        prefetching.accuracy.fill_(number != 9)
         moves = plan(twins, prefetching, chosen, likely=None if number == 12 else likely)
-        fetched, expert, staged, won = prefetching.guess.tolist()
+        fetched, expert, staged, won = prefetching.prefetch.tolist()
         early = {expert: staged} if fetched and number != 12 else {}
         written = [*moves.values(), *early.values(), *[won] * (won >= 0)]
         contents |= {slot: expert for expert, slot in (moves | early).items()}
@@ -96,9 +103,11 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
         misses = set(plan(twins, plain, chosen))
         assert set(moves) == misses - set(early)
         saved += len(misses) - len(moves)
-        for part in ("home", "heat", "uses", "lookups"):
+        for part in ("hot_slot", "heat", "uses", "lookups"):
             assert torch.equal(getattr(prefetching, part), getattr(plain, part))
-        assert all(contents[slot] == e for e, slot in enumerate(plain.home.tolist()) if slot >= 0)
+        assert all(
+            contents[slot] == e for e, slot in enumerate(plain.hot_slot.tolist()) if slot >= 0
+        )
     assert saved > 0
 
 
@@ -107,7 +116,7 @@ def test_predicted_experts_are_fetched_only_while_most_are_right(twins, hot):
     residency, fetched = fresh_residency(twins, hot), []
     for likely in [[3, 4]] * 5 + [[1, 4]] * 15:
         plan(twins, residency, [[1, 2]], likely=likely)
-        fetched.append(residency.guess[0].item())
+        fetched.append(residency.prefetch[0].item())
     assert fetched == [1] * 4 + [0] * 13 + [1] * 3
 
 
@@ -135,8 +144,8 @@ def test_fetching_packs_as_loading_does(twins, hidden, names):
 
     fetch(launch, sources, pool, integers(twins, [1, 1, 3, 0, 1]))
     fetch(launch, sources, pool, integers(twins, [3, 9, 1, 9, 0, 9, 2]), only=range(1, 3))
-    rehome(launch, pool, integers(twins, [1, 0, 0, 4]))
-    rehome(launch, pool, integers(twins, [1, 0, 2, -1]))
+    promote(launch, pool, integers(twins, [1, 0, 0, 4]))
+    promote(launch, pool, integers(twins, [1, 0, 2, -1]))
     packed = [twins.kernels.pack(matrix) for matrix in stored]
     for matrix, filled in zip(packed, (pool.gate, pool.up, pool.down), strict=True):
         assert torch.equal(filled.data[[0, 2, 3, 4]], matrix.data[[0, 1, 1, 0]])

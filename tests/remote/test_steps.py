@@ -58,7 +58,9 @@ def test_every_field_of_a_span_and_its_result_crosses():
     token = Token(5, -0.1, ((5, -0.1), (6, -math.inf)))
     result = SpanResult((), random_values(2, CONFIG.vocab), False, (token,))
     drawn = SpanResult((Token(8), token), proposal=(1, 2))
-    for field in (field for field in fields(Span) if field.name != "restore"):  # see test_state.py
+    for field in (
+        field for field in fields(Span) if field.name != "restore"
+    ):  # see test_kv_transfer.py
         assert getattr(SPAN, field.name) != field.default, f"add {field.name} to this test"
     names = [field.name for field in fields(SpanResult)]
     assert names == ["tokens", "logits", "finite", "scores", "saved", "proposal"]

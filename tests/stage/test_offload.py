@@ -101,7 +101,7 @@ def test_predicted_experts_are_prefetched_and_change_no_count(mini_q2, resident,
 
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:
         assert a_b_a(stage) == resident
-        assert any(layer.residency.guess[0] for layer in stage._cache.layers.values())
+        assert any(layer.residency.prefetch[0] for layer in stage._cache.layers.values())
         report = stage.expert_report()
     monkeypatch.setattr(cache, "ExpertCache", partial(cache.ExpertCache, prefetch=False))
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:

@@ -111,8 +111,8 @@ def view_layers(cache: ExpertCache):
     views = []
     for cached in cache.layers.values():
         residency = cached.residency
-        count, expert, *_ = residency.guess.tolist()
-        hot = residency.home.tolist().index(0)
+        count, expert, *_ = residency.prefetch.tolist()
+        hot = residency.hot_slot.tolist().index(0)
         views.append(LayerView(hot, residency.moves[0].item(), expert if count else None))
     return views
 

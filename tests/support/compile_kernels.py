@@ -51,14 +51,14 @@ def compile_cache_kernels(ops, experts, config):
     floats, launch = words.float(), ops.launch
     state = residency.Residency(words, floats, totals, totals, words, words, words, floats)
     step, chosen = Step(zeros(1), zeros(1, 4), zeros(1, 1), 1), zeros(1, config.experts_used)
-    residency.plan_guess(launch, state, chosen, step, 0, 0.5)
+    residency.plan_prefetch(launch, state, chosen, step, 0, 0.5)
     residency.plan_moves(launch, state, chosen, step, 0, adapts=True)
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)
     formats = [matrix.format for matrix in matrices]
     pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
     residency.fetch(launch, [records] * 3, pool, words)
-    residency.rehome(launch, pool, words)
+    residency.promote(launch, pool, words)
     x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float())
     host = handover.Handover.empty(config, 1, pinned=False)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
@@ -90,7 +90,7 @@ def compile_kernels(path, target, chunk=3000):
     with keeping_kernels(ops) as compiled:
         model = load_model(checkpoint, placement, capacity, ops, no_progress)
         runner = ModelRunner(model, config, capacity, Lane("cpu"))
-        runner.rehearse(ops.distinct_sizes(chunk))
+        runner.rehearse(ops.warm_up_sizes(chunk))
         for layer, _ in model.layers[-2:]:
             compile_cache_kernels(ops, layer.routed.experts, config)
     return compiled

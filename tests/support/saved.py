@@ -45,4 +45,4 @@ def poison(stage):
 
 def _poolings(stage):
     states = [state for _, state in stage._runner._model.layers]
-    return [part for state in states for part in (state.rows, state.keys) if part]
+    return [part for state in states for part in (state.compressed_kv, state.keys) if part]

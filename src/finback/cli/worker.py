@@ -45,7 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     from finback.remote.node import ThisNode
     from finback.remote.worker import Worker
 
-    node = ThisNode(checkpoint, options, options.profile_path)
+    node = ThisNode(checkpoint, options)
     worker = Worker(node, address)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _exit_in_order)

@@ -101,9 +101,9 @@ def compress(
         return Pooled([], None)
     values, gates, *for_indexer = weights.compressor_inputs.project(ops, x)
 
-    assert cache.rows is not None
-    kv = cache.rows.recents(values, gates)
-    ops.compress_kv(*kv, weights.compressor, cos_sin.group, cache.rows.paged, step)
+    assert cache.compressed_kv is not None
+    kv = cache.compressed_kv.recents(values, gates)
+    ops.compress_kv(*kv, weights.compressor, cos_sin.group, cache.compressed_kv.paged, step)
     if weights.indexer is None:
         return Pooled([*kv], None)
 
@@ -150,7 +150,7 @@ def sparse_attention(
     One softmax spans the window, the compressed KV (the `top_k` entries, or else all) and the
     head's sink, which is a learned logit without a value.
     """
-    compressed_kv = cache.rows.paged if cache.rows else None
+    compressed_kv = cache.compressed_kv.paged if cache.compressed_kv else None
     return ops.attend(
         q, weights.sinks, cos_sin.token, window, compressed_kv, top_k, step, causal=weights.causal
     )

@@ -43,7 +43,7 @@ class LayerCache:
     """One layer's KV cache, for all sequences."""
 
     window: Tensor  # the window KV: a ring [slots, positions, head_dim]
-    rows: CompressorCache | None  # the compressed KV
+    compressed_kv: CompressorCache | None
     keys: CompressorCache | None  # the indexer's keys
 
 

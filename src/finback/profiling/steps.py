@@ -126,7 +126,7 @@ def _copy_first_sequence(stage: LocalStage, num_seqs: int, pages: int) -> None:
     with stage.lane.current():
         for cache in stage.runner.model.kv_cache.layers.values():
             parts = [(cache.window, 1)]
-            for compressor in filter(None, (cache.rows, cache.keys)):
+            for compressor in filter(None, (cache.compressed_kv, cache.keys)):
                 parts += [(compressor.values, 1), (compressor.gates, 1)]
                 parts += [(compressor.paged.values, pages), (compressor.paged.exponents, pages)]
             for tensor, each in parts:

@@ -35,12 +35,12 @@ _log = logging.getLogger(__name__)
 Awaited = TypeVar("Awaited")
 
 
-def open_cluster(node: ThisNode, options: Options, progress: Progress) -> tuple[Placement, Cluster]:
+def open_cluster(node: ThisNode, progress: Progress) -> tuple[Placement, Cluster]:
     """Start a cluster with `node` as its coordinator, and wait until every worker is ready.
 
     The wait has no limit, since nodes may start in any order.
     """
-    config = node.checkpoint.config
+    config, options = node.checkpoint.config, node.options
     own = None  # the coordinator's layers, if the user named them
     if options.layers is not None:
         own = parse_layer_range(options.layers, config.layers, coordinator=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 from finback.core.placement import Capacity, LayerRange, Placement
@@ -24,7 +23,6 @@ class ThisNode:
 
     checkpoint: Checkpoint
     options: Options
-    expert_profile: Path | None
 
     def survey(self, *, measure: bool) -> Hardware:
         """Find the usable devices, and with `measure` time their memory and their buses."""
@@ -55,7 +53,7 @@ class ThisNode:
                 self.checkpoint,
                 placement,
                 roundings=roundings,
-                expert_profile=self.expert_profile,
+                expert_profile=options.profile_path,
                 progress=progress,
             ) as stages:
                 return adopt(placement, stages)

@@ -102,7 +102,7 @@ class Peer:
         assert self._assigned is not None
         codec = self._assigned[1]
         self.restore(batch)
-        receiver = SaveReceiver(codec.state, batch)
+        receiver = SaveReceiver(codec.kv, batch)
         step = self._send(codec.pack_step(batch, hidden), without_restores(batch), receiver)
         saves = [receiver.saved] if any(span.saves for span in batch) else []
         return StepFuture(step.result, fetch_output=step.hidden, saves=saves)
@@ -110,7 +110,7 @@ class Peer:
     def restore(self, batch: Batch) -> None:
         """Send a batch's restores, in pieces, of which only a few are unanswered at a time."""
         assert self._assigned is not None
-        codec = self._assigned[1].state
+        codec = self._assigned[1].kv
         pieces: deque[RemoteStep] = deque()
         for frame in codec.pack_restores(batch):
             if len(pieces) == PIECES_IN_FLIGHT:

@@ -22,7 +22,7 @@ class StepCodec:
     """
 
     def __init__(self, config: Config, assignment: Assignment) -> None:
-        self.state = KVCodec(config, assignment)
+        self.kv = KVCodec(config, assignment)
         self._config = config
         self._capacity = assignment.capacity
         self._head = assignment.layer_range.head
@@ -33,7 +33,7 @@ class StepCodec:
     def max_payload_bytes(self) -> int:
         config = self._config
         step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
-        return max(step, self.state.layout.piece_bytes)
+        return max(step, self.kv.layout.piece_bytes)
 
     def pack_step(self, batch: Batch, hidden: HiddenStates) -> tuple[StepRequest, Payload]:
         spans = []
@@ -48,7 +48,7 @@ class StepCodec:
         for span in request.spans:
             if not self._is_sound(span):
                 raise LinkError(f"it sent a span outside the model's bounds, for slot {span.slot}")
-            self.state.check(span)
+            self.kv.check(span)
             pages = self._pages[span.slot] = span.pages or self._pages.get(span.slot, ())
             batch.append(replace(span, pages=pages))
         return batch, self._hidden(batch, payload)

@@ -219,7 +219,7 @@ class _Session:
 
     def _answer(self, step: StepFuture, codec: StepCodec) -> None:
         results = step.result()
-        for frame in codec.state.pack_saved(result.saved for result in results):
+        for frame in codec.kv.pack_saved(result.saved for result in results):
             self._link.send(*frame)
         self._link.send(*codec.pack_reply(results, step.hidden))
 
@@ -229,7 +229,7 @@ class _Session:
             self._inbox.put(pipeline.step(*codec.unpack_step(message, payload)))
         elif isinstance(message, RestorePiece) and self._running:
             pipeline, codec = self._running
-            self._inbox.put(pipeline.restore(codec.state.unpack_restore(message, payload)))
+            self._inbox.put(pipeline.restore(codec.kv.unpack_restore(message, payload)))
         elif isinstance(message, Assignment) and not self._assigned:
             self._assigned = True
             self._inbox.put(message)

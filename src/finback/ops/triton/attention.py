@@ -21,10 +21,10 @@ from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import PagedKV, Recent, Step
 from finback.ops.triton import vectors
+from finback.ops.triton.kv_cache import locate, pool_index
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import BAND, load_kv_entries
-from finback.ops.triton.state import locate, pool_index
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_SPLIT_KV_TOKENS = 64  # larger steps fill the GPU without splitting

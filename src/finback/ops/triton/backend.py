@@ -24,7 +24,16 @@ from finback.ops.operands import (
     Step,
 )
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton import attention, indexer, kv_entries, mhc, routing, sampling, state, tiles
+from finback.ops.triton import (
+    attention,
+    indexer,
+    kv_cache,
+    kv_entries,
+    mhc,
+    routing,
+    sampling,
+    tiles,
+)
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.rounding import key_order
@@ -60,7 +69,7 @@ class TritonOps:
     def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
         if self.launch.device.type == "cpu":  # Triton's interpreter compiles nothing
             return
-        sizes = self.distinct_sizes(chunk)
+        sizes = self.warm_up_sizes(chunk)
         with self.compiling(progress):
             rehearse(sizes)
         rehearse(sizes)  # loads each kernel, which a capture must not do
@@ -69,7 +78,7 @@ class TritonOps:
         """Makes the ops inside compile their kernels in parallel and run none; results are junk."""
         return self.launch.compiling(progress)
 
-    def distinct_sizes(self, chunk: int) -> list[int]:
+    def warm_up_sizes(self, chunk: int) -> list[int]:
         """Returns token counts up to `chunk` that together use every kernel that a step can."""
         thresholds = {
             *Matrices.token_thresholds(self._config),
@@ -78,7 +87,7 @@ class TritonOps:
         }
         return [*sorted(count for count in thresholds if 0 < count < chunk), chunk]
 
-    def stop_branching(self) -> None:
+    def disable_fork_join(self) -> None:
         """Makes `fork_join` sequential, since a CUDA graph cannot be cut inside a branch."""
         self._side_cuda_stream = None
 
@@ -170,7 +179,7 @@ class TritonOps:
         )
 
     def store_window(self, recents: Sequence[Recent], step: Step) -> None:
-        state.store_window(self.launch, recents, step)
+        kv_cache.store_window(self.launch, recents, step)
 
     def route(self, logits: Tensor, router: Router, tokens: Tensor) -> Routing:
         return routing.route(self.launch, self._config, logits, router, tokens)

@@ -121,7 +121,7 @@ def hand_over(
         routing.experts,
         routing.weights,
         step.places,
-        residency.home,
+        residency.hot_slot,
         residency.uses,
         residency.lookups,
         kept,

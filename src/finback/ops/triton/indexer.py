@@ -13,10 +13,10 @@ from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.footprint import INDEX_SCORE_BYTES
+from finback.ops.triton.kv_cache import locate, pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import FP4_BLOCK, load_keys, round_key
-from finback.ops.triton.state import locate, pool_index
 
 MAX_SLAB_SCORES = 3 * INDEX_SCORE_BYTES // 16  # of 4 bytes, with a quarter of the budget spare
 FOLD = tl.constexpr(8)  # a block of `topk_kernel` holds this many times top-k ranks

@@ -8,10 +8,10 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.triton import vectors
+from finback.ops.triton.kv_cache import locate, pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import round_kv_entry, store_key, store_kv_entry
-from finback.ops.triton.state import locate, pool_index
 
 
 @triton.jit

@@ -30,14 +30,14 @@ PADDING_END = tl.constexpr(operands.PADDING_END)
 class Residency:
     """The record of where one layer's experts are. It lives on the device and changes there."""
 
-    home: Tensor  # i32 [experts]: each expert's hot slot, or -1 if it is cold
+    hot_slot: Tensor  # i32 [experts]: each expert's hot slot, or -1 if it is cold
     heat: Tensor  # f32 [experts]: recent uses
     uses: Tensor  # i64 [experts]: all uses
     lookups: Tensor  # i64 [2]: hits and misses
     slots: Tensor  # i32 [experts + 1]: for `Experts.slots`; hot slots and this step's staging slots
     moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and expert slot
-    guess: Tensor  # i32 [4]: the prefetch, as `moves` of 0 or 1; then the hot slot it won, or -1
-    trust: Tensor  # f32 [1]: the share of recent predictions that were right, fetched or not
+    prefetch: Tensor  # i32 [4]: like `moves`, with 0 or 1; then the hot slot it won, or -1
+    accuracy: Tensor  # f32 [1]: the share of recent predictions that were right, fetched or not
 
 
 @triton.jit
@@ -220,7 +220,7 @@ def promote_kernel(records, prefetch, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
         tl.store(records + won * STRIDE + word, words, mask=word < STRIDE)
 
 
-def plan_guess(
+def plan_prefetch(
     launch: Launcher,
     residency: Residency,
     likely: Tensor,
@@ -237,9 +237,9 @@ def plan_guess(
         (1,),
         likely,
         step.places,
-        residency.home,
-        residency.trust,
-        residency.guess,
+        residency.hot_slot,
+        residency.accuracy,
+        residency.prefetch,
         staging,
         min_accuracy,
         USED=likely.shape[1],
@@ -255,32 +255,32 @@ def plan_moves(
     staging: int,
     *,
     adapts: bool,
-    guessed: bool = False,
+    predicted: bool = False,
 ) -> None:
     """Give an expert slot to each cold expert in `chosen` [T, used], or to all if it is None.
 
     When the step adapts, a miss takes the hot slot of a cooler expert that the step does not use.
-    Any other miss borrows a staging slot from `staging` on. If `plan_guess` ran for this step, the
-    expert that it moves is used where it lands, and `rehome` must follow.
+    Any other miss borrows a staging slot from `staging` on. If `plan_prefetch` ran for this step,
+    the expert that it moves is used where it lands, and `promote` must follow.
     """
-    experts = len(residency.home)
+    experts = len(residency.hot_slot)
     launch(
         plan_kernel,
         (1,),
-        residency.home if chosen is None else chosen,
+        residency.hot_slot if chosen is None else chosen,
         step.places,
-        residency.home,
+        residency.hot_slot,
         residency.heat,
         residency.uses,
         residency.lookups,
         residency.slots,
         residency.moves,
-        residency.guess,
-        residency.trust,
+        residency.prefetch,
+        residency.accuracy,
         0 if chosen is None else chosen.numel(),
         staging,
         int(adapts),
-        int(guessed),
+        int(predicted),
         DECAY,
         EXPERTS=experts,
         BLOCK=triton.next_power_of_2(experts),
@@ -325,7 +325,7 @@ def fetch(
     )
 
 
-def rehome(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:
+def promote(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:
     """Copy a prefetched expert from its staging slot to the hot slot that it won, if any."""
     gates, block = pool.gate.data.view(torch.uint32), 16384
     stride = gates.stride(0)

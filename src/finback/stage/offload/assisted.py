@@ -55,7 +55,7 @@ class Assistant:
             count, outputs, inputs = tensor.shape
             matrices.append(Matrix(tensor.format, (count, outputs, inputs), stored.view(count, -1)))
         gate, up, down = matrices
-        return self._bound.bind(Experts(gate, up, down, self._config.expert_limits[layer]))
+        return self._bound.bind(Experts(gate, up, down, self._config.layer(layer).expert_limit))
 
     def compile(self, progress: Progress) -> None:
         self._launcher.compile(progress)

@@ -92,7 +92,7 @@ class ExpertCache:
         assert isinstance(ops, TritonOps), "no other backend can offload"
         self._load(ops.launch, recorder.on_host, progress)
         if self._ring is not None or self._assisted:  # work on the host cuts the CUDA graphs
-            ops.stop_branching()
+            ops.disable_fork_join()
         return {**self.layers, **self._assisted}
 
     def _load(self, launch: Launcher, on_host: OnHost, progress: Progress) -> None:
@@ -108,7 +108,9 @@ class ExpertCache:
             residency = self._initial_residency(layer, uses, lookups_of[layer])
             self.layers[layer] = CachedExperts(
                 launch=launch,
-                pool=replace(pool, limit=self._config.expert_limits[layer], slots=residency.slots),
+                pool=replace(
+                    pool, limit=self._config.layer(layer).expert_limit, slots=residency.slots
+                ),
                 residency=residency,
                 staging=staging,
                 source=sources[layer],
@@ -173,7 +175,7 @@ class ExpertCache:
         eligible = [
             layer
             for layer, cached in self.layers.items()
-            if layer >= config.hash_layers
+            if config.layer(layer).routing == "top_k"
             and 2 * self._hot_counts[layer] <= config.experts
             and not cached.source.needs_host
         ]
@@ -270,12 +272,12 @@ class ExpertCache:
             return torch.tensor(values, dtype=dtype, device=self._device)
 
         return Residency(
-            home=on_device(hot_slots),
+            hot_slot=on_device(hot_slots),
             heat=on_device([heat_per_use * use for use in uses], torch.float32),
             uses=on_device(uses, torch.int64),
             lookups=lookups,
             slots=on_device([*hot_slots, -1]),
             moves=on_device(moves),
-            guess=on_device([0, -1, 0, -1]),
-            trust=on_device([1.0], torch.float32),
+            prefetch=on_device([0, -1, 0, -1]),
+            accuracy=on_device([1.0], torch.float32),
         )

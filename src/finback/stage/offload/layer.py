@@ -18,7 +18,7 @@ from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import Residency, plan_guess, plan_moves, rehome
+from finback.ops.triton.residency import Residency, plan_moves, plan_prefetch, promote
 from finback.stage.lane import Event, SideLane
 from finback.stage.offload.source import ExpertSource
 
@@ -67,7 +67,7 @@ class CachedExperts:
             # This overlaps the fetch of the misses, and queues behind this layer's own prefetch.
             with self.copy_lane.fork():
                 if predicted:
-                    rehome(self.launch, self.pool, self.residency.guess)
+                    promote(self.launch, self.pool, self.residency.prefetch)
                 if next_layer:
                     next_layer._plan_prefetch(predict(), step)
                 ready = self.copy_lane.mark()
@@ -105,12 +105,12 @@ class CachedExperts:
             step,
             self.staging,
             adapts=adapts,
-            guessed=predicted,
+            predicted=predicted,
         )
 
     def _plan_prefetch(self, likely: Tensor, step: Step) -> None:
         assert self.min_accuracy is not None
-        plan_guess(self.launch, self.residency, likely, step, self.staging, self.min_accuracy)
+        plan_prefetch(self.launch, self.residency, likely, step, self.staging, self.min_accuracy)
         self._predicted_for = step
 
     def _prefetch(self) -> None:
@@ -120,4 +120,4 @@ class CachedExperts:
         """
         assert not self.source.needs_host
         with self.copy_lane.fork():
-            self.source.fetch(self.launch, self.pool, self.residency.guess)
+            self.source.fetch(self.launch, self.pool, self.residency.prefetch)

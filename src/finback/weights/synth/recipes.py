@@ -81,7 +81,7 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
             return projection(4.0)  # about 1% of values pass the clamp at 10
         case "ffn_down_exps":
             # Top-k layers are quieter, so that one flipped near-tie does not set off the next.
-            hashed = int(parts[1]) < config.hash_layers
+            hashed = config.layer(int(parts[1])).routing == "hash"
             return projection(0.08 if hashed else 0.035 * depth_scale)
         case "ffn_down_shexp":
             return projection(0.07 * depth_scale)

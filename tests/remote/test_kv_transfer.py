@@ -15,7 +15,6 @@ from finback.remote.coordinator import open_cluster
 from finback.remote.kv_transfer import KVCodec, SaveReceiver
 from finback.remote.messages import Assignment, RestorePiece
 from finback.remote.node import ThisNode
-from finback.remote.settings import ClusterSettings
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import part_identities
 from support.saved import assert_same, resumed, saved_by
@@ -34,9 +33,9 @@ def test_workers_save_and_restore_what_one_stage_does(nodes):
     nodes.worker("demo", "1:2")
     nodes.worker("demo", "3:5", devices="cpu,cpu")  # which leaves the head to the coordinator
     count = 700
-    node = ThisNode(DEMO, Options(devices=["cpu"], ctx=128 * (count + 1), chunk=256), None)
-    settings = ClusterSettings(layers="0:0", listen=nodes.address)
-    _, cluster = open_cluster(node, settings, no_progress)
+    sizes = {"ctx": 128 * (count + 1), "chunk": 256}
+    options = Options(devices=["cpu"], layers="0:0", listen=nodes.address, **sizes)
+    _, cluster = open_cluster(ThisNode(DEMO, options), no_progress)
     try:
         assert cluster.weights == part_identities(DEMO)
         assert torch.equal(resumed(cluster, expected, TOKENS[128:131], slot=1), logits)
