@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypedDict, TypeVar, Unpack
@@ -144,12 +144,17 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         constraint: Constraint | None = None,
         prompt_logprobs: int | None = None,
+        priority: int = 0,
+        group: Hashable | None = None,
     ) -> Generation:
         """Queue a request and return at once. An invalid one raises `RequestError` here.
 
         `max_tokens` is clamped to the room left in the context. With no seed, each request gets
         a fresh one. Penalties count generated tokens only. `prompt_logprobs` fills the
         generation's `prompt_scores`, with that many alternatives for each token.
+
+        A lower `priority` is served first, as in vLLM. Requests with one `group`, such as the
+        choices of one HTTP request, count as one when slots are shared out.
         """
         sampling = Sampling(
             temperature=temperature,
@@ -173,6 +178,8 @@ class Model:
             ignore_eos=ignore_eos,
             logits_processor=logits_processor,
             prompt_logprobs=prompt_logprobs,
+            priority=priority,
+            group=group,
         )
 
     def generate(

@@ -7,6 +7,7 @@ last tokens are drafts, and a batch may mix spans of any lengths.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,9 @@ PAGE_TOKENS = 128
 
 LAST_SAMPLED = -1
 """Stands in a span for the token that its slot sampled last, which may not be read yet."""
+
+LAST_PROPOSED = -2
+"""Stands for a span's nth draft when that is the nth of its slot's last proposal, still unread."""
 
 MAX_GRAPH_TOKENS = 64
 """The largest *small* step, which replays a CUDA graph, may hold drafts and adapts hot experts."""
@@ -62,6 +66,10 @@ class Span:
 
     A stage keeps no counters: it trusts that positions before `start` went through this slot and
     these pages. A span that starts at 0 therefore needs no cleaning of either.
+
+    A decode or a verification may be launched before its slot's last span has been read. What is
+    not known yet is then left for the stage to fill in: the first token is `LAST_SAMPLED`, drafts
+    may be `LAST_PROPOSED`, and `rewinds` and `late_edit` stand for the start and the logits edit.
     """
 
     slot: int  # selects the windows and compressor tails; at most one span of a batch has it
@@ -72,6 +80,12 @@ class Span:
     drafts: int = 0  # so many of its last tokens are drafts: sample at their positions too
     propose: bool = False  # have the model drafter draft what follows the sampled tokens
     logits_edit: LogitsEdit | None = None  # applies to each sample
+    # Takes the place of `logits_edit`. The forward pass runs meanwhile and only the sampling waits,
+    # so the caller must always give it a result.
+    late_edit: Future[LogitsEdit | None] | None = None
+    # The slot's last span had drafts, and `start` counts them all as accepted. The stage moves this
+    # span back by as many as were rejected. It cannot have saves.
+    rewinds: bool = False
     scoring: Scoring | None = None
     wants_logits: bool = False  # return the logits at every position
     restore: Restore | None = None  # saved KV cache to write before the span runs
@@ -92,6 +106,11 @@ class Span:
     def drafted(self) -> Sequence[int]:
         """The drafts, which are the span's last tokens."""
         return self.tokens[len(self.tokens) - self.drafts :]
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether it depends on what its slot's last span sampled."""
+        return LAST_SAMPLED in self.tokens[:1]
 
     def accepted(self, sampled: Sequence[int]) -> int:
         """Count the leading drafts that equal the token that was sampled in their place."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsIndex
 
@@ -128,6 +128,8 @@ class Engine:
         ignore_eos: bool = False,
         logits_processor: LogitsProcessor | None = None,
         prompt_logprobs: int | None = None,
+        priority: int = 0,
+        group: Hashable | None = None,
     ) -> Generation:
         """Queue a request. `max_tokens` is clamped to the room that the context has left."""
         tokens = self._checked(prompt)
@@ -138,7 +140,12 @@ class Engine:
         if max_tokens is not None:
             limit = min(ctx, len(tokens) + _positive("max_tokens", max_tokens))
         sequence = Sequence(
-            tokens=tokens, limit=limit, chunk=self.capacity.chunk, sampling=sampling
+            tokens=tokens,
+            limit=limit,
+            chunk=self.capacity.chunk,
+            sampling=sampling,
+            priority=whole_number("priority", priority),
+            group=group,
         )
         if prompt_logprobs is not None:
             sequence.scoring = whole_number("prompt_logprobs", prompt_logprobs)

@@ -1,5 +1,6 @@
 """One sequence of tokens, and how far the steps that have been planned take it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from finback.core.batch import MAX_DRAFTS, LogitsEdit
@@ -22,6 +23,8 @@ class Sequence:
     limit: int  # the length at which it is complete
     chunk: int  # the most tokens in one span
     sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
+    priority: int = 0  # lower is served first
+    group: Hashable | None = None  # shared by the sequences of one request; None is a group of one
     logits_edit: LogitsEdit | None = None  # applies to the next sample
     max_unread: int = MAX_UNREAD  # 1 if the logits edit depends on the last token
     scoring: int | None = None  # alternatives to report for each prompt token; None once scored

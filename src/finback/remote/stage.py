@@ -28,7 +28,9 @@ class RemoteStage:
         if (peer := self._worker_slot.peer).ready:
             self.peer = peer
 
-    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
+    def step(
+        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
+    ) -> StepFuture:
         assert hidden is not None
         return self.peer.step(batch, hidden)
 
@@ -65,7 +67,9 @@ class Cluster:
         self._remote = remote
         self._registry = registry
 
-    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
+    def step(
+        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
+    ) -> StepFuture:
         for stage in self._remote:
             if stage.peer.link.lost:
                 raise WorkerLostError(stage.peer.loss)

@@ -4,16 +4,22 @@ The planner budgets by these figures and `LocalStage` reserves by them, so the t
 Each part's own bytes are in the `footprint.py` beside the code that allocates them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finback.core.placement import Capacity
 from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
 from finback.model.footprint import activation_bytes
 from finback.model.kv_layout import kv_cache_bytes
 from finback.ops.backend import Backend
-from finback.stage.kv_transfer.footprint import transfer_bytes
+from finback.stage.kv_transfer.footprint import piece_bytes, transfer_bytes
 from finback.stage.offload.footprint import saved_bytes
-from finback.stage.runner.footprint import GRAPH_BYTES, page_table_bytes
+from finback.stage.runner.footprint import (
+    BYTES_A_GRAPH,
+    GRAPH_BYTES,
+    PROMPT_GRAPH_SNAPSHOTS,
+    page_table_bytes,
+    prompt_graph_sizes,
+)
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
 
@@ -57,3 +63,16 @@ class StageFootprint:
         graphs = GRAPH_BYTES if self.backend.captures_graphs else 0
         drafting = drafting_bytes(self.checkpoint, capacity) if self.head else 0
         return self.step(capacity) + graphs + drafting
+
+    def prompt_graphs(self, capacity: Capacity) -> int:
+        """An upper estimate of what the CUDA graphs of short prompts add, for a stage with them."""
+        sizes, backend = prompt_graph_sizes(capacity.chunk), self.backend
+        if not (sizes and self.layers and backend.captures_graphs):
+            return 0
+        config, layers = self.checkpoint.stateful(self.layers, head=self.head)
+        largest = replace(capacity, chunk=sizes[-1], slots=1)
+        activations = activation_bytes(config, largest.chunk, backend.input_bytes)
+        taps = tap_bytes(self.checkpoint, largest) if self.head else 0
+        snapshots = PROMPT_GRAPH_SNAPSHOTS * piece_bytes(config, layers, roundings=True) // 2
+        scratch = backend.scratch_bytes(config, largest, activations)
+        return scratch + taps + snapshots + len(sizes) * BYTES_A_GRAPH

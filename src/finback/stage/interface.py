@@ -26,6 +26,7 @@ class StepFuture:
     """
 
     wait: Callable[[], list[SpanResult]]  # blocks for the results, which lack their saves
+    done: Callable[[], bool] = lambda: True  # whether `wait` would return or raise at once
     # The next stage's input, if it is on this stage's device. The device may still be writing it,
     # and this stage's next step may overwrite it.
     output: HiddenStates | None = None
@@ -60,8 +61,15 @@ def _merge_layers(parts: Sequence[SavedKV]) -> SavedKV:
 class Stage(Protocol):
     """Some layers of the model, wherever they run: one device, a worker, or a row of those."""
 
-    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
-        """Launch a step without waiting for the device. Steps run in the order of the calls.
+    def step(
+        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
+    ) -> StepFuture:
+        """Launch a step without waiting for the device. Steps start in the order of the calls.
+
+        A `background` step may pause between its layers, and later steps that are not in the
+        background then overtake it. Those must touch none of its slots, and none of the pages
+        that it writes or saves. Spans that run ahead are for other steps alone: they are never in
+        a background step, and never depend on an unread one.
 
         `hidden` is None for the stage that holds the embedding, and required by any other.
         A lone stage on the CPU has no queue, and does the work in the call.

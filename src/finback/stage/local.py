@@ -92,7 +92,9 @@ class LocalStage:
             raise EngineError("The model is closed.")
         return self._runner
 
-    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
+    def step(
+        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
+    ) -> StepFuture:
         with self.lane.current():
             return self.runner.step(batch, hidden)
 

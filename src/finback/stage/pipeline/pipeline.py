@@ -160,7 +160,9 @@ class Pipeline:
     def stages(self) -> Sequence[Member]:
         return self._stages
 
-    def step(self, batch: Batch, hidden: HiddenStates | None = None) -> StepFuture:
+    def step(
+        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
+    ) -> StepFuture:
         if self._closed:
             raise EngineError("The model is closed.")
         entering = None if hidden is None else partial(Transfer, hidden.values, None)

@@ -1,6 +1,6 @@
 """The memory that a model runner takes for its CUDA graphs and its page table. Imports no torch."""
 
-from finback.core.batch import MAX_GRAPH_TOKENS, pages_for
+from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_GRAPH_TOKENS, pages_for
 from finback.core.placement import Capacity
 from finback.core.units import MIB
 
@@ -8,7 +8,19 @@ GRAPH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, MAX_GRAPH_TOKENS)
 """The numbers of tokens for which a CUDA graph is captured. A step is padded up to the next."""
 
 # This also covers cuBLAS, torch's own kernels, and the holes that loading leaves in torch's blocks.
-GRAPH_BYTES = len(GRAPH_SIZES) * 40 * MIB
+BYTES_A_GRAPH = 40 * MIB
+GRAPH_BYTES = len(GRAPH_SIZES) * BYTES_A_GRAPH
+
+PROMPT_GRAPH_SIZES = (96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+"""The same for short prompts. Beyond the last, a GPU computes for longer than launching takes."""
+
+PROMPT_GRAPH_SAMPLES = BATCH_INVARIANT_TOKENS  # the most in such a step, so the head stays a GEMV
+PROMPT_GRAPH_SNAPSHOTS = 4  # the most that such a graph takes inside its spans
+
+
+def prompt_graph_sizes(chunk: int) -> list[int]:
+    """The sizes of the short prompts' graphs, none of which is larger than a chunk."""
+    return sorted({min(size, chunk) for size in PROMPT_GRAPH_SIZES if chunk > MAX_GRAPH_TOKENS})
 
 
 def page_table_bytes(capacity: Capacity) -> int:
