@@ -28,6 +28,8 @@ class Prompt:
     tools: bool  # the reply may call tools
     top_p: float = 1.0  # DeepSeek's default for this kind of request
     outline: Sequence[Section] = field(default=(), repr=False)
+    # Each tool's parameters, by the name that the model sees. They settle slips in its markup.
+    schemas: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 def encode_chat(
@@ -58,7 +60,9 @@ def encode_chat(
     rendering = render(fields, schema)
     tokens, passages = _encode(tokenizer, rendering)
     sections = outline(passages, partial(tokenizer.encode, markers=False))
-    return Prompt(tokens, rendering.thinking, rendering.tools, rendering.top_p, sections)
+    functions = _objects([tool.get("function") for tool in _objects(fields["tools"])])
+    schemas = {function["name"]: function.get("parameters") for function in functions}
+    return Prompt(tokens, rendering.thinking, rendering.tools, rendering.top_p, sections, schemas)
 
 
 def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list[Passage]]:
