@@ -74,7 +74,8 @@ def gpu_bytes(checkpoint, capacity):
 def stage_bytes(checkpoint, stage, capacity):
     part = footprint(checkpoint, stage.layers, stage.backend)
     weights = 0 if stage.device == "cpu" else part.weights(stage.cold_experts)
-    return weights + part.kv_cache(capacity) + part.scratch(capacity)
+    graphs = part.prompt_graphs(capacity) if stage.prompt_graphs else 0
+    return weights + part.kv_cache(capacity) + part.scratch(capacity) + graphs
 
 
 def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
@@ -126,6 +127,36 @@ def test_the_chunk_gives_way_first_then_the_slots_then_the_context(flash):
         assert (capacity.ctx, capacity.chunk, capacity.slots) == sizes
 
 
+def test_prompt_graphs_come_after_the_sizes_and_before_a_larger_pool(flash):
+    sizes = Capacity(ctx=131072, chunk=8192, slots=32, pages=pages_for(131072))
+    needed = gpu_bytes(flash, sizes) + footprint(flash, range(43)).prompt_graphs(sizes)
+    enough = plan(flash, machine((needed + GPU_OVERHEAD) / GIB), Options())
+    assert enough.capacity == sizes
+    assert (enough.stages[0].prompt_graphs, enough.stages[0].bytes) == (True, needed)
+
+    short = plan(flash, machine((needed + GPU_OVERHEAD - 1) / GIB), Options())
+    assert (short.mode, short.stages[0].prompt_graphs) == ("monolithic", False)
+    assert short.capacity.covers(sizes)
+    assert short.capacity.pages > sizes.pages
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "expected"),
+    [
+        ((139,), {}, [True]),
+        ((139,), {"devices": "cuda:0,cuda:0"}, [True, True]),
+        ((24, 139), {"devices": "cuda:0,cuda:1", "split": [1, 1]}, [False, True]),
+        ((24,), {}, [False]),
+        ((139,), {"chunk": 64}, [False]),
+        ((139,), {"devices": "cpu"}, [False]),
+    ],
+)
+def test_only_a_gpu_that_holds_its_layers_has_prompt_graphs(flash, free, options, expected):
+    report = place_on(flash, machine(*free), Options(**options))
+    assert [stage["prompt_graphs"] for stage in report.as_json()["stages"]] == expected
+    assert ("Short prompts replay CUDA graphs" in report.as_text()) == any(expected)
+
+
 def test_the_context_stays_within_the_models(flash):
     short = replace(flash, config=replace(flash.config, max_context=1000))
     capacity = plan(short, machine(139), Options()).capacity
@@ -163,7 +194,7 @@ def test_a_smaller_gpu_is_filled_with_hot_experts(flash, free, gpu_vram, size):
 def test_a_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(flash):
     def sized(hot_per_layer, chunk):
         capacity = Capacity(ctx=131072, chunk=chunk, slots=8, pages=pages_for(131072))
-        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer))
+        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer), prompt_graphs=False)
         return machine((stage_bytes(flash, stage, capacity) + GPU_OVERHEAD) / GIB)
 
     (whole,) = plan(flash, machine(139), Options()).stages
@@ -331,6 +362,9 @@ def test_every_plan_covers_each_layer_once_and_keeps_every_budget(flash, situati
         assert min(hot_experts(flash.config, stage.layers, stage.cold_experts)) >= 6
         assert stage.bytes == stage_bytes(flash, stage, capacity)
         used[stage.device] += stage.bytes
+        neighbours = [each for each in stages if each.device == stage.device]
+        assert {each.prompt_graphs for each in neighbours} == {stage.prompt_graphs}
+        assert not (stage.prompt_graphs and stage.hybrid)
     assert all(used[stage.device] <= stage.budget for stage in stages)
     pinned = sum(stage.pinned_bytes for stage in stages)
     assert options.pinned_ram is None or pinned <= options.pinned_ram * GIB

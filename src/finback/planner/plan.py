@@ -3,7 +3,8 @@
 Three choices follow one another: the devices, the *cut* of the layers into pipeline-parallel
 stages, and how many routed experts each stage offloads to host memory. A stage that offloads any is
 *hybrid*, and one that offloads none is *resident*. Resident stages are preferred, even if the
-default sizes must shrink for that. Planning is a pure function.
+default sizes must shrink for that. What a resident GPU has left goes first to the CUDA graphs of
+short prompts, and then to the KV cache's pool. Planning is a pure function.
 """
 
 from collections.abc import Callable, Sequence
@@ -153,6 +154,7 @@ class _Planner:
         if not found:
             return None
         capacity, demands = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
+        demands = [demand.with_prompt_graphs(capacity) for demand in demands]
         return self._finish(
             demands, self.agreed or _with_spare_pages(demands, capacity, defaults), why
         )
@@ -170,13 +172,19 @@ class _Planner:
             if fullest.shortfall(capacity) > 0:
                 refusals.append((fullest, capacity))
                 continue
-            placement = self._finish(demands, capacity, why)
+            placement = self._finish_hybrid(demands, capacity, why)
             smaller = replace(defaults, chunk=SMALL_HYBRID_CHUNK)
             if capacity.chunk > smaller.chunk and any(map(_has_too_few_hot, placement.stages)):
-                return self._finish(demands, self._hybrid_capacity(demands, smaller), why)
+                return self._finish_hybrid(demands, self._hybrid_capacity(demands, smaller), why)
             return placement
         demand, capacity = min(refusals, key=lambda each: each[0].shortfall(each[1]))
         raise DeviceError(explain.refusal(demand, capacity, self.options))
+
+    def _finish_hybrid(
+        self, demands: list[DeviceDemand], capacity: Capacity, why: str
+    ) -> Placement:
+        """Finish a cut with offload, in which some GPUs may still hold their layers whole."""
+        return self._finish([each.with_prompt_graphs(capacity) for each in demands], capacity, why)
 
     def _hybrid_capacity(self, demands: list[DeviceDemand], defaults: DefaultSizes) -> Capacity:
         def fits(capacity: Capacity) -> bool:
@@ -350,4 +358,5 @@ def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> Stage
         budget=device.budget,
         hot_experts=len(stage.layers) * stage.checkpoint.config.experts - cold,
         cold_experts=cold,
+        prompt_graphs=stage.prompt_graphs,
     )

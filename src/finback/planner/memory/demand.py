@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from finback.core.placement import Capacity
@@ -20,6 +20,7 @@ class StageDemand:
     layers: range
     head: bool
     roundings: bool
+    prompt_graphs: bool = False
 
     @property
     def embedding(self) -> bool:
@@ -63,7 +64,12 @@ class StageDemand:
 
     def working_bytes(self, capacity: Capacity) -> int:
         """Return the bytes besides the weights: the KV cache and the scratch."""
-        return self.footprint.kv_cache(capacity) + self.footprint.scratch(capacity)
+        return self.footprint.kv_cache(capacity) + self.scratch(capacity)
+
+    def scratch(self, capacity: Capacity) -> int:
+        """Return the bytes that steps allocate, with any CUDA graphs of short prompts."""
+        graphs = self.footprint.prompt_graphs(capacity) if self.prompt_graphs else 0
+        return self.footprint.scratch(capacity) + graphs
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,14 @@ class DeviceDemand:
     def room(self, capacity: Capacity) -> int:
         """Return the bytes that the KV cache and the scratch leave for weights."""
         return self.device.budget - sum(stage.working_bytes(capacity) for stage in self.stages)
+
+    def with_prompt_graphs(self, capacity: Capacity) -> "DeviceDemand":
+        """Add the CUDA graphs of short prompts to every stage, if they fit beside all experts."""
+        needed = sum(stage.footprint.prompt_graphs(capacity) for stage in self.stages)
+        if self.device.gpu is None or not needed:
+            return self
+        larger = replace(self, stages=[replace(stage, prompt_graphs=True) for stage in self.stages])
+        return larger if self.resident_weights <= larger.room(capacity) else self
 
     def shortfall(self, capacity: Capacity) -> int:
         """Return the bytes lacking with the most experts offloaded. It is 0 or less if they fit."""

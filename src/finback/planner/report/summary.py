@@ -35,7 +35,13 @@ class Report:
         reason = f"{placement.mode.capitalize()}. {placement.reason}"
         sizes = f"Context {capacity.ctx}, chunk {capacity.chunk}, streams {capacity.slots}."
         lines = [*_wrapped(reason), "", *self._table(), "", sizes]
-        return "\n".join([*lines, *_wrapped(self._cache()), *_wrapped(self._estimate())])
+        for note in (self._prompt_graphs(), self._cache(), self._estimate()):
+            lines += _wrapped(note)
+        return "\n".join(lines)
+
+    def _prompt_graphs(self) -> str:
+        labels = dict.fromkeys(each.label for each in self.placement.stages if each.prompt_graphs)
+        return f"Short prompts replay CUDA graphs on {', '.join(labels)}." if labels else ""
 
     def _cache(self) -> str:
         if (size := self.placement.cache_bytes) is None:
@@ -90,6 +96,7 @@ def _stage_json(stage: StagePlacement) -> dict[str, object]:
         "hot_experts": stage.hot_experts,
         "cold_experts": stage.cold_experts,
         "cpu_assists": stage.cpu_assists,
+        "prompt_graphs": stage.prompt_graphs,
         "bytes": stage.bytes,
         "budget": stage.budget,
         "pinned_bytes": stage.pinned_bytes,
