@@ -94,9 +94,9 @@ def test_the_cpu_takes_no_job_that_the_bus_alone_would_finish_sooner(micros):
 def test_timing_the_cpu_gives_it_so_many_jobs_and_new_experts_each_round(mini_q2):
     assistant, seen = assisted.Assistant(open_checkpoint(mini_q2).config, pinned=False), []
     assistant.seconds_for(
-        lambda num_tokens: seen.append(assistant.handover.experts[:num_tokens].tolist()), 2, 2
+        lambda num_tokens: seen.append(assistant.handover.experts[:num_tokens].tolist()), 3, 2, 2
     )
-    assert seen == [[[0, 1, -1, -1, -1, -1]], [[2, 3, -1, -1, -1, -1]]]
+    assert seen == [[[0, 1, -1, -1, -1, -1]], [[2, 0, -1, -1, -1, -1]]]
 
 
 @pytest.fixture(params=[2**40, 3_600_000, 0], ids=["pinned", "partly", "unpinned"])

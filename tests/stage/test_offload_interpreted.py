@@ -25,6 +25,7 @@ from finback.weights.synth.presets import Preset, describe
 from finback.weights.synth.recipes import recipes
 from finback.weights.synth.writer import write_recipes
 from support import interpreter
+from support.pruning import write_compact, write_masked
 from support.stages import logits_of, open_stage
 from support.twins import INTERPRETED
 
@@ -46,7 +47,7 @@ class RoutedExpertsInTriton(ReferenceOps, TritonOps):
         TritonOps.__init__(self, config, device)
 
     def pack(self, matrix):
-        return TritonOps.pack(self, matrix) if matrix.shape[0] == EXPERTS else matrix
+        return TritonOps.pack(self, matrix) if matrix.shape[0] > 1 else matrix
 
     def moe(self, x, weights, routing):
         if routing is None:
@@ -54,21 +55,24 @@ class RoutedExpertsInTriton(ReferenceOps, TritonOps):
         return TritonOps.moe(self, x.half(), weights, routing)
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A model as small as the kernels take. Layer 0 routes by token id, and layer 1 by score."""
+def write_tiny(path, layers=LAYERS, experts=EXPERTS, used=1):
+    """A model as small as the kernels take. Layer 0 routes by token id, and the rest by score."""
     preset = Preset(
-        layers=LAYERS, hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
-        experts=EXPERTS, expert_size=128,
+        layers=layers, hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
+        experts=experts, expert_size=128,
     )  # fmt: skip
     mix = Mix(1, (Rule("", F16),))
     metadata = describe(preset, mix)
-    metadata[f"{ARCHITECTURE}.expert_used_count"] = 1
+    metadata[f"{ARCHITECTURE}.expert_used_count"] = used
     metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
-    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     tensors = recipes(read_config(metadata, preset.vocab), mix)
-    write_recipes(path, metadata, tensors, EXPERTS, 0, no_progress)
+    write_recipes(path, metadata, tensors, experts, 0, no_progress)
     return path
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny.gguf")
 
 
 @pytest.fixture(
@@ -86,7 +90,9 @@ def open_tiny(request, tiny):
         monkeypatch.setattr(layer, "MAX_GRAPH_TOKENS", 1)
         monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", len(PROMPT))
         monkeypatch.setattr(ring, "HALF_BYTES", EXPERT_BYTES)
-        yield lambda **options: open_stage(tiny, "cpu", backend="triton", ctx=16, **options)
+        yield lambda path=tiny, **options: open_stage(
+            path, "cpu", backend="triton", ctx=16, **options
+        )
 
 
 @pytest.fixture(scope="module")
@@ -169,3 +175,25 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     assert most_used != [0] * LAYERS  # which is how a stage starts without a profile
     with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as restarted:
         assert [view.hot for view in view_layers(restarted._cache)] == most_used
+
+
+def test_layers_with_different_numbers_of_experts(open_tiny, tmp_path):
+    keep, profile = (4, 2, 5, 3), tmp_path / "experts.json"
+    source = write_tiny(tmp_path / "source.gguf", layers=len(keep), experts=5, used=2)
+    compact = write_compact(source, tmp_path / "compact.gguf", keep)
+
+    def logits(stage):
+        return torch.cat([logits_of(stage, PROMPT), logits_of(stage, DECODED[:2], 1, start=3)])
+
+    with open_tiny(write_masked(source, tmp_path / "masked.gguf", keep)) as stage:
+        expected = logits(stage)
+    # Layer 1 has no expert to spare, so it stays resident between two offloaded layers.
+    with open_tiny(compact, cold=6, expert_profile=profile) as stage:
+        assert list(stage._cache.layers) == [0, 2, 3]
+        torch.testing.assert_close(logits(stage), expected, rtol=0, atol=1e-4)
+        assert stage.expert_report().misses > 0
+    checkpoint, saved = open_checkpoint(compact), read_profile(profile)
+    uses = [saved[layer_identity(checkpoint, index)] for index in (0, 2, 3)]
+    assert [(len(counts), sum(counts)) for counts in uses] == [(4, 4), (5, 4), (3, 4)]
+    with open_tiny(compact, cold=6, expert_profile=profile) as restarted:
+        assert [each.residency.uses.tolist() for each in restarted._cache.layers.values()] == uses

@@ -35,6 +35,7 @@ class LayerSpec:
 
     attention: AttentionSpec
     routing: Literal["hash", "top_k"]  # by a table of token ids, or by the best biased scores
+    experts: int  # how many routed experts it has
     expert_limit: float  # the SwiGLU clamp of the routed experts
     shared_limit: float  # the SwiGLU clamp of the shared expert
 
@@ -76,7 +77,8 @@ class Config:
     yarn_beta_slow: float
 
     # Mixture of experts (MoE)
-    experts: int
+    experts: int  # routed, in a layer that is not pruned; `LayerSpec.experts` is a layer's own
+    kept_experts: tuple[int, ...] = ()  # in each layer of a pruned model; empty if none is pruned
     experts_used: int
     expert_size: int
     hash_layers: int  # the first layers route by token id
@@ -89,9 +91,15 @@ class Config:
         return LayerSpec(
             attention=_attention_spec(self.ratios[index]),
             routing="hash" if index < self.hash_layers else "top_k",
+            experts=self._experts_in(index),
             expert_limit=self.expert_limits[index],
             shared_limit=self.shared_limits[index],
         )
+
+    def expert_counts(self, layers: range | None = None) -> list[int]:
+        """The number of routed experts in each of these layers, or in each of the model's."""
+        indices = range(self.layers) if layers is None else layers
+        return [self._experts_in(index) for index in indices]
 
     def with_window_layers(self, count: int) -> "Config":
         """This model with `count` more layers that attend only to a window, as a drafter's do."""
@@ -100,9 +108,13 @@ class Config:
             layers=self.layers + count,
             ratios=self.ratios + (0,) * count,
             hash_layers=min(self.hash_layers, self.layers),
+            kept_experts=self.kept_experts + (self.experts,) * count if self.kept_experts else (),
             expert_limits=self.expert_limits + self.expert_limits[-1:] * count,
             shared_limits=self.shared_limits + self.shared_limits[-1:] * count,
         )
+
+    def _experts_in(self, index: int) -> int:
+        return self.kept_experts[index] if self.kept_experts else self.experts
 
 
 @cache

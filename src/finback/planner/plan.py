@@ -356,7 +356,7 @@ def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> Stage
         backend=device.backend.name,
         bytes=stage.weights(cold) + stage.working_bytes(capacity),
         budget=device.budget,
-        hot_experts=len(stage.layers) * stage.checkpoint.config.experts - cold,
+        hot_experts=sum(stage.checkpoint.config.expert_counts(stage.layers)) - cold,
         cold_experts=cold,
         prompt_graphs=stage.prompt_graphs,
     )

@@ -16,6 +16,7 @@ from finback.core.config import Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.weights.containers import open_layout
 from finback.weights.faults import naming
+from finback.weights.gguf.reap import KEEP_COUNT
 from finback.weights.hub.cache import locate
 from finback.weights.schema import (
     EMBEDDING,
@@ -75,7 +76,7 @@ class Checkpoint:
 
     def expert_bytes(self, layer: int) -> int:
         """The size of one of a layer's routed experts."""
-        return sum(tensor.nbytes for tensor in self.routed_experts(layer)) // self.config.experts
+        return sum(tensor.nbytes // tensor.shape[0] for tensor in self.routed_experts(layer))
 
     @property
     def layer_bytes(self) -> int:
@@ -125,9 +126,10 @@ class Checkpoint:
                 raise ModelFileError(self._why_missing(spec.name))
         with naming(tensor.path):
             if tensor.shape != spec.shape:
+                pruned = f", with {KEEP_COUNT}," if self.config.kept_experts else ""
                 raise ModelFileError(
                     f"tensor {spec.name} has the shape {list(tensor.shape)}, "
-                    f"and the hyper-parameters call for {list(spec.shape)}"
+                    f"and the hyper-parameters{pruned} call for {list(spec.shape)}"
                 )
             spec.check_format(spec.name, tensor.format)
         return tensor

@@ -103,6 +103,8 @@ def _config_text(config: Config) -> str:
         "expert_limits": config.expert_limits,
         "shared_limits": config.shared_limits,
     }
+    if config.kept_experts:  # only then, so that every other model keeps its keys
+        fields["kept_experts"] = config.kept_experts
     return _record_text("Config", fields)
 
 

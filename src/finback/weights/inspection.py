@@ -75,12 +75,18 @@ class Fault:
 def find_faults(
     tensors: Sequence[TensorInfo], experts: int, progress: Progress = no_progress
 ) -> Iterator[Fault]:
-    """Read every byte of `tensors`, and yield one fault for each damaged tensor."""
+    """Read every byte of `tensors`, and yield one fault for each damaged tensor.
+
+    A hash table may name the experts that its layer's router has rows for. `experts` is the bound
+    for a table whose router is not among `tensors`.
+    """
+    rows = {tensor.name: tensor.shape[0] for tensor in tensors}
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
     with TensorReader() as reader:
         for tensor in tensors:
+            bound = rows.get(f"{tensor.name.rpartition('ffn_')[0]}ffn_gate_inp.weight", experts)
             for start, size in _slabs(tensor):
-                if cause := _examine(tensor, start, reader.read(tensor, start, size), experts):
+                if cause := _examine(tensor, start, reader.read(tensor, start, size), bound):
                     yield Fault(tensor, cause)
                     break
                 progress("Checking weights", done + start + size, total)

@@ -103,12 +103,12 @@ def _attention(config: Config, spec: AttentionSpec) -> Iterator[TensorSpec]:
 
 def _experts(config: Config, spec: LayerSpec) -> Iterator[TensorSpec]:
     yield from _sublayer_input("ffn", config)
-    yield weight("ffn_gate_inp", config.experts, config.hidden_size)
+    yield weight("ffn_gate_inp", spec.experts, config.hidden_size)
     if spec.routing == "hash":
         yield TensorSpec("ffn_gate_tid2eid.weight", (config.vocab, config.experts_used), (I32,))
     else:
-        yield TensorSpec("exp_probs_b.bias", (config.experts,), _VECTOR_FORMATS)
+        yield TensorSpec("exp_probs_b.bias", (spec.experts,), _VECTOR_FORMATS)
     up, down = (config.expert_size, config.hidden_size), (config.hidden_size, config.expert_size)
     for name, shape in (("gate", up), ("up", up), ("down", down)):
-        yield weight(f"ffn_{name}_exps", config.experts, *shape)
+        yield weight(f"ffn_{name}_exps", spec.experts, *shape)
         yield weight(f"ffn_{name}_shexp", *shape)

@@ -75,7 +75,10 @@ class CpuOps:
         self._score_keys = kernel(indexer.score_keys, config=config)
         self._select_topk = kernel(indexer.select_topk, top_k=config.index_top_k)
         self._attend = kernel(attention.attend, config=config)
-        self._route = kernel(choices.route, config=config)
+        self._route = {
+            count: kernel(choices.route, config=config, count=count)
+            for count in config.expert_counts()
+        }
         kernel(choices.sample, vocab=config.vocab)  # declared here so that `warm_up` compiles it
 
     def sibling(self, config: Config) -> "CpuOps":
@@ -201,7 +204,8 @@ class CpuOps:
         (num_tokens, experts), used = logits.shape, self._config.experts_used
         routing = Routing(empty(num_tokens, used, dtype=torch.int32), empty(num_tokens, used))
         ways = (router.table is not None, router.bias, router.table, tokens)
-        self._route(num_tokens, 50 * experts, logits, *ways, routing.experts, routing.weights)
+        kernel = self._route[experts]
+        kernel(num_tokens, 50 * experts, logits, *ways, routing.experts, routing.weights)
         return routing
 
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:

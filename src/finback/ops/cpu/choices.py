@@ -29,9 +29,13 @@ def route(
     weights: Floats,
     *,
     config: Config,
+    count: int,
 ) -> None:
-    """Chooses and weighs one token's experts: from `table` if `hashed`, else by score + `bias`."""
-    count, used, simd_width = config.experts, config.experts_used, simd_width_for(k, config.experts)
+    """Chooses and weighs one token's experts: from `table` if `hashed`, else by score + `bias`.
+
+    The layer has `count` experts.
+    """
+    used, simd_width = config.experts_used, simd_width_for(k, count)
     scores, ranks, chosen = k.scratch(f32, count), k.scratch(u32, count), experts + token * used
     for at in k.range(0, count, simd_width):
         x = logits[token][at, simd_width]

@@ -48,7 +48,9 @@ class Matrices:
     def token_thresholds(config: Config) -> list[int]:
         """Returns the token counts above which some linear or MoE op changes its kernel."""
         routed = [
-            threshold * config.experts // config.experts_used for threshold in ROUTED_THRESHOLDS
+            threshold * experts // config.experts_used
+            for experts in sorted(set(config.expert_counts()))
+            for threshold in ROUTED_THRESHOLDS
         ]
         return [1, *DENSE_THRESHOLDS, *routed]
 

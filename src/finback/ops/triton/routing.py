@@ -142,7 +142,7 @@ def route(
     launch: Launcher, config: Config, logits: Tensor, router: Router, tokens: Tensor
 ) -> Routing:
     """Implements `Ops.route`, for logits f32 [T, experts] and token ids i32 [T]."""
-    shape = (len(logits), config.experts_used)
+    shape, experts = (len(logits), config.experts_used), logits.shape[1]
     routing = Routing(launch.empty(*shape, dtype=torch.int32), launch.empty(*shape))
     launch(
         route_kernel,
@@ -154,8 +154,8 @@ def route(
         routing.experts,
         routing.weights,
         config.route_scale,
-        EXPERTS=config.experts,
-        EXPERT_BLOCK=triton.next_power_of_2(config.experts),
+        EXPERTS=experts,
+        EXPERT_BLOCK=triton.next_power_of_2(experts),
         USED=config.experts_used,
         USED_BLOCK=triton.next_power_of_2(config.experts_used),
         num_warps=1,

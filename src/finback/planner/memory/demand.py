@@ -1,6 +1,7 @@
 """The memory that a cut's stages need on each device, and how many experts must be offloaded."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from functools import cached_property
 from finback.core.placement import Capacity
 from finback.planner.memory.budgets import DeviceBudget
 from finback.stage.footprint import StageFootprint
+from finback.stage.offload.footprint import STAGING_AREAS, spare_experts, spread_evenly
 from finback.weights.checkpoint import Checkpoint
 
 
@@ -48,13 +50,15 @@ class StageDemand:
         return sum(each.nbytes for each in self.footprint.tensors() if not each.in_place)
 
     @cached_property
-    def max_cold(self) -> int:
-        """The most cold experts in a layer, or 0 if offloading that many would save nothing."""
-        config = self.checkpoint.config
-        cold = config.experts - config.experts_used  # one token's experts stay hot
-        if not self.device.can_offload:
-            return 0
-        return cold if self.footprint.weights(cold * len(self.layers)) < self.file_bytes else 0
+    def max_cold(self) -> list[int]:
+        """The most cold experts in each layer. It is empty if offloading would save nothing."""
+        spare = spare_experts(self.checkpoint.config, self.layers)
+        if not self.device.can_offload or len(spare) <= STAGING_AREAS:
+            return []
+        # The staging areas grow with the coldest layer, so more layers than areas must keep up.
+        most = sorted(spare, reverse=True)[STAGING_AREAS]
+        cold = [min(count, most) for count in spare]
+        return cold if self.footprint.weights(sum(cold)) < self.file_bytes else []
 
     def weights(self, cold: int = 0) -> int:
         """Return the bytes of weights on the device, with `cold` routed experts offloaded."""
@@ -87,7 +91,7 @@ class DeviceDemand:
     @cached_property
     def min_weights(self) -> int:
         """The bytes of weights on the device when as many experts as possible are offloaded."""
-        return sum(stage.weights(stage.max_cold * len(stage.layers)) for stage in self.stages)
+        return sum(stage.weights(sum(stage.max_cold)) for stage in self.stages)
 
     def room(self, capacity: Capacity) -> int:
         """Return the bytes that the KV cache and the scratch leave for weights."""
@@ -117,30 +121,24 @@ class DeviceDemand:
 
         # The staging areas grow in steps, each time that every layer has given up an expert.
         # So find that number of rounds first, and then how much of the last one is needed.
-        layers = sum(self._layer_counts)
-        rounds = bisect.bisect_left(
-            range(max(stage.max_cold for stage in self.stages)),
-            True,
-            key=lambda n: fits(n * layers),
-        )
-        last_round = range((rounds - 1) * layers + 1, rounds * layers)
+        def after(rounds: int) -> int:
+            return sum(min(limit, rounds) for limit in self._max_cold)
+
+        rounds = bisect.bisect_left(range(max(self._max_cold)), True, key=lambda n: fits(after(n)))
+        last_round = range(after(rounds - 1) + 1, after(rounds))
         return self._spread_evenly(
             last_round.start + bisect.bisect_left(last_round, True, key=fits)
         )
 
-    @property
-    def _layer_counts(self) -> list[int]:
-        """The number of layers in each stage that can offload experts."""
-        return [len(stage.layers) if stage.max_cold else 0 for stage in self.stages]
+    @cached_property
+    def _max_cold(self) -> list[int]:
+        """The most cold experts in each layer of the stages that can offload."""
+        return [limit for stage in self.stages for limit in stage.max_cold]
 
     def _spread_evenly(self, cold: int) -> list[int]:
         """Spread `cold` experts over the layers, earlier ones first, and sum them by stage."""
-        each, extra = divmod(cold, sum(self._layer_counts))
-        by_stage = []
-        for count in self._layer_counts:
-            by_stage.append(each * count + min(extra, count))
-            extra = max(extra - count, 0)
-        return by_stage
+        by_layer = iter(spread_evenly(cold, self._max_cold))
+        return [sum(itertools.islice(by_layer, len(stage.max_cold))) for stage in self.stages]
 
 
 def group_by_device(stages: Sequence[StageDemand]) -> list[DeviceDemand]:

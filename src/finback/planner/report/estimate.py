@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from finback.core.config import Config
 from finback.core.placement import Placement, StagePlacement
 from finback.hardware.devices import Gpu, Hardware
 from finback.ops.backend import BACKENDS
@@ -68,14 +69,19 @@ def _bandwidth(gpu: Gpu) -> float:
     return gpu.bandwidth or (INTEGRATED_BANDWIDTH if gpu.integrated else CARD_BANDWIDTH)
 
 
+def _used_fraction(config: Config, layers: range) -> float:
+    """Return the fraction of these layers' routed experts that one token uses."""
+    return config.experts_used * len(layers) / (sum(config.expert_counts(layers)) or 1)
+
+
 def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacement) -> float:
     """Estimate the time that one decoded token spends in a stage.
 
     Every layer counts as an average one, so that like devices cost the same on any cut.
     """
     config = checkpoint.config
-    used = config.experts_used / config.experts
-    unused_bytes = (1 - used) * routed_bytes(checkpoint, range(config.layers))
+    every = range(config.layers)
+    unused_bytes = (1 - _used_fraction(config, every)) * routed_bytes(checkpoint, every)
     layer = (checkpoint.layer_bytes - unused_bytes) / config.layers
     head = sum(t.nbytes for t in checkpoint.require(range(0), embedding=False, head=stage.head))
     read = len(stage.layers) * layer + head
@@ -83,7 +89,7 @@ def token_seconds(checkpoint: Checkpoint, hardware: Hardware, stage: StagePlacem
         return read / BACKENDS[stage.backend].host_bandwidth
     reading = read / (BANDWIDTH_REACHED * _bandwidth(gpu))
 
-    routed = routed_bytes(checkpoint, stage.layers)
+    routed, used = routed_bytes(checkpoint, stage.layers), _used_fraction(config, stage.layers)
     # The miss rate assumes that every expert is used equally often.
     missed = stage.cold_experts / (stage.hot_experts + stage.cold_experts or 1)
     pinned, unpinned = stage.pinned_bytes, routed - stage.pinned_bytes

@@ -42,7 +42,7 @@ class Assistant:
         handover = self.handover = Handover.empty(config, MAX_GRAPH_TOKENS, pinned=pinned)
         self._config = config
         self._launcher = Launcher()
-        self._next_experts = itertools.cycle(range(config.experts))
+        self._timed_jobs = itertools.count()
         routing = Routing(handover.experts, handover.weights)
         self._bound = BoundExperts(
             self._launcher, handover.x, routing, handover.outputs, config.expert_size
@@ -60,8 +60,8 @@ class Assistant:
     def compile(self, progress: Progress) -> None:
         self._launcher.compile(progress)
 
-    def seconds_for(self, on_cpu: OnCpu, jobs: int, rounds: int = 15) -> float:
-        """The CPU's median time for so many jobs of one token.
+    def seconds_for(self, on_cpu: OnCpu, experts: int, jobs: int, rounds: int = 15) -> float:
+        """The CPU's median time for so many jobs of one token, in a layer of so many experts.
 
         Each round reads other experts, so that the processor's caches do not hold them.
         """
@@ -69,7 +69,8 @@ class Assistant:
         handover.x.fill_(1)
         handover.experts.fill_(-1)
         for _ in range(rounds):
-            handover.experts.numpy()[0, :jobs] = [next(self._next_experts) for _ in range(jobs)]
+            chosen = [next(self._timed_jobs) % experts for _ in range(jobs)]
+            handover.experts.numpy()[0, :jobs] = chosen
             begun = time.perf_counter()
             on_cpu(1)
             times.append(time.perf_counter() - begun)

@@ -69,7 +69,7 @@ class ExpertCache:
         self._hot_counts = {
             layer: count
             for layer, count in zip(placement.layers, hot_counts, strict=True)
-            if count < config.experts
+            if count < config.layer(layer).experts
         }
         self._tensors = {layer: checkpoint.routed_experts(layer) for layer in self._hot_counts}
         if any(tensor.format == F32 for each in self._tensors.values() for tensor in each):
@@ -118,8 +118,8 @@ class ExpertCache:
             )
             self.layers[layer].fetch_planned()
             progress("Loading hot experts", done, len(pools))
-        for cached, next_layer in itertools.pairwise(self.layers.values()):
-            cached.next_layer = next_layer
+        for layer, cached in self.layers.items():
+            cached.next_layer = self.layers.get(layer + 1)
         self._lookups = lookups
         if self._placement.cpu_assists:
             self._start_cpu_assist(on_host, progress)
@@ -154,10 +154,11 @@ class ExpertCache:
         *starts, hot_end = itertools.accumulate(taken, initial=0)
         memory = torch.empty(hot_end + areas * area, dtype=torch.uint8, device=self._device)
         pools = {}
+        area_starts = itertools.cycle(range(hot_end, len(memory), area))
         for (layer, size), start in zip(sizes.items(), starts, strict=True):
-            area_start = hot_end + (layer % areas) * area
+            area_start = next(area_starts)
             staging = cdiv(area_start - start, size)  # the first whole expert slot in the area
-            expert_slots = staging + config.experts - self._hot_counts[layer]
+            expert_slots = staging + config.layer(layer).experts - self._hot_counts[layer]
             records = memory[start : start + expert_slots * size].view(expert_slots, size)
             formats = [tensor.format for tensor in self._tensors[layer]]
             pools[layer] = (
@@ -176,7 +177,7 @@ class ExpertCache:
             layer
             for layer, cached in self.layers.items()
             if config.layer(layer).routing == "top_k"
-            and 2 * self._hot_counts[layer] <= config.experts
+            and 2 * self._hot_counts[layer] <= config.layer(layer).experts
             and not cached.source.needs_host
         ]
         if self._prefetch and eligible:
@@ -202,7 +203,8 @@ class ExpertCache:
         if pinned:
             used = self._config.experts_used
             fetching = fetch_seconds(self.layers[pinned[0]])
-            one_job, all_jobs = (assistant.seconds_for(on_cpu[pinned[0]], n) for n in (1, used))
+            timed, count = on_cpu[pinned[0]], self._config.layer(pinned[0]).experts
+            one_job, all_jobs = (assistant.seconds_for(timed, count, n) for n in (1, used))
             bus = assisted.balanced(fetching, one_job, all_jobs, used)
             _log.info(
                 "An expert takes %.0f us to reach %s. The CPU computes one in %.0f us and %d in "
@@ -258,7 +260,7 @@ class ExpertCache:
 
     def _initial_residency(self, layer: int, uses: list[int], lookups: Tensor) -> Residency:
         """A layer's residency with its most used experts hot, and the moves that bring them in."""
-        experts, count = self._config.experts, self._hot_counts[layer]
+        experts, count = self._config.layer(layer).experts, self._hot_counts[layer]
         uses = uses if len(uses) == experts else [0] * experts
         hot = sorted(range(experts), key=lambda expert: -uses[expert])[:count]
         slot_of = dict(zip(hot, itertools.count()))

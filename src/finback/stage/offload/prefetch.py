@@ -25,7 +25,7 @@ def min_accuracy(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spar
     config, spare = checkpoint.config, spare[:MAX_TIMED_BYTES]
     fetching = fetch_seconds(cached)
     tensors = checkpoint.require(range(layer, layer + 1), embedding=False, head=False)
-    unused = (config.experts - config.experts_used) * checkpoint.expert_bytes(layer)
+    unused = (config.layer(layer).experts - config.experts_used) * checkpoint.expert_bytes(layer)
     read = sum(tensor.nbytes for tensor in tensors) - unused
     computing = LAUNCH_SECONDS + read / len(spare) * device_seconds(spare.device, spare.zero_)
     break_even = max(1 - computing / fetching, 0)

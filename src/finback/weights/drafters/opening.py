@@ -128,8 +128,8 @@ class _Source:
             used = self._keys.integer("expert_used_count")
         if experts < used:
             raise ModelFileError(f"it has {experts} experts, and each token needs {used}")
-        config = with_blocks(main, design)
-        return replace(config, experts=experts, experts_used=used, expert_size=expert_size)
+        own = replace(main, experts=experts, experts_used=used, expert_size=expert_size)
+        return with_blocks(own, design)
 
     def tensor_for(self, spec: TensorSpec, name: str) -> TensorInfo:
         """Check the stored tensor `name` against `spec`, and return it under the spec's name."""

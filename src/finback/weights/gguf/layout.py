@@ -16,6 +16,7 @@ from finback.weights.formats import GGML_FORMATS, I32, Format, type_name
 from finback.weights.gguf.header import TensorEntry
 from finback.weights.gguf.metadata import read_config, read_vocabulary
 from finback.weights.gguf.parts import Part, model_name
+from finback.weights.gguf.reap import with_kept_experts
 from finback.weights.tensors import Extent, Source, TensorInfo
 
 _I64 = Format("I64", 27, 1, 8)
@@ -43,7 +44,8 @@ class GgufLayout:
                 _refuse_private_type(entry)
             vocabulary = read_vocabulary(self.metadata)
             config = read_config(self.metadata, len(vocabulary.tokens))
-            return without_drafter_blocks(config, self.metadata, names), vocabulary
+            config = without_drafter_blocks(config, self.metadata, names)
+            return with_kept_experts(config, self.metadata), vocabulary
 
     def tensors(self) -> dict[str, TensorInfo]:
         tensors: dict[str, TensorInfo] = {}
