@@ -330,3 +330,38 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OptionError, match=r"Cannot keep the prefix cache in .*Not a directory"):
         Cached(folder=tmp_path / "file" / "cache")
+
+
+@pytest.mark.parametrize("running", [False, True])
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO, errno.EACCES, errno.ENOMEM, None])
+def test_a_passing_error_deletes_no_file(folder, monkeypatch, caplog, code, running):
+    sound, first, opened = set(folder.iterdir()), entry_from(folder, 0), files._opened
+
+    def failing(path):
+        if path == first:
+            raise OSError(code, os.strerror(code)) if code else MemoryError()
+        return opened(path)
+
+    with monkeypatch.context() as patch:
+        if not running:
+            patch.setattr(files, "_opened", failing)
+        with Cached(folder=folder) as cached:
+            patch.setattr(files, "_opened", failing)
+            assert cached.ask(PROMPT).cached_tokens == 0
+    assert "It is kept" in warnings(caplog)[0]
+    assert sound <= set(folder.iterdir())
+    for recomputed in set(folder.iterdir()) - sound:
+        recomputed.unlink()
+    with Cached(folder=folder) as cached:
+        assert cached.ask(PROMPT).cached_tokens == 4992
+
+
+def test_a_failed_look_at_the_folder_does_not_undo_a_write(tmp_path, monkeypatch):
+    def no_descriptors(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch, Cached(folder=tmp_path) as cached:
+        patch.setattr("finback.engine.cache.folder.SCAN_SECONDS", -1)
+        patch.setattr("finback.engine.cache.folder.Folder._scan", no_descriptors)
+        cached.ask(PROMPT)
+    assert len(list(tmp_path.iterdir())) == 3

@@ -78,6 +78,14 @@ class Disk:
             self.bytes -= file.size
             entry.file = None
 
+    def set_aside(self, entry: Entry) -> None:
+        """Forget an entry's file without deleting it."""
+        self._writes.pop(entry, None)
+        if file := self._filed.pop(entry, None):
+            self.folder.set_aside(file)
+            self.bytes -= file.size
+            entry.file = None
+
     def failed(self) -> list[Entry]:
         """Return the entries whose writes failed since the last call, and forget their files."""
         failed = []
@@ -152,6 +160,9 @@ class Disk:
         by_name = {root.name: root}
         for header, file in sorted(found, key=lambda each: each[0].start):
             parent, length = by_name.get(header.parent), len(header.tokens) // TOKEN.itemsize
+            if parent is None and self.folder.file_name(header.parent) in self.folder.unread:
+                self.folder.set_aside(file)
+                continue
             if parent is None or parent.end != header.start:
                 self.folder.remove(file.name)  # nothing leads to it any more
                 continue

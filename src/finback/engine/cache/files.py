@@ -54,6 +54,16 @@ class Header:
         return zlib.crc32(self.tokens, zlib.crc32(json.dumps(fields).encode()))
 
 
+def is_lost(error: BaseException) -> bool:
+    """Whether an error from reading shows that the entry is gone for good.
+
+    Any other, such as a lack of descriptors, memory or permission, says nothing about the file.
+    """
+    return isinstance(
+        error, DamagedError | FileNotFoundError | IsADirectoryError | NotADirectoryError
+    )
+
+
 def max_bytes(header: Header, kv_bytes: int) -> int:
     """An upper bound on the size of a file that holds `kv_bytes` of pages and snapshot."""
     layers = sum(_LAYER_HEADER_BYTES + len(key) for key in header.layer_keys)
@@ -135,7 +145,12 @@ class _Reader:
         if not 0 <= start <= end <= self._size:
             raise DamagedError("its header points outside it")
         content = np.empty(end - start, np.uint8)
-        os.preadv(self._file.fileno(), [content.data], self._origin + start)
+        rest, offset = content.data, self._origin + start
+        while rest:  # a read that meets a bad sector ends early, and the next one has the error
+            count = os.preadv(self._file.fileno(), [rest], offset)
+            if not count:
+                raise DamagedError("it is not as long as its header says")
+            rest, offset = rest[count:], offset + count
         return content.view(_DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
 
 

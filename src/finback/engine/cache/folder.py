@@ -57,6 +57,7 @@ class Folder:
         self._path = settings.folder
         self._ours: set[str] = set()  # only the writer thread uses it, once that has started
         self._newer: set[str] = set()
+        self.unread: set[str] = set()  # this model's files that a passing error put out of use
         self._scanned_at = 0.0
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -71,7 +72,7 @@ class Folder:
     def entries(self) -> Iterator[tuple[files.Header, File]]:
         """Take over this model's files and yield them, the least recently used first.
 
-        Call it before any other work. Damaged files are deleted.
+        Call it before any other work. Damaged files are deleted, and unreadable ones left alone.
         """
         for name, foreign in sorted(self.foreign_files.items(), key=lambda item: item[1].modified):
             if not name.startswith(self._prefix):
@@ -85,10 +86,13 @@ class Folder:
             except files.NewerVersionError:
                 self._newer.add(name)
                 self.foreign_files[name] = foreign._replace(removable=False)
-            except (files.DamagedError, OSError) as error:
+            except (files.DamagedError, OSError, MemoryError) as error:
                 self.report(name, error)
-                del self.foreign_files[name]
-                self._unlink(name)
+                if files.is_lost(error):
+                    del self.foreign_files[name]
+                    self._unlink(name)
+                else:
+                    self.unread.add(name)
             else:
                 del self.foreign_files[name]
                 self._ours.add(name)
@@ -104,7 +108,11 @@ class Folder:
 
     def report(self, name: str, error: BaseException) -> None:
         reason = getattr(error, "strerror", None) or error
-        log.warning("Dropped the prefix cache's entry %s: %s.", self._path / name, reason)
+        path = self._path / name
+        if files.is_lost(error):
+            log.warning("Dropped the prefix cache's entry %s: %s.", path, reason)
+        else:
+            log.warning("Cannot read the prefix cache's entry %s: %s. It is kept.", path, reason)
 
     def write(self, header: files.Header, pages: ByLayer, snapshot: ByLayer | None) -> Future[None]:
         return _submit(self._writer, partial(self._write, header, pages, snapshot))
@@ -128,6 +136,12 @@ class Folder:
     def remove(self, name: str) -> None:
         self.foreign_files.pop(name, None)
         _submit(self._writer, partial(self._unlink, name))
+
+    def set_aside(self, file: File) -> None:
+        """Stop using a file, and leave it for the next process. It counts as a foreign one."""
+        self.unread.add(file.name)
+        self.foreign_files[file.name] = ForeignFile(time.time_ns(), file.size, removable=True)
+        _submit(self._writer, partial(self._ours.discard, file.name))
 
     def touch(self, name: str) -> None:
         """Update a file's time, which tells the next process that it was used.
@@ -157,7 +171,8 @@ class Folder:
             unfinished.unlink(missing_ok=True)
         self._ours.add(name)
         if time.monotonic() - self._scanned_at > SCAN_SECONDS:
-            self._scan()
+            with suppress(OSError):  # the write has succeeded, and the next one scans again
+                self._scan()
 
     def _unlink(self, name: str) -> None:
         self._ours.discard(name)

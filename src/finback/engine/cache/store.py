@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 from finback.core.saved_kv import ByLayer, SavedKV
 from finback.engine.cache.disk import Disk
-from finback.engine.cache.files import Part
+from finback.engine.cache.files import Part, is_lost
 from finback.engine.cache.ranking import SLACK, Ranking
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.tree import Entry, kv_bytes
@@ -45,10 +45,11 @@ class Store:
         entry.parent.children.append(entry)
         self._host(entry, saved.pages, saved.snapshot)
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: Entry, *, keep_files: bool = False) -> None:
         """Remove an entry from every tier, with all its descendants.
 
         Ancestors go too if they have no snapshot and no other child, since nothing could use them.
+        With `keep_files`, their files stay for the next process.
         """
         if entry.dropped:
             return
@@ -62,7 +63,9 @@ class Store:
             each.dropped, each.children = True, []
             self._unpool(each)
             self._host(each, None, None)
-            if self._disk:
+            if self._disk and keep_files:
+                self._disk.set_aside(each)
+            elif self._disk:
                 self._disk.remove(each)
 
     # The pool
@@ -189,7 +192,7 @@ class Store:
                 continue
             if error := read.exception():
                 self._disk.folder.report(self._disk.folder.file_name(entry.name), error)
-                self.drop(entry)
+                self.drop(entry, keep_files=not is_lost(error))
             elif part == "pages":
                 self._host(entry, read.result(), entry.snapshot)
             else:
