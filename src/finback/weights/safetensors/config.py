@@ -138,15 +138,19 @@ def _rotary(config: Mapping[str, Any]) -> Iterator[_Setting]:
     scaling = _object(config, where)
     if "compress" in scaling:
         main, scaling = _object(scaling, "main"), _object(scaling, "compress")
-        if main.get("rope_type", "default") != "default":
-            raise _refusal(f"{where}.main.rope_type", main["rope_type"], "'default'")
+        if (kind := _scaling_kind(main, f"{where}.main")) != "default":
+            raise _refusal(f"{where}.main.rope_type", kind, "'default'")
         yield "rope.freq_base", f"{where}.main.rope_theta", main.get("rope_theta")
         where += ".compress"
         yield "attention.compress_rope_freq_base", f"{where}.rope_theta", scaling.get("rope_theta")
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    kind = _scaling_kind(scaling, where)
     if kind == "default":  # which is YaRN that stretches nothing
         context = config.get("max_position_embeddings")
         kind, scaling = "yarn", {"factor": 1.0, "original_max_position_embeddings": context}
+    if where.startswith("rope_parameters"):
+        factor = _object(config, "rope_scaling").get("factor")
+        if factor not in (None, scaling.get("factor")):
+            raise _refusal("rope_scaling.factor", factor, f"it to agree with {where}")
     if scaling.get("truncate", True) is not True:
         raise _refusal(f"{where}.truncate", scaling["truncate"], "True")
     yield "rope.scaling.type", f"{where}.type", kind
@@ -158,6 +162,23 @@ def _rotary(config: Mapping[str, Any]) -> Iterator[_Setting]:
         ("attn_factor", "attention_factor", None),
     ):
         yield f"rope.scaling.{key}", f"{where}.{name}", scaling.get(name, default)
+
+
+def _scaling_kind(scaling: Mapping[str, Any], where: str) -> Any:
+    """Return the kind of RoPE scaling, which has two spellings and may be left out."""
+    new, old = scaling.get("rope_type"), scaling.get("type")
+    if new is not None and old is not None and new != old:
+        raise _refusal(f"{where}.type", old, f"it to agree with rope_type, which is {new!r:.40}")
+    if new is not None or old is not None:
+        return old if new is None else new
+    if "beta_fast" in scaling or "beta_slow" in scaling:  # no other kind has those
+        return "yarn"
+    if scaling.keys() - {"type", "rope_type", "rope_theta", "partial_rotary_factor"}:
+        raise ModelFileError(
+            f"{where} has no type, so its settings could mean several things. DeepSeek V4 has "
+            '"type": "yarn"'
+        )
+    return "default"
 
 
 def _object(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
