@@ -1,16 +1,20 @@
 """Handshakes and frames, between two threads over loopback."""
 
 import socket
+import threading
+from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from finback.cli.inputs import file_text
 from finback.core.errors import ClusterError, LinkError, OptionError
 from finback.remote import handshake, link, messages
 from finback.remote.handshake import COORDINATOR, WORKER, Handshake
-from finback.remote.listener import listen_on
+from finback.remote.listener import Listener, listen_on
 from finback.remote.messages import Failed, Verdict
 from finback.remote.secret import generate_if_missing, read_secret, secret_path
 from support.cluster import in_background
@@ -158,3 +162,52 @@ def test_a_secret_is_needed_beyond_loopback_and_generated_once(tmp_path, monkeyp
     path.write_text("hunter2\n")
     with pytest.raises(OptionError, match="shorter than"):
         read_secret(path)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_secret_or_a_key_is_the_same_however_an_editor_saved_it(tmp_path, encoding, mark):
+    path = tmp_path / "secret"
+    path.write_bytes(f"{mark}{'ab' * 32}\r\n".encode(encoding))
+    assert read_secret(path) == b"ab" * 32
+    assert file_text("--api-key-file", str(path), 4096) == "ab" * 32 + "\n"
+    path.write_bytes(f"{mark}{'ab' * 10}\r\n".encode(encoding))
+    with pytest.raises(OptionError, match="shorter than"):
+        read_secret(path)
+
+
+def test_a_secret_of_random_bytes_is_kept_as_it_is(tmp_path):
+    secret = b"\xff\xfe\x00\xd8" + bytes(range(100, 140))
+    (tmp_path / "secret").write_bytes(secret)
+    assert read_secret(tmp_path / "secret") == secret
+
+
+def test_a_link_may_be_closed_while_its_threads_are_starting(monkeypatch):
+    lone, start, closers = link.Link(None, 0), threading.Thread.start, []
+
+    def close_and_start(thread):
+        if thread.name == "finback-link" and not closers:
+            closers.append(in_background(lone.close))
+            futures.wait(closers, timeout=0.2)  # it may rightly wait for this start
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", close_and_start)
+    lone.listen(lambda *_: None, lambda: None)
+    closers[0].result(PATIENCE)
+    assert lone.lost == "the link was closed"
+
+
+def test_the_listener_outlives_an_error():
+    errors = [RuntimeError("once")]
+
+    def tidy():
+        if errors:
+            raise errors.pop()
+
+    registry = SimpleNamespace(tidy=tidy, disconnect=lambda: None)
+    listening = listen_on(("127.0.0.1", 0))
+    with (
+        closing(Listener(listening, b"", registry)),
+        socket.create_connection(listening.getsockname(), PATIENCE) as caller,
+    ):
+        assert caller.recv(8) == handshake._MAGIC

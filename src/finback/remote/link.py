@@ -52,7 +52,8 @@ class Link:
         self._heard_at = time.monotonic()
         self._sending = threading.Lock()
         self._dropped = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []  # only those that have started
+        self._starting = threading.Lock()
 
     def listen(
         self, on_frame: Callable[[Message, Payload], None], on_lost: Callable[[], None]
@@ -71,9 +72,15 @@ class Link:
                 self.drop(str(error))
             on_lost()
 
-        for work in (read, self._send_heartbeats):
-            self._threads.append(threading.Thread(target=work, name="finback-link", daemon=True))
-            self._threads[-1].start()
+        with self._starting:
+            for work in (read, self._send_heartbeats):
+                thread = threading.Thread(target=work, name="finback-link", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError as error:  # the process may have all the threads it is allowed
+                    self.drop(str(error))
+                    raise LinkError(self.lost) from None
+                self._threads.append(thread)
 
     def send(self, message: Message, payload: Payload = NO_PAYLOAD) -> None:
         text = np.frombuffer(encode(message), np.uint8)
@@ -109,7 +116,9 @@ class Link:
     def close(self) -> None:
         """Drop the link and join its threads. One still inside Gloo at exit aborts Python."""
         self.drop("the link was closed")
-        for thread in self._threads:
+        with self._starting:
+            threads = list(self._threads)
+        for thread in threads:
             thread.join()
 
     def _send_heartbeats(self) -> None:

@@ -66,21 +66,30 @@ class Listener:
     def _accept(self) -> None:
         self._listener.settimeout(POLL_SECONDS)
         while not self._closing.is_set():
-            self._registry.tidy()
             try:
-                connection, (host, *_) = self._listener.accept()
+                self._registry.tidy()
+                self._accept_one()
             except TimeoutError:
                 continue
             except OSError:  # the process may be out of descriptors for a while
                 self._closing.wait(POLL_SECONDS)
-                continue
-            self._callers = {t: c for t, c in self._callers.items() if t.is_alive()}
-            if len(self._callers) >= MAX_CALLERS:
-                connection.close()
-                continue
-            thread = threading.Thread(target=self._greet, args=(connection, host), daemon=True)
-            self._callers[thread] = connection
+            except Exception:  # without this thread, no worker could ever join again
+                _log.exception("The listener for workers met an error, and goes on")
+                self._closing.wait(POLL_SECONDS)
+
+    def _accept_one(self) -> None:
+        connection, (host, *_) = self._listener.accept()
+        self._callers = {t: c for t, c in self._callers.items() if t.is_alive()}
+        if len(self._callers) >= MAX_CALLERS:
+            connection.close()
+            return
+        thread = threading.Thread(target=self._greet, args=(connection, host), daemon=True)
+        try:
             thread.start()
+        except RuntimeError:
+            connection.close()
+            raise
+        self._callers[thread] = connection
 
     def _greet(self, connection: socket.socket, host: str) -> None:
         try:

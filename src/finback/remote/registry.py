@@ -5,6 +5,7 @@ is an outage, whose deadline is pushed back as a replacement joins and loads.
 """
 
 import logging
+import os
 import socket
 import threading
 import time
@@ -66,6 +67,7 @@ class WorkerRegistry:
         self._joined: set[tuple[str, int]] = set()  # every worker's host and session so far
         self._lock = threading.RLock()
         self._closed = False
+        self._pid = os.getpid()
 
     def judge(self, hello: Hello) -> Ruling:
         """Decide whether a worker may join, and for which layers. This changes nothing."""
@@ -149,7 +151,9 @@ class WorkerRegistry:
 
     def tidy(self) -> None:
         """Drop stuck workers and close the links of lost ones. The listener calls this often."""
-        for peer in list(self._peers):
+        with self._lock:  # a worker that is being admitted has not started listening yet
+            peers = list(self._peers)
+        for peer in peers:
             peer.drop_if_stuck()
             if peer.link.lost:
                 peer.link.close()
@@ -157,6 +161,8 @@ class WorkerRegistry:
                     self._peers.remove(peer)
 
     def disconnect(self) -> None:
+        if os.getpid() != self._pid:  # a forked child is exiting, and shares its parent's sockets
+            return
         with self._lock:
             self._closed = True
             for peer in self._peers:

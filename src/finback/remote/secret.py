@@ -4,10 +4,11 @@ import codecs
 import logging
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from finback.core.errors import OptionError
-from finback.core.user_input import expand_home
+from finback.core.user_input import expand_home, wide_encoding
 from finback.planner.options import DEFAULT_SECRET_FILE
 
 MIN_BYTES = 32  # whoever sees a join can try secrets offline, so a password will not do
@@ -40,12 +41,16 @@ def read_secret(path: Path | None) -> bytes:
         return b""
     try:
         with path.open("rb") as file:
-            secret = file.read(MAX_BYTES).removeprefix(codecs.BOM_UTF8).strip()
+            raw = file.read(4 * (MAX_BYTES + 1))  # enough in any encoding, after its mark
     except OSError as error:
         raise OptionError(
             f"Cannot read the secret in {path}: {error.strerror}. The coordinator generates one; "
             "copy its file to this machine and name it with --secret-file."
         ) from None
+    if encoding := wide_encoding(raw):
+        with suppress(UnicodeDecodeError):  # random bytes can begin like a byte-order mark
+            raw = raw.decode(encoding).encode()
+    secret = raw.removeprefix(codecs.BOM_UTF8)[:MAX_BYTES].strip()
     if len(secret) < MIN_BYTES:
         raise OptionError(
             f"The secret in {path} is shorter than {MIN_BYTES} bytes. Delete the file, and the "
