@@ -7,10 +7,10 @@ not wait for them.
 
 import argparse
 import logging
-import shlex
 from collections.abc import Sequence
 
 from finback.cli import bench, chat, check, doctor, plan, pull, run, serve, synth, worker
+from finback.cli.command_parser import CommandParser
 from finback.cli.terminal import LogHandler, log_line, show
 from finback.core.errors import FinbackError
 
@@ -35,7 +35,9 @@ def build_parser() -> argparse.ArgumentParser:
         epilog='To try it: finback run demo -p "What is the capital of France?"',
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=CommandParser
+    )
     for module in COMMANDS:
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(
@@ -45,15 +47,17 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # an abbreviation would break when a later flag shares it
         )
         module.add_arguments(command)
-        command.set_defaults(execute=module.execute, refuse=command.error)
+        command.set_defaults(execute=module.execute)
     return parser
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    args, strays = build_parser().parse_known_args(argv or ["--help"])
-    if strays:  # argparse would show the usage of `finback`, and not that of the command
-        args.refuse(f"unrecognized arguments: {shlex.join(strays)}")
-    return args
+    parser, argv = build_parser(), argv or ["--help"]
+    first = argv[0]
+    is_own = any(flag.startswith(first) for flag in ("-h", "--help", "--version"))
+    if first.startswith("-") and not is_own:  # argparse would take its value for the command
+        parser.error(f"a command, such as run, chat or serve, must come before {first}")
+    return parser.parse_args(argv)
 
 
 def dispatch(argv: Sequence[str]) -> int:
