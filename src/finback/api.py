@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
+import weakref
 from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Generic, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from finback.chat.decoding import Stop, TextDecoder
 from finback.chat.parser import ReplyParser
@@ -15,14 +17,16 @@ from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
 from finback.core.config import Vocabulary
+from finback.core.errors import EngineError
 from finback.core.placement import LOCAL, ExpertReport, Placement
 from finback.core.sampling import Constraint, Sampling
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine, Stats
-from finback.engine.generation import Generation
+from finback.engine.generation import FORKED, Generation
 from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.speculation.settings import Speculation
 from finback.stage.interface import Stage
+from finback.stage.watched import WatchedStage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 Piece = TypeVar("Piece")
+StreamEnd = ReplyEnd | Literal["cancelled"]
 
 
 class TextOptions(TypedDict, total=False):
@@ -45,12 +50,14 @@ class TextOptions(TypedDict, total=False):
 
 
 class Stream(Generic[Piece]):
-    """A streamed answer, piece by piece. Closing it, or dropping it part-read, stops the work."""
+    """A streamed answer, piece by piece. Closing it, or dropping it, stops the work."""
 
-    def __init__(self, generation: Generation, pieces: Generator[Piece, None, ReplyEnd]) -> None:
+    def __init__(self, generation: Generation, pieces: Generator[Piece, None, StreamEnd]) -> None:
         self.generation = generation  # has the token counts and times
-        self.finish_reason: ReplyEnd | None = None  # set when iteration ends
+        self.finish_reason: StreamEnd | None = None  # set when iteration ends
         self._pieces = pieces
+        # A generator that was never started runs no cleanup of its own.
+        weakref.finalize(self, generation.cancel).atexit = False
 
     def __iter__(self) -> Self:
         return self
@@ -77,6 +84,7 @@ class Model:
     """A loaded model. Requests may come from any number of threads and tasks, and are batched.
 
     `load` makes one. The constructor takes any `Stage`, so a scripted one can stand in for weights.
+    It belongs to the process that made it. In a forked child, using it raises `EngineError`.
     """
 
     def __init__(
@@ -92,6 +100,7 @@ class Model:
         self.vocabulary = vocabulary
         self.placement = placement
         self._stage = stage
+        self._pid = os.getpid()
         devices = [(each.node, each.device) for each in placement.stages]
         self._engine = Engine(
             stage,
@@ -116,15 +125,16 @@ class Model:
     @property
     def failure(self) -> str | None:
         """Why no request can be served (closed, failed, or short of a worker), or else None."""
-        return self._engine.failure
+        return FORKED if self._forked else self._engine.failure
 
     @property
     def fatal(self) -> bool:
         """Whether a step has failed for good, so that only loading the model again can help."""
-        return self._engine.fatal
+        return self._forked or self._engine.fatal
 
     def stats(self) -> Stats:
         """Report the queue, the use of slots, pages and the prefix cache, and token totals."""
+        self._refuse_fork()
         return self._engine.stats()
 
     def submit(
@@ -156,6 +166,7 @@ class Model:
         A lower `priority` is served first, as in vLLM. Requests with one `group`, such as the
         choices of one HTTP request, count as one when slots are shared out.
         """
+        self._refuse_fork()
         sampling = Sampling(
             temperature=temperature,
             top_k=top_k,
@@ -217,16 +228,19 @@ class Model:
 
     def logits(self, token_ids: Iterable[SupportsIndex], chunk: int | None = None) -> Tensor:
         """Run a fresh sequence, at most `chunk` tokens a step: f32 [n, vocab] on the CPU."""
+        self._refuse_fork()
         import torch
 
         return torch.cat(self._engine.logits(token_ids, chunk))
 
     def peak_bytes(self) -> int:
         """The most memory that the process has held on the model's device."""
+        self._refuse_fork()
         return self._stage.peak_bytes()
 
     def expert_report(self) -> ExpertReport:
         """Count the whole model's hot and cold experts, and the hits in layers that offload."""
+        self._refuse_fork()
         stages = self.placement.stages
         lookups = self._stage.expert_report() if any(s.hybrid for s in stages) else ExpertReport()
         hot, cold = sum(s.hot_experts for s in stages), sum(s.cold_experts for s in stages)
@@ -234,6 +248,8 @@ class Model:
 
     def close(self) -> None:
         """Fail the open requests, stop the engine's thread and free the memory."""
+        if self._forked:  # the workers and the disk cache are the parent's
+            return
         try:
             if self.failure is None and any(stage.hybrid for stage in self.placement.stages):
                 _log.info("Experts: %s.", self.expert_report())
@@ -246,13 +262,22 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def _refuse_fork(self) -> None:
+        if self._forked:
+            raise EngineError(FORKED)
+
 
 def stage_of(model: Model) -> Stage:
     """Return a model's stage, for the profile to step. This is not part of the public interface."""
-    return model._stage
+    stage = model._stage
+    return stage.inner if isinstance(stage, WatchedStage) else stage
 
 
-def _text(generation: Generation, decoder: TextDecoder) -> Generator[str, None, ReplyEnd]:
+def _text(generation: Generation, decoder: TextDecoder) -> Generator[str, None, StreamEnd]:
     with generation:
         for token in generation:
             if text := decoder.push(token.id):
@@ -261,15 +286,20 @@ def _text(generation: Generation, decoder: TextDecoder) -> Generator[str, None, 
                 break
     if text := decoder.finish():
         yield text
-    return "stop" if decoder.stopped or generation.finish_reason == "stop" else "length"
+    if decoder.stopped:
+        return "stop"
+    assert generation.finish_reason is not None
+    return generation.finish_reason
 
 
-def _deltas(generation: Generation, parser: ReplyParser) -> Generator[Delta, None, ReplyEnd]:
+def _deltas(generation: Generation, parser: ReplyParser) -> Generator[Delta, None, StreamEnd]:
     with generation:
         for token in generation:
             yield from parser.push(token.id)
             if parser.stopped:
                 break
     yield from parser.finish(cut_off=generation.finish_reason != "stop")
+    if generation.finish_reason == "cancelled":
+        return "cancelled"
     assert parser.finish_reason is not None
     return parser.finish_reason

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from finback.api import Model
@@ -25,9 +26,11 @@ from finback.planner.options import (
 from finback.planner.preflight import load_or_replan, place
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout
+from finback.stage.watched import watched
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.identity import part_identities, state_keys
+from finback.weights.watch import open_watched
 
 Identities = Callable[[], Mapping[str, str]]
 """Gives the identity of each part of the weights. That reads them, so only a disk cache asks."""
@@ -77,16 +80,19 @@ def load(
     arguments = locals()
     options = Options(**{name: arguments[name] for name in OPTIONS})
     _make_cache_folder(options.cache_folder)
-    checkpoint = with_drafter(open_checkpoint(model), options.draft)
+    checkpoint, watch = open_watched(lambda: with_drafter(open_checkpoint(model), options.draft))
     open_stage = _load_cluster if options.wants_workers else _load_here
-    placement, stage, identities = open_stage(checkpoint, options, progress)
-    try:
-        cache = _cache_settings(checkpoint, placement, options, identities)
+    with ExitStack() as undo:
+        undo.callback(watch.close)
+        with watch.loading():
+            placement, stage, identities = open_stage(checkpoint, options, progress)
+            undo.callback(stage.close)
+            cache = _cache_settings(checkpoint, placement, options, identities)
         drafting = _speculation(checkpoint, placement, options.speculation)
-        return Model(checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting)
-    except BaseException:
-        stage.close()
-        raise
+        stage = watched(stage, placement, watch)
+        loaded = Model(checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting)
+        undo.pop_all()
+    return loaded
 
 
 def _load_cluster(

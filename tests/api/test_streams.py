@@ -59,7 +59,15 @@ def by_closing_it_unread(model):
     model.generate([9]).close()
 
 
-@pytest.mark.parametrize("end_early", [by_a_stop_string, by_leaving_the_loop, by_closing_it_unread])
+def by_dropping_it_unread(model):
+    model.generate([9])
+    model.chat(HELLO)
+
+
+@pytest.mark.parametrize(
+    "end_early",
+    [by_a_stop_string, by_leaving_the_loop, by_closing_it_unread, by_dropping_it_unread],
+)
 def test_a_stream_that_ends_early_stops_the_work(scripted, end_early):
     model, stage = scripted
     with Pause() as pause:
@@ -67,6 +75,18 @@ def test_a_stream_that_ends_early_stops_the_work(scripted, end_early):
         end_early(model)
     list(model.submit([9], max_tokens=1))  # gets the one slot only when the other has left it
     assert all(served.sampled <= 4 for served in stage.served)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_cancelled_stream_says_so(scripted, chat):
+    model, stage = scripted
+    with Pause() as pause:
+        stage.script = [*byte_tokens(b"abc"), pause, *byte_tokens(b"d" * 100)]
+        stream = model.chat(HELLO) if chat else model.generate([9])
+        next(stream)
+        stream.generation.cancel()
+    list(stream)
+    assert stream.finish_reason == "cancelled"
 
 
 def test_a_bad_request_raises_before_anything_is_read(scripted):

@@ -6,6 +6,7 @@ The engine's thread is the only writer. There is one reader, which may be a thre
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,11 @@ from finback.core.errors import EngineError
 from finback.core.sampling import Token
 
 FinishReason = Literal["stop", "length", "cancelled"]
+
+FORKED = (
+    "This process was forked from the one that loaded the model, and has none of its threads. "
+    "Start processes with the 'spawn' method, and load a model in each."
+)
 
 
 class Generation:
@@ -45,6 +51,7 @@ class Generation:
         self.departure: int | None = None  # where the prompt left the closest cached sequence
         self.cached_instead: tuple[int, ...] = ()  # that sequence's first tokens from there
         self._on_cancel = on_cancel
+        self._pid = os.getpid()
         self._events: SimpleQueue[Token | FinishReason | EngineError] = SimpleQueue()
         self._wake: Callable[[], object] | None = None
         self._error: EngineError | None = None
@@ -56,7 +63,8 @@ class Generation:
 
     def cancel(self) -> None:
         """Stop the work, queued or running, without waiting. Safe at any time, from anywhere."""
-        self._on_cancel(self)
+        if os.getpid() == self._pid:
+            self._on_cancel(self)
 
     def __enter__(self) -> Self:
         return self
@@ -77,6 +85,7 @@ class Generation:
 
     async def __anext__(self) -> Token:
         """Wait for the next token. Cancelling the wait, as a timeout does, loses no token."""
+        self._refuse_fork()
         while not self._ended and self._events.empty():
             arrived = asyncio.Event()
             self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
@@ -100,7 +109,12 @@ class Generation:
     def _ended(self) -> bool:
         return self.finish_reason is not None or self._error is not None
 
+    def _refuse_fork(self) -> None:
+        if not self._ended and os.getpid() != self._pid:
+            raise EngineError(FORKED)
+
     def _take(self) -> Token | None:
+        self._refuse_fork()
         if not self._ended:
             event = self._events.get()
             if isinstance(event, Token):

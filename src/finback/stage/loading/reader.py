@@ -1,6 +1,7 @@
 """Brings tensors' bytes from the file to a device."""
 
 import mmap
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
+from finback.weights import bus_errors
 from finback.weights.tensors import TensorInfo, TensorReader, cut_short
 
 PIECE_BYTES = 8 * 2**20
@@ -39,7 +41,8 @@ class _Mapper:
         self._mappings: dict[Path, Tensor] = {}
 
     def read(self, tensor: TensorInfo) -> Tensor:
-        if tensor.extent is None:
+        # Kernels index memory with a routing table, so a write to its file must not reach it.
+        if tensor.extent is None or tensor.format.name == "I32":
             data = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
             fill(data, tensor, self._files, self._threads)
             return data
@@ -102,11 +105,16 @@ class _Uploader:
 
 
 def map_file(path: Path, offset: int = 0, size: int = 0) -> Tensor:
-    """A read-only mapping, from an offset on a page's edge. It lasts as long as its tensors."""
+    """A read-only mapping, from an offset on a page's edge. It lasts as long as its tensors.
+
+    What the file can no longer supply reads as zeros, and fails the next check of a `FileWatch`.
+    """
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
-        return torch.frombuffer(mapping, dtype=torch.uint8)
+        data = torch.frombuffer(mapping, dtype=torch.uint8)
+        bus_errors.guard(mapping, data.data_ptr(), os.fstat(file.fileno()))
+        return data
 
 
 def fill(data: Tensor, tensor: TensorInfo, files: TensorReader, threads: Executor) -> None:
