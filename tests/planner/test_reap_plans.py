@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from finback.cli.main import main
 from finback.core.units import GIB, MIB
 from finback.hardware.devices import Gpu, Hardware
+from finback.planner.memory.budgets import GPU_OVERHEAD
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.report.estimate import token_seconds
@@ -35,8 +36,8 @@ def pruned(request, tmp_path_factory):
 
 def machine(*sizes):
     gpus = tuple(
-        Gpu(device=f"cuda:{n}", name="Card", architecture="sm_90", free=gib * GIB, total=gib * GIB)
-        for n, gib in enumerate(sizes)
+        Gpu(device=f"cuda:{n}", name="Card", architecture="sm_90", free=size, total=size)
+        for n, size in enumerate(int(gib * GIB) for gib in sizes)
     )
     return Hardware(gpus=gpus, host_free=128 * GIB)
 
@@ -73,3 +74,13 @@ def test_the_plan_command(pruned, capsys):
     assert main(["plan", str(pruned.path), "--assume", "cuda:0=24", "--json"]) == 0
     (stage,) = json.loads(capsys.readouterr().out)["stages"]
     assert stage["hot_experts"] + stage["cold_experts"] == sum(pruned.config.kept_experts)
+
+
+@pytest.mark.parametrize("layer", [10, 19])
+def test_a_tight_split_weighs_each_layer_by_its_own_size(pruned, layer):
+    """The GPUs just hold a cut that was named, so a free choice needs no offload either."""
+    sizes = {"devices": ["cuda:0", "cuda:1"], "ctx": 4096, "chunk": 512, "max_streams": 1}
+    named = plan(pruned, machine(96, 96), Options(**sizes, split=(layer, 43 - layer)))
+    tight = machine(*((stage.bytes + GPU_OVERHEAD) / GIB + 0.1 for stage in named.stages))
+    stages = plan(pruned, tight, Options(**sizes)).stages
+    assert [stage.cold_experts for stage in stages] == [0, 0]

@@ -38,5 +38,22 @@ def by_room(layers: int, rooms: Sequence[float]) -> list[range]:
     return _ranges(list(accumulate(counts)))
 
 
+def by_sizes(sizes: Sequence[int], rooms: Sequence[float]) -> list[range]:
+    """Cut as `by_room` does, for layers of unlike `sizes`. Those and `rooms` are in bytes."""
+    before = list(accumulate(sizes, initial=0))
+    # For each number of layers placed so far: the room on the fullest device, and the ranges' ends.
+    best: dict[int, tuple[float, list[int]]] = {0: (math.inf, [])}
+    for room in rooms:
+        best = {
+            end: max(
+                (min(least, room - before[end] + before[start]), [*ends, end])
+                for start, (least, ends) in best.items()
+                if start < end
+            )
+            for end in range(min(best) + 1, len(sizes) + 1)
+        }
+    return _ranges(best[len(sizes)][1])
+
+
 def _ranges(ends: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *ends])]

@@ -276,7 +276,8 @@ class _Planner:
         checkpoint, layers = self.checkpoint, self.layer_range.layers
         chunk = self.options.chunk or MIN_DEFAULT_CHUNK
         smallest = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
-        all_layers = sum(t.nbytes for t in checkpoint.require(layers, embedding=False, head=False))
+        parts = (checkpoint.require(range(n, n + 1), embedding=False, head=False) for n in layers)
+        sizes = [sum(tensor.nbytes for tensor in part) for part in parts]
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
             ends = StageFootprint(
@@ -287,8 +288,10 @@ class _Planner:
                 head=self.layer_range.head and index == len(devices) - 1,
             )
             fixed = ends.weights() + ends.scratch(smallest)
-            rooms.append(float(budget - fixed) * len(layers) / all_layers)
-        return cuts.by_room(len(layers), rooms)
+            rooms.append(float(budget - fixed))
+        if checkpoint.config.kept_experts:
+            return cuts.by_sizes(sizes, rooms)
+        return cuts.by_room(len(layers), [room * len(layers) / sum(sizes) for room in rooms])
 
     def _finish(self, demands: list[DeviceDemand], capacity: Capacity, why: str) -> Placement:
         """Turn a cut that fits into a `Placement`, with its pinned memory and its reason."""
