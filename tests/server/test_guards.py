@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
-from finback.server.app import create_app
+from finback.server.app import App
 from finback.server.http import body
 from finback.server.http.admission import Admission
 from finback.server.routes import GET_ROUTES, POST_ROUTES
@@ -79,7 +79,8 @@ def test_an_allowed_host_passes_as_host_and_as_origin(keyed):
 
 
 def test_beyond_loopback_any_host_passes_but_only_its_own_pages(server):
-    app = create_app(Admission(server.model, 0), Settings(), on_loopback=False)
+    app = App(Settings(), on_loopback=False)
+    app.open(Admission(server.model, 0))
     client = TestClient(app, base_url="http://box.example:8000")
     assert client.get("/health", headers={"Origin": "http://box.example:8000"}).status_code == 200
     assert client.get("/health", headers={"Origin": SITE}).status_code == 403

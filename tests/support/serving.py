@@ -92,7 +92,8 @@ class Scripted(Clients):
 def server_thread(model, api_key=None, **settings):
     """Serve `model` from this process, and close it afterwards. Yields the URL."""
     with model, listen("127.0.0.1", 0) as listener:
-        server = Server(model, Settings(api_key=api_key, linger_s=math.inf, **settings))
+        server = Server(Settings(api_key=api_key, linger_s=math.inf, **settings))
+        server.open(model)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
@@ -131,7 +132,7 @@ def server_process(model, *flags, api_key=None):
                 line = process.stderr.readline()
                 assert line, f"The server ended:\n{log}"
                 log += line
-            rest = reader.submit(process.stderr.read)  # or a full pipe would stall the server
+            rest = reader.submit(process.stderr.read)
             with closing(Clients(found[1], api_key)) as clients:
                 yield clients
             process.terminate()

@@ -1,7 +1,12 @@
 """Serve the OpenAI and Anthropic APIs, and a page to chat and watch."""
 
-import argparse
+from __future__ import annotations
 
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING
+
+import finback
 from finback.cli import worker
 from finback.cli.flags import (
     LOADING_FLAGS,
@@ -9,13 +14,19 @@ from finback.cli.flags import (
     add_model_flags,
     add_option_flags,
     given_flags,
-    load_model,
+    load_options,
+    model_path,
 )
 from finback.cli.inputs import file_text
+from finback.cli.terminal import progress_bars
 from finback.core.errors import OptionError
+from finback.core.progress import Progress
 from finback.core.user_input import path_name
-from finback.planner.options import DEFAULT_ADDRESS
+from finback.planner.options import DEFAULT_ADDRESS, Options
 from finback.server.settings import Settings
+
+if TYPE_CHECKING:
+    from finback.api import Model
 
 MAX_KEY_BYTES = 4096
 
@@ -85,8 +96,22 @@ def execute(args: argparse.Namespace) -> int:
 
     from finback.server.run import serve
 
-    serve(lambda: load_model(args), _settings(args), host=args.host, port=args.port)
+    serve(partial(load_model, args), _settings(args), host=args.host, port=args.port)
     return 0
+
+
+def load_model(args: argparse.Namespace, watcher: Progress) -> Model:
+    """Load the model, and show the progress both on stderr and to `watcher`."""
+    options = load_options(args)
+    if Options(**options).wants_workers:
+        watcher("Waiting for workers", 0, 0)
+    with progress_bars() as bars:
+
+        def report(task: str, done: int, total: int) -> None:
+            watcher(task, done, total)
+            bars(task, done, total)
+
+        return finback.load(model_path(args), **options, progress=report)
 
 
 def _settings(args: argparse.Namespace) -> Settings:

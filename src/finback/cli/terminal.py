@@ -12,6 +12,8 @@ from rich.console import Console
 from finback.core.errors import FinbackError
 from finback.core.progress import Progress
 
+_ERROR_WAIT_S = 0.2
+
 # C0 and C1 controls except tab and newline, and the overrides that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
 
@@ -57,6 +59,9 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         log_line(self.format(record), "yellow" if record.levelno >= logging.WARNING else "dim")
+        # An abrupt exit may follow an error, so a `LogQueue` gets a moment to pass the line on.
+        if record.levelno >= logging.ERROR and hasattr(sys.stderr, "drain"):
+            sys.stderr.drain(_ERROR_WAIT_S)
 
 
 @contextmanager

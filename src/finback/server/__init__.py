@@ -1,11 +1,12 @@
 """The HTTP server in front of a `Model`. It knows no tensors, and shows a placement only as data.
 
-`run.py` opens the socket and runs uvicorn on the ASGI app that `app.py` assembles. A chat request
-then goes in through these files:
+`run.py` opens the socket and runs uvicorn on the ASGI app that `app.py` assembles.
+`http/connections.py` bounds the connections, and `startup.py` stands in until the model has loaded.
+A chat request then goes in through these files:
 
 1. `http/access_log.py` starts the clock, and `http/guard.py` checks the host, origin and key.
-2. `http/endpoint.py` reads the body (`http/body.py`), makes the request's `Job`, and calls the
-   handler that `routes.py` lists for the path, in a worker thread.
+2. `http/endpoint.py` makes the request's `Job`, reads the body (`http/body.py`) within the bounds
+   of `http/uploads.py`, and calls the handler that `routes.py` lists for the path, in a thread.
 3. The handler (`openai/chat_completions.py`, `openai/responses.py` or `anthropic/messages.py`)
    validates the JSON with the `*_request.py` beside it, which yields a `Conversation`
    (`protocol/conversation.py`).
@@ -25,5 +26,6 @@ loop:
 
 `openai/completions.py` has no template and no parser, so it goes straight to
 `protocol/sampling.py`. `http/errors.py` formats an exception from any step. `tokens.py`,
-`status.py`, `metrics.py` and `page.py` serve the routes that generate nothing.
+`status.py`, `metrics.py` and `page.py` serve the routes that generate nothing. Nothing in
+`http/` imports a route.
 """

@@ -8,68 +8,115 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from finback.api import Model
 from finback.core.errors import FinbackError
 from finback.server.http.access_log import AccessLog
 from finback.server.http.admission import Admission, try_later
+from finback.server.http.connections import WORKING, Connections
 from finback.server.http.delivery import Document
 from finback.server.http.endpoint import Endpoint
 from finback.server.http.guard import Guard
+from finback.server.http.refusal import refusal
+from finback.server.http.uploads import Uploads
 from finback.server.metrics import Metrics
 from finback.server.page import Page
-from finback.server.routes import GET_ROUTES, POST_ROUTES, refusal
+from finback.server.routes import GET_ROUTES, POST_ROUTES
 from finback.server.settings import Settings
-from finback.server.status import ExpertWatch, status
+from finback.server.startup import Startup
+from finback.server.status import ExpertWatch, loading_status, status
 
 View = Callable[[Request], Response]
 """A route that answers from memory on the event loop, so it is quick on a busy server."""
 
 
-def create_app(admission: Admission, settings: Settings, *, on_loopback: bool) -> ASGIApp:
-    model = admission.model
-    # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
-    model.tokenizer.token_trie  # noqa: B018
-    card, page, experts = _model_card(model), Page(), ExpertWatch(model)
+class App:
+    """The server's ASGI app. It answers from the start, and serves a model once `open` gives one.
 
-    def health(_: Request) -> Response:
-        if cause := admission.unavailable:
+    Until then it has only the page, `/health` and `/status`.
+    """
+
+    def __init__(self, settings: Settings, *, on_loopback: bool) -> None:
+        self.startup = Startup(settings)
+        self.connections = Connections(settings)
+        self._settings = settings
+        self._uploads = Uploads(settings)
+        page = Page()
+        self._page: dict[str, View] = dict.fromkeys(
+            page.paths, lambda request: page.response(request.scope["path"])
+        )
+        self._early_views: dict[str, View] = {
+            "/health": self._health_while_loading,
+            "/status": lambda _: JSONResponse(loading_status(self.startup.loading)),
+            **self._page,
+        }
+        self._early_routes = _router(self._early_views, [])
+        counted = {*self._early_views, "/metrics", "/v1/models", *GET_ROUTES, *POST_ROUTES}
+        self._metrics = Metrics(self.connections, self._uploads, routes=counted)
+
+        public = {"/health", *page.paths}
+        app: ASGIApp = Guard(self._route, settings, public=public, on_loopback=on_loopback)
+        if settings.cors_origins:  # outside the guard, since a preflight carries no key
+            app = CORSMiddleware(
+                app,
+                allow_origins=settings.cors_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
+            )
+        self._app = AccessLog(app, self._metrics.count)
+
+    def open(self, admission: Admission) -> None:
+        """Start serving a model. Any thread may call this."""
+        model = admission.model
+        # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
+        model.tokenizer.token_trie  # noqa: B018
+        card, experts = _model_card(model), ExpertWatch(model)
+        self._metrics.watch(admission, experts)
+        views: dict[str, View] = {
+            "/health": lambda _: self._health(admission.unavailable),
+            "/metrics": lambda _: self._metrics.response(),
+            "/status": lambda _: JSONResponse(status(admission, experts.latest())),
+            "/v1/models": lambda _: JSONResponse(_model_list(card)),
+            "/v1/models/{name:path}": lambda _: JSONResponse(card),
+            **self._page,
+        }
+        endpoints = [
+            Route(path, Endpoint(admission, self._uploads, handler), methods=[method])
+            for method, table in (("GET", GET_ROUTES), ("POST", POST_ROUTES))
+            for path, handler in table.items()
+        ]
+        self.startup.routes = _router(views, endpoints)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        startup, path = self.startup, scope["path"]
+        app = startup.routes
+        if app is None and path in self._early_views:
+            app = self._early_routes
+        elif app is None:
+            scope[WORKING] = True
+            await startup.wait()
+            app = startup.routes or refusal(path, try_later(503, startup.loading.cause))
+        await app(scope, receive, send)
+
+    def _health_while_loading(self, _: Request) -> Response:
+        return self._health(self.startup.loading.cause, "The model is loading or awaits a worker")
+
+    def _health(self, cause: str | None, summary: str = "No request can be served now") -> Response:
+        if cause:
             # This route needs no key, and a cause can name files and machines.
-            hidden = "No request can be served now. /status gives the cause."
-            raise try_later(503, cause if settings.api_key is None else hidden)
+            hidden = f"{summary}. /status gives the cause."
+            raise try_later(503, cause if self._settings.api_key is None else hidden)
         return JSONResponse({"status": "ok"})
 
-    views: dict[str, View] = {
-        "/health": health,
-        "/metrics": lambda _: metrics.response(),
-        "/status": lambda _: JSONResponse(status(admission, experts.latest())),
-        "/v1/models": lambda _: JSONResponse(_model_list(card)),
-        "/v1/models/{name:path}": lambda _: JSONResponse(card),
-        **dict.fromkeys(page.paths, lambda request: page.response(request.scope["path"])),
-    }
-    metrics = Metrics(admission, experts, routes={*views, *GET_ROUTES, *POST_ROUTES})
 
-    public = {"/health", *page.paths}
-    app: ASGIApp = Guard(
-        _router(admission, views), settings, public=public, on_loopback=on_loopback
-    )
-    if settings.cors_origins:  # outside the guard, since a preflight carries no key
-        app = CORSMiddleware(
-            app,
-            allow_origins=settings.cors_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After"],
-        )
-    return AccessLog(app, metrics.count)
-
-
-def _router(admission: Admission, views: Mapping[str, View]) -> FastAPI:
+def _router(views: Mapping[str, View], endpoints: list[Route]) -> FastAPI:
     routes: list[BaseRoute] = [Route(path, _on_the_loop(view)) for path, view in views.items()]
-    for method, table in (("GET", GET_ROUTES), ("POST", POST_ROUTES)):
-        for path, handler in table.items():
-            routes.append(Route(path, Endpoint(admission, handler), methods=[method]))
+    routes += endpoints
     app = FastAPI(routes=routes, openapi_url=None, redirect_slashes=False)
     for kind in (FinbackError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)

@@ -15,6 +15,8 @@ from prometheus_client.registry import Collector
 
 from finback.server.http.access_log import Record
 from finback.server.http.admission import Admission
+from finback.server.http.connections import Connections
+from finback.server.http.uploads import Uploads
 from finback.server.status import ExpertWatch
 
 _WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -27,10 +29,10 @@ class Metrics:
     Only `routes` become labels, so that clients cannot make series without end.
     """
 
-    def __init__(self, admission: Admission, experts: ExpertWatch, routes: Collection[str]) -> None:
+    def __init__(self, connections: Connections, uploads: Uploads, routes: Collection[str]) -> None:
         self._routes = routes
         self._registry = registry = CollectorRegistry()
-        registry.register(_Readings(admission, experts))
+        registry.register(_Clients(connections, uploads))
         self._requests = Counter(
             "finback_requests", "Requests that have ended.", ["route", "status"], registry=registry
         )
@@ -41,6 +43,10 @@ class Metrics:
         self._duration = histogram("request", "From arrival to the end.", _WAITS_S)
         self._first_token = histogram("first_token", "From arrival to the first token.", _WAITS_S)
         self._token_gap = histogram("token_gap", "A request's mean time a token.", _TOKEN_GAPS_S)
+
+    def watch(self, admission: Admission, experts: ExpertWatch) -> None:
+        """Add the series of a model that has loaded."""
+        self._registry.register(_Readings(admission, experts))
 
     def count(self, record: Record) -> None:
         route = record.path if record.path in self._routes else "other"
@@ -54,6 +60,24 @@ class Metrics:
 
     def response(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Clients(Collector):
+    """A collector of what clients hold, and of the connections that were dropped."""
+
+    def __init__(self, connections: Connections, uploads: Uploads) -> None:
+        self._connections = connections
+        self._uploads = uploads
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("finback_connections", "Open connections.", len(self._connections))
+        yield GaugeMetricFamily("finback_upload_bytes", "Request bodies held.", self._uploads.bytes)
+        dropped = CounterMetricFamily(
+            "finback_dropped_connections", "Connections that the server dropped.", labels=["cause"]
+        )
+        for cause, count in self._connections.dropped.items():
+            dropped.add_metric([cause], count)
+        yield dropped
 
 
 class _Readings(Collector):

@@ -1,4 +1,8 @@
-"""Takes the port, loads the model and serves it until a signal or a fatal error."""
+"""Takes the port, loads the model and serves it until a signal or a fatal error.
+
+The event loop has a thread of its own, so that it answers during the load. The load stays on the
+main thread, since only that one can be interrupted by Ctrl-C.
+"""
 
 import asyncio
 import errno
@@ -8,14 +12,19 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
 from finback.api import Model
 from finback.core.errors import EngineError, OptionError
-from finback.server.app import create_app
+from finback.core.progress import Progress
+from finback.server.app import App
 from finback.server.http.admission import Admission
+from finback.server.http.connections import MAX_HEADER_BYTES, Connection, raise_descriptor_limit
 from finback.server.http.guard import is_loopback
 from finback.server.settings import Settings
 
@@ -23,9 +32,10 @@ log = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_S = 5  # for clients to read their last bytes
 _BACKLOG = 2048
+_ACCEPTS_AT_ONCE = 8  # each takes a descriptor before the limit on connections sees it
 
 
-def serve(load: Callable[[], Model], settings: Settings, *, host: str, port: int) -> None:
+def serve(load: Callable[[Progress], Model], settings: Settings, *, host: str, port: int) -> None:
     """Block until SIGINT or SIGTERM, or raise `EngineError` after a step has failed for good.
 
     `load` is called once the port is ours, so a busy port does not cost a load of the weights.
@@ -38,17 +48,31 @@ def serve(load: Callable[[], Model], settings: Settings, *, host: str, port: int
                 "Anyone who can reach this machine can use the model.",
                 host,
             )
-        with load() as model:
-            server = Server(model, settings, on_loopback=on_loopback)
-            # uvicorn installs the same handler only after the line that supervisors wait for.
-            previous = signal.signal(signal.SIGTERM, server.handle_exit)
+        raise_descriptor_limit(settings)
+        server, url = Server(settings, on_loopback=on_loopback), url_of(listener)
+        with ThreadPoolExecutor(1, "finback-http") as thread:
             try:
-                log.info("Serving %s at %s", model.name, url_of(listener))
-                server.run([listener])
+                running = thread.submit(server.run, [listener])
+                with load(server.app.startup.report) as model:
+                    _serve_model(server, running, model, url)
             finally:
-                signal.signal(signal.SIGTERM, previous)
-            if model.fatal:
-                raise EngineError(model.failure)
+                server.should_exit = True
+
+
+def _serve_model(server: "Server", running: Future[None], model: Model, url: str) -> None:
+    # uvicorn raises each signal again as it ends, and a SIGTERM must not kill the process then.
+    previous = signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        with server.capture_signals():
+            server.open(model)
+            log.info("Serving %s at %s", model.name, url)
+            while not running.done():
+                wait([running], 0.1)  # a signal that another thread takes does not end a wait
+            running.result()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if model.fatal:
+        raise EngineError(model.failure)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -85,22 +109,37 @@ class Server(uvicorn.Server):
     It closes the model as it stops, so that each open request ends with an error of its own.
     """
 
-    def __init__(self, model: Model, settings: Settings, *, on_loopback: bool = True) -> None:
-        self._model = model
+    def __init__(self, settings: Settings, *, on_loopback: bool = True) -> None:
+        self.app = App(settings, on_loopback=on_loopback)
         self._settings = settings
-        self._admission = Admission(model, settings.max_queue)
+        self._admission: Admission | None = None
         self._terminated = False
         self._deadline = math.inf
         config = uvicorn.Config(
-            create_app(self._admission, settings, on_loopback=on_loopback),
+            self.app,
+            loop="asyncio",
+            http=cast(type[asyncio.Protocol], partial(Connection, self.app.connections)),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            backlog=_BACKLOG,
+            backlog=_ACCEPTS_AT_ONCE,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            timeout_keep_alive=settings.keep_alive_s,
             timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
         )
         super().__init__(config)
+
+    def open(self, model: Model) -> None:
+        """Start serving a model that has loaded. The server may be running already."""
+        self._admission = Admission(model, self._settings.max_queue)
+        self.app.open(self._admission)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio has one number for the kernel's backlog and for how many it accepts at once.
+        for listener in sockets or []:
+            listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Start draining at the first SIGTERM, and leave any other signal to uvicorn.
@@ -114,7 +153,10 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether to exit. uvicorn calls this ten times a second."""
+        self.app.connections.sweep()
         admission, now = self._admission, time.monotonic()
+        if admission is None:
+            return await super().on_tick(counter)
         if self._terminated and not admission.draining:
             admission.drain()
             self._deadline = min(self._deadline, now + self._settings.drain_s)
@@ -123,11 +165,13 @@ class Server(uvicorn.Server):
                 admission.open_requests,
                 self._settings.drain_s,
             )
-        if self._model.fatal:
+        if admission.model.fatal:
             self._deadline = min(self._deadline, now + self._settings.linger_s)
         drained = admission.draining and not admission.open_requests
         return await super().on_tick(counter) or drained or now >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.to_thread(self._model.close)
+        self.app.startup.abandoned = True
+        if self._admission is not None:
+            await asyncio.to_thread(self._admission.model.close)
         await super().shutdown(sockets)

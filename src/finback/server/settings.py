@@ -12,7 +12,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The server's own options: who may connect, how many may wait, and how it stops."""
+    """The server's own options: who may connect, how many may wait, how long, and how it stops."""
 
     api_key: str | None = field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()
@@ -20,6 +20,21 @@ class Settings:
     max_queue: int = 256  # open requests beyond the model's slots
     drain_s: float = 30  # from SIGTERM until open requests are ended
     linger_s: float = 3  # from a fatal error until the exit, so that monitors see /health fail
+    load_wait_s: float = 30  # that a request waits for the model to load, before a 503
+
+    spare_connections: int = 1024  # beyond `max_queue`
+    headers_s: float = 20  # from a connection's start or last answer until a request's headers end
+    keep_alive_s: int = 5  # from an answer until the next request's first byte
+    upload_s: float = 30  # that a body may fall behind `min_upload_rate`
+    min_upload_rate: float = 500  # bytes a second
+    max_upload_bytes: int = 256 * 2**20  # of all bodies together
+    unread_s: float = 45  # that a client may take nothing of an answer that is ready
+    max_unsent_bytes: int = 256 * 2**20  # of all answers together
+    lag_s: float = 2  # a client that is this far behind is the first to go when room is short
+
+    @property
+    def max_connections(self) -> int:
+        return self.max_queue + self.spare_connections
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not _KEY.fullmatch(self.api_key):

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from finback.api import Model
 from finback.core.errors import FinbackError
 from finback.core.placement import ExpertReport, StagePlacement
+from finback.engine.engine import Stats
 from finback.server.http.admission import Admission
+from finback.server.startup import Loading
 
 _EXPERTS_EVERY_S = 5
 
@@ -58,6 +60,7 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
         "vocab": len(model.vocabulary.tokens),
         "health": _health(admission),
         "cause": admission.unavailable,
+        "loading": None,
         "clock_s": time.monotonic(),  # for rates, from the totals of two readings
         "open_requests": admission.open_requests,
         "engine": asdict(model.stats()),
@@ -67,6 +70,24 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
             "reason": placement.reason,
             "stages": [_stage(stage) for stage in placement.stages],
         },
+    }
+
+
+def loading_status(loading: Loading) -> dict[str, Any]:
+    """Return the status before there is a model. It has the same keys, with empty values."""
+    experts = ExpertReport()
+    return {
+        "model": "",
+        "ctx": 0,
+        "vocab": 0,
+        "health": "loading",
+        "cause": loading.cause,
+        "loading": asdict(loading),
+        "clock_s": time.monotonic(),
+        "open_requests": 0,
+        "engine": {field.name: 0 for field in fields(Stats)},
+        "experts": {**asdict(experts), "hit_rate": experts.hit_rate},
+        "placement": {"mode": None, "reason": "", "stages": []},
     }
 
 

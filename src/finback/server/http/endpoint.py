@@ -1,14 +1,19 @@
 """Runs a route's handler with a `Job` that lasts exactly as long as the response."""
 
 import asyncio
+from collections.abc import Callable
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
 from finback.server.http.admission import Admission, Job
 from finback.server.http.body import read_body
-from finback.server.routes import Handler
+from finback.server.http.connections import WORKING
+from finback.server.http.uploads import Uploads
+
+Handler = Callable[[Job, bytes], Response]
+"""A function that validates a body and submits its work, off the event loop."""
 
 JOB = "finback.job"
 """The key under which a request's scope holds its `Job`, for the log and the metrics."""
@@ -17,20 +22,27 @@ JOB = "finback.job"
 class Endpoint:
     """The ASGI app of one route: it reads the body, runs the handler and sends the response."""
 
-    def __init__(self, admission: Admission, handler: Handler) -> None:
+    def __init__(self, admission: Admission, uploads: Uploads, handler: Handler) -> None:
+        self._uploads = uploads
         self._admission = admission
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await read_body(Request(scope, receive))
         job = Job(self._admission)
         scope[JOB] = job
+        scope[WORKING] = True
         try:
-            # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
-            response = await run_in_threadpool(self._handler, job, body)
+            response = await self._handle(job, scope, receive)
             await response(scope, receive, _yielding(send))
         finally:
             job.close()
+
+    async def _handle(self, job: Job, scope: Scope, receive: Receive) -> Response:
+        """Read the body and run the handler. The body is let go before a long response starts."""
+        with self._uploads.hold(scope, receive) as bounded:
+            body = await read_body(Request(scope, bounded))
+            # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
+            return await run_in_threadpool(self._handler, job, body)
 
 
 def _yielding(send: Send) -> Send:

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from finback.server.routes import refusal
+from finback.server.http.refusal import refusal
 from finback.server.settings import Settings
 
 
