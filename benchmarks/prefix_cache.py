@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
+from statistics import median
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from finback.core.saved_kv import SavedKV
 from finback.core.units import GIB
 from finback.engine.cache.settings import CacheSettings, DiskSettings
 from finback.engine.engine import Engine
+from finback.engine.speculation.settings import Speculation
+from finback.stage.interface import StepFuture
 
 VOCAB = 129_280
 PAGE_BYTES = [0, 0, *[32 * (583 + 68), 583] * 20, 32 * (583 + 68)]  # by layer
@@ -35,15 +37,16 @@ class IdleStage:
         self.page_bytes = {layer: int(size * scale) for layer, size in enumerate(PAGE_BYTES)}
         self.snapshot_bytes = dict.fromkeys(self.page_bytes, int(SNAPSHOT_BYTES * scale))
 
-    def step(self, batch):
-        results = [
-            SpanResult(
-                tokens=(Token(2),) if span.sampling else (),
-                saved=tuple(self._saved((end - start) // PAGE_TOKENS) for start, end in span.saves),
-            )
-            for span in batch
-        ]
-        return SimpleNamespace(result=lambda: results)
+    def step(self, batch, hidden=None, *, background=False):
+        results = [SpanResult(tokens=(Token(2),) if span.sampling else ()) for span in batch]
+
+        def saves():
+            return [
+                tuple(self._saved((end - start) // PAGE_TOKENS) for start, end in span.saves)
+                for span in batch
+            ]
+
+        return StepFuture(wait=lambda: results, saves=[saves])
 
     def close(self) -> None:
         pass
@@ -100,6 +103,22 @@ def hits(folder: Path, tokens: int) -> None:
                 assert ask(engine, prompt) >= tokens - PAGE_TOKENS
 
 
+def turns(folder: Path, depth: int = 32_768, new: int = 256, count: int = 15) -> None:
+    """Print the host's part of a short turn's TTFT, from `submit` to the token's delivery."""
+    rng, seconds = random.Random(0), []
+    history = rng.choices(range(VOCAB), k=depth)
+    with start(folder, 2 * depth, scale=0.001) as engine:
+        engine.speculation = Speculation()
+        ask(engine, history)
+        for _ in range(count):
+            history += rng.choices(range(VOCAB), k=new)
+            began = time.perf_counter()
+            generation = engine.submit(history, Sampling(), max_tokens=1)
+            list(generation)
+            seconds.append(generation.sampled_at[0] - began)
+    print(f"First token, {new} new on {depth} cached: {1000 * median(seconds):.2f} ms")
+
+
 def start_up(folder: Path, entries: int) -> None:
     with start(folder, 256, scale=0.001) as engine:
         for number in range(entries):
@@ -116,6 +135,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         hits(Path(scratch, "long"), args.tokens)
+        turns(Path(scratch, "turns"))
         start_up(Path(scratch, "many"), args.entries)
 
 

@@ -56,7 +56,7 @@ def test_each_step_is_launched_before_the_last_is_read(start):
     assert ids(generation) == alone(PROMPT, 0, 10)
     assert generation.finish_reason == "length"
     assert (generation.prompt_tokens, generation.completion_tokens) == (3, 10)
-    assert stage.in_flight_at_launch == [0] + [1] * 9
+    assert stage.in_flight_at_launch == [0, 0] + [1] * 8
     assert ids(generation) == []
 
 
@@ -78,8 +78,8 @@ def test_each_device_decodes_another_group_of_requests(start, devices):
     generations = [submit(engine, seed=seed, max_tokens=40) for seed in range(6)]
     gate.open()
     assert [ids(each) for each in generations] == [alone(PROMPT, seed, 40) for seed in range(6)]
-    assert stage.in_flight_at_launch[10:30] == [devices] * 20
-    for step in range(10, 30):
+    assert stage.in_flight_at_launch[20:40] == [devices] * 20
+    for step in range(20, 40):
         together = stage.batches[step : step + devices]
         assert [len(batch) for batch in together] == [6 // devices] * devices
         assert sorted(span.slot for span in chain(*together)) == list(range(6))
@@ -121,6 +121,7 @@ def test_the_limit_is_clamped_to_the_context(start, max_tokens):
         ({"prompt": []}, RequestError, "empty"),
         ({"prompt": [3, VOCAB]}, RequestError, "Token id 97 .* 0 to 96"),
         ({"prompt": [3, -1]}, RequestError, "Token id -1"),
+        ({"prompt": [3, 2**70]}, RequestError, f"Token id {2**70}"),
         ({"prompt": [3.5]}, RequestError, "integers"),
         ({"prompt": [[3]]}, RequestError, "integers"),
         ({"prompt": "text"}, RequestError, "integers"),

@@ -81,9 +81,9 @@ def test_a_request_that_kills_every_worker_is_given_up():
 
 def test_its_neighbours_do_not_share_its_blame():
     class Poisoned(Flaky):
-        def step(self, batch, hidden=None):
+        def step(self, batch, **options):
             self.deaths = range(10**9) if any(77 in span.tokens for span in batch) else ()
-            return super().step(batch, hidden)
+            return super().step(batch, **options)
 
     with engine_over(Poisoned(CAPACITY, ())) as engine:
         poison, harmless = submit(engine, [2] * 9 + [77]), submit(engine, list(range(2, 70)))
@@ -103,15 +103,18 @@ def test_closing_ends_the_wait():
 
 @pytest.mark.parametrize("num_seqs", [2, 3])
 def test_a_suspect_does_not_wait_for_the_steps_of_those_that_it_keeps_out(num_seqs):
-    """The sequences decode in alternate steps, and all of them are suspects after two losses."""
+    """All the sequences are suspects after two losses, and then run one at a time."""
     capacity, gate = replace(CAPACITY, slots=3), Gate()
 
     class Held(Flaky):
-        def step(self, batch, hidden=None):
+        def step(self, batch, **options):
             gate(self.steps)
-            return super().step(batch, hidden)
+            return super().step(batch, **options)
 
-    stage, prompts = Held(capacity, range(1, 8)), [[5 + number] for number in range(num_seqs)]
+    stage, prompts = (
+        Held(capacity, range(1, MAX_LOSSES)),
+        [[5 + number] for number in range(num_seqs)],
+    )
     with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=2)) as engine:
         generations = [submit(engine, prompt) for prompt in prompts]
         gate.open()

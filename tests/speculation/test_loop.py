@@ -103,14 +103,14 @@ def decode(monkeypatch):
     monkeypatch.setattr("finback.engine.loop.time", clock)
 
     class Timed(FakeStage):
-        def step(self, batch, hidden=None):
+        def step(self, batch, **options):
             num_tokens = sum(len(span.tokens) for span in batch)
             clock.now += self.cost(num_tokens)
             if any(span.propose for span in batch):
                 clock.now += 1.2
             if not self.in_flight:  # no other step hides the launch
                 clock.now += 0.5
-            return super().step(batch)
+            return super().step(batch, **options)
 
     def run(speculation, cost, count, num_seqs, proposing):
         capacity, gate = Capacity(ctx=1024, chunk=64, slots=16, pages=128), Gate()
@@ -149,7 +149,7 @@ def decode(monkeypatch):
 def test_wrong_drafts_cost_nothing_and_decodes_still_run_ahead(decode):
     speed, batches = decode(host_accuracy=0)
     assert speed == pytest.approx(1)
-    assert all(batch[0].tokens == (LAST_SAMPLED,) for batch in batches[1:])
+    assert all(batch[0].tokens == (LAST_SAMPLED,) for batch in batches[2:])
 
 
 def test_a_drafter_that_is_never_right_is_probed_ever_more_rarely(decode):

@@ -5,21 +5,26 @@ position or token changes everything sampled afterwards. `alone` is the same mod
 
 A page also records the step that last wrote it, and a snapshot is a digest of all pages before it.
 So a restore passes only on the very pages that were saved, not on others with the same tokens.
+
+A step runs as late as the contract allows: when it is waited for, and in the background only after
+later decode steps. So whatever is handed on too early is overwritten.
 """
 
 import hashlib
 import math
 import threading
 import zlib
+from collections import deque
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, SpanResult, pages_for
+from finback.core.batch import LAST_PROPOSED, PAGE_TOKENS, SpanResult, pages_for
 from finback.core.errors import WorkerLostError
 from finback.core.sampling import Token
 from finback.core.saved_kv import SavedKV
-from finback.stage.interface import Outage
+from finback.stage.interface import Outage, StepFuture
 from support.waiting import PATIENCE
 
 VOCAB = 97
@@ -33,13 +38,24 @@ def draw(history, seed):
     return zlib.crc32(bytes(history), seed % 2**32) % VOCAB
 
 
-def alone(prompt, seed, count, *, ignore_eos=True):
+def edited(token, edit):
+    """Any change of a bias moves the sample, and a mask moves it on to an allowed token."""
+    if edit is None:
+        return token
+    token += round(10 * sum(edit.bias.values()))
+    allowed = int.from_bytes(edit.allowed, "little") if edit.allowed else -1
+    return next(each % VOCAB for each in range(token, token + VOCAB) if allowed >> each % VOCAB & 1)
+
+
+def alone(prompt, seed, count, *, ignore_eos=True, processor=None):
     history = list(prompt)
     for _ in range(count):
-        token = draw(history, seed)
+        token = edited(draw(history, seed), processor and processor.logits_edit())
         if token == EOS and not ignore_eos:
             break
         history.append(token)
+        if processor:
+            processor.advance(token)
     return history[len(prompt) :]
 
 
@@ -47,39 +63,55 @@ def logits_alone(prompt):
     return [draw(prompt[: end + 1], 0) for end in range(len(prompt))]
 
 
-@dataclass
-class FakeFuture:
-    stage: "FakeStage"
-    results: list
-    hidden = None
-
-    def result(self):
-        self.stage.in_flight -= 1
-        return self.results
+@dataclass(eq=False)
+class _Launched:
+    number: int
+    batch: list
+    background: bool
+    due: int  # a background step is done once so many decode steps have been read
+    results: list | None = None
 
 
 class FakeStage:
-    """`before_step(number)` runs on the engine's thread, so a test can act at an exact step."""
+    """`before_step(number)` runs on the engine's thread, so a test can act at an exact step.
 
-    def __init__(self, capacity, *, devices=1, before_step=lambda number: None, poison=None):
+    A background step lets `lag` later decode steps overtake it, unless it is waited for.
+    """
+
+    def __init__(self, capacity, *, devices=1, before_step=lambda number: None, poison=None, lag=2):
+        self.lag = lag
         self.devices = devices
         self.capacity = capacity
         self.before_step = before_step
         self.poison = poison  # a history that opens with this token has non-finite logits
         self.drafter = None  # from a history and a seed to drafts
         self.batches = []
-        self.in_flight = 0
+        self.prompt_steps, self.decode_steps = [], []  # `batches`, by kind
         self.in_flight_at_launch = []
         self.closed = threading.Event()
         self._pages = [bytearray(PAGE_TOKENS) for _ in range(capacity.pages)]
         self._writers = [bytes(4)] * capacity.pages
         self._slots = [bytearray() for _ in range(capacity.slots)]
         self._last_sampled = [None] * capacity.slots
+        self._rejected = [None] * capacity.slots  # of the last span's drafts, if it had any
+        self._proposals = [()] * capacity.slots
+        self._prompts, self._decodes = deque(), deque()  # launched and not read
 
-    def step(self, batch, hidden=None):
+    @property
+    def in_flight(self):
+        return len(self._prompts) + len(self._decodes)
+
+    def step(self, batch, hidden=None, *, background=False):
         self.before_step(len(self.batches))
         assert not self.closed.is_set()
-        assert self.in_flight <= self.devices
+        queue = self._prompts if background else self._decodes
+        assert len(queue) <= self.devices
+        for span in batch:
+            if background:
+                assert not any([span.runs_ahead, span.drafts, span.late_edit, span.rewinds])
+            else:
+                assert (len(span.tokens), span.restore) == (span.num_samples, None)
+                assert not (span.rewinds and span.saves)
         assert 0 < sum(len(span.tokens) for span in batch) <= self.capacity.chunk
         assert len({span.slot for span in batch}) == len(batch)
         pages = [page for span in batch for page in span.pages]
@@ -89,13 +121,50 @@ class FakeStage:
         assert all(0 <= page < self.capacity.pages for page in pages)
         self.batches.append(batch)
         self.in_flight_at_launch.append(self.in_flight)
-        self.in_flight += 1
-        for span in batch:
-            if span.restore:
-                self._restore(span)
-        results = [self._run(span) for span in batch]
-        saved = [tuple(self._save(span, *stretch) for stretch in span.saves) for span in batch]
-        return FakeFuture(self, [replace(r, saved=s) for r, s in zip(results, saved, strict=True)])
+        (self.prompt_steps if background else self.decode_steps).append(batch)
+        step = _Launched(len(self.batches), batch, background, len(self.decode_steps) + self.lag)
+        queue.append(step)
+        return StepFuture(
+            wait=partial(self._wait, step),
+            done=partial(self._done, step),
+            saves=[lambda: [result.saved for result in step.results]],
+        )
+
+    def _done(self, step):
+        decodes_read = len(self.decode_steps) - len(self._decodes)
+        return step.results is not None or (step.background and decodes_read >= step.due)
+
+    def _wait(self, step):
+        if step.results is None:
+            if step.background:
+                assert self._done(step) or not self._decodes, "decodes are kept waiting"
+            assert (self._prompts if step.background else self._decodes).popleft() is step
+            for span in step.batch:
+                if span.restore:
+                    self._restore(span)
+            results = [self._run(self._filled_in(span), step.number) for span in step.batch]
+            step.results = [
+                replace(result, saved=tuple(self._save(span, *each) for each in span.saves))
+                for span, result in zip(step.batch, results, strict=True)
+            ]
+        return [replace(result, saved=()) for result in step.results]
+
+    def _filled_in(self, span):
+        if not span.runs_ahead:
+            assert (span.rewinds, span.late_edit) == (False, None)
+            return span
+        rejected, proposal = self._rejected[span.slot], self._proposals[span.slot]
+        assert span.rewinds == (rejected is not None)
+        drafts = [
+            proposal[index] if draft == LAST_PROPOSED else draft
+            for index, draft in enumerate(span.drafted)
+        ]
+        return replace(
+            span,
+            start=span.start - (rejected or 0),
+            tokens=[self._last_sampled[span.slot], *drafts],
+            logits_edit=span.late_edit.result(timeout=0) if span.late_edit else span.logits_edit,
+        )
 
     def _restore(self, span):
         assert span.start % PAGE_TOKENS == 0
@@ -128,25 +197,23 @@ class FakeStage:
         state = b"".join(self._pages[page] + self._writers[page] for page in pages)
         return hashlib.shake_128(state).digest(SNAPSHOT_BYTES)
 
-    def _run(self, span):
+    def _run(self, span, number):
         assert 0 <= span.slot < self.capacity.slots
         assert span.start < span.end <= self.capacity.ctx
         assert len(span.pages) >= pages_for(span.end)
         tokens = list(span.tokens)
-        if LAST_SAMPLED in tokens:
-            assert len(tokens) == 1
-            tokens = [self._last_sampled[span.slot]]
         assert all(0 <= token < VOCAB for token in tokens)
 
         for position, token in enumerate(tokens, span.start):
             page, offset = divmod(position, PAGE_TOKENS)
             self._pages[span.pages[page]][offset] = token
-            self._writers[span.pages[page]] = len(self.batches).to_bytes(4)
+            self._writers[span.pages[page]] = number.to_bytes(4)
         history = b"".join(self._pages[page] for page in span.pages)[: span.end]
         self._slots[span.slot][span.start :] = tokens
         assert self._slots[span.slot] == history
 
-        self._last_sampled[span.slot] = None
+        self._last_sampled[span.slot], self._proposals[span.slot] = None, ()
+        self._rejected[span.slot] = span.drafts or None
         if span.wants_logits:
             ends = range(span.start + 1, span.end + 1)
             return SpanResult(logits=[draw(history[:end], 0) for end in ends])
@@ -156,11 +223,13 @@ class FakeStage:
             self._last_sampled[span.slot] = 0
             return SpanResult(finite=False)
         ends = range(span.end - span.drafts, span.end + 1)
-        drawn = [draw(history[:end], span.sampling.seed) for end in ends]
+        drawn = [edited(draw(history[:end], span.sampling.seed), span.logits_edit) for end in ends]
         tokens = drawn[: span.accepted(drawn) + 1]
         known = [*history[: ends[0]], *tokens]
         proposal = self.drafter(known, span.sampling.seed) if span.propose else ()
-        self._last_sampled[span.slot] = None if span.drafts else tokens[0]
+        self._last_sampled[span.slot], self._proposals[span.slot] = tokens[-1], proposal
+        if span.drafts:
+            self._rejected[span.slot] = span.num_samples - len(tokens)
         return SpanResult(tokens=tuple(map(Token, tokens)), proposal=tuple(proposal))
 
     def peak_bytes(self):
@@ -177,9 +246,8 @@ def _written(span):
     return [*restored, *span.pages[span.start // PAGE_TOKENS : pages_for(span.end)]]
 
 
-class LostStep:
-    def result(self):
-        raise WorkerLostError("It was lost.")
+def _lost():
+    raise WorkerLostError("It was lost.")
 
 
 class Flaky:
@@ -189,14 +257,16 @@ class Flaky:
         self.capacity = capacity
         self.deaths, self.repairs, self.deadline = deaths, repairs, deadline
         self.steps, self.missing, self.died = 0, False, threading.Event()
+        self.batches = []
         self.inner = FakeStage(self.capacity, devices=2)
 
-    def step(self, batch, hidden=None):
+    def step(self, batch, hidden=None, *, background=False):
         self.steps += 1
+        self.batches.append(batch)
         if self.steps in self.deaths:
             self.inner, self.missing = None, not self.repairs
             self.died.set()
-        return self.inner.step(batch) if self.inner else LostStep()
+        return self.inner.step(batch, background=background) if self.inner else StepFuture(_lost)
 
     def outage(self):
         return Outage("It is missing.", self.deadline) if self.missing else None

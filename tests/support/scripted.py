@@ -1,7 +1,7 @@
 """A real `Model` and `Engine` over a stage that samples whatever a test has scripted."""
 
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from finback.core.placement import Capacity, Placement
 from finback.core.sampling import Sampling, Token
 from finback.core.saved_kv import SavedKV
 from finback.engine.cache.settings import CacheSettings
+from finback.stage.interface import StepFuture
 from support.waiting import PATIENCE
 
 
@@ -29,14 +30,8 @@ class Served:
     def sampled(self):
         return len(self.reply)
 
-
-@dataclass
-class _Done:
-    results: list
-    hidden = None
-
-    def result(self):
-        return self.results
+    def note_edit(self, late_edit):
+        self.logits_edit = late_edit.result()
 
 
 class ScriptedStage:
@@ -53,8 +48,10 @@ class ScriptedStage:
         self._eos = eos
         self._slots = {}
 
-    def step(self, batch, hidden=None):
-        return _Done([replace(self._run(span), saved=self._saved(span)) for span in batch])
+    def step(self, batch, hidden=None, *, background=False):
+        results = [self._run(span) for span in batch]
+        saved = [self._saved(span) for span in batch]
+        return StepFuture(wait=lambda: results, saves=[lambda: saved])
 
     def _saved(self, span):
         served = self._slots[span.slot]
@@ -82,7 +79,11 @@ class ScriptedStage:
             return SpanResult(scores=scores)
         if callable(served.script):
             served.script = served.script(served.prompt)
-        served.sampling, served.logits_edit = span.sampling, span.logits_edit
+        served.sampling = span.sampling
+        if span.late_edit:
+            span.late_edit.add_done_callback(served.note_edit)
+        else:
+            served.logits_edit = span.logits_edit
         token = self._token(served)
         served.reply.append(token.id)
         return SpanResult(tokens=(token,), scores=scores)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -21,16 +22,17 @@ class Watched:
         self.model, self.spans, self._logits = model, [], []
         self._step, model._stage.step = model._stage.step, self._watch
 
-    def _watch(self, batch):
+    def _watch(self, batch, **options):
         self.spans += batch
-        future = self._step([replace(span, wants_logits=True) for span in batch])
+        future = self._step([replace(span, wants_logits=True) for span in batch], **options)
 
-        def result():
-            results = future.result()
+        @cache
+        def wait():
+            results = future.wait()
             self._logits += [each.logits for each in results]
             return [replace(each, logits=None) for each in results]
 
-        return SimpleNamespace(result=result)
+        return replace(future, wait=wait)
 
     def ask(self, prompt, count=1):
         """The logits of what the cache did not have, the reply, and the pages that it restored."""

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import operator
 import weakref
+from array import array
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
 
 from finback.core.batch import pages_for
 from finback.core.errors import ContextLengthError, RequestError
@@ -14,6 +17,7 @@ from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS, Sampling, whole_number
 from finback.engine.cache.handle import CacheHandle
 from finback.engine.cache.settings import CacheSettings
+from finback.engine.cache.tree import pack
 from finback.engine.generation import Generation
 from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.loop import Inbox, StepLoop
@@ -25,6 +29,7 @@ from finback.engine.speculation.settings import Speculation
 from finback.stage.interface import Stage
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
 
@@ -132,13 +137,18 @@ class Engine:
         group: Hashable | None = None,
     ) -> Generation:
         """Queue a request. `max_tokens` is clamped to the room that the context has left."""
-        tokens = self._checked(prompt)
+        ids = self._checked(prompt)
+        tokens = ids.tolist()
         ctx = self.capacity.ctx
         if len(tokens) >= ctx:
             raise ContextLengthError(len(tokens), ctx)
         limit = ctx
         if max_tokens is not None:
             limit = min(ctx, len(tokens) + _positive("max_tokens", max_tokens))
+        try:
+            hash(group)
+        except TypeError as error:
+            raise RequestError(f"group must be hashable: {error}") from None
         sequence = Sequence(
             tokens=tokens,
             limit=limit,
@@ -152,18 +162,17 @@ class Engine:
             if not 0 <= sequence.scoring <= MAX_LOGPROBS:
                 raise RequestError(f"prompt_logprobs must be between 0 and {MAX_LOGPROBS}")
         elif self._caches:  # a score needs every position to be run
-            sequence.cache_handle = CacheHandle(tokens)
+            sequence.cache_handle = CacheHandle(tokens, pack(ids))
         if self.speculation:
             sequence.draft_state = DraftState(tokens, self.speculation)
         if logits_processor:
             sequence.logits_edit = logits_processor.logits_edit()
-            if logits_processor.follows_tokens:
-                sequence.max_unread = 1
+            sequence.edit_follows_tokens = logits_processor.follows_tokens
         return self._start(sequence, None if ignore_eos else self._eos, logits_processor).generation
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
         """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
-        tokens = self._checked(prompt)
+        tokens = self._checked(prompt).tolist()
         if len(tokens) > self.capacity.ctx:
             raise ContextLengthError(len(tokens), self.capacity.ctx)
         chunk = self.capacity.chunk if chunk is None else _positive("chunk", chunk)
@@ -196,20 +205,27 @@ class Engine:
     def _cancel(self, generation: Generation) -> None:
         self._loop.cancel(generation)
 
-    def _checked(self, prompt: Iterable[SupportsIndex]) -> list[int]:
+    def _checked(self, prompt: Iterable[SupportsIndex]) -> NDArray[np.int64]:
+        """Convert and check a prompt with no loop in Python, which would add to every TTFT."""
         try:
-            tokens = [operator.index(token) for token in prompt]
+            tokens: list[Any] = prompt if isinstance(prompt, list) else list(prompt)
+            try:
+                ids = np.frombuffer(array("q", tokens), np.int64)
+            except OverflowError:
+                raise self._unknown(max(map(operator.index, tokens), key=abs)) from None
         except TypeError as error:
             raise RequestError(f"Token ids must be a flat list of integers: {error}.") from None
         if not tokens:
             raise RequestError("The prompt is empty. It needs at least one token.")
-        for token in (min(tokens), max(tokens)):
+        for token in (int(ids.min()), int(ids.max())):
             if not 0 <= token < self.vocab:
-                raise RequestError(
-                    f"Token id {token} is not in the vocabulary, which has ids 0 to "
-                    f"{self.vocab - 1}."
-                )
-        return tokens
+                raise self._unknown(token)
+        return ids
+
+    def _unknown(self, token: int) -> RequestError:
+        return RequestError(
+            f"Token id {token} is not in the vocabulary, which has ids 0 to {self.vocab - 1}."
+        )
 
 
 def _positive(name: str, value: int) -> int:

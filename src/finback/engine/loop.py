@@ -2,8 +2,8 @@
 
 Overlap scheduling: the loop plans and launches the next step before it reads the last one's
 result, so the host's work is hidden behind the devices'. It keeps a step on each device, launches
-one more, and then reads the oldest. A decode whose input token has not been read names it as
-`LAST_SAMPLED`, and the stage fills it in.
+one more, and then reads the oldest. It does so for decode steps and for prompt steps separately,
+and waits for a prompt step only when there is no decode to launch or to read.
 
 Only this thread touches the scheduler and the stage. Other threads reach it through a queue, which
 is safe even from a finaliser.
@@ -17,14 +17,14 @@ import threading
 import time
 from collections import deque
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
-from finback.core.batch import Span
+from finback.core.batch import Span, SpanResult
 from finback.core.errors import EngineError, WorkerLostError
 from finback.engine.generation import FinishReason, Generation
 from finback.engine.request import Request, deliver, report_reuse
-from finback.engine.scheduler import Scheduler
+from finback.engine.scheduler import Plan, Scheduler
 from finback.engine.sequence import Sequence
 from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
 
@@ -63,13 +63,16 @@ class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
         self.put(_Wake())
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Step:
     """A step that has been launched, and whose result has not been read."""
 
-    spans: dict[Sequence, Span]
+    spans: Plan
     future: StepFuture
     launch_seconds: float
+    background: bool
+    beside_prompt: bool  # a prompt step was in flight, so its time is no decode's cost
+    delivered: bool = False  # its tokens have been handed out, though its saves may yet be lost
 
 
 class StepLoop:
@@ -89,6 +92,8 @@ class StepLoop:
         self._cluster = stage if isinstance(stage, Recoverable) else None
         self._scheduler = scheduler
         self._max_ahead = 0 if blocking else scheduler.devices
+        self._decodes: deque[_Step] = deque()  # in flight, oldest first
+        self._prompts: deque[_Step] = deque()
         self._inbox = inbox
         self._cache = scheduler.cache
         # This lock keeps a request from entering the inbox after `failure` is set.
@@ -143,6 +148,8 @@ class StepLoop:
         The scheduler itself may be what failed, so each part runs even if those before it raise.
         """
         with closing(self._stage), closing(self._cache):
+            for step in self._decodes:
+                _abandon(step.spans)
             while not self._inbox.empty():
                 with suppress(Exception):
                     self._read_inbox(wait=False)
@@ -151,38 +158,76 @@ class StepLoop:
                     self._end(sequence, EngineError(failure))
 
     def _serve(self) -> None:
-        in_flight: deque[_Step] = deque()
-        idle = True
-        while self._read_inbox(wait=idle):
+        busy = False
+        while self._read_inbox(wait=not busy):
             try:
-                began = time.perf_counter()
-                if spans := self._scheduler.schedule():
-                    future = self._stage.step(list(spans.values()))
-                    in_flight.append(_Step(spans, future, time.perf_counter() - began))
-                idle = not in_flight
-                # With nothing to launch, only a result can let the scheduler go on.
-                max_in_flight = self._max_ahead if spans else 0
-                if len(in_flight) > max_in_flight:
-                    self._collect(in_flight[0])
-                    in_flight.popleft()
+                busy = self._advance()
             except WorkerLostError as error:
-                if not self._recover(self._drain(in_flight), error):
+                if not self._recover(self._drain(), error):
                     return
-                idle = False
-        self._drain(in_flight)  # the devices must be done before their memory is freed
+                busy = True
+        self._drain()  # the devices must be done before their memory is freed
 
-    def _drain(self, in_flight: deque[_Step]) -> set[Sequence]:
-        """Wait for every step. Returns the sequences in the first lost one and all after it."""
+    def _advance(self) -> bool:
+        """Launch a step of each kind and read those that are due. Returns False if idle."""
+        scheduler, decodes, prompts = self._scheduler, self._decodes, self._prompts
+        scheduler.update()
+        new_decode = self._launch(background=False)
+        new_prompt = len(prompts) <= self._max_ahead and self._launch(background=True)
+        decoding = new_decode or bool(decodes)
+        busy = decoding or new_prompt or bool(prompts)
+        # With nothing to launch, only a result can let the scheduler go on.
+        if len(decodes) > (self._max_ahead if new_decode else 0):
+            self._read_oldest(decodes)
+        if prompts:
+            more_to_launch = decoding or (new_prompt and len(prompts) <= self._max_ahead)
+            if not more_to_launch or prompts[0].future.done():
+                self._read_oldest(prompts)
+        return busy
+
+    def _launch(self, *, background: bool) -> bool:
+        """Launch a prompt step if `background`, or else a decode step. Returns whether it did."""
+        began = time.perf_counter()
+        spans = self._scheduler.plan_prompts() if background else self._scheduler.plan_decodes()
+        if not spans:
+            return False
+        try:
+            future = self._stage.step(list(spans.values()), background=background)
+        except BaseException:
+            _abandon(spans)
+            raise
+        in_flight = self._prompts if background else self._decodes
+        seconds = time.perf_counter() - began
+        beside_prompt = background or bool(self._prompts)
+        in_flight.append(_Step(spans, future, seconds, background, beside_prompt))
+        if background:
+            for step in self._decodes:
+                step.beside_prompt = True
+        if not self._max_ahead:  # its work is done, so its tokens need not wait for another's
+            self._read_oldest(in_flight)
+        return True
+
+    def _read_oldest(self, in_flight: deque[_Step]) -> None:
+        """Collect the oldest step. One that fails stays in flight, for `_drain` to find."""
+        self._collect(in_flight[0])
+        in_flight.popleft()
+
+    def _drain(self) -> set[Sequence]:
+        """Wait for every step. Returns the sequences in those that were lost."""
         lost: set[Sequence] = set()
-        while in_flight:
-            step = in_flight.popleft()
-            try:
-                if lost:
+        for in_flight in (self._decodes, self._prompts):
+            with suppress(WorkerLostError):
+                while in_flight and not in_flight[0].delivered:
+                    self._read_oldest(in_flight)
+            # A sequence's results count only in order, so those behind a lost step are dropped.
+            for step in in_flight:
+                _abandon(step.spans)
+            while in_flight:
+                step = in_flight.popleft()
+                try:
                     step.future.result()
-                else:
-                    self._collect(step)
-            except WorkerLostError:
-                lost.update(step.spans)
+                except WorkerLostError:
+                    lost.update(step.spans)
         return lost
 
     def _recover(self, lost: set[Sequence], error: WorkerLostError) -> bool:
@@ -230,34 +275,59 @@ class StepLoop:
         return True
 
     def _collect(self, step: _Step) -> None:
-        """Wait for a step, deliver its tokens and commit its saves to the prefix cache."""
+        """Wait for a step and deliver its tokens, then commit its saves to the prefix cache.
+
+        Requests end last, so that whoever sees an answer end finds it in the cache.
+        """
         began = time.perf_counter()
-        results = step.future.result()
+        results = step.future.wait()
         now = time.perf_counter()
-        for (sequence, span), result in zip(step.spans.items(), results, strict=True):
-            known, ending = len(sequence.tokens), None
-            # A sequence that has ended may have had more steps under way. Only their saves count.
-            if request := self._open.get(sequence):
-                self.prefilled_tokens += max(
-                    min(span.end, request.generation.prompt_tokens) - span.start, 0
-                )
-                self.sampled_tokens += len(result.tokens)
-                self.drafted_tokens += span.drafts
-                self.accepted_tokens += len(result.tokens[1:])
-                report_reuse(request)
-                ending = deliver(request, span, result, now)
-                # Accepted drafts go unused after the answer's end or a change of the logits edit.
-                unused = known + len(result.tokens) - len(sequence.tokens)
-                self.sampled_tokens -= unused
-                self.accepted_tokens -= unused
-            if sequence.cache_handle:
+        step.delivered = True
+        accepted: dict[Sequence, int] = {}
+        endings: dict[Sequence, FinishReason | EngineError] = {}
+        try:
+            for (sequence, span), result in zip(step.spans.items(), results, strict=True):
+                known = len(sequence.tokens)
+                # A sequence that has ended may have had more steps under way. Only saves count.
+                if request := self._open.get(sequence):
+                    if step.background:
+                        prompt_end = min(span.end, request.generation.prompt_tokens)
+                        self.prefilled_tokens += max(prompt_end - span.start, 0)
+                    if ending := self._deliver(request, span, result, now):
+                        endings[sequence] = ending
                 # The newest token of a step was sampled by it, so it has no KV entries yet.
-                accepted = max(known, len(sequence.tokens) - 1)
-                self._cache.commit(sequence.cache_handle, span, result, accepted)
-            if ending:
+                accepted[sequence] = max(known, len(sequence.tokens) - 1)
+                self._scheduler.read(sequence)
+            if any(span.saves for span in step.spans.values()):
+                results = step.future.result()
+            for (sequence, span), result in zip(step.spans.items(), results, strict=True):
+                if sequence.cache_handle:
+                    self._cache.commit(sequence.cache_handle, span, result, accepted[sequence])
+        finally:
+            for sequence, ending in endings.items():
                 self._end(sequence, ending)
-        seconds = step.launch_seconds + time.perf_counter() - began
-        self._scheduler.controller.record(list(step.spans.values()), seconds)
+        if not step.beside_prompt:
+            seconds = step.launch_seconds + time.perf_counter() - began
+            self._scheduler.controller.record(list(step.spans.values()), seconds)
+
+    def _deliver(
+        self, request: Request, span: Span, result: SpanResult, now: float
+    ) -> FinishReason | EngineError | None:
+        """Hand a result to its request, and count its tokens. Returns how the request ends."""
+        tokens = request.sequence.tokens
+        known = len(tokens)
+        if span.rewinds:  # the stage has moved it here
+            span = replace(span, start=known - 1)
+        self.sampled_tokens += len(result.tokens)
+        self.drafted_tokens += span.drafts
+        self.accepted_tokens += len(result.tokens[1:])
+        report_reuse(request)
+        ending = deliver(request, span, result, now)
+        # Accepted drafts go unused after the answer's end or a change of the logits edit.
+        unused = known + len(result.tokens) - len(tokens)
+        self.sampled_tokens -= unused
+        self.accepted_tokens -= unused
+        return ending
 
     def _end(self, sequence: Sequence, ending: FinishReason | EngineError) -> None:
         request = self._open.pop(sequence)
@@ -267,3 +337,10 @@ class StepLoop:
         finally:
             report_reuse(request)
             request.generation.put(ending)
+
+
+def _abandon(spans: Plan) -> None:
+    """Settle the late edits of a step whose tokens nobody will read, so that no lane waits."""
+    for span in spans.values():
+        if span.late_edit and not span.late_edit.done():
+            span.late_edit.set_result(None)

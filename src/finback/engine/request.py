@@ -54,8 +54,9 @@ def deliver(
         return "length" if span.end == sequence.limit else None
     if span.scoring:
         request.generation.prompt_scores[span.start :] = result.scores
+    edit = sequence.logits_edit  # the span's own, whether it came with the span or late
     for token in result.tokens:
-        if sequence.logits_edit != span.logits_edit:
+        if sequence.logits_edit != edit:
             # The remaining tokens were sampled under a mask or a bias that no longer applies.
             return None
         sequence.accept(token.id)
@@ -73,9 +74,7 @@ def deliver(
             except Exception as error:  # the caller's own code, which must not stop the others
                 return EngineError(f"The constraint on the output failed: {error}")
         if sequence.draft_state:
-            sequence.draft_state.observe(
-                token.id, same_edit=sequence.logits_edit == span.logits_edit
-            )
+            sequence.draft_state.observe(token.id, same_edit=sequence.logits_edit == edit)
     if sequence.draft_state and result.proposal:
         sequence.draft_state.set_proposal(result.proposal)
     return None

@@ -1,11 +1,12 @@
-"""One sequence of tokens, and how far the steps that have been planned take it."""
+"""One sequence of tokens, and what may be planned for it next."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from finback.core.batch import MAX_DRAFTS, LogitsEdit
+from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS, LogitsEdit
 from finback.core.sampling import Sampling
-from finback.engine.cache.handle import CacheHandle
+from finback.engine.cache.handle import CacheHandle, page_start
+from finback.engine.progress import Progress
 from finback.engine.speculation.draft_state import DraftState
 
 # A sequence's decodes run one after another, so launching more ahead only wastes steps at its end.
@@ -14,10 +15,7 @@ MAX_UNREAD = 2
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    """The scheduler's record of one request: its tokens, its progress, its slot and its pages.
-
-    Steps are launched before earlier ones are read, so the counters run ahead of `tokens`.
-    """
+    """The scheduler's record of one request: its tokens, its progress, its slot and its pages."""
 
     tokens: list[int]  # the prompt, then each sampled token once it is read
     limit: int  # the length at which it is complete
@@ -25,31 +23,39 @@ class Sequence:
     sampling: Sampling | None  # None asks for the prompt's logits instead of new tokens
     priority: int = 0  # lower is served first
     group: Hashable | None = None  # shared by the sequences of one request; None is a group of one
-    logits_edit: LogitsEdit | None = None  # applies to the next sample
-    max_unread: int = MAX_UNREAD  # 1 if the logits edit depends on the last token
+    logits_edit: LogitsEdit | None = None  # applies to the sample that follows `tokens`
+    edit_follows_tokens: bool = False  # each token may change the logits edit
     scoring: int | None = None  # alternatives to report for each prompt token; None once scored
     cache_handle: CacheHandle | None = None  # None keeps it out of the prefix cache
     draft_state: DraftState | None = None  # None never drafts
 
     solitary: bool = False  # it may be what kills a worker, so its steps hold nobody else
+    overdue: bool = False  # so many have passed it in the queue that it outranks every priority
 
-    unread: int = 0  # tokens that launched steps will sample for certain
-    num_computed: int = 0  # positions that launched steps cover, without unverified drafts
-    verifying: bool = False  # its step in flight has drafts, so its length is not known
-    proposing: bool = False  # its latest step asked the model drafter for drafts
-    last_step: int = 0  # the number of the last step that it was in
+    progress: Progress = field(default_factory=Progress)
+    last_step: int = 0  # the number of the last decode step that it was in
     slot: int | None = None
     pages: tuple[int, ...] = ()  # replaced only when it grows: stages skip an unchanged tuple
 
     @property
+    def group_key(self) -> Hashable:
+        """What it has in common with the sequences that count as one with it."""
+        return self if self.group is None else self.group
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Its claim to be served, of which the lowest is the strongest."""
+        return not self.overdue, self.priority
+
+    @property
     def length(self) -> int:
-        """The number of tokens, with those that steps in flight will sample."""
-        return len(self.tokens) + self.unread
+        """The number of tokens once the steps in flight are read, if they accept every draft."""
+        return len(self.tokens) + self.progress.unread_tokens
 
     @property
     def backlog(self) -> int:
-        """The number of tokens that no launched step covers. It is 1 for a decode."""
-        return self.length - self.num_computed
+        """The number of prompt tokens that no launched step covers."""
+        return 0 if self.progress.decoding else len(self.tokens) - self.progress.prefilled
 
     @property
     def tokens_awaited(self) -> int:
@@ -58,16 +64,34 @@ class Sequence:
         return awaited or self.backlog
 
     @property
+    def needs_page(self) -> bool:
+        """Whether its next decode is certain to lie beyond its pages."""
+        beyond = len(self.pages) * PAGE_TOKENS < self.length < self.limit
+        return beyond and self.progress.decoding and not self.progress.verifying
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether it has a token left to sample, a page for it, and room in flight."""
+        room = len(self.progress.unread) < MAX_UNREAD and self.length < self.limit
+        return room and self.progress.decoding and not self.needs_page
+
+    @property
+    def must_be_read(self) -> bool:
+        """Whether its next decode cannot be planned before its step in flight is read."""
+        return self.progress.verifying or (self.edit_follows_tokens and bool(self.progress.unread))
+
+    @property
     def max_drafts(self) -> int:
-        """The most drafts that the next step may verify without sampling past `limit`."""
-        return min(MAX_DRAFTS, self.limit - self.length - 1)
+        """The most drafts that its next span may verify."""
+        count = min(MAX_DRAFTS, self.limit - self.length - 1)
+        return min(count, self._room_in_page) if self.progress.verifying else count
+
+    @property
+    def _room_in_page(self) -> int:
+        """The drafts with which the next span ends short of the unread one's next page boundary."""
+        return page_start(len(self.tokens) - 1) + PAGE_TOKENS - 1 - self.length
 
     def accept(self, token: int) -> None:
         """Append a sampled token that has been read from a step's result."""
         self.scoring = None
         self.tokens.append(token)
-        if self.unread:
-            self.unread -= 1
-        else:  # it follows an accepted draft, which its step has already computed
-            self.num_computed += 1
-        self.verifying = False

@@ -39,10 +39,10 @@ class Residency:
 class CacheHandle:
     """A sequence's identity in the prefix cache, which outlasts preemptions.
 
-    `tokens` is the sequence's own list, which grows.
+    `tokens` is the sequence's own list, which grows, and `packed` is what `pack` makes of it.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], packed: bytes) -> None:
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
         self.residency: Residency | None = None  # the latest
@@ -52,7 +52,7 @@ class CacheHandle:
         # The first admission sets these two, so that resuming after a preemption is not a hit.
         self.cached_tokens = 0
         self.divergence: Divergence | None = None
-        self._packed = bytearray(pack(tokens))
+        self._packed = bytearray(packed)
 
     @property
     def packed(self) -> bytearray:

@@ -7,10 +7,11 @@ merged: a sequence that branches inside one makes a sibling, which repeats some 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from finback.core.saved_kv import ByLayer
 
@@ -92,7 +93,7 @@ def kv_bytes(layers: ByLayer | None) -> int:
     return sum(array.nbytes for array in layers.values()) if layers else 0
 
 
-def pack(tokens: Sequence[int]) -> bytes:
+def pack(tokens: ArrayLike) -> bytes:
     return np.array(tokens, TOKEN).tobytes()
 
 

@@ -1,8 +1,8 @@
 """Chooses the drafts of a decode step: those with which it yields the most tokens a second.
 
-A step with drafts cannot be planned until the step before has been read, so it gives up overlap
-scheduling. While drafts look worth that, all decodes wait for the read together. Otherwise they run
-ahead as if there were no drafts.
+A step is planned while the one before is unread. That costs the model drafter nothing, since the
+stage fills in its proposal. But the host drafter must then be right about the unread tokens too. So
+while its drafts look worth more than overlap scheduling, all decodes wait for the read together.
 """
 
 import math
@@ -21,6 +21,7 @@ from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.draft_state import DraftState
 
 MIN_GAIN = 1.05  # the least speed-up that is worth the risk of a wrong estimate
+WAIT_COST = 1.08  # how much longer a step takes when it is launched only after the last is read
 # No drafter is expected to do better, so a probe is pointless where this would not pay.
 BEST_ACCEPT_PROBS = [0.9**draft for draft in range(1, MAX_DRAFTS + 1)]
 
@@ -43,19 +44,16 @@ class DraftController:
         self._costs = StepCosts()
 
     def record(self, batch: Batch, seconds: float) -> None:
-        """Note the wall time that the engine spent on a step, if it held only decodes."""
-        if all(len(span.tokens) == 1 + span.drafts and span.sampling for span in batch):
-            drafts = sum(span.drafts for span in batch)
-            proposing = any(span.propose for span in batch)
-            self._costs.record(len(batch), drafts, proposing, max(seconds, 1e-9))
+        """Note the wall time that the engine spent on a decode step."""
+        drafts = sum(span.drafts for span in batch)
+        proposing = any(span.propose for span in batch)
+        self._costs.record(len(batch), drafts, proposing, max(seconds, 1e-9))
 
     def plan(self, decodes: list[Sequence]) -> DraftPlan | None:
         """Choose the drafts for a step that holds `decodes` and nothing else.
 
         Returns None if a step in flight must be read first.
         """
-        if any(each.verifying for each in decodes):
-            return None
         num_seqs = len(decodes)
         # Drafts must not take a batch-invariant step out of batch invariance.
         invariant = num_seqs <= BATCH_INVARIANT_TOKENS
@@ -67,25 +65,27 @@ class DraftController:
         if room <= 0 or not draft_states:
             return DraftPlan()
         if any(draft_state.settings.forced is not None for draft_state in draft_states.values()):
-            return None if any(each.unread for each in decodes) else _forced(draft_states, room)
+            return _forced(draft_states, room)
         if not self._costs.knows(num_seqs):
             return DraftPlan()
 
         proposing, probing = self._proposers(draft_states, num_seqs, room)
-        if any(each.unread for each in decodes):
+        offers = {each: _offer(each, draft_state) for each, draft_state in draft_states.items()}
+        accept_probs = {each: offer[1] for each, offer in offers.items()}
+        speed, counts = self._allot(accept_probs, num_seqs, room, bool(proposing))
+        if any(each.progress.unread for each in draft_states):
             expected = {
                 each: _expected_accept_probs(each, draft_state)
                 for each, draft_state in draft_states.items()
             }
-            _, counts = self._allot(expected, num_seqs, room, bool(proposing))
-            if counts:
+            later_speed, later_counts = self._allot(expected, num_seqs, room, bool(proposing))
+            if later_counts and later_speed > speed * WAIT_COST:
                 return None
-            drafts = {}
-        else:
-            offers = {each: draft_state.offer() for each, draft_state in draft_states.items()}
-            accept_probs = {each: offer[1] for each, offer in offers.items()}
-            _, counts = self._allot(accept_probs, num_seqs, room, bool(proposing))
-            drafts = {each: list(offers[each][0][:count]) for each, count in counts.items()}
+        # A verification in flight may be about to show that drafts cost more than is assumed.
+        measured = self._costs.measured(num_seqs, sum(counts.values()), bool(proposing))
+        if counts and not measured and any(each.progress.verifying for each in decodes):
+            return None
+        drafts = {each: offers[each][0][:count] for each, count in counts.items()}
         for each in proposing:
             draft_states[each].note_proposal_planned(probing=probing)
         return DraftPlan(drafts, frozenset(proposing))
@@ -146,21 +146,35 @@ class DraftController:
         return best, counts
 
 
+def _offer(sequence: Sequence, draft_state: DraftState) -> tuple[list[int], list[float]]:
+    """The drafts that a sequence's next span could have now, and their `accept_probs`."""
+    unread = sequence.progress.unread
+    if unread:
+        return [], []
+    drafts, accept_probs = draft_state.offer_behind(unread[-1]) if unread else draft_state.offer()
+    return list(drafts), accept_probs
+
+
 def _expected_accept_probs(sequence: Sequence, draft_state: DraftState) -> list[float]:
     """Estimate `accept_probs` for the drafts that a sequence will have once its step is read."""
-    if not sequence.unread:
+    if not sequence.progress.unread:
         return draft_state.offer()[1]
-    proposed = draft_state.proposal_accept_probs() if sequence.proposing else []
+    proposed = draft_state.proposal_accept_probs() if sequence.progress.proposing else []
     return max(draft_state.host_accept_probs(), proposed, key=sum)
 
 
-def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan:
-    """Plan the number of drafts that `Speculation.forced` asks for, as far as `room` allows."""
+def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan | None:
+    """Plan the number of drafts that `Speculation.forced` asks for, as far as `room` allows.
+
+    Returns None if a sequence could have drafts only once its step in flight has been read.
+    """
     drafts = {}
     for each, draft_state in draft_states.items():
+        if each.progress.unread:
+            return None
         even_part = math.ceil(room / len(draft_states))
         count = min(draft_state.settings.forced or 0, each.max_drafts, even_part)
-        drafts[each] = list(draft_state.offer()[0][:count])
+        drafts[each] = _offer(each, draft_state)[0][:count]
         room -= len(drafts[each])
     proposing = [
         each for each, draft_state in draft_states.items() if draft_state.settings.proposed

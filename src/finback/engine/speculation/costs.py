@@ -46,6 +46,10 @@ class StepCosts:
         timing = self._fresh((num_seqs, 0, False))
         return timing is not None and len(timing.samples) > 1
 
+    def measured(self, num_seqs: int, drafts: int, proposing: bool) -> bool:
+        """Whether the cost of such a step is known, and not only assumed."""
+        return self._fresh((num_seqs, drafts, proposing)) is not None
+
     def relative(self, num_seqs: int, drafts: int, proposing: bool) -> float:
         """The cost of a step, as a multiple of a plain step with as many sequences."""
         if timing := self._fresh((num_seqs, drafts, proposing)):

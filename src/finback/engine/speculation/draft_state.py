@@ -5,10 +5,10 @@ earns its place in a step before it has cost anything.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import mul
 
-from finback.core.batch import MAX_DRAFTS
+from finback.core.batch import LAST_PROPOSED, MAX_DRAFTS, Span
 from finback.engine.speculation.settings import Speculation
 
 DECAY = 0.95  # each new trial multiplies the weight of earlier ones by this
@@ -55,12 +55,12 @@ class DraftState:
         """Whether enough tokens have passed to try a paused model drafter again."""
         return self._until_probe <= 0
 
-    def host_accept_probs(self) -> list[float]:
-        """The `accept_probs` of the host drafter's next drafts. Empty if it has none."""
+    def host_accept_probs(self, count: int = MAX_DRAFTS) -> list[float]:
+        """The `accept_probs` of the host drafter's next `count` drafts. Empty if it has none."""
         if not self._host_draft:
             return []
         rates = self._host_rates.rates
-        streaks = range(self._streak, self._streak + MAX_DRAFTS)
+        streaks = range(self._streak, self._streak + count)
         return list(accumulate((rates[min(streak, MAX_DRAFTS)] for streak in streaks), mul))
 
     def proposal_accept_probs(self) -> list[float]:
@@ -76,6 +76,28 @@ class DraftState:
                 return self._proposal, proposed
         drafts = self._host_drafter.draft(MAX_DRAFTS) if host_probs else ()
         return drafts, host_probs[: len(drafts)]
+
+    def offer_behind(self, unread: Span) -> tuple[Sequence[int], list[float]]:
+        """The better source's drafts to follow what `unread` yields, and their `accept_probs`.
+
+        The host drafter's are right only if it is also right about every token of `unread`.
+        """
+        drafts: Sequence[int] = ()
+        probs: list[float] = []
+        if self._host_draft:
+            text = self._host_drafter.draft(unread.num_samples + MAX_DRAFTS)
+            drafted = unread.drafted
+            if LAST_PROPOSED in drafted:
+                drafted = self._proposal[: len(drafted)]
+            # If it is right, the span accepts the drafts that agree with it and samples one more.
+            pairs = zip(drafted, text, strict=False)
+            skipped = 1 + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            drafts = text[skipped : skipped + MAX_DRAFTS]
+            probs = self.host_accept_probs(skipped + len(drafts))[skipped:]
+        proposed = self.proposal_accept_probs() if unread.propose else []
+        if sum(proposed) > sum(probs):
+            return [LAST_PROPOSED] * len(proposed), proposed
+        return drafts, probs
 
     def observe(self, token: int, *, same_edit: bool) -> None:
         """Judge both sources' drafts against `token`, which the sequence has just accepted.
