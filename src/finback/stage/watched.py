@@ -1,7 +1,8 @@
 """A stage that hands over nothing that it may have computed from a changed file. Imports no torch.
 
-A step is checked before its launch, and again after each thing that waits for the device. So its
-tokens, its hidden states and the KV cache that it saves come from the weights that were loaded.
+A step is checked after each thing that waits for the device. So its tokens, its hidden states and
+the KV cache that it saves come from the weights that were loaded. Once a write is known, no more
+steps are launched.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ class WatchedStage:
 
     def step(self, batch: Batch, hidden: HiddenStates | None = None, **options: Any) -> StepFuture:
         try:
-            self._check()
+            if watch := self._watch:
+                watch.glance()
             future = self._checked(partial(self.inner.step, batch, hidden, **options), after=False)
         except ModelFileError as error:
             # A worker launches on its link's thread, where an error would pass for a lost link.

@@ -96,21 +96,28 @@ class FileWatch:
         if self._failure:
             raise ModelFileError(self._failure)
 
+    def glance(self) -> None:
+        """Do `check` if inotify has seen a write. This costs one call for any number of files."""
+        with self._lock:
+            self._read_events()
+        if self._failure or any(file.written for file in self._files):
+            self.check()
+
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Check the files around a block that opens them by name, and blame them if it fails.
 
         Here a replacement is a fault too, or one file's header would describe another's weights.
         """
-        self.check_names()
+        self._check_names()
         try:
             yield
         except Exception:
-            self.check_names()
+            self._check_names()
             raise
-        self.check_names()
+        self._check_names()
 
-    def check_names(self) -> None:
+    def _check_names(self) -> None:
         """Do `check`, and also raise if a file's name has come to mean another file."""
         self.check()
         for file in self._files:
