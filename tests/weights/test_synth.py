@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from finback.cli.main import main
 from finback.core.errors import ModelFileError, OptionError
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
@@ -12,6 +13,8 @@ from finback.weights.synth import write_synthetic
 MINI_Q2 = "95cf6cd003fae82b36e2f0dbf0d051d8196a5d1a26e411fcd5838cba27c8af00"
 MINI_Q4 = "5820c5e7bfb164b2e572f8bd13d2ad25ad21bbaf2b0aa2d93f39d84332f0bb03"
 SLICE_Q2 = "1c50fd3f1335d37b0adae4a211e74fe7740e70f3204d991a753dc38fb845a452"
+# The independent generator's file for `mini` with skewed routing.
+MINI_SKEWED = "7ba458451ded906d2be28cb32cef9a4b90de80425cd4c36c8e0fd7fd6818aa75"
 
 
 def sha256(path):
@@ -21,6 +24,15 @@ def sha256(path):
 
 def test_mini_has_the_bytes_of_the_goldens(mini_q2, mini_q4):
     assert (sha256(mini_q2), sha256(mini_q4)) == (MINI_Q2, MINI_Q4)
+
+
+def test_skewed_routing_has_the_bytes_of_the_independent_generator(tmp_path, capsys):
+    path = tmp_path / "skewed.gguf"
+    command = ["synth", "mini", str(path), "--routing", "skewed"]
+    assert main(command) == 0
+    assert sha256(path) == MINI_SKEWED
+    assert main([*command, "--drafter", "mtp"]) != 0
+    assert "--routing is for a model" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import argparse
 
 from finback.cli.terminal import note, progress_bars
+from finback.core.errors import OptionError
 from finback.core.user_input import path_name
 
 
@@ -26,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("dspark", "mtp"),
         help="write a drafter for the preset instead, in its published formats",
     )
+    parser.add_argument(
+        "--routing",
+        choices=("even", "skewed"),
+        default="even",
+        help="skewed favours some experts, as a trained router does (default: even)",
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
 
 
@@ -34,11 +41,15 @@ def execute(args: argparse.Namespace) -> int:
     from finback.weights.synth.drafters import write_synthetic_drafter
     from finback.weights.synth.writer import check_replaceable
 
+    if args.drafter and args.routing != "even":
+        raise OptionError("--routing is for a model. Leave it out with --drafter.")
     check_replaceable(args.file)
     with progress_bars() as progress:
         if args.drafter:
             write_synthetic_drafter(args.file, args.preset, args.drafter, args.seed, progress)
         else:
-            write_synthetic(args.file, args.preset, args.mix, args.seed, progress)
+            write_synthetic(
+                args.file, args.preset, args.mix, args.seed, progress, routing=args.routing
+            )
     note(f"Wrote {args.file}. Its weights are random, so its answers are noise.")
     return 0

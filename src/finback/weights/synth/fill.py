@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +65,15 @@ def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
         for first in range(0, len(blocks), _CHUNK_BLOCKS):
             chunk = blocks[first : first + _CHUNK_BLOCKS]
             chunk[:] = _random_blocks(recipe, bits, len(chunk))
+    if recipe.skew:
+        _spread(out.view("<f4"), recipe.skew)
+
+
+def _spread(values: NDArray[np.float32], std: float) -> None:
+    """Replace values by evenly spaced quantiles of a normal distribution, keeping their order."""
+    normal, count = NormalDist(0.0, std), len(values)
+    quantiles = [normal.inv_cdf((rank + 0.5) / count) for rank in range(count)]
+    values[np.argsort(values, kind="stable")] = quantiles
 
 
 def _fill_routes(out: Bytes, recipe: Recipe, bits: np.random.PCG64, experts: int) -> None:

@@ -1,13 +1,16 @@
 """Each synthetic tensor's format and distribution, chosen to keep a deep random model stable."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finback.core.config import Config
 from finback.weights.formats import F32, I32, Format
 from finback.weights.gguf.header import TensorEntry
 from finback.weights.schema import TensorSpec, stage_tensors
 from finback.weights.synth.mixes import Mix
+
+# The spread of a router's biases. With the wider one, 56 of 256 experts take 60% of its choices.
+ROUTINGS = {"even": 0.0, "skewed": 0.15}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Recipe:
     format: Format
     std: float = 0.0
     mean: float = 0.0
+    skew: float = 0.0  # if set, the values become quantiles of a normal with this deviation
 
     @property
     def nbytes(self) -> int:
@@ -29,13 +33,13 @@ class Recipe:
         return TensorEntry(self.name, self.format.type_id, self.shape, offset)
 
 
-def recipes(config: Config, mix: Mix) -> list[Recipe]:
+def recipes(config: Config, mix: Mix, router_skew: float = 0.0) -> list[Recipe]:
     """Every tensor of the model, in file order."""
     specs = stage_tensors(config, range(config.layers), embedding=True, head=True)
-    return [_recipe(spec, config, mix) for spec in specs]
+    return [_recipe(spec, config, mix, router_skew) for spec in specs]
 
 
-def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
+def _recipe(spec: TensorSpec, config: Config, mix: Mix, router_skew: float) -> Recipe:
     def values(fmt: Format, std: float, mean: float = 0.0) -> Recipe:
         return Recipe(spec.name, spec.shape, fmt, std, mean)
 
@@ -62,7 +66,7 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix) -> Recipe:
         case "attn_sinks":
             return values(F32, 2.0, 4.0)
         case "exp_probs_b":
-            return values(F32, 0.05)
+            return replace(values(F32, 0.05), skew=router_skew)
         case "ffn_gate_tid2eid":
             return values(I32, 0.0)
         case "attn_kv_a_norm":

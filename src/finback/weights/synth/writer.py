@@ -20,7 +20,7 @@ from finback.weights.gguf.metadata import read_config
 from finback.weights.synth.fill import fill
 from finback.weights.synth.mixes import MIXES
 from finback.weights.synth.presets import PRESETS, SYNTHETIC, Preset, describe
-from finback.weights.synth.recipes import Recipe, recipes
+from finback.weights.synth.recipes import ROUTINGS, Recipe, recipes
 from finback.weights.tensors import Bytes
 
 _TASK = "Writing weights"
@@ -34,13 +34,16 @@ def write_synthetic(
     mix: str = "q2",
     seed: int = 0,
     progress: Progress = no_progress,
+    *,
+    routing: str = "even",
 ) -> None:
     """Write a GGUF with random weights, replacing any file at `path`. Progress counts bytes."""
     if isinstance(preset, str):
         preset = choose("preset", preset, PRESETS)
     formats = choose("mix", mix, MIXES)
     metadata = describe(preset, formats)
-    tensors = recipes(read_config(metadata, preset.vocab), formats)
+    skew = choose("routing", routing, ROUTINGS)
+    tensors = recipes(read_config(metadata, preset.vocab), formats, skew)
     write_recipes(path, metadata, tensors, preset.experts, seed, progress)
 
 
