@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import finback
+from finback.chat.prompt import encode_chat
+from finback.chat.tokenizer import Tokenizer
 from finback.cli.main import main
 from finback.core.errors import DeviceMemoryError, EngineError
-from finback.engine import benchmark
+from finback.engine.benchmark import agents, rates, turns
 from finback.ops.interface import Ops
 from finback.profiling import steps
 from finback.profiling.report import Limits, OpTime
@@ -34,8 +36,8 @@ def small(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(benchmark, "DECODE_TOKENS", 2)
-    monkeypatch.setattr(benchmark, "WARM_UP_TOKENS", 1)
+    monkeypatch.setattr(rates, "DECODE_TOKENS", 2)
+    monkeypatch.setattr(rates, "WARM_UP_TOKENS", 1)
     monkeypatch.setattr(steps, "DECODE_STEPS", 1)
     monkeypatch.setattr("finback.hardware.bandwidth.DEVICE_BYTES", 2**22)
     monkeypatch.setattr("finback.profiling.limits.CPU_MATRIX", 128)
@@ -147,10 +149,68 @@ def test_a_failed_profile_leaves_the_rates(small, capsys, monkeypatch):
 def test_no_run_finds_its_prompt_in_the_cache(small, tmp_path, monkeypatch):
     def cached_after_a_run():
         with finback.load(small, kv_disk_dir=tmp_path, **ON_CPU) as model:
-            benchmark.measure(model.submit, model.placement.capacity, SMALL.vocab, DEPTH, 1)
+            rates.measure(model.submit, model.placement.capacity, SMALL.vocab, DEPTH, 1)
             return model.stats().cached_tokens
 
     assert [cached_after_a_run(), cached_after_a_run()] == [0, 0]
     monkeypatch.setattr("random.Random.choices", lambda self, population, k: list(range(k)))
     with pytest.raises(EngineError, match="from the prefix cache"):
         cached_after_a_run()
+
+
+@pytest.fixture
+def short_sessions(monkeypatch):
+    monkeypatch.setattr(turns, "TIMED_TURNS", 1)
+    monkeypatch.setattr(agents, "TURNS", 2)
+    monkeypatch.setattr(agents, "HISTORY_TOKENS", (130, 300))
+    monkeypatch.setattr(agents, "RESULT_TOKENS", (5, 40))
+    monkeypatch.setattr(agents, "REPLY_TOKENS", (2, 5))
+
+
+def test_turns_and_agents_are_reported(short_sessions, capsys):
+    flags = ["demo", "--devices", "cpu", "--ctx", 512, "--depth", "8,128", "--turn", "3,70"]
+    report = json.loads(bench(capsys, *flags, "--agents", 2, "--json"))
+    shapes = [(turn["depth"], turn["tokens"]) for turn in report["turns"]]
+    assert shapes == [(8, 3), (8, 70), (128, 3), (128, 70)]
+    assert min(turn["ttft_s"] for turn in report["turns"]) > 0
+    run = report["agents"]
+    assert list(run) == ["agents", "ttft_p50_s", "ttft_p95_s", "itl_p99_s", "output_tok_s"]
+    assert run["agents"] == 2
+    assert 0 < run["ttft_p50_s"] <= run["ttft_p95_s"]
+    text = bench(capsys, *flags, "--agents", 1)
+    assert "first token ms" in text
+    assert "1 agent: " in text
+
+
+def test_agents_get_a_slot_each_and_a_pool_for_all(monkeypatch):
+    asked = {}
+
+    def note_options(path, **options):
+        asked.update(options)
+        raise EngineError("Nothing is loaded.")
+
+    monkeypatch.setattr(finback, "load", note_options)
+    assert main(["bench", "demo", "--agents", "8"]) == 1
+    assert asked["max_streams"] == 8
+    assert asked["ctx"] > sum(script.length for script in agents.scripts_for(8))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--turn 5 --no-prefix-cache", "need the prefix cache"),
+        ("--agents 2 --no-prefix-cache", "need the prefix cache"),
+        ("--depth 8 --turn 5,504", "needs a context of 513 tokens"),
+        ("--depth 8 --agents 2", "--agents 2 needs a context of"),
+    ],
+)
+def test_turns_that_cannot_be_measured_are_refused(capsys, flags, cause):
+    assert main(["bench", "demo", "--devices", "cpu", "--ctx", "512", *flags.split()]) != 0
+    assert cause in capsys.readouterr().err
+
+
+def test_turns_sample_as_a_chat_with_tools_does():
+    tokenizer = Tokenizer(open_checkpoint("demo").vocabulary)
+    tool = {"type": "function", "function": {"name": "ls", "parameters": {"type": "object"}}}
+    prompt = encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], tools=[tool])
+    assert prompt.top_p == turns.CHAT_TOP_P

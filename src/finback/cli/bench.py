@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from finback.cli.flags import LOADING_FLAGS, add_model_flags, load_model, load_options, model_path
 from finback.cli.terminal import note, show
+from finback.core.batch import PAGE_TOKENS
 from finback.core.errors import OptionError
 from finback.core.placement import ExpertReport
 from finback.core.units import format_bytes
 from finback.core.user_input import positive
-from finback.engine import benchmark
+from finback.engine.benchmark import agents, rates, turns
 from finback.planner.memory.capacity import DEFAULT_CTX, MIN_DEFAULT_CHUNK
 from finback.planner.options import Options
 
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from finback.api import Model
 
 _LINE = "{:>9} {:>8} {:>17} {:>16}\n"
+_TURN_LINE = "{:>9} {:>11} {:>17}\n"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Rates:
+class _Results:
     """What one `bench` command measured, apart from its profile."""
 
     name: str
@@ -36,10 +38,12 @@ class _Rates:
     first_token_s: float | None
     peak: int
     experts: ExpertReport
-    runs: list[benchmark.Run]
+    runs: list[rates.Run]
+    turns: list[turns.Turn]
+    agents: agents.AgentRun | None
 
     def as_json(self) -> dict[str, object]:
-        return {
+        report: dict[str, object] = {
             "device": self.device,
             "device_name": self.cards,
             "load_s": self.load_s,
@@ -50,6 +54,11 @@ class _Rates:
             "hit_rate": self.experts.hit_rate,
             "runs": [asdict(run) for run in self.runs],
         }
+        if self.turns:
+            report["turns"] = [asdict(turn) for turn in self.turns]
+        if self.agents:
+            report["agents"] = asdict(self.agents)
+        return report
 
     def as_text(self) -> str:
         where = f"{self.device} ({self.cards})" if self.cards else self.device
@@ -61,9 +70,25 @@ class _Rates:
             text += f"Experts: {self.experts}\n"
         text += "\n" + _LINE.format("depth", "streams", "prefill tokens/s", "decode tokens/s")
         for run in self.runs:
-            rates = f"{run.prefill_tok_s:,.0f}", f"{run.decode_tok_s:,.1f}"
-            text += _LINE.format(run.depth, run.streams, *rates)
+            speeds = f"{run.prefill_tok_s:,.0f}", f"{run.decode_tok_s:,.1f}"
+            text += _LINE.format(run.depth, run.streams, *speeds)
+        if self.turns:
+            text += "\n" + _TURN_LINE.format("depth", "new tokens", "first token ms")
+        for turn in self.turns:
+            text += _TURN_LINE.format(turn.depth, turn.tokens, f"{1000 * turn.ttft_s:,.1f}")
+        if self.agents:
+            text += "\n" + _agents_text(self.agents)
         return text
+
+
+def _agents_text(run: agents.AgentRun) -> str:
+    noun = "agents" if run.agents > 1 else "agent"
+    return (
+        f"{run.agents} {noun}: {run.output_tok_s:,.1f} output tokens/s\n"
+        f"First token: {1000 * run.ttft_p50_s:,.0f} ms at p50, "
+        f"{1000 * run.ttft_p95_s:,.0f} ms at p95\n"
+        f"Between tokens: {1000 * run.itl_p99_s:,.0f} ms at p99\n"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +101,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--streams", type=_counts, default=[1], metavar="N,N", help="sequences at once (1)"
     )
     parser.add_argument(
+        "--turn",
+        type=_counts,
+        default=[],
+        metavar="N,N",
+        help="also time the first token of N new tokens after --depth cached ones",
+    )
+    parser.add_argument(
+        "--agents", type=positive, default=0, metavar="N", help="also run N coding agents at once"
+    )
+    parser.add_argument(
         "--profile", action="store_true", help="also time each op against the device's limits"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -84,14 +119,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.profile and Options(**load_options(args)).wants_workers:
         raise OptionError("--profile cannot time a worker's ops. Run it without workers.")
-    args.max_streams = args.max_streams or max(args.streams)
+    if (args.turn or args.agents) and not args.prefix_cache:
+        raise OptionError("--turn and --agents need the prefix cache. Leave out --no-prefix-cache.")
+    args.max_streams = args.max_streams or max(*args.streams, args.agents)
     args.ctx = args.ctx or _context_for(args)
     begun = time.perf_counter()
     with load_model(args) as model:
-        rates = _measure(model, args, load_s=time.perf_counter() - begun)
-        report = rates.as_json()
+        results = _measure(model, args, load_s=time.perf_counter() - begun)
+        report = results.as_json()
         if not args.json:
-            show(rates.as_text())
+            show(results.as_text())
         try:
             if args.profile:
                 from finback.profiling.steps import profile_and_close  # imports torch
@@ -107,18 +144,24 @@ def execute(args: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(model: Model, args: argparse.Namespace, load_s: float) -> _Rates:
+def _measure(model: Model, args: argparse.Namespace, load_s: float) -> _Results:
     capacity, vocab = model.placement.capacity, len(model.vocabulary.tokens)
     shapes = list(product(args.depth, args.streams))
     for depth, num_seqs in shapes:
-        benchmark.check_fits(capacity, depth, num_seqs)
-    first_token_s = benchmark.first_token_seconds(model.submit, vocab)
+        rates.check_fits(capacity, depth, num_seqs)
+    if args.turn:
+        turns.check_fits(capacity, max(args.depth), max(args.turn))
+    if scripts := agents.scripts_for(args.agents):
+        agents.check_fits(capacity, scripts)
+    first_token_s = rates.first_token_seconds(model.submit, vocab)
     runs = []
     for depth, num_seqs in shapes:
         note(f"Measuring depth {depth}, streams {num_seqs} ...")
-        runs.append(benchmark.measure(model.submit, capacity, vocab, depth, num_seqs))
+        runs.append(rates.measure(model.submit, capacity, vocab, depth, num_seqs))
+    timed_turns = _measure_turns(model, args.depth, args.turn) if args.turn else []
+    agent_run = _measure_agents(model, scripts) if scripts else None
     stages = model.placement.stages
-    return _Rates(
+    return _Results(
         name=model.name,
         device=",".join(stage.label for stage in stages),
         cards=", ".join({s.label: s.device_name for s in stages if s.device_name}.values()),
@@ -127,7 +170,27 @@ def _measure(model: Model, args: argparse.Namespace, load_s: float) -> _Rates:
         peak=model.peak_bytes(),
         experts=model.expert_report(),
         runs=runs,
+        turns=timed_turns,
+        agents=agent_run,
     )
+
+
+def _measure_turns(model: Model, depths: list[int], lengths: list[int]) -> list[turns.Turn]:
+    measured = []
+    for depth in depths:
+        note(f"Measuring turns at depth {depth} ...")
+        history = turns.History(model.submit, len(model.vocabulary.tokens), depth)
+        measured += [history.measure(tokens) for tokens in lengths]
+    return measured
+
+
+def _measure_agents(model: Model, scripts: list[agents.Script]) -> agents.AgentRun:
+    needed, pool = agents.pool_tokens(scripts), model.placement.capacity.pages * PAGE_TOKENS
+    if needed > pool:
+        note(f"The pool holds {pool:,} of the agents' {needed:,} tokens, so some wait in host RAM.")
+    histories = sum(script.history for script in scripts)
+    note(f"Reading {histories:,} tokens of history, and then measuring the agents ...")
+    return agents.measure(model.submit, len(model.vocabulary.tokens), scripts)
 
 
 def _counts(text: str) -> list[int]:
@@ -143,7 +206,10 @@ def _context_for(args: argparse.Namespace) -> int | None:
 
     num_seqs = max(args.streams)
     chunk = args.chunk or max(MIN_DEFAULT_CHUNK, 2 * num_seqs)
-    needed = benchmark.pool_tokens(max(args.depth), num_seqs, chunk)
+    needed = rates.pool_tokens(max(args.depth), num_seqs, chunk)
+    if args.turn:
+        needed = max(needed, turns.context_tokens(max(args.depth), max(args.turn)))
+    needed = max(needed, agents.pool_tokens(agents.scripts_for(args.agents)))
     if needed <= DEFAULT_CTX:
         return None
     return min(needed, open_checkpoint(model_path(args)).config.max_context)

@@ -14,11 +14,12 @@ import time
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.errors import EngineError, OptionError
 from finback.core.placement import Capacity
+from finback.engine.benchmark.requests import Submit, drain
 
 if TYPE_CHECKING:
     from finback.engine.generation import Generation
@@ -26,21 +27,6 @@ if TYPE_CHECKING:
 DECODE_TOKENS = 128
 WARM_UP_TOKENS = 4
 SHORT_PROMPT_TOKENS = 16
-
-
-class Submit(Protocol):
-    """The part of `Model.submit`'s signature that the benchmark uses."""
-
-    def __call__(
-        self,
-        token_ids: list[int],
-        /,
-        *,
-        max_tokens: int | None,
-        temperature: float,
-        seed: int,
-        ignore_eos: bool,
-    ) -> Generation: ...
 
 
 @dataclass(frozen=True)
@@ -97,7 +83,7 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
             for seed, prompt in enumerate(prompts)
         ]
 
-    _drain(start(min(depth, capacity.chunk // num_seqs), WARM_UP_TOKENS))
+    drain(start(min(depth, capacity.chunk // num_seqs), WARM_UP_TOKENS))
 
     generations = start(depth, None)
     first, last = generations[0], generations[-1]
@@ -106,7 +92,7 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
     finally:
         for generation in generations:
             generation.cancel()
-    _drain(generations)
+    drain(generations)
     if cached := sum(each.cached_tokens for each in generations):
         raise EngineError(f"{cached} prompt tokens came from the prefix cache, so no rate holds.")
 
@@ -123,7 +109,7 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
 def first_token_seconds(submit: Submit, vocab: int) -> float | None:
     """The seconds from this process's start to a short prompt's first token, or None if unknown."""
     prompt = random.Random().choices(range(vocab), k=SHORT_PROMPT_TOKENS)
-    _drain([submit(prompt, max_tokens=1, temperature=1.0, seed=0, ignore_eos=True)])
+    drain([submit(prompt, max_tokens=1, temperature=1.0, seed=0, ignore_eos=True)])
     return process_age()
 
 
@@ -138,9 +124,3 @@ def process_age() -> float | None:
         return None
     started = int(after_name.split()[19]) / os.sysconf("SC_CLK_TCK")  # the 22nd field
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started if started else None
-
-
-def _drain(generations: list[Generation]) -> None:
-    """Wait for the generations to end. Raises if one failed."""
-    for generation in generations:
-        list(generation)
