@@ -24,6 +24,9 @@ FIGURES = {
     "compile": "finback bench {model}",  # so that the next one starts with its kernels cached
     "one-stream": "finback bench {model} --depth 2048,8192,32768",
     "32-streams": "finback bench {model} --depth 2048 --streams 32",
+    "turns": "finback bench {model} --depth 32768 --turn 64,256,1024,4096",
+    "8-agents": "finback bench {model} --agents 8",
+    "agents": "agents.py {model}",
     "lookup": "speculation.py {model}",
     "dspark": "speculation.py {model} --draft {drafter}",
     "depth": "long_context.py {model}",

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("placements", nargs="+", choices=PLACEMENTS)
     parser.add_argument("--fill", action="store_true", help="at 24GiB, also fill the context")
     args = parser.parse_args()
-    expected = None
+    expected, first_rate = None, 0.0
     for name in args.placements:
         begun = time.perf_counter()
         with watching_memory() as readings, loaded(args.model, PLACEMENTS[name]) as model:
@@ -81,9 +81,11 @@ def main() -> None:
             if args.fill and name == "24GiB":
                 greedy(model, capacity.ctx - 1, 1)
         expected = expected or answers
+        first_rate = first_rate or run.decode_tok_s
         print(
             f"{name}: {model.placement.mode}, loaded in {load_s:.1f} s, "
-            f"prefill {run.prefill_tok_s:,.0f} and decode {run.decode_tok_s:.1f} tokens/s, "
+            f"prefill {run.prefill_tok_s:,.0f} and decode {run.decode_tok_s:.1f} tokens/s "
+            f"({run.decode_tok_s / first_rate:.0%} of the first's), "
             f"peak {max(readings) / 1024:.2f} GiB, experts {experts}, tokens and "
             f"log-probabilities {'equal' if answers == expected else 'DIFFER from'} the first's",
             flush=True,

@@ -1,11 +1,12 @@
 """What speculation costs one sequence, and the acceptance at which it starts to pay.
 
-    python benchmarks/speculation.py MODEL [--draft FILE] [--depth 8192]
+    python benchmarks/speculation.py MODEL [--draft FILE] [--depth 8192] [--only costs|busy]
     python benchmarks/speculation.py demo
 
 The prompt is random, and is read once. Each result is a line of JSON, printed at once. A loaded
 drafter observes every step, so its whole cost shows only beside a run without `--draft`. The demo
-model also does a copying drill, which is the only measurement here of a real gain.
+model also does a copying drill, which is the only measurement here of a real gain. The lines
+of kind `busy` give the GPU's share of the wall time of steps that all verify drafts.
 """
 
 import argparse
@@ -16,6 +17,8 @@ from contextlib import closing
 from itertools import pairwise
 from statistics import median
 from typing import Any
+
+from gpu_time import Interval, tracing
 
 import finback
 from finback.core.batch import MAX_DRAFTS
@@ -34,6 +37,8 @@ from finback.weights.drafters.opening import with_drafter
 TOKENS = 128  # of an answer whose rate is measured
 STEPS = 32  # of which the median is a step's cost
 REPEATS = 3
+BUSY_DRAFTS = (1, 3, 5)  # from n-gram lookup
+SETTLING_STEPS = 3
 SENTENCES = (
     "We like the old house.",
     "The small dog sees the red ball in the garden.",
@@ -52,6 +57,14 @@ class Wrong:
     def draft(self, count: int) -> Sequence[int]:
         self._ngram.draft(count)
         return self._rng.choices(self._ids, k=count)
+
+
+class Silent(Wrong):
+    """A drafter that pays for an n-gram lookup, and leaves all drafts to the model drafter."""
+
+    def draft(self, count: int) -> Sequence[int]:
+        self._ngram.draft(count)
+        return ()
 
 
 class Bench:
@@ -75,6 +88,13 @@ class Bench:
         forced = Speculation(host_drafter=Wrong, forced=drafts, proposed=proposed)
         times = self.times(forced, STEPS + 2 + drafts)[: STEPS + 1]
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))
+
+    def verifying(self, speculation: Speculation) -> tuple[Interval, int]:
+        """Run steps with forced drafts. Returns a window among them, and its number of steps."""
+        # Near its end an answer has no room for drafts, and at its start there are none yet.
+        count = STEPS + SETTLING_STEPS * (1 + MAX_DRAFTS)
+        times = sorted(set(self.times(speculation, count + MAX_DRAFTS)[:count]))[SETTLING_STEPS:]
+        return (times[0], times[-1]), len(times) - 1
 
 
 def report(**values: Any) -> None:
@@ -114,6 +134,37 @@ def measure_costs(bench: Bench, proposed: int) -> None:
         report(kind="verify", tokens=1 + drafts, step_ms=ms, **rates)
 
 
+def measure_busy(bench: Bench, proposed: int) -> None:
+    cases = [("ngram", Speculation(host_drafter=Wrong, forced=drafts)) for drafts in BUSY_DRAFTS]
+    if proposed:
+        forced = Speculation(host_drafter=Silent, forced=proposed, proposed=proposed)
+        cases.append(("model", forced))
+    bench.times(None, 4)
+    untraced = []
+    for _, speculation in cases:
+        before = bench.engine.stats()
+        (began, ended), steps = bench.verifying(speculation)
+        after = bench.engine.stats()
+        sampled = after.sampled_tokens - before.sampled_tokens
+        all_steps = sampled - (after.accepted_tokens - before.accepted_tokens)
+        drafts = (after.drafted_tokens - before.drafted_tokens) / all_steps
+        untraced.append(((ended - began) / steps, drafts))
+    with tracing() as trace:
+        traced = [bench.verifying(speculation) for _, speculation in cases]
+    for (name, speculation), (step_s, drafts), (window, steps) in zip(
+        cases, untraced, traced, strict=True
+    ):
+        report(
+            kind="busy",
+            drafter=name,
+            forced=speculation.forced,
+            mean_drafts=drafts,
+            step_ms=1000 * step_s,
+            steps=steps,
+            **trace.shares([window], steps * step_s),
+        )
+
+
 def measure_copying(devices: str | None) -> None:
     answers, rates = {}, {}
     for speculation in (False, True):
@@ -148,6 +199,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=8192)
     parser.add_argument("--devices")
     parser.add_argument("--gpu-vram")
+    parser.add_argument("--only", choices=("costs", "busy"))
     args = parser.parse_args()
 
     checkpoint = with_drafter(open_checkpoint(args.model), args.draft)
@@ -172,8 +224,12 @@ def main() -> None:
             drafter=drafter and drafter.design.kind,
             depth=depth,
         )
-        measure_costs(Bench(engine, depth), proposed_drafts(drafter.design) if drafter else 0)
-    if args.model == "demo":
+        bench, proposed = Bench(engine, depth), proposed_drafts(drafter.design) if drafter else 0
+        if args.only != "busy":
+            measure_costs(bench, proposed)
+        if args.only != "costs":
+            measure_busy(bench, proposed)
+    if args.model == "demo" and not args.only:
         measure_copying(args.devices)
 
 

@@ -37,6 +37,30 @@ def test_speculation_verifies_each_length_and_copies_alike():
     (copying,) = results(output, "copying")
     assert copying["same_answers"]
     assert copying["accepted"] > 0
+    busy = results(output, "busy")
+    assert [each["forced"] for each in busy] == [1, 3, 5]
+    assert all(each["mean_drafts"] > 0.8 * each["forced"] for each in busy)
+
+
+def test_agents_takes_every_measurement():
+    output = run("agents.py", "demo", "--depth", 256, "--turn", "5,65", "--tokens", 4)
+    sampling = results(output, "sampling")
+    assert [each["beside_another"] for each in sampling] == [False, True]
+    assert min(each[key] for each in sampling for key in ("top_p", "mask", "penalty")) > 0
+    (long_prompt,) = results(output, "long-prompt")
+    assert long_prompt["max_gap_ms"] > 0
+    assert [each["tokens"] for each in results(output, "turn-busy")] == [5, 65]
+
+
+def test_busy_time_counts_overlaps_once_and_only_inside_the_window(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from gpu_time import Trace
+
+    trace = Trace([(0, 2), (1.5, 4), (2, 3), (6, 7), (8, 20)])
+    assert trace.busy_seconds((1, 9)) == 5
+    shares = trace.shares([(1, 11)], untraced_s=8)
+    assert (shares["busy"], shares["busy_traced"]) == (7 / 8, 7 / 10)
+    assert Trace().shares([(1, 11)], untraced_s=8)["busy"] is None
 
 
 def test_http_stream_gets_every_token():
