@@ -72,3 +72,24 @@ def test_broken_logits_give_no_token(twins, seeds):
     greedy = sampling_batch([(0, 0, 1, 0, 0, 0)] * 4, twins.device)
     for ops in (twins.kernels, twins.reference):
         assert ops.sample(logits, greedy).tolist() == [-1, -1, -1, 70]
+    filtered = sampling_batch([(1, 5, 0.5, 0, 0, 0)] * 3, twins.device)
+    assert twins.kernels.sample(logits[:3], filtered).tolist() == [-1, -1, -1]
+
+
+@with_twins
+@pytest.mark.parametrize("shape", ["flat", "peaked", "tied", "masked"])
+def test_filters_reject_the_best_scores_as_the_reference_does(twins, seeds, shape):
+    """Strict filters send the sample far down its chain of records, and ties stay together."""
+    options = [(1, 0, 0.95, 0), (1, 0, 0.3, 0), (1, 0, 0.002, 0), (9, 40, 1, 0), (9, 40, 0.6, 0)]
+    rows = [(*each, seed, n) for n, each in enumerate(options) for seed in range(seeds)]
+    logits = twins.normal(len(rows), twins.config.vocab)
+    if shape == "flat":
+        logits /= 10
+    elif shape == "peaked":  # as in a real vocabulary, the likely tokens are neighbours
+        logits[:, :12] += 12
+    elif shape == "tied":
+        logits = logits.round()
+    else:
+        logits[:, : twins.config.vocab - 30] = -1e30
+    operands = (logits, sampling_batch(rows, twins.device))
+    assert twins.kernels.sample(*operands).tolist() == twins.reference.sample(*operands).tolist()

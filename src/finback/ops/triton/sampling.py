@@ -1,7 +1,16 @@
 """Sampling with temperature, top-k, top-p and min-p, by the Gumbel-max trick and without a sort.
 
-Top-k and top-p become one threshold on a logit's *rank* (see `vectors.ordered`), found by
-bisection. The noise is the reference's: a hash of the seed, the position and the token id.
+A token's *score* is its scaled logit plus the reference's noise, which is a hash of the seed, the
+position and the token id. The sample is the best-scoring token that the filters keep.
+
+Top-k and top-p keep the logits above some threshold, but finding it would take many passes. If the
+best token falls below it, so do all with a lower logit. So only a short chain of *records* can win:
+the best token, then the best among those with a higher logit, and so on up to the highest logit.
+One pass, spread over the GPU, sums the mass and the number of the tokens above each record, and
+the first record that passes both tests is the sample. Only top-k and top-p together need a search,
+for the mass of the top k.
+
+All sums have a fixed order within one row of logits, so a sample does not depend on its batch.
 """
 
 import torch
@@ -14,6 +23,14 @@ from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 
+PART_TOKENS = 2048  # that one program reads
+# Whatever the logits, a chain averages under 1 + ln(vocab) records, which is 13 for Flash. The
+# chance of one longer than this is below 1e-20, and such a chain is cut short.
+MAX_RECORDS = 64
+# The highest logit is always kept, and the noise is at least -2.82, so no lower score can win.
+MIN_SCORE = tl.constexpr(-3.0)
+MAX_TOKEN = tl.constexpr(2**31 - 1)
+
 
 @triton.jit
 def _hash(bits):
@@ -24,159 +41,262 @@ def _hash(bits):
 
 
 @triton.jit
+def _gumbel_noise(token, integers):
+    position = tl.load(integers + 1).to(tl.uint32)
+    seed_low, seed_high = tl.load(integers + 2).to(tl.uint32), tl.load(integers + 3).to(tl.uint32)
+    first_key = _hash(_hash(seed_low ^ 0x9E3779B9) ^ position)
+    second_key = _hash(_hash(first_key ^ seed_high) ^ position)
+    bits = _hash(_hash(token.to(tl.uint32) ^ first_key) ^ second_key)
+    tail = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -tl.log(-vectors.log1p(-tail))
+
+
+@triton.jit
+def _candidate(score, token):
+    """Packs a score and a token into a positive i64, larger for a better score or else a lower id.
+
+    So 0 can stand for no token.
+    """
+    return (vectors.ordered(score).to(tl.int64) << 31) | (token ^ MAX_TOKEN).to(tl.int64)
+
+
+@triton.jit
+def _token_of(candidate):
+    return (candidate & MAX_TOKEN).to(tl.int32) ^ MAX_TOKEN
+
+
+@triton.jit
 def _load_logits(logits, first, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     token = first + tl.arange(0, BLOCK)
     return token, tl.load(logits + token, mask=token < VOCAB, other=float("-inf"))
 
 
 @triton.jit
-def _mass_from(
-    threshold, logits, highest, inverse_temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
-    """Returns the unnormalised probability and the number of the tokens at or above a rank.
-
-    With an `inverse_temperature` of 0, each token has a mass of 1.
-    """
-    mass, count = tl.zeros((BLOCK,), tl.float32), 0
-    for first in range(0, VOCAB, BLOCK):
-        token, values = _load_logits(logits, first, VOCAB, BLOCK)
-        kept = (token < VOCAB) & (vectors.ordered(values) >= threshold)
-        mass += tl.where(
-            kept, tl.exp(tl.where(kept, values - highest, 0.0) * inverse_temperature), 0.0
-        )
-        count += tl.sum(kept.to(tl.int32))
-    return tl.sum(mass), count
+def _highest_logit(highs, row, PARTS: tl.constexpr, PADDED: tl.constexpr):
+    return tl.max(tl.load(highs + row * PARTS + tl.minimum(tl.arange(0, PADDED), PARTS - 1)))
 
 
 @triton.jit
-def _threshold_for_mass(
-    wanted, logits, highest, inverse_temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
-    """Bisects for the rank that keeps the fewest top tokens whose mass reaches `wanted`."""
+def _filters(integers, floats, VOCAB: tl.constexpr):
+    """Returns whether top-k, and whether top-p, can change a row's sample."""
+    top_k, is_random = tl.load(integers), tl.load(floats) != 0
+    return is_random & (top_k > 0) & (top_k < VOCAB), is_random & (tl.load(floats + 1) < 1)
+
+
+@triton.jit
+def _masses(values, counted, highest, temperature):
+    """Returns each token's unnormalised probability where it is `counted`, and 0 elsewhere."""
+    scaled = tl.where(counted, values - highest, 0.0) * (1 / temperature)
+    return tl.where(counted, tl.exp(scaled), 0.0)
+
+
+@triton.jit
+def _top_k_mass(logits, top_k, highest, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns the mass that top-k keeps, after bisecting for its rank (see `vectors.ordered`)."""
     low, high = tl.full((), 0, tl.uint32), vectors.ordered(highest) + 1
-    enough, too_few, probe = tl.full((), VOCAB, tl.int32), 0, vectors.first_probe(low, high)
-    while (high - low > 1) & (enough - too_few > 1):
-        mass, count = _mass_from(probe, logits, highest, inverse_temperature, VOCAB, BLOCK)
-        if (mass >= wanted) & (mass > 0):
-            low, enough = probe, count
+    kept, probe = tl.full((), VOCAB, tl.int32), vectors.first_probe(low, high)
+    while (high - low > 1) & (kept > top_k):
+        counts = tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, VOCAB, BLOCK):
+            token, values = _load_logits(logits, first, VOCAB, BLOCK)
+            counts += ((token < VOCAB) & (vectors.ordered(values) >= probe)).to(tl.int32)
+        count = tl.sum(counts)
+        if count >= top_k:
+            low, kept = probe, count
         else:
-            high, too_few = probe, count
+            high = probe
         probe = low + (high - low) // 2
-    return low
-
-
-@triton.jit
-def threshold_kernel(
-    logits,
-    integers,
-    floats,
-    thresholds,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    """Stores a row's highest logit and the lowest rank that top-k and top-p keep, in u32 [rows, 2].
-
-    The highest logit is stored as f32 bits, and is infinite if any logit is not finite.
-    """
-    await_inputs(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    logits, top_k = logits + row * VOCAB, tl.load(integers + 4 * row)
-    temperature, top_p = tl.load(floats + 4 * row), tl.load(floats + 4 * row + 1)
-    highs = tl.full((BLOCK,), float("-inf"), tl.float32)
+    mass = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, VOCAB, BLOCK):
         token, values = _load_logits(logits, first, VOCAB, BLOCK)
-        finite = (tl.abs(values) < float("inf")) | (token >= VOCAB)
-        highs = tl.maximum(highs, tl.where(finite, values, float("inf")))
-    highest, threshold = tl.max(highs), tl.full((), 0, tl.uint32)
-    if (temperature != 0) & (highest < float("inf")):
-        if (top_k > 0) & (top_k < VOCAB):
-            threshold = _threshold_for_mass(
-                top_k.to(tl.float32), logits, highest, 0.0, VOCAB, BLOCK
-            )
-        if top_p < 1:
-            inverse_temperature = 1 / temperature
-            mass, _ = _mass_from(threshold, logits, highest, inverse_temperature, VOCAB, BLOCK)
-            threshold = _threshold_for_mass(
-                top_p * mass, logits, highest, inverse_temperature, VOCAB, BLOCK
-            )
-    tl.store(thresholds + 2 * row, highest.to(tl.uint32, bitcast=True))
-    tl.store(thresholds + 2 * row + 1, threshold)
+        counted = (token < VOCAB) & (vectors.ordered(values) >= low)
+        mass += _masses(values, counted, highest, temperature)
+    return tl.sum(mass)
 
 
 @triton.jit
-def gumbel_max_kernel(
+def highest_logit_kernel(
+    logits, highs, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    """Stores each part's highest logit in f32 [rows, parts], or infinity if one is not finite."""
+    await_inputs(PDL)
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, values = _load_logits(logits + row * VOCAB, part * BLOCK, VOCAB, BLOCK)
+    finite = (tl.abs(values) < float("inf")) | (token >= VOCAB)
+    highest = tl.max(tl.where(finite, values, float("inf")))
+    tl.store(highs + row * tl.num_programs(1) + part, highest)
+
+
+@triton.jit
+def gumbel_records_kernel(
     logits,
     integers,
     floats,
-    thresholds,
-    bests,
-    winners,
+    highs,
+    part_records,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    RECORDS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Finds the best token in one block of a row, after the filters and the Gumbel noise.
+    """Stores each part's own chain of records, as candidates in i64 [rows, parts, RECORDS].
 
-    Its score goes to `bests`, f32 [rows, blocks], and its id to `winners`, i32 [rows, blocks].
+    Without top-k and top-p only the first is needed. A row that is not finite has none.
     """
     await_inputs(PDL)
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    integers, floats = integers + 4 * row, floats + 4 * row
-    position, temperature = tl.load(integers + 1).to(tl.uint32), tl.load(floats)
-    seed_low, seed_high = tl.load(integers + 2).to(tl.uint32), tl.load(integers + 3).to(tl.uint32)
-    highest = tl.load(thresholds + 2 * row).to(tl.float32, bitcast=True)
-    threshold, min_p = tl.load(thresholds + 2 * row + 1), tl.load(floats + 2)
-    token, values = _load_logits(logits + row * VOCAB, part * BLOCK, VOCAB, BLOCK)
-    best, winner = 0.0, -1
+    logits, integers, floats = logits + row * VOCAB, integers + 4 * row, floats + 4 * row
+    temperature, min_p = tl.load(floats), tl.load(floats + 2)
+    has_top_k, has_top_p = _filters(integers, floats, VOCAB)
+    token, values = _load_logits(logits, part * BLOCK, VOCAB, BLOCK)
+    highest = _highest_logit(highs, row, PARTS, PADDED)
+    index, chain = tl.arange(0, RECORDS), tl.zeros((RECORDS,), tl.int64)
     if highest < float("inf"):
-        scaled = (values - highest) * (1 / tl.where(temperature == 0, 1.0, temperature))
+        scores = (values - highest) * (1 / tl.where(temperature == 0, 1.0, temperature))
         if temperature != 0:
-            first_key = _hash(_hash(seed_low ^ 0x9E3779B9) ^ position)
-            second_key = _hash(_hash(first_key ^ seed_high) ^ position)
-            bits = _hash(_hash(token.to(tl.uint32) ^ first_key) ^ second_key)
-            tail = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-            kept = (vectors.ordered(values) >= threshold) & (tl.exp(scaled) >= min_p)
-            scaled = tl.where(kept, scaled - tl.log(-vectors.log1p(-tail)), float("-inf"))
-        best = tl.max(scaled)
-        winner = tl.min(tl.where(scaled == best, token, VOCAB))
-    tl.store(bests + row * tl.num_programs(1) + part, best)
-    tl.store(winners + row * tl.num_programs(1) + part, winner)
+            noisy = scores + _gumbel_noise(token, integers)
+            scores = tl.where(tl.exp(scores) >= min_p, noisy, float("-inf"))
+        candidates = tl.where(scores > MIN_SCORE, _candidate(scores, token), 0)
+        record = tl.max(candidates)
+        chain = tl.where(index == 0, record, chain)
+        if has_top_k | has_top_p:
+            found = 1
+            while (record > 0) & (found < RECORDS):
+                logit = tl.load(logits + _token_of(record))
+                record = tl.max(tl.where(values > logit, candidates, 0))
+                chain = tl.where(index == found, record, chain)
+                found += 1
+    tl.store(part_records + (row * PARTS + part) * RECORDS + index, chain)
 
 
 @triton.jit
-def argmax_kernel(
-    bests, winners, tokens, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+def weigh_records_kernel(
+    logits,
+    integers,
+    floats,
+    highs,
+    part_records,
+    records,
+    masses_above,
+    counts_above,
+    totals,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    RECORDS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Picks the best of a row's block winners. Ties go to the lowest token id."""
+    """Merges the parts' chains into i64 `records` [rows, RECORDS], for a row with top-k or top-p.
+
+    Each program repeats the merge, which saves a launch. It stores the mass and the number of its
+    own tokens above each record, [rows, parts, RECORDS], and their whole mass in `totals`.
+    """
+    await_inputs(PDL)
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    logits, integers, floats = logits + row * VOCAB, integers + 4 * row, floats + 4 * row
+    has_top_k, has_top_p = _filters(integers, floats, VOCAB)
+    if has_top_k | has_top_p:
+        highest = _highest_logit(highs, row, PARTS, PADDED)
+        if highest < float("inf"):
+            token, values = _load_logits(logits, part * BLOCK, VOCAB, BLOCK)
+            masses = _masses(values, token < VOCAB, highest, tl.load(floats))
+            every = tl.arange(0, PADDED * RECORDS)
+            candidates = tl.load(
+                part_records + row * PARTS * RECORDS + every, mask=every < PARTS * RECORDS, other=0
+            )
+            present = candidates > 0
+            their_logits = tl.load(
+                logits + tl.where(present, _token_of(candidates), 0), mask=present, other=0.0
+            )
+
+            index, chain = tl.arange(0, RECORDS), tl.zeros((RECORDS,), tl.int64)
+            mass, count = tl.zeros((RECORDS,), tl.float32), tl.zeros((RECORDS,), tl.int32)
+            record, found = tl.max(candidates), 0
+            while (record > 0) & (found < RECORDS):
+                logit = tl.load(logits + _token_of(record))
+                above, here = values > logit, index == found
+                chain = tl.where(here, record, chain)
+                mass = tl.where(here, tl.sum(tl.where(above, masses, 0.0)), mass)
+                count = tl.where(here, tl.sum(above.to(tl.int32)), count)
+                record = tl.max(tl.where(their_logits > logit, candidates, 0))
+                found += 1
+
+            own = row * PARTS + part
+            tl.store(masses_above + own * RECORDS + index, mass)
+            tl.store(counts_above + own * RECORDS + index, count)
+            tl.store(totals + own, tl.sum(masses))
+            if part == 0:
+                tl.store(records + row * RECORDS + index, chain)
+
+
+@triton.jit
+def choose_token_kernel(
+    logits,
+    integers,
+    floats,
+    highs,
+    part_records,
+    records,
+    masses_above,
+    counts_above,
+    totals,
+    tokens,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    RECORDS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Stores the token of a row's best record that top-k and top-p keep, or -1 if it has none."""
     await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
-    part = row * PARTS + tl.minimum(tl.arange(0, BLOCK), PARTS - 1)
-    best, winner = tl.load(bests + part), tl.load(winners + part)
-    tl.store(tokens + row, tl.min(tl.where(best == tl.max(best), winner, 2**31 - 1)))
+    logits, integers, floats = logits + row * VOCAB, integers + 4 * row, floats + 4 * row
+    has_top_k, has_top_p = _filters(integers, floats, VOCAB)
+    own, real = row * PARTS + tl.arange(0, PADDED), tl.arange(0, PADDED) < PARTS
+    best = tl.max(tl.load(part_records + own * RECORDS, mask=real, other=0))
+    if (has_top_k | has_top_p) & (best > 0):
+        top_k, top_p = tl.load(integers), tl.load(floats + 1)
+        index = tl.arange(0, RECORDS)
+        sums = own[:, None] * RECORDS + index[None, :]
+        mass = tl.sum(tl.load(masses_above + sums, mask=real[:, None], other=0.0), 0)
+        count = tl.sum(tl.load(counts_above + sums, mask=real[:, None], other=0), 0)
+        total = tl.sum(tl.load(totals + own, mask=real, other=0.0))
+        if has_top_k & has_top_p:
+            highest = _highest_logit(highs, row, PARTS, PADDED)
+            total = _top_k_mass(logits, top_k, highest, tl.load(floats), VOCAB, BLOCK)
+        max_count = tl.where(has_top_k, top_k, VOCAB)
+        max_mass = tl.where(has_top_p, top_p * total, float("inf"))
+        chain = tl.load(records + row * RECORDS + index)
+        # The last record has the highest logit, which even a top-p of 0 keeps.
+        last = tl.min(tl.where(chain > 0, chain, best))
+        best = tl.max(tl.where((count < max_count) & (mass < max_mass), chain, 0))
+        best = tl.maximum(best, last)
+    tl.store(tokens + row, tl.where(best > 0, _token_of(best), -1))
 
 
 def sample(launch: Launcher, logits: Tensor, batch: SamplingBatch) -> Tensor:
     """Implements `Ops.sample`: f32 [rows, vocab] -> i32 [rows], or -1 for a non-finite row."""
     rows, vocab = logits.shape
-    block = 2048
-    parts = triton.cdiv(vocab, block)
-    thresholds = launch.empty(rows, 2, dtype=torch.uint32)
-    bests = launch.empty(rows, parts)
-    winners = launch.empty(rows, parts, dtype=torch.int32)
+    parts = triton.cdiv(vocab, PART_TOKENS)
+    highs = launch.empty(rows, parts)
+    part_records = launch.empty(rows, parts, MAX_RECORDS, dtype=torch.int64)
+    records = launch.empty(rows, MAX_RECORDS, dtype=torch.int64)
+    masses_above = launch.empty(rows, parts, MAX_RECORDS)
+    counts_above = launch.empty(rows, parts, MAX_RECORDS, dtype=torch.int32)
+    totals = launch.empty(rows, parts)
     tokens = launch.empty(rows, dtype=torch.int32)
-    operands = (logits, batch.integers, batch.floats, thresholds)
-    launch(threshold_kernel, (rows,), *operands, VOCAB=vocab, BLOCK=16384, num_warps=16)
-    launch(
-        gumbel_max_kernel,
-        (rows, parts),
-        *operands,
-        bests,
-        winners,
-        VOCAB=vocab,
-        BLOCK=block,
-        num_warps=8,
-    )
-    padded = triton.next_power_of_2(parts)
-    launch(argmax_kernel, (rows,), bests, winners, tokens, PARTS=parts, BLOCK=padded, num_warps=1)
+
+    scored = (logits, batch.integers, batch.floats, highs, part_records)
+    weighed = (*scored, records, masses_above, counts_above, totals)
+    by_part = {"VOCAB": vocab, "BLOCK": PART_TOKENS, "num_warps": 8}
+    by_row = {"VOCAB": vocab, "BLOCK": 16384, "num_warps": 16}
+    chains = {"PARTS": parts, "PADDED": triton.next_power_of_2(parts), "RECORDS": MAX_RECORDS}
+    launch(highest_logit_kernel, (rows, parts), logits, highs, **by_part)
+    launch(gumbel_records_kernel, (rows, parts), *scored, **by_part, **chains)
+    launch(weigh_records_kernel, (rows, parts), *weighed, **by_part, **chains)
+    launch(choose_token_kernel, (rows,), *weighed, tokens, **by_row, **chains)
     return tokens
