@@ -106,10 +106,12 @@ def test_broken_markup_parses_alike_however_it_is_tokenized(
 
 
 @given(data=st.data(), tools=st.booleans())
-def test_noise_comes_out_whole(small, data, tools):
+def test_noise_without_structure_comes_out_whole(small, data, tools):
     any_token = st.integers(0, len(small.vocabulary.tokens) - 1)
     awkward = st.sampled_from([*range(len(MARKERS)), *byte_tokens(b"</\n\xe6")])
-    tokens = data.draw(st.lists(any_token | awkward))
+    structure = {small.marker_id(marker) for marker in ("<think>", "</think>")}
+    structure |= {small.marker_id("｜DSML｜")} if tools else set()
+    tokens = [token for token in data.draw(st.lists(any_token | awkward)) if token not in structure]
     assert parse(small, tokens, tools=tools)[0].content == small.decode(tokens)
 
 
@@ -197,7 +199,7 @@ def test_numbers_keep_their_spelling_and_nan_is_not_json(small):
 def test_a_call_with_a_broken_argument_is_left_unclosed(small):
     reply, _ = parse(small, block(("rm", {"path": "a", "dry": True})).replace('"dry"', "dry"))
     assert reply.tool_calls[0].arguments == '{"path": "a"'
-    assert "name=dry" in reply.content
+    assert reply.content == ""
 
 
 def test_string_arguments_stream_before_they_end(small):

@@ -26,6 +26,7 @@ class StopStrings:
         self._strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
         if not all(isinstance(string, str) and string for string in self._strings):
             raise RequestError("Each entry of stop must be a string that is not empty.")
+        self._longest = max(map(len, self._strings), default=0)
         self._held = ""
         self.found: str | None = None
 
@@ -43,7 +44,7 @@ class StopStrings:
             end, start = min(matches)
             self.found = text[start:end]
             return text[:start]
-        for start in range(len(text)):
+        for start in range(max(0, len(text) - self._longest), len(text)):
             if any(string.startswith(text[start:]) for string in self._strings):
                 self._held = text[start:]
                 return text[:start]

@@ -1,28 +1,34 @@
 """Sorts a reply's tokens into reasoning, content and tool calls as they are sampled.
 
-Markers are recognised by id. Any sequence of tokens parses: a marker or a tag that is out of place
-comes out as text. A call's arguments are valid JSON unless the reply ends in the middle of them
-or their markup is broken. Then they are left unclosed, so that no client runs half a command.
+Markers are recognised by id, and any sequence of tokens parses. A tag that the prose only mentions
+comes out as text, and structure never does. A call's arguments are valid JSON only if its markup
+has one reading. Otherwise they are left unclosed, so that no client runs the wrong command.
+`docs/tool-calls.md` states the rules.
 """
 
-import json
 import secrets
-from enum import Enum, auto
-from typing import NoReturn
 
+from finback.chat.calls import Began, CallEvent, Ended, read_calls
 from finback.chat.decoding import Stop, StopStrings, utf8_decoder
-from finback.chat.markup import DSML, MARK, Tag, TagScanner
+from finback.chat.lookahead import (
+    MAX_DETOURS,
+    End,
+    Item,
+    Items,
+    Reading,
+    ThinkMarker,
+    UnreadableError,
+    ends_thinking,
+    is_marked,
+    opens,
+    text_of,
+)
+from finback.chat.markup import DSML, MARK, Kind, Tag, TagScanner
 from finback.chat.prompt import Prompt
+from finback.chat.prose import Prose
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, ReplyEnd
+from finback.chat.signature import Signatures
 from finback.chat.tokenizer import Tokenizer
-
-
-class _Inside(Enum):
-    PROSE = auto()  # reasoning or content
-    BLOCK = auto()  # between calls
-    CALL = auto()  # between arguments
-    STRING = auto()  # an argument that is emitted as it arrives
-    JSON = auto()  # an argument that is held until it can be checked
 
 
 class ReplyParser:
@@ -38,20 +44,27 @@ class ReplyParser:
     ) -> None:
         self.thinking = prompt.thinking  # the next token is reasoning
         self.finish_reason: ReplyEnd | None = None  # set by `finish`
+        self.cut_off = False  # a limit ended the reply, as `finish` was told
         self._tokenizer = tokenizer
-        self._think_end = tokenizer.marker_id("</think>")
+        self._think_markers = {
+            tokenizer.marker_id(marker.text): marker
+            for marker in (ThinkMarker("<think>", False), ThinkMarker("</think>", True))
+        }
         self._dsml = tokenizer.marker_id(DSML)
         self._tools = prompt.tools
+        self._signatures = Signatures(prompt.schemas)
         self._one_call = one_call
         self._utf8 = utf8_decoder()
         self._scanner = TagScanner()
         self._stop = StopStrings(stop)
-        self._inside = _Inside.PROSE
-        self._held = ""  # whitespace that may prove to be layout, or a JSON argument so far
+        self._items = Items()
+        self._prose = Prose()
+        self._newlines = ""  # held back, since they may prove to be the layout of a block
         self._calls = 0
-        self._arguments = 0  # how many the current call has so far
         self._call_limit_reached = False
+        self._is_unreadable = False
         self._deltas: list[Delta] = []
+        self._reader = self._read()
 
     @property
     def stopped(self) -> bool:
@@ -64,13 +77,14 @@ class ReplyParser:
         return self._stop.found
 
     def push(self, token: int) -> list[Delta]:
-        if token == self._think_end and self.thinking and not self._in_argument:
-            self._drain()
-            self.thinking = False
+        if token in self._think_markers:
+            self._scan(self._utf8.decode(b"", final=True), final=True)
+            self._items.sampled.append(self._think_markers[token])
         elif token == self._dsml and self._tools:
             self._scan(self._utf8.decode(b"", final=True) + MARK)
         else:
             self._scan(self._utf8.decode(self._tokenizer.token_bytes(token)))
+        next(self._reader, None)
         return self._take_deltas()
 
     def finish(self, *, cut_off: bool) -> list[Delta]:
@@ -79,155 +93,205 @@ class ReplyParser:
         `cut_off` says that a limit, not the model, ended the reply.
         """
         self._scan(self._utf8.decode(b"", final=True))
-        if cut_off and self._inside is not _Inside.PROSE:
-            self._scanner.flush()  # half a tag
-        self._drain()
-        if self._inside is _Inside.JSON:
-            self._emit_arguments(self._take_held())
-        elif self._inside is _Inside.CALL and not cut_off:
-            self._end_call()  # only the closing tags are missing
+        self._items.sampled += [*self._scanner.finish(cut_off=cut_off), End(cut_off)]
+        next(self._reader, None)
         self._release_content()
-        if cut_off and not self.stopped:
+        self.cut_off = cut_off and not self.stopped
+        if self.cut_off:
             self.finish_reason = "length"
+        elif self._is_unreadable:
+            self.finish_reason = "stop"
         else:
             self.finish_reason = "tool_calls" if self._calls else "stop"
         return self._take_deltas()
 
-    @property
-    def _in_argument(self) -> bool:
-        return self._inside in (_Inside.STRING, _Inside.JSON)
+    def _scan(self, text: str, *, final: bool = False) -> None:
+        if self._tools:
+            self._items.sampled += self._scanner.push(text, final=final)
+        elif text:
+            self._items.sampled.append(text)
 
-    def _scan(self, text: str) -> None:
-        for item in self._scanner.push(text) if self._tools else [text]:
-            self._read(item)
+    def _read(self) -> Reading[None]:
+        """Read the whole reply. Nothing after unreadable markup is trusted to be prose or calls."""
+        index = 0
+        try:
+            while not isinstance(item := (yield from self._items.wait(index)), End):
+                if self.stopped:
+                    return
+                if isinstance(item, Tag):
+                    index = yield from self._read_markup(index, item)
+                else:
+                    index = self._read_prose(index, index + 1)
+        except UnreadableError:
+            self._is_unreadable = not self.stopped
+        else:
+            self._release_newlines()
 
-    def _drain(self) -> None:
-        """Flush the decoder and the scanner at the end of the reasoning or of the reply.
+    def _read_prose(self, start: int, end: int) -> int:
+        """Pass items on as reasoning or content, and return the index after them."""
+        for item in self._items.sampled[start:end]:
+            if self.thinking and ends_thinking(item):
+                self._release_newlines()
+                self.thinking, self._prose = False, Prose()
+            elif not isinstance(item, ThinkMarker) or self._prose.last == "`":
+                self._prose.add(text_of(item))
+                # The blank line before a block of calls belongs to the block.
+                text = self._newlines + text_of(item)
+                held = min(2, len(text) - len(text.rstrip("\n"))) if self._tools else 0
+                self._newlines = "\n" * held
+                self._emit_text(text[: len(text) - held])
+        return end
 
-        No character or tag spans either end.
-        """
-        self._scan(self._utf8.decode(b"", final=True))
-        self._read(self._scanner.flush())
-        if self._inside is _Inside.PROSE:
-            self._emit_text(self._take_held())
+    def _read_markup(self, start: int, first: Tag) -> Reading[int]:
+        """Read from a tag in the prose, as calls, debris or a mention. Return where that ends."""
+        items, prose = self._items, self._prose
+        index = end = start
+        while isinstance(item := items[index], Tag) and item.name is None:
+            if index > start and not prose.starts_line and _opens_block(items, index):
+                return self._read_prose(start, index)  # a sentence ends with the tags so far
+            end = index + 1
+            index = yield from items.skip_space(end)
+        tags = [tag for tag in items.sampled[start:end] if isinstance(tag, Tag)]
+        has_block = any(not tag.closes for tag in tags)
+        is_glued_block = has_block and "\n" in items.text(end, index)
+        stands_alone = not prose.in_code and (prose.starts_line or is_glued_block)
+        if opens(item, Kind.CALL) and (yield from self._has_body(index, item, has_block)):
+            if stands_alone and not self.thinking:
+                self._newlines = ""
+                return (yield from read_calls(items, index, self._signatures, self._emit_call))
+            return (yield from self._read_possible_example(start, index, stands_alone))
+        is_cut = isinstance(item, End) and item.cut_off
+        if prose.in_code or not (first.is_marked and (first.kind or is_cut or has_block)):
+            return self._read_prose(start, max(end, start + 1))
+        if tags and (first.kind or is_cut) and (yield from self._is_debris(end, tags)):
+            self._newlines = ""
+            return index if isinstance(item, End) else end
+        if prose.starts_line and not first.closes and (first.kind or is_marked(item)):
+            return (yield from self._read_lost_call(start, has_block))
+        return self._read_prose(start, max(end, start + 1))
 
-    def _read(self, item: str | Tag) -> None:
+    def _has_body(self, index: int, tag: Tag, has_block: bool) -> Reading[bool]:
+        """Whether a call's opening tag is followed by what a call holds, and not by a sentence."""
+        following = yield from self._items.peek(index + 1)
+        if isinstance(following, End):
+            return has_block or tag.is_self_closing or following.cut_off
+        if isinstance(following, str):
+            return following.lstrip().startswith("{") or (has_block and tag.is_self_closing)
+        return isinstance(following, Tag) or tag.is_self_closing
+
+    def _read_possible_example(self, start: int, index: int, stands_alone: bool) -> Reading[int]:
+        """Read calls in the reasoning, in code or in a sentence. They count if nothing follows."""
+        items = self._items
+        events: list[CallEvent] = []
+        is_quoted = self._prose.last == "`"
+        if items.detours >= MAX_DETOURS:
+            return self._read_prose(start, index + 1)
+        try:
+            end = yield from read_calls(items, index, self._signatures, events.append)
+        except UnreadableError:
+            items.detours += 1
+            if not stands_alone:
+                return self._read_prose(start, index + 1)
+            while not isinstance(item := (yield from items.wait(index)), End):
+                if ends_thinking(item):
+                    return self._read_prose(start, index)
+                index += 1
+            self._replay(events)
+            raise
+        following = yield from items.peek(end)
+        if isinstance(following, End):
+            is_last = stands_alone or not following.cut_off
+        else:
+            is_last = self.thinking and ends_thinking(following)
+        if is_quoted or not is_last:
+            return self._read_prose(start, end)
+        self._replay(events)
+        return end
+
+    def _is_debris(self, end: int, tags: list[Tag]) -> Reading[bool]:
+        """Whether tags that open no call are left over from markup, and not part of a sentence."""
+        prose = self._prose
+        if isinstance((yield from self._items.peek(end)), End):
+            return prose.starts_line or not (prose.last.isspace() or prose.last in "'\"(")
+        ends_line = (yield from self._items.first_character(end)) == "\n"
+        return prose.starts_line and ends_line and tags[-1].closes
+
+    def _read_lost_call(self, start: int, has_block: bool) -> Reading[int]:
+        """Read from a tag that starts a line but no call: a mention, or a call past repair."""
+        items = self._items
+        index = yield from items.skip_space(start + 1)
+        # After a block's tag and a call's, any later call may be one that an argument quotes.
+        has_call = has_block and is_marked(items[index])
+        is_open = opens(items[start], Kind.ARGUMENT)  # an argument has begun and not ended
+        has_argument = is_open
+        last: Item = items[start]
+        while not isinstance(item := (yield from items.wait(index)), End):
+            if self.thinking and ends_thinking(item):
+                return self._read_prose(start, index)
+            may_begin = _opens_block(items, index) or (
+                opens(item, Kind.CALL) and items.starts_line(index)
+            )
+            if may_begin and not has_call:
+                break
+            if is_marked(item) and item.kind is Kind.ARGUMENT:
+                is_open = not item.closes and items.starts_line(index)
+                has_argument = has_argument or is_open
+            if not text_of(item).isspace():
+                last = item
+            index += 1
+        ends_as_markup = is_marked(last) and last.closes
+        if isinstance(item, End):
+            is_lost = ends_as_markup or (has_block and has_argument)
+        else:
+            is_lost = is_open or (has_block and (has_argument or ends_as_markup))
+        if is_lost:
+            raise UnreadableError
+        return self._read_prose(start, index)
+
+    def _replay(self, events: list[CallEvent]) -> None:
+        self._newlines = ""
+        for event in events:
+            self._emit_call(event)
+
+    def _emit_call(self, event: CallEvent) -> None:
         if self.stopped:
             return
-        if isinstance(item, str):
-            self._read_text(item)
-        elif not self._read_tag(item):
-            self._read_text(item.text)
-
-    def _read_text(self, text: str) -> None:
-        match self._inside:
-            case _Inside.PROSE:
-                # The blank line before a block of calls belongs to the block.
-                text = self._take_held() + text
-                newlines = min(2, len(text) - len(text.rstrip("\n"))) if self._tools else 0
-                self._held = "\n" * newlines
-                self._emit_text(text[: len(text) - newlines])
-            case _Inside.BLOCK | _Inside.CALL if text.strip():  # only layout belongs here
-                self._inside = _Inside.PROSE
-                self._read_text(text)
-            case _Inside.BLOCK | _Inside.CALL | _Inside.JSON:
-                self._held += text
-            case _Inside.STRING:
-                self._emit_arguments(_quoted(text)[1:-1])
-
-    def _read_tag(self, tag: Tag) -> bool:
-        """Act on a tag, or return False if it is out of place."""
-        inside = self._inside
-        match tag.kind:
-            case "/parameter" if self._in_argument:
-                self._emit_arguments(
-                    '"' if inside is _Inside.STRING else _as_json(self._take_held())
-                )
-                self._enter(_Inside.CALL)
-            case _ if self._in_argument:
-                return False
-            case "parameter" if inside is _Inside.CALL:
-                self._enter(_Inside.STRING if tag.is_string else _Inside.JSON)
-                comma = ", " if self._arguments else ""
-                self._emit_arguments(
-                    f"{comma}{_quoted(tag.name)}: " + ('"' if tag.is_string else "")
-                )
-                self._arguments += 1
-            case "invoke":  # the block's opening tag may be missing, or the last call's closing one
-                if inside is _Inside.CALL:
-                    self._end_call()
-                self._start_call(tag.name)
-            case "/invoke" if inside is _Inside.CALL:
-                self._end_call()
-            case "tool_calls" if inside is _Inside.PROSE:
-                self._enter(_Inside.BLOCK)
-            case "/tool_calls" if inside is not _Inside.PROSE:
-                if inside is _Inside.CALL:
-                    self._end_call()
-                self._enter(_Inside.BLOCK)
-            case _:
-                return False
-        return True
-
-    def _enter(self, inside: _Inside) -> None:
-        """Change the parser's state at a tag, and drop the whitespace before the tag."""
-        self._held = ""
-        self._release_content()
-        self._inside = inside
-
-    def _start_call(self, name: str) -> None:
-        self._enter(_Inside.CALL)
-        if not self.stopped:
-            # Ascending ids keep a turn's calls in order with renderers that sort them.
-            call_id = f"call_{self._calls:02}_{secrets.token_hex(12)}"
-            self._deltas.append(CallStart(self._calls, call_id, name))
-            self._calls += 1
-            self._arguments = 0
-            self._emit_arguments("{")
-
-    def _end_call(self) -> None:
-        self._emit_arguments("}")
-        self._enter(_Inside.BLOCK)
-        self._call_limit_reached = self._one_call
+        match event:
+            case Began(name):
+                self._release_content()
+                self._prose = Prose()
+                # Ascending ids keep a turn's calls in order with renderers that sort them.
+                call_id = f"call_{self._calls:02}_{secrets.token_hex(12)}"
+                self._deltas.append(CallStart(self._calls, call_id, name))
+                self._deltas.append(CallArguments(self._calls, "{"))
+                self._calls += 1
+            case Ended():
+                self._deltas.append(CallArguments(self._calls - 1, "}"))
+                self._call_limit_reached = self._one_call
+            case str() if event:
+                self._deltas.append(CallArguments(self._calls - 1, event))
 
     def _emit_text(self, text: str) -> None:
         if not self.thinking:
             text = self._stop.push(text)
-        if text:
+        if text and not self._call_limit_reached:
             self._deltas.append(Reasoning(text) if self.thinking else Content(text))
+
+    def _release_newlines(self) -> None:
+        self._emit_text(self._newlines)
+        self._newlines = ""
 
     def _release_content(self) -> None:
         if text := self._stop.flush():
             self._deltas.append(Content(text))
-
-    def _emit_arguments(self, text: str) -> None:
-        if text and not self.stopped:
-            self._deltas.append(CallArguments(self._calls - 1, text))
-
-    def _take_held(self) -> str:
-        held, self._held = self._held, ""
-        return held
 
     def _take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
         return deltas
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _as_json(value: str) -> str:
-    """Return an argument's value as JSON: unchanged if it is JSON already, and else quoted.
-
-    Leaving it unchanged keeps the digits of its numbers.
-    """
-    try:
-        json.loads(value, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        return _quoted(value)
-    return value
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+def _opens_block(items: Items, index: int) -> bool:
+    """Whether an item is a block's opening tag at the start of a line."""
+    item = items[index]
+    is_opener = is_marked(item) and item.kind is Kind.BLOCK and not item.closes
+    return is_opener and items.starts_line(index)

@@ -37,7 +37,7 @@ Delta = Reasoning | Content | CallStart | CallArguments
 class ToolCall:
     id: str
     name: str
-    arguments: str  # a JSON object, left unclosed if the reply ended in the middle of it
+    arguments: str  # a JSON object, left unclosed if the call was cut off or is ambiguous
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,342 @@
+"""The model's slips in tool markup: which are repaired, and that none runs the wrong call."""
+
+import json
+import random
+import re
+import sys
+
+import pytest
+
+from finback.chat.markup import MARK, Kind, TagScanner
+from finback.chat.parser import ReplyParser
+from finback.chat.prompt import Prompt
+from finback.chat.reply import Reply
+from support.dsml import block, invoke
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def takes(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+SCHEMAS = {
+    "shell": takes("command", command=STRING, folder=STRING),
+    "write": takes("path", "text", path=STRING, text=STRING),
+    "read": takes("path", path=STRING, start=INTEGER, note={"type": ["string", "null"]}),
+    "edit": takes("changes", changes={"type": "array"}, options={"type": "object"}),
+    "finish": takes(),
+    "run": takes("arguments", arguments={"type": "object"}),
+    "todo.set": {
+        "anyOf": [{"$ref": "#/$defs/id"}, takes("due", due={"$ref": "#/$defs/text"})],
+        "$defs": {"id": takes("id", id=INTEGER), "text": STRING},
+    },
+    "loop": {"anyOf": [{"$ref": "#"}, {"$ref": "#"}]},
+}
+BLOCK, END_BLOCK = "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"
+END_CALL, END = "</｜DSML｜invoke>", "</｜DSML｜parameter>"
+SHELL = '<｜DSML｜invoke name="shell">'
+LS, PWD = ("shell", {"command": "ls"}), ("shell", {"command": "pwd"})
+MAKE = ("shell", {"command": "make", "folder": "api"})
+FINISH = ("finish", {})
+
+
+def argument(name, string="true"):
+    return f'<｜DSML｜parameter name="{name}" string="{string}">'
+
+
+def with_body(name, body):
+    return f'\n\n{BLOCK}\n<｜DSML｜invoke name="{name}">\n{body}\n{END_CALL}\n{END_BLOCK}'
+
+
+def untyped(*calls):
+    return re.sub(' string="(true|false)"', "", block(*calls))
+
+
+def parse(tokenizer, text, *, thinking=False, cut_off=False):
+    tokens = tokenizer.encode(text, markers=True) if isinstance(text, str) else text
+    parser = ReplyParser(tokenizer, Prompt([], thinking, tools=True, schemas=SCHEMAS))
+    deltas = [delta for token in tokens for delta in parser.push(token)]
+    return Reply.join(deltas + parser.finish(cut_off=cut_off)), parser.finish_reason
+
+
+def runnable(reply):
+    calls = []
+    for call in reply.tool_calls:
+        try:
+            calls.append((call.name, json.loads(call.arguments)))
+        except ValueError:
+            assert call is reply.tool_calls[-1]
+    return calls
+
+
+@pytest.fixture(params=["small", "real"])
+def tokenizer(request):
+    """Vocabularies that cut a reply at nearly every byte, and where the model does."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (block(MAKE).replace(END, "", 1), [MAKE]),
+        (block(MAKE, PWD).replace(END, ""), [MAKE, PWD]),
+        (block(LS).replace(END + "\n", ""), [LS]),
+        *((block(MAKE).replace(END, slip), [MAKE]) for slip in (END[:-1], "</｜DSML｜>")),
+        (block(MAKE).replace(END, "</parameter>"), [MAKE]),
+        (block(MAKE).replace(END, "<｜DSML｜parameter>"), [MAKE]),
+        (block(MAKE).replace(END, f"{END}\n{END}"), [MAKE]),
+        (block(MAKE).replace("parameter", "param"), [MAKE]),
+        (block(MAKE).replace("name=", "nmae=").replace("string=", "strng="), [MAKE]),
+        (block(MAKE).replace('"', "'"), [MAKE]),
+        (block(MAKE).replace("｜tool_calls", "｜ calls"), [MAKE]),
+        (block(LS, PWD).replace("invoke", "invok"), [LS, PWD]),
+        (block(LS, PWD).replace(END_CALL, "</invoke>"), [LS, PWD]),
+        (block(LS).replace("｜DSML｜tool_calls", "tool_calls"), [LS]),
+        (block(LS).replace(SHELL, f"{SHELL}\n{SHELL}"), [LS]),
+        (block(LS).replace(argument("command"), argument("command") * 2), [LS]),
+        (block(LS) + f"\n{END}\n{END_CALL}\n{END_BLOCK}\n", [LS]),
+        (block(FINISH, LS).replace(f'">\n{END_CALL}', '" />'), [FINISH, LS]),
+        (block(("shell", {"command": "12"})).replace("true", "invalid"), None),
+        (untyped(("shell", {"command": "12"})), None),
+        (untyped(("read", {"path": "true", "start": 3})), [("read", {"path": "true", "start": 3})]),
+        (untyped(("todo.set", {"due": "3"})), [("todo.set", {"due": "3"})]),
+        (untyped(("todo.set", {"id": 3}), ("loop", {})), [("todo.set", {"id": 3}), ("loop", {})]),
+        (with_body("shell", '{"command": "ls"}'), [LS]),
+        (with_body("shell", '{"name": "shell", "arguments": {"command": "ls"}}'), [LS]),
+        (block(("shell", {"arguments": '{"command": "ls"}'})), [LS]),
+        (block(("shell", {"input": {"arguments": {"command": "ls"}}})), [LS]),
+        (block(("finish", {"arguments": {}})), [FINISH]),
+        (block(("run", {"arguments": {"a": 1}})), [("run", {"arguments": {"a": 1}})]),
+    ],
+)
+def test_a_slip_with_one_reading_is_repaired(tokenizer, text, calls):
+    reply, end = parse(tokenizer, text)
+    calls = calls or [("shell", {"command": "12"})]
+    assert (runnable(reply), reply.content, end) == (calls, "", "tool_calls")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        block(MAKE).replace(END + "\n", "", 1),
+        block(MAKE).replace(END, "", 1).replace("folder", "command"),
+        block(MAKE).replace(END, "", 1).replace("folder", "elsewhere"),
+        block(MAKE).replace(END, "</command>", 1),
+        block(MAKE).replace(argument("folder"), ""),
+        block(MAKE).replace(argument("command"), ""),
+        block(MAKE).replace("folder", "foldr"),
+        block(MAKE).replace(SHELL, ""),
+        block(LS, PWD).replace(f"{END_CALL}\n{SHELL}", ""),
+        block(LS).partition(END)[0],
+        block(LS).replace(END, END * 2),
+        block(LS).replace('"true">ls', '"ls">'),
+        block(FINISH, FINISH).replace(END_CALL, "", 1),
+        block(("shell", {})).replace(f'">\n{END_CALL}', '"/>'),
+        block(("shell", {"arguments": "ls"})),
+        block(("shell", {"arguments": {"folder": "api"}})),
+        block(("write", {"path": "a", "text": f"{END}\n{END_CALL}\n{END_BLOCK}\nmore"})),
+        untyped(("read", {"path": "a", "note": None})),
+        untyped(("read", {"path": "a", "start": "first"})),
+        with_body("shell", '{"command": 1}'),
+        with_body("shell", '{"command": "ls", "command": "rm"}'),
+        with_body("shell", '{"command": "ls"'),
+    ],
+)
+def test_a_slip_without_one_reading_runs_nothing_and_shows_nothing(tokenizer, text):
+    reply, end = parse(tokenizer, text)
+    assert (runnable(reply), reply.content) == ([], "")
+    assert end != "tool_calls"
+
+
+QUOTATIONS = [
+    f"grep '{argument('folder')}' log",
+    f"It opens with {argument('x')} and ends with {END}, as a rule.",
+    f"Write `{SHELL}`, then `{argument('command')}ls{END}`.",
+    f"An example:{block(MAKE, PWD)}\nThat is all.",
+    f"```\n{invoke(*LS)}\n```\n",
+    f"The end is\n{END_CALL}\n{END_BLOCK}\nand no more",
+    "A ｜DSML｜ token, <think>a</think> and <parameter>b</parameter>.",
+]
+
+
+@pytest.mark.parametrize("text", QUOTATIONS)
+def test_an_argument_may_quote_tags(tokenizer, text):
+    calls = [("shell", {"command": text}), ("edit", {"changes": [text]}), LS]
+    reply, end = parse(tokenizer, block(*calls))
+    assert (runnable(reply), reply.content, end) == (calls, "", "tool_calls")
+
+
+def test_an_argument_may_spell_any_markup_without_the_marker_token(small):
+    text = f"a{END}\n{argument('folder')}b{END}\n{END_CALL}\n{END}"
+    before, after = block(("shell", {"command": "@"})).split("@")
+    tokens = small.encode(before, markers=True) + small.encode(text, markers=False)
+    reply, _ = parse(small, tokens + small.encode(after, markers=True))
+    assert runnable(reply) == [("shell", {"command": text})]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"It begins with {SHELL} and ends with {END_CALL}",
+        f"{SHELL} is how it begins.",
+        f"{BLOCK}\nis the outer tag.",
+        'Write <｜DSML｜invoke name="finish"/> to finish.',
+        f"Write {invoke(*LS)} to list.",
+        f"Like `{block(LS, PWD).strip()}`.",
+        f"Like this:\n```xml{block(LS, PWD)}\n```",
+        f"An argument:\n{argument('command')}ls{END}\nSimple.",
+    ],
+)
+def test_a_mention_is_text_and_a_call_may_follow_it(tokenizer, text):
+    reply, end = parse(tokenizer, f"{text}</think>{text}", thinking=True)
+    assert (reply, end) == (Reply(text, text, ()), "stop")
+    reply, _ = parse(tokenizer, f"{text}</think>{text}{block(MAKE)}", thinking=True)
+    assert (reply.reasoning, reply.content, runnable(reply)) == (text, text, [MAKE])
+
+
+def test_a_call_that_the_reasoning_drafts_and_goes_past_does_not_run(tokenizer):
+    draft = f"Perhaps{block(LS)}\nNo."
+    reply, _ = parse(tokenizer, f"{draft}</think>{block(PWD)}", thinking=True)
+    assert (reply.reasoning, runnable(reply)) == (draft, [PWD])
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("a</think>b<think>c</think>d", "abcd"),
+        ("It ends at `</think>`.", "It ends at `</think>`."),
+        (f"Done.\n{END_CALL}\n{END_BLOCK}", "Done."),
+        (f"Done.\n\n{BLOCK}\n{END_BLOCK}", "Done."),
+    ],
+)
+def test_stray_structure_is_dropped(tokenizer, text, content):
+    assert parse(tokenizer, text) == (Reply("", content, ()), "stop")
+
+
+TEXTS = ["ls", "", "12", "null", "a > b", 'echo "> x"', "<p>a</p>", "a\n  b\n", "\nc", '{"a": 1}']
+
+
+def random_call(source):
+    def text():
+        return source.choice(QUOTATIONS if source.random() < 0.15 else TEXTS)
+
+    name, required, optional = source.choice(
+        [
+            ("shell", {"command": text()}, {"folder": text()}),
+            ("write", {"path": text(), "text": text()}, {}),
+            ("read", {"path": text()}, {"start": 12, "note": source.choice([None, text()])}),
+            ("edit", {"changes": [text()]}, {"options": {"changes": [1]}}),
+            ("todo.set", {"due": text()}, {}),
+            ("finish", {}, {}),
+        ]
+    )
+    pairs = [*required.items(), *(pair for pair in optional.items() if source.random() < 0.6)]
+    source.shuffle(pairs)
+    return name, dict(pairs)
+
+
+def damaged(source, tag):
+    """Return a tag dropped, doubled, shortened or misspelt."""
+    word = source.choice(list(re.finditer("[a-z_]{2,}", tag)))
+    at = source.randrange(*word.span())
+    pieces = re.findall("｜DSML｜|.", tag)
+    cut = source.randrange(1, len(pieces))
+    return source.choice(
+        [
+            "",
+            tag + source.choice(["", "\n"]) + tag,
+            "".join(pieces[:cut]),
+            "".join(pieces[:cut] + pieces[cut + 1 :]),
+            tag[: max(at, word.end() - 1 if tag[word.start() - 1] == '"' else at)]
+            + tag[word.end() :],
+            tag[:at] + source.choice("aexz") + tag[at + source.randrange(2) :],
+            tag.replace("｜DSML｜", ""),
+        ]
+    )
+
+
+def damaged_reply(source, calls):
+    """Return the calls' markup with one tag damaged, and never one that a value quotes."""
+    values = []
+
+    def hidden(value):
+        values.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        return "@" if isinstance(value, str) else ["@"]
+
+    text = block(*((name, {k: hidden(v) for k, v in given.items()}) for name, given in calls))
+    tag = source.choice(list(re.finditer("</?｜DSML｜[^>]*>", text)))
+    text = text[: tag.start()] + damaged(source, tag[0]) + text[tag.end() :]
+    return re.sub(r'\["@"\]|@', lambda _: values.pop(0), text)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damage_never_runs_a_call_that_was_not_meant(real, seed):
+    source, recovered, trials = random.Random(seed), 0, 1000
+    for _ in range(trials):
+        calls = [random_call(source) for _ in range(source.randint(1, 3))]
+        text = damaged_reply(source, calls)
+        reply, end = parse(real, text)
+        # A misspelt tool's name reaches the client, which has no such tool to run.
+        found = [call for call in runnable(reply) if call[0] in SCHEMAS]
+        meant = iter(calls)
+        assert all(call in meant for call in found), text
+        assert "｜DSML｜" not in reply.content, text
+        assert end != "tool_calls" or len(runnable(reply)) == len(reply.tool_calls), text
+        recovered += found == calls
+    assert recovered > trials / 2
+
+
+def test_a_cut_off_reply_never_runs_a_call_that_was_not_meant(real):
+    for text in QUOTATIONS:
+        calls = [("shell", {"command": text, "folder": "api"}), LS]
+        tokens = real.encode(block(*calls), markers=True)
+        for cut in range(len(tokens)):
+            reply, end = parse(real, tokens[:cut], cut_off=True)
+            found = runnable(reply)
+            assert (found, end) == (calls[: len(found)], "length")
+            assert "｜DSML｜" not in reply.content
+
+
+def test_a_long_argument_streams_as_it_comes(real):
+    text = "if a < b:\n    print('<p>é</p>')\n" * 50
+    parser = ReplyParser(real, Prompt([], False, tools=True, schemas=SCHEMAS))
+    opening = block(("write", {"path": "a", "text": text})).rpartition(END)[0]
+    deltas = [delta for token in real.encode(opening, markers=True) for delta in parser.push(token)]
+    sent = json.loads(Reply.join(deltas).tool_calls[0].arguments + '"}')
+    assert sent["text"] == text.removesuffix("\n")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda size: block(("edit", {"changes": list(range(size * 5))})),
+        lambda size: block(("shell", {"command": f"a {END} " * size})),
+        lambda size: block(*[LS] * size).replace(END, ""),
+        lambda size: f"Say {SHELL}{argument('command')} or " * size,
+        lambda size: f"{SHELL} is a tag\n" * size,
+        lambda size: f"So {END_CALL}" + f" {END_CALL}" * size + ".",
+    ],
+)
+def test_the_work_is_linear(real, reply):
+    def calls_made(size):
+        tokens, count = real.encode(reply(size), markers=True), 0
+
+        def profile(*_):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(profile)
+        try:
+            parse(real, tokens)
+        finally:
+            sys.setprofile(None)
+        return count
+
+    assert calls_made(400) < 2.6 * calls_made(200)
+
+
+def test_the_scanner_takes_other_spellings():
+    scanner = TagScanner({Kind.BLOCK: " calls", Kind.CALL: " invoke", Kind.ARGUMENT: " parameter"})
+    tags = scanner.push(f'<{MARK} calls><{MARK} invoke name="f"></{MARK} parameter>')
+    assert [(tag.kind, tag.is_exact) for tag in tags] == [(kind, True) for kind in Kind]
