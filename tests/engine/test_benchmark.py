@@ -47,11 +47,11 @@ def step_clock(monkeypatch):
 
 @pytest.fixture
 def measure(step_clock):
-    def measure(capacity, depth, num_seqs, devices=1):
+    def measure(capacity, depth, num_seqs, devices=1, lag=2):
         # This stage is so quick that it must be made to wait until all sequences are queued.
         all_queued, submitted = threading.Event(), count(1)
         stage = FakeStage(
-            capacity, devices=devices, before_step=lambda number: all_queued.wait(PATIENCE)
+            capacity, devices=devices, lag=lag, before_step=lambda number: all_queued.wait(PATIENCE)
         )
         with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=devices)) as engine:
 
@@ -68,20 +68,29 @@ def measure(step_clock):
     return measure
 
 
-@pytest.mark.parametrize(
-    ("depth", "num_seqs", "chunk", "prefill_steps"),
-    [(1, 1, 1, 1), (512, 1, 64, 8), (300, 4, 64, 20), (500, 8, 16, 332)],
-)
-def test_every_sequence_decodes_through_the_timed_steps(
-    measure, depth, num_seqs, chunk, prefill_steps
-):
-    run = measure(min_capacity(depth, num_seqs, chunk), depth, num_seqs)
-    assert run.decode_tok_s == num_seqs
-    assert run.prefill_tok_s == depth * num_seqs / prefill_steps
+@pytest.mark.parametrize(("depth", "chunk"), [(1, 1), (512, 64)])
+def test_one_sequence_reads_a_chunk_or_samples_a_token_in_each_step(measure, depth, chunk):
+    run = measure(min_capacity(depth, 1, chunk), depth, 1)
+    assert (run.prefill_tok_s, run.decode_tok_s) == (chunk, 1)
+
+
+@pytest.mark.parametrize(("num_seqs", "lag"), [(4, 1), (8, 4)])
+def test_every_sequence_decodes_through_the_timed_steps(measure, num_seqs, lag):
+    pool = rates.ample_pool_tokens(1500, num_seqs, 512)
+    capacity = Capacity(ctx=pool, chunk=512, slots=num_seqs, pages=pool // PAGE_TOKENS)
+    run = measure(capacity, 1500, num_seqs, lag=lag)
+    assert run.decode_tok_s == pytest.approx(num_seqs, rel=0.01)
+    assert 512 / (2 + lag) < run.prefill_tok_s < 512  # the decode steps beside it count too
+
+
+@pytest.mark.parametrize("room", [{"ctx": 900}, {"pages": 100}])
+def test_a_head_start_that_leaves_no_room_gives_no_rate(measure, room):
+    with pytest.raises(EngineError, match="ran out of room"):
+        measure(replace(min_capacity(300, 4, 64), **room), 300, 4, lag=60)
 
 
 def test_sequences_in_micro_batches_all_decode_through_the_timed_steps(measure):
-    run = measure(min_capacity(300, 4, 64), 300, 4, devices=2)
+    run = measure(Capacity(ctx=1024, chunk=64, slots=4, pages=32), 300, 4, devices=2)
     assert run.decode_tok_s == pytest.approx(2, rel=0.01)  # a step holds half of the sequences
 
 

@@ -206,7 +206,7 @@ def _context_for(args: argparse.Namespace) -> int | None:
 
     num_seqs = max(args.streams)
     chunk = args.chunk or max(MIN_DEFAULT_CHUNK, 2 * num_seqs)
-    needed = rates.pool_tokens(max(args.depth), num_seqs, chunk)
+    needed = rates.ample_pool_tokens(max(args.depth), num_seqs, chunk)
     if args.turn:
         needed = max(needed, turns.context_tokens(max(args.depth), max(args.turn)))
     needed = max(needed, agents.pool_tokens(agents.scripts_for(args.agents)))

@@ -1,8 +1,8 @@
 """Measures prefill and decode rates by wall clock, from ordinary requests.
 
-The engine mixes decodes with prefill, so early sequences start decoding while later ones are still
-in prefill. The decode clock therefore starts when the last sequence has its first token, and stops
-128 steps later. Every sequence runs through all of that interval.
+Decode steps run during prefill, so early sequences get a head start on later ones. The decode clock
+therefore starts when every sequence has its first token, and stops 128 steps later. The head start
+depends on the device's speed, so it is checked that every sequence ran throughout that interval.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 DECODE_TOKENS = 128
 WARM_UP_TOKENS = 4
 SHORT_PROMPT_TOKENS = 16
+PROMPT_TOKENS_A_DECODE = 128  # about the fewest that a GPU reads for each decode step beside them
+MAX_STEPS_APART = 8  # by which steps in flight may make the sequences' counts of tokens differ
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Run:
 
 
 def longest_sequence(depth: int, num_seqs: int, chunk: int) -> int:
-    """The length that the first sequence reaches, with its head start on the others."""
+    """The length that the first sequence reaches, with one decode for each chunk of the others."""
     if chunk < num_seqs:
         raise OptionError(f"A step of --chunk {chunk} tokens cannot decode {num_seqs} streams.")
     start = math.ceil((num_seqs - 1) * depth / (chunk - num_seqs + 1))
@@ -52,6 +54,11 @@ def pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
     """The tokens of KV cache that a run needs, with the spare pages that admission demands."""
     spare = num_seqs - 1
     return (num_seqs * pages_for(longest_sequence(depth, num_seqs, chunk)) + spare) * PAGE_TOKENS
+
+
+def ample_pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
+    """The same, with room for the head start that decoding between a chunk's layers gives."""
+    return pool_tokens(depth, num_seqs, min(chunk, PROMPT_TOKENS_A_DECODE + num_seqs))
 
 
 def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
@@ -86,9 +93,11 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
     drain(start(min(depth, capacity.chunk // num_seqs), WARM_UP_TOKENS))
 
     generations = start(depth, None)
-    first, last = generations[0], generations[-1]
     try:
-        list(islice(last, 1 + DECODE_TOKENS))
+        for generation in generations:
+            next(generation)
+        last = max(generations, key=lambda each: each.sampled_at[0])
+        list(islice(last, DECODE_TOKENS))
     finally:
         for generation in generations:
             generation.cancel()
@@ -97,12 +106,17 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
         raise EngineError(f"{cached} prompt tokens came from the prefix cache, so no rate holds.")
 
     prefilled, decoded = last.sampled_at[0], last.sampled_at[DECODE_TOKENS]
-    tokens = sum(prefilled < at <= decoded for each in generations for at in each.sampled_at)
+    counts = [sum(prefilled < at <= decoded for at in each.sampled_at) for each in generations]
+    if max(counts) - min(counts) > MAX_STEPS_APART:
+        raise EngineError(
+            f"Some of the {num_seqs} streams ran out of room before the others were timed, so no "
+            f"rate holds. Raise --ctx, which is {capacity.ctx}."
+        )
     return Run(
         depth=depth,
         streams=num_seqs,
-        prefill_tok_s=depth * num_seqs / (prefilled - first.submitted_at),
-        decode_tok_s=tokens / (decoded - prefilled),
+        prefill_tok_s=depth * num_seqs / (prefilled - generations[0].submitted_at),
+        decode_tok_s=sum(counts) / (decoded - prefilled),
     )
 
 
