@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from finback.chat.constraint import CompiledRules, Rules
+from finback.chat.grammar import block_rules
 from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Prompt
 from finback.chat.reply import Reply
@@ -152,6 +153,136 @@ def test_what_cannot_be_enforced_is_refused(small, schema, cause):
         with pytest.raises(RequestError, match=f"Cannot enforce .*{cause}"):
             start(small, rules)
     assert permits(small, Rules(tools={"f": schema}, must_call=True), block(("f", {"b": 1})))
+
+
+def strictly(schema):
+    return Rules(tools={"f": schema}, strict=frozenset("f"))
+
+
+def tagged(kind, value):
+    properties = {"kind": {"const": kind}, "value": value}
+    return {"properties": properties, "required": ["kind", "value"], "additionalProperties": False}
+
+
+UNION = [tagged("flag", {"type": "boolean"}), tagged("digit", {"enum": [1, 2]})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "ways"),
+    [
+        ({"anyOf": UNION}, 2),
+        ({"type": "object", "oneOf": UNION}, 2),
+        ({"$ref": "#/definitions/a~1b", "definitions": {"a/b": {"anyOf": UNION}}}, 2),
+        ({"allOf": [{"anyOf": UNION}, {"properties": {"other": {"type": "null"}}}]}, 2),
+        ({**UNION[0], "anyOf": [{"required": ["kind"]}, {"required": ["value"]}]}, 1),
+    ],
+)
+def test_a_strict_tool_may_have_a_union_or_a_reference_at_its_root(small, schema, ways):
+    kinds = set()
+    for seed in range(8):
+        for call in noise(small, strictly(schema), seed, "\n\n<｜DSML｜").tool_calls:
+            jsonschema.validate(arguments := json.loads(call.arguments), schema)
+            kinds.add(arguments["kind"])
+    assert len(kinds) == ways
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$ref": "#"}, "unfolds"),
+        ({"allOf": [{"anyOf": UNION}] * 30}, "unfolds"),
+        ({"oneOf": [TEXT, TEXT]}, "two options"),
+    ],
+)
+def test_roots_that_cannot_be_enforced(small, schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        start(small, strictly(schema))
+
+
+DOUBLE = 1.7976931348623157e308
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 5}, -(2**62), 6),
+        ({"type": "integer", "minimum": 0, "exclusiveMaximum": 2**64}, 2**62, -1),
+        ({"type": "number", "minimum": -DOUBLE, "maximum": DOUBLE}, 6.02e23, "a"),
+        ({"type": "number", "minimum": 0, "maximum": DOUBLE}, 2.5, -1),
+        ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, -2.5, 10**39),
+        ({"type": "number", "minimum": 5e-324, "maximum": 1}, 0.001, 0),
+        ({"type": "string", "minLength": 2.0, "maxLength": 2**63 - 1}, "ab", "a"),
+        ({"type": "array", "maxItems": 2**31 - 1, "uniqueItems": False}, [1, 1], 1),
+        ({"enum": [{"maxItems": 2**30}]}, {"maxItems": 2**30}, {}),
+    ],
+)
+def test_the_bounds_of_machine_types(small, schema, good, bad):
+    tool = strictly({"properties": {"maximum": schema}})
+    for value, expected in ((good, True), (bad, False)):
+        assert permits(small, Rules(schema=schema), json.dumps(value)) == expected
+        assert permits(small, tool, block(("f", {"maximum": value}))) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        ({"type": "string", "format": "file-path"}, '"a"'),
+        ({"type": "string", "pattern": "^(?!b).*$"}, '"a"'),
+        ({"type": "array", "uniqueItems": True}, "[1]"),
+    ],
+)
+def test_a_format_that_is_not_strict_is_enforced_as_far_as_it_can_be(small, schema, good):
+    rules = Rules(schema=schema, strict_schema=False)
+    assert permits(small, rules, good)
+    assert not permits(small, rules, "1")
+    with pytest.raises(RequestError, match="Cannot enforce"):
+        start(small, Rules(schema=schema))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(.{1,100}){1,100}x{50}", "^(b|c{1000000000})$", "^((a{1000}){1000}){1000}$"]
+)
+def test_a_pattern_that_exhausts_the_grammar_engine_is_refused_at_once(real, pattern):
+    schema = {"properties": {"a": {"type": "string", "pattern": pattern}}}
+    for rules in (
+        Rules(schema=schema),
+        Rules(schema=schema, strict_schema=False),
+        strictly(schema),
+    ):
+        with pytest.raises(RequestError, match="Cannot enforce the pattern"):
+            start(real, rules)
+    assert permits(real, Rules(tools={"f": schema}, must_call=True), block(("f", {"a": "z"})))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", r"^(\w+\s?){1,5}$", "^.{1,99999}$"]
+)
+def test_ordinary_patterns_with_counts_are_accepted(real, pattern):
+    text = '"01234567-0123-0123-0123-0123456789ab"' if "a-f" in pattern else '"two words"'
+    assert permits(real, Rules(schema={"type": "string", "pattern": pattern}), text)
+
+
+def referring(count, shared):
+    definitions = {f"d{n}": {"enum": [n]} for n in range(count)} | {"all": {"enum": shared}}
+    properties = {f"p{n}": {"$ref": "#/properties/own"} for n in range(count)}
+    return {"$defs": definitions, "properties": {"own": {"$ref": "#/$defs/all"}, **properties}}
+
+
+def test_a_tools_grammar_grows_in_step_with_its_references():
+    small, large = (
+        len(block_rules({"f": referring(count, list(range(count)))}, 6, one_call=True))
+        for count in (50, 500)
+    )
+    assert large < 11 * small
+
+
+def test_parameters_that_each_need_a_large_definition_are_bounded(small):
+    schema = referring(0, list(range(2000)))
+    for count in range(100):
+        schema["properties"][f"p{count}"] = {"items": {"$ref": "#/$defs/all"}, "maxItems": count}
+    with pytest.raises(RequestError, match="more than 100000 JSON values"):
+        start(small, strictly(schema))
 
 
 def chain(links, nesting, keyword):

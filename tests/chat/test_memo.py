@@ -8,7 +8,13 @@ from finback.core.errors import RequestError
 from support.vocabularies import real_tokenizer_json
 
 # Whatever the pre-tokenizer treats apart, on both sides of line breaks.
-FRAGMENTS = [*"\n\n\n\r \t.#_a1²杭ーé\u0301\x1c\x85\u2028\u200b🌧", "\n\n", "the", "123", "</think>"]
+FRAGMENTS = [
+    *"я。'Z\x00・\u30a0\u3000\xa0\n\n\n\r \t.#_a1²杭ーé\u0301\x1c\x85\u2028\u200b🌧",
+    "\n\n",
+    "the",
+    "123",
+    "</think>",
+]
 PARAGRAPHS = [f"Paragraph {number}{'.' * 1000}\n" for number in range(10)]
 
 
@@ -29,7 +35,7 @@ class Spy:
 @settings(max_examples=300)
 @given(text=st.lists(st.sampled_from(FRAGMENTS), min_size=20).map("".join))
 def test_cutting_at_every_chance_changes_no_token(encode, text):
-    memo = EncodingMemo(encode, stride=0)
+    memo = EncodingMemo(encode, markers=["</think>"], stride=0)
     assert memo(text) == memo(text) == encode(text)
 
 
@@ -39,6 +45,13 @@ def test_only_the_changed_end_of_a_document_is_encoded_again():
     memo(f"{document}Why?").clear()  # the list is the caller's own
     assert memo(f"{document}How?") == list(f"{document}How?".encode())
     assert spy.seen == [*PARAGRAPHS, "Why?", "How?"]
+
+
+@pytest.mark.parametrize("unit", ["word ", "слово ", "a,b", "12-", "杭州。", "aGk9"])
+def test_one_long_line_is_encoded_only_as_far_as_is_wanted(unit):
+    memo = EncodingMemo(spy := Spy(), stride=100)
+    assert 500 < len(memo(unit * 100_000, enough=500)) < 1000
+    assert max(map(len, spy.seen)) < 110
 
 
 def test_the_least_recently_used_text_is_forgotten():

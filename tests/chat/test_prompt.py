@@ -101,6 +101,40 @@ def test_a_prefix_is_continued_as_content(small):
     assert not prompt.thinking
 
 
+def result(call_id, text):
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+
+@pytest.mark.parametrize(
+    ("ids", "following", "shown"),
+    [
+        ("ab", [result("b", "2"), HI], "[[No result]] [2] Hi"),
+        ("ab", [result("a", "1"), HI, result("b", "2")], "[1] [2] Hi"),
+        ("aa", [result("a", "1"), result("a", "2")], "[1] [2]"),
+        ("ab", [result(None, "2"), result("a", "1")], "[1] [2]"),
+        ("a", [result("z", "9"), result("a", "1")], "[1] [9]"),
+        ("", [result("z", "9")], "[9]"),
+    ],
+)
+def test_each_call_gets_one_result_and_no_result_is_lost(text, ids, following, shown):
+    turn = {"role": "assistant", "tool_calls": [call(each, "Oslo") for each in ids]}
+    last = text([HI, turn, *following]).rpartition("<｜User｜>")[2].partition("<｜Assistant｜>")[0]
+    plain = last.replace("<tool_result>", "[").replace("</tool_result>", "]")
+    assert plain.replace("\n\n", " ") == shown
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be ｜DSML｜ 杭."}]])
+@pytest.mark.parametrize("schema", [None, {"type": "null"}])
+def test_reasoning_can_be_kept_without_tools(small, system, schema):
+    messages = [*system, HI, {"role": "assistant", "content": "Yes.", "reasoning": "Hm"}, HI]
+    dropped = encode_chat(small, messages, schema=schema)
+    kept = encode_chat(small, messages, schema=schema, keep_reasoning=True)
+    at = dropped.tokens.index(small.marker_id("</think>"))
+    thought = small.encode("<think>Hm", markers=True)
+    assert kept.tokens == dropped.tokens[:at] + thought + dropped.tokens[at:]
+    assert not kept.tools
+
+
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
@@ -109,13 +143,13 @@ def test_a_prefix_is_continued_as_content(small):
         (["Hi"], r"messages\[0\] must be an object"),
         ([{"role": "king", "content": "Hi"}], "king"),
         ([{"role": "user", "content": 3}], "content should be a string"),
-        ([{"role": "user", "content": 2**64}], "integer"),
-        ([{"role": "user", "content": b"Hi"}], "bytes"),
+        ([{"role": "user", "content": 2**64}], "content should be a string"),
+        ([{"role": "user", "content": b"Hi"}], "content should be a string"),
         ([{"role": "user", "content": "\ud800"}], "surrogate"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
-        ([HI, {"role": "assistant", "audio": {"id": "a"}}, HI], "only text"),
-        ([HI, {"role": "tool", "tool_call_id": "a", "content": ""}], "preceding"),
-        ([HI, {"role": "assistant", "tool_calls": [call("a", "Oslo")]}, HI], "tool_call"),
+        ([{**HI, "audio": {"id": "a"}}], "only text"),
+        ([HI, {"role": "assistant", "tool_calls": [call("a", "Oslo")]}], "tool_call"),
+        ([HI, {"role": "assistant", "tool_calls": [{"id": "a"}]}, HI], "needs a function"),
         ([HI, {"role": "assistant", "function_call": {"name": "f"}}, HI], "function_call"),
         ([{"role": "latest_reminder", "content": "x"}, HI], "vocabulary lacks"),
     ],

@@ -12,7 +12,10 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 SMALLEST = {CHAT: HI, TEXT: {"prompt": "a"}, RESPONSES: {"input": "Hi"}, MESSAGES: HI}
-UNIQUE = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
+UNIQUE = {
+    "type": "json_schema",
+    "json_schema": {"strict": True, "schema": {"type": "array", "uniqueItems": True}},
+}
 
 
 def refusal(server, route, body):
@@ -37,8 +40,6 @@ def test_bodies_that_are_not_json_objects(server, route):
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b"[" * 5000, "at most 100 levels deep"),
-        (rb'{"prompt": "\ud83d"}', "lone surrogate"),
-        (rb'{"messages": [{"role": "user", "content": "a\udc00"}]}', "lone surrogate"),
         (b"[]", "must be a JSON object"),
     ]:
         assert cause in refusal(server, route, body)["message"]
@@ -75,7 +76,11 @@ def test_bodies_that_are_not_json_objects(server, route):
         ("response_format", {"type": "json_object", "schema": {"type": "object"}}),
         ("response_format", {"type": "regex"}),
         ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
-        ("chat_template_kwargs", {"drop_thinking": False}),
+        ("chat_template_kwargs", {"add_vision_id": True}),
+        ("priority", "high"),
+        ("priority", 0.5),
+        ("max_tokens", -2),
+        ("max_tokens", 8.5),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -89,7 +94,6 @@ def test_a_bad_field_is_named(server, field, value):
     ("route", "body", "cause"),
     [
         (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "king"),
-        (CHAT, {**HI, "stop": ""}, "stop"),
         (TEXT, {"prompt": ""}, "empty"),
         (TEXT, {"prompt": []}, "empty"),
         (TEXT, {"prompt": [1, 2**70]}, f"Token id {2**70} is not in the vocabulary"),

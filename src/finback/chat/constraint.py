@@ -4,17 +4,24 @@ Compiling is the slow part, and happens in the caller's thread. The engine's thr
 matcher, for which llguidance bounds the work and releases the GIL.
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLParserLimits
 
-from finback.chat.grammar import Schema, answer_grammar, block_grammar, block_rules
+from finback.chat.grammar import answer_grammar, block_grammar, block_rules
 from finback.chat.markup import DSML
+from finback.chat.patterns import counted_strings, rehearse
 from finback.chat.prompt import Prompt
+from finback.chat.schema import Schema, respelled
 from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
+
+MAX_REHEARSALS = 32
+"""The most patterns that are tried for one request. The others can still fail in the reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +29,7 @@ class Rules:
     """What a request demands of its reply: a JSON schema, tool calls or a thinking budget."""
 
     schema: Schema | None = None  # the content must be JSON that fits this
+    strict_schema: bool = True  # if not, what cannot be enforced of `schema` is passed over
     tools: Mapping[str, Schema] = field(default_factory=dict)  # each callable tool's parameters
     strict: frozenset[str] = frozenset()  # the tools whose arguments must fit
     must_call: bool = False
@@ -43,45 +51,89 @@ class CompiledRules:
         self.dsml = tokenizer.marker_id(DSML) if rules.tools else None
         self.answer: LLMatcher | None = None  # takes over when the thinking ends
         self.block: LLMatcher | None = None  # takes over at a marker in free text
+        # Why a matcher gave up in a reply. The other choices then end without repeating its work.
+        self.failure: RequestError | None = None
+        self._rehearsed: set[str] = set()
         block = None
         if self.dsml is not None and (rules.must_call or rules.strict or rules.schema is not None):
-            schemas = {name: self._enforced(name, rules, self.dsml) for name in rules.tools}
-            block = block_rules(schemas, self.dsml, one_call=rules.one_call)
-            self.block = self._compile(block_grammar(block), "the tools' parameters")
+            block = self._compile_block(rules, self.dsml)
         if rules.must_call or rules.schema is not None:
             schema = None if rules.must_call else rules.schema
-            self.answer = self._compile(answer_grammar(schema, block, self.dsml), "the schema")
+            grammar = answer_grammar(schema, block, self.dsml, strict=rules.strict_schema)
+            if schema is not None:
+                self._rehearse(schema, strict=rules.strict_schema)
+            self.answer = self._compile(grammar, "the schema")
 
     def start(self) -> "ReplyConstraint | None":
         """Return a fresh constraint for one generation, or None if any reply would do."""
         is_free = self.answer is None and self.block is None and self.budget is None
         return None if is_free else ReplyConstraint(self)
 
-    def _enforced(self, name: str, rules: Rules, dsml: int) -> Schema | None:
-        """Return the schema that a tool's arguments are held to, or None if they are free.
+    def _compile_block(self, rules: Rules, dsml: int) -> str:
+        """Set the matcher of a block of calls, and return the block's Lark rules.
 
         A forced call also keeps to a schema that is not strict, where that is possible.
         """
-        schema = rules.tools[name]
-        is_closed = schema.get("properties") and not schema.get("additionalProperties")
-        if name not in rules.strict and not (rules.must_call and is_closed):
-            return None
-        try:
-            block = block_rules({name: schema}, dsml, one_call=True)
-            self._compile(block_grammar(block), f"the parameters of the tool {name!r}")
-        except RequestError:
-            if name in rules.strict:
-                raise
-            return None
-        return schema
 
-    def _compile(self, grammar: str, subject: str) -> LLMatcher:
-        matcher = LLMatcher(
+        def compile_with(schemas: Mapping[str, Schema]) -> str:
+            tools = {name: schemas.get(name) for name in rules.tools}
+            block = block_rules(tools, dsml, one_call=rules.one_call)
+            for schema in schemas.values():
+                self._rehearse(schema, strict=True)
+            self.block = self._compile(block_grammar(block), "the tools' parameters")
+            return block
+
+        strict = {name: schema for name, schema in rules.tools.items() if name in rules.strict}
+        closed = {
+            name: schema
+            for name, schema in rules.tools.items()
+            if rules.must_call
+            and schema.get("properties")
+            and not schema.get("additionalProperties")
+        }
+        # Too large a total is refused here, before any tool is compiled alone.
+        block_rules(strict, dsml, one_call=True)
+        with suppress(RequestError):
+            return compile_with(strict | closed)
+        possible = {}
+        for name, schema in (strict | closed).items():
+            try:
+                block = block_rules({name: schema}, dsml, one_call=True)
+                self._rehearse(schema, strict=True)
+                self._compile(block_grammar(block), f"the parameters of the tool {name!r}")
+                possible[name] = schema
+            except RequestError:
+                if name in strict:
+                    raise
+        with suppress(RequestError):
+            return compile_with(possible)
+        return compile_with(strict)
+
+    def _rehearse(self, schema: Schema, *, strict: bool) -> None:
+        """Refuse a schema with a pattern that exhausts the grammar engine within a few tokens."""
+        for string in counted_strings(respelled(schema, strict=strict)):
+            key = json.dumps(string)
+            if key in self._rehearsed or len(self._rehearsed) >= MAX_REHEARSALS:
+                continue
+            matcher = self._matcher(answer_grammar(string, None, None))
+            if not matcher.is_error():  # the whole schema may not depend on this part
+                rehearse(matcher, self.tokenizer)
+                if matcher.is_error() and not matcher.get_error().startswith("NoExtension"):
+                    raise RequestError(
+                        f"Cannot enforce the pattern {string['pattern']!r}: {_cause(matcher)}"
+                    )
+            self._rehearsed.add(key)
+
+    def _matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(
             self.tokenizer.token_trie,
             LLMatcher.grammar_from_lark(grammar),
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),  # verbose errors would quote the reply
         )
+
+    def _compile(self, grammar: str, subject: str) -> LLMatcher:
+        matcher = self._matcher(grammar)
         matcher.compute_bitmask()  # the first mask is the slowest, and can still fail
         if matcher.is_error():
             raise RequestError(f"Cannot enforce {subject}: {_cause(matcher)}")
@@ -111,6 +163,7 @@ class ReplyConstraint:
 
     def allowed(self) -> bytes | None:
         if self._matcher is not None:
+            self._check(self._matcher)
             mask = self._matcher.compute_bitmask()
             self._check(self._matcher)
             return mask
@@ -130,10 +183,12 @@ class ReplyConstraint:
         elif self._budget:
             self._budget -= 1
 
-    @staticmethod
-    def _check(matcher: LLMatcher) -> None:
+    def _check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():
-            raise RequestError(f"The reply could not be held to its schema: {_cause(matcher)}")
+            cause = f"The reply could not be held to its schema: {_cause(matcher)}"
+            self._rules.failure = RequestError(cause)
+        if self._rules.failure is not None:
+            raise self._rules.failure
 
 
 def _mask(size: int, tokens: Iterable[int], *, invert: bool = False) -> bytes:

@@ -6,34 +6,32 @@ a rule for each property. Whatever cannot be enforced is refused.
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from finback.chat.parameters import Signature, signatures
+from finback.chat.schema import ANNOTATIONS, Schema, bare, check_size, respelled, standalone
 from finback.core.errors import RequestError
 
-Schema = Mapping[str, Any]
-
-MAX_VALUES = 10_000
-"""The most JSON values in a schema. Compiling is quadratic in an object's properties."""
-
-MAX_DEPTH = 1_000
-"""The deepest nesting through `$ref`s. The compiler recurses, and a stack overflow is fatal."""
+MAX_TOTAL_VALUES = 100_000
+"""The most JSON values in all of a request's tools, where each parameter that differs from the
+others counts with the definitions that it reaches."""
 
 # Free whitespace would let a model that has lost its way pad the JSON until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANNOTATIONS = frozenset(
-    {"$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"}
-)
-_OBJECT_KEYWORDS = frozenset({"additionalProperties", "properties", "required", "type"})
 _RAW_KEYWORDS = frozenset({"maxLength", "minLength", "type"})
-_ROOT = "#/$defs/arguments"
 
 
-def answer_grammar(schema: Schema | None, block: str | None, dsml: int | None) -> str:
+def answer_grammar(
+    schema: Schema | None, block: str | None, dsml: int | None, *, strict: bool = True
+) -> str:
     """Return the grammar of all that follows the thinking.
 
-    It allows JSON that fits `schema`, or a block of calls as `block_rules` defines it.
+    It allows JSON that fits `schema`, or a block of calls as `block_rules` defines it. Unless
+    `strict`, the keywords and formats that cannot be enforced are passed over.
     """
-    options = [] if schema is None else [_json(schema)]
+    options = []
+    if schema is not None:
+        check_size(schema)
+        options.append(_json(schema, strict=strict))
     if block is not None:
         # The prompt format always writes the blank line, so the next turn extends this one.
         options.append(f'"\\n\\n<" <[{dsml}]> block')
@@ -54,16 +52,18 @@ def block_rules(tools: Mapping[str, Schema | None], dsml: int, *, one_call: bool
     """
     mark = f"<[{dsml}]>"
     calls = []
+    values = _Values()
     for name, schema in tools.items():
-        arguments = "any_argument*" if schema is None else " ".join(_arguments(name, schema, mark))
         opening = _literal(f'invoke name="{name}">\n')
-        calls.append(f'{opening} {arguments} "</" {mark} "invoke>\\n"')
+        ways = ["any_argument*"] if schema is None else values.argument_lists(name, schema, mark)
+        calls += [f'{opening} {arguments} "</" {mark} "invoke>\\n"' for arguments in ways]
     any_value = f'{_RAW_OPENING} /(?s:.*)<\\// | {_JSON_OPENING} {_json({})} "</"'
     return (
         f'block: "tool_calls>\\n" call{"" if one_call else "+"} "</" {mark} "tool_calls>"\n'
         f'call: "<" {mark} ({" | ".join(calls)})\n'
         f'any_argument: "<" {mark} /parameter name="[^"\\n]{{1,256}}" string="/ ({any_value}) '
         f'{mark} "parameter>\\n"\n'
+        f"{''.join(values.rules)}"
     )
 
 
@@ -74,24 +74,47 @@ def _literal(text: str) -> str:
 _RAW_OPENING, _JSON_OPENING = _literal('true">'), _literal('false">')
 
 
-def _arguments(tool: str, schema: Schema, mark: str) -> Iterator[str]:
-    """Yield a rule for each of a tool's properties, in order. No other argument is allowed."""
-    _check_size(schema)
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if unknown := sorted(schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS):
-        raise _unenforceable(tool, f"its top level has {unknown[0]!r}")
-    if schema.get("type", "object") != "object" or not isinstance(properties, Mapping):
-        raise _unenforceable(tool, "it must describe an object by its properties")
-    if not isinstance(required, list) or any(name not in list(properties) for name in required):
-        raise _unenforceable(tool, "'required' must list names from 'properties'")
-    for name, value in properties.items():
-        if not 0 < len(name) <= 256 or '"' in name or "\n" in name:
-            raise _unenforceable(tool, f"a call has no way to spell the name {name!r}")
-        spellings = [f"{_RAW_OPENING} {raw}" for raw in _raw_strings(value)]
-        spellings.append(f'{_JSON_OPENING} {_json(_standalone(value, schema))} "</"')
-        opening = _literal(f'parameter name="{name}" string="')
-        rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "parameter>\\n"'
-        yield rule if name in required else f"({rule})?"
+class _Values:
+    """The rules for the values of tools' parameters. Parameters with one schema share a rule."""
+
+    def __init__(self) -> None:
+        self.rules: list[str] = []
+        self._size = 0
+
+    def argument_lists(self, tool: str, schema: Schema, mark: str) -> list[str]:
+        """Return the grammar of each way to call a tool. No other argument is allowed."""
+        check_size(schema)
+        names: dict[str, str] = {}  # a `$ref` has its meaning only within one tool
+        return [
+            " ".join(self._arguments(signature, schema, names, mark))
+            for signature in signatures(tool, schema)
+        ]
+
+    def _arguments(
+        self, signature: Signature, root: Schema, names: dict[str, str], mark: str
+    ) -> Iterator[str]:
+        for name, schema in signature.properties.items():
+            self._grow(check_size({name: schema}))
+            value = respelled(bare(schema), strict=True)
+            key = json.dumps(value)
+            if key not in names:
+                whole = standalone(value, root)
+                self._grow(check_size(whole) if whole["$defs"] else 0)
+                names[key] = f"value_{len(self.rules)}"
+                self.rules.append(f"{names[key]}: {_json(whole)}\n")
+            spellings = [f"{_RAW_OPENING} {raw}" for raw in _raw_strings(value)]
+            spellings.append(f'{_JSON_OPENING} {names[key]} "</"')
+            opening = _literal(f'parameter name="{name}" string="')
+            rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "parameter>\\n"'
+            yield rule if name in signature.required else f"({rule})?"
+
+    def _grow(self, values: int) -> None:
+        self._size += values
+        if self._size > MAX_TOTAL_VALUES:
+            raise RequestError(
+                f"Cannot enforce tools whose parameters have more than {MAX_TOTAL_VALUES} JSON "
+                "values, counting a definition for each parameter that refers to it."
+            )
 
 
 def _raw_strings(schema: object) -> Iterator[str]:
@@ -103,7 +126,7 @@ def _raw_strings(schema: object) -> Iterator[str]:
     """
     if not isinstance(schema, Mapping):
         return
-    keywords = schema.keys() - _ANNOTATIONS
+    keywords = schema.keys() - ANNOTATIONS
     kinds = schema.get("type", "string")
     if "string" not in (kinds if isinstance(kinds, list) else [kinds]):
         return
@@ -120,50 +143,6 @@ def _raw_strings(schema: object) -> Iterator[str]:
             yield f"/(?s:.{{{shortest},{'' if longest is None else longest}}})<\\//"
 
 
-def _standalone(part: object, whole: Schema) -> Schema:
-    """Return a property's schema with its references into the tool's schema still working."""
-    rebased = _rebased(part)
-    definitions = {} if rebased == part else {"$defs": {"arguments": _rebased(whole)}}
-    return {**definitions, "allOf": [rebased]}
-
-
-def _rebased(node: object) -> object:
-    if isinstance(node, list):
-        return [_rebased(item) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    copy = {key: _rebased(value) for key, value in node.items()}
-    if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-        copy["$ref"] = _ROOT + target[1:]
-    return copy
-
-
-def _check_size(schema: Schema) -> None:
-    """Refuse a schema that is too large or too deep for the compiler.
-
-    A descent follows each reference at most once, so their depths add up to a bound on its depth.
-    """
-    references: dict[str, int] = {}
-    level: list[object] = [schema]
-    values = depth = 0
-    while level:
-        values, depth = values + len(level), depth + 1
-        if values > MAX_VALUES:
-            raise RequestError(f"Cannot enforce a schema of more than {MAX_VALUES} JSON values.")
-        objects = [node for node in level if isinstance(node, Mapping)]
-        references |= {str(node["$ref"]): depth for node in objects if "$ref" in node}
-        level = [item for node in level if isinstance(node, list) for item in node]
-        level += [value for node in objects for value in node.values()]
-    if depth + sum(references.values()) > MAX_DEPTH:
-        raise RequestError(
-            f"Cannot enforce a schema whose references could nest more than {MAX_DEPTH} deep."
-        )
-
-
-def _json(schema: Schema) -> str:
-    _check_size(schema)
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
-
-
-def _unenforceable(tool: str, cause: str) -> RequestError:
-    return RequestError(f"Cannot enforce the parameters of the tool {tool!r}: {cause}.")
+def _json(schema: Schema, *, strict: bool = True) -> str:
+    options = {**_LAYOUT, "lenient": not strict}
+    return f"%json {json.dumps({**respelled(schema, strict=strict), 'x-guidance': options})}"

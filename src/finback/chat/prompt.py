@@ -4,19 +4,20 @@ Only markers that the template writes become marker ids. The same spelling insid
 tool result is ordinary text, so nothing that a user or a tool says can open a turn.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from finback.chat.history import Message as Message
+from finback.chat.history import Tool as Tool
+from finback.chat.history import renderable_messages, renderable_tools
+from finback.chat.length import Tally, TokenLimit
 from finback.chat.outline import Passage, Section, outline
 from finback.chat.recipe import Rendering, render
 from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
-
-Message = Mapping[str, Any]
-Tool = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def encode_chat(
     thinking: bool | None = None,
     effort: str | None = None,
     schema: Mapping[str, Any] | None = None,
+    keep_reasoning: bool = False,
+    limit: TokenLimit | None = None,
 ) -> Prompt:
     """Apply DeepSeek's chat template to a conversation, and tokenize the result.
 
@@ -47,25 +50,29 @@ def encode_chat(
 
     Thinking is on unless `thinking` is False, or it is None and `effort` is "none". The model is
     shown `schema` as the format of its answer; `constraint.py` is what enforces it.
+
+    Past reasoning is shown only with tools or `keep_reasoning`. At `limit`, the work stops with a
+    `ContextLengthError`.
     """
-    if isinstance(messages, str) or not isinstance(messages, Sequence):
-        raise RequestError('messages must be a list, such as [{"role": "user", "content": "Hi"}].')
+    tally = Tally(limit, tokenizer.longest_token)
     fields: dict[str, Any] = {
-        "messages": list(_in_call_order(_normalised(messages))),
-        "tools": [_without_strict(tool) for tool in tools] if tools else None,
+        "messages": renderable_messages(messages, tally),
         "reasoning_effort": effort,
     }
     if thinking is not None:
         fields["thinking"] = {"type": "enabled" if thinking else "disabled"}
-    rendering = render(fields, schema)
-    tokens, passages = _encode(tokenizer, rendering)
+    functions = renderable_tools(tools or (), tally)
+    tally.add_value(schema)
+    rendering = render(fields, functions, schema, keep_reasoning=keep_reasoning)
+    tokens, passages = _encode(tokenizer, rendering, limit)
     sections = outline(passages, partial(tokenizer.encode, markers=False))
-    functions = _objects([tool.get("function") for tool in _objects(fields["tools"])])
-    schemas = {function["name"]: function.get("parameters") for function in functions}
+    schemas = {name: function["parameters"] or None for name, function in functions.items()}
     return Prompt(tokens, rendering.thinking, rendering.tools, rendering.top_p, sections, schemas)
 
 
-def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list[Passage]]:
+def _encode(
+    tokenizer: Tokenizer, rendering: Rendering, limit: TokenLimit | None
+) -> tuple[list[int], list[Passage]]:
     """Tokenize a rendering, and cut it into passages at its markers.
 
     A rendering opens with a marker, so the passages cover all of it.
@@ -73,7 +80,7 @@ def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list
     text, markers = rendering.text, rendering.markers
     tokens: list[int] = []
     passages = []
-    encode = cache(partial(tokenizer.encode, markers=False))  # most passages are the same few tags
+    encoded: dict[str, list[int]] = {}  # most passages are the same few tags
     for (start, end), (following, _) in pairwise([*markers, (len(text), len(text))]):
         spelling, plain, position = text[start:end], text[end:following], len(tokens)
         marker = tokenizer.marker_id(spelling)
@@ -82,83 +89,10 @@ def _encode(tokenizer: Tokenizer, rendering: Rendering) -> tuple[list[int], list
                 f"This conversation needs the marker {spelling}, "
                 "which the model's vocabulary lacks."
             )
-        tokens += [marker, *encode(plain)]
+        if plain not in encoded:
+            encoded[plain] = tokenizer.encode(plain, markers=False, limit=limit, before=position)
+        tokens += [marker, *encoded[plain]]
+        if limit is not None:
+            limit.check(len(tokens))
         passages.append(Passage(spelling, plain, position, len(tokens)))
     return tokens, passages
-
-
-def _without_strict(tool: Tool) -> Tool:
-    """Drop a tool's `strict` flag.
-
-    The prompt never shows it, and the renderer has rules of its own for strict tools.
-    """
-    function = tool.get("function") if isinstance(tool, Mapping) else None
-    if not isinstance(function, Mapping):
-        return tool
-    return {**tool, "function": {key: function[key] for key in function if key != "strict"}}
-
-
-def _normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-    """Respell what clients commonly send and DeepSeek's renderer would refuse or misread."""
-    for index, original in enumerate(messages):
-        if not isinstance(original, Mapping):
-            raise RequestError(f"messages[{index}] must be an object with a role and content.")
-        message = dict(original)
-        for part in _objects(message.get("content")):
-            if part.get("type", "text") != "text":
-                raise RequestError(
-                    f"messages[{index}] has a part of type {part['type']!r}. "
-                    "This model reads only text."
-                )
-        if message.get("function_call"):
-            raise RequestError(f"messages[{index}].function_call is obsolete. Use tool_calls.")
-        if message.get("audio"):
-            raise RequestError(f"messages[{index}] has audio. This model reads only text.")
-        if message.get("role") == "developer":
-            message["role"] = "system"
-        if message.get("role") == "assistant":
-            if message.get("content") is None:
-                message["content"] = message.get("refusal") or ""
-            if message.get("reasoning_content") is None:
-                message["reasoning_content"] = message.get("reasoning")
-            if message.get("tool_calls") == []:
-                del message["tool_calls"]
-            elif isinstance(calls := message.get("tool_calls"), list | tuple):
-                message["tool_calls"] = [_with_arguments(call) for call in calls]
-        yield message
-
-
-def _with_arguments(call: object) -> object:
-    """Replace a call's empty arguments by `{}`.
-
-    The renderer would show an empty string as one argument, named `arguments`.
-    """
-    match call:
-        case {"function": {"arguments": "", **function}, **rest}:
-            return {**rest, "function": {**function, "arguments": "{}"}}
-    return call
-
-
-def _in_call_order(messages: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Rename a turn's call ids, which the prompt never shows, if they are not ascending.
-
-    The renderer sorts calls by id, which would show the model a turn that it did not write.
-    """
-    renamed: dict[str, str] = {}
-    for message in messages:
-        if calls := _objects(message.get("tool_calls")):
-            ids = [call["id"] for call in calls if isinstance(call.get("id"), str)]
-            renamed = {}
-            if len(ids) == len(message["tool_calls"]) and ids != sorted(ids):
-                renamed = {old: f"{position:06}-{old}" for position, old in enumerate(ids)}
-                message["tool_calls"] = [{**call, "id": renamed[call["id"]]} for call in calls]
-        elif isinstance(answered := message.get("tool_call_id"), str):
-            message["tool_call_id"] = renamed.get(answered, answered)
-        yield message
-
-
-def _objects(value: object) -> list[Mapping[str, Any]]:
-    """Return the JSON objects in a list. Any other shape is left for the renderer to refuse."""
-    if not isinstance(value, list | tuple):
-        return []
-    return [item for item in value if isinstance(item, Mapping)]

@@ -4,17 +4,20 @@ A marker is a token such as `<｜User｜>` or `</think>` that no merge produces.
 """
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from finback.chat.length import TextFloor, TokenLimit
 from finback.chat.memo import EncodingMemo
 from finback.chat.recipe import load_encoder
 from finback.core.config import Vocabulary
 from finback.core.errors import ModelFileError, RequestError
 
+_SHORT = 4096  # characters that cost less to encode than to bound
 _MARKER_TYPES = (3, 4)  # GGUF's "control" and "user-defined"
 
 # Applied in this order: runs of digits, of Chinese and Japanese, then words and punctuation.
@@ -55,18 +58,32 @@ class Tokenizer:
             )
         self._encode_plain = EncodingMemo(_encoder(vocabulary, {}))
 
-    def encode(self, text: str, *, markers: bool) -> list[int]:
+    def encode(
+        self, text: str, *, markers: bool, limit: TokenLimit | None = None, before: int = 0
+    ) -> list[int]:
         """Return the token ids of `text`.
 
         With `markers`, a marker's spelling becomes its id. Without, it is ordinary text.
+
+        The work stops with an `OversizeError` once these tokens, and the prompt's `before` them,
+        are known to pass `limit`.
         """
+        room = sys.maxsize if limit is None else limit.tokens - before
+        if limit is not None and len(text) > max(
+            room // 4, _SHORT
+        ):  # a character has 4 bytes at most
+            floor = self._marked_floor if markers else self._plain_floor
+            limit.check(before + floor(text, room))
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
                 f"The text is not valid Unicode: it has a lone surrogate at offset {error.start}."
             ) from None
-        return self._encode_marked(text) if markers else self._encode_plain(text)
+        tokens = self._encode_marked(text, room) if markers else self._encode_plain(text, room)
+        if limit is not None:
+            limit.check(before + len(tokens))
+        return tokens
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Return the text of `tokens`, with markers spelled out and U+FFFD for invalid UTF-8."""
@@ -98,14 +115,31 @@ class Tokenizer:
         return LLTokenizer(TokenizerWrapper(_TrieSource(self, self._markers.values())))
 
     @cached_property
-    def _encode_marked(self) -> Callable[[str], list[int]]:
+    def longest_token(self) -> int:
+        """A bound on the bytes of one token."""
+        plain = max(map(len, self.vocabulary.tokens))  # a letter of a spelling is a byte
+        return max(plain, *(len(marker.encode()) for marker in self._markers), 1)
+
+    @cached_property
+    def _all_token_bytes(self) -> list[bytes]:
+        return [self.token_bytes(token) for token in range(len(self.vocabulary.tokens))]
+
+    @cached_property
+    def _plain_floor(self) -> TextFloor:
+        markers = set(self._markers.values())
+        return TextFloor([raw for at, raw in enumerate(self._all_token_bytes) if at not in markers])
+
+    @cached_property
+    def _marked_floor(self) -> TextFloor:
+        return TextFloor(self._all_token_bytes)
+
+    @cached_property
+    def _encode_marked(self) -> EncodingMemo:
         """The encoder that turns markers' spellings into their ids.
 
         It is built on first use, because chat never needs it and it is a second copy of the tables.
         """
-        encode = _encoder(self.vocabulary, self._markers)
-        spans_lines = any("\n" in marker for marker in self._markers)  # the memo could cut it
-        return encode if spans_lines else EncodingMemo(encode)
+        return EncodingMemo(_encoder(self.vocabulary, self._markers), markers=self._markers)
 
 
 class _TrieSource:
@@ -116,7 +150,7 @@ class _TrieSource:
         self.bos_token_id = vocabulary.bos
         self.eos_token_id = vocabulary.eos
         self.special_token_ids = list(markers)
-        self.tokens = [tokenizer.token_bytes(token) for token in range(len(vocabulary.tokens))]
+        self.tokens = tokenizer._all_token_bytes
         self._encode = tokenizer._encode_plain
 
     def __call__(self, text: bytes) -> list[int]:

@@ -5,9 +5,11 @@ from fastapi.responses import JSONResponse
 
 from finback.core.errors import RequestError
 from finback.server.http.admission import Job
-from finback.server.http.body import read_json
+from finback.server.http.body import parses_body, read_json
+from finback.server.http.errors import FieldError
 from finback.server.openai.chat_request import ChatRequest
-from finback.server.protocol.fields import Fields
+from finback.server.protocol.counting import MAX_COUNTED_TOKENS, counting_limit
+from finback.server.protocol.fields import Fields, Items
 
 
 class _Text(Fields):
@@ -15,24 +17,29 @@ class _Text(Fields):
 
 
 class _Tokens(Fields):
-    tokens: list[int]
+    tokens: Items[int]
 
 
+@parses_body
 def tokenize(job: Job, body: bytes) -> Response:
     """Return the ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
-    document = read_json(body)
+    document, limit = read_json(body, job.ctx), counting_limit(job, body)
     is_chat = document.get("messages") is not None
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
-        tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer).tokens
+        tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer, limit).tokens
     else:
-        tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True)
+        tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True, limit=limit)
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
 
 
+@parses_body
 def detokenize(job: Job, body: bytes) -> Response:
-    tokens = _Tokens.read(read_json(body)).tokens
+    document, most = read_json(body, job.ctx), max(job.ctx, MAX_COUNTED_TOKENS)
+    if isinstance(given := document.get("tokens"), list) and len(given) > most:
+        raise FieldError("tokens", f"tokens may have at most {most} ids, not {len(given)}.")
+    tokens = _Tokens.read(document).tokens
     return JSONResponse({"prompt": job.tokenizer.decode(tokens)})
 
 

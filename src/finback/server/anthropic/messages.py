@@ -9,17 +9,19 @@ from fastapi.responses import JSONResponse
 
 from finback.server.anthropic.messages_request import MessagesRequest
 from finback.server.http.admission import Job
-from finback.server.http.body import read_json
+from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import anthropic_error
 from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
+from finback.server.protocol.counting import counting_limit
 from finback.server.protocol.turn import Turn, start_turns
 
 _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing checks it
 
 
+@parses_body
 def message(job: Job, body: bytes) -> Response:
-    request = MessagesRequest.read(read_json(body))
+    request = MessagesRequest.read(read_json(body, job.ctx))
     (turn,) = start_turns(job, request.conversation(), request)
     answer = _Answer(job.name, turn, request.max_tokens)
     if not request.stream:
@@ -31,8 +33,10 @@ def message(job: Job, body: bytes) -> Response:
     )
 
 
+@parses_body
 def count_tokens(job: Job, body: bytes) -> Response:
-    prompt = MessagesRequest.read(read_json(body)).conversation().prompt(job.tokenizer)
+    conversation = MessagesRequest.read(read_json(body, job.ctx)).conversation()
+    prompt = conversation.prompt(job.tokenizer, counting_limit(job, body))
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
 

@@ -2,120 +2,92 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from finback.server.protocol.conversation import UNREADABLE, Conversation, ToolMode, tool_call
-from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.anthropic.content import (
+    AS_BLOCKS,
+    Block,
+    Shown,
+    Text,
+    Thought,
+    ToolResult,
+    ToolUse,
+    Unreadable,
+    joined,
+)
+from finback.server.http.errors import FieldError
+from finback.server.protocol.conversation import Conversation, ToolMode, tool_call
+from finback.server.protocol.fields import Fields, Items, Unsupported
 from finback.server.protocol.sampling import GenerationFields
-from finback.server.protocol.shapes import Format, Function, OutputConfig, paragraphs
+from finback.server.protocol.shapes import (
+    Budget,
+    Format,
+    Function,
+    OutputConfig,
+    ThinkingType,
+    paragraphs,
+)
 
 _TOOL_MODES: MappingProxyType[str, ToolMode] = MappingProxyType(
     {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 )
 
-_AS_BLOCKS = if_text(lambda text: [{"type": "text", "text": text}])
-
-
-class _Text(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class _Thought(Fields):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class _ToolUse(Fields):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class _ToolReference(Fields):
-    type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
-
-
-class _Attachment(Fields):
-    type: Literal["image", "document"]
-    text: ClassVar[str] = UNREADABLE
-
-
-class _ToolResult(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[
-        list[Annotated[_Text | _ToolReference | _Attachment, Field(discriminator="type")]],
-        _AS_BLOCKS,
-    ] = Field(default_factory=list)
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-    def in_chat_shape(self) -> dict[str, Any]:
-        text = _joined(part.text for part in self.content)
-        if self.is_error or self.status == "failed":  # the prompt has no other way to say so
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
-
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[_Text | _Thought | _ToolUse | _ToolResult, Field(discriminator="type")]],
-        _AS_BLOCKS,
-    ] = Field(default_factory=list)
+    content: Annotated[Items[Block], AS_BLOCKS] = Field(default_factory=list)
     # Of a system message:
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: OutputConfig = OutputConfig()
 
     @model_validator(mode="after")
     def _blocks_suit_the_role(self) -> Self:
-        if self.role != "system" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
         if self.role != "system" and self.clear_at != "never":
             raise ValueError("only a system message can have clear_at")
-        misplaced = _ToolResult if self.role == "assistant" else _Thought | _ToolUse
+        misplaced = ToolResult if self.role == "assistant" else Thought | ToolUse
         for block in self.content:
             if isinstance(block, misplaced):
                 raise ValueError(f"a {self.role} message cannot hold a {block.type} block")
         return self
 
     def in_chat_shapes(self) -> Iterator[dict[str, Any]]:
-        texts = [block.text for block in self.content if isinstance(block, _Text)]
+        shown = [block for block in self.content if isinstance(block, Shown)]
         if self.role == "assistant":
-            thoughts = (block.thinking for block in self.content if isinstance(block, _Thought))
+            thoughts = (block.thinking for block in self.content if isinstance(block, Thought))
             yield {
                 "role": "assistant",
-                "content": _joined(texts),
-                "reasoning_content": _joined(thoughts),
+                # A stand-in here would teach the model to write one.
+                "content": joined(block for block in shown if not isinstance(block, Unreadable)),
+                "reasoning_content": "\n\n".join(thoughts),
                 "tool_calls": [
-                    tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+                    tool_call(block.id, block.name, block.input)
                     for block in self.content
-                    if isinstance(block, _ToolUse)
+                    if isinstance(block, ToolUse)
                 ],
             }
             return
         yield from (
-            block.in_chat_shape() for block in self.content if isinstance(block, _ToolResult)
+            block.in_chat_shape() for block in self.content if isinstance(block, ToolResult)
         )
-        if texts and self.role == "system":  # kept in its place, as DeepSeek's API does
-            texts = [f"<system-reminder>\n{_joined(texts)}\n</system-reminder>"]
-        if texts:
-            yield {"role": "user", "content": _joined(texts)}
+        if shown and self.role == "system":  # kept in its place, as DeepSeek's API does
+            yield {
+                "role": "user",
+                "content": f"<system-reminder>\n{joined(shown)}\n</system-reminder>",
+            }
+        elif shown:
+            yield {"role": "user", "content": joined(shown)}
 
 
 class _Tool(Fields):
     type: Literal["custom"] = "custom"  # the others are run or defined by Anthropic's servers
     name: str
     description: str = ""
-    input_schema: dict[str, Any]
-    input_examples: list[dict[str, Any]] = Field(default_factory=list)
+    input_schema: dict[str, Any] = Field(default_factory=dict)
+    input_examples: Items[dict[str, Any]] = Field(default_factory=list)
     strict: bool = False
 
     def function(self) -> Function:
@@ -141,8 +113,8 @@ class _ToolChoice(Fields):
 
 
 class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0)
+    type: ThinkingType
+    budget_tokens: Budget = None
 
 
 class MessagesRequest(GenerationFields):
@@ -173,15 +145,16 @@ class MessagesRequest(GenerationFields):
         }
     )
 
-    messages: list[_Message] = Field(min_length=1)
-    system: Annotated[list[_Text], _AS_BLOCKS] = Field(default_factory=list)
-    tools: list[_Tool] = Field(default_factory=list)
+    messages: Items[_Message] = Field(min_length=1)
+    system: Annotated[Items[Text], AS_BLOCKS] = Field(default_factory=list)
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking = _Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older name of output_config.format
 
     def conversation(self) -> Conversation:
+        self._check_newest()
         # The renderer drops Claude Code's billing line, which changes with each request.
         messages: list[dict[str, Any]] = [
             {"role": "system", "content": s.text} for s in self.system
@@ -203,7 +176,21 @@ class MessagesRequest(GenerationFields):
             effort=efforts[-1] if efforts else None,
             thinking_budget=self.thinking.budget_tokens,
             schema=output_format.enforced if output_format else None,
+            strict_schema=output_format is None or output_format.strict is not False,
         )
+
+    def _check_newest(self) -> None:
+        """Refuse a newest user message that the model cannot read. Earlier ones are history."""
+        users = [at for at, message in enumerate(self.messages) if message.role == "user"]
+        if not users:
+            return
+        where, message = f"messages.{users[-1]}", self.messages[users[-1]]
+        if "content" not in message.model_fields_set:
+            raise FieldError(where, f"{where}: a user message needs content.")
+        for block in message.content:
+            if isinstance(block, Unreadable):
+                cause = f"has a block of type {block.kind!r}. This model reads only text."
+                raise FieldError(where, f"{where} {cause}")
 
     def _turns(self) -> Iterator[_Message]:
         """Yield the messages that have not expired, with an assistant's consecutive ones joined."""
@@ -212,10 +199,7 @@ class MessagesRequest(GenerationFields):
         shown = (m for at, m in enumerate(self.messages) if at >= turn_at or m.clear_at == "never")
         for role, run in itertools.groupby(shown, key=lambda message: message.role):
             if role == "assistant":
-                yield _Message(role=role, content=[block for each in run for block in each.content])
+                blocks = [block for each in run for block in each.content]
+                yield _Message.model_construct(role=role, content=blocks)
             else:
                 yield from run
-
-
-def _joined(texts: Iterable[str]) -> str:
-    return "\n\n".join(texts)

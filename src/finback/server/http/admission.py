@@ -1,8 +1,8 @@
 """The one way from a route to the engine, and the limit on how many requests may be open.
 
 A handler gets a `Job` in place of the `Model`, and submits through it as often as it needs. The
-request is admitted or refused as a whole, at its first `submit`. When its response has ended,
-however that came about, all that it submitted is cancelled.
+request is admitted or refused as a whole, before its prompt is tokenized. When its response has
+ended, however that came about, all that it submitted is cancelled.
 """
 
 import threading
@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex
 from starlette.exceptions import HTTPException
 
 from finback.api import Model
+from finback.chat.length import TokenLimit
 from finback.chat.prompt import Prompt
 from finback.engine.generation import Generation
 
@@ -31,6 +32,7 @@ class Admission:
     def __init__(self, model: Model, max_queue: int) -> None:
         self.model = model
         self.draining = False
+        self.large_body_lock = threading.Lock()
         self._max_queue = max_queue
         self._open = 0
         self._lock = threading.Lock()
@@ -74,27 +76,32 @@ class Job:
         model = admission.model
         self.name = model.name
         self.ctx = model.ctx
+        self.limit = TokenLimit.of_context(model.ctx)
+        self.large_body_lock = admission.large_body_lock
         self.tokenizer = model.tokenizer
         self.vocabulary = model.vocabulary
         self.generations: list[Generation] = []
         self.prompt: Prompt | None = None  # a chat's prompt, for the access log
         self._admission = admission
         self._admitted = False
+        self._group = object()  # not the job itself, which the engine would then keep alive
 
-    def submit(self, token_ids: Iterable[SupportsIndex], **options: Any) -> Generation:
-        """Call `Model.submit`, after admitting the request if this is its first call.
-
-        A full queue raises a 429, and a server that cannot work a 503.
-        """
+    def admit(self) -> None:
+        """Count the request as open. A full queue raises a 429, and a failed server a 503."""
         if not self._admitted:
             self._admission.enter()
             self._admitted = True
-        generation = self._admission.model.submit(token_ids, **options)
+
+    def submit(self, token_ids: Iterable[SupportsIndex], **options: Any) -> Generation:
+        """Call `Model.submit`, with one `group` for all of the request's sequences."""
+        self.admit()
+        generation = self._admission.model.submit(token_ids, group=self._group, **options)
         self.generations.append(generation)
         return generation
 
     def close(self) -> None:
-        for generation in self.generations:
+        # The queued ones go first, or each would be started in the slot of the one before it.
+        for generation in reversed(self.generations):
             generation.cancel()
         if self._admitted:
             self._admitted = False

@@ -9,6 +9,9 @@ from starlette.exceptions import HTTPException
 
 from finback.core.errors import ContextLengthError, FinbackError, RequestError
 
+MAX_MESSAGE_LENGTH = 1000
+"""The longest message or `param`. Either may quote a part of the request, of any size."""
+
 _ANTHROPIC_TYPES = MappingProxyType(
     {
         401: "authentication_error",
@@ -49,7 +52,7 @@ def openai_error(error: Exception) -> dict[str, Any]:
         "error": {
             "message": _message(error),
             "type": "invalid_request_error" if status < 500 else "server_error",
-            "param": error.param if isinstance(error, FieldError) else None,
+            "param": _shortened(error.param) if isinstance(error, FieldError) else None,
             "code": code,
         }
     }
@@ -67,9 +70,14 @@ def _status(error: Exception) -> int:
     return 400 if isinstance(error, RequestError) else 500
 
 
+def _shortened(text: str) -> str:
+    half = MAX_MESSAGE_LENGTH // 2
+    return text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[: half - 3]}...{text[-half:]}"
+
+
 def _message(error: Exception) -> str:
     if isinstance(error, HTTPException):
         return error.detail
     if isinstance(error, FinbackError):
-        return str(error)
+        return _shortened(str(error))
     return "The server met an internal error. Its log gives the cause."

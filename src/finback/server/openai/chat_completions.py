@@ -7,22 +7,31 @@ from fastapi import Response
 
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, Reply
 from finback.server.http.admission import Job
-from finback.server.http.body import read_json
+from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document
 from finback.server.http.errors import FieldError
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.choices import deliver_choices
+from finback.server.openai.logprobs import chat_logprob
 from finback.server.protocol.turn import Piece, Turn, start_turns
 
 
+@parses_body
 def chat_completion(job: Job, body: bytes) -> Response:
-    request = ChatRequest.read(read_json(body))
+    request = ChatRequest.read(read_json(body, job.ctx))
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
-    turns = start_turns(job, request.conversation(), request, count=request.n, logprobs=logprobs)
+    turns = start_turns(
+        job,
+        request.conversation(),
+        request,
+        count=request.n,
+        logprobs=logprobs,
+        format_logprob=chat_logprob,
+    )
     return deliver_choices(
-        [_Choice(turn, request.logprobs) for turn in turns],
+        [_Choice(turn, request) for turn in turns],
         request,
         model=job.name,
         prompt_tokens=turns[0].prompt_tokens,
@@ -34,9 +43,10 @@ def chat_completion(job: Job, body: bytes) -> Response:
 class _Choice:
     """One turn as a `Choice` of Chat Completions."""
 
-    def __init__(self, turn: Turn, logprobs: bool) -> None:
+    def __init__(self, turn: Turn, request: ChatRequest) -> None:
         self._turn = turn
-        self._logprobs = logprobs
+        self._logprobs = request.logprobs
+        self._hides_reasoning = request.reasoning.exclude
 
     @property
     def cached_tokens(self) -> int:
@@ -51,7 +61,7 @@ class _Choice:
         return self._turn.reasoning_tokens
 
     async def whole(self) -> Document:
-        pieces = [piece async for piece in self._turn.pieces()]
+        pieces = [piece async for piece in self._pieces()]
         reply = Reply.join(delta for piece in pieces for delta in piece.deltas)
         return {
             "message": {**reply.message(), "refusal": None},
@@ -61,13 +71,21 @@ class _Choice:
 
     async def chunks(self) -> AsyncIterator[Document]:
         yield _chunk({"role": "assistant", "content": ""})
-        async for piece in self._turn.pieces():
+        async for piece in self._pieces():
             deltas = [_wire_delta(delta) for delta in piece.deltas]
             if piece.logprob:
                 yield _chunk(deltas.pop(0) if deltas else {}, _logprobs([piece]))
             for delta in deltas:
                 yield _chunk(delta)
         yield _chunk({}, finish_reason=self._turn.parser.finish_reason)
+
+    async def _pieces(self) -> AsyncIterator[Piece]:
+        async for piece in self._turn.pieces():
+            if self._hides_reasoning:
+                deltas: list[Delta] = [d for d in piece.deltas if not isinstance(d, Reasoning)]
+                yield Piece(deltas, None if piece.is_reasoning else piece.logprob)
+            else:
+                yield piece
 
 
 def _chunk(

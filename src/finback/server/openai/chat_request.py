@@ -8,9 +8,17 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from finback.core.sampling import MAX_LOGPROBS
 from finback.server.protocol.conversation import Conversation, Verbosity
-from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.protocol.fields import Fields, Items, Unsupported, if_text
 from finback.server.protocol.sampling import ChoiceFields
-from finback.server.protocol.shapes import Effort, Format, Function, OutputConfig
+from finback.server.protocol.shapes import (
+    Budget,
+    Effort,
+    Format,
+    Function,
+    OutputConfig,
+    Reasoning,
+    ThinkingType,
+)
 
 
 class _Switches(Fields):
@@ -18,10 +26,26 @@ class _Switches(Fields):
 
     model_config = ConfigDict(extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_key(cls, given: object) -> object:
+        """Keep only the first unknown key, since pydantic would describe every one."""
+        if isinstance(given, dict):
+            known = cls.model_fields
+            for name, value in given.items():
+                if name not in known and value is not None:
+                    return {name: value} | {key: given[key] for key in known if key in given}
+        return given
+
 
 class _Thinking(_Switches):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0)
+    type: ThinkingType
+    budget_tokens: Budget = None
+    display: str | None = None  # the thinking comes back whole
+
+
+class _Reasoning(Reasoning):
+    exclude: bool = False  # the model thinks, but the answer leaves that out
 
 
 class _TemplateSwitches(_Switches):
@@ -30,6 +54,7 @@ class _TemplateSwitches(_Switches):
     thinking: bool | None = None
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
+    drop_thinking: bool = True
 
 
 class _Tool(Fields):
@@ -72,7 +97,6 @@ class ChatRequest(ChoiceFields):
             "instructions": ("",),
             "modalities": (["text"],),
             "output_config.task_budget": (),
-            "reasoning": ({},),
             "system": ("",),
             "web_search_options": (),
         }
@@ -82,13 +106,12 @@ class ChatRequest(ChoiceFields):
             "function_call": "tool_choice",
             "functions": "tools",
             "instructions": "a system message",
-            "reasoning": "reasoning_effort",
             "system": "a system message",
         }
     )
 
-    messages: list[dict[str, Any]]
-    tools: list[_Tool] = Field(default_factory=list)
+    messages: Items[dict[str, Any]]
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )
@@ -97,6 +120,7 @@ class ChatRequest(ChoiceFields):
     verbosity: Verbosity = "medium"
     thinking: _Thinking | None = None
     reasoning_effort: Effort | None = None
+    reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: _TemplateSwitches = _TemplateSwitches()
     enable_thinking: bool | None = None  # as clients of Alibaba's API send it
     output_config: OutputConfig = OutputConfig()  # proxies pass it on from Anthropic's clients
@@ -105,10 +129,17 @@ class ChatRequest(ChoiceFields):
 
     def conversation(self) -> Conversation:
         template, choice, config = self.chat_template_kwargs, self.tool_choice, self.output_config
-        switches = (template.thinking, template.enable_thinking, self.enable_thinking)
+        switches = (
+            template.thinking,
+            template.enable_thinking,
+            self.enable_thinking,
+            self.reasoning.thinking,
+        )
         thinking = next((switch for switch in switches if switch is not None), None)
+        budget = self.reasoning.max_tokens
         if self.thinking is not None:
             thinking = self.thinking.type != "disabled"
+            budget = budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
         answer_format = self.response_format or config.format
         return Conversation(
             messages=self.messages,
@@ -117,8 +148,13 @@ class ChatRequest(ChoiceFields):
             named_tool=choice.function.name if choice.function else None,
             parallel_calls=self.parallel_tool_calls,
             thinking=thinking,
-            effort=self.reasoning_effort or template.reasoning_effort or config.effort,
-            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            effort=self.reasoning_effort
+            or self.reasoning.effort
+            or template.reasoning_effort
+            or config.effort,
+            thinking_budget=budget,
             schema=answer_format.enforced if answer_format else None,
+            strict_schema=bool(answer_format and answer_format.strict),
+            keep_reasoning=not template.drop_thinking,
             verbosity=self.verbosity,
         )

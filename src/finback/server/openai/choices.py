@@ -117,17 +117,24 @@ async def _merged(
         async for only in sources[0]:
             yield 0, only
         return
-    waiting: dict[asyncio.Future[Any], int] = {
-        asyncio.ensure_future(anext(source, None)): index for index, source in enumerate(sources)
-    }
+    # `asyncio.wait` would visit every source for each document.
+    ready: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
+    waiting: dict[asyncio.Future[Any], int] = {}
+
+    def read_next(index: int) -> None:
+        future = asyncio.ensure_future(anext(sources[index], None))
+        future.add_done_callback(ready.put_nowait)
+        waiting[future] = index
+
     try:
+        for index in range(len(sources)):
+            read_next(index)
         while waiting:
-            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            for future in sorted(done, key=waiting.__getitem__):
-                index = waiting.pop(future)
-                if (document := future.result()) is not None:
-                    yield index, document
-                    waiting[asyncio.ensure_future(anext(sources[index], None))] = index
+            future = await ready.get()
+            index = waiting.pop(future)
+            if (document := future.result()) is not None:
+                yield index, document
+                read_next(index)
     finally:
-        for future in waiting:
+        for future in reversed(waiting):
             future.cancel()  # on one that has failed too, this marks its error as seen

@@ -3,22 +3,25 @@
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, field_validator
 
 from finback.chat.decoding import TextDecoder, utf8_decoder
+from finback.core.errors import ContextLengthError
 from finback.core.sampling import MAX_LOGPROBS, Token
 from finback.server.http.admission import Job
-from finback.server.http.body import read_json
+from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document
 from finback.server.http.errors import FieldError
 from finback.server.openai.choices import deliver_choices
 from finback.server.openai.logprobs import completion_logprobs
-from finback.server.protocol.fields import Unsupported
+from finback.server.protocol.fields import NO_LIMIT, Unsupported
 from finback.server.protocol.sampling import LIMIT_NAMES, MAX_CHOICES, ChoiceFields
+
+_INTEGER = frozenset({int})
 
 
 class _Request(ChoiceFields):
@@ -27,35 +30,40 @@ class _Request(ChoiceFields):
     )
 
     prompt: list[str | list[int]]
-    max_tokens: int = Field(default=16, ge=0, validation_alias=LIMIT_NAMES)
+    max_tokens: Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT] = Field(
+        default=16, validation_alias=LIMIT_NAMES
+    )
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="plain")
     @classmethod
     def _one_or_many(cls, prompt: object) -> object:
         if _is_prompt(prompt):
             return [prompt]
-        if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
-            return prompt
+        if isinstance(prompt, list) and all(map(_is_prompt, prompt[: MAX_CHOICES + 1])):
+            return prompt  # with more prompts than were checked, it is refused for their number
         raise ValueError("Input should be a string or a list of token ids, or a list of those")
 
 
 def _is_prompt(value: object) -> bool:
-    is_ids = isinstance(value, list) and all(type(token) is int for token in value)
+    is_ids = isinstance(value, list) and _INTEGER.issuperset(map(type, value))
     return is_ids or isinstance(value, str)
 
 
+@parses_body
 def completion(job: Job, body: bytes) -> Response:
-    request = _Request.read(read_json(body))
+    request = _Request.read(read_json(body, job.ctx))
     if request.max_tokens == 0 and not request.echo:
         raise FieldError("max_tokens", "max_tokens may be 0 only with echo.")
     if len(request.prompt) * request.n > MAX_CHOICES:
-        raise FieldError("prompt", f"The number of prompts times n may be {MAX_CHOICES} at most.")
-    prompts = [
-        job.tokenizer.encode(prompt, markers=True) if isinstance(prompt, str) else prompt
-        for prompt in request.prompt
-    ]
+        raise FieldError(
+            "prompt",
+            f"The number of prompts times n may be {MAX_CHOICES} at most. "
+            "Each string in a list is a prompt, and token ids are numbers.",
+        )
+    job.admit()
+    prompts = _encoded(job, request.prompt)
     return deliver_choices(
         [_Choice(job, request, prompt, at) for prompt in prompts for at in range(request.n)],
         request,
@@ -65,6 +73,19 @@ def completion(job: Job, body: bytes) -> Response:
         kind="text_completion",
         echo=request.echo,
     )
+
+
+def _encoded(job: Job, prompts: Sequence[str | list[int]]) -> list[list[int]]:
+    """Return each prompt's ids. The longest goes first, as the likeliest to be refused."""
+    encoded = {}
+    for index, prompt in sorted(enumerate(prompts), key=lambda pair: -len(pair[1])):
+        if isinstance(prompt, str):
+            encoded[index] = job.tokenizer.encode(prompt, markers=True, limit=job.limit)
+        else:
+            encoded[index] = prompt
+        if len(encoded[index]) >= job.ctx:
+            raise ContextLengthError(len(encoded[index]), job.ctx)
+    return [encoded[index] for index in range(len(prompts))]
 
 
 @dataclass(frozen=True)
@@ -90,7 +111,7 @@ class _Choice:
         # sequence it must be listed all the same, and the engine yields it only under ignore_eos.
         self._listed_eos = job.vocabulary.eos if request.echo and not request.ignore_eos else None
         changes = {
-            "max_tokens": max(request.max_tokens, 1),
+            "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
             "ignore_eos": request.ignore_eos or request.echo,
         }
         self._generation = request.model_copy(update=changes).submit(
@@ -122,7 +143,7 @@ class _Choice:
             async for token in generation:
                 if self._request.echo and not self.completion_tokens:
                     yield await run_in_threadpool(self._echo)
-                if not self._request.max_tokens:
+                if self._request.max_tokens == 0:
                     break
                 self.completion_tokens += 1
                 at_eos = token.id == self._listed_eos

@@ -8,20 +8,25 @@ from typing import Any
 
 from fastapi import Response
 
+from finback.core.errors import RequestError
 from finback.server.http.admission import Job
-from finback.server.http.body import read_json
+from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import openai_error
+from finback.server.openai.logprobs import chat_logprob
 from finback.server.openai.responses_request import ResponsesRequest
 from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, call_heads
 from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
 from finback.server.protocol.turn import Turn, start_turns
 
 
+@parses_body
 def response(job: Job, body: bytes) -> Response:
-    document = read_json(body)
+    document = read_json(body, job.ctx)
     request = ResponsesRequest.read(document)
-    (turn,) = start_turns(job, request.conversation(), request, logprobs=request.logprobs)
+    (turn,) = start_turns(
+        job, request.conversation(), request, logprobs=request.logprobs, format_logprob=chat_logprob
+    )
     answer = _Answer(job.name, request, document, turn)
     if not request.stream:
         return WholeResponse(answer.whole)
@@ -83,7 +88,8 @@ class _Answer:
         return self._event("in_progress", response=self._response("in_progress"))
 
     def failed(self, error: Exception) -> str:
-        cause = {"code": "server_error", "message": openai_error(error)["error"]["message"]}
+        code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
+        cause = {"code": code, "message": openai_error(error)["error"]["message"]}
         return self._event("failed", response=self._response("failed", error=cause))
 
     def _opening(self, block: Block) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finback.server.protocol.fields import Fields
+from finback.server.protocol.fields import Fields, Items
 from finback.server.protocol.shapes import Function, paragraphs
 
 CUSTOM_ARGUMENT = "input"
@@ -46,7 +46,7 @@ class _Namespace(Fields):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
+    tools: Items[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
 
     def members(self) -> Iterator[_FunctionTool | _CustomTool]:
         """Yield the namespace's tools.
@@ -59,16 +59,24 @@ class _Namespace(Fields):
         yield from self.tools[1:]
 
 
-class _WebSearch(Fields):
-    """OpenAI's web search tool, which is left out of the prompt.
+class _BuiltIn(Fields):
+    """A tool that OpenAI's servers define, which is left out of the prompt.
 
-    Codex offers it unasked, so it is not refused.
+    Codex offers these unasked, so they are not refused.
     """
 
-    type: Literal["web_search", "web_search_preview"]
+    type: Literal[
+        "image_generation",
+        "local_shell",
+        "tool_search",
+        "web_search",
+        "web_search_2025_08_26",
+        "web_search_preview",
+        "web_search_preview_2025_03_11",
+    ]
 
 
-Tool = Annotated[_FunctionTool | _CustomTool | _Namespace | _WebSearch, Field(discriminator="type")]
+Tool = Annotated[_FunctionTool | _CustomTool | _Namespace | _BuiltIn, Field(discriminator="type")]
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -98,5 +106,5 @@ def _flattened(tools: Iterable[Tool]) -> Iterator[tuple[str | None, _FunctionToo
     for tool in tools:
         if isinstance(tool, _Namespace):
             yield from ((tool.name, member) for member in tool.members())
-        elif not isinstance(tool, _WebSearch):
+        elif not isinstance(tool, _BuiltIn):
             yield None, tool

@@ -6,8 +6,9 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from finback.chat.constraint import Rules
-from finback.chat.grammar import Schema
+from finback.chat.length import TokenLimit
 from finback.chat.prompt import Message, Prompt, encode_chat
+from finback.chat.schema import Schema
 from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
 from finback.server.http.errors import FieldError
@@ -15,9 +16,6 @@ from finback.server.protocol.shapes import Effort, Function
 
 Verbosity = Literal["low", "medium", "high"]
 ToolMode = Literal["auto", "none", "required"]
-
-UNREADABLE = "[Unsupported Image]"
-"""The text for an image or a file in a tool's result. A refusal would end an agent's session."""
 
 # The model has no control for verbosity, so it is asked.
 _VERBOSITY = MappingProxyType(
@@ -38,10 +36,12 @@ class Conversation:
     effort: Effort | None = None
     thinking_budget: int | None = None
     schema: Schema | None = None  # the JSON schema of the answer
+    strict_schema: bool = True  # if not, what cannot be enforced of it is passed over
+    keep_reasoning: bool = False  # show past reasoning even without tools
     verbosity: Verbosity = "medium"
 
-    def prompt(self, tokenizer: Tokenizer) -> Prompt:
-        """Apply the chat template, and tokenize the result."""
+    def prompt(self, tokenizer: Tokenizer, limit: TokenLimit | None = None) -> Prompt:
+        """Apply the chat template, and tokenize the result as far as `limit`."""
         messages = list(self.messages)
         if messages and (instruction := _VERBOSITY.get(self.verbosity)):
             turns = (at for at, message in enumerate(messages) if message.get("role") != "system")
@@ -53,6 +53,8 @@ class Conversation:
             thinking=self.thinking,
             effort=self.effort,
             schema=self.schema,
+            keep_reasoning=self.keep_reasoning,
+            limit=limit,
         )
 
     def rules(self) -> Rules:
@@ -68,6 +70,7 @@ class Conversation:
             )
         return Rules(
             schema=self.schema,
+            strict_schema=self.strict_schema,
             tools={tool.name: tool.parameters for tool in callable_tools},
             strict=frozenset(tool.name for tool in callable_tools if tool.strict),
             must_call=must_call,
@@ -80,5 +83,5 @@ class Conversation:
         return () if self.tool_mode == "none" else self.tools
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Mapping[str, Any]:
+def tool_call(call_id: str, name: str, arguments: object) -> Mapping[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,15 +1,23 @@
 """How the fields of a request are checked.
 
 A field that would change the answer is obeyed or refused. Unknown fields are ignored, because
-clients send many that only concern their own vendor. A null is the same as an absent field.
+clients send many that only concern their own vendor. A null is the same as an absent field, and
+`8.0` the same as `8`. Validation stops at the first fault, however many a request has.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    ValidationError,
+    model_validator,
+)
 
 from finback.server.http.errors import FieldError
 
@@ -18,6 +26,29 @@ Unsupported = Mapping[str, tuple[Any, ...]]
 
 A field of a nested object is named by its path, as in `reasoning.mode`.
 """
+
+_Item = TypeVar("_Item")
+
+Items = Annotated[list[_Item], FailFast()]
+"""A list in a request. Pydantic's own would describe every one of a million bad items."""
+
+NO_LIMIT = BeforeValidator(lambda limit: None if limit == -1 else limit)
+"""Reads the -1 with which clients of llama.cpp and Ollama lift a limit."""
+
+
+def if_unknown(known: Collection[str], stand_in: str) -> BeforeValidator:
+    """Return a validator that gives an object of an unknown type the type `stand_in`.
+
+    The object's own type moves to its field `kind`.
+    """
+
+    def retype(given: object) -> object:
+        kind = given.get("type") if isinstance(given, dict) else None
+        if isinstance(given, dict) and isinstance(kind, str) and kind not in known:
+            return {**given, "type": stand_in, "kind": kind}
+        return given
+
+    return BeforeValidator(retype)
 
 
 def if_text(wrap: Callable[[str], object]) -> BeforeValidator:
@@ -36,10 +67,14 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        if not isinstance(given, Mapping):
+    def _respelled(cls, given: object) -> object:
+        if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        return {
+            name: int(value) if type(value) is float and value.is_integer() else value
+            for name, value in given.items()
+            if value is not None
+        }
 
     @classmethod
     def read(cls, document: Mapping[str, Any]) -> Self:
@@ -53,7 +88,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(document)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_url=False, include_context=False, include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
             cause = first["msg"].removeprefix("Value error, ")
             raise FieldError(name, f"{name}: {cause}.") from None

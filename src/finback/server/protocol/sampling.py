@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Annotated, ClassVar
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from finback.core.sampling import Constraint
 from finback.engine.generation import Generation
 from finback.server.http.admission import Job
-from finback.server.protocol.fields import Fields, Unsupported, if_text
+from finback.server.protocol.fields import NO_LIMIT, Fields, Items, Unsupported, if_text
 
 MAX_CHOICES = 256
 """The most answers, over all its prompts, that one request may ask for."""
@@ -65,7 +65,9 @@ class GenerationFields(Fields):
     )
 
     stream: bool = False
-    max_tokens: int | None = Field(default=None, ge=1, validation_alias=LIMIT_NAMES)
+    max_tokens: Annotated[Annotated[int, Field(ge=1)] | None, NO_LIMIT] = Field(
+        default=None, validation_alias=LIMIT_NAMES
+    )
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_k: int = Field(default=0, ge=-1)  # vLLM's clients turn it off with -1
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -74,14 +76,28 @@ class GenerationFields(Fields):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict, max_length=MAX_BIASES)
+    ] = Field(default_factory=dict)
     seed: int | None = None
     stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
         Field(max_length=MAX_STOPS),
         if_text(lambda stop: [stop]),
     ] = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
     ignore_eos: bool = False
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower is served first
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: object) -> object:
+        """Count the entries first. Pydantic would check every one before it counted them."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"Dictionary should have at most {MAX_BIASES} items")
+        return biases
+
+    @field_validator("stop")
+    @classmethod
+    def _without_empty_stops(cls, stops: list[str]) -> list[str]:
+        return [stop for stop in stops if stop]
 
     def submit(
         self,
@@ -113,6 +129,7 @@ class GenerationFields(Fields):
             prompt_logprobs=prompt_logprobs,
             constraint=constraint,
             ignore_eos=self.ignore_eos,
+            priority=self.priority,
         )
 
 

@@ -1,14 +1,16 @@
 """The objects that the chat protocols spell alike: a function, and an answer's form and effort."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from finback.chat.grammar import Schema
 from finback.chat.recipe import ANY_OBJECT
-from finback.server.protocol.fields import Fields
+from finback.chat.schema import Schema
+from finback.server.protocol.fields import NO_LIMIT, Fields
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ThinkingType = Literal["enabled", "adaptive", "between_tools", "disabled"]
+Budget = Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT]
 
 
 class Function(Fields):
@@ -20,10 +22,8 @@ class Function(Fields):
     strict: bool = False
 
     def as_tool(self) -> dict[str, Any]:
-        function: dict[str, Any] = {"name": self.name, "description": self.description}
-        if self.parameters:  # the renderer refuses `{}`, which clients send for none
-            function["parameters"] = self.parameters
-        return {"type": "function", "function": function}
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": {**function, "parameters": self.parameters}}
 
 
 class Format(Fields):
@@ -32,6 +32,7 @@ class Format(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
     description: str = ""
+    strict: bool | None = None  # OpenAI's default is false, and Anthropic's formats are strict
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
@@ -49,8 +50,22 @@ class Format(Fields):
             return ANY_OBJECT if self.type == "json_object" else None
         if not self.description:
             return self.json_schema
-        own = str(self.json_schema.get("description") or "")
+        own = self.json_schema.get("description")
+        own = own if isinstance(own, str) else ""
         return {**self.json_schema, "description": paragraphs(self.description, own)}
+
+
+class Reasoning(Fields):
+    """The `reasoning` object, with OpenAI's `effort` and the switches that OpenRouter adds."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget = None
+
+    @property
+    def thinking(self) -> bool | None:
+        """Whether to think, or None if that is left to the effort."""
+        return None if self.enabled and self.effort == "none" else self.enabled
 
 
 class OutputConfig(Fields):

@@ -1,6 +1,6 @@
 """Submits a conversation, and reads the model's turn as deltas for a chat protocol to format."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,15 @@ from finback.chat.constraint import CompiledRules
 from finback.chat.parser import ReplyParser
 from finback.chat.reply import Delta
 from finback.chat.tokenizer import Tokenizer
+from finback.core.errors import ContextLengthError, EngineError
+from finback.core.sampling import Token
 from finback.engine.generation import Generation
 from finback.server.http.admission import Job
-from finback.server.openai.logprobs import chat_logprob
 from finback.server.protocol.conversation import Conversation
 from finback.server.protocol.sampling import GenerationFields
+
+LogprobFormat = Callable[[Tokenizer, Token], dict[str, Any]]
+"""A protocol's way to write a token's log-probability."""
 
 
 @dataclass(frozen=True)
@@ -27,33 +31,50 @@ class Piece:
 class Turn:
     """One assistant turn in progress: a `Generation`, its parser and its token counts."""
 
-    def __init__(self, tokenizer: Tokenizer, parser: ReplyParser, generation: Generation) -> None:
+    def __init__(
+        self,
+        rules: CompiledRules,
+        parser: ReplyParser,
+        generation: Generation,
+        format_logprob: LogprobFormat | None,
+    ) -> None:
         self.parser = parser  # says how the turn ended
         self.prompt_tokens = generation.prompt_tokens
         self.cached_tokens = 0  # prompt tokens from the prefix cache, set as the turn ends
         # Counted here, since the engine may run a few tokens past a stop string.
         self.completion_tokens = 0
         self.reasoning_tokens = 0
-        self._tokenizer = tokenizer
+        self._rules = rules
+        self._format_logprob = format_logprob
         self._generation = generation
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """Yield a piece for each sampled token, then one with whatever the parser held back."""
         parser = self.parser
         with self._generation as generation:
-            async for token in generation:
-                is_reasoning = parser.thinking
-                self.completion_tokens += 1
-                if is_reasoning:
-                    self.reasoning_tokens += 1
-                logprob = None if token.logprob is None else chat_logprob(self._tokenizer, token)
-                yield Piece(parser.push(token.id), logprob, is_reasoning)
-                if parser.stopped:
-                    break
-            else:
-                self.completion_tokens = generation.completion_tokens
+            try:
+                async for token in generation:
+                    yield self._piece(token)
+                    if parser.stopped:
+                        break
+                else:
+                    self.completion_tokens = generation.completion_tokens
+            except EngineError:
+                if self._rules.failure is None:
+                    raise
+                raise self._rules.failure from None  # the request's schema is at fault
         self.cached_tokens = generation.cached_tokens
         yield Piece(parser.finish(cut_off=generation.finish_reason == "length"))
+
+    def _piece(self, token: Token) -> Piece:
+        is_reasoning = self.parser.thinking
+        self.completion_tokens += 1
+        if is_reasoning:
+            self.reasoning_tokens += 1
+        logprob = None
+        if token.logprob is not None and self._format_logprob is not None:
+            logprob = self._format_logprob(self._rules.tokenizer, token)
+        return Piece(self.parser.push(token.id), logprob, is_reasoning)
 
 
 def start_turns(
@@ -63,9 +84,13 @@ def start_turns(
     *,
     count: int = 1,
     logprobs: int | None = None,
+    format_logprob: LogprobFormat | None = None,
 ) -> list[Turn]:
     """Encode a conversation, compile its rules, and submit `count` generations of it."""
-    prompt = job.prompt = conversation.prompt(job.tokenizer)
+    job.admit()
+    prompt = job.prompt = conversation.prompt(job.tokenizer, job.limit)
+    if len(prompt.tokens) >= job.ctx:  # which the engine would find only after the compiling
+        raise ContextLengthError(len(prompt.tokens), job.ctx)
     rules = conversation.rules()
     compiled = CompiledRules(job.tokenizer, prompt, rules)
     turns = []
@@ -79,5 +104,5 @@ def start_turns(
             constraint=compiled.start(),
             default_top_p=prompt.top_p,
         )
-        turns.append(Turn(job.tokenizer, parser, generation))
+        turns.append(Turn(compiled, parser, generation, format_logprob))
     return turns
