@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from finback.core.pausable import finish
 from finback.ops.operands import SamplingBatch
 from finback.ops.reference.backend import ReferenceOps
 from support.drafting import Pair
@@ -101,7 +102,9 @@ def test_a_broken_window_still_gives_valid_tokens(pair):
 
 def test_taps_leave_the_main_models_bits_alone(pair):
     step = pair.step([(0, 0, text(6))])
-    tapped, means = pair.model.forward_tapped(pair.embedded(step), step, pair.drafter.taps)
+    tapped, means = finish(
+        pair.model.forward_by_layer(pair.embedded(step), step, pair.drafter.taps)
+    )
     assert torch.equal(tapped.values, pair.model.forward(pair.embedded(step), step).values)
     assert len(means) == len(pair.drafter.taps)
 
@@ -145,7 +148,9 @@ def test_a_cuda_graph_drafts_the_same(mini_q2, mini_drafters, kind):
 
     pair = Pair(mini_q2, mini_drafters[kind], "cuda:0", TritonOps)
     step, tips = pair.step([(1, 0, text(6))], 2), pair.tips([(5, 1, 5, 9), (0, 3, -1, -1)], 1.0)
-    hidden, tapped = pair.model.forward_tapped(pair.embedded(step), step, pair.drafter.taps)
+    hidden, tapped = finish(
+        pair.model.forward_by_layer(pair.embedded(step), step, pair.drafter.taps)
+    )
 
     def observe_and_draft():
         pair.drafter.observe(step, hidden, tapped, step.tokens)

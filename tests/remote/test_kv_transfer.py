@@ -52,7 +52,7 @@ def test_workers_save_and_restore_what_one_stage_does(nodes):
         assert_same({layer: array[:count] for layer, array in saved.pages.items()}, pages)
 
         lacking = Restore(snapshot={0: saved.snapshot[0]})
-        with pytest.raises(ValueError, match="for layer 1"):
+        with pytest.raises(ValueError, match="snapshot must have bytes"):
             cluster.step([span([5], 128, restore=lacking)]).result()
         assert logits_of(cluster, TOKENS[:1]).isfinite().all()  # the mistake cost no worker
     finally:

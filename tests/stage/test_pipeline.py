@@ -86,7 +86,7 @@ def test_copies_that_deliver_zeros_go_through_the_host(
 
 
 def test_a_boundary_that_never_delivers_is_refused(monkeypatch):
-    monkeypatch.setattr(Boundary, "send", lambda _, x: Transfer(torch.zeros_like(x.values), None))
+    monkeypatch.setattr(Boundary, "send", lambda _, x: Transfer(torch.zeros_like(x), None))
     with pytest.raises(DeviceError, match="from cpu to cpu arrive damaged"):
         Boundary(Lane("cpu"), Lane("cpu"))
 
@@ -157,16 +157,16 @@ def test_closing_frees_every_stage(mini_q2):
 
 
 def test_the_first_lane_runs_ahead_of_the_second(mini_q2, monkeypatch):
-    step, second_chunk_began = LocalStage.step, threading.Event()
+    launch, second_chunk_began = LocalStage.launch, threading.Event()
 
-    def watched(self, batch, hidden=None):
-        if hidden is not None:
+    def watched(self, batch, *inputs):
+        if self.has_head:
             assert second_chunk_began.wait(60)
         elif batch[0].start > 0:
             second_chunk_began.set()
-        return step(self, batch, hidden)
+        return launch(self, batch, *inputs)
 
-    monkeypatch.setattr(LocalStage, "step", watched)
+    monkeypatch.setattr(LocalStage, "launch", watched)
     with on_separate_lanes(mini_q2, "cpu", 1) as stage:
         assert len(logits_of(stage, text(4), 1)) == 4
 

@@ -163,9 +163,9 @@ def _slow_down_loading(seconds, then=None):
 
 
 def _plant(due, what):
-    step, steps = LocalStage.step, []
+    launch, steps = LocalStage.launch, []
 
-    def faulty(self, batch, hidden=None):
+    def faulty(self, batch, *inputs):
         steps.append(len(batch[0].tokens))
         if len(steps) == due:
             print(f"Fault before a step of {steps[-1]}.", flush=True)
@@ -174,10 +174,10 @@ def _plant(due, what):
             elif isinstance(what, Exception):
                 raise what
             elif what == "hang":
-                sys.modules["finback.remote.worker"].ABANDONED_SECONDS = 1.0
+                sys.modules["finback.remote.session"].ABANDONED_SECONDS = 1.0
                 Event().wait()
             else:
                 time.sleep(what)
-        return step(self, batch, hidden)
+        return launch(self, batch, *inputs)
 
-    LocalStage.step = faulty
+    LocalStage.launch = faulty

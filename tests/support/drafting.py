@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from finback.core.batch import pages_for
+from finback.core.pausable import finish
 from finback.core.progress import no_progress
 from finback.model.drafters.interface import Tips
 from finback.model.drafters.weights import load_drafter
@@ -91,7 +92,9 @@ class Pair:
     def run(self, spans, sampled=(), padding=0):
         """A step of the main model, observed. `sampled` has (index in the step, token) pairs."""
         step = self.step(spans, padding)
-        hidden, tapped = self.model.forward_tapped(self.embedded(step), step, self.drafter.taps)
+        hidden, tapped = finish(
+            self.model.forward_by_layer(self.embedded(step), step, self.drafter.taps)
+        )
         sampled = dict.fromkeys(range(len(step.tokens)), -1) | dict(sampled)
         self.drafter.observe(step, hidden, tapped, self.integers([*sampled.values()]))
         return hidden

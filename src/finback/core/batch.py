@@ -112,6 +112,17 @@ class Span:
         """Whether it depends on what its slot's last span sampled."""
         return LAST_SAMPLED in self.tokens[:1]
 
+    @property
+    def known_tokens(self) -> Sequence[int]:
+        """Its tokens without the placeholders that a stage fills in."""
+        if not self.runs_ahead:
+            return self.tokens
+        return [token for token in self.tokens[1:] if token != LAST_PROPOSED]
+
+    def wait_for_edit(self) -> LogitsEdit | None:
+        """Its logits edit, which a `late_edit` blocks for."""
+        return self.late_edit.result() if self.late_edit else self.logits_edit
+
     def accepted(self, sampled: Sequence[int]) -> int:
         """Count the leading drafts that equal the token that was sampled in their place."""
         for index, (draft, token) in enumerate(zip(self.drafted, sampled, strict=False)):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from finback.core.pausable import Pausable, finish
 from finback.model.attention import attention
 from finback.model.kv_cache import KVCache, LayerCache
 from finback.model.moe import mixture_of_experts, predict_experts
@@ -49,12 +50,15 @@ class Transformer:
 
     def forward(self, hidden: HiddenStates, step: Step) -> HiddenStates:
         """Run the layers on a step's hidden states, which may be overwritten."""
-        return self.forward_tapped(hidden, step, ())[0]
+        return finish(self.forward_by_layer(hidden, step, ()))[0]
 
-    def forward_tapped(
+    def forward_by_layer(
         self, hidden: HiddenStates, step: Step, taps: Container[int]
-    ) -> tuple[HiddenStates, list[Tensor]]:
-        """Run `forward`, and also give the mean mHC copy, f32 [T, D], after each of `taps`."""
+    ) -> Pausable[tuple[HiddenStates, list[Tensor]]]:
+        """Run `forward` with a pause after each layer.
+
+        It also returns the mean mHC copy, f32 [T, D], after each layer in `taps`.
+        """
         tapped: list[Tensor] = []
         if not self.layers:  # The stage has only the head.
             return hidden, tapped
@@ -75,6 +79,7 @@ class Transformer:
             if layer.index in taps:  # Like a cut between stages, this changes no bits.
                 residual = Residual(ops.hc_post(residual))
                 tapped.append(residual.hidden.mean(1))
+            yield
         return HiddenStates(ops.hc_post(residual)), tapped
 
     def logits(self, hidden: HiddenStates) -> Tensor:

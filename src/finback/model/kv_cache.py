@@ -146,6 +146,10 @@ class KVCache:
             for held, saved in _runs(rings, slot, position, part):
                 held.copy_(saved)
 
+    def snapshot_rings(self) -> list[tuple[Tensor, tuple[int, int]]]:
+        """The rings in the order of `snapshot_parts`, each with its (positions, columns) there."""
+        return [each for group in self._groups for each in group.rings]
+
     def snapshot_parts(self, piece: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each tensor of rings, with the view of a piece that holds its snapshot.
 

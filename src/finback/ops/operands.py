@@ -114,6 +114,19 @@ class PagedKV:
     ratio: int  # tokens pooled into one entry
 
 
+@dataclass
+class Interleaving:
+    """How a step that pauses between its layers lets other steps run in those pauses."""
+
+    wanted: bool = False  # another step is waiting for the next pause
+    possible: bool = True  # nothing of the next layer is under way in this pause
+
+    def look_ahead(self) -> bool:
+        """Whether a layer may begin work for the next one, which rules out the pause between."""
+        self.possible = self.wanted
+        return not self.wanted
+
+
 @dataclass(frozen=True)
 class Step:
     """The metadata of one forward pass: each token's place in its sequence, and the page table.
@@ -129,6 +142,7 @@ class Step:
     reach: int  # no span ends past this; it sizes scratch and never bounds a loop
     # Called with each layer's new window KV and compressor inputs, so that snapshots can be taken.
     watch: Callable[[Sequence[Recent]], None] | None = None
+    interleaving: Interleaving | None = None  # None if no other step can run before it ends
 
 
 @dataclass(frozen=True)

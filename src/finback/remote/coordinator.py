@@ -25,6 +25,7 @@ from finback.remote.registry import WorkerRegistry
 from finback.remote.secret import generate_if_missing, read_secret, secret_path
 from finback.remote.spawn import SpawnedWorker
 from finback.remote.stage import Cluster, RemoteStage
+from finback.remote.steps import shapes_between_nodes
 from finback.stage.local import LocalStage
 from finback.weights.identity import drafter_identity, part_identities
 
@@ -59,7 +60,8 @@ def open_cluster(node: ThisNode, progress: Progress) -> tuple[Placement, Cluster
         def adopt(placement: Placement, local: list[LocalStage]) -> tuple[Placement, Cluster]:
             remote = _wait(lambda: _ready_stages(registry, progress), spawned)
             parts = [(s.peer.name, s.peer.placement) for s in remote if s.peer.placement]
-            cluster = Cluster(local, remote, registry, plan.layer_ranges[0].head)
+            shapes = shapes_between_nodes(config, capacity)
+            cluster = Cluster(local, remote, registry, plan.layer_ranges[0].head, shapes)
             return join_placements([(LOCAL, placement), *parts], ""), cluster
 
         capacity = plan.report.placement.capacity

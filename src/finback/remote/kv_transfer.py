@@ -1,6 +1,7 @@
 """Saved KV cache as frames of one piece each, and back. What arrives is checked."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -28,21 +29,25 @@ class KVCodec:
         self.layout = SavedLayout(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity
 
-    def pack_restores(self, batch: Batch) -> Iterator[tuple[RestorePiece, Payload]]:
+    def pack_restores(
+        self, batch: Batch, *, background: bool = False
+    ) -> Iterator[tuple[RestorePiece, Payload]]:
         """The frames of a batch's restores. A bad save or restore stops here, not on the worker."""
         layout = self.layout
         for span in batch:
             layout.check(span, self._capacity.pages)
         for span in batch:
             restore = span.restore or Restore()
+            message = partial(
+                RestorePiece, slot=span.slot, position=span.start, background=background
+            )
             for parts in layout.regroup(restore.contents):
                 pages = [page for part in parts for page in part.pages]
                 piece = np.empty((len(pages), layout.pages.total), np.uint8)
                 layout.pack_pages(parts, piece)
-                yield RestorePiece(slot=span.slot, position=span.start, pages=pages), piece.ravel()
+                yield message(pages=pages), piece.ravel()
             if restore.snapshot is not None:
-                message = RestorePiece(slot=span.slot, position=span.start, pages=[])
-                yield message, _packed(layout.snapshot, restore.snapshot)
+                yield message(pages=[]), _packed(layout.snapshot, restore.snapshot)
 
     def unpack_restore(self, message: RestorePiece, payload: Payload) -> Span:
         """One piece of a restore, as a span of no tokens."""
@@ -68,9 +73,11 @@ class KVCodec:
             raise LinkError(f"it sent a span outside the model's bounds, for slot {span.slot}")
 
     def pack_saved(
-        self, saved: Iterable[tuple[SavedKV, ...]]
+        self, saved: Iterable[tuple[SavedKV, ...]], *, background: bool = False
     ) -> Iterator[tuple[SavedPiece, Payload]]:
-        return ((SavedPiece(), _packed(*place)) for place in self.places(saved))
+        return (
+            (SavedPiece(background=background), _packed(*place)) for place in self.places(saved)
+        )
 
     def places(self, saved: Iterable[tuple[SavedKV, ...]]) -> Iterator[Place]:
         """The pieces of a step's saves, in the order in which they cross."""

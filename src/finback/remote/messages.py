@@ -13,7 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
-from finback.core.batch import Span
+from finback.core.batch import LogitsEdit
 from finback.core.errors import LinkError, OptionError
 from finback.core.placement import Capacity, ExpertReport, LayerRange, Placement, StagePlacement
 from finback.core.sampling import Token
@@ -21,7 +21,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 6
+PROTOCOL = 7
 """The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 
@@ -29,7 +29,6 @@ class _Model(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
-        arbitrary_types_allowed=True,  # the arrays of a span's restore, which JSON never carries
         ser_json_bytes="base64",
         val_json_bytes="base64",
         ser_json_inf_nan="constants",
@@ -149,17 +148,28 @@ class Usage(_Model):
     experts: ExpertReport = ExpertReport()
 
 
-class StepRequest(_Model):
-    """A step for a worker to run. Its payload is the hidden states.
+class _InOrder(_Model):
+    """A message about a step. Background steps and the others are each answered in their order."""
 
-    A span without pages keeps the pages that its slot had last.
-    """
+    background: bool = False
+
+
+class StepRequest(_InOrder):
+    """A step's spans, in the payload's binary form. It goes ahead of its `StepInput`."""
 
     kind: Literal["step"] = "step"
-    spans: list[Span]
 
 
-class RestorePiece(_Model):
+class StepInput(_Model):
+    """All that the last `StepRequest` could not know yet. Its payload is the hidden states."""
+
+    kind: Literal["input"] = "input"
+    # By slot: for a worker with the head the edits, and for any other the head's outcomes.
+    edits: dict[int, LogitsEdit] = {}
+    outcomes: dict[int, list[int]] = {}
+
+
+class RestorePiece(_InOrder):
     """Part of a saved KV cache to put back: the listed pages, or with none the snapshot.
 
     It is sent before its step, and gets a reply with no results.
@@ -171,16 +181,16 @@ class RestorePiece(_Model):
     pages: list[int]
 
 
-class SavedPiece(_Model):
+class SavedPiece(_InOrder):
     """Part of the KV cache that a step saved, sent before the step's reply.
 
-    It has no fields, since both ends know from the step what each piece holds.
+    It describes nothing, since both ends know from the step what each piece holds.
     """
 
     kind: Literal["saved"] = "saved"
 
 
-class StepReply(_Model):
+class StepReply(_InOrder):
     """A worker's results for a step.
 
     Its payload is the hidden states, or after the head the logits of the spans that want them.
@@ -202,6 +212,7 @@ Message = (
     | Failed
     | Usage
     | StepRequest
+    | StepInput
     | RestorePiece
     | SavedPiece
     | StepReply

@@ -4,15 +4,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from finback.core.batch import Batch, SpanResult, without_restores
 from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
+from finback.core.pausable import Pausable
 from finback.core.placement import LayerRange, Placement
-from finback.model.forward import HiddenStates
 from finback.remote.kv_transfer import SaveReceiver
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
@@ -22,14 +24,18 @@ from finback.remote.messages import (
     Loading,
     Message,
     Ready,
+    RestorePiece,
     SavedPiece,
     StepReply,
+    StepRequest,
     Usage,
 )
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
+from finback.stage.pipeline.member import StepInputs
 
 STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
+PAUSE_SECONDS = 0.005
 PIECES_IN_FLIGHT = 4  # of a restore; bounds the memory that it takes on a busy worker
 
 
@@ -38,17 +44,13 @@ class RemoteStep:
     """A step that has been sent, and that the worker's reply completes."""
 
     batch: Batch
-    outcome: Future[tuple[list[SpanResult], HiddenStates | None]] = field(default_factory=Future)
-
-    def hidden(self) -> HiddenStates | None:
-        return self.outcome.result()[1]
-
-    def result(self) -> list[SpanResult]:
-        return self.outcome.result()[0]
+    saves: SaveReceiver
+    results: Future[list[SpanResult]] = field(default_factory=Future)
+    product: Future[Tensor | None] = field(default_factory=Future)  # hidden states or outcomes
 
 
 class Peer:
-    """One connected worker, as the coordinator sees it. Its replies come in the steps' order."""
+    """One connected worker, as the coordinator sees it. It answers each kind of step in order."""
 
     def __init__(self, name: str, hello: Hello, layer_range: LayerRange | None, link: Link) -> None:
         self.name = name
@@ -61,7 +63,8 @@ class Peer:
         self.usage = Usage()
         self.missed = False  # whether its loss has been logged
         self._assigned: tuple[Assignment, StepCodec] | None = None
-        self._owed: deque[tuple[RemoteStep, SaveReceiver]] = deque()
+        # The steps that it has yet to answer, by whether they are in the background.
+        self._owed: dict[bool, deque[RemoteStep]] = {False: deque(), True: deque()}
         self._owing = threading.Lock()  # no step is added once the owed ones have been failed
         self._waiting_since = 0.0
 
@@ -85,8 +88,11 @@ class Peer:
         def on_lost() -> None:
             on_news(self)  # first, so that whoever sees a step fail also sees the outage
             with self._owing:
-                while self._owed:
-                    self._owed.popleft()[0].outcome.set_exception(WorkerLostError(self.loss))
+                for owed in self._owed.values():
+                    while owed:
+                        step, error = owed.popleft(), WorkerLostError(self.loss)
+                        step.product.set_exception(error)
+                        step.results.set_exception(error)
 
         self.link.listen(on_frame, on_lost)
 
@@ -98,57 +104,77 @@ class Peer:
         with suppress(LinkError):  # the link's thread reports it
             self.link.send(assignment)
 
-    def step(self, batch: Batch, hidden: HiddenStates) -> StepFuture:
+    def launch(
+        self, batch: Batch, receive: StepInputs, *, background: bool
+    ) -> Pausable[StepFuture]:
+        """Send a step's spans at once, and its input when that exists."""
         assert self._assigned is not None
         codec = self._assigned[1]
-        self.restore(batch)
-        receiver = SaveReceiver(codec.kv, batch)
-        step = self._send(codec.pack_step(batch, hidden), without_restores(batch), receiver)
-        saves = [receiver.saved] if any(span.saves for span in batch) else []
-        return StepFuture(step.result, fetch_output=step.hidden, saves=saves)
+        # A background step starts only once its input exists, so it has nothing to send ahead.
+        inputs = receive() if background else None
+        yield from self.restore(batch, background=background)
+        step = RemoteStep(without_restores(batch), SaveReceiver(codec.kv, batch))
+        self._ask(step, *codec.pack_step(step.batch, background=background))
+        try:
+            hidden, outcomes = inputs or receive()
+            assert hidden is not None
+            frame = codec.pack_input(batch, hidden, outcomes)
+        except BaseException:
+            self._send(*codec.blank_input(batch))
+            raise
+        self._send(*frame)
+        saves = [step.saves.saved] if any(span.saves for span in batch) else []
+        results = step.results
+        return StepFuture(results.result, results.done, arriving=step.product, saves=saves)
 
-    def restore(self, batch: Batch) -> None:
+    def restore(self, batch: Batch, *, background: bool) -> Pausable[None]:
         """Send a batch's restores, in pieces, of which only a few are unanswered at a time."""
         assert self._assigned is not None
         codec = self._assigned[1].kv
-        pieces: deque[RemoteStep] = deque()
-        for frame in codec.pack_restores(batch):
+        pieces: deque[Future[list[SpanResult]]] = deque()
+        for message, payload in codec.pack_restores(batch, background=background):
             if len(pieces) == PIECES_IN_FLIGHT:
+                # The worker may be in the middle of a prompt, and decodes must not wait for that.
+                while not wait([pieces[0]], PAUSE_SECONDS).done:
+                    yield
                 pieces.popleft().result()
-            pieces.append(self._send(frame, [], SaveReceiver(codec, [])))
+            piece = RemoteStep([], SaveReceiver(codec, []))
+            self._ask(piece, message, payload)
+            pieces.append(piece.results)
 
-    def _send(
-        self, frame: tuple[Message, Payload], batch: Batch, receiver: SaveReceiver
-    ) -> RemoteStep:
-        step = RemoteStep(batch)
+    def _ask(self, step: RemoteStep, message: StepRequest | RestorePiece, payload: Payload) -> None:
         with self._owing:
             if self.link.lost:
                 raise WorkerLostError(self.loss)
-            if not self._owed:
+            if not any(self._owed.values()):
                 self._waiting_since = time.monotonic()
-            self._owed.append((step, receiver))
-        with suppress(LinkError):  # the link's thread fails the step
-            self.link.send(*frame)
-        return step
+            self._owed[message.background].append(step)
+        self._send(message, payload)
+
+    def _send(self, message: Message, payload: Payload) -> None:
+        with suppress(LinkError):  # the link's thread fails the steps that are owed
+            self.link.send(message, payload)
 
     def drop_if_stuck(self) -> None:
         """Drop the link to a worker that lives but has long made no progress."""
         loading = self._assigned is not None and self.placement is None
-        if (loading or self._owed) and time.monotonic() - self._waiting_since > STEP_SECONDS:
+        owes = loading or any(self._owed.values())
+        if owes and time.monotonic() - self._waiting_since > STEP_SECONDS:
             awaited = "advanced in loading" if loading else "finished a step"
             self.link.drop(f"it has not {awaited} in {STEP_SECONDS:g} seconds")
 
     def _take(self, message: Message, payload: Payload) -> None:
         match message, self._assigned:
-            case StepReply() as reply, (_, codec) if self._owed:
-                step, receiver = self._owed[0]
-                outcome = codec.unpack_reply(step.batch, reply, payload)
-                receiver.finish()
+            case StepReply(background=background) as reply, (_, codec) if self._owed[background]:
+                step = self._owed[background][0]
+                results, product = codec.unpack_reply(step.batch, reply, payload)
+                step.saves.finish()
                 self._waiting_since = time.monotonic()
-                self._owed.popleft()
-                step.outcome.set_result(outcome)
-            case SavedPiece(), _ if self._owed:
-                self._owed[0][1].take(payload)
+                self._owed[background].popleft()
+                step.product.set_result(product)  # first, since a GPU may be waiting for it
+                step.results.set_result(results)
+            case SavedPiece(background=background), _ if self._owed[background]:
+                self._owed[background][0].saves.take(payload)
             case Usage() as usage, _:
                 self.usage = usage
             case Loading() as loading, _:

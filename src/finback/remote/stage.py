@@ -4,17 +4,21 @@ from contextlib import ExitStack
 
 from finback.core.batch import Batch, Span
 from finback.core.errors import WorkerLostError
+from finback.core.pausable import Pausable, finish
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
+from finback.ops.operands import Interleaving
 from finback.remote.registry import WorkerRegistry, WorkerSlot
 from finback.stage.interface import Outage, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.pipeline.pipeline import Member, Pipeline
+from finback.stage.pipeline.lane_worker import Shapes
+from finback.stage.pipeline.member import Member, StepInputs
+from finback.stage.pipeline.pipeline import Pipeline
 
 
 class RemoteStage:
-    """A worker's layers as a `Stage`.
+    """A worker's layers as a member of the coordinator's pipeline.
 
     A replacement has none of the lost worker's KV cache, so it gets no step before `resume`.
     """
@@ -28,14 +32,17 @@ class RemoteStage:
         if (peer := self._worker_slot.peer).ready:
             self.peer = peer
 
-    def step(
-        self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
-    ) -> StepFuture:
-        assert hidden is not None
-        return self.peer.step(batch, hidden)
+    @property
+    def has_head(self) -> bool:
+        return self.peer.layer_range is not None and self.peer.layer_range.head
 
-    def restore(self, span: Span) -> StepFuture:
-        self.peer.restore([span])
+    def launch(
+        self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
+    ) -> Pausable[StepFuture]:
+        return self.peer.launch(batch, receive, background=interleaving is not None)
+
+    def restore(self, span: Span, *, background: bool = False) -> StepFuture:
+        finish(self.peer.restore([span], background=background))
         return StepFuture(wait=list)
 
     def peak_bytes(self) -> int:
@@ -58,12 +65,13 @@ class Cluster:
         remote: list[RemoteStage],
         registry: WorkerRegistry,
         own_head: bool,
+        shapes: Shapes,
     ) -> None:
         before = len(local) - 1 if own_head else len(local)
         members: list[Member] = [*local[:before], *remote, *local[before:]]
         self.services = ExitStack()
         self.weights = registry.weights  # the identity of each part of the model
-        self._pipeline = Pipeline(members)
+        self._pipeline = Pipeline(members, shapes=shapes)
         self._remote = remote
         self._registry = registry
 
@@ -73,10 +81,10 @@ class Cluster:
         for stage in self._remote:
             if stage.peer.link.lost:
                 raise WorkerLostError(stage.peer.loss)
-        return self._pipeline.step(batch, hidden)
+        return self._pipeline.step(batch, hidden, background=background)
 
-    def restore(self, span: Span) -> StepFuture:
-        return self._pipeline.restore(span)
+    def restore(self, span: Span, *, background: bool = False) -> StepFuture:
+        return self._pipeline.restore(span, background=background)
 
     def outage(self) -> Outage | None:
         return self._registry.outage()

@@ -1,18 +1,35 @@
 """Steps and their results as frames, and back. What arrives is checked against the model."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import MAX_DRAFTS, Batch, Span, SpanResult, without_restores
+from finback.core.batch import LAST_PROPOSED, MAX_DRAFTS, Batch, Span, SpanResult
 from finback.core.config import Config
 from finback.core.errors import LinkError
+from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS
 from finback.model.forward import HiddenStates
 from finback.remote.kv_transfer import KVCodec
-from finback.remote.link import NO_PAYLOAD, Payload
-from finback.remote.messages import Assignment, StepReply, StepRequest
+from finback.remote.link import MAX_MESSAGE_BYTES, NO_PAYLOAD, Payload
+from finback.remote.messages import Assignment, StepInput, StepReply, StepRequest
+from finback.remote.spans import pack_spans, unpack_spans
+from finback.stage.pipeline.lane_worker import Shapes
+from finback.stage.runner.outcomes import (
+    COLUMNS,
+    PROPOSAL,
+    SHIFT,
+    TOKEN,
+    outcomes_shape,
+    record_on_host,
+)
+
+
+def shapes_between_nodes(config: Config, capacity: Capacity) -> Shapes:
+    return Shapes((config.hc_mult, config.hidden_size), outcomes_shape(capacity))
 
 
 class StepCodec:
@@ -21,42 +38,82 @@ class StepCodec:
     Both ends remember each slot's pages, so those cross only when they are new.
     """
 
-    def __init__(self, config: Config, assignment: Assignment) -> None:
+    def __init__(
+        self, config: Config, assignment: Assignment, held: Capacity | None = None
+    ) -> None:
+        """`held` is what a worker has loaded for, which may be more than is assigned."""
         self.kv = KVCodec(config, assignment)
         self._config = config
         self._capacity = assignment.capacity
         self._head = assignment.layer_range.head
         self._dtype = torch.float32 if assignment.activation_bits == 32 else torch.bfloat16
         self._pages: dict[int, tuple[int, ...]] = {}
+        self.shapes = shapes_between_nodes(config, held or assignment.capacity)
+        self._outcomes = np.zeros(self.shapes.outcomes, np.int32)  # as the worker's head has them
 
     @property
     def max_payload_bytes(self) -> int:
         config = self._config
         step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
-        return max(step, self.kv.layout.piece_bytes)
+        return max(step, self.kv.layout.piece_bytes, MAX_MESSAGE_BYTES)  # the last is for spans
 
-    def pack_step(self, batch: Batch, hidden: HiddenStates) -> tuple[StepRequest, Payload]:
+    def pack_step(self, batch: Batch, *, background: bool) -> tuple[StepRequest, Payload]:
         spans = []
-        for span in without_restores(batch):  # they have gone ahead
+        for span in batch:
             known = span.pages is self._pages.get(span.slot)
             self._pages[span.slot] = span.pages
-            spans.append(replace(span, pages=()) if known else span)
-        return StepRequest(spans=spans), _as_bytes(hidden.values.to(self._dtype))
+            sent = replace(span, pages=()) if known else span
+            spans.append(sent if self._head else replace(sent, logits_edit=None, late_edit=None))
+        payload = np.frombuffer(bytearray(pack_spans(spans)), np.uint8)
+        return StepRequest(background=background), payload
 
-    def unpack_step(self, request: StepRequest, payload: Payload) -> tuple[Batch, HiddenStates]:
+    def unpack_step(self, payload: Payload) -> Batch:
         batch = []
-        for span in request.spans:
+        for span in unpack_spans(payload.tobytes()):
             if not self._is_sound(span):
                 raise LinkError(f"it sent a span outside the model's bounds, for slot {span.slot}")
             self.kv.check(span)
             pages = self._pages[span.slot] = span.pages or self._pages.get(span.slot, ())
             batch.append(replace(span, pages=pages))
-        return batch, self._hidden(batch, payload)
+        return batch
+
+    def pack_input(
+        self, batch: Batch, hidden: HiddenStates, outcomes: Tensor | None
+    ) -> tuple[StepInput, Payload]:
+        """The rest of a step. For a worker with the head, this waits for the late edits."""
+        edits, rows = {}, {}
+        if self._head:
+            edits = {span.slot: edit for span in batch if (edit := span.wait_for_edit())}
+        elif outcomes is not None:
+            rows = {span.slot: outcomes[span.slot].tolist() for span in batch if span.runs_ahead}
+        return StepInput(edits=edits, outcomes=rows), _as_bytes(hidden.values.to(self._dtype))
+
+    def blank_input(self, batch: Batch) -> tuple[StepInput, Payload]:
+        """Zeros for a step whose inputs were lost. The worker runs it, and so stays in step."""
+        size = self._dtype.itemsize * torch.Size(self._shape(batch)).numel()
+        return StepInput(), np.zeros(size, np.uint8)
+
+    def unpack_input(
+        self, batch: Batch, message: StepInput, payload: Payload
+    ) -> tuple[HiddenStates, Tensor]:
+        """A step's hidden states and outcomes. The edits are checked, and stay in the message."""
+        mask_bytes = math.ceil(self._config.vocab / 8)
+        for edit in message.edits.values():
+            fits = edit.allowed is None or len(edit.allowed) == mask_bytes
+            if not (fits and self._in_vocabulary(list(edit.bias))):
+                raise LinkError("it sent a logits edit for another vocabulary")
+        outcomes = np.zeros(self.shapes.outcomes, np.int32)
+        for slot, row in message.outcomes.items():
+            if not (0 <= slot < self._capacity.slots and self._is_outcome(row)):
+                raise LinkError(f"it sent an outcome outside the model's bounds, for slot {slot}")
+            outcomes[slot] = row
+        return self._hidden(batch, payload), torch.from_numpy(outcomes)
 
     def pack_reply(
-        self, results: list[SpanResult], hidden: HiddenStates | None
+        self, results: list[SpanResult], hidden: HiddenStates | None, *, background: bool = False
     ) -> tuple[StepReply, Payload]:
         reply = StepReply(
+            background=background,
             results=[(each.tokens, each.finite, each.scores) for each in results],
             proposals={index: each.proposal for index, each in enumerate(results) if each.proposal},
         )
@@ -67,13 +124,14 @@ class StepCodec:
 
     def unpack_reply(
         self, batch: Batch, reply: StepReply, payload: Payload
-    ) -> tuple[list[SpanResult], HiddenStates | None]:
+    ) -> tuple[list[SpanResult], Tensor | None]:
+        """A step's results, and its hidden states or after the head a copy of the outcomes."""
         if len(reply.results) != len(batch):
             raise LinkError(f"it answered {len(batch)} spans with {len(reply.results)} results")
         if not batch:  # a piece of a restore
             return [], None
         if not self._head:
-            return [SpanResult()] * len(batch), self._hidden(batch, payload)
+            return [SpanResult()] * len(batch), self._hidden(batch, payload).values
         sizes = [len(span.tokens) for span in batch if span.wants_logits]
         shape = (sum(sizes), self._config.vocab)
         logits = iter(_as_tensor(payload, torch.float32, shape).split(sizes) if sizes else ())
@@ -82,33 +140,38 @@ class StepCodec:
             span, ids = batch[index], [token.id for token in tokens]
             proposal = reply.proposals.get(index, ())
             fitting = bool(ids) == bool(span.sampling and finite) and len(ids) <= span.num_samples
-            verified = ids[:-1] == list(span.drafted[: len(ids) - 1]) if ids else True
+            pairs = zip(span.drafted, ids[:-1], strict=False)
+            verified = all(draft in (token, LAST_PROPOSED) for draft, token in pairs)
+            fitting = fitting and len(proposal) <= MAX_DRAFTS
             if not (fitting and verified and self._in_vocabulary([*ids, *proposal])):
                 raise LinkError(f"its tokens do not answer the span of slot {span.slot}")
             wanted = next(logits) if span.wants_logits else None
             results.append(SpanResult(tokens, wanted, finite, scores, proposal=proposal))
-        return results, None
+            if span.sampling:
+                record_on_host(self._outcomes, span, results[-1])
+        return results, torch.from_numpy(self._outcomes.copy())
+
+    def _shape(self, batch: Batch) -> tuple[int, ...]:
+        return (sum(len(span.tokens) for span in batch), *self.shapes.token)
 
     def _hidden(self, batch: Batch, payload: Payload) -> HiddenStates:
-        shape = (
-            sum(len(span.tokens) for span in batch),
-            self._config.hc_mult,
-            self._config.hidden_size,
-        )
-        return HiddenStates(_as_tensor(payload, self._dtype, shape).float())
+        return HiddenStates(_as_tensor(payload, self._dtype, self._shape(batch)).float())
 
     def _is_sound(self, span: Span) -> bool:
         """Whether a span's tokens and counts are in range. A stage checks positions and pages."""
-        ids = list(span.tokens)
-        if span.logits_edit:
-            ids += span.logits_edit.bias
+        ids = list(span.known_tokens)
         if scoring := span.scoring:
             ids += scoring.targets
             if len(scoring.targets) > len(span.tokens) or scoring.alternatives > MAX_LOGPROBS:
                 return False
         if not 0 <= span.drafts <= min(MAX_DRAFTS, max(len(span.tokens) - 1, 0)):
             return False
-        return span.restore is None and self._in_vocabulary(ids)
+        return self._in_vocabulary(ids)
+
+    def _is_outcome(self, row: list[int]) -> bool:
+        if len(row) != COLUMNS:
+            return False
+        return -MAX_DRAFTS <= row[SHIFT] <= 0 and self._in_vocabulary([row[TOKEN], *row[PROPOSAL:]])
 
     def _in_vocabulary(self, ids: list[int]) -> bool:
         return not ids or 0 <= min(ids) <= max(ids) < self._config.vocab

@@ -1,18 +1,12 @@
-"""A worker: joins a coordinator, loads what it is told, runs steps, and joins the next one.
-
-The link's thread launches each step as it arrives, and the caller's thread sends the results in
-order. So all of the worker's devices can have a step at once, and Ctrl-C finds the caller waiting.
-"""
+"""A worker: joins a coordinator, loads what it is told, runs steps, and joins the next one."""
 
 import logging
 import math
 import os
 import socket
-import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
@@ -22,32 +16,25 @@ from finback.core.user_input import Address
 from finback.planner.layer_ranges import parse_layer_range
 from finback.planner.report.summary import Report
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
-from finback.remote.link import Link, Payload
+from finback.remote.link import Link
 from finback.remote.listener import is_loopback, resolve
 from finback.remote.messages import (
     Assignment,
     Failed,
     Hello,
     Loading,
-    Message,
-    Ready,
-    RestorePiece,
-    StepRequest,
-    Usage,
     Verdict,
 )
 from finback.remote.node import ThisNode
 from finback.remote.secret import read_secret, secret_path
-from finback.remote.steps import StepCodec
-from finback.stage.interface import StepFuture
+from finback.remote.session import Session
+from finback.remote.steps import StepCodec, shapes_between_nodes
 from finback.stage.local import LocalStage
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.identity import drafter_identity, part_identities
 
 RETRY_SECONDS = 0.5
 PROGRESS_SECONDS = 0.25
-USAGE_SECONDS = 2.0
-ABANDONED_SECONDS = 300.0  # for a step to end once its link is lost
 
 _log = logging.getLogger(__name__)
 
@@ -142,12 +129,16 @@ class Worker:
         )
 
     def _serve(self, link: Link, progress: Progress) -> None:
-        session = _Session(link)
+        session = Session(link)
         try:
             assignment = session.assignment()
             loaded = self._load(assignment, _reporting_to(link, progress))
             _log.info("Running layers %s.", assignment.layer_range)
-            session.run(loaded, StepCodec(self._node.checkpoint.config, assignment))
+            session.run(
+                loaded.pipeline,
+                loaded.placement,
+                StepCodec(self._node.checkpoint.config, assignment, loaded.assignment.capacity),
+            )
         except LinkError as error:
             _log.warning("Lost the coordinator: %s. What is loaded is kept for the next.", error)
         except Exception as error:  # a GPU does not recover from a fault, so the process must end
@@ -160,12 +151,13 @@ class Worker:
             _log.exception("The worker failed")
             raise EngineError(f"The worker stopped after {reason}") from error
         finally:
-            session.over.set()
+            session.close()
 
     def _load(self, assignment: Assignment, progress: Progress) -> _Loaded:
         def adopt(placement: Placement, stages: list[LocalStage]) -> _Loaded:
             _log.info("%s", Report(placement, None).as_text())
-            return _Loaded(assignment, placement, Pipeline(stages, host_ends=True))
+            shapes = shapes_between_nodes(self._node.checkpoint.config, assignment.capacity)
+            return _Loaded(assignment, placement, Pipeline(stages, shapes=shapes, host_ends=True))
 
         if assignment.layer_range.head and assignment.drafter != self._drafter:
             raise ClusterError(_other_drafter(assignment.drafter, self._drafter))
@@ -180,67 +172,6 @@ class Worker:
         loaded, self._loaded = self._loaded, None
         if loaded:
             loaded.pipeline.close()
-
-
-class _Session:
-    """A worker's time with one coordinator. Its methods raise `LinkError` once the link is lost."""
-
-    def __init__(self, link: Link) -> None:
-        self.over = threading.Event()  # set once the caller no longer waits for a step
-        self._link = link
-        self._inbox: SimpleQueue[Assignment | StepFuture | None] = SimpleQueue()
-        self._running: tuple[Pipeline, StepCodec] | None = None
-        self._assigned = False
-        link.listen(self._take, self._on_lost)
-
-    def assignment(self) -> Assignment:
-        """Wait for the coordinator to assign this worker its layers."""
-        first = self._inbox.get()
-        if not isinstance(first, Assignment):
-            raise LinkError(self._link.lost)
-        return first
-
-    def run(self, loaded: _Loaded, codec: StepCodec) -> NoReturn:
-        link, pipeline = self._link, loaded.pipeline
-        link.max_payload_bytes = codec.max_payload_bytes
-        self._running = (pipeline, codec)
-        link.send(Ready.of(loaded.placement))
-        reported = -math.inf
-        while True:
-            if time.monotonic() - reported >= USAGE_SECONDS:
-                link.send(Usage(peak_bytes=pipeline.peak_bytes(), experts=pipeline.expert_report()))
-                reported = time.monotonic()
-            with suppress(Empty):
-                step = self._inbox.get(timeout=USAGE_SECONDS)
-                if step is None or isinstance(step, Assignment):
-                    raise LinkError(link.lost)
-                self._answer(step, codec)
-                del step  # this frees the KV cache that it saved, before the next wait
-
-    def _answer(self, step: StepFuture, codec: StepCodec) -> None:
-        results = step.result()
-        for frame in codec.kv.pack_saved(result.saved for result in results):
-            self._link.send(*frame)
-        self._link.send(*codec.pack_reply(results, step.hidden))
-
-    def _take(self, message: Message, payload: Payload) -> None:
-        if isinstance(message, StepRequest) and self._running:
-            pipeline, codec = self._running
-            self._inbox.put(pipeline.step(*codec.unpack_step(message, payload)))
-        elif isinstance(message, RestorePiece) and self._running:
-            pipeline, codec = self._running
-            self._inbox.put(pipeline.restore(codec.kv.unpack_restore(message, payload)))
-        elif isinstance(message, Assignment) and not self._assigned:
-            self._assigned = True
-            self._inbox.put(message)
-        else:
-            raise LinkError(f"it sent {message.kind!r} out of turn")
-
-    def _on_lost(self) -> None:
-        self._inbox.put(None)
-        if self._running and not self.over.wait(ABANDONED_SECONDS):
-            _log.error("A step is stuck, long after the coordinator was lost. Exiting.")
-            os._exit(1)  # unwinding would wait for the step, and only an exit frees its GPU
 
 
 def _other_drafter(wanted: str | None, own: str | None) -> str:

@@ -28,7 +28,7 @@ def open_stages(
     with opening(
         checkpoint, placement, roundings=roundings, expert_profile=expert_profile, progress=progress
     ) as stages:
-        return stages[0] if len(stages) == 1 else Pipeline(stages)
+        return Pipeline(stages)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -11,6 +12,8 @@ from finback.core.placement import ExpertReport
 from finback.core.saved_kv import SavedKV
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from finback.model.forward import HiddenStates
 
 PendingSaves = Callable[[], list[tuple[SavedKV, ...]]]
@@ -30,7 +33,10 @@ class StepFuture:
     # The next stage's input, if it is on this stage's device. The device may still be writing it,
     # and this stage's next step may overwrite it.
     output: HiddenStates | None = None
-    # Blocks for the next stage's input, if that is in another thread's or process's hands.
+    outcomes: Tensor | None = None  # after the head, its live table: see `runner/outcomes.py`
+    # From a worker, in host memory: its hidden states, or after the head a copy of the outcomes.
+    arriving: Future[Tensor | None] | None = None
+    # Blocks for the next stage's input, if that is in another thread's hands.
     fetch_output: Callable[[], HiddenStates | None] | None = None
     saves: Sequence[PendingSaves] = ()  # one for each stage that saves, once `wait` has returned
 
@@ -72,10 +78,9 @@ class Stage(Protocol):
         a background step, and never depend on an unread one.
 
         `hidden` is None for the stage that holds the embedding, and required by any other.
-        A lone stage on the CPU has no queue, and does the work in the call.
         """
 
-    def restore(self, span: Span) -> StepFuture:
+    def restore(self, span: Span, *, background: bool = False) -> StepFuture:
         """Apply only a span's restore, in the order of the steps. The future has no results.
 
         A large restore crosses to a worker in pieces, which this writes ahead of their step.

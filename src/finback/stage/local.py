@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from finback.core.batch import Batch, Span
 from finback.core.errors import EngineError
+from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
 from finback.model.forward import HiddenStates, Transformer
 from finback.ops.backend import BACKENDS
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import BackendOps
+from finback.ops.operands import Interleaving
 from finback.stage.footprint import StageFootprint
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
@@ -24,6 +26,7 @@ from finback.stage.memory import (
     release_memory,
     reserve,
 )
+from finback.stage.pipeline.member import StepInputs
 from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import Checkpoint
@@ -92,13 +95,23 @@ class LocalStage:
             raise EngineError("The model is closed.")
         return self._runner
 
+    @property
+    def has_head(self) -> bool:
+        return self._placement.head
+
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:
+        """Launch a whole step in the caller's thread. Only a `Pipeline` lets one be overtaken."""
         with self.lane.current():
-            return self.runner.step(batch, hidden)
+            return finish(self.launch(batch, lambda: (hidden, None), None))
 
-    def restore(self, span: Span) -> StepFuture:
+    def launch(
+        self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
+    ) -> Pausable[StepFuture]:
+        return self.runner.launch(batch, *receive(), interleaving)
+
+    def restore(self, span: Span, *, background: bool = False) -> StepFuture:
         with self.lane.current():
             self.runner.restore(span)
         return StepFuture(wait=list)  # the copies are queued, and need nothing more of the span
@@ -156,7 +169,7 @@ class LocalStage:
         self.reserve_scratch()
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
         if backend.captures_graphs and self.lane.cuda_stream is not None:
-            runner.capture(recorder)
+            runner.capture(recorder, prompt_graphs=placement.prompt_graphs)
         self.lane.drain()
         return runner
 

@@ -1,7 +1,8 @@
 """Saves and restores sequences' KV cache around a stage's steps, a piece at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from finback.stage.interface import PendingSaves
 from finback.stage.kv_transfer.footprint import STAGING_PIECES
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.kv_transfer.pinned_staging import PinnedStaging
+from finback.stage.kv_transfer.snapshot_gather import SnapshotGather
 from finback.stage.lane import Lane
 
 
@@ -70,17 +72,26 @@ class KVTransfer:
         return host.to(self._device, non_blocking=True)
 
 
+@dataclass(frozen=True)
+class _InnerSnapshot:
+    """A snapshot too far from its span's end to be read from the rings after the step."""
+
+    piece: Tensor  # starts as what the rings hold before the step
+    stop: int  # the index in the step of the token at its position
+    num_tokens: int  # of its span, before that
+
+
 class StepSaves:
     """The saves of one step. This is made before the step is launched, and finished after.
 
-    A snapshot near its span's end is read from the rings afterwards. One further back never gets
-    there, so it starts as what the rings hold before the step, and `watch` adds the step's tokens.
+    The step's own tokens reach its inner snapshots through `watcher` if it is launched directly,
+    and through `take_gathered` if it replays a CUDA graph.
     """
 
     def __init__(self, transfer: KVTransfer, batch: Batch) -> None:
         self._kv_transfer = transfer
         self._batch = batch
-        self._early: dict[tuple[int, int], Tensor] = {}  # by slot and position
+        self._inner: dict[tuple[int, int], _InnerSnapshot] = {}  # by slot and position
         # By the address of a layer's ring: where in a snapshot some of the step's tokens go.
         self._wanted: dict[int, list[tuple[Tensor, slice]]] = {}
         submit, blank = transfer.staging.thread.submit, transfer.layout.blank
@@ -88,18 +99,30 @@ class StepSaves:
         first_token = 0
         for span in batch:
             for end in {end for _, end in span.saves if span.end - end > SPARE_POSITIONS}:
-                self._expect(span, end, first_token)
+                piece, before = transfer.snapshot(span.slot, end), end - span.start
+                self._inner[span.slot, end] = _InnerSnapshot(piece, first_token + before, before)
             first_token += len(span.tokens)
 
     @property
-    def need_watching(self) -> bool:
-        return bool(self._early)
+    def stops(self) -> list[int]:
+        """For each inner snapshot, the index in the step of the token at its position."""
+        return [snapshot.stop for snapshot in self._inner.values()]
 
-    def watch(self, recents: Sequence[Recent]) -> None:
-        """Take from one layer's fresh values what the snapshots inside the step need."""
-        for recent in recents:
-            for target, part in self._wanted.pop(recent.ring.data_ptr(), ()):
-                target.copy_(recent.fresh[part, : target.shape[1]])
+    def watcher(self) -> Callable[[Sequence[Recent]], None]:
+        """A `Step.watch` that copies each layer's fresh values into the inner snapshots."""
+        for snapshot in self._inner.values():
+            for rings, targets in self._own_tokens(snapshot):
+                tokens = slice(snapshot.stop - targets.shape[1], snapshot.stop)
+                for ring, target in zip(rings, targets, strict=True):
+                    self._wanted.setdefault(ring.data_ptr(), []).append((target, tokens))
+        return self._watch
+
+    def take_gathered(self, gather: SnapshotGather) -> None:
+        """Complete the inner snapshots from a step that gathered at `stops`."""
+        for index, snapshot in enumerate(self._inner.values()):
+            parts = zip(self._own_tokens(snapshot), gather.gathered(index), strict=True)
+            for (_, targets), gathered in parts:
+                targets.copy_(gathered[:, -targets.shape[1] :])
 
     def finish(self) -> PendingSaves:
         """Queue the copies to the host, behind the step."""
@@ -112,14 +135,15 @@ class StepSaves:
         ]
         return partial(_collect, arrivals, self._saved)
 
-    def _expect(self, span: Span, end: int, first_token: int) -> None:
-        piece = self._early[span.slot, end] = self._kv_transfer.snapshot(span.slot, end)
-        stop = first_token + end - span.start
-        for rings, targets in self._kv_transfer.kv_cache.snapshot_parts(piece):
-            count = min(targets.shape[1], end - span.start)
-            for ring, target in zip(rings, targets[:, -count:], strict=True):
-                wanted = self._wanted.setdefault(ring.data_ptr(), [])
-                wanted.append((target, slice(stop - count, stop)))
+    def _own_tokens(self, snapshot: _InnerSnapshot) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor of rings, with the end of its part of a snapshot that this step computes."""
+        for rings, part in self._kv_transfer.kv_cache.snapshot_parts(snapshot.piece):
+            yield rings, part[:, -min(part.shape[1], snapshot.num_tokens) :]
+
+    def _watch(self, recents: Sequence[Recent]) -> None:
+        for recent in recents:
+            for target, tokens in self._wanted.pop(recent.ring.data_ptr(), ()):
+                target.copy_(recent.fresh[tokens, : target.shape[1]])
 
     def _send(self, span: Span, start: int, end: int, saved: Future[SavedKV]) -> list[Future[None]]:
         transfer, layout = self._kv_transfer, self._kv_transfer.layout
@@ -135,9 +159,8 @@ class StepSaves:
             transfer.staging.to_host(transfer.pages(pages[part]), partial(unload_pages, part))
             for part in layout.page_pieces(len(pages))
         ]
-        snapshot = self._early.get((span.slot, end))
-        if snapshot is None:
-            snapshot = transfer.snapshot(span.slot, end)
+        inner = self._inner.get((span.slot, end))
+        snapshot = inner.piece if inner else transfer.snapshot(span.slot, end)
         return [*arrivals, transfer.staging.to_host(snapshot, unload_snapshot)]
 
 

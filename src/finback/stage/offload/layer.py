@@ -45,7 +45,8 @@ class CachedExperts:
         """Start the fetches that need not wait for the router, so that they overlap attention."""
         if len(step.tokens) >= MIN_FETCH_ALL_TOKENS:
             self._fetch_early(None, step)
-            if self.next_layer:
+            # A decode between the two layers would take the staging area that this fills.
+            if self.next_layer and (step.interleaving is None or step.interleaving.look_ahead()):
                 self.next_layer._fetch_early(None, step)
         elif router.table is not None:
             self._fetch_early(router.table, step)

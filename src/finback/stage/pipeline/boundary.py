@@ -1,4 +1,4 @@
-"""Copies hidden states from one lane to the next."""
+"""Copies tensors from one lane to the next."""
 
 import logging
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from finback.core.errors import DeviceError
-from finback.model.forward import HiddenStates
 from finback.stage.lane import Lane
 
 PATTERN_VALUES = 1 << 18
@@ -17,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Transfer:
-    """A copy of the hidden states that the sender's next step cannot overwrite."""
+    """A copy of the hidden states or the outcomes that the sender's next step cannot overwrite."""
 
     values: Tensor
     ready: torch.cuda.Event | None  # follows the copy, unless that was done on the host
@@ -50,24 +49,23 @@ class Boundary:
         if not self.direct and not self._delivers():
             raise DeviceError(f"Copies from {sender.device} to {receiver.device} arrive damaged.")
 
-    def send(self, hidden: HiddenStates) -> Transfer:
+    def send(self, values: Tensor) -> Transfer:
         with self._sender.current():
-            values = hidden.values
             kept = values.clone() if self.direct else values.to("cpu", non_blocking=True)
         return Transfer(kept, self._sender.mark())
 
-    def receive(self, transfer: Transfer) -> HiddenStates:
+    def receive(self, transfer: Transfer) -> Tensor:
         lane = self._receiver
         if lane.cuda_stream is None:
             if transfer.ready:
                 transfer.ready.synchronize()
-            return HiddenStates(transfer.values)
+            return transfer.values
         if transfer.ready:
             lane.cuda_stream.wait_event(transfer.ready)
         if transfer.values.is_cuda:
-            return HiddenStates(self._copy_directly(transfer.values))
+            return self._copy_directly(transfer.values)
         with lane.current():
-            return HiddenStates(transfer.values.to(lane.device, non_blocking=True))
+            return transfer.values.to(lane.device, non_blocking=True)
 
     def _copy_directly(self, values: Tensor) -> Tensor:
         """Copy between GPUs. torch makes the copy and the receiving lane wait for each other."""
@@ -81,7 +79,7 @@ class Boundary:
         """Whether a known pattern crosses unchanged."""
         pattern = torch.arange(1, PATTERN_VALUES + 1, dtype=torch.float32, device="cpu")
         with self._sender.current():
-            sent = HiddenStates(pattern.to(self._sender.device))
+            sent = pattern.to(self._sender.device)
         received = self.receive(self.send(sent))
         with self._receiver.current():
-            return torch.equal(received.values.cpu(), pattern)
+            return torch.equal(received.cpu(), pattern)

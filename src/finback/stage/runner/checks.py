@@ -61,12 +61,18 @@ class BatchChecks:
             raise ValueError(f"slot {span.slot}'s span is empty or outside the context")
         if len(span.pages) < pages_for(span.end):
             raise ValueError(f"slot {span.slot}'s span runs past its pages")
-        if span.logits_edit and not span.sampling:
+        if (span.logits_edit or span.late_edit) and not span.sampling:
             raise ValueError(f"slot {span.slot}'s span edits the logits of no sample")
         if (span.drafts or span.propose) and not span.sampling:
             raise ValueError(f"slot {span.slot}'s span speculates without sampling")
         if not 0 <= span.drafts <= min(MAX_DRAFTS, len(span.tokens) - 1):
             raise ValueError(f"slot {span.slot}'s span cannot have {span.drafts} drafts")
+        if span.runs_ahead and len(span.tokens) != span.num_samples:
+            raise ValueError(f"slot {span.slot}'s span runs ahead, and is not a decode")
+        if span.rewinds and (span.saves or not span.runs_ahead):
+            raise ValueError(f"slot {span.slot}'s span cannot rewind")
+        if min(span.known_tokens, default=0) < 0:
+            raise ValueError(f"slot {span.slot}'s span has a placeholder that nothing fills in")
         targets = span.scoring.targets if span.scoring else ()
         if len(targets) > len(span.tokens):
             raise ValueError(f"slot {span.slot}'s span scores more tokens than it has")

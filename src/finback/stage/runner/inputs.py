@@ -60,6 +60,12 @@ def send(words: np.ndarray, target: Tensor) -> None:
     target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
 
 
+def on_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Queue a copy of host values to a new tensor. An unpinned copy would wait for the device."""
+    host = torch.from_numpy(values)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
 def fill_sampling(
     options: Sampling, position: int, integers: np.ndarray, floats: np.ndarray
 ) -> None:
@@ -95,13 +101,14 @@ def _fill(batch: Batch, spare_slot: int, *sections: np.ndarray) -> None:
         places[first:stop, 0] = np.arange(span.start, span.end)
         places[first:stop, 1:] = span.slot, span.start, span.end
         if options := span.sampling:
-            if not span.drafts:  # no span is launched behind a verification, so none asks
+            if not span.drafts:  # else only the acceptance tells which sample is the last
                 sample_slots[sample] = span.slot
             for back in range(span.drafts, -1, -1):
                 index = stop - 1 - back
                 sample_indices[sample], token_samples[index] = index, sample
                 fill_sampling(options, span.end - back, integers[sample], floats[sample])
                 sample += 1
+    np.maximum(tokens, 0, out=tokens)  # `Outcomes.complete` adds those that are not known yet
 
 
 def _as_f32(temperature: float) -> float:

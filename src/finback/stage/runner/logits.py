@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from finback.core.batch import LogitsEdit
@@ -12,14 +11,14 @@ from finback.core.sampling import MAX_LOGPROBS, Token
 FORBIDDEN = -1e30  # finite, since the sampler takes an infinite logit for a broken model
 
 
-def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> Tensor:
-    """An edit as f32 [vocab] on the host, to add to the logits."""
+def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> np.ndarray:
+    """An edit as f32 [vocab], to add to the logits."""
     offsets = np.zeros(vocab, np.float32)
     offsets[list(logits_edit.bias)] = list(logits_edit.bias.values())
     if logits_edit.allowed is not None:
         bits = np.frombuffer(logits_edit.allowed, np.uint8)
         offsets[np.unpackbits(bits, count=vocab, bitorder="little") == 0] = FORBIDDEN
-    return torch.from_numpy(offsets)
+    return offsets
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,16 @@
 """Runs batches through the forward pass on one device.
 
-A small step replays a CUDA graph. A larger one launches the same forward pass kernel by kernel.
+| Step | On a GPU |
+|---|---|
+| Small: up to 64 tokens | Replays a CUDA graph |
+| A short prompt: up to 1,024 | Replays one too, if the plan had room for those graphs |
+| Larger | Launches the same forward pass kernel by kernel, and can pause between its layers |
+
+A step is padded to its graph's size even where there is no such graph, since the size chooses the
+kernels and so the bits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -12,18 +19,26 @@ from torch import Tensor
 
 from finback.core.batch import MAX_GRAPH_TOKENS, Batch, Span, without_restores
 from finback.core.config import Config
+from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity
 from finback.model.forward import HiddenStates, Transformer
 from finback.ops.interface import CAPTURE_PRIORITY, Ops
-from finback.ops.operands import SamplingBatch, Step
+from finback.ops.operands import Interleaving, Recent, SamplingBatch, Step
 from finback.stage.interface import StepFuture
 from finback.stage.kv_transfer.layout import SavedLayout
+from finback.stage.kv_transfer.snapshot_gather import SnapshotGather
 from finback.stage.kv_transfer.transfer import KVTransfer, StepSaves
 from finback.stage.lane import Lane
 from finback.stage.runner.checks import BatchChecks
 from finback.stage.runner.cuda_graphs import GraphRecorder, Segments, graph_sizes
-from finback.stage.runner.inputs import Inputs
+from finback.stage.runner.footprint import (
+    PROMPT_GRAPH_SAMPLES,
+    PROMPT_GRAPH_SNAPSHOTS,
+    prompt_graph_sizes,
+)
+from finback.stage.runner.inputs import Inputs, on_device
 from finback.stage.runner.logits import logit_offsets
+from finback.stage.runner.outcomes import Outcomes
 from finback.stage.runner.page_table import PageTable
 from finback.stage.runner.proposer import Proposer
 from finback.stage.runner.results import LOGIT_TOKENS, FinalStep, Outputs, handed_step
@@ -33,10 +48,14 @@ from finback.stage.runner.results import LOGIT_TOKENS, FinalStep, Outputs, hande
 class _Graph:
     """A captured step, which reads and writes the same tensors on every replay."""
 
-    num_tokens: int
     segments: Segments
     inputs: Inputs
+    hidden: Tensor  # its input, which the lane's stages share
     outputs: Outputs
+    gather: SnapshotGather | None
+
+    def can_take(self, snapshots: int) -> bool:
+        return snapshots <= (self.gather.count if self.gather else 0)
 
 
 class ModelRunner:
@@ -61,11 +80,9 @@ class ModelRunner:
         self._lane = lane
         self._device = lane.device
         self._page_table = PageTable(capacity, lane.device)
-        # The extra slot takes the samples of padding.
-        self._last_sampled = lane.handover("tokens", (capacity.slots + 1,), torch.int32)
-        shape = (MAX_GRAPH_TOKENS, config.hc_mult, config.hidden_size)
-        self._graph_hidden = lane.handover("hidden", shape, torch.float32)
-        self._graphs: list[_Graph] = []
+        self._outcomes = Outcomes(capacity, lane)
+        self._sizes: list[int] = []  # that steps are padded to
+        self._graphs: dict[int, _Graph] = {}  # by size
         self._observed = False
         layout = SavedLayout(config, model.kv_cache.numbers, roundings=model.kv_cache.roundings)
         self._kv_transfer = KVTransfer(model.kv_cache, layout, lane)
@@ -73,7 +90,18 @@ class ModelRunner:
             config, capacity, layout, lane.device, embeds=model.embedding is not None
         )
 
-    def step(self, batch: Batch, hidden: HiddenStates | None) -> StepFuture:
+    @property
+    def model(self) -> Transformer:
+        return self._model
+
+    def launch(
+        self,
+        batch: Batch,
+        hidden: HiddenStates | None,
+        outcomes: Tensor | None = None,
+        interleaving: Interleaving | None = None,
+    ) -> Pausable[StepFuture]:
+        """Launch a step, which pauses only with `interleaving`. `outcomes` are another lane's."""
         num_tokens = sum(len(span.tokens) for span in batch)
         self._checks.batch(batch, num_tokens)
         if self.proposer:
@@ -83,23 +111,42 @@ class ModelRunner:
         for span in batch:
             self._kv_transfer.restore(span)
         batch = without_restores(batch)
-        if not (self._model.kv_cache.numbers and any(span.saves for span in batch)):
-            return self._launch(batch, num_tokens, hidden, None)
-        saves = StepSaves(self._kv_transfer, batch)
-        launched = self._launch(batch, num_tokens, hidden, saves if saves.need_watching else None)
-        return replace(launched, saves=[saves.finish()])
+        saves = None
+        if self._model.kv_cache.numbers and any(span.saves for span in batch):
+            saves = StepSaves(self._kv_transfer, batch)
+
+        num_samples = sum(span.num_samples for span in batch)
+        size = self._padded_size(num_tokens, num_samples)
+        graph = self._graphs.get(size) if _fits_a_graph(size, num_samples) else None
+        inputs = graph.inputs if graph else Inputs.empty(size, num_samples, self._device)
+        inputs.upload(batch, spare_slot=self._capacity.slots)
+        self._outcomes.complete(batch, inputs, outcomes)
+        if graph and graph.can_take(len(saves.stops) if saves else 0) and not self._observed:
+            outputs = self._replay(graph, hidden, saves)
+        else:
+            if size <= MAX_GRAPH_TOKENS:  # a pause would let a decode overwrite the graph's inputs
+                interleaving = None
+            reach = max(span.end for span in batch)
+            watch = saves.watcher() if saves else None
+            forward = self._run(inputs, self._padded(hidden, size), reach, watch, interleaving)
+            del hidden  # which may have been copied
+            outputs = (yield from forward) if interleaving else finish(forward)
+
+        if self._model.head is None:
+            output = HiddenStates(outputs.hidden.values[:num_tokens])
+            launched = handed_step(batch, output, self._lane)
+        else:
+            launched = self._conclude(batch, inputs, outputs)
+        return replace(launched, saves=[saves.finish()]) if saves else launched
 
     def restore(self, span: Span) -> None:
         """Apply only a span's restore."""
         self._checks.kv_transfers(span)
         self._kv_transfer.restore(span)
 
-    @property
-    def model(self) -> Transformer:
-        return self._model
-
     def replays(self, num_tokens: int) -> bool:
-        return any(graph.num_tokens >= num_tokens for graph in self._graphs)
+        """Whether a step of so many tokens is small, and replays a CUDA graph."""
+        return num_tokens <= MAX_GRAPH_TOKENS and bool(self._graphs)
 
     @contextmanager
     def through(self, ops: Ops) -> Iterator[None]:
@@ -111,121 +158,137 @@ class ModelRunner:
         finally:
             self._model, self._observed = model, False
 
-    def close(self) -> None:
-        self._kv_transfer.close()
-
-    def _launch(
-        self, batch: Batch, num_tokens: int, hidden: HiddenStates | None, saves: StepSaves | None
-    ) -> StepFuture:
-        graph = next((c for c in self._graphs if c.num_tokens >= num_tokens), None)
-        if graph:
-            inputs = self._upload(batch, graph.inputs)
-            if hidden and hidden.values.data_ptr() != self._graph_hidden.data_ptr():
-                self._graph_hidden[:num_tokens].copy_(hidden.values)
-            # A replay cannot be watched. With the graph's shapes, the bits are the same.
-            if saves or self._observed:
-                padded = HiddenStates(self._graph_hidden[: graph.num_tokens])
-                outputs = self._run(inputs, padded, self._capacity.ctx, saves)
-            else:
-                for segment in graph.segments:
-                    segment()
-                outputs = graph.outputs
-        else:
-            num_samples = sum(span.num_samples for span in batch)
-            inputs = self._upload(batch, Inputs.empty(num_tokens, num_samples, self._device))
-            reach = max(span.end for span in batch)
-            outputs = self._run(inputs, hidden or self._new_hidden(num_tokens), reach, saves)
-        if self._model.head is None:
-            return handed_step(batch, HiddenStates(outputs.hidden.values[:num_tokens]), self._lane)
-        if any(span.logits_edit for span in batch):
-            outputs = self._sample_again_edited(batch, inputs, outputs)
-        if self.proposer and any(span.propose for span in batch):
-            outputs = replace(outputs, proposals=self.proposer.propose(batch, inputs, outputs))
-        return StepFuture(FinalStep(batch, outputs, self._model.logits, self._lane).result)
-
     def rehearse(self, sizes: Sequence[int]) -> None:
         """Run steps of so many tokens of nothing but padding, which changes no state."""
         if self.proposer:  # MTP multiplies each mHC copy as a token, which moves the kernels' edges
             sizes = sorted({*sizes, *graph_sizes(self._capacity.chunk)})
-        for num_tokens in sizes:
-            outputs = self._run(
-                self._padding(num_tokens), self._new_hidden(num_tokens), self._capacity.ctx
-            )
+        for size in sizes:
+            inputs = self._padding(size, max(self._capacity.slots, MAX_GRAPH_TOKENS))
+            outputs = finish(self._run(inputs, self._padded(None, size), self._capacity.ctx))
             if self._model.head is not None:
                 self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_TOKENS]))
             del outputs  # or the next step could not use its memory
         if self.proposer:
             self.proposer.rehearse()
 
-    def capture(self, recorder: GraphRecorder) -> None:
-        """Capture a CUDA graph for each size of small step."""
+    def capture(self, recorder: GraphRecorder, *, prompt_graphs: bool) -> None:
+        """Capture a CUDA graph for each size of small step, and if asked, of short prompt."""
         cuda_stream = torch.cuda.Stream(self._device, priority=CAPTURE_PRIORITY)
-        # Largest first, so that the smaller graphs fit in its blocks.
-        for num_tokens in reversed(graph_sizes(self._capacity.chunk)):
-            inputs, hidden = (
-                self._padding(num_tokens),
-                HiddenStates(self._graph_hidden[:num_tokens]),
-            )
-            with torch.cuda.stream(cuda_stream), recorder.capturing() as segments:
-                outputs = self._run(inputs, hidden, self._capacity.ctx)
-            self._graphs.insert(0, _Graph(num_tokens, segments, inputs, outputs))
+
+        def capture_all(sizes: list[int], max_samples: int, gather: SnapshotGather | None) -> None:
+            shape = (sizes[-1], self._config.hc_mult, self._config.hidden_size)
+            buffer = self._lane.handover(f"hidden of {sizes[-1]}", shape, torch.float32)
+            watch = gather.watch if gather else None
+            for size in reversed(sizes):  # so that the smaller graphs fit in the largest's blocks
+                inputs, hidden = self._padding(size, max_samples), HiddenStates(buffer[:size])
+                with torch.cuda.stream(cuda_stream), recorder.capturing() as segments:
+                    outputs = finish(self._run(inputs, hidden, self._capacity.ctx, watch))
+                self._graphs[size] = _Graph(segments, inputs, hidden.values, outputs, gather)
+
+        small, prompts = graph_sizes(self._capacity.chunk), prompt_graph_sizes(self._capacity.chunk)
+        self._sizes = small + prompts
+        if prompt_graphs and prompts and self._model.layers:
+            gather = SnapshotGather(self._model.kv_cache, PROMPT_GRAPH_SNAPSHOTS, self._device)
+            capture_all(prompts, PROMPT_GRAPH_SAMPLES, gather)
+        capture_all(small, MAX_GRAPH_TOKENS, None)
         if self.proposer:
             self.proposer.capture(recorder, cuda_stream)
 
-    def _run(
-        self, inputs: Inputs, hidden: HiddenStates, reach: int, saves: StepSaves | None = None
+    def close(self) -> None:
+        self._kv_transfer.close()
+
+    def _padded_size(self, num_tokens: int, num_samples: int) -> int:
+        size = next((size for size in self._sizes if size >= num_tokens), num_tokens)
+        return size if _fits_a_graph(size, num_samples) else num_tokens
+
+    def _replay(
+        self, graph: _Graph, hidden: HiddenStates | None, saves: StepSaves | None
     ) -> Outputs:
-        model = self._model
-        last_sampled = self._last_sampled.index_select(0, inputs.places[:, 1])
-        tokens = torch.where(inputs.tokens < 0, last_sampled, inputs.tokens)
+        if hidden and hidden.values.data_ptr() != graph.hidden.data_ptr():
+            graph.hidden[: len(hidden.values)].copy_(hidden.values)
+        if saves and graph.gather:
+            graph.gather.aim(saves.stops)
+        for segment in graph.segments:
+            segment()
+        if saves and graph.gather:
+            saves.take_gathered(graph.gather)
+        return graph.outputs
+
+    def _run(
+        self,
+        inputs: Inputs,
+        hidden: HiddenStates,
+        reach: int,
+        watch: Callable[[Sequence[Recent]], None] | None = None,
+        interleaving: Interleaving | None = None,
+    ) -> Pausable[Outputs]:
+        """All of a step that a CUDA graph can hold."""
+        model, proposer = self._model, self.proposer
         if model.embedding is not None:
-            model.embed(tokens, hidden)
-        watch = saves.watch if saves else None
-        step = Step(tokens, inputs.places, self._page_table.entries, reach, watch)
-        proposer = self.proposer
-        hidden, tapped = model.forward_tapped(hidden, step, proposer.taps if proposer else ())
+            model.embed(inputs.tokens, hidden)
+        pages = self._page_table.entries
+        step = Step(inputs.tokens, inputs.places, pages, reach, watch, interleaving)
+        taps = proposer.taps if proposer else ()
+        hidden, tapped = yield from model.forward_by_layer(hidden, step, taps)
         outputs = Outputs(hidden)
         if model.head is not None and len(inputs.sample_indices):
-            logits = model.logits(
-                HiddenStates(hidden.values.index_select(0, inputs.sample_indices))
-            )
+            last = HiddenStates(hidden.values.index_select(0, inputs.sample_indices))
+            logits = model.logits(last)
             outputs = Outputs(hidden, logits, self._sample(logits, inputs))
         if proposer:
             proposer.observe(step, inputs, outputs, tapped)
         return outputs
 
+    def _conclude(self, batch: Batch, inputs: Inputs, outputs: Outputs) -> StepFuture:
+        """The head's work that only some steps need, outside the graph so that the rest skip it."""
+        if any(span.logits_edit or span.late_edit for span in batch):
+            outputs = self._sample_again_edited(batch, inputs, outputs)
+        proposer = self.proposer if any(span.propose for span in batch) else None
+        if proposer or any(span.drafts for span in batch):
+            assert outputs.tokens is not None
+            acceptance = self._outcomes.record_acceptance(batch, inputs, outputs.tokens)
+            outputs = replace(outputs, accepted=acceptance.accepted)
+            if proposer:
+                proposals = proposer.propose(batch, inputs, outputs, acceptance, self._outcomes)
+                outputs = replace(outputs, proposals=proposals)
+        final = FinalStep(batch, outputs, self._model.logits, self._lane)
+        return StepFuture(final.result, final.done, outcomes=self._outcomes.table)
+
     def _sample(self, logits: Tensor, inputs: Inputs) -> Tensor:
-        sampled = self._model.ops.sample(
-            logits, SamplingBatch(inputs.sample_integers, inputs.sample_floats)
-        )
-        # A failed sample is -1, and the step already launched after it must index nothing by that.
-        self._last_sampled.index_copy_(0, inputs.sample_slots.long(), sampled.clamp(min=0))
+        options = SamplingBatch(inputs.sample_integers, inputs.sample_floats)
+        sampled = self._model.ops.sample(logits, options)
+        self._outcomes.record_tokens(inputs, sampled)
         return sampled
 
     def _sample_again_edited(self, batch: Batch, inputs: Inputs, outputs: Outputs) -> Outputs:
-        """Sample again from edited logits, outside the graph so that other steps pay nothing.
-
-        Spans without an edit get the same tokens as the first time.
-        """
+        """Wait for the edits while the forward pass runs. Spans without one keep their tokens."""
         assert outputs.logits is not None
-        logits = outputs.logits.clone()
-        first = 0
-        for span in batch:
-            if span.logits_edit:
-                offsets = logit_offsets(span.logits_edit, self._config.vocab)
-                logits[first : first + span.num_samples] += offsets.to(
-                    self._device, non_blocking=True
-                )
+        edits = [span.wait_for_edit() for span in batch]
+        if not any(edits):
+            return outputs
+        logits, first = outputs.logits.clone(), 0
+        for span, edit in zip(batch, edits, strict=True):
+            if edit:
+                offsets = logit_offsets(edit, self._config.vocab)
+                logits[first : first + span.num_samples] += on_device(offsets, self._device)
             first += span.num_samples
         return replace(outputs, tokens=self._sample(logits, inputs))
 
-    def _upload(self, batch: Batch, inputs: Inputs) -> Inputs:
-        inputs.upload(batch, spare_slot=self._capacity.slots)
+    def _padding(self, size: int, max_samples: int) -> Inputs:
+        inputs = Inputs.empty(size, min(size, max_samples), self._device)
+        inputs.upload([], spare_slot=self._capacity.slots)
         return inputs
 
-    def _padding(self, num_tokens: int) -> Inputs:
-        num_samples = min(num_tokens, max(self._capacity.slots, MAX_GRAPH_TOKENS))
-        return self._upload([], Inputs.empty(num_tokens, num_samples, self._device))
+    def _padded(self, hidden: HiddenStates | None, size: int) -> HiddenStates:
+        """A step's hidden states with zeros up to `size`, or with none, room for the embedding."""
+        if hidden is None:
+            shape = (size, self._config.hc_mult, self._config.hidden_size)
+            return HiddenStates(torch.empty(shape, dtype=torch.float32, device=self._device))
+        missing = size - len(hidden.values)
+        if not missing:
+            return hidden
+        return HiddenStates(torch.nn.functional.pad(hidden.values, (0, 0, 0, 0, 0, missing)))
 
-    def _new_hidden(self, num_tokens: int) -> HiddenStates:
-        return HiddenStates(self._graph_hidden.new_empty(num_tokens, *self._graph_hidden.shape[1:]))
+
+def _fits_a_graph(size: int, num_samples: int) -> bool:
+    return size <= MAX_GRAPH_TOKENS or num_samples <= PROMPT_GRAPH_SAMPLES

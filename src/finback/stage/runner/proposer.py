@@ -1,8 +1,8 @@
 """Runs a model drafter behind a stage's steps.
 
 It observes every step, within the step's own graph. Drafting is a second graph, replayed only when
-a span asks. That graph works out on the device which of the step's drafts were accepted, so the
-host reads nothing in between.
+a span asks. That graph starts from the acceptance that the device has worked out, and leaves its
+proposals in the outcomes, so the host reads nothing in between.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import MAX_DRAFTS, MAX_GRAPH_TOKENS, MAX_PROPOSING, Batch
+from finback.core.batch import MAX_GRAPH_TOKENS, MAX_PROPOSING, Batch
 from finback.core.config import Config
 from finback.core.placement import Capacity
 from finback.model.drafters.interface import Drafter, Tips
@@ -19,18 +19,19 @@ from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
 from finback.stage.runner.cuda_graphs import GraphRecorder, Segments
 from finback.stage.runner.inputs import Inputs, fill_sampling, send
+from finback.stage.runner.outcomes import Acceptance, Outcomes
 from finback.stage.runner.results import Outputs
 
-NO_DRAFT = -2  # equals no sample, not even a failed one
-_WIDTHS = (4, MAX_DRAFTS + 1, 4, 4)  # words of each span, in the sections of a `_DraftGraph`
+_WIDTH = 4  # the words of one span in each section of a `_DraftGraph`
+_SECTIONS = 3
 
 
 @dataclass(frozen=True)
 class _DraftGraph:
     """The input and the CUDA graph for drafting for up to `spans` spans.
 
-    Its words are, section by section: each span's first sample, its slot and the position of that
-    sample's token; its drafts; and the two parts of its `SamplingBatch`.
+    Its words are, section by section: each span's index among those that sample, its slot, and
+    whether it is more than padding; then the two parts of its `SamplingBatch`.
     """
 
     spans: int
@@ -57,12 +58,13 @@ class Proposer:
         # A step's outputs are copied here, so that one graph can follow steps of every size.
         num_samples = max(capacity.slots, MAX_GRAPH_TOKENS)
         self._hidden = zeros(num_samples, config.hc_mult, config.hidden_size, dtype=torch.float32)
-        self._sampled = zeros(num_samples + MAX_DRAFTS + 1)
-        self._offsets = torch.arange(MAX_DRAFTS + 1, dtype=torch.int32, device=device)
+        self._sampled = zeros(num_samples)
+        self._positions = zeros(num_samples)  # of the sampled tokens
+        self._last_samples = zeros(num_samples)
         self._no_sample = zeros(1) - 1
         most = min(capacity.slots, MAX_PROPOSING)
         sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
-        self._graphs = [_DraftGraph(spans, zeros(spans * sum(_WIDTHS))) for spans in sizes]
+        self._graphs = [_DraftGraph(spans, zeros(spans * _SECTIONS * _WIDTH)) for spans in sizes]
 
     def check(self, batch: Batch) -> None:
         asking = sum(span.propose for span in batch)
@@ -78,63 +80,62 @@ class Proposer:
             step, outputs.hidden, tapped, sampled.index_select(0, inputs.token_samples)
         )
 
-    def propose(self, batch: Batch, inputs: Inputs, outputs: Outputs) -> Tensor:
-        """The proposals, i32 [at least the spans that ask, count], valid until the next step."""
+    def propose(
+        self,
+        batch: Batch,
+        inputs: Inputs,
+        outputs: Outputs,
+        acceptance: Acceptance,
+        outcomes: Outcomes,
+    ) -> Tensor:
+        """The proposals, i32 [the spans that ask, count], valid until the next step."""
         assert outputs.tokens is not None
         asking, num_samples = sum(span.propose for span in batch), len(inputs.sample_indices)
-        drafting = next(each for each in self._graphs if each.spans >= asking)
+        graph = next(each for each in self._graphs if each.spans >= asking)
         self._sampled[:num_samples].copy_(outputs.tokens)
+        self._positions[:num_samples].copy_(inputs.sample_integers[:, 1])
+        self._last_samples[: len(acceptance.last_samples)].copy_(acceptance.last_samples)
         torch.index_select(
             outputs.hidden.values, 0, inputs.sample_indices, out=self._hidden[:num_samples]
         )
-        send(_words(batch, drafting.spans), drafting.words)
-        if drafting.segments is None or drafting.proposals is None:
-            return self._draft(drafting)
-        for segment in drafting.segments:
+        send(_words(batch, graph.spans), graph.words)
+        for segment in graph.segments or ():
             segment()
-        return drafting.proposals
+        proposals = self._draft(graph) if graph.proposals is None else graph.proposals
+        slots = graph.words.view(-1, _WIDTH)[:asking, 1]
+        outcomes.record_proposals(slots, proposals[:asking])
+        return proposals[:asking]
 
     def rehearse(self) -> None:
         """Draft for nothing but padding, which changes no state."""
-        for drafting in self._graphs:
-            send(_words([], drafting.spans), drafting.words)
-            self._draft(drafting)
+        for graph in self._graphs:
+            send(_words([], graph.spans), graph.words)
+            self._draft(graph)
 
     def capture(self, recorder: GraphRecorder, cuda_stream: torch.cuda.Stream) -> None:
         """Capture after the steps' graphs, whose outputs must outlast a replay of these."""
-        for index, drafting in reversed(list(enumerate(self._graphs))):
+        for index, graph in reversed(list(enumerate(self._graphs))):
             with torch.cuda.stream(cuda_stream), recorder.capturing() as segments:
-                proposals = self._draft(drafting)
-            self._graphs[index] = replace(drafting, segments=segments, proposals=proposals)
+                proposals = self._draft(graph)
+            self._graphs[index] = replace(graph, segments=segments, proposals=proposals)
 
-    def _draft(self, drafting: _DraftGraph) -> Tensor:
-        spans = drafting.spans
-        sections = drafting.words.split_with_sizes([spans * width for width in _WIDTHS])
-        places, drafts, integers, floats = (section.view(spans, -1) for section in sections)
-        firsts, slots, positions, _ = places.unbind(1)
-        sampled = self._sampled.index_select(0, (firsts[:, None] + self._offsets).flatten())
-        matches = sampled.view(spans, -1) == drafts  # as in `Span.accepted`
-        accepted = matches.cumprod(1, dtype=torch.int32).sum(1, dtype=torch.int32)
-        tips_at = firsts + accepted
-        tokens = self._sampled.index_select(0, tips_at)
+    def _draft(self, graph: _DraftGraph) -> Tensor:
+        places, integers, floats = graph.words.view(_SECTIONS, graph.spans, _WIDTH)
+        spans, slots, real, _ = places.unbind(1)
+        last = self._last_samples.index_select(0, spans)
+        positions = self._positions.index_select(0, last) * real - 1
         options = SamplingBatch(integers, floats.view(torch.float32))
-        tips = Tips(tips_at, slots, positions + accepted, tokens, options)
+        tips = Tips(last, slots, positions, self._sampled.index_select(0, last), options)
         return self._drafter.draft(HiddenStates(self._hidden), tips, self._count)
 
 
 def _words(batch: Batch, spans: int) -> np.ndarray:
-    words = np.zeros(spans * sum(_WIDTHS), np.int32)
-    sections = np.split(words, spans * np.cumsum(_WIDTHS[:-1]))
-    places, drafts, integers, floats = (section.reshape(spans, -1) for section in sections)
-    places[:, 2], drafts[:] = -1, NO_DRAFT
-    first = row = 0
-    for span in batch:
+    words = np.zeros((_SECTIONS, spans, _WIDTH), np.int32)
+    places, integers, floats = words[0], words[1].view(np.uint32), words[2].view(np.float32)
+    row = 0
+    for index, span in enumerate(span for span in batch if span.sampling):
         if span.propose and span.sampling:
-            places[row, :3] = first, span.slot, span.end - span.num_samples
-            drafts[row, : span.drafts] = span.drafted
-            fill_sampling(
-                span.sampling, 0, integers[row].view(np.uint32), floats[row].view(np.float32)
-            )
+            places[row, :3] = index, span.slot, 1
+            fill_sampling(span.sampling, 0, integers[row], floats[row])
             row += 1
-        first += span.num_samples
-    return words
+    return words.ravel()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class Outputs:
     hidden: HiddenStates
     logits: Tensor | None = None  # f32 [samples, vocab]
     tokens: Tensor | None = None  # i32 [samples]
+    accepted: Tensor | None = None  # i32 [the spans that sample], if any has drafts
     proposals: Tensor | None = None  # i32 [at least the spans that propose, drafts]
 
 
@@ -37,7 +38,7 @@ def handed_step(batch: Batch, hidden: HiddenStates, lane: Lane) -> StepFuture:
             done.synchronize()
         return [SpanResult()] * spans
 
-    return StepFuture(wait, output=hidden)
+    return StepFuture(wait, done=partial(_reached, done), output=hidden)
 
 
 class FinalStep:
@@ -51,6 +52,7 @@ class FinalStep:
     ) -> None:
         self._batch = batch
         self._tokens = None if outputs.tokens is None else to_host(outputs.tokens)
+        self._accepted = None if outputs.accepted is None else to_host(outputs.accepted)
         self._proposals = None if outputs.proposals is None else to_host(outputs.proposals)
         self._sampled: Logprobs | None = None
         if any(span.sampling and span.sampling.logprobs is not None for span in batch):
@@ -66,31 +68,28 @@ class FinalStep:
             first += len(span.tokens)
         self._done = lane.mark()
 
+    def done(self) -> bool:
+        return _reached(self._done)
+
     def result(self) -> list[SpanResult]:
         if self._done is not None:
             self._done.synchronize()
         sampled = [] if self._tokens is None else self._tokens.tolist()
         proposals = iter([] if self._proposals is None else self._proposals.tolist())
+        accepted = iter([] if self._accepted is None else self._accepted.tolist())
         results, first = [], 0
         for span in self._batch:
             scores = self._scored(span)
-            tokens = self._verified(span, first, sampled[first : first + span.num_samples])
+            kept = range(first, first + 1 + next(accepted, 0)) if span.sampling else ()
+            tokens = tuple(self._sampled_token(span, sample, sampled[sample]) for sample in kept)
             first += span.num_samples
-            finite = all(map(_is_sound, scores)) and bool(tokens) == bool(span.sampling)
+            finite = all(map(_is_sound, (*scores, *tokens)))
             proposal = tuple(next(proposals, ())) if span.propose else ()
             logits = self._logits.get(span.slot)
             results.append(
                 SpanResult(tokens if finite else (), logits, finite, scores, proposal=proposal)
             )
         return results
-
-    def _verified(self, span: Span, first: int, sampled: list[int]) -> tuple[Token, ...]:
-        """A span's accepted drafts and the token after them, up to any sample that failed.
-
-        A failure after the first sample is not reported, since the next step will meet it again.
-        """
-        kept = enumerate(sampled[: span.accepted(sampled) + 1], start=first)
-        return tuple(takewhile(_is_sound, (self._sampled_token(span, *each) for each in kept)))
 
     def _read_positions(
         self, span: Span, hidden: Tensor, head: Callable[[HiddenStates], Tensor]
@@ -120,6 +119,10 @@ class FinalStep:
             slices[row // LOGIT_TOKENS].describe(row % LOGIT_TOKENS, target, alternatives)
             for row, target in enumerate(span.scoring.targets)
         )
+
+
+def _reached(event: torch.cuda.Event | None) -> bool:
+    return event is None or event.query()
 
 
 def _is_sound(token: Token) -> bool:
