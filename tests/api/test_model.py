@@ -90,10 +90,10 @@ def test_a_preempted_request_continues_where_it_stopped(mini_q2, device, monkeyp
     )
     step, queued, restarts = stage.step, threading.Event(), []
 
-    def watch(batch):
+    def watch(batch, **options):
         assert queued.wait(60)
         restarts.extend(span for span in batch if span.start == 0)
-        return step(batch)
+        return step(batch, **options)
 
     monkeypatch.setattr(stage, "step", watch)
     prompts = [prompt(125, seed=1), prompt(126, seed=2)]

@@ -96,14 +96,14 @@ def test_loading_leaves_no_idle_team_to_slow_the_engines(mini_q2):
 
 
 def test_a_token_is_delivered_before_the_next_step_starts(mini_q2, monkeypatch):
-    sampled, step = [], LocalStage.step
+    sampled, launch = [], LocalStage.launch
     with finback.load(mini_q2, devices=["cpu"], ctx=256, speculation=False) as model:
 
         def watched(*arguments):
             sampled.append(model.stats().sampled_tokens)
-            return step(*arguments)
+            return launch(*arguments)
 
-        monkeypatch.setattr(LocalStage, "step", watched)
+        monkeypatch.setattr(LocalStage, "launch", watched)
         list(model.submit(text(3), max_tokens=4, ignore_eos=True))
     assert sampled == [0, 1, 2, 3]
 

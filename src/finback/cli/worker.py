@@ -33,12 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from finback.weights.checkpoint import open_checkpoint
     from finback.weights.drafters.opening import with_drafter
+    from finback.weights.watch import open_watched
 
     address = check_address("--coordinator", args.coordinator or DEFAULT_ADDRESS)
     options = Options(**load_options(args))
     if args.ctx or args.chunk:
         note(_SIZES, style="yellow")
-    checkpoint = with_drafter(open_checkpoint(model_path(args)), options.draft)
+    checkpoint, watch = open_watched(
+        lambda: with_drafter(open_checkpoint(model_path(args)), options.draft)
+    )
     if getattr(args, "until_stdin_closes", False):
         threading.Thread(target=_terminate_after_stdin, daemon=True).start()
 
@@ -46,7 +49,7 @@ def execute(args: argparse.Namespace) -> int:
     from finback.remote.worker import Worker
 
     node = ThisNode(checkpoint, options)
-    worker = Worker(node, address)
+    worker = Worker(node, address, watch)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _exit_in_order)
     with progress_bars() as progress:

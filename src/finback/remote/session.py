@@ -32,6 +32,7 @@ from finback.stage.interface import StepFuture
 from finback.stage.pipeline.boundary import Transfer
 from finback.stage.pipeline.lane_worker import Handoff
 from finback.stage.pipeline.pipeline import Pipeline
+from finback.weights.watch import FileWatch
 
 USAGE_SECONDS = 2.0
 ABANDONED_SECONDS = 300.0  # for a step to end once its link is lost
@@ -65,6 +66,7 @@ class Session:
         self._inbox: SimpleQueue[Assignment | StepFuture | Exception] = SimpleQueue()
         self._background: SimpleQueue[StepFuture | None] = SimpleQueue()
         self._running: tuple[Pipeline, StepCodec] | None = None
+        self._watch: FileWatch | None = None
         self._assigned = False
         self._queueing = threading.Lock()  # guards the next two, and the pipeline's order
         self._announced: _Announced | None = None
@@ -80,8 +82,11 @@ class Session:
             raise LinkError(self._link.lost)
         return first
 
-    def run(self, pipeline: Pipeline, placement: Placement, codec: StepCodec) -> NoReturn:
-        link = self._link
+    def run(
+        self, pipeline: Pipeline, placement: Placement, codec: StepCodec, watch: FileWatch | None
+    ) -> NoReturn:
+        """Answer steps. Nothing is sent that may come from a file that `watch` sees changed."""
+        link, self._watch = self._link, watch
         link.max_payload_bytes = codec.max_payload_bytes
         self._running = (pipeline, codec)
         self._answerer = threading.Thread(
@@ -124,11 +129,15 @@ class Session:
             self._inbox.put(error)
 
     def _answer(self, step: StepFuture, codec: StepCodec, *, background: bool) -> None:
-        results = step.result()
+        try:
+            results, hidden = step.result(), step.hidden
+        finally:  # if the step failed, a changed file is the cause to report
+            if self._watch:
+                self._watch.check()
         saved = (result.saved for result in results)
         for frame in codec.kv.pack_saved(saved, background=background):
             self._link.send(*frame)
-        self._link.send(*codec.pack_reply(results, step.hidden, background=background))
+        self._link.send(*codec.pack_reply(results, hidden, background=background))
 
     def _take(self, message: Message, payload: Payload) -> None:
         with self._queueing:

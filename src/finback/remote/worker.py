@@ -31,7 +31,9 @@ from finback.remote.session import Session
 from finback.remote.steps import StepCodec, shapes_between_nodes
 from finback.stage.local import LocalStage
 from finback.stage.pipeline.pipeline import Pipeline
+from finback.stage.watched import needs_files
 from finback.weights.identity import drafter_identity, part_identities
+from finback.weights.watch import FileWatch
 
 RETRY_SECONDS = 0.5
 PROGRESS_SECONDS = 0.25
@@ -60,7 +62,8 @@ class Worker:
     other layers or larger sizes.
     """
 
-    def __init__(self, node: ThisNode, coordinator: Address) -> None:
+    def __init__(self, node: ThisNode, coordinator: Address, watch: FileWatch) -> None:
+        self._watch = watch
         self._node = node
         self._coordinator = coordinator
         layers, num_layers = node.options.layers, node.checkpoint.config.layers
@@ -134,11 +137,9 @@ class Worker:
             assignment = session.assignment()
             loaded = self._load(assignment, _reporting_to(link, progress))
             _log.info("Running layers %s.", assignment.layer_range)
-            session.run(
-                loaded.pipeline,
-                loaded.placement,
-                StepCodec(self._node.checkpoint.config, assignment, loaded.assignment.capacity),
-            )
+            codec = StepCodec(self._node.checkpoint.config, assignment, loaded.assignment.capacity)
+            watch = self._watch if needs_files(loaded.placement) else None
+            session.run(loaded.pipeline, loaded.placement, codec, watch)
         except LinkError as error:
             _log.warning("Lost the coordinator: %s. What is loaded is kept for the next.", error)
         except Exception as error:  # a GPU does not recover from a fault, so the process must end
@@ -163,9 +164,14 @@ class Worker:
             raise ClusterError(_other_drafter(assignment.drafter, self._drafter))
         if not (self._loaded and self._loaded.serves(assignment)):
             self._unload()
-            self._loaded = self._node.load(
-                assignment.layer_range, assignment.capacity, assignment.roundings, progress, adopt
-            )
+            with self._watch.loading():
+                self._loaded = self._node.load(
+                    assignment.layer_range,
+                    assignment.capacity,
+                    assignment.roundings,
+                    progress,
+                    adopt,
+                )
         return self._loaded
 
     def _unload(self) -> None:

@@ -24,10 +24,15 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-def watched(stage: Stage, placement: Placement, watch: FileWatch) -> Stage:
-    """Put a loaded stage under `watch`, unless all of this node's weights were copied to GPUs."""
+def needs_files(placement: Placement) -> bool:
+    """Whether this node's steps read the model's files. Weights copied whole to a GPU do not."""
     here = [part for part in placement.stages if part.node == LOCAL]
-    if not any(part.device == "cpu" or part.hybrid for part in here):
+    return any(part.device == "cpu" or part.hybrid for part in here)
+
+
+def watched(stage: Stage, placement: Placement, watch: FileWatch) -> Stage:
+    """Put a loaded stage under `watch`, if it needs its files."""
+    if not needs_files(placement):
         return stage
     kind = _WatchedCluster if isinstance(stage, Recoverable) else WatchedStage
     return kind(stage, watch)
@@ -46,7 +51,6 @@ class WatchedStage:
                 watch.glance()
             future = self._checked(partial(self.inner.step, batch, hidden, **options), after=False)
         except ModelFileError as error:
-            # A worker launches on its link's thread, where an error would pass for a lost link.
             return StepFuture(wait=partial(_fail, str(error)))
         return replace(
             future,
@@ -55,8 +59,8 @@ class WatchedStage:
             saves=_CheckedSaves(future.saves, self._checked),
         )
 
-    def restore(self, span: Span) -> StepFuture:
-        return self.inner.restore(span)
+    def restore(self, span: Span, *, background: bool = False) -> StepFuture:
+        return self.inner.restore(span, background=background)
 
     def peak_bytes(self) -> int:
         return self.inner.peak_bytes()
