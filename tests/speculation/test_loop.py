@@ -214,3 +214,9 @@ def test_the_ngram_drafter_indexes_a_long_prompt_a_piece_at_a_time():
     tokens += tokens[-50:-47]
     ngram = Speculation().host_drafter(tokens)
     assert [list(ngram.draft(2)) for _ in range(6)] == [[]] * 4 + [tokens[-50:-48]] * 2
+
+
+@pytest.mark.parametrize("source", [{"host_accuracy": 1}, {"proposing": 1}, {"proposing": 0.85}])
+def test_the_controller_keeps_a_step_in_flight_through_good_drafts(decode, source):
+    verifications = [span for (span,) in decode(count=512, **source)[1] if span.drafts]
+    assert sum(span.runs_ahead for span in verifications) > 0.7 * len(verifications)

@@ -77,8 +77,12 @@ class Sequence:
 
     @property
     def must_be_read(self) -> bool:
-        """Whether its next decode cannot be planned before its step in flight is read."""
-        return self.progress.verifying or (self.edit_follows_tokens and bool(self.progress.unread))
+        """Whether its next decode cannot be planned before its verification in flight is read.
+
+        The host drops accepted drafts after a change of the logits edit, and the device cannot know
+        that. Saves are planned at the host's positions, so neither span may reach a page boundary.
+        """
+        return self.progress.verifying and (self.edit_follows_tokens or self._room_in_page < 0)
 
     @property
     def max_drafts(self) -> int:

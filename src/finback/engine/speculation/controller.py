@@ -149,7 +149,7 @@ class DraftController:
 def _offer(sequence: Sequence, draft_state: DraftState) -> tuple[list[int], list[float]]:
     """The drafts that a sequence's next span could have now, and their `accept_probs`."""
     unread = sequence.progress.unread
-    if unread:
+    if unread and sequence.edit_follows_tokens:  # they would stop the next span from running ahead
         return [], []
     drafts, accept_probs = draft_state.offer_behind(unread[-1]) if unread else draft_state.offer()
     return list(drafts), accept_probs
@@ -170,7 +170,7 @@ def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan
     """
     drafts = {}
     for each, draft_state in draft_states.items():
-        if each.progress.unread:
+        if each.edit_follows_tokens and each.progress.unread:
             return None
         even_part = math.ceil(room / len(draft_states))
         count = min(draft_state.settings.forced or 0, each.max_drafts, even_part)

@@ -1,0 +1,137 @@
+"""A decode is launched before the last is read: under a logits edit, and behind a verification."""
+
+import random
+from contextlib import suppress
+from itertools import chain
+
+import pytest
+
+from finback import EngineError
+from finback.core.batch import LAST_PROPOSED, PAGE_TOKENS
+from finback.engine.logits_processor import LogitsProcessor
+from finback.engine.speculation.settings import Speculation
+from support.caching import Cached, finished, text
+from support.fake_stage import VOCAB, Flaky, Gate, alone
+from support.speculating import ACCURACIES, blurred, knowing
+
+
+class Parity:
+    """Allows odd tokens after an even one, and any token after an odd one."""
+
+    def __init__(self):
+        self.last = 0
+
+    def allowed(self):
+        return None if self.last % 2 else b"\xaa" * 13
+
+    def advance(self, token):
+        self.last = token
+
+
+def processor_for(kind):
+    constraint = Parity() if kind == "mask" else None
+    penalty = 0.3 if kind == "penalty" else 0
+    return LogitsProcessor(constraint=constraint, frequency_penalty=penalty, vocab=VOCAB)
+
+
+def submit(cached, kind, prompt, count):
+    generation = cached.submit(prompt, count, logits_processor=processor_for(kind))
+    generation.reply = alone(prompt, 0, count, processor=processor_for(kind))
+    return generation
+
+
+def late_edits(stage):
+    return [span.late_edit for span in chain(*stage.batches) if span.late_edit]
+
+
+@pytest.mark.parametrize("kinds", [["mask"], ["penalty"], ["plain", "mask", "penalty"]])
+def test_masked_and_penalised_requests_get_100_tokens_in_100_decode_steps(kinds):
+    gate = Gate()
+    with Cached(before_step=gate) as cached:
+        cached.submit([5])
+        gate.wait()
+        generations = [submit(cached, kind, text(kind, 60), 101) for kind in kinds]
+        gate.open()
+        for generation in generations:
+            finished(generation)
+    assert [len(batch) for batch in cached.stage.decode_steps] == [len(kinds)] * 100
+    assert all(span.runs_ahead for span in chain(*cached.stage.decode_steps[1:]))
+
+
+@pytest.mark.parametrize("ending", ["cancel", "close", "failed launch", "bad constraint"])
+def test_every_late_edit_is_settled_however_a_request_ends(ending):
+    gate, processor = Gate(step=5), processor_for("mask")
+
+    def before_step(number):
+        gate(number)
+        if ending == "failed launch" and number == 5:
+            raise RuntimeError("the device fell off the bus")
+
+    with Cached(before_step=before_step) as cached:
+        generation = cached.submit([5], 1000, logits_processor=processor)
+        gate.wait()
+        if ending == "cancel":
+            generation.cancel()
+        elif ending == "bad constraint":
+            processor.advance = None
+        gate.open()
+        if ending == "close":
+            cached.close()
+        with suppress(EngineError):
+            list(generation)
+    assert len(late_edits(cached.stage)) >= 3
+    assert all(edit.done() for edit in late_edits(cached.stage))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_late_edits_through_preemptions_drafts_and_lost_workers(seed):
+    rng = random.Random(seed)
+    deaths = set(range(rng.randint(3, 40), 10**4, 97))
+    sizes = {"ctx": 384, "pages": rng.choice([3, 5, 20]), "chunk": 64, "devices": 1 + seed % 2}
+    asked = [(kind, text(n, 100)) for n, kind in enumerate(["plain", "mask", "penalty"] * 2)]
+    texts = [p + alone(p, 0, 170, processor=processor_for(kind)) for kind, p in asked]
+    with Cached(stage=lambda capacity: Flaky(capacity, deaths), **sizes) as cached:
+        cached.engine.speculation = knowing(texts, 0.8, VOCAB, forced=[None, 3][seed % 3 == 0])
+        for generation in [submit(cached, kind, prompt, 170) for kind, prompt in asked]:
+            finished(generation)
+    assert late_edits(cached.stage) or seed % 3 == 0
+    assert all(edit.done() for edit in late_edits(cached.stage))
+
+
+@pytest.mark.parametrize("accuracy", ACCURACIES.values())
+@pytest.mark.parametrize("source", ["host", "model"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_forced_verifications_run_ahead_except_at_page_boundaries(source, accuracy, devices):
+    prompt, rng = text(0, 9), random.Random(0)
+    with Cached(devices=devices) as cached:
+        cached.stage.drafter = lambda known, _: blurred(alone(known, 0, 5), accuracy, VOCAB, rng)
+        if source == "host":
+            cached.engine.speculation = knowing(
+                [prompt + alone(prompt, 0, 320)], accuracy, VOCAB, 5
+            )
+        else:
+            cached.engine.speculation = Speculation(proposed=5, forced=5)
+        cached.ask(prompt, 300)
+        stats = cached.stats()
+        assert cached.ask([*prompt, *alone(prompt, 0, 300)]).cached_tokens == 256
+    spans = list(chain(*cached.stage.decode_steps))
+    waited = [span.start for span in spans[1:] if not span.runs_ahead]
+    assert all((start + 6) % PAGE_TOKENS <= 12 or start > 300 for start in waited)
+    assert sum(span.rewinds for span in spans) > 0.7 * len(spans)
+    assert any(LAST_PROPOSED in span.drafted for span in spans) == (source == "model")
+    if accuracy == 1:
+        assert stats.accepted_tokens >= 0.95 * stats.drafted_tokens > 200
+
+
+def test_logits_that_are_not_finite_fail_a_request_that_runs_ahead_of_its_verification():
+    prompt, gate = [13, *text(0, 8)], Gate(step=4)
+    with Cached(before_step=gate) as cached:
+        cached.engine.speculation = knowing([prompt + alone(prompt, 0, 99)], 0, VOCAB)
+        generation = cached.submit(prompt, 99)
+        gate.wait()
+        cached.stage.poison = 13
+        gate.open()
+        with pytest.raises(EngineError, match="position 18 are NaN"):
+            list(generation)
+        cached.engine.speculation = None
+        cached.ask(text(1, 9), 5)
