@@ -58,9 +58,9 @@ class IdleStage:
         )
 
 
-def start(folder: Path, ctx: int, scale: float = 1.0) -> closing[Engine]:
+def start(folder: Path | None, ctx: int, scale: float = 1.0) -> closing[Engine]:
     stage = IdleStage(scale)
-    disk = DiskSettings(
+    disk = folder and DiskSettings(
         folder=folder,
         budget_bytes=64 * GIB,
         layer_keys=tuple(f"{layer:032x}" for layer in stage.page_bytes),
@@ -103,11 +103,11 @@ def hits(folder: Path, tokens: int) -> None:
                 assert ask(engine, prompt) >= tokens - PAGE_TOKENS
 
 
-def turns(folder: Path, depth: int = 32_768, new: int = 256, count: int = 15) -> None:
+def turns(depth: int = 32_768, new: int = 256, count: int = 15) -> None:
     """Print the host's part of a short turn's TTFT, from `submit` to the token's delivery."""
     rng, seconds = random.Random(0), []
     history = rng.choices(range(VOCAB), k=depth)
-    with start(folder, 2 * depth, scale=0.001) as engine:
+    with start(None, 2 * depth, scale=0.001) as engine:
         engine.speculation = Speculation()
         ask(engine, history)
         for _ in range(count):
@@ -135,7 +135,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         hits(Path(scratch, "long"), args.tokens)
-        turns(Path(scratch, "turns"))
+        turns()
         start_up(Path(scratch, "many"), args.entries)
 
 

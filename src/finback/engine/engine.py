@@ -6,6 +6,7 @@ import operator
 import weakref
 from array import array
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -205,26 +206,21 @@ class Engine:
     def _cancel(self, generation: Generation) -> None:
         self._loop.cancel(generation)
 
-    def _checked(self, prompt: Iterable[SupportsIndex]) -> NDArray[np.int64]:
+    def _checked(self, prompt: Iterable[SupportsIndex]) -> NDArray[np.uintc]:
         """Convert and check a prompt with no loop in Python, which would add to every TTFT."""
         try:
             tokens: list[Any] = prompt if isinstance(prompt, list) else list(prompt)
-            try:
-                ids = np.frombuffer(array("q", tokens), np.int64)
-            except OverflowError:
-                raise self._unknown(max(map(operator.index, tokens), key=abs)) from None
+            if not tokens:
+                raise RequestError("The prompt is empty. It needs at least one token.")
+            with suppress(OverflowError):  # unsigned ids convert several times faster than signed
+                ids = np.frombuffer(array("I", tokens), np.uintc)
+                if ids.max() < self.vocab:
+                    return ids
+            unknown = next(n for n in map(operator.index, tokens) if not 0 <= n < self.vocab)
         except TypeError as error:
             raise RequestError(f"Token ids must be a flat list of integers: {error}.") from None
-        if not tokens:
-            raise RequestError("The prompt is empty. It needs at least one token.")
-        for token in (int(ids.min()), int(ids.max())):
-            if not 0 <= token < self.vocab:
-                raise self._unknown(token)
-        return ids
-
-    def _unknown(self, token: int) -> RequestError:
-        return RequestError(
-            f"Token id {token} is not in the vocabulary, which has ids 0 to {self.vocab - 1}."
+        raise RequestError(
+            f"Token id {unknown} is not in the vocabulary, which has ids 0 to {self.vocab - 1}."
         )
 
 
