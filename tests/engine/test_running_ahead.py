@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -11,7 +12,7 @@ from finback.core.batch import LAST_PROPOSED, PAGE_TOKENS
 from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
-from support.fake_stage import VOCAB, Flaky, Gate, alone
+from support.fake_stage import VOCAB, FakeStage, Flaky, Gate, alone
 from support.speculating import ACCURACIES, blurred, knowing
 
 
@@ -58,16 +59,27 @@ def test_masked_and_penalised_requests_get_100_tokens_in_100_decode_steps(kinds)
     assert all(span.runs_ahead for span in chain(*cached.stage.decode_steps[1:]))
 
 
-@pytest.mark.parametrize("ending", ["cancel", "close", "failed launch", "bad constraint"])
+@pytest.mark.parametrize(
+    "ending", ["cancel", "close", "failed launch", "failed read", "bad constraint"]
+)
 def test_every_late_edit_is_settled_however_a_request_ends(ending):
     gate, processor = Gate(step=5), processor_for("mask")
+    edits = []
 
-    def before_step(number):
-        gate(number)
-        if ending == "failed launch" and number == 5:
-            raise RuntimeError("the device fell off the bus")
+    def fail():
+        raise RuntimeError("the device fell off the bus")
 
-    with Cached(before_step=before_step) as cached:
+    class Failing(FakeStage):
+        def step(self, batch, **options):
+            edits.extend(span.late_edit for span in batch if span.late_edit)
+            future = super().step(batch, **options)
+            if ending == "failed launch" and len(self.batches) > 5:
+                fail()
+            if ending == "failed read" and len(self.batches) > 5:
+                return replace(future, wait=fail)
+            return future
+
+    with Cached(stage=lambda capacity: Failing(capacity, before_step=gate)) as cached:
         generation = cached.submit([5], 1000, logits_processor=processor)
         gate.wait()
         if ending == "cancel":
@@ -79,8 +91,8 @@ def test_every_late_edit_is_settled_however_a_request_ends(ending):
             cached.close()
         with suppress(EngineError):
             list(generation)
-    assert len(late_edits(cached.stage)) >= 3
-    assert all(edit.done() for edit in late_edits(cached.stage))
+    assert len(edits) >= 3
+    assert all(edit.done() for edit in edits)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -123,11 +123,12 @@ def test_a_cancelled_prompt_keeps_its_slot_and_pages_until_its_steps_are_read():
     driver = Driver(lag=40, ctx=384, pages=4)
     decoding = driver.add(120, 100)
     driver.run_until(lambda: decoding.progress.decoding)
-    cancelled = driver.add(250, 1)
+    cancelled = driver.add(100, 1)
     driver.step()
     driver.end(cancelled)
-    assert (driver.scheduler.free_slots, driver.scheduler.free_pages) == (2, 1)
-    driver.finish()
+    free = driver.scheduler.free_slots, driver.scheduler.free_pages
+    driver.finish()  # the decode takes a page meanwhile, which must not be the prompt's
+    assert free == (2, 2)
 
 
 def test_a_decode_waits_for_the_pages_of_a_preempted_prompt_and_preempts_nobody_else():

@@ -60,7 +60,7 @@ class Engine:
     """Serves token-level requests on a `Stage`, which it owns and steps on a thread of its own.
 
     Every method may be called from any thread. `devices` is how many steps `stage` can work on at
-    once. A `blocking` stage does a step's work in the call, so none is launched ahead. Without
+    once. A `blocking` stage may do a step's work in the call, so none is launched ahead. Without
     `cache` there is no prefix cache, and without `speculation` no speculative decoding.
     """
 

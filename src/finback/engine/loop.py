@@ -203,7 +203,7 @@ class StepLoop:
         if background:
             for step in self._decodes:
                 step.beside_prompt = True
-        if not self._max_ahead:  # its work is done, so its tokens need not wait for another's
+        elif not self._max_ahead:  # its tokens must not wait for a prompt step's call
             self._read_oldest(in_flight)
         return True
 
