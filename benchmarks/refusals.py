@@ -3,8 +3,9 @@
     python benchmarks/refusals.py [MODEL] [--mib N] [--only TEXT] [flags of `finback serve`]
 
 The server's address space is capped at 4 GiB. For each request this prints the time to its answer,
-the server's CPU time and growth in resident memory, and the longest that `/health` and a running
-stream had to wait meanwhile. The exit status is 1 if a request misses its limits. It needs Linux.
+the server's CPU time and peak resident memory above that at its start, and the longest that
+`/health` and a running stream had to wait meanwhile. The exit status is 1 if a request misses its
+limits. It needs Linux.
 """
 
 import argparse
@@ -33,7 +34,7 @@ COUNT = "/v1/messages/count_tokens"
 HI = {"role": "user", "content": "Hi"}
 
 
-def requests(size: int) -> Iterator[tuple[str, str, bytes]]:
+def requests(size: int, ctx: int) -> Iterator[tuple[str, str, bytes]]:
     """Yield the name, route and body of each request. The large ones have about `size` bytes."""
 
     def filled(document: object, unit: str, count: int | None = None) -> bytes:
@@ -52,6 +53,14 @@ def requests(size: int) -> Iterator[tuple[str, str, bytes]]:
         tools = [{"type": "function", "function": function}]
         return json.dumps({"messages": [HI], "tools": tools}).encode()
 
+    # The small ones go first, since memory that a large one has freed may stay resident.
+    shared = {"$defs": {"a": {"enum": [0] * 1000}}}
+    links = {f"p{n}": {"items": {"$ref": "#/$defs/a"}, "maxItems": n} for n in range(200)}
+    yield "a tool's $refs", CHAT, strict({**shared, "properties": links})
+    pattern = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
+    yield "endless pattern", CHAT, strict({"properties": {"a": pattern}})
+    yield "a message a token", MESSAGES, filled({"messages": ["@"]}, json.dumps(HI) + ",", ctx)
+
     message = {"messages": [{**HI, "content": "@"}]}
     for route in (CHAT, MESSAGES, COUNT, "/tokenize"):
         yield "one message", route, filled(message, "some words ")
@@ -59,25 +68,20 @@ def requests(size: int) -> Iterator[tuple[str, str, bytes]]:
     yield "one letter", TEXT, filled({"prompt": "@"}, "a")
     yield "spaces, an emoji", CHAT, filled({"messages": [{**HI, "content": "😀@"}]}, " ")
     yield "lone surrogates", CHAT, filled(message, r"\ud83d")
-    yield "ids as strings", TEXT, filled({"prompt": ["@"]}, '"123456",', size // 10)
-    yield "ids as strings", "/detokenize", filled({"tokens": ["@"]}, '"123456",', size // 10)
+    ids = "".join(f'"{token}",' for token in range(size // 10))
+    yield "ids as strings", TEXT, filled({"prompt": ["@"]}, ids, 1)
+    yield "ids as strings", "/detokenize", filled({"tokens": ["@"]}, ids, 1)
     yield "ids", TEXT, filled({"prompt": ["@"]}, "300,")
     yield "ids", "/detokenize", filled({"tokens": ["@"]}, "1,")
     yield "numbers as messages", MESSAGES, filled({"messages": ["@"]}, "1,")
     yield "empty arrays", RESPONSES, filled({"input": ["@"]}, "[],")
     yield "tiny messages", MESSAGES, filled({"messages": ["@"]}, json.dumps(HI) + ",")
-    yield "60,000 messages", MESSAGES, filled({"messages": ["@"]}, json.dumps(HI) + ",", 60_000)
     yield "long argument", CHAT, filled(called('{"a": [@1]}'), "1,")
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": ["@"]}}
     turns = [HI, {"role": "assistant", "content": [use]}, HI]
     yield "long argument", MESSAGES, filled({"messages": turns}, "1,")
     tool = {"name": "f", "input_schema": {"enum": ["@"]}}
     yield "long schema", MESSAGES, filled({"messages": [HI], "tools": [tool]}, "1,")
-    shared = {"$defs": {"a": {"enum": [0] * 1000}}}
-    links = {f"p{n}": {"items": {"$ref": "#/$defs/a"}, "maxItems": n} for n in range(200)}
-    yield "a tool's $refs", CHAT, strict({**shared, "properties": links})
-    pattern = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
-    yield "endless pattern", CHAT, strict({"properties": {"a": pattern}})
 
 
 @contextmanager
@@ -165,7 +169,7 @@ def main() -> None:
     missed = 0
     with (
         capped_server(args.model, flags) as (url, pid),
-        httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
+        httpx.Client(base_url=url, timeout=15, trust_env=False) as client,
         ExitStack() as bystanders,
     ):
 
@@ -179,15 +183,17 @@ def main() -> None:
                 yield from response.raise_for_status().iter_lines()
 
         client.post(TEXT, json={"prompt": "a"}).raise_for_status()  # to warm up
+        ctx, resident = client.get("/status").json()["ctx"], memory(pid, "VmRSS")
+        print(f"--ctx {ctx}")
         health, stream = Bystander(health_checks), Bystander(tokens)
         bystanders.callback(health.close)
         bystanders.callback(stream.close)
         print(f"{'':47}   MiB status     s  CPU s  x size  health s  stream s")
-        for name, route, body in requests(int(args.mib * MIB)):
+        for name, route, body in requests(int(args.mib * MIB), ctx):
             if args.only not in name:
                 continue
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-            resident, cpu, started = memory(pid, "VmRSS"), cpu_seconds(pid), time.perf_counter()
+            cpu, started = cpu_seconds(pid), time.perf_counter()
             health.longest_wait()
             stream.longest_wait()
             status = client.post(route, content=body).status_code

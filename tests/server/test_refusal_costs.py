@@ -6,13 +6,16 @@ import pytest
 from pydantic import ValidationError
 
 from finback.chat import constraint, prompt
+from finback.chat.length import TokenLimit
 from finback.chat.memo import EncodingMemo
 from finback.server.anthropic.messages_request import MessagesRequest
 from finback.server.http import body
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.responses_request import ResponsesRequest
+from finback.server.protocol.counting import check_turns
 from support.scripted import Pause
 from support.serving import scripted_server
+from support.vocabularies import real_tokenizer
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -80,6 +83,26 @@ def test_a_body_of_countless_parts_is_not_parsed(server, monkeypatch, junk):
     parsed = spy_on(monkeypatch, body, "from_json")
     assert_too_long(server.http.post(TEXT, json={"prompt": "a", "junk": junk}))
     assert not parsed
+
+
+@pytest.mark.parametrize(
+    ("route", "model"),
+    [(CHAT, ChatRequest), (RESPONSES, ResponsesRequest), (MESSAGES, MessagesRequest)],
+)
+def test_too_many_messages_are_not_validated(server, monkeypatch, route, model):
+    validated = spy_on(monkeypatch, model, "read")
+    assert_too_long(server.http.post(route, json={"messages": [HI] * 5000, "input": [HI] * 5000}))
+    assert not validated
+
+
+@pytest.mark.parametrize("text", ["Hi", ".", "1", "杭", "", "\n", " a "])
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_messages_that_fit_pass_the_count_before_validation(text, role):
+    turns = [{"role": role, "content": [{"type": "text", "text": text}] * 3}] * 200 + [HI]
+    for model in (ChatRequest, ResponsesRequest, MessagesRequest):
+        conversation = model.read({"messages": turns, "input": turns}).conversation()
+        count = len(conversation.prompt(real_tokenizer()).tokens)
+        check_turns(turns, TokenLimit(count, count))
 
 
 BAD = [0] * 50

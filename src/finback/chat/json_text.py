@@ -33,9 +33,11 @@ def without_lone_surrogates(text: bytes) -> bytes:
     # With the escaped backslashes blanked, every backslash that is left starts an escape.
     codes = np.frombuffer(text.replace(b"\\\\", b"  "), np.uint8)
     starts = np.flatnonzero((codes[:-5] == ord("\\")) & (codes[1:-4] == ord("u")))
+    is_surrogate = np.ones(len(starts), bool)
     for offset, digits in enumerate((b"dD", _HEX_DIGITS[8:], _HEX_DIGITS, _HEX_DIGITS), start=2):
-        starts = starts[_among(digits)[codes[offset:][starts]]]
-    is_high = _among(b"89abAB")[codes[3:][starts]]
+        is_surrogate &= _among(digits, codes[offset:][starts])
+    starts = starts[is_surrogate]
+    is_high = _among(b"89abAB", codes[3:][starts])
     opens_a_pair = is_high[:-1] & ~is_high[1:] & (np.diff(starts) == 6)
     is_lone = np.ones(len(starts), bool)
     is_lone[:-1] &= ~opens_a_pair
@@ -49,6 +51,7 @@ def without_lone_surrogates(text: bytes) -> bytes:
     return mended.tobytes()
 
 
-def _among(members: bytes) -> np.ndarray:
-    """Return a table that says of each byte whether it is one of `members`."""
-    return np.isin(np.arange(256), list(members))
+def _among(members: bytes, codes: np.ndarray) -> np.ndarray:
+    """Say of each byte in `codes` whether it is one of `members`."""
+    table = bytes(byte in members for byte in range(256))
+    return np.frombuffer(codes.tobytes().translate(table), bool)

@@ -8,7 +8,7 @@ from finback.server.http.admission import Job
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.errors import FieldError
 from finback.server.openai.chat_request import ChatRequest
-from finback.server.protocol.counting import MAX_COUNTED_TOKENS, counting_limit
+from finback.server.protocol.counting import MAX_COUNTED_TOKENS, check_turns, counting_limit
 from finback.server.protocol.fields import Fields, Items
 
 
@@ -28,6 +28,7 @@ def tokenize(job: Job, body: bytes) -> Response:
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
+        check_turns(document["messages"], limit)
         tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer, limit).tokens
     else:
         tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True, limit=limit)

@@ -7,13 +7,14 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
+from finback.chat.length import TokenLimit
 from finback.server.anthropic.messages_request import MessagesRequest
 from finback.server.http.admission import Job
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import anthropic_error
 from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
-from finback.server.protocol.counting import counting_limit
+from finback.server.protocol.counting import check_turns, counting_limit
 from finback.server.protocol.turn import Turn, start_turns
 
 _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing checks it
@@ -21,7 +22,7 @@ _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing che
 
 @parses_body
 def message(job: Job, body: bytes) -> Response:
-    request = MessagesRequest.read(read_json(body, job.ctx))
+    request = _read(job, body, job.limit)
     (turn,) = start_turns(job, request.conversation(), request)
     answer = _Answer(job.name, turn, request.max_tokens)
     if not request.stream:
@@ -35,9 +36,15 @@ def message(job: Job, body: bytes) -> Response:
 
 @parses_body
 def count_tokens(job: Job, body: bytes) -> Response:
-    conversation = MessagesRequest.read(read_json(body, job.ctx)).conversation()
-    prompt = conversation.prompt(job.tokenizer, counting_limit(job, body))
+    limit = counting_limit(job, body)
+    prompt = _read(job, body, limit).conversation().prompt(job.tokenizer, limit)
     return JSONResponse({"input_tokens": len(prompt.tokens)})
+
+
+def _read(job: Job, body: bytes, limit: TokenLimit) -> MessagesRequest:
+    document = read_json(body, job.ctx)
+    check_turns(document.get("messages"), limit)
+    return MessagesRequest.read(document)
 
 
 class _Answer:

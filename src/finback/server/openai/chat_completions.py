@@ -13,12 +13,15 @@ from finback.server.http.errors import FieldError
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.choices import deliver_choices
 from finback.server.openai.logprobs import chat_logprob
+from finback.server.protocol.counting import check_turns
 from finback.server.protocol.turn import Piece, Turn, start_turns
 
 
 @parses_body
 def chat_completion(job: Job, body: bytes) -> Response:
-    request = ChatRequest.read(read_json(body, job.ctx))
+    document = read_json(body, job.ctx)
+    check_turns(document.get("messages"), job.limit)
+    request = ChatRequest.read(document)
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
     logprobs = request.top_logprobs if request.logprobs else None

@@ -53,7 +53,9 @@ def _is_prompt(value: object) -> bool:
 
 @parses_body
 def completion(job: Job, body: bytes) -> Response:
-    request = _Request.read(read_json(body, job.ctx))
+    document = read_json(body, job.ctx)
+    _check_id_counts(document.get("prompt"), job.ctx)
+    request = _Request.read(document)
     if request.max_tokens == 0 and not request.echo:
         raise FieldError("max_tokens", "max_tokens may be 0 only with echo.")
     if len(request.prompt) * request.n > MAX_CHOICES:
@@ -73,6 +75,14 @@ def completion(job: Job, body: bytes) -> Response:
         kind="text_completion",
         echo=request.echo,
     )
+
+
+def _check_id_counts(prompt: object, ctx: int) -> None:
+    """Refuse a list of ids for its length, since to look at millions would hold the GIL."""
+    if isinstance(prompt, list):
+        for ids in (prompt, *prompt[:MAX_CHOICES]):
+            if isinstance(ids, list) and len(ids) >= ctx and isinstance(ids[0], int):
+                raise ContextLengthError(len(ids), ctx)
 
 
 def _encoded(job: Job, prompts: Sequence[str | list[int]]) -> list[list[int]]:

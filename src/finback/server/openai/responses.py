@@ -17,12 +17,14 @@ from finback.server.openai.logprobs import chat_logprob
 from finback.server.openai.responses_request import ResponsesRequest
 from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, call_heads
 from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
+from finback.server.protocol.counting import check_turns
 from finback.server.protocol.turn import Turn, start_turns
 
 
 @parses_body
 def response(job: Job, body: bytes) -> Response:
     document = read_json(body, job.ctx)
+    check_turns(document.get("input"), job.limit)
     request = ResponsesRequest.read(document)
     (turn,) = start_turns(
         job, request.conversation(), request, logprobs=request.logprobs, format_logprob=chat_logprob
