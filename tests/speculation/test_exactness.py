@@ -2,18 +2,22 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import finback
-from finback.core.batch import Span
+from finback.core.batch import LAST_PROPOSED
 from finback.core.placement import Placement
 from finback.core.sampling import Sampling
 from finback.core.saved_kv import PageContents, Restore
+from finback.engine.engine import Engine
+from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.speculation.settings import Speculation
 from finback.stage.assemble import open_stages
+from finback.stage.runner.outcomes import Outcomes
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.synth.drafters import write_synthetic_drafter
@@ -105,6 +109,29 @@ def test_a_logits_edit_that_changes_within_a_verification(model, penalty):
     assert (model.stats().accepted_tokens > before) == (not penalty)
 
 
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_spans_that_run_ahead_give_the_tokens_of_those_that_wait(mini_q2, mini_drafters, device):
+    checkpoint = with_drafter(open_checkpoint(mini_q2), mini_drafters["dspark"])
+
+    def answers(blocking):
+        placement, stage = open_on(checkpoint, device)
+        spans, step = [], stage.step
+        stage.step = lambda batch, **options: spans.extend(batch) or step(batch, **options)
+        with closing(
+            Engine(stage, placement.capacity, vocab=1024, eos=1, blocking=blocking)
+        ) as engine:
+            ask = partial(engine.submit, PROMPT[:9], Sampling(seed=1, logprobs=2), ignore_eos=True)
+            processor = LogitsProcessor(constraint=Phases(), frequency_penalty=0.5, vocab=1024)
+            masked = list(ask(max_tokens=8, logits_processor=processor))
+            engine.speculation = None if blocking else Speculation(proposed=5, forced=2)
+            return (masked, list(ask(max_tokens=12))), spans
+
+    ahead, spans = answers(blocking=False)
+    assert ahead == answers(blocking=True)[0]
+    assert any(span.late_edit for span in spans)
+    assert any(span.rewinds and LAST_PROPOSED in span.drafted for span in spans)
+
+
 def misfit(model):
     """Pearson's statistic for pairs of tokens, against what the model's logits say of them."""
     prompt, ids, trials = PROMPT[:2], [10, 11, 12], 90
@@ -129,11 +156,14 @@ def test_the_distribution_is_kept_and_a_broken_rule_would_show(model, monkeypatc
     assert after.drafted_tokens - before.drafted_tokens == 90
     assert 10 < after.accepted_tokens - before.accepted_tokens < 80
 
-    def take_every_draft(self, sampled):
-        sampled[: self.drafts] = self.drafted
-        return self.drafts
+    record_acceptance = Outcomes.record_acceptance
 
-    monkeypatch.setattr(Span, "accepted", take_every_draft)
+    def take_every_draft(self, batch, inputs, sampled):
+        (span,) = batch
+        sampled[: span.drafts] = inputs.tokens[1 : 1 + span.drafts]
+        return record_acceptance(self, batch, inputs, sampled)
+
+    monkeypatch.setattr(Outcomes, "record_acceptance", take_every_draft)
     assert misfit(model) > limit
 
 
