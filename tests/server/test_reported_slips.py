@@ -63,7 +63,4 @@ def test_a_call_that_turns_out_ambiguous_cannot_run(client, stream):
     client.server.says("</think>", written.replace("</｜DSML｜parameter>\n", "", 1))
     answer = client.ask(tools=tools, stream=stream)
     assert (answer.calls, answer.content) == ([("shell", None)], "")
-    if client.route == "/v1/responses":
-        assert answer.history[-1].status == "incomplete"
-    else:
-        assert answer.end != "tool_calls"
+    assert answer.end == "length"

@@ -97,10 +97,8 @@ class ReplyParser:
         next(self._reader, None)
         self._release_content()
         self.cut_off = cut_off and not self.stopped
-        if self.cut_off:
-            self.finish_reason = "length"
-        elif self._is_unreadable:
-            self.finish_reason = "stop"
+        if self.cut_off or self._is_unreadable:
+            self.finish_reason = "length"  # the one ending that clients take as incomplete
         else:
             self.finish_reason = "tool_calls" if self._calls else "stop"
         return self._take_deltas()

@@ -91,7 +91,7 @@ class _Answer:
         parser = self._turn.parser
         # This protocol cannot show broken arguments as they are, and "tool_use" would run them.
         broken = any(b.kind == "call" and b.arguments() is None for b in self._blocks)
-        if parser.finish_reason == "length" and self._turn.completion_tokens != self._max_tokens:
+        if parser.cut_off and self._turn.completion_tokens != self._max_tokens:
             reason = "model_context_window_exceeded"
         elif broken or parser.finish_reason == "length":
             reason = "max_tokens"
