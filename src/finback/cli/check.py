@@ -88,11 +88,13 @@ def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[Tensor
     partial = len(layers) < config.layers
     held = f", of which it holds only {layers[0]}:{layers[-1]}" if partial else ""
     not_used = f", and {unused:,} that are not used" if unused else ""
+    least, most = min(config.expert_counts()), max(config.expert_counts())
+    experts = f"{least} to {most}" if least < most else str(most)
     lines = {
         "model": checkpoint.name,
         "path": checkpoint.path,
         "layers": f"{config.layers}{held}; width {config.hidden_size:,}; {config.heads} heads",
-        "experts": f"{config.experts_used} of {config.experts}, of width {config.expert_size:,}",
+        "experts": f"{config.experts_used} of {experts}, of width {config.expert_size:,}",
         "tokens": f"{config.vocab:,} in the vocabulary; a context of {config.max_context:,}",
         "weights": f"{values:,} values in {size}, from {files} file{'s' if files > 1 else ''}",
         "tensors": f"{len(tensors):,}{not_used}",

@@ -103,6 +103,6 @@ def _breakdown(demand: DeviceDemand, weights: int, capacity: Capacity) -> str:
     sizes = {
         "weights": weights,
         "state": sum(stage.footprint.kv_cache(capacity) for stage in demand.stages),
-        "scratch": sum(stage.footprint.scratch(capacity) for stage in demand.stages),
+        "scratch": sum(stage.scratch(capacity) for stage in demand.stages),
     }
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)
