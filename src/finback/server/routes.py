@@ -8,6 +8,7 @@ from finback.server.http.endpoint import Handler
 from finback.server.openai.chat_completions import chat_completion
 from finback.server.openai.completions import completion
 from finback.server.openai.responses import response
+from finback.server.page.route import markdown
 from finback.server.tokens import detokenize, tokenize, tokenizer_info
 
 POST_ROUTES: Mapping[str, Handler] = MappingProxyType(
@@ -19,6 +20,7 @@ POST_ROUTES: Mapping[str, Handler] = MappingProxyType(
         "/v1/messages/count_tokens": count_tokens,
         "/tokenize": tokenize,
         "/detokenize": detokenize,
+        "/page/markdown": markdown,
     }
 )
 
