@@ -92,8 +92,8 @@ def tapped(model, show):
     """
     step, deliver = model._stage.step, loop.deliver
 
-    def step_with_logits(batch):
-        return step([replace(span, wants_logits=True) for span in batch])
+    def step_with_logits(batch, **options):
+        return step([replace(span, wants_logits=True) for span in batch], **options)
 
     def deliver_and_show(request, span, result, now):
         ending = deliver(request, span, replace(result, logits=None), now)
