@@ -183,7 +183,8 @@ def assert_no_failure(response):
 @amounts
 @pytest.mark.parametrize("route", POST_ROUTES)
 def test_damaged_requests(server, route, examples):
-    assert server.http.post(route, json=VALID[route]).status_code == 200
+    valid = server.http.post(route, json=VALID[route])
+    assert valid.status_code == 200, valid.text
 
     @search(examples)
     @given(damaged(VALID[route]))

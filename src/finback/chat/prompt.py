@@ -90,7 +90,7 @@ def _encode(
                 "which the model's vocabulary lacks."
             )
         if plain not in encoded:
-            encoded[plain] = tokenizer.encode(plain, markers=False, limit=limit, before=position)
+            encoded[plain] = tokenizer.encode_within(plain, limit, markers=False, before=position)
         tokens += [marker, *encoded[plain]]
         if limit is not None:
             limit.check(len(tokens))

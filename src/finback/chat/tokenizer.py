@@ -58,32 +58,40 @@ class Tokenizer:
             )
         self._encode_plain = EncodingMemo(_encoder(vocabulary, {}))
 
-    def encode(
-        self, text: str, *, markers: bool, limit: TokenLimit | None = None, before: int = 0
-    ) -> list[int]:
+    def encode(self, text: str, *, markers: bool) -> list[int]:
         """Return the token ids of `text`.
 
         With `markers`, a marker's spelling becomes its id. Without, it is ordinary text.
-
-        The work stops with an `OversizeError` once these tokens, and the prompt's `before` them,
-        are known to pass `limit`.
         """
-        room = sys.maxsize if limit is None else limit.tokens - before
-        if limit is not None and len(text) > max(
-            room // 4, _SHORT
-        ):  # a character has 4 bytes at most
+        return self._encode(text, markers, sys.maxsize)
+
+    def encode_within(
+        self, text: str, limit: TokenLimit | None, *, markers: bool, before: int = 0
+    ) -> list[int]:
+        """Return what `encode` does, or raise an `OversizeError` as early as possible.
+
+        `before` counts the prompt's earlier tokens, which count towards `limit` too.
+        """
+        if limit is None:
+            return self.encode(text, markers=markers)
+        room = limit.tokens - before
+        if len(text) <= max(room // 4, _SHORT):  # a character has 4 bytes at most
+            tokens = self.encode(text, markers=markers)
+        else:
             floor = self._marked_floor if markers else self._plain_floor
             limit.check(before + floor(text, room))
+            tokens = self._encode(text, markers, room)
+        limit.check(before + len(tokens))
+        return tokens
+
+    def _encode(self, text: str, markers: bool, enough: int) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
                 f"The text is not valid Unicode: it has a lone surrogate at offset {error.start}."
             ) from None
-        tokens = self._encode_marked(text, room) if markers else self._encode_plain(text, room)
-        if limit is not None:
-            limit.check(before + len(tokens))
-        return tokens
+        return self._encode_marked(text, enough) if markers else self._encode_plain(text, enough)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Return the text of `tokens`, with markers spelled out and U+FFFD for invalid UTF-8."""

@@ -31,7 +31,7 @@ def tokenize(job: Job, body: bytes) -> Response:
         check_turns(document["messages"], limit)
         tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer, limit).tokens
     else:
-        tokens = job.tokenizer.encode(_Text.read(document).prompt, markers=True, limit=limit)
+        tokens = job.tokenizer.encode_within(_Text.read(document).prompt, limit, markers=True)
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
 
 

@@ -90,7 +90,7 @@ def _encoded(job: Job, prompts: Sequence[str | list[int]]) -> list[list[int]]:
     encoded = {}
     for index, prompt in sorted(enumerate(prompts), key=lambda pair: -len(pair[1])):
         if isinstance(prompt, str):
-            encoded[index] = job.tokenizer.encode(prompt, markers=True, limit=job.limit)
+            encoded[index] = job.tokenizer.encode_within(prompt, job.limit, markers=True)
         else:
             encoded[index] = prompt
         if len(encoded[index]) >= job.ctx:
