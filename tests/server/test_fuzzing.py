@@ -7,6 +7,7 @@ import copy
 import json
 import random
 import re
+from functools import cache
 from urllib.parse import quote
 
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from finback.core.sampling import Token
 from finback.server.routes import GET_ROUTES, POST_ROUTES
+from finback.stage.interface import StepFuture
 from support.dsml import WEATHER
 from support.serving import scripted_server
 from support.vocabularies import MARKERS, small_vocabulary
@@ -111,6 +113,7 @@ VALID = {
     "/v1/messages/count_tokens": MESSAGES,
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [0, 9, 250]},
+    "/page/markdown": {"text": "# A\n\n*b* [c](d)"},
 }
 
 EDGES = [0, -1, 2**31, 2**63, -(2**64), 10**400, 1e308, 5e-324, "", "\0", "\ud800", *MARKERS]
@@ -168,7 +171,13 @@ def noise(served):
 @pytest.fixture(scope="module")
 def server():
     with scripted_server() as server:
-        server.stage._token = noise
+        step = server.stage.step
+
+        def late_step(batch, hidden=None, **options):
+            """Sample only when the results are wanted, since a mask can come after its step."""
+            return StepFuture(wait=cache(lambda: step(batch, hidden, **options).result()))
+
+        server.stage._token, server.stage.step = noise, late_step
         yield server
 
 
