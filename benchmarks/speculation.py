@@ -84,7 +84,7 @@ class Bench:
         return TOKENS / (times[-1] - times[0])
 
     def step_ms(self, drafts: int, proposed: int = 0) -> float:
-        """The median time from one step's result to the next, with none launched ahead."""
+        """The median time from one step's result to the next."""
         forced = Speculation(host_drafter=Wrong, forced=drafts, proposed=proposed)
         times = self.times(forced, STEPS + 2 + drafts)[: STEPS + 1]
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))

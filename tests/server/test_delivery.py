@@ -119,10 +119,10 @@ def test_a_slow_tokenization_holds_up_no_other_request(server, monkeypatch):
     tokenizer, pause = server.model.tokenizer, Pause()
     encode = tokenizer.encode
 
-    def slow(text, *, markers):
+    def slow(text, **options):
         if text == "long":
             pause.hold()
-        return encode(text, markers=markers)
+        return encode(text, **options)
 
     monkeypatch.setattr(tokenizer, "encode", slow)
     server.says("ok")

@@ -55,7 +55,7 @@ def text_of(response, stream):
 def test_a_crowd_gets_its_own_answers_and_leaves_nothing_behind(scarce_pages):
     """With a long context, the work of a client that left would outlast the test if it went on."""
     ctx = 4 * PAGE_TOKENS if scarce_pages else 2**20
-    capacity = Capacity(ctx=ctx, chunk=256, slots=8, pages=pages_for(ctx) + 2)
+    capacity = Capacity(ctx=ctx, chunk=256, slots=8, pages=pages_for(ctx) + 1)
     gate, started = Gate(), threading.Event()
     stage = FakeStage(capacity, before_step=gate)
     placement = Placement(stages=(), capacity=capacity, reason="Fake.")

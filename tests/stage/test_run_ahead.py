@@ -221,21 +221,22 @@ class TestGate:
     def shut(self):
         lane, arriving = Lane("cuda:0"), Future()
         with closing(gate.Gate.for_lane(lane)) as opened, lane.current():
-            received = opened.receive(arriving, (2, 3), torch.float32)
+            received, delivered = opened.receive(arriving, (2, 3), torch.float32)
             passed = lane.mark()
             assert not passed.query()
-            yield arriving, received
+            yield arriving, received, delivered
         lane.drain()
 
     def test_the_device_waits_for_a_tensor_that_comes_later(self, shut):
-        arriving, received = shut
+        arriving, received, delivered = shut
         values = torch.arange(6.0, device="cpu").view(2, 3)
         threading.Timer(0.05, arriving.set_result, [Transfer(values, None)]).start()
         assert torch.equal(received.cpu(), values)
+        delivered.result()
 
     def test_a_tensor_that_never_comes_is_an_error(self, shut, monkeypatch):
-        arriving, received = shut
+        _, received, delivered = shut
         monkeypatch.setattr(gate, "WATCHDOG_SECONDS", 0.1)
         assert not received.cpu().any()
         with pytest.raises(EngineError, match="did not come"):
-            arriving.result()
+            delivered.result()

@@ -224,7 +224,8 @@ class FakeStage:
             return SpanResult(finite=False)
         ends = range(span.end - span.drafts, span.end + 1)
         drawn = [edited(draw(history[:end], span.sampling.seed), span.logits_edit) for end in ends]
-        tokens = drawn[: span.accepted(drawn) + 1]
+        wrong = (index for index, draft in enumerate(span.drafted) if draft != drawn[index])
+        tokens = drawn[: next(wrong, span.drafts) + 1]
         known = [*history[: ends[0]], *tokens]
         proposal = self.drafter(known, span.sampling.seed) if span.propose else ()
         self._last_sampled[span.slot], self._proposals[span.slot] = tokens[-1], proposal

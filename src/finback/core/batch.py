@@ -123,13 +123,6 @@ class Span:
         """Its logits edit, which a `late_edit` blocks for."""
         return self.late_edit.result() if self.late_edit else self.logits_edit
 
-    def accepted(self, sampled: Sequence[int]) -> int:
-        """Count the leading drafts that equal the token that was sampled in their place."""
-        for index, (draft, token) in enumerate(zip(self.drafted, sampled, strict=False)):
-            if draft != token:
-                return index
-        return self.drafts
-
 
 Batch = Sequence[Span]
 

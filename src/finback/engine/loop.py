@@ -126,7 +126,8 @@ class StepLoop:
         self._inbox.put(None)
         if self._cluster:  # the loop may be waiting for a stalled worker
             self._cluster.disconnect()
-        if threading.current_thread() is not self._thread:  # a finaliser may run on any thread
+        # A finaliser may run on any thread, even on one that the engine's will wait for.
+        if not threading.current_thread().name.startswith("finback-"):
             self._thread.join()
 
     def _run(self) -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.kv_transfer.pinned_staging import PinnedStaging
 from finback.stage.kv_transfer.snapshot_gather import SnapshotGather
 from finback.stage.lane import Lane
+from finback.stage.runner.inputs import on_device
 
 
 class KVTransfer:
@@ -67,9 +69,7 @@ class KVTransfer:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
 
     def _page_indices(self, pages: Sequence[int]) -> Tensor:
-        pinned = self._device.type == "cuda"
-        host = torch.tensor(pages, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        return host.to(self._device, non_blocking=True)
+        return on_device(np.array(pages, np.int64), self._device)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ slots of its own experts' size.
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -138,7 +139,10 @@ class ExpertCache:
             update_profile(self._profile, {self._identities[n]: uses[n] for n in uses})
 
     def close(self) -> None:
-        """Release the GPU and host memory. No kernel may still be running."""
+        """Release the GPU and host memory. The lane must have been drained."""
+        for cached in self.layers.values():
+            with suppress(RuntimeError):  # after a fault on the GPU nothing is running
+                cached.drain()
         self.layers, self._assisted, self._lookups = {}, {}, None
         if self._ring:
             self._ring.close()

@@ -83,6 +83,11 @@ class CachedExperts:
             ready.wait()
         return ops.moe(x, self.pool, routing)
 
+    def drain(self) -> None:
+        """Wait for an early fetch, which a step that was dropped in a pause leaves running."""
+        if self._early_fetch is not None:
+            self._early_fetch.synchronize()
+
     def fetch_planned(self) -> None:
         """Carry out the residency's planned moves, on the current CUDA stream."""
         self.source.fetch(self.launch, self.pool, self.residency.moves)

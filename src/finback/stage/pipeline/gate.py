@@ -69,31 +69,38 @@ class Gate:
             return None
         gate = cls(lane)
         with lane.current():
-            works = gate._wait_for(gate._mailboxes[0], 0)
+            works = gate._wait_for(gate._mailboxes[0], 0) == 0
+        lane.drain()
         if not works:
             gate.close()
         return gate if works else None
 
     def receive(
         self, arriving: Future[Transfer | None], shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
+    ) -> tuple[Tensor, Future[None]]:
         """Queue a wait for a host tensor of 32-bit values, and its copy to the device.
 
-        If `arriving` fails, the step runs on zeros, and the caller must discard its results.
+        The future fails if the tensor was not delivered. The step then runs on zeros, and the
+        caller must discard its results.
         """
         self._rotation.rotate()
         mailbox, size = self._rotation[0], torch.Size(shape).numel()
         if mailbox.emptied is not None:
             mailbox.emptied.synchronize()
+        received = torch.empty(size, dtype=torch.int32, device=self._lane.device)
         words = mailbox.words.numpy()
         words[0], mailbox.arriving, mailbox.shut_at = 0, arriving, time.monotonic()
-        arriving.add_done_callback(partial(_deliver, mailbox, words[: _FLAG_WORDS + size]))
-        if not self._wait_for(mailbox, 1):
-            raise EngineError(f"{self._lane.device} refused to wait for a step's input.")
-        values = mailbox.words[_FLAG_WORDS : _FLAG_WORDS + size]
-        received = values.to(self._lane.device, non_blocking=True)
+        delivered: Future[None] = Future()
+        arriving.add_done_callback(
+            partial(_deliver, mailbox, words[: _FLAG_WORDS + size], delivered)
+        )
+        if status := self._wait_for(mailbox, 1):
+            raise EngineError(
+                f"{self._lane.device} would not wait for a step: CUDA error {status}."
+            )
+        received.copy_(mailbox.words[_FLAG_WORDS : _FLAG_WORDS + size], non_blocking=True)
         mailbox.emptied = self._lane.mark()
-        return received.view(dtype).view(shape)
+        return received.view(dtype).view(shape), delivered
 
     def close(self) -> None:
         """Open every gate that is shut. The lane must be drained before this object is dropped."""
@@ -102,10 +109,11 @@ class Gate:
         for mailbox in self._mailboxes:
             _fail(mailbox, "The model is closed.")
 
-    def _wait_for(self, mailbox: _Mailbox, flag: int) -> bool:
+    def _wait_for(self, mailbox: _Mailbox, flag: int) -> int:
+        """Queue a wait for the flag. Returns the driver's status."""
         address = ctypes.c_uint64(mailbox.words.data_ptr())
         status: int = self._wait_value(self._cuda_stream, address, flag, _WAIT_UNTIL_EQUAL)
-        return status == 0
+        return status
 
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
@@ -114,12 +122,21 @@ class Gate:
                     _fail(mailbox, f"A step's input did not come in {WATCHDOG_SECONDS:g} seconds.")
 
 
-def _deliver(mailbox: _Mailbox, words: np.ndarray, arriving: Future[Transfer | None]) -> None:
+def _deliver(
+    mailbox: _Mailbox, words: np.ndarray, delivered: Future[None], arriving: Future[Transfer | None]
+) -> None:
+    failure = None
     try:
-        transfer = None if arriving.exception() else arriving.result()
-        words[_FLAG_WORDS:] = transfer.values.numpy().view(np.int32).ravel() if transfer else 0
-    finally:
-        mailbox.arriving, words[0] = None, 1
+        transfer = arriving.result()
+        assert transfer is not None
+        words[_FLAG_WORDS:] = transfer.values.numpy().view(np.int32).ravel()
+    except Exception as error:
+        words[_FLAG_WORDS:], failure = 0, error
+    mailbox.arriving, words[0] = None, 1
+    if failure:
+        delivered.set_exception(failure)
+    else:
+        delivered.set_result(None)
 
 
 def _fail(mailbox: _Mailbox, reason: str) -> None:

@@ -103,6 +103,7 @@ class LaneQueue:
 
     def _serve(self) -> None:
         with self._lane.current():
+            self._lane.drain()  # gives this thread its CUDA context, which a gate needs
             while queue := self._next_queue():
                 self._advance(queue)
         for job in (*self._foreground, *self._background):

@@ -48,7 +48,7 @@ class InFlight:
     results: Callable[[], list[SpanResult]] = list  # waits for the latest stage
     done: Callable[[], bool] = lambda: True
     saves: list[PendingSaves] = field(default_factory=list)
-    gated: list[Future[Any]] = field(default_factory=list)  # if one fails, it has run on zeros
+    gated: list[Future[None]] = field(default_factory=list)  # if one fails, it has run on zeros
 
 
 @dataclass(frozen=True)
@@ -181,8 +181,9 @@ class LaneWorker:
             source.launched.result()
         small = shape is not None and torch.Size(shape).numel() * dtype.itemsize <= MAX_BYTES
         if self._gate and shape and small and not source.product.done():
-            step.gated.append(source.product)
-            return self._gate.receive(source.product, shape, dtype)
+            values, delivered = self._gate.receive(source.product, shape, dtype)
+            step.gated.append(delivered)
+            return values
         transfer = source.product.result()
         if transfer is None:
             return None

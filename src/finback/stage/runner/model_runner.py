@@ -118,14 +118,16 @@ class ModelRunner:
         num_samples = sum(span.num_samples for span in batch)
         size = self._padded_size(num_tokens, num_samples)
         graph = self._graphs.get(size) if _fits_a_graph(size, num_samples) else None
-        inputs = graph.inputs if graph else Inputs.empty(size, num_samples, self._device)
-        inputs.upload(batch, spare_slot=self._capacity.slots)
-        self._outcomes.complete(batch, inputs, outcomes)
-        if graph and graph.can_take(len(saves.stops) if saves else 0) and not self._observed:
+        snapshots = len(saves.stops) if saves else 0
+        if graph and graph.can_take(snapshots) and not self._observed:
+            inputs = self._upload(batch, graph.inputs, outcomes)
             outputs = self._replay(graph, hidden, saves)
         else:
-            if size <= MAX_GRAPH_TOKENS:  # a pause would let a decode overwrite the graph's inputs
+            if size <= MAX_GRAPH_TOKENS:  # a decode would overwrite the hidden states that it has
                 interleaving = None
+            # With the graph's shapes, the bits are the graph's.
+            num_samples = len(graph.inputs.sample_indices) if graph else num_samples
+            inputs = self._upload(batch, Inputs.empty(size, num_samples, self._device), outcomes)
             reach = max(span.end for span in batch)
             watch = saves.watcher() if saves else None
             forward = self._run(inputs, self._padded(hidden, size), reach, watch, interleaving)
@@ -168,6 +170,7 @@ class ModelRunner:
             if self._model.head is not None:
                 self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_TOKENS]))
             del outputs  # or the next step could not use its memory
+        self._outcomes.rehearse()
         if self.proposer:
             self.proposer.rehearse()
 
@@ -201,13 +204,18 @@ class ModelRunner:
         size = next((size for size in self._sizes if size >= num_tokens), num_tokens)
         return size if _fits_a_graph(size, num_samples) else num_tokens
 
+    def _upload(self, batch: Batch, inputs: Inputs, outcomes: Tensor | None) -> Inputs:
+        inputs.upload(batch, spare_slot=self._capacity.slots)
+        self._outcomes.complete(batch, inputs, outcomes)
+        return inputs
+
     def _replay(
         self, graph: _Graph, hidden: HiddenStates | None, saves: StepSaves | None
     ) -> Outputs:
         if hidden and hidden.values.data_ptr() != graph.hidden.data_ptr():
             graph.hidden[: len(hidden.values)].copy_(hidden.values)
-        if saves and graph.gather:
-            graph.gather.aim(saves.stops)
+        if graph.gather:  # even with no saves, since a larger step's indices would be out of range
+            graph.gather.aim(saves.stops if saves else ())
         for segment in graph.segments:
             segment()
         if saves and graph.gather:

@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finback.core.batch import LAST_PROPOSED, MAX_DRAFTS, Batch, Span, SpanResult
+from finback.core.batch import LAST_PROPOSED, LAST_SAMPLED, MAX_DRAFTS, Batch, Span, SpanResult
 from finback.core.placement import Capacity
+from finback.core.sampling import Sampling
 from finback.stage.lane import Lane
 from finback.stage.runner.inputs import Inputs, on_device
 
@@ -63,7 +64,7 @@ class Outcomes:
         self.table[:, TOKEN].index_copy_(0, inputs.sample_slots.long(), sampled.clamp(min=0))
 
     def record_acceptance(self, batch: Batch, inputs: Inputs, sampled: Tensor) -> Acceptance:
-        """Compare the drafts with the samples, as `Span.accepted` does, and keep what follows."""
+        """Accept each span's leading drafts that were sampled in their place, and record that."""
         words = on_device(_comparisons(batch), self.table.device)
         slots, firsts, drafts = words[:, :3].unbind(1)
         samples_at, drafts_at, real = words[:, 3:].view(len(words), 3, MAX_DRAFTS).unbind(1)
@@ -73,6 +74,15 @@ class Outcomes:
         tokens = sampled[last_samples].clamp(min=0)
         self.table[slots, :PROPOSAL] = torch.stack([tokens, accepted - drafts], dim=1)
         return Acceptance(accepted, last_samples)
+
+    def rehearse(self) -> None:
+        """Load these kernels on the spare slot, since loading one waits for the whole device."""
+        spare, tokens = len(self.table) - 1, (LAST_SAMPLED, LAST_PROPOSED)
+        batch = [Span(slot=spare, start=0, tokens=tokens, pages=(), sampling=Sampling(), drafts=1)]
+        inputs = Inputs.empty(len(tokens), len(tokens), self.table.device)
+        inputs.upload(batch, spare_slot=spare)
+        self.complete(batch, inputs, None)
+        self.record_acceptance(batch, inputs, inputs.tokens)
 
     def record_proposals(self, slots: Tensor, proposals: Tensor) -> None:
         self.table[slots, PROPOSAL : PROPOSAL + proposals.shape[1]] = proposals

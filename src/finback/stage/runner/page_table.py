@@ -1,9 +1,11 @@
 """Each slot's pages, kept on the device so that a step uploads only what changed."""
 
+import numpy as np
 import torch
 
 from finback.core.batch import Batch, pages_for
 from finback.core.placement import Capacity
+from finback.stage.runner.inputs import send
 
 
 class PageTable:
@@ -22,8 +24,5 @@ class PageTable:
             pages = span.pages[: self.entries.shape[1]]
             if not 0 <= min(pages) <= max(pages) < self._pages:
                 raise ValueError(f"slot {span.slot} names a page outside the pool")
-            host = torch.tensor(
-                pages, dtype=torch.int32, device="cpu", pin_memory=self.entries.is_cuda
-            )
-            self.entries[span.slot, : len(pages)].copy_(host, non_blocking=True)
+            send(np.array(pages, np.int32), self.entries[span.slot, : len(pages)])
             self._uploaded[span.slot] = span.pages

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from finback.core.sampling import Token
 from finback.model.forward import HiddenStates
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
+from finback.stage.runner.inputs import on_device
 from finback.stage.runner.logits import Logprobs, to_host
 
 LOGIT_TOKENS = 128  # whose logits are on the device at a time
@@ -102,7 +104,7 @@ class FinalStep:
         if span.wants_logits:
             self._logits[span.slot] = torch.cat([part.cpu() for part in logits(len(span.tokens))])
         if span.scoring and span.scoring.targets:
-            targets = torch.tensor(span.scoring.targets, device=hidden.device)
+            targets = on_device(np.array(span.scoring.targets, np.int64), hidden.device)
             slices = map(Logprobs.of, logits(len(targets)), targets.split(LOGIT_TOKENS))
             self._scores[span.slot] = list(slices)
 
