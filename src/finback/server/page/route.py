@@ -2,14 +2,16 @@
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
-from markdown_it import MarkdownIt
 from starlette.exceptions import HTTPException
 
+from finback.core.errors import RequestError
 from finback.server.http.admission import Job
 from finback.server.http.body import read_json
+from finback.server.page.markdown import render
 from finback.server.protocol.fields import Fields
 
-MAX_BYTES = 2**16
+MAX_BYTES = 2**18
+MAX_CPU_S = 1.0
 
 
 class _Text(Fields):
@@ -17,7 +19,13 @@ class _Text(Fields):
 
 
 def markdown(job: Job, body: bytes) -> Response:
+    """Parse Markdown into the elements that the page shows. Only the page should call this."""
     if len(body) > MAX_BYTES:
         raise HTTPException(413, f"Markdown may have at most {MAX_BYTES // 2**10} KiB.")
-    tokens = MarkdownIt("js-default").parse(_Text.read(read_json(body)).text)
-    return JSONResponse({"tokens": [token.as_dict() for token in tokens]})
+    text = _Text.read(read_json(body)).text
+    try:
+        return JSONResponse(vars(render(text, MAX_CPU_S)))
+    except TimeoutError:
+        raise RequestError(f"This Markdown takes over {MAX_CPU_S:g} s to parse.") from None
+    except RecursionError:
+        raise RequestError("This Markdown is nested too deeply.") from None

@@ -1,57 +1,71 @@
 // One answer in the transcript: its thinking, its text and a line on how it ended.
 
-import { element, update } from "./dom.js";
+import { copyButton } from "./copy.js";
+import { element } from "./dom.js";
 import { plural } from "./format.js";
-import { renderMarkdown } from "./markdown.js";
+import { Markdown } from "./markdown.js";
 
 export class Answer {
   content = "";
-  #reasoning = "";
+  #limit;
   #cutOff = false;
   #tokens = null;
-  #thought = element("div");
-  #thinking = element("details", { hidden: "" }, element("summary", {}, "Thinking"), this.#thought);
-  #text = element("div", { class: "markdown" });
-  #ending = element("p", { class: "ending" }, "Waiting for the first token");
+  #thought = new Text();
+  #thinking = element(
+    "details",
+    { hidden: "" },
+    element("summary", {}, "Thinking"),
+    element("div", {}, this.#thought),
+  );
+  #text = new Markdown();
+  #outcome = element("span", {}, "Waiting for the first token");
+  #ending = element("p", { class: "ending" }, this.#outcome);
   node = element(
     "article",
     { class: "answer", "aria-busy": "true" },
     this.#thinking,
-    this.#text,
+    this.#text.node,
     this.#ending,
   );
 
+  /** `limit` is the most tokens that the request asked for, if it named any. */
+  constructor(limit) {
+    this.#limit = limit;
+  }
+
   take(chunk) {
     const [choice] = chunk.choices;
-    this.#reasoning += choice?.delta.reasoning_content ?? "";
-    this.content += choice?.delta.content ?? "";
+    const { reasoning_content: reasoning, content } = choice?.delta ?? {};
+    // The fold opens and closes by itself once each, and is otherwise the reader's.
+    if (reasoning) {
+      if (this.#thinking.hidden) this.#thinking.open = true;
+      this.#thinking.hidden = false;
+      this.#thought.appendData(reasoning);
+    }
+    if (content) {
+      if (!this.content) this.#thinking.open = false;
+      this.content += content;
+      this.#text.append(content);
+    }
+    if (reasoning || content) this.#ending.hidden = true;
     this.#cutOff ||= choice?.finish_reason === "length";
     this.#tokens = chunk.usage?.completion_tokens ?? this.#tokens;
   }
 
-  draw() {
-    // The fold opens and closes by itself once each, and is otherwise the reader's.
-    if (this.#reasoning && this.#thinking.hidden) {
-      this.#thinking.hidden = false;
-      this.#thinking.open = true;
-    }
-    if (this.content.trim() && !this.#text.hasChildNodes()) this.#thinking.open = false;
-    update(this.#thought, [new Text(this.#reasoning)]);
-    update(this.#text, renderMarkdown(this.content));
-    this.#ending.hidden = this.node.ariaBusy === "true" && Boolean(this.#reasoning || this.content);
+  /** `failure` is the error that interrupted the answer, if one did. */
+  async end({ stopped, failure }) {
+    this.#outcome.classList.toggle("error", Boolean(failure));
+    this.#outcome.textContent = stopped ? "Stopped" : (failure?.message ?? this.#length());
+    if (this.content) this.#ending.append(copyButton("Copy answer", () => this.content));
+    this.#ending.hidden = false;
+    await this.#text.finish();
+    this.node.ariaBusy = "false";
   }
 
-  /** `error` is what interrupted the answer, if anything did. */
-  end(error) {
-    this.node.ariaBusy = "false";
-    this.draw();
-    const stopped = error?.name === "AbortError";
-    this.#ending.classList.toggle("error", Boolean(error) && !stopped);
-    if (error) {
-      this.#ending.textContent = stopped ? "Stopped" : error.message;
-    } else {
-      const cause = this.#cutOff ? ", cut off because the context is full" : "";
-      this.#ending.textContent = plural(this.#tokens, "token") + cause;
-    }
+  #length() {
+    const length = plural(this.#tokens, "token");
+    if (!this.#cutOff) return length;
+    if (this.#tokens >= this.#limit) return `${length}, cut off at the length limit`;
+    return `${length}, cut off by a full context or the server's own limit`;
   }
 }

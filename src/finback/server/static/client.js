@@ -1,6 +1,9 @@
 // Talks to the server. The key lasts as long as the tab.
 
-const STATUS_TIMEOUT_MS = 10_000;
+const TIMEOUT_MS = 10_000;
+const ADVICE = "Check that finback serve is running and that this device can reach it.";
+const UNREACHABLE = `The server does not answer. ${ADVICE}`;
+const BROKEN = `The connection ended before the answer did. ${ADVICE}`;
 
 export class Refusal extends Error {
   constructor(message, status) {
@@ -18,7 +21,11 @@ export function hasKey() {
 }
 
 export async function readStatus() {
-  return (await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) })).json();
+  return readJson("status");
+}
+
+export async function parseMarkdown(text) {
+  return readJson("page/markdown", { method: "POST", body: JSON.stringify({ text }) });
 }
 
 /** Yields the chunks of a chat completion. Aborting `signal` makes the server stop its work. */
@@ -33,22 +40,37 @@ export async function* streamChat(fields, signal) {
     if (chunk.error) throw new Error(chunk.error.message);
     yield chunk;
   }
-  throw new Error("The connection ended before the answer did.");
+  throw new Error(BROKEN);
+}
+
+async function readJson(path, options) {
+  const response = await request(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  return response.json().catch(failWith(UNREACHABLE));
 }
 
 async function request(path, options) {
   const headers = { "Content-Type": "application/json" };
   if (hasKey()) headers["x-api-key"] = sessionStorage.getItem("key");
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  throw new Refusal(answer?.error?.message ?? `HTTP ${response.status}`, response.status);
+  // An error in another shape comes from a proxy.
+  const message = answer?.error?.message ?? `HTTP ${response.status}. ${ADVICE}`;
+  throw new Refusal(message, response.status);
+}
+
+/** Returns a handler that replaces the browser's own words, such as "Failed to fetch". */
+function failWith(message) {
+  return (cause) => {
+    throw cause.name === "AbortError" ? cause : new Error(message, { cause });
+  };
 }
 
 async function* lines(body) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(failWith(BROKEN));
   let rest = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  for (let part = await read(); !part.done; part = await read()) {
     const pieces = (rest + part.value).split("\n");
     rest = pieces.pop();
     yield* pieces;

@@ -9,6 +9,7 @@ import { RatePlot } from "./plot.js";
 
 const EVERY_MS = 1000;
 const HEALTH = {
+  loading: "Loading",
   ok: "Ready",
   draining: "Shutting down",
   unavailable: "Unavailable",
@@ -23,8 +24,9 @@ export async function watchServer() {
   for (;;) {
     try {
       const status = await readStatus();
-      showHealth(status.health, status.cause);
-      byId("model").textContent = `${status.model}, context of ${count(status.ctx)} tokens`;
+      showHealth(status.health, status.cause, status.loading);
+      const model = `${status.model}, context of ${count(status.ctx)} tokens`;
+      byId("model").textContent = status.loading ? "" : model;
       decode.add(status.clock_s, status.engine.sampled_tokens);
       prefill.add(status.clock_s, status.engine.prefilled_tokens);
       update(byId("load"), renderLoad(status.engine));
@@ -36,18 +38,22 @@ export async function watchServer() {
         await askForKey();
         continue;
       }
-      showHealth("unreachable", error.status ? error.message : "The server does not answer.");
+      showHealth("unreachable", error.message);
     }
     await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
   }
 }
 
-function showHealth(health, cause) {
+function showHealth(health, cause, loading = null) {
   document.body.dataset.health = health;
   // These are live regions, which a screen reader would announce again after any write.
   update(byId("health"), [new Text(HEALTH[health])]);
   update(byId("cause"), [new Text(cause ?? "")]);
-  byId("cause").hidden = !cause;
+  byId("notice").hidden = !cause;
+  const progress = byId("progress");
+  progress.hidden = !loading;
+  if (loading?.total) progress.value = loading.done / loading.total;
+  else progress.removeAttribute("value"); // which makes the bar show only that work goes on
 }
 
 function share(label, used, all) {
@@ -58,7 +64,7 @@ function renderLoad(engine) {
   return [
     row("Sequences", `${count(engine.used_slots)} running, ${count(engine.waiting)} waiting`),
     share("Slots", engine.used_slots, engine.slots),
-    share("Pages of state", engine.used_pages, engine.pages),
+    share("Pages of KV cache", engine.used_pages, engine.pages),
     share("Drafts accepted", engine.accepted_tokens, engine.drafted_tokens),
   ];
 }
@@ -86,4 +92,5 @@ async function askForKey() {
   setKey(byId("key").value.trim());
   form.reset();
   form.hidden = true;
+  byId("message").focus();
 }

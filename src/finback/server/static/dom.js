@@ -8,6 +8,11 @@ export function svgElement(tag, attributes = {}, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+export function mathElement(tag, attributes = {}, ...children) {
+  const node = document.createElementNS("http://www.w3.org/1998/Math/MathML", tag);
+  return fill(node, attributes, children);
+}
+
 export function byId(id) {
   return document.getElementById(id);
 }

@@ -1,124 +1,98 @@
-// The blocks of Markdown that models write, as elements. Any prefix of a text renders too.
+// Shows a growing text as Markdown, which the server parses.
+//
+// New text shows at once as it is, and is parsed a moment later. Settled blocks are never sent
+// again, and a long open block only once it has grown by a fraction, so the work stays linear.
 
-import { element } from "./dom.js";
-import { renderInline } from "./inline.js";
+import { parseMarkdown } from "./client.js";
+import { copyButton } from "./copy.js";
+import { element, mathElement, update } from "./dom.js";
 
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^:?-+:?$/;
-const MAX_DEPTH = 12; // of quotes and lists, beyond which they stay text
+const PAUSE_MS = 500;
+const SHORT_BLOCK = 2000; // characters that are parsed again after any growth
+const GROWTH = 1 / 8;
+const HOLDS_TEXT = "ul, ol, li, blockquote, p, .code, pre, pre > code";
+const CLOSING_FENCE = /\n\s*(```+|~~~+)$/;
 
-// Each reader takes its block from `lines` at `at` and returns [element, next line], or null.
-const READERS = [readCode, readHeading, readRule, readQuote, readList, readTable];
+export class Markdown {
+  node = element("div", { class: "markdown" });
+  #open = element("div"); // the blocks that more text may change
+  #source = ""; // their text
+  #parsed = ""; // the part of it that they show
+  #tried = 0; // the length of the part that was last sent
+  #tail = new Text(); // the rest
+  #loose = element("p", {}, this.#tail); // holds the tail where no block can
+  #parsing = null;
+  #pause = null;
 
-export function renderMarkdown(text) {
-  return renderBlocks(text.split(/\r?\n/), 0);
-}
-
-function renderBlocks(lines, depth) {
-  const blocks = [];
-  let paragraph = [];
-  const endParagraph = () => {
-    if (paragraph.length) blocks.push(element("p", {}, renderInline(paragraph.join("\n"))));
-    paragraph = [];
-  };
-  for (let at = 0; at < lines.length; ) {
-    const block = depth < MAX_DEPTH && readBlock(lines, at, depth);
-    if (block) {
-      endParagraph();
-      blocks.push(block[0]);
-      at = block[1];
-    } else {
-      if (lines[at].trim()) paragraph.push(lines[at].trim());
-      else endParagraph();
-      at += 1;
-    }
+  constructor() {
+    this.node.append(this.#open, this.#loose);
   }
-  endParagraph();
-  return blocks;
-}
 
-function readBlock(lines, at, depth) {
-  for (const read of READERS) {
-    const block = read(lines, at, depth);
-    if (block) return block;
+  append(text) {
+    this.#source += text;
+    this.#tail.appendData(text);
+    this.#parseIfDue();
   }
-  return null;
-}
 
-function readCode(lines, at) {
-  const [, indent, fence] = FENCE.exec(lines[at]) ?? [];
-  if (!fence) return null;
-  const closing = new RegExp(`^ *${fence}+\\s*$`);
-  const end = skip(lines, at + 1, (line) => !closing.test(line));
-  const code = lines.slice(at + 1, end).map((line) => dedent(line, indent.length));
-  return [element("pre", {}, element("code", {}, code.join("\n"))), end + 1];
-}
-
-function readHeading(lines, at) {
-  const [, marks, title] = HEADING.exec(lines[at]) ?? [];
-  if (!marks) return null;
-  const level = Math.min(marks.length + 2, 6); // below the page's own headings
-  return [element(`h${level}`, {}, renderInline(title)), at + 1];
-}
-
-function readRule(lines, at) {
-  return RULE.test(lines[at]) ? [element("hr"), at + 1] : null;
-}
-
-function readQuote(lines, at, depth) {
-  const end = skip(lines, at, (line) => QUOTE.test(line));
-  if (end === at) return null;
-  const quoted = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return [element("blockquote", {}, renderBlocks(quoted, depth + 1)), end];
-}
-
-function readList(lines, at, depth) {
-  let item = ITEM.exec(lines[at]);
-  if (!item) return null;
-  const start = item[2];
-  const list = start ? element("ol", { start }) : element("ul");
-  while (item && Boolean(item[2]) === Boolean(start)) {
-    const [marker, indent] = item;
-    const end = skip(lines, at + 1, (line) => !line.trim() || indentOf(line) > indent.length + 1);
-    const rest = lines.slice(at + 1, end).map((line) => dedent(line, marker.length));
-    const blocks = renderBlocks([lines[at].slice(marker.length), ...rest], depth + 1);
-    list.append(element("li", {}, blocks));
-    at = end;
-    item = ITEM.exec(lines[at] ?? "");
+  /** Parses what is left. Text that the server cannot parse stays as it is. */
+  async finish() {
+    await this.#parsing;
+    clearTimeout(this.#pause);
+    if (this.#source !== this.#parsed) await this.#parse();
+    if (!this.#tail.data.trim()) this.#tail.remove();
+    this.#loose.hidden = !this.#loose.hasChildNodes();
   }
-  return [list, at];
+
+  #parseIfDue() {
+    const grown = this.#source.length - this.#tried;
+    if (this.#parsing || grown <= Math.max(0, (this.#tried - SHORT_BLOCK) * GROWTH)) return;
+    this.#parsing = this.#parse().then(() => {
+      this.#pause = setTimeout(() => {
+        this.#parsing = null;
+        this.#parseIfDue();
+      }, PAUSE_MS);
+    });
+  }
+
+  async #parse() {
+    const text = this.#source;
+    this.#tried = text.length;
+    const rendering = await parseMarkdown(text).catch(() => null);
+    if (!rendering) return;
+
+    this.#tail.remove();
+    update(this.#open, rendering.blocks.map((block) => build(block)));
+    this.#open.before(...[...this.#open.childNodes].slice(0, rendering.settled_blocks));
+    const settled = lengthOfLines(text, rendering.settled_lines);
+    this.#source = this.#source.slice(settled);
+    this.#parsed = text.slice(settled);
+    this.#tried = this.#parsed.length;
+    this.#placeTail();
+  }
+
+  #placeTail() {
+    const shown = this.#parsed.trimEnd();
+    const rest = this.#source.slice(shown.length); // space at the end is in no block
+    let host = this.#open;
+    while (host.lastChild?.matches?.(HOLDS_TEXT)) host = host.lastChild;
+    const closed = host === this.#open || CLOSING_FENCE.test(shown);
+    this.#tail.data = closed ? rest.replace(/^\n+/, "") : rest;
+    this.#loose.hidden = !closed;
+    (closed ? this.#loose : host).append(this.#tail);
+  }
 }
 
-function readTable(lines, at) {
-  const isRow = (line) => line?.includes("|");
-  if (!isRow(lines[at]) || !isRow(lines[at + 1])) return null;
-  if (!cells(lines[at + 1]).every((cell) => TABLE_RULE.test(cell))) return null;
-  const end = skip(lines, at + 2, isRow);
-  const row = (line, tag) =>
-    element("tr", {}, cells(line).map((cell) => element(tag, {}, renderInline(cell))));
-  const body = lines.slice(at + 2, end).map((line) => row(line, "td"));
-  return [element("table", {}, row(lines[at], "th"), body), end];
+function build(node, inMath = false) {
+  if (typeof node === "string") return new Text(node);
+  const isMath = inMath || node.tag === "math";
+  const children = node.children.map((child) => build(child, isMath));
+  const built = (isMath ? mathElement : element)(node.tag, node.attributes, children);
+  if (node.tag !== "pre") return built;
+  return element("div", { class: "code" }, copyButton("Copy code", () => built.textContent), built);
 }
 
-function cells(line) {
-  const inner = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim());
-}
-
-/** The index of the first line from `at` on that does not belong. */
-function skip(lines, at, belongs) {
-  while (at < lines.length && belongs(lines[at])) at += 1;
-  return at;
-}
-
-function indentOf(line) {
-  return line.length - line.trimStart().length;
-}
-
-function dedent(line, width) {
-  return line.slice(Math.min(indentOf(line), width));
+function lengthOfLines(text, count) {
+  const ends = /\r\n?|\n/g;
+  for (let line = 0; line < count; line += 1) ends.exec(text);
+  return ends.lastIndex;
 }

@@ -24,11 +24,14 @@ export function renderPlacement({ placement, experts }) {
 function renderDevice(device, stages, layers) {
   const sum = (field) => stages.reduce((total, stage) => total + stage[field], 0);
   const [used, hot, cold] = [sum("bytes"), sum("hot_experts"), sum("cold_experts")];
-  const { budget, device_name: name } = stages[0]; // stages on one device share its budget
+  const { node, budget, device_name: name } = stages[0]; // stages on one device share its budget
+  const lost = stages.some((stage) => stage.alive === false);
+  const notice = node === "local" ? "Failed." : "Lost. Start a worker for these layers.";
   return element(
     "div",
-    { class: "device" },
+    { class: lost ? "device lost" : "device" },
     row(element("strong", {}, device), name),
+    lost && element("p", {}, notice),
     renderLayers(stages, layers),
     gauge("Memory planned", `${bytes(used)} of ${bytes(budget)}`, used, budget),
     gauge("Experts", `${count(hot)} hot, ${count(cold)} cold`, hot, hot + cold, "experts"),
