@@ -96,10 +96,10 @@ def test_no_command_shows_the_help(capsys):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_key_file_is_read_as_any_shell_writes_it(tmp_path, monkeypatch, encoding):
     served = []
-    monkeypatch.setattr(run, "serve", lambda load, settings, **_: served.append(settings.api_key))
+    monkeypatch.setattr(run, "serve", lambda load, settings, **_: served.append(settings.keys))
     (tmp_path / "key").write_bytes("sesame\r\n".encode(encoding))
     assert main(["serve", "demo", "--api-key-file", str(tmp_path / "key")]) == 0
-    assert served == ["sesame"]
+    assert served[0].name_of(["sesame"]) == "key-1"
 
 
 @pytest.mark.parametrize("content", [DEMO_PATH.read_bytes(), b"notes"], ids=["model", "text"])

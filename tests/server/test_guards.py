@@ -80,7 +80,7 @@ def test_an_allowed_host_passes_as_host_and_as_origin(keyed):
 
 def test_beyond_loopback_any_host_passes_but_only_its_own_pages(server):
     app = App(Settings(), on_loopback=False)
-    app.open(Admission(server.model, 0))
+    app.open(Admission(server.model, Settings(max_queue=0)))
     client = TestClient(app, base_url="http://box.example:8000")
     assert client.get("/health", headers={"Origin": "http://box.example:8000"}).status_code == 200
     assert client.get("/health", headers={"Origin": SITE}).status_code == 403

@@ -23,6 +23,7 @@ from finback.core.errors import OptionError
 from finback.core.progress import Progress
 from finback.core.user_input import path_name
 from finback.planner.options import DEFAULT_ADDRESS, Options
+from finback.server.keys import Keys
 from finback.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,7 +46,9 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--host", default="127.0.0.1", metavar="H", help="address (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, metavar="P", help="0 takes any (8000)")
     key = group.add_mutually_exclusive_group()
-    key.add_argument("--api-key", metavar="K", help="required of clients, except on /health")
+    key.add_argument(
+        "--api-key", action="append", default=[], metavar="K", help="required of clients"
+    )
     key.add_argument(
         "--api-key-file", type=path_name, metavar="FILE", help="the same, and hidden from `ps`"
     )
@@ -115,11 +118,11 @@ def load_model(args: argparse.Namespace, watcher: Progress) -> Model:
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    key = args.api_key
+    read_file = None
     if args.api_key_file is not None:
-        key = file_text("--api-key-file", args.api_key_file, MAX_KEY_BYTES).strip()
+        read_file = partial(file_text, "--api-key-file", args.api_key_file, MAX_KEY_BYTES)
     return Settings(
-        api_key=key,
+        keys=Keys(args.api_key, read_file),
         allowed_hosts=tuple(args.allowed_host),
         cors_origins=tuple(args.cors_origin),
         max_queue=args.max_queue,

@@ -110,7 +110,7 @@ class App:
         if cause:
             # This route needs no key, and a cause can name files and machines.
             hidden = f"{summary}. /status gives the cause."
-            raise try_later(503, cause if self._settings.api_key is None else hidden)
+            raise try_later(503, hidden if self._settings.keys else cause)
         return JSONResponse({"status": "ok"})
 
 

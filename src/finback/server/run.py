@@ -42,7 +42,7 @@ def serve(load: Callable[[Progress], Model], settings: Settings, *, host: str, p
     """
     with listen(host, port) as listener:
         on_loopback = is_loopback(listener.getsockname()[0])
-        if not on_loopback and settings.api_key is None:
+        if not on_loopback and not settings.keys:
             log.warning(
                 "Warning: listening on %s without --api-key or --api-key-file. "
                 "Anyone who can reach this machine can use the model.",
@@ -132,7 +132,7 @@ class Server(uvicorn.Server):
 
     def open(self, model: Model) -> None:
         """Start serving a model that has loaded. The server may be running already."""
-        self._admission = Admission(model, self._settings.max_queue)
+        self._admission = Admission(model, self._settings)
         self.app.open(self._admission)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

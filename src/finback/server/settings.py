@@ -1,20 +1,35 @@
 """What an operator chooses about the server, checked before the weights load."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 from finback.core.errors import OptionError
+from finback.server.keys import Keys
 
-_KEY = re.compile(r"[!-~]+")
 _HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]", re.ASCII | re.IGNORECASE)
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """The server's values for what a request leaves out. None leaves it to the protocol."""
+
+    thinking: bool | None = None
+    effort: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    max_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The server's own options: who may connect, how many may wait, how long, and how it stops."""
 
-    api_key: str | None = field(default=None, repr=False)
+    keys: Keys = field(default_factory=Keys)
+    api_key: InitVar[str | None] = None  # short for `keys` of just this one
+    alias: str | None = None  # the model's name in replies
+    defaults: Defaults = Defaults()
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
     max_queue: int = 256  # open requests beyond the model's slots
@@ -36,12 +51,9 @@ class Settings:
     def max_connections(self) -> int:
         return self.max_queue + self.spare_connections
 
-    def __post_init__(self) -> None:
-        if self.api_key is not None and not _KEY.fullmatch(self.api_key):
-            raise OptionError(
-                "The key of --api-key or --api-key-file must be printable ASCII without spaces, "
-                "and not empty."
-            )
+    def __post_init__(self, api_key: str | None) -> None:
+        if api_key is not None:
+            object.__setattr__(self, "keys", Keys([api_key]))
         for host in self.allowed_hosts:
             if not _HOST.fullmatch(host):
                 raise OptionError(

@@ -15,6 +15,8 @@ from finback.api import Model
 from finback.chat.length import TokenLimit
 from finback.chat.prompt import Prompt
 from finback.engine.generation import Generation
+from finback.server.http.timings import Timings
+from finback.server.settings import Settings
 
 RETRY_AFTER_S = 5
 
@@ -29,11 +31,13 @@ class Admission:
     The limit is one request for each of the model's slots, and `max_queue` more.
     """
 
-    def __init__(self, model: Model, max_queue: int) -> None:
+    def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
+        self.name = settings.alias or model.name
+        self.defaults = settings.defaults
         self.draining = False
         self.large_body_lock = threading.Lock()
-        self._max_queue = max_queue
+        self._max_queue = settings.max_queue
         self._open = 0
         self._lock = threading.Lock()
 
@@ -72,9 +76,11 @@ class Admission:
 class Job:
     """One HTTP request's handle on the model, which tracks its generations to cancel them."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, key_name: str = "") -> None:
         model = admission.model
-        self.name = model.name
+        self.name = admission.name
+        self.key_name = key_name  # empty on a server without keys
+        self.defaults = admission.defaults
         self.ctx = model.ctx
         self.limit = TokenLimit.of_context(model.ctx)
         self.large_body_lock = admission.large_body_lock
@@ -98,6 +104,10 @@ class Job:
         generation = self._admission.model.submit(token_ids, group=self._group, **options)
         self.generations.append(generation)
         return generation
+
+    def timings(self) -> dict[str, float]:
+        """Return the counts, times and rates so far, as a reply's `timings`."""
+        return Timings.of(self.generations).document()
 
     def close(self) -> None:
         # The queued ones go first, or each would be started in the slot of the one before it.

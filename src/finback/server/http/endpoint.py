@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from finback.server.http.admission import Admission, Job
 from finback.server.http.body import read_body
 from finback.server.http.connections import WORKING
+from finback.server.http.guard import KEY_NAME
 from finback.server.http.uploads import Uploads
 
 Handler = Callable[[Job, bytes], Response]
@@ -28,7 +29,7 @@ class Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = Job(self._admission)
+        job = Job(self._admission, scope.get(KEY_NAME, ""))
         scope[JOB] = job
         scope[WORKING] = True
         try:

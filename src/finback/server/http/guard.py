@@ -5,7 +5,6 @@ Any site that the user visits can make the browser send requests to loopback: di
 """
 
 import ipaddress
-import secrets
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -15,6 +14,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from finback.server.http.refusal import refusal
 from finback.server.settings import Settings
+
+KEY_NAME = "finback.key_name"
+"""The key under which a request's scope holds the name of its API key."""
 
 
 def is_loopback(host: str) -> bool:
@@ -46,7 +48,7 @@ class Guard:
             self._check_host(headers)
             self._check_origin(headers)
             if scope["path"] not in self._public:
-                self._check_key(headers)
+                scope[KEY_NAME] = self._key_name(headers)
         except HTTPException as error:
             app = refusal(scope["path"], error)
         await app(scope, receive, send)
@@ -76,17 +78,19 @@ class Guard:
             return False
         return name in self._allowed or is_loopback(name)
 
-    def _check_key(self, headers: Headers) -> None:
-        if (key := self._settings.api_key) is None:
-            return
+    def _key_name(self, headers: Headers) -> str:
+        if not self._settings.keys:
+            return ""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", "")]
         if scheme.lower() == "bearer":
             offered.append(token.strip())
-        if not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered):
+        name = self._settings.keys.name_of(offered)
+        if name is None:
             raise HTTPException(
                 401,
                 "The API key is missing or wrong. "
                 "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+        return name
