@@ -15,9 +15,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from finback.core.sampling import Token
-from finback.server.routes import GET_ROUTES, POST_ROUTES
 from finback.stage.interface import StepFuture
 from support.dsml import WEATHER
+from support.routes import GET_ROUTES, POST_ROUTES
 from support.serving import scripted_server
 from support.vocabularies import MARKERS, small_vocabulary
 

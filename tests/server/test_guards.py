@@ -13,8 +13,8 @@ from starlette.testclient import TestClient
 from finback.server.app import App
 from finback.server.http import body
 from finback.server.http.admission import Admission
-from finback.server.routes import GET_ROUTES, POST_ROUTES
 from finback.server.settings import Settings
+from support.routes import GET_ROUTES, POST_ROUTES
 from support.serving import scripted_server
 from support.waiting import PATIENCE
 

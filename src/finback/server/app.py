@@ -22,7 +22,7 @@ from finback.server.http.refusal import refusal
 from finback.server.http.uploads import Uploads
 from finback.server.metrics import Metrics
 from finback.server.page import Page
-from finback.server.routes import GET_ROUTES, POST_ROUTES
+from finback.server.routes import api_routes, canonical_path
 from finback.server.settings import Settings
 from finback.server.startup import Startup
 from finback.server.status import ExpertWatch, loading_status, status
@@ -52,7 +52,9 @@ class App:
             **self._page,
         }
         self._early_routes = _router(self._early_views, [])
-        counted = {*self._early_views, "/metrics", "/v1/models", *GET_ROUTES, *POST_ROUTES}
+        self._api_routes = api_routes()
+        api_paths = [route.path for route in self._api_routes]
+        counted = {*self._early_views, "/metrics", "/v1/models", *api_paths}
         self._metrics = Metrics(self.connections, self._uploads, routes=counted)
 
         public = {"/health", *page.paths}
@@ -61,7 +63,7 @@ class App:
             app = CORSMiddleware(
                 app,
                 allow_origins=settings.cors_origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 expose_headers=["Retry-After"],
             )
@@ -83,13 +85,13 @@ class App:
             **self._page,
         }
         endpoints = [
-            Route(path, Endpoint(admission, self._uploads, handler), methods=[method])
-            for method, table in (("GET", GET_ROUTES), ("POST", POST_ROUTES))
-            for path, handler in table.items()
+            Route(api.path, Endpoint(admission, self._uploads, api.handler), methods=[api.method])
+            for api in self._api_routes
         ]
         self.startup.routes = _router(views, endpoints)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = canonical_path(scope["path"])
         await self._app(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -12,11 +12,15 @@ from finback.server.protocol.counting import MAX_COUNTED_TOKENS, check_turns, co
 from finback.server.protocol.fields import Fields, Items
 
 
-class _Text(Fields):
+class TokenizeRequest(Fields):
+    """The body of `POST /tokenize` for a text. A chat has that of Chat Completions."""
+
     prompt: str
 
 
-class _Tokens(Fields):
+class DetokenizeRequest(Fields):
+    """The body of `POST /detokenize`."""
+
     tokens: Items[int]
 
 
@@ -31,7 +35,9 @@ def tokenize(job: Job, body: bytes) -> Response:
         check_turns(document["messages"], limit)
         tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer, limit).tokens
     else:
-        tokens = job.tokenizer.encode_within(_Text.read(document).prompt, limit, markers=True)
+        tokens = job.tokenizer.encode_within(
+            TokenizeRequest.read(document).prompt, limit, markers=True
+        )
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
 
 
@@ -40,7 +46,7 @@ def detokenize(job: Job, body: bytes) -> Response:
     document, most = read_json(body, job.ctx), max(job.ctx, MAX_COUNTED_TOKENS)
     if isinstance(given := document.get("tokens"), list) and len(given) > most:
         raise FieldError("tokens", f"tokens may have at most {most} ids, not {len(given)}.")
-    tokens = _Tokens.read(document).tokens
+    tokens = DetokenizeRequest.read(document).tokens
     return JSONResponse({"prompt": job.tokenizer.decode(tokens)})
 
 

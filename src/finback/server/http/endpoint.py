@@ -13,8 +13,11 @@ from finback.server.http.connections import WORKING
 from finback.server.http.guard import KEY_NAME
 from finback.server.http.uploads import Uploads
 
-Handler = Callable[[Job, bytes], Response]
-"""A function that validates a body and submits its work, off the event loop."""
+Handler = Callable[..., Response]
+"""A function that validates a body and submits its work, off the event loop.
+
+It gets the `Job`, the body's bytes, and the parameters of its path as keywords.
+"""
 
 JOB = "finback.job"
 """The key under which a request's scope holds its `Job`, for the log and the metrics."""
@@ -43,7 +46,7 @@ class Endpoint:
         with self._uploads.hold(scope, receive) as bounded:
             body = await read_body(Request(scope, bounded))
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
-            return await run_in_threadpool(self._handler, job, body)
+            return await run_in_threadpool(self._handler, job, body, **scope["path_params"])
 
 
 def _yielding(send: Send) -> Send:

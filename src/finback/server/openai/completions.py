@@ -24,7 +24,9 @@ from finback.server.protocol.sampling import LIMIT_NAMES, MAX_CHOICES, ChoiceFie
 _INTEGER = frozenset({int})
 
 
-class _Request(ChoiceFields):
+class CompletionRequest(ChoiceFields):
+    """The validated body of `POST /v1/completions`."""
+
     unsupported: ClassVar[Unsupported] = MappingProxyType(
         {**ChoiceFields.unsupported, "response_format": ({"type": "text"},), "suffix": ("",)}
     )
@@ -55,7 +57,7 @@ def _is_prompt(value: object) -> bool:
 def completion(job: Job, body: bytes) -> Response:
     document = read_json(body, job.ctx)
     _check_id_counts(document.get("prompt"), job.ctx)
-    request = _Request.read(document)
+    request = CompletionRequest.read(document)
     if request.max_tokens == 0 and not request.echo:
         raise FieldError("max_tokens", "max_tokens may be 0 only with echo.")
     if len(request.prompt) * request.n > MAX_CHOICES:
@@ -109,7 +111,9 @@ class _Piece:
 class _Choice:
     """One generation as a `Choice` of Completions. The constructor submits it."""
 
-    def __init__(self, job: Job, request: _Request, prompt: list[int], choice: int) -> None:
+    def __init__(
+        self, job: Job, request: CompletionRequest, prompt: list[int], choice: int
+    ) -> None:
         self.completion_tokens = self.reasoning_tokens = 0
         self._request = request
         self._prompt = prompt
