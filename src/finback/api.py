@@ -17,15 +17,15 @@ from finback.chat.prompt import Message, Tool, encode_chat
 from finback.chat.reply import Delta, ReplyEnd
 from finback.chat.tokenizer import Tokenizer
 from finback.core.config import Vocabulary
-from finback.core.errors import EngineError
+from finback.core.errors import EngineError, RequestError
 from finback.core.placement import LOCAL, ExpertReport, Placement
-from finback.core.sampling import Constraint, Sampling
+from finback.core.sampling import Constraint, Sampling, whole_number
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine, Stats
 from finback.engine.generation import FORKED, Generation
-from finback.engine.logits_processor import LogitsProcessor
+from finback.engine.logits_processor import LogitsProcessor, checked_stop_tokens
 from finback.engine.speculation.settings import Speculation
-from finback.stage.interface import Stage
+from finback.stage.interface import Stage, StageHealth
 from finback.stage.watched import WatchedStage
 
 if TYPE_CHECKING:
@@ -47,6 +47,10 @@ class TextOptions(TypedDict, total=False):
     min_p: float
     seed: int | None
     ignore_eos: bool
+    repetition_penalty: float
+    min_tokens: int
+    stop_token_ids: Iterable[int]
+    cache_salt: str | None
 
 
 class Stream(Generic[Piece]):
@@ -156,12 +160,20 @@ class Model:
         prompt_logprobs: int | None = None,
         priority: int = 0,
         group: Hashable | None = None,
+        repetition_penalty: float = 1.0,
+        min_tokens: int = 0,
+        stop_token_ids: Iterable[int] = (),
+        cache_salt: str | None = None,
     ) -> Generation:
         """Queue a request and return at once. An invalid one raises `RequestError` here.
 
         `max_tokens` is clamped to the room left in the context. With no seed, each request gets
-        a fresh one. Penalties count generated tokens only. `prompt_logprobs` fills the
-        generation's `prompt_scores`, with that many alternatives for each token.
+        a fresh one. `prompt_logprobs` fills the generation's `prompt_scores`, with that many
+        alternatives for each token.
+
+        `repetition_penalty` counts the prompt's tokens too, and the other penalties do not. Each of
+        `stop_token_ids` ends the answer as the end-of-sequence token does, and none of those is
+        sampled before `min_tokens` others. Only requests with one `cache_salt` share cached tokens.
 
         A lower `priority` is served first, as in vLLM. Requests with one `group`, such as the
         choices of one HTTP request, count as one when slots are shared out.
@@ -175,22 +187,34 @@ class Model:
             seed=secrets.randbits(64) if seed is None else seed,
             logprobs=logprobs,
         )
+        stop_tokens = checked_stop_tokens(stop_token_ids, self._engine.vocab)
         logits_processor = LogitsProcessor(
             logit_bias=logit_bias,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
+            repetition_penalty=repetition_penalty,
+            min_tokens=min_tokens,
+            end_tokens=stop_tokens | {self.vocabulary.eos},
             constraint=constraint,
             vocab=self._engine.vocab,
         )
+        if (
+            min_tokens
+            and max_tokens is not None
+            and min_tokens > whole_number("max_tokens", max_tokens)
+        ):
+            raise RequestError(f"min_tokens is {min_tokens}, but max_tokens is only {max_tokens}")
         return self._engine.submit(
             token_ids,
             sampling,
             max_tokens=max_tokens,
             ignore_eos=ignore_eos,
+            stop_tokens=stop_tokens,
             logits_processor=logits_processor,
             prompt_logprobs=prompt_logprobs,
             priority=priority,
             group=group,
+            cache_salt=cache_salt,
         )
 
     def generate(
@@ -237,6 +261,14 @@ class Model:
         """The most memory that the process has held on the model's device."""
         self._refuse_fork()
         return self._stage.peak_bytes()
+
+    def stage_health(self) -> tuple[StageHealth, ...]:
+        """Say of each of `placement.stages` whether it is alive, and give its peak memory.
+
+        It waits for no device and no worker, so a worker's peak is the last that it reported.
+        """
+        self._refuse_fork()
+        return self._stage.health()
 
     def expert_report(self) -> ExpertReport:
         """Count the whole model's hot and cold experts, and the hits in layers that offload."""

@@ -39,16 +39,19 @@ def draw(history, seed):
 
 
 def edited(token, edit):
-    """Any change of a bias moves the sample, and a mask moves it on to an allowed token."""
+    """Any change of a bias or a penalty moves the sample, and a mask moves it to an allowed one."""
     if edit is None:
         return token
     token += round(10 * sum(edit.bias.values()))
+    token += int.from_bytes(edit.repeated or b"").bit_count()
     allowed = int.from_bytes(edit.allowed, "little") if edit.allowed else -1
     return next(each % VOCAB for each in range(token, token + VOCAB) if allowed >> each % VOCAB & 1)
 
 
 def alone(prompt, seed, count, *, ignore_eos=True, processor=None):
     history = list(prompt)
+    if processor:
+        processor.read_prompt(prompt)
     for _ in range(count):
         token = edited(draw(history, seed), processor and processor.logits_edit())
         if token == EOS and not ignore_eos:
@@ -235,6 +238,9 @@ class FakeStage:
 
     def peak_bytes(self):
         return 0
+
+    def health(self):
+        return ()
 
     def close(self):
         self.closed.set()

@@ -45,6 +45,7 @@ class ScriptedStage:
     def __init__(self, eos):
         self.script = []
         self.served = []
+        self.reported_health = ()  # a test that gives the placement stages sets one for each
         self._eos = eos
         self._slots = {}
 
@@ -103,6 +104,9 @@ class ScriptedStage:
 
     def peak_bytes(self):
         return 0
+
+    def health(self):
+        return self.reported_health
 
     def close(self):
         pass

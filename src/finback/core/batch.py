@@ -38,6 +38,10 @@ MAX_DRAFTS = BATCH_INVARIANT_TOKENS - 1
 MAX_PROPOSING = 32
 """The most spans of one batch that may ask the model drafter for drafts."""
 
+# These keep a penalised logit finite, and far above that of a token which a mask forbids.
+MIN_REPETITION_PENALTY = 0.001
+MAX_REPETITION_PENALTY = 1000
+
 
 def pages_for(tokens: int) -> int:
     """The number of KV cache pages that `tokens` positions need."""
@@ -46,10 +50,15 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class LogitsEdit:
-    """Changes to the logits before sampling. Reported log-probabilities do not include them."""
+    """Changes to the logits before sampling. Reported log-probabilities do not include them.
+
+    The repetition penalty comes first, so it acts on the model's own logits.
+    """
 
     bias: Mapping[int, float]  # added, by token id
     allowed: bytes | None = None  # bit i % 8 of byte i // 8 lets token i be sampled
+    repeated: bytes | None = None  # a mask like `allowed`, of the tokens to penalise
+    repetition_penalty: float = 1.0  # divides their positive logits, and multiplies the others
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS, Sampling, whole_number
 from finback.engine.cache.handle import CacheHandle
 from finback.engine.cache.settings import CacheSettings
-from finback.engine.cache.tree import pack
+from finback.engine.cache.tree import pack, salt_digest
 from finback.engine.generation import Generation
 from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.loop import Inbox, StepLoop
@@ -132,10 +132,12 @@ class Engine:
         *,
         max_tokens: int | None = None,
         ignore_eos: bool = False,
+        stop_tokens: frozenset[int] = frozenset(),
         logits_processor: LogitsProcessor | None = None,
         prompt_logprobs: int | None = None,
         priority: int = 0,
         group: Hashable | None = None,
+        cache_salt: str | None = None,
     ) -> Generation:
         """Queue a request. `max_tokens` is clamped to the room that the context has left."""
         ids = self._checked(prompt)
@@ -150,6 +152,8 @@ class Engine:
             hash(group)
         except TypeError as error:
             raise RequestError(f"group must be hashable: {error}") from None
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise RequestError("cache_salt must be a string that is not empty")
         sequence = Sequence(
             tokens=tokens,
             limit=limit,
@@ -163,13 +167,16 @@ class Engine:
             if not 0 <= sequence.scoring <= MAX_LOGPROBS:
                 raise RequestError(f"prompt_logprobs must be between 0 and {MAX_LOGPROBS}")
         elif self._caches:  # a score needs every position to be run
-            sequence.cache_handle = CacheHandle(tokens, pack(ids))
+            sequence.cache_handle = CacheHandle(tokens, pack(ids), salt_digest(cache_salt))
         if self.speculation:
             sequence.draft_state = DraftState(tokens, self.speculation)
         if logits_processor:
+            logits_processor.read_prompt(ids)
             sequence.logits_edit = logits_processor.logits_edit()
             sequence.edit_follows_tokens = logits_processor.follows_tokens
-        return self._start(sequence, None if ignore_eos else self._eos, logits_processor).generation
+        if not ignore_eos:
+            stop_tokens |= {self._eos}
+        return self._start(sequence, stop_tokens, logits_processor).generation
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
         """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
@@ -178,7 +185,7 @@ class Engine:
             raise ContextLengthError(len(tokens), self.capacity.ctx)
         chunk = self.capacity.chunk if chunk is None else _positive("chunk", chunk)
         sequence = Sequence(tokens=tokens, limit=len(tokens), chunk=chunk, sampling=None)
-        request = self._start(sequence, eos=None)
+        request = self._start(sequence)
         with request.generation:
             next(request.generation, None)  # no tokens come, so this waits for the end
         return request.logits
@@ -193,12 +200,18 @@ class Engine:
         self._finalizer.detach()
 
     def _start(
-        self, sequence: Sequence, eos: int | None, logits_processor: LogitsProcessor | None = None
+        self,
+        sequence: Sequence,
+        stop_tokens: frozenset[int] = frozenset(),
+        logits_processor: LogitsProcessor | None = None,
     ) -> Request:
         # Through `self._cancel`, a generation keeps its engine alive.
         generation = Generation(len(sequence.tokens), self._cancel)
         request = Request(
-            sequence=sequence, generation=generation, eos=eos, logits_processor=logits_processor
+            sequence=sequence,
+            generation=generation,
+            stop_tokens=stop_tokens,
+            logits_processor=logits_processor,
         )
         self._loop.submit(request)
         return request

@@ -34,7 +34,7 @@ class Generation:
             ids = [token.id for token in generation]
         generation.finish_reason
 
-    The end-of-sequence token that stops a request is counted but not yielded. If the request
+    The end-of-sequence or stop token that ends a request is counted but not yielded. If the request
     fails, iteration raises `EngineError` after the tokens that came before the failure.
     """
 

@@ -21,7 +21,7 @@ class Request:
 
     sequence: Sequence
     generation: Generation
-    eos: int | None = None
+    stop_tokens: frozenset[int] = frozenset()  # each ends the answer, and is not part of it
     logits_processor: LogitsProcessor | None = None
     logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
     losses: int = 0  # workers lost while they ran this request, since its last token
@@ -62,7 +62,7 @@ def deliver(
         sequence.accept(token.id)
         request.losses, sequence.solitary = 0, False
         request.generation.sampled_at.append(now)
-        if token.id == request.eos:
+        if token.id in request.stop_tokens:
             return "stop"
         request.generation.put(token)
         if len(sequence.tokens) == sequence.limit:
@@ -73,6 +73,8 @@ def deliver(
                 sequence.logits_edit = request.logits_processor.logits_edit()
             except Exception as error:  # the caller's own code, which must not stop the others
                 return EngineError(f"The constraint on the output failed: {error}")
+            # Past `min_tokens`, steps may run ahead freely again.
+            sequence.edit_follows_tokens = request.logits_processor.follows_tokens
         if sequence.draft_state:
             sequence.draft_state.observe(token.id, same_edit=sequence.logits_edit == edit)
     if sequence.draft_state and result.proposal:

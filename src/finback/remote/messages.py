@@ -21,7 +21,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 7
+PROTOCOL = 8
 """The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 
@@ -144,7 +144,8 @@ class Usage(_Model):
     """A worker's periodic report of its peak memory and its expert offload."""
 
     kind: Literal["usage"] = "usage"
-    peak_bytes: int = 0
+    peak_bytes: int = 0  # of its fullest device
+    stage_peaks: tuple[int, ...] = ()  # the same for each of its stages
     experts: ExpertReport = ExpertReport()
 
 

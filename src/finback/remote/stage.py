@@ -9,7 +9,7 @@ from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
 from finback.ops.operands import Interleaving
 from finback.remote.registry import WorkerRegistry, WorkerSlot
-from finback.stage.interface import Outage, StepFuture
+from finback.stage.interface import Outage, StageHealth, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 from finback.stage.pipeline.lane_worker import Shapes
@@ -27,6 +27,7 @@ class RemoteStage:
         self.lane = Lane("cpu")
         self.peer = worker_slot.peer
         self._worker_slot = worker_slot
+        self._stage_count = len(self.peer.placement.stages) if self.peer.placement else 0
 
     def resume(self) -> None:
         if (peer := self._worker_slot.peer).ready:
@@ -48,6 +49,15 @@ class RemoteStage:
     def peak_bytes(self) -> int:
         """The peak that the worker last reported."""
         return self.peer.usage.peak_bytes
+
+    def health(self) -> tuple[StageHealth, ...]:
+        """Describe the stages that the first worker placed, by the latest worker's last report."""
+        peer = self._worker_slot.peer  # an idle engine has not yet resumed with a replacement
+        usage = peer.usage
+        peaks = usage.stage_peaks
+        if len(peaks) != self._stage_count:  # a replacement may have other devices
+            peaks = (usage.peak_bytes,) * self._stage_count
+        return tuple(StageHealth(peer.ready, peak) for peak in peaks)
 
     def expert_report(self) -> ExpertReport:
         return self.peer.usage.experts
@@ -98,6 +108,12 @@ class Cluster:
 
     def peak_bytes(self) -> int:
         return self._pipeline.peak_bytes()
+
+    def health(self) -> tuple[StageHealth, ...]:
+        stages: list[StageHealth] = []
+        for member, health in zip(self._pipeline.stages, self._pipeline.health(), strict=True):
+            stages += member.health() if isinstance(member, RemoteStage) else [health]
+        return tuple(stages)
 
     def expert_report(self) -> ExpertReport:
         return self._pipeline.expert_report()

@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.batch import LAST_PROPOSED, MAX_DRAFTS, Batch, Span, SpanResult
+from finback.core.batch import (
+    LAST_PROPOSED,
+    MAX_DRAFTS,
+    MAX_REPETITION_PENALTY,
+    MIN_REPETITION_PENALTY,
+    Batch,
+    Span,
+    SpanResult,
+)
 from finback.core.config import Config
 from finback.core.errors import LinkError
 from finback.core.placement import Capacity
@@ -99,9 +107,12 @@ class StepCodec:
         """A step's hidden states and outcomes. The edits are checked, and stay in the message."""
         mask_bytes = math.ceil(self._config.vocab / 8)
         for edit in message.edits.values():
-            fits = edit.allowed is None or len(edit.allowed) == mask_bytes
+            masks = (edit.allowed, edit.repeated)
+            fits = all(mask is None or len(mask) == mask_bytes for mask in masks)
             if not (fits and self._in_vocabulary(list(edit.bias))):
                 raise LinkError("it sent a logits edit for another vocabulary")
+            if not MIN_REPETITION_PENALTY <= edit.repetition_penalty <= MAX_REPETITION_PENALTY:
+                raise LinkError(f"it sent a repetition penalty of {edit.repetition_penalty}")
         outcomes = np.zeros(self.shapes.outcomes, np.int32)
         for slot, row in message.outcomes.items():
             if not (0 <= slot < self._capacity.slots and self._is_outcome(row)):

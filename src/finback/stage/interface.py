@@ -64,6 +64,14 @@ def _merge_layers(parts: Sequence[SavedKV]) -> SavedKV:
     )
 
 
+@dataclass(frozen=True)
+class StageHealth:
+    """Whether one stage of a placement can take steps, and the memory that it has needed."""
+
+    alive: bool
+    peak_bytes: int  # the most that its process has held on its device
+
+
 class Stage(Protocol):
     """Some layers of the model, wherever they run: one device, a worker, or a row of those."""
 
@@ -88,6 +96,9 @@ class Stage(Protocol):
 
     def peak_bytes(self) -> int:
         """The most memory that the process has held on this stage's device."""
+
+    def health(self) -> tuple[StageHealth, ...]:
+        """Describe each stage of the placement, from any thread and without waiting."""
 
     def expert_report(self) -> ExpertReport:
         """Count the hot and cold experts and their hits. May be called from any thread."""

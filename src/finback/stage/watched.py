@@ -15,7 +15,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from finback.core.batch import Batch, Span
 from finback.core.errors import ModelFileError
 from finback.core.placement import LOCAL, ExpertReport, Placement
-from finback.stage.interface import Outage, PendingSaves, Recoverable, Stage, StepFuture
+from finback.stage.interface import (
+    Outage,
+    PendingSaves,
+    Recoverable,
+    Stage,
+    StageHealth,
+    StepFuture,
+)
 from finback.weights.watch import FileWatch
 
 if TYPE_CHECKING:
@@ -64,6 +71,9 @@ class WatchedStage:
 
     def peak_bytes(self) -> int:
         return self.inner.peak_bytes()
+
+    def health(self) -> tuple[StageHealth, ...]:
+        return self.inner.health()
 
     def expert_report(self) -> ExpertReport:
         return self.inner.expert_report()

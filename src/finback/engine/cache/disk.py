@@ -11,7 +11,7 @@ from finback.engine.cache import files
 from finback.engine.cache.folder import Folder
 from finback.engine.cache.ranking import SLACK, Ranking
 from finback.engine.cache.settings import DiskSettings
-from finback.engine.cache.tree import TOKEN, Entry, File, kv_bytes
+from finback.engine.cache.tree import SALTED, TOKEN, Entry, File, kv_bytes
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,8 @@ class Disk:
         assert entry.parent is not None
         return files.Header(
             name=entry.name,
-            parent=entry.parent.name,
+            # A release that knows no salts finds no such parent, and so cannot serve the entry.
+            parent=entry.parent.name or entry.salt,
             start=entry.start,
             tokens=entry.tokens,
             layer_keys=self.folder.settings.layer_keys,
@@ -160,6 +161,9 @@ class Disk:
         by_name = {root.name: root}
         for header, file in sorted(found, key=lambda each: each[0].start):
             parent, length = by_name.get(header.parent), len(header.tokens) // TOKEN.itemsize
+            salt = parent.salt if parent else ""
+            if header.parent.startswith(SALTED):
+                parent, salt = root, header.parent
             if parent is None and self.folder.file_name(header.parent) in self.folder.unread:
                 self.folder.set_aside(file)
                 continue
@@ -167,7 +171,11 @@ class Disk:
                 self.folder.remove(file.name)  # nothing leads to it any more
                 continue
             entry = by_name[header.name] = Entry(
-                parent=parent, end=parent.end + length, tokens=header.tokens, name=header.name
+                parent=parent,
+                end=parent.end + length,
+                tokens=header.tokens,
+                name=header.name,
+                salt=salt,
             )
             parent.children.append(entry)
             self._file(entry, file)

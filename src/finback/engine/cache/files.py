@@ -43,7 +43,7 @@ class Header:
     """What a file says about its entry, which is enough to place it in the tree."""
 
     name: str
-    parent: str  # the parent's name, which is empty for a sequence's first entry
+    parent: str  # the parent's name, or for a sequence's first entry its `salt_digest`
     start: int
     tokens: bytes
     layer_keys: tuple[str, ...]

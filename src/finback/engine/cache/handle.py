@@ -40,9 +40,11 @@ class CacheHandle:
     """A sequence's identity in the prefix cache, which outlasts preemptions.
 
     `tokens` is the sequence's own list, which grows, and `packed` is what `pack` makes of it.
+    `salt` is the `salt_digest` of its request.
     """
 
-    def __init__(self, tokens: list[int], packed: bytes) -> None:
+    def __init__(self, tokens: list[int], packed: bytes, salt: str) -> None:
+        self.salt = salt
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
         self.residency: Residency | None = None  # the latest
@@ -74,6 +76,8 @@ class CacheHandle:
 
     def shared_prefix(self, other: CacheHandle) -> int:
         """The furthest page boundary at which this sequence could resume from `other`'s pages."""
+        if other.salt != self.salt:
+            return 0
         if other not in self.shared:
             common = common_length(self.packed, other.packed)
             self.shared[other] = page_start(min(common, len(self.tokens) - 1))

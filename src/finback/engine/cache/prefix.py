@@ -102,7 +102,7 @@ class PrefixCache:
             leader, position = cache_handle.leader
             if leader.will_save(position):
                 return None
-        base = tree.resume_point(self._store.root, cache_handle.packed)
+        base = tree.resume_point(self._store.root, cache_handle.packed, cache_handle.salt)
         for other, residency in self._residencies.items():
             shared = cache_handle.shared_prefix(other)
             if shared > base.end and residency.will_save(shared):
@@ -145,7 +145,7 @@ class PrefixCache:
         where it parts from each of the `waiting` ones.
         """
         pages, arriving = self._gather_pages(base, pages_for(len(cache_handle.tokens)))
-        divergence = tree.find_divergence(self._store.root, cache_handle.packed)
+        divergence = tree.find_divergence(self._store.root, cache_handle.packed, cache_handle.salt)
         if cache_handle.residency is None:
             cache_handle.cached_tokens, cache_handle.divergence = base.end, divergence
             self._cached_tokens += base.end
@@ -195,6 +195,7 @@ class PrefixCache:
             entry = Entry(
                 parent=residency.anchor,
                 end=end,
+                salt=cache_handle.salt,
                 used=residency.stamp,
                 provisional=end not in lasting,
             )
@@ -322,7 +323,7 @@ class PrefixCache:
         A retry often ends as an earlier request did, and then needs no entry of its own.
         """
         if entry.provisional and entry.parent and not entry.dropped:
-            for other in entry.parent.children:
+            for other in entry.parent.children_for(entry.salt):
                 if other.tokens == entry.tokens and other.resumable and not other.provisional:
                     self._store.drop(entry)
                     return other

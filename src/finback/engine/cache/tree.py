@@ -3,10 +3,13 @@
 An entry is the pages since its parent and the snapshot at its end, as one step saved them. Its
 bytes never change, and they were computed from exactly its parent's. So entries are not split or
 merged: a sequence that branches inside one makes a sibling, which repeats some of its tokens.
+
+An entry belongs to one cache salt, as do all below it. A search sees only those of its own salt.
 """
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +20,7 @@ from finback.core.saved_kv import ByLayer
 
 TOKEN = np.dtype("<i4")
 SHOWN_TOKENS = 16  # the most tokens in `Divergence.instead`
+SALTED = "salt-"  # begins every salt's digest, and no entry's name
 
 Packed = bytes | bytearray
 """Token ids as `TOKEN`s, which compare at the speed of memory."""
@@ -43,6 +47,7 @@ class Entry:
     tokens: bytes = field(default=b"", repr=False)
     children: list[Entry] = field(default_factory=list, repr=False)
     name: str = ""  # unique, and empty for the root
+    salt: str = field(default="", repr=False)  # the `salt_digest` of the request that saved it
     provisional: bool = False  # its sequence's next save replaces it
     dropped: bool = False
     validated: bool = False  # a token has been sampled from logits that depend on it
@@ -64,6 +69,10 @@ class Entry:
     def resumable(self) -> bool:
         """Whether the entry's snapshot exists, in host memory or on disk."""
         return self.snapshot is not None or (self.file is not None and self.file.has_snapshot)
+
+    def children_for(self, salt: str) -> list[Entry]:
+        """List the children that a request with this salt's digest may know of."""
+        return [child for child in self.children if child.salt == salt]
 
     def path(self) -> list[Entry]:
         """List the entries from the start of the sequence to this one, without the root."""
@@ -97,6 +106,14 @@ def pack(tokens: ArrayLike) -> bytes:
     return np.array(tokens, TOKEN).tobytes()
 
 
+def salt_digest(cache_salt: str | None) -> str:
+    """Return what stands for a salt in the tree and in files, which is empty for no salt."""
+    if cache_salt is None:
+        return ""
+    text = cache_salt.encode(errors="surrogatepass")
+    return SALTED + hashlib.blake2b(text, digest_size=32, person=b"finback-salt").hexdigest()
+
+
 def common_length(first: Packed, second: Packed, start: int = 0) -> int:
     """Count the leading tokens of `second` that match `first` from position `start` on."""
     ours, theirs = np.frombuffer(first, TOKEN)[start:], np.frombuffer(second, TOKEN)
@@ -105,27 +122,28 @@ def common_length(first: Packed, second: Packed, start: int = 0) -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
-def resume_point(root: Entry, tokens: Packed) -> Entry:
+def resume_point(root: Entry, tokens: Packed, salt: str) -> Entry:
     """Find the deepest entry with a snapshot that is a prefix of `tokens`, or else the root.
 
     It leaves at least one token to run, since a snapshot holds no logits.
     """
     length = len(tokens) // TOKEN.itemsize
-    found = (each for each in _prefixes(root, tokens) if each.resumable and each.end < length)
+    prefixes = _prefixes(root, tokens, salt)
+    found = (each for each in prefixes if each.resumable and each.end < length)
     return max(found, key=lambda each: (each.end, each.used), default=root)
 
 
-def find_divergence(root: Entry, tokens: Packed) -> Divergence | None:
+def find_divergence(root: Entry, tokens: Packed, salt: str) -> Divergence | None:
     """Find where `tokens` differ from the cached sequence that they follow the furthest.
 
     Returns None if they match nothing, or if either is a prefix of the other.
     """
-    size, prefixes = TOKEN.itemsize, list(_prefixes(root, tokens))
+    size, prefixes = TOKEN.itemsize, list(_prefixes(root, tokens, salt))
     deepest = max(prefixes, key=lambda each: (each.end, not each.children))
     reached = deepest.end
-    rest = max(deepest.children, key=lambda each: each.used, default=root).tokens
+    rest = max(deepest.children_for(salt), key=lambda each: each.used, default=root).tokens
     for entry in prefixes:
-        for child in sorted(entry.children, key=lambda each: -each.used):
+        for child in sorted(entry.children_for(salt), key=lambda each: -each.used):
             if child.end > reached and child.tokens.startswith(
                 tokens[entry.end * size : (reached + 1) * size]
             ):
@@ -136,11 +154,12 @@ def find_divergence(root: Entry, tokens: Packed) -> Divergence | None:
     return Divergence(reached, tuple(np.frombuffer(rest, TOKEN)[:SHOWN_TOKENS].tolist()))
 
 
-def _prefixes(root: Entry, tokens: Packed) -> Iterator[Entry]:
+def _prefixes(root: Entry, tokens: Packed, salt: str) -> Iterator[Entry]:
     """Yield the root, and every entry whose whole sequence is a prefix of `tokens`."""
     found = [root]
     while found:
         entry = found.pop()
         yield entry
         offset = entry.end * TOKEN.itemsize
-        found += [child for child in entry.children if tokens.startswith(child.tokens, offset)]
+        children = entry.children_for(salt)
+        found += [child for child in children if tokens.startswith(child.tokens, offset)]

@@ -19,7 +19,7 @@ from finback.core.batch import Batch, Span, SpanResult
 from finback.core.errors import EngineError
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
-from finback.stage.interface import StepFuture
+from finback.stage.interface import StageHealth, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.pipeline.boundary import Boundary, Transfer
 from finback.stage.pipeline.lane_worker import Handoff, InFlight, LaneWorker, Shapes
@@ -101,6 +101,9 @@ class Pipeline:
     def peak_bytes(self) -> int:
         """The peak of the fullest device."""
         return max(stage.peak_bytes() for stage in self._stages)
+
+    def health(self) -> tuple[StageHealth, ...]:
+        return tuple(StageHealth(not self._closed, stage.peak_bytes()) for stage in self._stages)
 
     def expert_report(self) -> ExpertReport:
         return sum((stage.expert_report() for stage in self._stages), ExpertReport())

@@ -3,22 +3,39 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from finback.core.batch import LogitsEdit
 from finback.core.sampling import MAX_LOGPROBS, Token
+from finback.stage.runner.inputs import on_device
 
 FORBIDDEN = -1e30  # finite, since the sampler takes an infinite logit for a broken model
 
 
-def logit_offsets(logits_edit: LogitsEdit, vocab: int) -> np.ndarray:
-    """An edit as f32 [vocab], to add to the logits."""
+def apply_edit(logits: Tensor, logits_edit: LogitsEdit) -> None:
+    """Edit f32 [samples, vocab] logits in place, without waiting for their device."""
+    vocab = logits.shape[1]
+    if logits_edit.repeated is not None:
+        factors = np.ones(vocab, np.float32)
+        factors[_unpack(logits_edit.repeated, vocab)] = logits_edit.repetition_penalty
+        penalty = on_device(factors, logits.device)
+        logits.copy_(torch.where(logits > 0, logits / penalty, logits * penalty))
+    if logits_edit.bias or logits_edit.allowed is not None:
+        logits += on_device(_offsets(logits_edit, vocab), logits.device)
+
+
+def _offsets(logits_edit: LogitsEdit, vocab: int) -> np.ndarray:
+    """An edit's bias and mask as f32 [vocab], to add to the logits."""
     offsets = np.zeros(vocab, np.float32)
     offsets[list(logits_edit.bias)] = list(logits_edit.bias.values())
     if logits_edit.allowed is not None:
-        bits = np.frombuffer(logits_edit.allowed, np.uint8)
-        offsets[np.unpackbits(bits, count=vocab, bitorder="little") == 0] = FORBIDDEN
+        offsets[~_unpack(logits_edit.allowed, vocab)] = FORBIDDEN
     return offsets
+
+
+def _unpack(mask: bytes, vocab: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocab, bitorder="little").view(bool)
 
 
 @dataclass(frozen=True)

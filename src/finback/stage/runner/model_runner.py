@@ -36,8 +36,8 @@ from finback.stage.runner.footprint import (
     PROMPT_GRAPH_SNAPSHOTS,
     prompt_graph_sizes,
 )
-from finback.stage.runner.inputs import Inputs, on_device
-from finback.stage.runner.logits import logit_offsets
+from finback.stage.runner.inputs import Inputs
+from finback.stage.runner.logits import apply_edit
 from finback.stage.runner.outcomes import Outcomes
 from finback.stage.runner.page_table import PageTable
 from finback.stage.runner.proposer import Proposer
@@ -277,8 +277,7 @@ class ModelRunner:
         logits, first = outputs.logits.clone(), 0
         for span, edit in zip(batch, edits, strict=True):
             if edit:
-                offsets = logit_offsets(edit, self._config.vocab)
-                logits[first : first + span.num_samples] += on_device(offsets, self._device)
+                apply_edit(logits[first : first + span.num_samples], edit)
             first += span.num_samples
         return replace(outputs, tokens=self._sample(logits, inputs))
 
