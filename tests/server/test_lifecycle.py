@@ -112,7 +112,7 @@ def test_a_bad_flag_is_reported_before_the_load(start, flag, value):
     assert flag in start(flag, value)
 
 
-@pytest.mark.parametrize("content", [None, b"\n", b"two\nkeys", b"\xff", b"k" * 5000])
+@pytest.mark.parametrize("content", [None, b"\n", b"three more words", b"\xff", b"k" * 5000])
 def test_a_bad_key_file_is_reported_before_the_load(start, tmp_path, content):
     if content is not None:
         (tmp_path / "key").write_bytes(content)

@@ -97,7 +97,7 @@ def server_thread(model, api_key=None, **settings):
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
-            yield url_of(listener)
+            yield url_of(listener, "https" if "tls" in settings else "http")
         finally:
             server.should_exit = True
             thread.join()

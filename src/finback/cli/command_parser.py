@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from finback.cli.configuration import Configuration
 from finback.cli.foreign_flags import BACKEND_DEVICES, COUNTERPARTS, advice_for
 
 # To argparse, a negative number or a word with a space in it is a value.
@@ -22,13 +23,21 @@ _DS4_BACKENDS = ("cuda", "rocm")  # as values of `--backend`, where "cpu" is our
 class CommandParser(argparse.ArgumentParser):
     """An `ArgumentParser` that names each unknown flag, and takes ds4's and lucebox's spellings."""
 
+    configuration: Configuration | None = None  # for a command that also reads variables and a file
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.configuration:
+            namespace = self.configuration.blank_arguments()
         words, backends = self._rewritten(args or ())
         parsed, strays = super().parse_known_args(words, namespace)
         if strays:
             self.error(f"unrecognized arguments: {shlex.join(strays)}")
         for flag in backends:
             self._choose_backend(parsed, flag)
+        if self.configuration:
+            self.configuration.complete(parsed)
+            if parsed.model is None and parsed.model_flag is None:
+                self.error("one of the arguments MODEL -m/--model is required")
         return parsed, []
 
     def _rewritten(self, args: Sequence[str]) -> tuple[list[str], list[str]]:

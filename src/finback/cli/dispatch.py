@@ -8,10 +8,13 @@ not wait for them.
 import argparse
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from finback.cli import bench, chat, check, doctor, plan, pull, run, serve, synth, worker
 from finback.cli.command_parser import CommandParser
-from finback.cli.terminal import LogHandler, log_line, show
+from finback.cli.configuration import Configuration
+from finback.cli.log_format import service_log
+from finback.cli.terminal import LogHandler, show
 from finback.core.errors import FinbackError
 
 COMMANDS = (run, chat, serve, worker, plan, bench, pull, check, synth, doctor)
@@ -48,6 +51,9 @@ def build_parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
+    services = [commands.choices["serve"], commands.choices["worker"]]
+    for service in services:
+        service.configuration = Configuration(service, services)
     return parser
 
 
@@ -65,14 +71,16 @@ def dispatch(argv: Sequence[str]) -> int:
     handler = LogHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    try:
-        args = _parse(argv)
-        status: int = args.execute(args)
-        return status
-    except FinbackError as error:
-        log_line(f"finback: {error}", style="red")
-        return 1
-    except BrokenPipeError:  # the reader has left, as `head` does
-        return 141
-    finally:
-        log.removeHandler(handler)
+    with ExitStack() as stack:
+        stack.callback(log.removeHandler, handler)
+        try:
+            args = _parse(argv)
+            if "log_format" in args:
+                stack.enter_context(service_log(handler, args.log_format))
+            status: int = args.execute(args)
+            return status
+        except FinbackError as error:
+            log.error("finback: %s", error)
+            return 1
+        except BrokenPipeError:  # the reader has left, as `head` does
+            return 141

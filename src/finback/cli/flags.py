@@ -87,13 +87,16 @@ def add_coordinator_flag(parser: argparse.ArgumentParser) -> None:
 def given_flags(
     args: argparse.Namespace, add_flags: Callable[[argparse.ArgumentParser], None]
 ) -> list[str]:
-    """List the flags that `add_flags` declares and that `args` has away from their defaults."""
+    """List the flags that `add_flags` declares and that `args` has away from their defaults.
+
+    Variables do not count, since one environment may serve several commands.
+    """
     parser = argparse.ArgumentParser()
     add_flags(parser)
     return [
         flag_of(name) if name in OPTIONS else "--" + name.replace("_", "-")
         for name, default in vars(parser.parse_args([])).items()
-        if getattr(args, name) != default
+        if getattr(args, name) != default and name not in getattr(args, "from_variables", ())
     ]
 
 

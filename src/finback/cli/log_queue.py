@@ -6,7 +6,7 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
@@ -29,6 +29,7 @@ class LogQueue(io.TextIOBase):
         self._dropped: int | None = None  # lines, or None while none are being dropped
         self._writing_since: float | None = None
         self._stopping = False
+        self.format_notice: Callable[[str], str] = str  # for the line that counts dropped ones
         # A daemon, so that the exit does not wait for a reader.
         threading.Thread(target=self._pass_on, name="finback-log", daemon=True).start()
 
@@ -85,8 +86,8 @@ class LogQueue(io.TextIOBase):
             if self._dropped is not None:
                 if not data.endswith(b"\n"):
                     data += b"\n"
-                notice = f"Dropped {self._dropped} log lines, because stderr was not being read.\n"
-                data += notice.encode(self._encoding)
+                notice = f"Dropped {self._dropped} log lines, because stderr was not being read."
+                data += f"{self.format_notice(notice)}\n".encode(self._encoding)
                 self._dropped = None
             self._writing_since = time.monotonic()
             return data

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import finback
 from finback.cli import worker
+from finback.cli.configuration import add_config_flag
 from finback.cli.flags import (
     LOADING_FLAGS,
     add_coordinator_flag,
@@ -18,18 +19,21 @@ from finback.cli.flags import (
     model_path,
 )
 from finback.cli.inputs import file_text
+from finback.cli.log_format import add_log_format_flag
 from finback.cli.terminal import progress_bars
+from finback.cli.tls import add_tls_flags, tls_context
 from finback.core.errors import OptionError
 from finback.core.progress import Progress
-from finback.core.user_input import path_name
+from finback.core.units import MIB
+from finback.core.user_input import path_name, positive
 from finback.planner.options import DEFAULT_ADDRESS, Options
 from finback.server.keys import Keys
-from finback.server.settings import Settings
+from finback.server.settings import Defaults, Settings
 
 if TYPE_CHECKING:
     from finback.api import Model
 
-MAX_KEY_BYTES = 4096
+MAX_KEY_FILE_BYTES = MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--role", choices=("coordinator", "worker"), help="`worker` is the same as `finback worker`"
     )
     add_coordinator_flag(parser)
+    add_config_flag(parser)
+    add_log_format_flag(parser)
     _add_server_flags(parser)
 
 
@@ -45,12 +51,20 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", metavar="H", help="address (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, metavar="P", help="0 takes any (8000)")
+    group.add_argument("--alias", metavar="NAME", help="the model's name in replies (its own)")
     key = group.add_mutually_exclusive_group()
     key.add_argument(
-        "--api-key", action="append", default=[], metavar="K", help="required of clients"
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="K",
+        help="required of clients, except on /health; may be repeated",
     )
     key.add_argument(
-        "--api-key-file", type=path_name, metavar="FILE", help="the same, and hidden from `ps`"
+        "--api-key-file",
+        type=path_name,
+        metavar="FILE",
+        help="a key, or a name and a key on each line; read again on SIGHUP",
     )
     group.add_argument(
         "--allowed-host",
@@ -79,6 +93,25 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         default=Settings.drain_s,
         metavar="S",
         help="seconds that open requests get after SIGTERM (%(default)s)",
+    )
+    add_tls_flags(parser)
+    _add_default_flags(parser)
+
+
+def _add_default_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("defaults for requests that give none")
+    thinking = group.add_mutually_exclusive_group()
+    thinking.add_argument("--no-think", action="store_true", help="answer without thinking first")
+    thinking.add_argument("--effort", choices=("low", "high", "max"), help="how hard to think")
+    group.add_argument("--temp", "--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--top-p", type=float, metavar="P", help="1 keeps all")
+    group.add_argument("--min-p", type=float, metavar="P", help="0 keeps all")
+    group.add_argument(
+        "-n",
+        "--max-tokens",
+        type=positive,
+        metavar="N",
+        help="most tokens in an answer, thinking included",
     )
 
 
@@ -120,9 +153,19 @@ def load_model(args: argparse.Namespace, watcher: Progress) -> Model:
 def _settings(args: argparse.Namespace) -> Settings:
     read_file = None
     if args.api_key_file is not None:
-        read_file = partial(file_text, "--api-key-file", args.api_key_file, MAX_KEY_BYTES)
+        read_file = partial(file_text, "--api-key-file", args.api_key_file, MAX_KEY_FILE_BYTES)
     return Settings(
         keys=Keys(args.api_key, read_file),
+        tls=tls_context(args),
+        alias=args.alias,
+        defaults=Defaults(
+            thinking=False if args.no_think else None,
+            effort=args.effort,
+            temperature=args.temp,
+            top_p=args.top_p,
+            min_p=args.min_p,
+            max_tokens=args.max_tokens,
+        ),
         allowed_hosts=tuple(args.allowed_host),
         cors_origins=tuple(args.cors_origin),
         max_queue=args.max_queue,

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from rich.console import Console
 
@@ -13,6 +14,7 @@ from finback.core.errors import FinbackError
 from finback.core.progress import Progress
 
 _ERROR_WAIT_S = 0.2
+_STYLES = {logging.WARNING: "yellow", logging.ERROR: "red", logging.CRITICAL: "red"}
 
 # C0 and C1 controls except tab and newline, and the overrides that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
@@ -55,13 +57,20 @@ def log_line(text: str, style: str = "dim") -> None:
 
 
 class LogHandler(logging.Handler):
-    """Prints finback's log on stderr, with warnings in yellow."""
+    """Prints finback's log on stderr, with warnings in yellow and errors in red."""
+
+    plain_file: TextIO | None = None  # if set, lines go there, with no colour
 
     def emit(self, record: logging.LogRecord) -> None:
-        log_line(self.format(record), "yellow" if record.levelno >= logging.WARNING else "dim")
+        file = self.plain_file or sys.stderr
+        if self.plain_file:
+            with suppress(OSError):
+                file.write(self.format(record) + "\n")
+        else:
+            log_line(self.format(record), _STYLES.get(record.levelno, "dim"))
         # An abrupt exit may follow an error, so a `LogQueue` gets a moment to pass the line on.
-        if record.levelno >= logging.ERROR and hasattr(sys.stderr, "drain"):
-            sys.stderr.drain(_ERROR_WAIT_S)
+        if record.levelno >= logging.ERROR and hasattr(file, "drain"):
+            file.drain(_ERROR_WAIT_S)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 
+from finback.cli.configuration import add_config_flag
 from finback.cli.flags import (
     NODE_FLAGS,
     add_coordinator_flag,
@@ -13,6 +14,7 @@ from finback.cli.flags import (
     load_options,
     model_path,
 )
+from finback.cli.log_format import add_log_format_flag
 from finback.cli.terminal import note, progress_bars
 from finback.core.user_input import check_address
 from finback.planner.options import DEFAULT_ADDRESS, Options
@@ -27,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _SIZES
     add_model_flags(parser, FLAGS)
     add_coordinator_flag(parser)
+    add_config_flag(parser)
+    add_log_format_flag(parser)
     parser.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -36,7 +40,9 @@ def execute(args: argparse.Namespace) -> int:
     from finback.weights.watch import open_watched
 
     address = check_address("--coordinator", args.coordinator or DEFAULT_ADDRESS)
-    options = Options(**load_options(args))
+    options = Options(
+        **{name: value for name, value in load_options(args).items() if name in FLAGS}
+    )
     if args.ctx or args.chunk:
         note(_SIZES, style="yellow")
     checkpoint, watch = open_watched(

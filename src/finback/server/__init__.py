@@ -4,7 +4,8 @@
 `http/connections.py` bounds the connections, and `startup.py` stands in until the model has loaded.
 A chat request then goes in through these files:
 
-1. `http/access_log.py` starts the clock, and `http/guard.py` checks the host, origin and key.
+1. `http/access_log.py` gives it an id and starts the clock, and `http/guard.py` checks the host,
+   the origin and the key (`keys.py`).
 2. `http/endpoint.py` makes the request's `Job`, reads the body (`http/body.py`) within the bounds
    of `http/uploads.py`, and calls the handler that `routes.py` lists for the path, in a thread.
 3. The handler (`openai/chat_completions.py`, `openai/responses.py` or `anthropic/messages.py`)
@@ -25,7 +26,7 @@ loop:
    `http/access_log.py` logs one line and hands it to `metrics.py`.
 
 `openai/completions.py` has no template and no parser, so it goes straight to
-`protocol/sampling.py`. `http/errors.py` formats an exception from any step. `tokens.py`,
-`status.py`, `metrics.py` and `page.py` serve the routes that generate nothing. Nothing in
-`http/` imports a route.
+`protocol/sampling.py`. `http/errors.py` formats an exception from any step for the client, and
+`http/failure.py` for the log. `tokens.py`, `status.py`, `metrics.py`, `openapi.py` and `page/`
+serve the routes that generate nothing. Nothing in `http/` imports a route.
 """

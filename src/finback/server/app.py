@@ -10,17 +10,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from finback.api import Model
 from finback.core.errors import FinbackError
-from finback.server.http.access_log import AccessLog
+from finback.server.http.access_log import ID_HEADERS, AccessLog
 from finback.server.http.admission import Admission, try_later
 from finback.server.http.connections import WORKING, Connections
 from finback.server.http.delivery import Document
-from finback.server.http.endpoint import Endpoint
+from finback.server.http.endpoint import JOB, Endpoint
+from finback.server.http.failure import FAILURE, Failure
 from finback.server.http.guard import Guard
 from finback.server.http.refusal import refusal
 from finback.server.http.uploads import Uploads
 from finback.server.metrics import Metrics
+from finback.server.openapi import openapi_document
 from finback.server.page import Page
 from finback.server.routes import api_routes, canonical_path
 from finback.server.settings import Settings
@@ -54,7 +55,7 @@ class App:
         self._early_routes = _router(self._early_views, [])
         self._api_routes = api_routes()
         api_paths = [route.path for route in self._api_routes]
-        counted = {*self._early_views, "/metrics", "/v1/models", *api_paths}
+        counted = {*self._early_views, "/metrics", "/openapi.json", "/v1/models", *api_paths}
         self._metrics = Metrics(self.connections, self._uploads, routes=counted)
 
         public = {"/health", *page.paths}
@@ -65,7 +66,7 @@ class App:
                 allow_origins=settings.cors_origins,
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", *ID_HEADERS],
             )
         self._app = AccessLog(app, self._metrics.count)
 
@@ -74,11 +75,13 @@ class App:
         model = admission.model
         # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
         model.tokenizer.token_trie  # noqa: B018
-        card, experts = _model_card(model), ExpertWatch(model)
+        card, experts = _model_card(admission.name, model.ctx), ExpertWatch(model)
+        schema = openapi_document(self._api_routes, keyed=bool(self._settings.keys))
         self._metrics.watch(admission, experts)
         views: dict[str, View] = {
             "/health": lambda _: self._health(admission.unavailable),
             "/metrics": lambda _: self._metrics.response(),
+            "/openapi.json": lambda _: JSONResponse(schema),
             "/status": lambda _: JSONResponse(status(admission, experts.latest())),
             "/v1/models": lambda _: JSONResponse(_model_list(card)),
             "/v1/models/{name:path}": lambda _: JSONResponse(card),
@@ -102,7 +105,7 @@ class App:
         elif app is None:
             scope[WORKING] = True
             await startup.wait()
-            app = startup.routes or refusal(path, try_later(503, startup.loading.cause))
+            app = startup.routes or refusal(scope, try_later(503, startup.loading.cause))
         await app(scope, receive, send)
 
     def _health_while_loading(self, _: Request) -> Response:
@@ -134,17 +137,22 @@ def _on_the_loop(view: View) -> Callable[[Request], Awaitable[Response]]:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+    if (
+        isinstance(error, HTTPException)
+        and error.status_code in (404, 405)
+        and JOB not in request.scope
+    ):
+        request.scope[FAILURE] = Failure("no_route")
         detail = f"{error.detail}: there is no route {request.method} {path}"
         error = HTTPException(error.status_code, detail, error.headers)
-    return refusal(path, error)
+    return refusal(request.scope, error)
 
 
-def _model_card(model: Model) -> Document:
+def _model_card(name: str, ctx: int) -> Document:
     """Describe the model for `/v1/models`, with both OpenAI's and Anthropic's fields."""
     created = datetime.now(UTC).replace(microsecond=0)
     return {
-        "id": model.name,
+        "id": name,
         # OpenAI's
         "object": "model",
         "created": int(created.timestamp()),
@@ -152,12 +160,12 @@ def _model_card(model: Model) -> Document:
         # Anthropic's
         "type": "model",
         "created_at": created.isoformat(),
-        "display_name": model.name,
+        "display_name": name,
         "lifecycle": "active",
-        "max_input_tokens": model.ctx,
+        "max_input_tokens": ctx,
         # Other clients look for the context under vLLM's name or under OpenRouter's.
-        "max_model_len": model.ctx,
-        "context_length": model.ctx,
+        "max_model_len": ctx,
+        "context_length": ctx,
     }
 
 

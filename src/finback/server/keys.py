@@ -4,11 +4,13 @@ A name stands for one client in the log and the metrics, and stored responses ar
 So a name that the server makes up is never given to another key.
 """
 
+import hashlib
 import re
-import secrets
 from collections.abc import Callable, Iterable, Sequence
 
 from finback.core.errors import OptionError
+
+MAX_KEY_LENGTH = 4096
 
 _KEY = re.compile(r"[!-~]+")
 _NAME = re.compile(r"(?!key-\d+$)\w[\w.@+-]{0,63}")
@@ -41,20 +43,23 @@ class Keys:
         """Read the file again. A bad one raises `OptionError`, and leaves the keys as they were."""
         listed = _entries(self._read_file()) if self._read_file else []
         self._names = {
-            key.encode(): name or self._make_up_name(key) for name, key in [*self._given, *listed]
+            _digest(key): name or self._make_up_name(key) for name, key in [*self._given, *listed]
         }
 
     def name_of(self, offered: Iterable[str]) -> str | None:
         """Return the name of the first offered key that is right, or None."""
-        names = self._names
-        for candidate in offered:
-            for key, name in names.items():
-                if secrets.compare_digest(candidate.encode(), key):
-                    return name
+        for key in offered:
+            if name := self._names.get(_digest(key)):
+                return name
         return None
 
     def _make_up_name(self, key: str) -> str:
         return self._made_up.setdefault(key, f"key-{len(self._made_up) + 1}")
+
+
+def _digest(key: str) -> bytes:
+    """Hash a key, so that the time of a lookup tells nothing about the right ones."""
+    return hashlib.sha256(key.encode()).digest()
 
 
 def _entries(text: str) -> list[_Entry]:
@@ -97,4 +102,6 @@ def _checked(key: str, place: str) -> str:
         raise OptionError(
             f"The key of {place} must be printable ASCII without spaces, and not empty."
         )
+    if len(key) > MAX_KEY_LENGTH:
+        raise OptionError(f"The key of {place} is longer than {MAX_KEY_LENGTH:,} characters.")
     return key

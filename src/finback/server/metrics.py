@@ -12,12 +12,15 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.routing import compile_path
 
+from finback.api import Model
+from finback.core.placement import LOCAL
 from finback.server.http.access_log import Record
 from finback.server.http.admission import Admission
 from finback.server.http.connections import Connections
 from finback.server.http.uploads import Uploads
-from finback.server.status import ExpertWatch
+from finback.server.status import ExpertWatch, stages_with_health
 
 _WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_GAPS_S = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1)
@@ -30,12 +33,17 @@ class Metrics:
     """
 
     def __init__(self, connections: Connections, uploads: Uploads, routes: Collection[str]) -> None:
-        self._routes = routes
+        self._routes = {route: compile_path(route)[0] for route in routes}
         self._registry = registry = CollectorRegistry()
         registry.register(_Clients(connections, uploads))
-        self._requests = Counter(
-            "finback_requests", "Requests that have ended.", ["route", "status"], registry=registry
-        )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"finback_{name}", meaning, labels, registry=registry)
+
+        self._requests = counter("requests", "Requests that have ended.", "route", "status")
+        self._failures = counter("failures", "Requests that failed, streams too.", "reason")
+        self._key_requests = counter("key_requests", "A key's requests that generated.", "key")
+        self._key_tokens = counter("key_tokens", "The tokens of a key's requests.", "key", "kind")
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"finback_{name}_seconds", meaning, buckets=buckets, registry=registry)
@@ -47,10 +55,17 @@ class Metrics:
     def watch(self, admission: Admission, experts: ExpertWatch) -> None:
         """Add the series of a model that has loaded."""
         self._registry.register(_Readings(admission, experts))
+        self._registry.register(_Stages(admission.model))
 
     def count(self, record: Record) -> None:
-        route = record.path if record.path in self._routes else "other"
-        self._requests.labels(route, record.status).inc()
+        self._requests.labels(self._route_of(record.path), record.status).inc()
+        if record.reason:
+            self._failures.labels(record.reason).inc()
+        if record.key and record.prompt_tokens:
+            self._key_requests.labels(record.key).inc()
+            self._key_tokens.labels(record.key, "prompt").inc(record.prompt_tokens)
+            self._key_tokens.labels(record.key, "cached").inc(record.cached_tokens)
+            self._key_tokens.labels(record.key, "completion").inc(record.completion_tokens)
         if record.prompt_tokens:
             self._duration.observe(record.seconds)
         if record.first_token_s is not None:
@@ -60,6 +75,11 @@ class Metrics:
 
     def response(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _route_of(self, path: str) -> str:
+        if path in self._routes:
+            return path
+        return next((route for route, form in self._routes.items() if form.match(path)), "other")
 
 
 class _Clients(Collector):
@@ -78,6 +98,42 @@ class _Clients(Collector):
         for cause, count in self._connections.dropped.items():
             dropped.add_metric([cause], count)
         yield dropped
+
+
+class _Stages(Collector):
+    """A collector of the liveness and memory of each stage, and of each worker."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str, labels: tuple[str, ...]) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"finback_{name}", meaning, labels=labels)
+
+        place = ("stage", "node", "device")
+        alive = gauge("stage_alive", "1 while the stage can take steps.", place)
+        peak = gauge("stage_peak_bytes", "The most its process has held on its device.", place)
+        planned = gauge("stage_planned_bytes", "The peak that was planned for the stage.", place)
+        budget = gauge("stage_budget_bytes", "What the plan may use of its device.", place)
+        living: dict[str, bool] = {}
+        peaks: dict[str, dict[str, int]] = {}  # by device, since stages on one report the same
+        for number, (stage, health) in enumerate(stages_with_health(self._model)):
+            labels = [str(number), stage.node, stage.device]
+            alive.add_metric(labels, health.alive)
+            peak.add_metric(labels, health.peak_bytes)
+            planned.add_metric(labels, stage.bytes)
+            budget.add_metric(labels, stage.budget)
+            if stage.node != LOCAL:
+                living[stage.node] = living.get(stage.node, True) and health.alive
+                peaks.setdefault(stage.node, {})[stage.device] = health.peak_bytes
+        yield from (alive, peak, planned, budget)
+
+        worker_alive = gauge("worker_alive", "1 while all of its stages are alive.", ("node",))
+        worker_peak = gauge("worker_peak_bytes", "The sum of its devices' peaks.", ("node",))
+        for node, is_alive in living.items():
+            worker_alive.add_metric([node], is_alive)
+            worker_peak.add_metric([node], sum(peaks[node].values()))
+        yield from (worker_alive, worker_peak)
 
 
 class _Readings(Collector):

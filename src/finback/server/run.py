@@ -10,9 +10,11 @@ import logging
 import math
 import signal
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import cast
@@ -49,8 +51,9 @@ def serve(load: Callable[[Progress], Model], settings: Settings, *, host: str, p
                 host,
             )
         raise_descriptor_limit(settings)
-        server, url = Server(settings, on_loopback=on_loopback), url_of(listener)
-        with ThreadPoolExecutor(1, "finback-http") as thread:
+        server = Server(settings, on_loopback=on_loopback)
+        url = url_of(listener, "https" if settings.tls else "http")
+        with server.reloading_keys_on_sighup(), ThreadPoolExecutor(1, "finback-http") as thread:
             try:
                 running = thread.submit(server.run, [listener])
                 with load(server.app.startup.report) as model:
@@ -65,7 +68,7 @@ def _serve_model(server: "Server", running: Future[None], model: Model, url: str
     try:
         with server.capture_signals():
             server.open(model)
-            log.info("Serving %s at %s", model.name, url)
+            log.info("Serving %s at %s", server.settings.alias or model.name, url)
             while not running.done():
                 wait([running], 0.1)  # a signal that another thread takes does not end a wait
             running.result()
@@ -96,9 +99,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class Server(uvicorn.Server):
@@ -111,9 +114,11 @@ class Server(uvicorn.Server):
 
     def __init__(self, settings: Settings, *, on_loopback: bool = True) -> None:
         self.app = App(settings, on_loopback=on_loopback)
-        self._settings = settings
+        self.settings = settings
         self._admission: Admission | None = None
         self._terminated = False
+        self._keys_changed = False
+        self._reloading: threading.Thread | None = None
         self._deadline = math.inf
         config = uvicorn.Config(
             self.app,
@@ -132,7 +137,7 @@ class Server(uvicorn.Server):
 
     def open(self, model: Model) -> None:
         """Start serving a model that has loaded. The server may be running already."""
-        self._admission = Admission(model, self._settings)
+        self._admission = Admission(model, self.settings)
         self.app.open(self._admission)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -151,22 +156,51 @@ class Server(uvicorn.Server):
         else:
             super().handle_exit(sig, frame)
 
+    @contextmanager
+    def reloading_keys_on_sighup(self) -> Iterator[None]:
+        """Have SIGHUP reload the file of keys. Without such a file, it still ends the process."""
+        if not self.settings.keys.has_file:
+            yield
+            return
+
+        def note(_: int, __: FrameType | None) -> None:
+            self._keys_changed = True
+
+        previous = signal.signal(signal.SIGHUP, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGHUP, previous)
+
+    def _reload_keys(self) -> None:
+        try:
+            self.settings.keys.reload()
+        except OptionError as error:
+            log.warning("Warning: the keys stay as they were. %s", error)
+        else:
+            log.info("Read the keys again. The server takes %d.", len(self.settings.keys))
+
     async def on_tick(self, counter: int) -> bool:
         """Return whether to exit. uvicorn calls this ten times a second."""
         self.app.connections.sweep()
+        if self._keys_changed and not (self._reloading and self._reloading.is_alive()):
+            self._keys_changed = False
+            # A daemon, so that a file system that hangs holds up neither clients nor the exit.
+            self._reloading = threading.Thread(target=self._reload_keys, daemon=True)
+            self._reloading.start()
         admission, now = self._admission, time.monotonic()
         if admission is None:
             return await super().on_tick(counter)
         if self._terminated and not admission.draining:
             admission.drain()
-            self._deadline = min(self._deadline, now + self._settings.drain_s)
+            self._deadline = min(self._deadline, now + self.settings.drain_s)
             log.info(
                 "Draining: %d open requests have up to %g s to end.",
                 admission.open_requests,
-                self._settings.drain_s,
+                self.settings.drain_s,
             )
         if admission.model.fatal:
-            self._deadline = min(self._deadline, now + self._settings.linger_s)
+            self._deadline = min(self._deadline, now + self.settings.linger_s)
         drained = admission.draining and not admission.open_requests
         return await super().on_tick(counter) or drained or now >= self._deadline
 

@@ -1,10 +1,15 @@
 """What an operator chooses about the server, checked before the weights load."""
 
+import math
 import re
 from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING
 
 from finback.core.errors import OptionError
 from finback.server.keys import Keys
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 _HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]", re.ASCII | re.IGNORECASE)
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
@@ -21,6 +26,13 @@ class Defaults:
     min_p: float | None = None
     max_tokens: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            raise OptionError(f"--temp must be 0 or more, not {self.temperature}.")
+        for flag, value in (("--top-p", self.top_p), ("--min-p", self.min_p)):
+            if value is not None and not 0 <= value <= 1:
+                raise OptionError(f"{flag} must be between 0 and 1, not {value}.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -28,6 +40,7 @@ class Settings:
 
     keys: Keys = field(default_factory=Keys)
     api_key: InitVar[str | None] = None  # short for `keys` of just this one
+    tls: "SSLContext | None" = None
     alias: str | None = None  # the model's name in replies
     defaults: Defaults = Defaults()
     allowed_hosts: tuple[str, ...] = ()
@@ -54,6 +67,8 @@ class Settings:
     def __post_init__(self, api_key: str | None) -> None:
         if api_key is not None:
             object.__setattr__(self, "keys", Keys([api_key]))
+        if self.alias is not None and not (self.alias.strip() and self.alias.isprintable()):
+            raise OptionError(f"--alias must be printable and not empty, not {self.alias!r}.")
         for host in self.allowed_hosts:
             if not _HOST.fullmatch(host):
                 raise OptionError(

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import asdict, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from finback.api import Model
 from finback.core.errors import FinbackError
@@ -12,6 +12,9 @@ from finback.core.placement import ExpertReport, StagePlacement
 from finback.engine.engine import Stats
 from finback.server.http.admission import Admission
 from finback.server.startup import Loading
+
+if TYPE_CHECKING:
+    from finback.stage.interface import StageHealth
 
 _EXPERTS_EVERY_S = 5
 
@@ -55,7 +58,7 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
     model = admission.model
     placement = model.placement
     return {
-        "model": model.name,
+        "model": admission.name,
         "ctx": model.ctx,
         "vocab": len(model.vocabulary.tokens),
         "health": _health(admission),
@@ -68,7 +71,7 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
         "placement": {
             "mode": placement.mode if placement.stages else None,
             "reason": placement.reason,
-            "stages": [_stage(stage) for stage in placement.stages],
+            "stages": [_stage(stage, health) for stage, health in stages_with_health(model)],
         },
     }
 
@@ -99,5 +102,11 @@ def _health(admission: Admission) -> str:
     return "ok" if admission.model.failure is None else "unavailable"
 
 
-def _stage(stage: StagePlacement) -> dict[str, Any]:
-    return {**asdict(stage), "layers": {"start": stage.layers.start, "stop": stage.layers.stop}}
+def stages_with_health(model: Model) -> list[tuple[StagePlacement, "StageHealth"]]:
+    # Not strict, since a new plan may take effect between the two readings.
+    return list(zip(model.placement.stages, model.stage_health(), strict=False))
+
+
+def _stage(stage: StagePlacement, health: "StageHealth") -> dict[str, Any]:
+    layers = {"start": stage.layers.start, "stop": stage.layers.stop}
+    return {**asdict(stage), **asdict(health), "layers": layers}

@@ -1,30 +1,44 @@
 """The access log: one record of each request's sizes and timings, and none of its text."""
 
 import logging
+import re
+import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from urllib.parse import quote
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from finback.chat.divergence import explain_divergence
 from finback.server.http.admission import Job
 from finback.server.http.endpoint import JOB
+from finback.server.http.failure import FAILURE, Failure
+from finback.server.http.guard import KEY_NAME
+from finback.server.http.timings import Timings
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for a response that nobody waited for
 _MAX_PATH_LENGTH = 80
+_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+
+ID_HEADERS = ("X-Request-Id", "Request-Id")
+"""Where OpenAI's and Anthropic's SDKs look for a request's id."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """The measurements of one finished request. Its `str` is the log line."""
 
+    request_id: str
+    key: str | None  # the API key's name
     method: str
     path: str
     status: int
+    reason: str | None  # why it failed, which a stream can do after its 200
+    detail: str | None
     seconds: float
     prompt_tokens: int
     cached_tokens: int  # of the prompt's tokens, those that the prefix cache held
@@ -33,9 +47,12 @@ class Record:
     decode_tok_s: float | None  # of one sequence, after its first token
     divergence: str | None  # where and why the prompt left the cached one
 
+    def fields(self) -> dict[str, object]:
+        """Return what is known of the request, for a structured log."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
     def __str__(self) -> str:
-        path = quote(self.path[:_MAX_PATH_LENGTH], errors="replace")
-        parts = [f"{self.method} {path} {self.status} in {self.seconds:.3f} s"]
+        parts = [f"{self.method} {self.path} {self.status} in {self.seconds:.3f} s"]
         if self.prompt_tokens:
             parts.append(f"{self.prompt_tokens} tokens in ({self.cached_tokens} cached)")
             parts.append(f"{self.completion_tokens} out")
@@ -49,7 +66,7 @@ class Record:
 
 
 class AccessLog:
-    """ASGI middleware that logs each request as it ends, and passes its `Record` to `count`.
+    """ASGI middleware that gives each request an id, logs it, and passes its `Record` to `count`.
 
     It wraps the whole app, so that refusals are recorded too.
     """
@@ -61,44 +78,60 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = time.perf_counter()
         announced = status = CLIENT_LEFT
+        request_id = _request_id(scope)
+        id_headers = [(name.lower().encode(), request_id.encode()) for name in ID_HEADERS]
 
         async def watched_send(message: Message) -> None:
             nonlocal announced, status
             if message["type"] == "http.response.start":
                 announced = message["status"]
+                message = {**message, "headers": [*message.get("headers", ()), *id_headers]}
             elif not message.get("more_body"):
                 status = announced
             await send(message)
 
         try:
             await self._app(scope, receive, watched_send)
-        except Exception:
+        except Exception as error:
+            scope.setdefault(FAILURE, Failure.of(error))
             status = 500
             raise
         finally:
-            record = _record(scope, status, begun)
+            record = _record(scope, request_id, status, begun)
             self._count(record)
             # Monitors and the page poll every few seconds, which would bury all else.
             is_poll = record.method in ("GET", "HEAD") and status in (200, 503)
-            log.log(logging.DEBUG if is_poll else logging.INFO, "%s", record)
+            level = logging.DEBUG if is_poll else logging.INFO
+            log.log(level, "%s", record, extra={"fields": record.fields()})
 
 
-def _record(scope: Scope, status: int, begun: float) -> Record:
+def _request_id(scope: Scope) -> str:
+    """Return the client's id for the request if it is fit for a log, and else a new one."""
+    offered = Headers(scope=scope).get("x-request-id", "")
+    return offered if _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
+
+
+def _record(scope: Scope, request_id: str, status: int, begun: float) -> Record:
     job: Job | None = scope.get(JOB)
-    generations = job.generations if job else []
-    # Copied, since the engine may still add a token or two after a cancellation.
-    times = [list(each.sampled_at) for each in generations if each.sampled_at]
-    decode_s = sum(each[-1] - each[0] for each in times)
+    timings = Timings.of(job.generations if job else [])
+    failure: Failure | None = scope.get(FAILURE)
+    if failure is None and status == CLIENT_LEFT:
+        failure = Failure("client_left")
+    first_at = timings.first_token_at
     return Record(
+        request_id=request_id,
+        key=scope.get(KEY_NAME) or None,
         method=scope["method"],
-        path=scope["path"],
+        path=quote(scope["path"][:_MAX_PATH_LENGTH], errors="replace"),
         status=status,
+        reason=failure.reason if failure else None,
+        detail=failure.detail if failure else None,
         seconds=time.perf_counter() - begun,
-        prompt_tokens=sum(each.prompt_tokens for each in generations),
-        cached_tokens=sum(each.cached_tokens for each in generations),
-        completion_tokens=sum(map(len, times)),
-        first_token_s=min(each[0] for each in times) - begun if times else None,
-        decode_tok_s=sum(len(each) - 1 for each in times) / decode_s if decode_s else None,
+        prompt_tokens=timings.prompt_tokens,
+        cached_tokens=timings.cached_tokens,
+        completion_tokens=timings.completion_tokens,
+        first_token_s=None if first_at is None else first_at - begun,
+        decode_tok_s=timings.decode_tok_s,
         divergence=_divergence(job) if job else None,
     )
 

@@ -8,6 +8,7 @@ import asyncio
 import fcntl
 import resource
 import socket
+import ssl
 import struct
 import termios
 import time
@@ -17,6 +18,7 @@ from typing import Any, Literal, cast, get_args
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from finback.server.http.transport import Transport
 from finback.server.settings import Settings
 
 WORKING = "finback.working"
@@ -48,21 +50,6 @@ def connection_limit(settings: Settings) -> int:
     return min(settings.max_connections, max(soft // 2, soft - _RESERVED_DESCRIPTORS))
 
 
-class _CountingTransport:
-    """A transport that counts the bytes written to it."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self.written = 0
-
-    def write(self, data: bytes) -> None:
-        self.written += len(data)
-        self._transport.write(data)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-
 class Connection(H11Protocol):
     """One client's HTTP connection, which knows since when it has waited for that client."""
 
@@ -70,21 +57,38 @@ class Connection(H11Protocol):
         super().__init__(**arguments)
         self._connections = connections
         self._delivered = 0
+        self._handshake: asyncio.Task[None] | None = None
+        self._early = b""  # what came with the end of a TLS handshake, before we can answer it
         self.address = ""
         self.idle_since = time.monotonic()  # when the last answer was taken, or the client came
         self.unread_since: float | None = None  # since when it has taken none of what is ready
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._output = _CountingTransport(transport)
+        self._output = Transport(transport)
         super().connection_made(cast(asyncio.Transport, self._output))
         self.address = self.client[0] if self.client else ""
         self._connections.add(self)
+        if self._connections.tls and not transport.is_closing():
+            transport.pause_reading()
+            self._handshake = self.loop.create_task(self._shake_hands(self._connections.tls))
+
+    async def _shake_hands(self, context: ssl.SSLContext) -> None:
+        worked = await self._output.start_tls(self, context)
+        early, self._early, self._handshake = self._early, b"", None
+        if not worked:
+            self._output.abort()
+            self.connection_lost(None)  # which asyncio does not always call during a handshake
+        elif early:
+            self.data_received(early)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._handshake:
+            self._early += data
+            return
         super().data_received(data)
         # uvicorn reads on for each pipelined request, however many it has not yet parsed.
         if self.answering and len(self.conn.trailing_data[0]) > MAX_PIPELINED_BYTES:
@@ -147,6 +151,7 @@ class Connections:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.tls = settings.tls
         self._open: set[Connection] = set()
         self.dropped: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
 

@@ -18,6 +18,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from finback.core.errors import FinbackError
+from finback.server.http.failure import FAILURE, Failure
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ class EventStream(_Delivery):
         except Exception as error:
             if not isinstance(error, FinbackError):
                 log.exception("A stream failed")
+            scope[FAILURE] = Failure.of(error)
             ending = self._failure(error)
         finally:
             keeping_alive.cancel()

@@ -50,7 +50,7 @@ class Guard:
             if scope["path"] not in self._public:
                 scope[KEY_NAME] = self._key_name(headers)
         except HTTPException as error:
-            app = refusal(scope["path"], error)
+            app = refusal(scope, error)
         await app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
