@@ -29,7 +29,7 @@ from finback.stage.assemble import open_stages
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
-from finback.weights.identity import part_identities, state_keys
+from finback.weights.identity import kv_cache_keys, part_identities
 
 COMPARED_TOKENS = 8  # that each tier must answer alike
 
@@ -49,7 +49,7 @@ class Bench:
     def __init__(
         self, checkpoint: Checkpoint, placement: Placement, stage: Stage, folder: Path
     ) -> None:
-        keys = state_keys(part_identities(checkpoint), checkpoint.config.layers, roundings=True)
+        keys = kv_cache_keys(part_identities(checkpoint), checkpoint.config.layers, roundings=True)
         form = SavedLayout(checkpoint.config, range(checkpoint.config.layers), roundings=True)
         disk = DiskSettings(
             folder=folder,

@@ -29,7 +29,7 @@ from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.watched import watched
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.drafters.opening import with_drafter
-from finback.weights.identity import part_identities, state_keys
+from finback.weights.identity import kv_cache_keys, part_identities
 from finback.weights.watch import open_watched
 
 Identities = Callable[[], Mapping[str, str]]
@@ -148,10 +148,10 @@ def _cache_settings(
         return CacheSettings(host_bytes=placement.cache_bytes)
     layers, roundings = checkpoint.config.layers, options.roundings
     link_bits = options.dist_activation_bits if options.wants_workers else 32
-    keys = state_keys(
+    keys = kv_cache_keys(
         identities(), layers, roundings=roundings, link_bits=link_bits, drafter=checkpoint.drafter
     )
-    form = SavedLayout(*checkpoint.stateful(range(layers), head=True), roundings=roundings)
+    form = SavedLayout(*checkpoint.kv_cache_layers(range(layers), head=True), roundings=roundings)
     disk = DiskSettings(
         folder=options.cache_folder,
         budget_bytes=(options.kv_disk_space_mb or DEFAULT_DISK_SPACE_MB) * MIB,

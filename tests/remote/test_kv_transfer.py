@@ -81,7 +81,7 @@ def test_saved_state_that_is_short_or_surplus_is_refused(codec):
     snapshot = np.zeros(codec.layout.snapshot.total, np.uint8)
     with pytest.raises(LinkError, match="did not send all"):
         SaveReceiver(codec, batch).finish()
-    with pytest.raises(LinkError, match="bytes for saved state"):
+    with pytest.raises(LinkError, match="bytes for saved KV cache"):
         SaveReceiver(codec, batch).take(snapshot[1:])
     receiver = SaveReceiver(codec, batch)
     receiver.take(snapshot)

@@ -2,7 +2,7 @@ import shutil
 from dataclasses import replace
 
 from finback.weights.checkpoint import open_checkpoint
-from finback.weights.identity import layer_identity, part_identities, state_keys
+from finback.weights.identity import kv_cache_keys, layer_identity, part_identities
 
 
 def identities(path):
@@ -34,7 +34,7 @@ def test_replacing_any_one_expert_or_tensor_changes_only_its_layer(mini_q2, tmp_
 
 def keys(checkpoint, roundings=True, **options):
     layers = checkpoint.config.layers
-    return state_keys(part_identities(checkpoint), layers, roundings=roundings, **options)
+    return kv_cache_keys(part_identities(checkpoint), layers, roundings=roundings, **options)
 
 
 def test_a_state_key_covers_all_that_comes_before_its_layer_and_nothing_after(mini_q2, tmp_path):

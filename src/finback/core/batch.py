@@ -123,13 +123,13 @@ class Span:
 
     @property
     def known_tokens(self) -> Sequence[int]:
-        """Its tokens without the placeholders that a stage fills in."""
+        """The span's tokens without the placeholders that a stage fills in."""
         if not self.runs_ahead:
             return self.tokens
         return [token for token in self.tokens[1:] if token != LAST_PROPOSED]
 
     def wait_for_edit(self) -> LogitsEdit | None:
-        """Its logits edit, which a `late_edit` blocks for."""
+        """Return the span's logits edit, after waiting for it if it is a `late_edit`."""
         return self.late_edit.result() if self.late_edit else self.logits_edit
 
 

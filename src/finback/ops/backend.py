@@ -34,7 +34,7 @@ class Backend:
     runs_on_gpu: bool
     # Its kernels are compiled for the GPU at load, so the card and the toolchain must allow that.
     gpu_kernels: bool = False
-    captures_graphs: bool = False  # whether small steps are replayed from CUDA graphs
+    captures_graphs: bool = False  # whether decodes and short prompts replay CUDA graphs
     can_offload: bool = False  # whether routed experts may stay in host memory
     can_skip_roundings: bool = False
     batch_invariant: bool = True  # in steps of up to `BATCH_INVARIANT_TOKENS`

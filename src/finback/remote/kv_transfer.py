@@ -98,13 +98,13 @@ class SaveReceiver:
 
     def take(self, payload: Payload) -> None:
         if (place := next(self._places, None)) is None:
-            raise LinkError("it sent saved state that was not asked for")
+            raise LinkError("it sent saved KV cache that was not asked for")
         columns, layers = place
         columns.unpack(_shaped(payload, *_shape(columns, layers)), layers)
 
     def finish(self) -> None:
         if next(self._places, None) is not None:
-            raise LinkError("it did not send all of the state that it was to save")
+            raise LinkError("it did not send all of the KV cache that it was to save")
 
     def saved(self) -> list[tuple[SavedKV, ...]]:
         """The saves of each span, which are complete once the step has a result."""
@@ -123,5 +123,5 @@ def _packed(columns: Columns, layers: ByLayer) -> Payload:
 
 def _shaped(payload: Payload, *shape: int) -> Payload:
     if len(payload) != np.prod(shape):
-        raise LinkError(f"it sent {len(payload):,} bytes for saved state of shape {list(shape)}")
+        raise LinkError(f"it sent {len(payload):,} bytes for saved KV cache of shape {list(shape)}")
     return payload.reshape(shape)

@@ -49,7 +49,7 @@ class StepCodec:
     def __init__(
         self, config: Config, assignment: Assignment, held: Capacity | None = None
     ) -> None:
-        """`held` is what a worker has loaded for, which may be more than is assigned."""
+        """Make a codec. `held` is what a worker has loaded for, perhaps more than is assigned."""
         self.kv = KVCodec(config, assignment)
         self._config = config
         self._capacity = assignment.capacity

@@ -46,7 +46,7 @@ class StageFootprint:
 
     def kv_cache(self, capacity: Capacity) -> int:
         """The KV cache with its page table."""
-        config, layers = self.checkpoint.stateful(self.layers, head=self.head)
+        config, layers = self.checkpoint.kv_cache_layers(self.layers, head=self.head)
         cache = kv_cache_bytes(config, layers, capacity, roundings=self.roundings)
         return cache + page_table_bytes(capacity)
 
@@ -69,7 +69,7 @@ class StageFootprint:
         sizes, backend = prompt_graph_sizes(capacity.chunk), self.backend
         if not (sizes and self.layers and backend.captures_graphs):
             return 0
-        config, layers = self.checkpoint.stateful(self.layers, head=self.head)
+        config, layers = self.checkpoint.kv_cache_layers(self.layers, head=self.head)
         largest = replace(capacity, chunk=sizes[-1], slots=1)
         activations = activation_bytes(config, largest.chunk, backend.input_bytes)
         taps = tap_bytes(self.checkpoint, largest) if self.head else 0

@@ -1,4 +1,4 @@
-"""What the engine sees of a stage. Imports no torch."""
+"""What the engine sees of a stage, behind which `load` puts a `Pipeline`. Imports no torch."""
 
 from __future__ import annotations
 
@@ -73,13 +73,14 @@ class StageHealth:
 
 
 class Stage(Protocol):
-    """Some layers of the model, wherever they run: one device, a worker, or a row of those."""
+    """Some layers of the model, wherever they run: one device, a worker, or a pipeline."""
 
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:
         """Launch a step without waiting for the device. Steps start in the order of the calls.
 
+        A prompt step runs in the `background`, and a decode step does not.
         A `background` step may pause between its layers, and later steps that are not in the
         background then overtake it. Those must touch none of its slots, and none of the pages
         that it writes or saves. Spans that run ahead are for other steps alone: they are never in

@@ -36,7 +36,7 @@ class Lane:
             finally:
                 torch.accelerator.set_stream(previous)
 
-    def handover(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def shared_buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The named buffer that the lane's stages share. It lives while any of them holds it."""
         buffer = self._buffers.get(name)
         if buffer is None:

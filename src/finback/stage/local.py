@@ -102,13 +102,14 @@ class LocalStage:
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:
-        """Launch a whole step in the caller's thread. Only a `Pipeline` lets one be overtaken."""
+        """Launch a whole step in the caller's thread. A `Pipeline` calls `launch` instead."""
         with self.lane.current():
             return finish(self.launch(batch, lambda: (hidden, None), None))
 
     def launch(
         self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
     ) -> Pausable[StepFuture]:
+        """Launch a step for a `Pipeline`, as a generator that may pause between layers."""
         return self.runner.launch(batch, *receive(), interleaving)
 
     def restore(self, span: Span, *, background: bool = False) -> StepFuture:

@@ -63,7 +63,7 @@ class Checkpoint:
         specs = stage_tensors(self.config, layers, embedding=embedding, head=head)
         return all(spec.name in self.tensors for spec in specs)
 
-    def stateful(self, layers: range, *, head: bool) -> tuple[Config, range]:
+    def kv_cache_layers(self, layers: range, *, head: bool) -> tuple[Config, range]:
         """The configuration and layers of such a stage's KV cache, a drafter's blocks included."""
         if not (head and self.drafter):
             return self.config, layers

@@ -41,7 +41,7 @@ def drafter_identity(drafter: DrafterWeights) -> str:
     return _identity(list(drafter.checkpoint.tensors.values()), _design_text(drafter.design))
 
 
-def state_keys(
+def kv_cache_keys(
     identities: Mapping[str, str],
     layers: int,
     *,

@@ -46,7 +46,7 @@ def load_model(
         embedding = loader.embedding() if placement.embedding else None
         layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
         head = loader.head() if placement.head else None
-    kv_config, kv_layers = checkpoint.stateful(placement.layers, head=placement.head)
+    kv_config, kv_layers = checkpoint.kv_cache_layers(placement.layers, head=placement.head)
     kv_cache = KVCache(kv_config, kv_layers, capacity, device, roundings=roundings)
     return Transformer(
         ops=ops,

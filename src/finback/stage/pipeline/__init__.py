@@ -1,1 +1,1 @@
-"""Pipeline parallelism: stages in a row, and the copies between them."""
+"""Pipeline parallelism: consecutive stages, and the copies between them."""

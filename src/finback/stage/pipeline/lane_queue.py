@@ -55,7 +55,7 @@ class LaneQueue:
         self._changed = threading.Condition()
         self._closed = False
         self._next_foreground_at = 0.0
-        self._background_is_due = False  # so that each kind gets a turn, however slow the other is
+        self._background_is_due = False  # so that both kinds run, however slow the other is
         # A daemon, since Python joins other threads before it runs the exit hook that closes us.
         self._thread = threading.Thread(target=self._serve, name="finback-lane", daemon=True)
         self._thread.start()

@@ -62,7 +62,8 @@ class Shapes:
 class LaneWorker:
     """The consecutive stages of one lane, and the thread that launches them.
 
-    `shapes` are given where inputs may come from another process.
+    It is part of this process, unlike a cluster's *worker*. `shapes` are given where inputs may
+    come from another process.
     """
 
     def __init__(self, stages: Sequence[Member], shapes: Shapes | None) -> None:

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: one or more stages in a row, behind the interface of one.
+"""Pipeline parallelism: one or more consecutive stages, behind the interface of one.
 
 Each lane has a thread that launches its stages' steps. A lane takes up its next step as soon as it
 has handed one on, so a prompt's chunks and separate requests overlap across devices. A stage in

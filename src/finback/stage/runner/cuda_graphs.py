@@ -1,4 +1,4 @@
-"""CUDA graphs, which replay a small step's thousand kernel launches as one.
+"""CUDA graphs, which replay the thousand kernel launches of a decode or a short prompt as one.
 
 A step is captured as a list of *segments*: one CUDA graph, unless some of its work needs the host.
 ROCm runs the same code as HIP graphs.

@@ -1,9 +1,9 @@
-"""Runs batches through the forward pass on one device.
+"""Runs batches through the forward pass (`model/forward.py`) on one device.
 
 | Step | On a GPU |
 |---|---|
 | Small: up to 64 tokens | Replays a CUDA graph |
-| A short prompt: up to 1,024 | Replays one too, if the plan had room for those graphs |
+| A short prompt: up to 1,024 | Replays one too, if the plan had room and it samples at most 8 |
 | Larger | Launches the same forward pass kernel by kernel, and can pause between its layers |
 
 A step is padded to its graph's size even where there is no such graph, since the size chooses the
@@ -41,7 +41,7 @@ from finback.stage.runner.logits import apply_edit
 from finback.stage.runner.outcomes import Outcomes
 from finback.stage.runner.page_table import PageTable
 from finback.stage.runner.proposer import Proposer
-from finback.stage.runner.results import LOGIT_TOKENS, FinalStep, Outputs, handed_step
+from finback.stage.runner.results import LOGIT_TOKENS, FinalStep, Outputs, headless_step
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class ModelRunner:
         lane: Lane,
         proposer: Proposer | None = None,
     ) -> None:
-        """`config` has every layer of the KV cache, and so a drafter's too."""
+        """Make a runner. `config` has every layer of the KV cache, and so a drafter's too."""
         self.proposer = proposer
         self._model = model
         self._config = config
@@ -136,7 +136,7 @@ class ModelRunner:
 
         if self._model.head is None:
             output = HiddenStates(outputs.hidden.values[:num_tokens])
-            launched = handed_step(batch, output, self._lane)
+            launched = headless_step(batch, output, self._lane)
         else:
             launched = self._conclude(batch, inputs, outputs)
         return replace(launched, saves=[saves.finish()]) if saves else launched
@@ -161,7 +161,7 @@ class ModelRunner:
             self._model, self._observed = model, False
 
     def rehearse(self, sizes: Sequence[int]) -> None:
-        """Run steps of so many tokens of nothing but padding, which changes no state."""
+        """Run steps of so many tokens of nothing but padding, which writes no KV cache."""
         if self.proposer:  # MTP multiplies each mHC copy as a token, which moves the kernels' edges
             sizes = sorted({*sizes, *graph_sizes(self._capacity.chunk)})
         for size in sizes:
@@ -180,7 +180,7 @@ class ModelRunner:
 
         def capture_all(sizes: list[int], max_samples: int, gather: SnapshotGather | None) -> None:
             shape = (sizes[-1], self._config.hc_mult, self._config.hidden_size)
-            buffer = self._lane.handover(f"hidden of {sizes[-1]}", shape, torch.float32)
+            buffer = self._lane.shared_buffer(f"hidden of {sizes[-1]}", shape, torch.float32)
             watch = gather.watch if gather else None
             for size in reversed(sizes):  # so that the smaller graphs fit in the largest's blocks
                 inputs, hidden = self._padding(size, max_samples), HiddenStates(buffer[:size])

@@ -49,7 +49,7 @@ class Outcomes:
     """The table that a lane's stages share. Its methods expect the lane to be current."""
 
     def __init__(self, capacity: Capacity, lane: Lane) -> None:
-        self.table = lane.handover("outcomes", outcomes_shape(capacity), torch.int32)
+        self.table = lane.shared_buffer("outcomes", outcomes_shape(capacity), torch.int32)
 
     def complete(self, batch: Batch, inputs: Inputs, table: Tensor | None) -> None:
         """Fill in the uploaded spans that run ahead, from `table` if another lane has the head."""

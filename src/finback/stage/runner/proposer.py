@@ -107,7 +107,7 @@ class Proposer:
         return proposals[:asking]
 
     def rehearse(self) -> None:
-        """Draft for nothing but padding, which changes no state."""
+        """Draft for nothing but padding, which writes no KV cache."""
         for graph in self._graphs:
             send(_words([], graph.spans), graph.words)
             self._draft(graph)

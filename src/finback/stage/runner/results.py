@@ -31,7 +31,7 @@ class Outputs:
     proposals: Tensor | None = None  # i32 [at least the spans that propose, drafts]
 
 
-def handed_step(batch: Batch, hidden: HiddenStates, lane: Lane) -> StepFuture:
+def headless_step(batch: Batch, hidden: HiddenStates, lane: Lane) -> StepFuture:
     """The future of a step before the head, whose only product is its hidden states."""
     done, spans = lane.mark(), len(batch)
 

@@ -32,6 +32,8 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """One tensor as a GGUF header lists it."""
+
     name: str
     type_id: int
     shape: tuple[int, ...]  # row-major, the reverse of the order that GGUF stores
@@ -71,6 +73,8 @@ def _describe_foreign(start: bytes) -> str:
 
 
 class _Parser:
+    """A cursor over the bytes of a GGUF header, which bounds what it reads."""
+
     def __init__(self, data: bytes, file_bytes: int) -> None:
         self._data = data
         self._file_bytes = file_bytes
