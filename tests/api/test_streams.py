@@ -1,5 +1,7 @@
 """`generate` and `chat`, over scripted tokens."""
 
+import asyncio
+
 import pytest
 
 import finback
@@ -98,3 +100,44 @@ def test_a_bad_request_raises_before_anything_is_read(scripted):
     with pytest.raises(finback.ContextLengthError):
         model.chat([{"role": "user", "content": "x" * model.ctx}])
     assert stage.served == []
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_async_for_gives_what_for_does(scripted, chat):
+    model, stage = scripted
+    stage.script = byte_tokens("né END more".encode())
+
+    def start():
+        return model.chat(HELLO, thinking=False, stop="END") if chat else model.generate([9])
+
+    async def read():
+        async with start() as stream:
+            return [piece async for piece in stream], stream.finish_reason
+
+    assert asyncio.run(read()) == (list(start()), "stop")
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("said", [b"", b"ab\xc3"])  # the last byte is no character yet
+def test_a_waiting_task_leaves_its_loop_free_and_cancelling_it_stops_the_work(scripted, chat, said):
+    model, stage = scripted
+
+    async def read(stream):
+        return [piece async for piece in stream]
+
+    async def cancel_a_reader(stream):
+        reader = asyncio.create_task(read(stream))
+        await asyncio.sleep(0)  # it reads all that has come, and then waits
+        reader.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await reader
+
+    with Pause() as pause:
+        stage.script = [*byte_tokens(said), pause, *byte_tokens(b"d" * 100)]
+        stream = model.chat(HELLO) if chat else model.generate([9])
+        pause.wait()
+        asyncio.run(cancel_a_reader(stream))
+    stage.script = []
+    list(model.submit([9], max_tokens=1))  # gets the one slot only when the other has left it
+    assert stage.served[0].sampled <= len(said) + 1
+    assert (list(stream), stream.finish_reason) == ([], "cancelled")

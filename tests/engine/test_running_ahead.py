@@ -32,7 +32,14 @@ class Parity:
 def processor_for(kind):
     constraint = Parity() if kind == "mask" else None
     penalty = 0.3 if kind == "penalty" else 0
-    return LogitsProcessor(constraint=constraint, frequency_penalty=penalty, vocab=VOCAB)
+    return LogitsProcessor(
+        constraint=constraint,
+        frequency_penalty=penalty,
+        repetition_penalty=1.2 if kind == "repetition" else 1,
+        min_tokens=30 if kind == "min_tokens" else 0,
+        end_tokens=range(0, VOCAB, 2),
+        vocab=VOCAB,
+    )
 
 
 def submit(cached, kind, prompt, count):
@@ -45,7 +52,9 @@ def late_edits(stage):
     return [span.late_edit for span in chain(*stage.batches) if span.late_edit]
 
 
-@pytest.mark.parametrize("kinds", [["mask"], ["penalty"], ["plain", "mask", "penalty"]])
+@pytest.mark.parametrize(
+    "kinds", [["mask"], ["penalty"], ["repetition", "min_tokens"], ["plain", "mask", "penalty"]]
+)
 def test_masked_and_penalised_requests_get_100_tokens_in_100_decode_steps(kinds):
     gate = Gate()
     with Cached(before_step=gate) as cached:
@@ -147,3 +156,16 @@ def test_logits_that_are_not_finite_fail_a_request_that_runs_ahead_of_its_verifi
             list(generation)
         cached.engine.speculation = None
         cached.ask(text(1, 9), 5)
+
+
+@pytest.mark.parametrize("accuracy", ACCURACIES.values())
+@pytest.mark.parametrize("kind", ["repetition", "min_tokens"])
+def test_edits_that_change_only_now_and_then_are_exact_under_drafts(kind, accuracy):
+    prompt = text(kind, 60)
+    whole = prompt + alone(prompt, 0, 200, processor=processor_for(kind))
+    with Cached() as cached:
+        cached.engine.speculation = knowing([whole], accuracy, VOCAB)
+        finished(submit(cached, kind, prompt, 200))
+        assert (cached.stats().accepted_tokens > 0) == (accuracy > 0)
+    behind_drafts = any(span.rewinds for span in chain(*cached.stage.decode_steps))
+    assert behind_drafts == (kind == "min_tokens")

@@ -18,7 +18,7 @@ from finback.remote.steps import StepCodec
 from finback.weights.checkpoint import open_checkpoint
 
 CONFIG = open_checkpoint("demo").config
-EDIT = LogitsEdit({3: -math.inf, 4: 0.1}, bytes(range(192)) * 2)
+EDIT = LogitsEdit({3: -math.inf, 4: 0.1}, bytes(range(192)) * 2, bytes(range(64, 256)) * 2, 1.1)
 SPAN = Span(
     slot=1,
     start=127,
@@ -143,6 +143,9 @@ def test_sixteen_bits_halve_the_payload():
         {"saves": ((0, 256),)},
         {"logits_edit": LogitsEdit({CONFIG.vocab: 1.0})},
         {"logits_edit": LogitsEdit({}, b"short")},
+        {"logits_edit": LogitsEdit({}, None, b"short", 1.1)},
+        {"logits_edit": replace(EDIT, repetition_penalty=0.0)},
+        {"logits_edit": replace(EDIT, repetition_penalty=math.nan)},
         {"scoring": Scoring([1, 2, 3], 0)},
     ],
 )

@@ -85,6 +85,13 @@ class Generation:
 
     async def __anext__(self) -> Token:
         """Wait for the next token. Cancelling the wait, as a timeout does, loses no token."""
+        await self.ready()
+        if token := self._take():
+            return token
+        raise StopAsyncIteration
+
+    async def ready(self) -> None:
+        """Wait until the next token or the ending has come, so that `next` does not block."""
         self._refuse_fork()
         while not self._ended and self._events.empty():
             arrived = asyncio.Event()
@@ -94,9 +101,6 @@ class Generation:
                     await arrived.wait()
             finally:
                 self._wake = None
-        if token := self._take():
-            return token
-        raise StopAsyncIteration
 
     def put(self, event: Token | FinishReason | EngineError) -> None:
         """Pass an event to the reader. The engine puts any number of tokens, then one ending."""

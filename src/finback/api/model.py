@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import weakref
-from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, SupportsIndex, TypedDict, Unpack
 
+from finback.api.demands import ResponseFormat, ToolChoice, reply_rules
+from finback.api.stream import Stream, reply_pieces, text_pieces
+from finback.chat.constraint import CompiledRules
 from finback.chat.decoding import Stop, TextDecoder
 from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Message, Tool, encode_chat
-from finback.chat.reply import Delta, ReplyEnd
+from finback.chat.reply import Delta
 from finback.chat.tokenizer import Tokenizer
 from finback.core.config import Vocabulary
 from finback.core.errors import EngineError, RequestError
@@ -33,9 +35,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-Piece = TypeVar("Piece")
-StreamEnd = ReplyEnd | Literal["cancelled"]
-
 
 class TextOptions(TypedDict, total=False):
     """The options that `generate` and `chat` pass on to `Model.submit`."""
@@ -51,37 +50,6 @@ class TextOptions(TypedDict, total=False):
     min_tokens: int
     stop_token_ids: Iterable[int]
     cache_salt: str | None
-
-
-class Stream(Generic[Piece]):
-    """A streamed answer, piece by piece. Closing it, or dropping it, stops the work."""
-
-    def __init__(self, generation: Generation, pieces: Generator[Piece, None, StreamEnd]) -> None:
-        self.generation = generation  # has the token counts and times
-        self.finish_reason: StreamEnd | None = None  # set when iteration ends
-        self._pieces = pieces
-        # A generator that was never started runs no cleanup of its own.
-        weakref.finalize(self, generation.cancel).atexit = False
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Piece:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.finish_reason = self.finish_reason or end.value
-            raise
-
-    def close(self) -> None:
-        self.generation.cancel()
-        self._pieces.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class Model:
@@ -229,26 +197,43 @@ class Model:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, markers=True)
         generation = self.submit(prompt, **options)
-        return Stream(generation, _text(generation, decoder))
+        return Stream(generation, text_pieces(generation, decoder))
 
     def chat(
         self,
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
+        response_format: ResponseFormat | None = None,
         thinking: bool | None = None,
         effort: str | None = None,
         stop: Stop = None,
         **options: Unpack[TextOptions],
     ) -> Stream[Delta]:
-        """Answer a conversation in OpenAI's shapes. `Reply.join` makes the deltas one message."""
+        """Answer a conversation in OpenAI's shapes. `Reply.join` makes the deltas one message.
+
+        `tool_choice` and `response_format` are enforced token by token, as the server does.
+        """
+        offered = () if tools is None or tool_choice == "none" else tools
+        rules = reply_rules(response_format, tool_choice, offered)
         prompt = encode_chat(
-            self.tokenizer, messages, tools=tools, thinking=thinking, effort=effort
+            self.tokenizer,
+            messages,
+            tools=offered,
+            thinking=thinking,
+            effort=effort,
+            schema=rules.schema,
         )
-        parser = ReplyParser(self.tokenizer, prompt, stop)
+        if (rules.must_call or rules.schema is not None) and messages[-1].get("prefix"):
+            raise RequestError(
+                "A message that is being continued cannot be held to a format or a tool_choice."
+            )
+        constraint = CompiledRules(self.tokenizer, prompt, rules).start()
+        parser = ReplyParser(self.tokenizer, prompt, stop, one_call=rules.one_call)
         options.setdefault("top_p", prompt.top_p)
-        generation = self.submit(prompt.tokens, **options)
-        return Stream(generation, _deltas(generation, parser))
+        generation = self.submit(prompt.tokens, constraint=constraint, **options)
+        return Stream(generation, reply_pieces(generation, parser))
 
     def logits(self, token_ids: Iterable[SupportsIndex], chunk: int | None = None) -> Tensor:
         """Run a fresh sequence, at most `chunk` tokens a step: f32 [n, vocab] on the CPU."""
@@ -307,31 +292,3 @@ def stage_of(model: Model) -> Stage:
     """Return a model's stage, for the profile to step. This is not part of the public interface."""
     stage = model._stage
     return stage.inner if isinstance(stage, WatchedStage) else stage
-
-
-def _text(generation: Generation, decoder: TextDecoder) -> Generator[str, None, StreamEnd]:
-    with generation:
-        for token in generation:
-            if text := decoder.push(token.id):
-                yield text
-            if decoder.stopped:
-                break
-    if text := decoder.finish():
-        yield text
-    if decoder.stopped:
-        return "stop"
-    assert generation.finish_reason is not None
-    return generation.finish_reason
-
-
-def _deltas(generation: Generation, parser: ReplyParser) -> Generator[Delta, None, StreamEnd]:
-    with generation:
-        for token in generation:
-            yield from parser.push(token.id)
-            if parser.stopped:
-                break
-    yield from parser.finish(cut_off=generation.finish_reason != "stop")
-    if generation.finish_reason == "cancelled":
-        return "cancelled"
-    assert parser.finish_reason is not None
-    return parser.finish_reason

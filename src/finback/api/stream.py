@@ -1,0 +1,120 @@
+"""Turns a generation's tokens into text or deltas, for a thread or for a task.
+
+One generator serves both kinds of reader. It yields None before each token that it takes, which is
+where a task waits for that token without blocking its event loop.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Generator
+from typing import Generic, Literal, Self, TypeVar
+
+from finback.chat.decoding import TextDecoder
+from finback.chat.parser import ReplyParser
+from finback.chat.reply import Delta, ReplyEnd
+from finback.engine.generation import Generation
+
+Piece = TypeVar("Piece")
+StreamEnd = ReplyEnd | Literal["cancelled"]
+
+
+class Stream(Generic[Piece]):
+    """A streamed answer, read piece by piece with `for` or `async for`.
+
+    Closing it, dropping it, or cancelling the task that waits for it stops the work.
+    """
+
+    def __init__(
+        self, generation: Generation, pieces: Generator[Piece | None, None, StreamEnd]
+    ) -> None:
+        self.generation = generation  # has the token counts and times
+        self.finish_reason: StreamEnd | None = None  # set when iteration ends
+        self._pieces = pieces
+        # A generator that was never started runs no cleanup of its own.
+        weakref.finalize(self, generation.cancel).atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        piece = None
+        while piece is None:
+            piece = self._advance()
+        return piece
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        try:
+            while (piece := self._advance()) is None:
+                await self.generation.ready()
+        except StopIteration:
+            raise StopAsyncIteration from None
+        except asyncio.CancelledError:
+            self.finish_reason = "cancelled"
+            self.close()
+            raise
+        return piece
+
+    def close(self) -> None:
+        self.generation.cancel()
+        self._pieces.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _advance(self) -> Piece | None:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.finish_reason = self.finish_reason or end.value
+            raise
+
+
+def text_pieces(
+    generation: Generation, decoder: TextDecoder
+) -> Generator[str | None, None, StreamEnd]:
+    with generation:
+        yield None
+        for token in generation:
+            if text := decoder.push(token.id):
+                yield text
+            if decoder.stopped:
+                break
+            yield None
+    if text := decoder.finish():
+        yield text
+    if decoder.stopped:
+        return "stop"
+    assert generation.finish_reason is not None
+    return generation.finish_reason
+
+
+def reply_pieces(
+    generation: Generation, parser: ReplyParser
+) -> Generator[Delta | None, None, StreamEnd]:
+    with generation:
+        yield None
+        for token in generation:
+            yield from parser.push(token.id)
+            if parser.stopped:
+                break
+            yield None
+    yield from parser.finish(cut_off=generation.finish_reason != "stop")
+    if generation.finish_reason == "cancelled":
+        return "cancelled"
+    assert parser.finish_reason is not None
+    return parser.finish_reason
