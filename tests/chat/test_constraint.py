@@ -89,6 +89,7 @@ def test_noise_fits_a_schema(small, thinking):
         ({"must_call": True}, "", True),
         ({"must_call": True, "one_call": True}, "", False),
         ({"strict": frozenset(["order"])}, "Sure.\n\n<｜DSML｜", False),
+        ({"strict": frozenset(["order"])}, "Sure.<｜DSML｜tool_calls>\n<｜DSML｜", False),
         ({"strict": frozenset(["order"])}, "Hm.\n\n<｜DSML｜", True),
     ],
 )
@@ -116,6 +117,12 @@ def test_the_real_model_may_write_calls_as_it_was_trained_to(real):
     ("rules", "text", "expected"),
     [
         (STRICT, "</think>No call is needed.", True),
+        (STRICT, "Use `<｜DSML｜invoke>`.</think>Write <｜DSML｜tool_calls> first.", True),
+        (STRICT, "</think>A stray tag:\n</｜DSML｜invoke>", True),
+        (STRICT, "</think>The ｜DSML｜ marker." + block(("other", {})), False),
+        (STRICT, "Hm.</think>" + block(("other", {})).lstrip(), False),
+        (Rules(regex="a+/"), "Not that.</think>aa/", True),
+        (Rules(regex="a+/"), "</think>aa", False),
         (STRICT, "</think>" + block(("other", {})), False),
         (STRICT, "</think>" + block(("write", {"text": 1})), False),
         (STRICT, "</think>" + block(("order", {"city": "Oslo"})), False),

@@ -1,4 +1,4 @@
-"""Structured output: token masks that hold a reply to a schema, a call or a thinking budget.
+"""Structured output: token masks that hold a reply to a schema, a pattern, a call or a budget.
 
 Compiling is the slow part, and happens in the caller's thread. The engine's thread only steps a
 matcher, for which llguidance bounds the work and releases the GIL.
@@ -26,10 +26,11 @@ MAX_REHEARSALS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """What a request demands of its reply: a JSON schema, tool calls or a thinking budget."""
+    """What a request demands of its reply: a schema or pattern, tool calls or a thinking budget."""
 
     schema: Schema | None = None  # the content must be JSON that fits this
     strict_schema: bool = True  # if not, what cannot be enforced of `schema` is passed over
+    regex: str | None = None  # the content must match this as a whole; not with a schema or tools
     tools: Mapping[str, Schema] = field(default_factory=dict)  # each callable tool's parameters
     strict: frozenset[str] = frozenset()  # the tools whose arguments must fit
     must_call: bool = False
@@ -50,7 +51,7 @@ class CompiledRules:
         self.think_end = tokenizer.marker_id("</think>")
         self.dsml = tokenizer.marker_id(DSML) if rules.tools else None
         self.answer: LLMatcher | None = None  # takes over when the thinking ends
-        self.block: LLMatcher | None = None  # takes over at a marker in free text
+        self.block: LLMatcher | None = None  # takes over at a marker that begins a line
         # Why a matcher gave up in a reply. The other choices then end without repeating its work.
         self.failure: RequestError | None = None
         self._rehearsed: set[str] = set()
@@ -63,11 +64,23 @@ class CompiledRules:
             if schema is not None:
                 self._rehearse(schema, strict=rules.strict_schema)
             self.answer = self._compile(grammar, "the schema")
+        elif rules.regex is not None:
+            self.answer = self._compile_regex(rules.regex)
 
     def start(self) -> "ReplyConstraint | None":
         """Return a fresh constraint for one generation, or None if any reply would do."""
         is_free = self.answer is None and self.block is None and self.budget is None
         return None if is_free else ReplyConstraint(self)
+
+    def _compile_regex(self, regex: str) -> LLMatcher:
+        is_counted = any(counted_strings({"pattern": regex}))
+        matcher = self._compile(LLMatcher.grammar_from_regex(regex), "the regular expression")
+        if is_counted:
+            trial = matcher.deep_copy()
+            rehearse(trial, self.tokenizer)
+            if trial.is_error():
+                raise RequestError(f"Cannot enforce the regular expression: {_cause(trial)}")
+        return matcher
 
     def _compile_block(self, rules: Rules, dsml: int) -> str:
         """Set the matcher of a block of calls, and return the block's Lark rules.
@@ -127,7 +140,7 @@ class CompiledRules:
     def _matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(
             self.tokenizer.token_trie,
-            LLMatcher.grammar_from_lark(grammar),
+            grammar,  # Lark, or llguidance's own JSON
             log_level=0,
             limits=LLParserLimits(verbose_errors=False),  # verbose errors would quote the reply
         )
@@ -146,7 +159,8 @@ class ReplyConstraint:
     Reasoning and free text are left alone, except that the end-of-sequence token is masked while
     JSON or a call is still required.
 
-    A call that starts inside the reasoning is held to its schema like any other.
+    A call that starts inside the reasoning is held to its schema like any other. A marker within
+    a line is a mention, and starts nothing.
     """
 
     def __init__(self, rules: CompiledRules) -> None:
@@ -156,6 +170,7 @@ class ReplyConstraint:
         self._answer = rules.answer and rules.answer.deep_copy()
         self._block = rules.block and rules.block.deep_copy()
         self._matcher = None if self._thinking else self._answer
+        self._line = b""  # the first two bytes of the free text's current line
         vocabulary = rules.tokenizer.vocabulary
         self._eos = vocabulary.eos
         self._size = len(vocabulary.tokens)
@@ -176,12 +191,16 @@ class ReplyConstraint:
             if not (token == self._eos and self._matcher.is_accepting()):
                 self._matcher.consume_token(token)
                 self._check(self._matcher)
-        elif token == self._rules.dsml:
+        elif token == self._rules.dsml and self._line in (b"", b"<"):
             self._matcher, self._budget = self._block, None
         elif self._thinking and token == self._rules.think_end:
             self._matcher, self._budget, self._thinking = self._answer, None, False
-        elif self._budget:
-            self._budget -= 1
+            self._line = b""
+        else:
+            text = self._line + self._rules.tokenizer.token_bytes(token)
+            self._line = text.rpartition(b"\n")[2][:2]
+            if self._budget:
+                self._budget -= 1
 
     def _check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():

@@ -7,6 +7,7 @@ a rule for each property. Whatever cannot be enforced is refused.
 import json
 from collections.abc import Iterator, Mapping
 
+from finback.chat.markup import SPELLINGS, Kind
 from finback.chat.parameters import Signature, signatures
 from finback.chat.schema import ANNOTATIONS, Schema, bare, check_size, respelled, standalone
 from finback.core.errors import RequestError
@@ -18,6 +19,7 @@ others counts with the definitions that it reaches."""
 # Free whitespace would let a model that has lost its way pad the JSON until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _RAW_KEYWORDS = frozenset({"maxLength", "minLength", "type"})
+_BLOCK, _CALL, _ARGUMENT = SPELLINGS[Kind.BLOCK], SPELLINGS[Kind.CALL], SPELLINGS[Kind.ARGUMENT]
 
 
 def answer_grammar(
@@ -54,15 +56,15 @@ def block_rules(tools: Mapping[str, Schema | None], dsml: int, *, one_call: bool
     calls = []
     values = _Values()
     for name, schema in tools.items():
-        opening = _literal(f'invoke name="{name}">\n')
+        opening = _literal(f'{_CALL} name="{name}">\n')
         ways = ["any_argument*"] if schema is None else values.argument_lists(name, schema, mark)
-        calls += [f'{opening} {arguments} "</" {mark} "invoke>\\n"' for arguments in ways]
+        calls += [f'{opening} {arguments} "</" {mark} "{_CALL}>\\n"' for arguments in ways]
     any_value = f'{_RAW_OPENING} /(?s:.*)<\\// | {_JSON_OPENING} {_json({})} "</"'
     return (
-        f'block: "tool_calls>\\n" call{"" if one_call else "+"} "</" {mark} "tool_calls>"\n'
+        f'block: "{_BLOCK}>\\n" call{"" if one_call else "+"} "</" {mark} "{_BLOCK}>"\n'
         f'call: "<" {mark} ({" | ".join(calls)})\n'
-        f'any_argument: "<" {mark} /parameter name="[^"\\n]{{1,256}}" string="/ ({any_value}) '
-        f'{mark} "parameter>\\n"\n'
+        f'any_argument: "<" {mark} /{_ARGUMENT} name="[^"\\n]{{1,256}}" string="/ ({any_value}) '
+        f'{mark} "{_ARGUMENT}>\\n"\n'
         f"{''.join(values.rules)}"
     )
 
@@ -104,8 +106,8 @@ class _Values:
                 self.rules.append(f"{names[key]}: {_json(whole)}\n")
             spellings = [f"{_RAW_OPENING} {raw}" for raw in _raw_strings(value)]
             spellings.append(f'{_JSON_OPENING} {names[key]} "</"')
-            opening = _literal(f'parameter name="{name}" string="')
-            rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "parameter>\\n"'
+            opening = _literal(f'{_ARGUMENT} name="{name}" string="')
+            rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "{_ARGUMENT}>\\n"'
             yield rule if name in signature.required else f"({rule})?"
 
     def _grow(self, values: int) -> None:
