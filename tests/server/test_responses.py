@@ -31,7 +31,16 @@ def test_the_wire_format_of_a_stream(server):
 
     assert kinds[:2] == ["created", "in_progress"]
     assert [kind for kind in kinds[2:] if kind != "in_progress"] == [
-        *part("reasoning_text"),
+        *item(
+            "content_part.added",
+            "reasoning_summary_part.added",
+            "reasoning_text.delta",
+            "reasoning_summary_text.delta",
+            "reasoning_summary_text.done",
+            "reasoning_summary_part.done",
+            "reasoning_text.done",
+            "content_part.done",
+        ),
         *part("output_text"),
         *item(*["function_call_arguments.delta"] * 2, "function_call_arguments.done"),
         *item("custom_tool_call_input.delta", "custom_tool_call_input.done"),

@@ -55,8 +55,8 @@ def both_ways(server, route, body):
 def test_chat_completions(server, ending):
     body = {"messages": HI, "tools": [WEATHER], "n": 2, "logprobs": True, "top_logprobs": 1}
     whole, (*chunks, done) = both_ways(server, CHAT, {**body, **USAGE, **ending})
-    (answer,) = checked(chat.ChatCompletion, [whole], beyond=["reasoning_content"])
-    *_, last = checked(chat.ChatCompletionChunk, chunks, beyond=["reasoning_content"])
+    (answer,) = checked(chat.ChatCompletion, [whole], beyond=["reasoning_content", "timings"])
+    *_, last = checked(chat.ChatCompletionChunk, chunks, beyond=["reasoning_content", "timings"])
     assert (last.usage, done) == (answer.usage, "[DONE]")
     assert all(chunk["usage"] is None for chunk in chunks[:-1])
     thought = min(THOUGHT_TOKENS, ending.get("max_tokens", THOUGHT_TOKENS))
@@ -69,10 +69,10 @@ def test_chat_completions(server, ending):
 def test_completions(server, ending):
     body = {"prompt": ["a", "b"], "logprobs": 1, **USAGE, **ending}
     whole, (*chunks, _) = both_ways(server, TEXT, body)
-    (answer,) = checked(openai.Completion, [whole])
+    (answer,) = checked(openai.Completion, [whole], beyond=["timings"])
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         choice["finish_reason"] = choice["finish_reason"] or "stop"  # a whole answer's type
-    assert checked(openai.Completion, chunks)[-1].usage == answer.usage
+    assert checked(openai.Completion, chunks, beyond=["timings"])[-1].usage == answer.usage
 
 
 @endings
@@ -118,7 +118,7 @@ def test_errors():
         body, key = {"messages": HI, "input": "Hi"}, {"x-api-key": "sesame"}
         return [
             server.http.post(route, json=body),
-            server.http.post(f"{route}/absent", json=body, headers=key),
+            server.http.post(f"{route}/no/such", json=body, headers=key),
             server.http.post(route, json={}, headers=key),
             server.http.post(route, json=body, headers=key),
         ]

@@ -130,9 +130,10 @@ class Responses(Protocol):
             events = list(stream)
         answer = events[-1].response
         for item in answer.output:
-            deltas = [e.delta for e in events if hasattr(e, "delta") and e.item_id == item.id]
+            own = [e for e in events if hasattr(e, "delta") and e.item_id == item.id]
             whole = item.arguments if item.type == "function_call" else item.content[0].text
-            assert "".join(deltas) == whole
+            for kind in {e.type for e in own} or [None]:  # reasoning also comes as a summary
+                assert "".join(e.delta for e in own if e.type == kind) == whole
         return answer
 
     def results(self, pairs):

@@ -36,11 +36,18 @@ class ReplyParser:
 
     Push each token, except the one that ends the sequence, until `stopped`; then call `finish`.
 
-    Stop strings apply to content only. With `one_call`, the first complete call ends the reply.
+    Stop strings apply only to content, after the reply's first `min_tokens` tokens. With
+    `one_call`, the first complete call ends the reply.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, stop: Stop = None, *, one_call: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        stop: Stop = None,
+        *,
+        one_call: bool = False,
+        min_tokens: int = 0,
     ) -> None:
         self.thinking = prompt.thinking  # the next token is reasoning
         self.finish_reason: ReplyEnd | None = None  # set by `finish`
@@ -56,7 +63,7 @@ class ReplyParser:
         self._one_call = one_call
         self._utf8 = utf8_decoder()
         self._scanner = TagScanner()
-        self._stop = StopStrings(stop)
+        self._stop = StopStrings(stop, min_tokens)
         self._items = Items()
         self._prose = Prose()
         self._newlines = ""  # held back, since they may prove to be the layout of a block
@@ -77,6 +84,7 @@ class ReplyParser:
         return self._stop.found
 
     def push(self, token: int) -> list[Delta]:
+        self._stop.count_token()
         if token in self._think_markers:
             self._scan(self._utf8.decode(b"", final=True), final=True)
             self._items.sampled.append(self._think_markers[token])

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from finback.server.anthropic.messages import count_tokens, message
@@ -10,8 +11,10 @@ from finback.server.http.endpoint import Handler
 from finback.server.openai.chat_completions import chat_completion
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.completions import CompletionRequest, completion
+from finback.server.openai.response_store import ResponseStore
 from finback.server.openai.responses import response
 from finback.server.openai.responses_request import ResponsesRequest
+from finback.server.openai.responses_stored import delete_response, get_response
 from finback.server.page.route import markdown
 from finback.server.protocol.fields import Fields
 from finback.server.tokens import (
@@ -40,11 +43,17 @@ class ApiRoute:
 
 
 def api_routes() -> list[ApiRoute]:
-    """Return the routes of one server."""
+    """Return the routes of one server, which share a new store of responses."""
+    store = ResponseStore()
+    stored = "/v1/responses/{response_id}"
     return [
         ApiRoute("POST", "/v1/chat/completions", chat_completion, "Answer a chat", ChatRequest),
         ApiRoute("POST", "/v1/completions", completion, "Continue a text", CompletionRequest),
-        ApiRoute("POST", "/v1/responses", response, "Create a response", ResponsesRequest),
+        ApiRoute(
+            "POST", "/v1/responses", partial(response, store), "Create a response", ResponsesRequest
+        ),
+        ApiRoute("GET", stored, partial(get_response, store), "Get a stored response"),
+        ApiRoute("DELETE", stored, partial(delete_response, store), "Delete a stored response"),
         ApiRoute("POST", "/v1/messages", message, "Create a message", MessagesRequest),
         ApiRoute(
             "POST",

@@ -27,13 +27,14 @@ class DetokenizeRequest(Fields):
 @parses_body
 def tokenize(job: Job, body: bytes) -> Response:
     """Return the ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
-    document, limit = read_json(body, job.ctx), counting_limit(job, body)
+    document, limit = read_json(body, job.ctx), counting_limit(job, len(body))
     is_chat = document.get("messages") is not None
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
         check_turns(document["messages"], limit)
-        tokens = ChatRequest.read(document).conversation().prompt(job.tokenizer, limit).tokens
+        conversation = ChatRequest.read(document).conversation().with_defaults(job.defaults)
+        tokens = conversation.prompt(job.tokenizer, limit).tokens
     else:
         tokens = job.tokenizer.encode_within(
             TokenizeRequest.read(document).prompt, limit, markers=True

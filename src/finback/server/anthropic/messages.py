@@ -36,15 +36,16 @@ def message(job: Job, body: bytes) -> Response:
 
 @parses_body
 def count_tokens(job: Job, body: bytes) -> Response:
-    limit = counting_limit(job, body)
-    prompt = _read(job, body, limit).conversation().prompt(job.tokenizer, limit)
+    limit = counting_limit(job, len(body))
+    conversation = _read(job, body, limit).conversation().with_defaults(job.defaults)
+    prompt = conversation.prompt(job.tokenizer, limit)
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
 
 def _read(job: Job, body: bytes, limit: TokenLimit) -> MessagesRequest:
     document = read_json(body, job.ctx)
     check_turns(document.get("messages"), limit)
-    return MessagesRequest.read(document)
+    return MessagesRequest.read(document).with_defaults(job.defaults)
 
 
 class _Answer:

@@ -149,7 +149,7 @@ class MessagesRequest(GenerationFields):
     system: Annotated[Items[Text], AS_BLOCKS] = Field(default_factory=list)
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking = _Thinking(type="disabled")
+    thinking: _Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older name of output_config.format
 
@@ -172,9 +172,10 @@ class MessagesRequest(GenerationFields):
             tool_mode=_TOOL_MODES[self.tool_choice.type],
             named_tool=self.tool_choice.name,
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
-            thinking=self.thinking.type != "disabled",
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            usual_thinking=False,
             effort=efforts[-1] if efforts else None,
-            thinking_budget=self.thinking.budget_tokens,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             schema=output_format.enforced if output_format else None,
             strict_schema=output_format is None or output_format.strict is not False,
         )

@@ -27,9 +27,14 @@ _ANTHROPIC_TYPES = MappingProxyType(
 class FieldError(RequestError):
     """A request is invalid in one field, which clients find in the error's `param`."""
 
-    def __init__(self, param: str, message: str) -> None:
+    def __init__(self, param: str, message: str, *, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
+
+
+class NotFoundError(FieldError):
+    """A request names something stored that is not there, which gets a 404."""
 
 
 def error_response(
@@ -41,7 +46,7 @@ def error_response(
 
 def openai_error(error: Exception) -> dict[str, Any]:
     status = _status(error)
-    code = None
+    code = error.code if isinstance(error, FieldError) else None
     if isinstance(error, ContextLengthError):
         code = "context_length_exceeded"  # Codex knows an overflow by this alone
     elif status == 401:
@@ -67,6 +72,8 @@ def anthropic_error(error: Exception) -> dict[str, Any]:
 def _status(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
+    if isinstance(error, NotFoundError):
+        return 404
     return 400 if isinstance(error, RequestError) else 500
 
 

@@ -21,7 +21,7 @@ from finback.server.protocol.turn import Piece, Turn, start_turns
 def chat_completion(job: Job, body: bytes) -> Response:
     document = read_json(body, job.ctx)
     check_turns(document.get("messages"), job.limit)
-    request = ChatRequest.read(document)
+    request = ChatRequest.read(document).with_defaults(job.defaults)
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
@@ -34,9 +34,9 @@ def chat_completion(job: Job, body: bytes) -> Response:
         format_logprob=chat_logprob,
     )
     return deliver_choices(
+        job,
         [_Choice(turn, request) for turn in turns],
         request,
-        model=job.name,
         prompt_tokens=turns[0].prompt_tokens,
         id_prefix="chatcmpl",
         kind="chat.completion.chunk" if request.stream else "chat.completion",

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from fastapi import Response
 
+from finback.server.http.admission import Job
 from finback.server.http.delivery import (
     Document,
     EventStream,
@@ -37,10 +38,10 @@ class Choice(Protocol):
 
 
 def deliver_choices(
+    job: Job,
     choices: Sequence[Choice],
     fields: ChoiceFields,
     *,
-    model: str,
     prompt_tokens: int,
     id_prefix: str,
     kind: str,
@@ -56,7 +57,7 @@ def deliver_choices(
         "id": f"{id_prefix}-{secrets.token_hex(12)}",
         "object": kind,
         "created": int(time.time()),
-        "model": model,
+        "model": job.name,
     }
     if fields.stream_options.include_usage:
         head["usage"] = None  # until the last chunk
@@ -81,19 +82,24 @@ def deliver_choices(
         # Read side by side, since it is the reader that stops a choice at its stop string.
         ended = dict([pair async for pair in _merged([_once(choice) for choice in choices])])
         listed = [{"index": index, **ended[index]} for index in range(len(choices))]
-        return {**head, "choices": listed, "usage": usage()}
+        return {**head, "choices": listed, "usage": usage(), "timings": job.timings()}
 
     async def events() -> AsyncIterator[str]:
         echoed = set()
+        unfinished = len(choices)
         async for index, chunk in _merged([choice.chunks() for choice in choices]):
             document = {**head, "choices": [{"index": index, **chunk}]}
+            if chunk["finish_reason"] is not None:
+                unfinished -= 1
+            if not unfinished and not fields.stream_options.include_usage:
+                document["timings"] = job.timings()
             if echo and index not in echoed:
                 echoed.add(index)
                 yield await long_data_event(document)
             else:
                 yield data_event(document)
         if fields.stream_options.include_usage:
-            yield data_event({**head, "choices": [], "usage": usage()})
+            yield data_event({**head, "choices": [], "usage": usage(), "timings": job.timings()})
         yield "data: [DONE]\n\n"
 
     if not fields.stream:

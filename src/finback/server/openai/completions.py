@@ -1,4 +1,4 @@
-"""`POST /v1/completions`: continues text or token ids as they are, with no template."""
+"""`POST /v1/completions`: continues text or token ids with no template, or fills in a middle."""
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,11 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, field_validator
 
+from finback.chat.constraint import CompiledRules, Rules
 from finback.chat.decoding import TextDecoder, utf8_decoder
-from finback.core.errors import ContextLengthError
+from finback.chat.infill import infill_prompt
+from finback.chat.prompt import Prompt
+from finback.core.errors import ContextLengthError, EngineError
 from finback.core.sampling import MAX_LOGPROBS, Token
 from finback.server.http.admission import Job
 from finback.server.http.body import parses_body, read_json
@@ -28,10 +31,11 @@ class CompletionRequest(ChoiceFields):
     """The validated body of `POST /v1/completions`."""
 
     unsupported: ClassVar[Unsupported] = MappingProxyType(
-        {**ChoiceFields.unsupported, "response_format": ({"type": "text"},), "suffix": ("",)}
+        {**ChoiceFields.unsupported, "response_format": ({"type": "text"},)}
     )
 
     prompt: list[str | list[int]]
+    suffix: str = ""
     max_tokens: Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT] = Field(
         default=16, validation_alias=LIMIT_NAMES
     )
@@ -57,7 +61,9 @@ def _is_prompt(value: object) -> bool:
 def completion(job: Job, body: bytes) -> Response:
     document = read_json(body, job.ctx)
     _check_id_counts(document.get("prompt"), job.ctx)
-    request = CompletionRequest.read(document)
+    request = CompletionRequest.read(document).with_defaults(job.defaults)
+    if request.suffix and request.echo:
+        raise FieldError("suffix", "suffix cannot go with echo.")
     if request.max_tokens == 0 and not request.echo:
         raise FieldError("max_tokens", "max_tokens may be 0 only with echo.")
     if len(request.prompt) * request.n > MAX_CHOICES:
@@ -67,11 +73,14 @@ def completion(job: Job, body: bytes) -> Response:
             "Each string in a list is a prompt, and token ids are numbers.",
         )
     job.admit()
-    prompts = _encoded(job, request.prompt)
+    prompts = _encoded(job, request.prompt, request.suffix)
+    rules = CompiledRules(
+        job.tokenizer, Prompt([], thinking=False, tools=False), Rules(regex=request.regex())
+    )
     return deliver_choices(
-        [_Choice(job, request, prompt, at) for prompt in prompts for at in range(request.n)],
+        job,
+        [_Choice(job, request, rules, prompt, at) for prompt in prompts for at in range(request.n)],
         request,
-        model=job.name,
         prompt_tokens=sum(map(len, prompts)),
         id_prefix="cmpl",
         kind="text_completion",
@@ -87,14 +96,17 @@ def _check_id_counts(prompt: object, ctx: int) -> None:
                 raise ContextLengthError(len(ids), ctx)
 
 
-def _encoded(job: Job, prompts: Sequence[str | list[int]]) -> list[list[int]]:
+def _encoded(job: Job, prompts: Sequence[str | list[int]], suffix: str) -> list[list[int]]:
     """Return each prompt's ids. The longest goes first, as the likeliest to be refused."""
     encoded = {}
+    after = job.tokenizer.encode_within(suffix, job.limit, markers=False)
     for index, prompt in sorted(enumerate(prompts), key=lambda pair: -len(pair[1])):
         if isinstance(prompt, str):
-            encoded[index] = job.tokenizer.encode_within(prompt, job.limit, markers=True)
+            # Around a hole, the text is a file's, and a marker in it would move the hole.
+            tokens = job.tokenizer.encode_within(prompt, job.limit, markers=not suffix)
         else:
-            encoded[index] = prompt
+            tokens = prompt
+        encoded[index] = infill_prompt(job.tokenizer, tokens, after) if suffix else tokens
         if len(encoded[index]) >= job.ctx:
             raise ContextLengthError(len(encoded[index]), job.ctx)
     return [encoded[index] for index in range(len(prompts))]
@@ -112,13 +124,19 @@ class _Choice:
     """One generation as a `Choice` of Completions. The constructor submits it."""
 
     def __init__(
-        self, job: Job, request: CompletionRequest, prompt: list[int], choice: int
+        self,
+        job: Job,
+        request: CompletionRequest,
+        rules: CompiledRules,
+        prompt: list[int],
+        choice: int,
     ) -> None:
         self.completion_tokens = self.reasoning_tokens = 0
         self._request = request
+        self._rules = rules
         self._prompt = prompt
         self._tokenizer = job.tokenizer
-        self._decoder = TextDecoder(job.tokenizer, request.stop)
+        self._decoder = TextDecoder(job.tokenizer, request.stop, min_tokens=request.min_tokens)
         self._length = 0  # of the text so far, with nothing held back for stop strings
         self._offset_decoder = utf8_decoder()
         # Scorers drop the last entry of an echo as the sampled one. If that token ends the
@@ -134,6 +152,7 @@ class _Choice:
             choice=choice,
             logprobs=request.logprobs,
             prompt_logprobs=request.logprobs if request.echo else None,
+            constraint=rules.start(),
         )
 
     @property
@@ -154,7 +173,7 @@ class _Choice:
     async def _pieces(self) -> AsyncIterator[_Piece]:
         decoder, at_eos = self._decoder, False
         with self._generation as generation:
-            async for token in generation:
+            async for token in self._tokens():
                 if self._request.echo and not self.completion_tokens:
                     yield await run_in_threadpool(self._echo)
                 if self._request.max_tokens == 0:
@@ -169,6 +188,15 @@ class _Choice:
         rest = decoder.finish()
         stopped = at_eos or decoder.stopped or generation.finish_reason == "stop"
         yield _Piece(rest, finish_reason="stop" if stopped else "length")
+
+    async def _tokens(self) -> AsyncIterator[Token]:
+        try:
+            async for token in self._generation:
+                yield token
+        except EngineError:
+            if self._rules.failure is None:
+                raise
+            raise self._rules.failure from None  # the request's pattern is at fault
 
     def _echo(self) -> _Piece:
         text = self._tokenizer.decode(self._prompt)

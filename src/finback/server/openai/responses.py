@@ -1,46 +1,107 @@
 """`POST /v1/responses`. A whole answer is the response that a stream's last event holds."""
 
+import asyncio
 import itertools
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 
 from finback.core.errors import RequestError
 from finback.server.http.admission import Job
-from finback.server.http.body import parses_body, read_json
+from finback.server.http.body import LARGE_BYTES, parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import openai_error
 from finback.server.openai.logprobs import chat_logprob
-from finback.server.openai.responses_request import ResponsesRequest
+from finback.server.openai.response_store import ResponseStore
+from finback.server.openai.responses_input import check_readable
+from finback.server.openai.responses_request import ResponsesRequest, StoredItems
+from finback.server.openai.responses_stored import Keeper, conversation_so_far, resolved
 from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, call_heads
+from finback.server.openai.responses_truncation import kept_items
 from finback.server.protocol.blocks import Block, Closed, Grew, Opened, block_changes
-from finback.server.protocol.counting import check_turns
+from finback.server.protocol.counting import check_turns, counting_limit
 from finback.server.protocol.turn import Turn, start_turns
 
 
-@parses_body
-def response(job: Job, body: bytes) -> Response:
+def response(store: ResponseStore, job: Job, body: bytes) -> Response:
+    return parses_body(partial(_response, store))(job, body)
+
+
+def _response(store: ResponseStore, job: Job, body: bytes) -> Response:
     document = read_json(body, job.ctx)
-    check_turns(document.get("input"), job.limit)
-    request = ResponsesRequest.read(document)
-    (turn,) = start_turns(
-        job, request.conversation(), request, logprobs=request.logprobs, format_logprob=chat_logprob
-    )
-    answer = _Answer(job.name, request, document, turn)
+    previous = document.get("previous_response_id")
+    history = conversation_so_far(store, job, previous) if isinstance(previous, str) else []
+    size = len(body) + sum(map(len, history))
+    # A long history is parsed as a large body is, whose lock `parses_body` holds already.
+    with job.large_body_lock if len(body) <= LARGE_BYTES < size else nullcontext():
+        request, items = _read(store, job, document, history, size)
+        (turn,) = start_turns(
+            job,
+            request.conversation(),
+            request,
+            logprobs=request.logprobs,
+            format_logprob=chat_logprob,
+        )
+        keeper = Keeper(store, job, items) if request.store else None
+    answer = _Answer(job.name, request, document, turn, keeper)
     if not request.stream:
         return WholeResponse(answer.whole)
     # Codex counts only events as signs of life, not comments.
     return EventStream(answer.events(), keep_alive=answer.in_progress, failure=answer.failed)
 
 
-class _Answer:
-    """Formats one turn as a response object, or as the events that stream it."""
+def _read(
+    store: ResponseStore, job: Job, document: Document, history: list[bytes], size: int
+) -> tuple[ResponsesRequest, list[Any]]:
+    """Return the request with all the input that the model is shown, and that input as JSON."""
+    own = document.get("input")
+    if isinstance(own, str):
+        own = [{"role": "user", "content": own}]
+    elif own is None and history:
+        own = []
+    if isinstance(own, list):
+        own = resolved(store, job, own, size)
+    earlier = [item for part in history for item in read_json(part, job.ctx)["items"]]
+    items = earlier + own if isinstance(own, list) else earlier
+    may_truncate = document.get("truncation") == "auto"
+    check_turns(items, counting_limit(job, size) if may_truncate else job.limit)
+    # The request's own items are checked alone, so that an error gives the index that was sent.
+    request = ResponsesRequest.read({**document, "input": own}).with_defaults(job.defaults)
+    check_readable(request.input)
+    request = request.with_input(StoredItems.read({"items": earlier}).items + request.input)
+    if not may_truncate:
+        return request, items
+    job.admit()
+    kept = kept_items(job, request)
+    return request.with_input([request.input[at] for at in kept]), [items[at] for at in kept]
 
-    def __init__(self, model: str, request: ResponsesRequest, sent: Document, turn: Turn) -> None:
+
+class _Answer:
+    """Formats one turn as a response object, or as the events that stream it.
+
+    Some clients read only a reasoning item's content and some only its summary, so both hold the
+    text. One of them streams and the other follows whole, or a client that reads both would show
+    their pieces interleaved.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        request: ResponsesRequest,
+        sent: Document,
+        turn: Turn,
+        keeper: Keeper | None,
+    ) -> None:
         self._turn = turn
+        self._keeper = keeper
+        self._has_summary = request.reasoning.summary != "none"
+        self._streams_summary = request.reasoning.summary not in (None, "none")
         self._call_heads = call_heads(request.all_tools)
         self._key = secrets.token_hex(12)
         self._numbers = itertools.count()
@@ -58,7 +119,9 @@ class _Answer:
             "top_p": request.top_p,
             "tool_choice": sent.get("tool_choice") or "auto",
             "tools": sent.get("tools") or [],
-            "store": False,
+            "previous_response_id": request.previous_response_id,
+            "store": request.store,
+            "truncation": request.truncation,
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -68,9 +131,20 @@ class _Answer:
         async for change in block_changes(self._turn):
             if isinstance(change, Closed):
                 self._output.append(self._item(change.block))
-        return self._ended()
+        return await run_in_threadpool(self._kept, self._ended())
 
     async def events(self) -> AsyncIterator[str]:
+        try:
+            async for event in self._events():
+                yield event
+        except (asyncio.CancelledError, GeneratorExit):
+            # The client may yet refer to the items that it got before it left.
+            self._kept(self._response("cancelled"))
+            raise
+        ended = self._kept(self._ended())
+        yield self._event(ended["status"], response=ended)
+
+    async def _events(self) -> AsyncIterator[str]:
         yield self._event("created", response=self._response("in_progress"))
         yield self.in_progress()
         async for change in block_changes(self._turn):
@@ -83,8 +157,6 @@ class _Answer:
                     events = self._closing(block)
             for event in events:
                 yield event
-        ended = self._ended()
-        yield self._event(ended["status"], response=ended)
 
     def in_progress(self) -> str:
         return self._event("in_progress", response=self._response("in_progress"))
@@ -92,20 +164,33 @@ class _Answer:
     def failed(self, error: Exception) -> str:
         code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
         cause = {"code": code, "message": openai_error(error)["error"]["message"]}
-        return self._event("failed", response=self._response("failed", error=cause))
+        return self._event("failed", response=self._kept(self._response("failed", error=cause)))
+
+    def _kept(self, response: Document) -> Document:
+        """Store a response that has ended, before the client can learn so and continue it."""
+        if self._keeper is not None:
+            self._keeper.keep(response)
+        return response
 
     def _opening(self, block: Block) -> Iterator[str]:
         item = {**self._item(block), "status": "in_progress"}
         parts = item.get("content", ())
         if parts:
             item["content"] = []
+        summary = item.get("summary", ())
+        if summary:
+            item["summary"] = []
         yield self._event("output_item.added", output_index=block.index, item=item)
         for part in parts:
             yield self._part_event("content_part.added", block, part=part)
+        for part in summary:
+            yield self._summary_event("part.added", block, part=part)
 
     def _growth(self, growth: Grew) -> Iterator[str]:
         block, text = growth.block, growth.text
         match self._type(block):
+            case "reasoning" if self._streams_summary:
+                yield self._summary_event("text.delta", block, delta=text)
             case "reasoning":
                 yield self._part_event("reasoning_text.delta", block, delta=text)
             case "message":
@@ -118,6 +203,13 @@ class _Answer:
         item, text = self._item(block), block.text
         match item["type"]:
             case "reasoning":
+                if self._streams_summary:
+                    yield self._part_event("reasoning_text.delta", block, delta=text)
+                elif self._has_summary:
+                    yield self._summary_event("text.delta", block, delta=text)
+                for part in item["summary"]:
+                    yield self._summary_event("text.done", block, text=text)
+                    yield self._summary_event("part.done", block, part=part)
                 yield self._part_event("reasoning_text.done", block, text=text)
             case "message":
                 logprobs = block.logprobs
@@ -146,7 +238,9 @@ class _Answer:
         item: dict[str, Any] = {"id": self._id(block), "type": self._type(block)}
         is_whole = self._turn.parser.finish_reason != "length"  # None until the last block
         if block.kind == "reasoning":
-            item |= {"summary": [], "content": [{"type": "reasoning_text", "text": block.text}]}
+            summary = [{"type": "summary_text", "text": block.text}]
+            item["summary"] = summary if self._has_summary else []
+            item["content"] = [{"type": "reasoning_text", "text": block.text}]
         elif block.kind == "content":
             part = {"type": "output_text", "text": block.text, "annotations": []}
             item |= {"role": "assistant", "content": [{**part, "logprobs": block.logprobs}]}
@@ -181,6 +275,9 @@ class _Answer:
 
     def _part_event(self, kind: str, block: Block, **fields: Any) -> str:
         return self._item_event(kind, block, content_index=0, **fields)
+
+    def _summary_event(self, kind: str, block: Block, **fields: Any) -> str:
+        return self._item_event(f"reasoning_summary_{kind}", block, summary_index=0, **fields)
 
     def _item_event(self, kind: str, block: Block, **fields: Any) -> str:
         return self._event(kind, item_id=self._id(block), output_index=block.index, **fields)

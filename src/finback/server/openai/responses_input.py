@@ -148,19 +148,18 @@ def chat_messages(
     instructions: str | None, items: Sequence[Item], *, past_reasoning: bool
 ) -> list[dict[str, Any]]:
     """Return the items as messages. Without `past_reasoning`, earlier turns lose theirs."""
-    newest = max((at for at, item in enumerate(items) if _role(item) == "user"), default=0)
-    _check_readable(items, newest)
+    newest = _newest_question(items)
     shown = (
         item
         for at, item in enumerate(items)
-        if _role(item) and (past_reasoning or at >= newest or not isinstance(item, _Thought))
+        if role_of(item) and (past_reasoning or at >= newest or not isinstance(item, _Thought))
     )
     messages: list[dict[str, Any]] = []
     if instructions:
         messages.append({"role": "system", "content": instructions})
     # System text opens the prompt, so later instructions would rewrite all that follows.
     is_opening = True
-    for role, run in groupby(shown, key=_role):
+    for role, run in groupby(shown, key=role_of):
         is_opening = is_opening and role in ("system", "developer")
         if role == "assistant":
             messages.append(_turn(list(run)))
@@ -169,7 +168,7 @@ def chat_messages(
     return messages
 
 
-def _role(item: Item) -> str | None:
+def role_of(item: Item) -> str | None:
     """Return the role of the message to which an item belongs, or None if it is not shown."""
     match item:
         case _Message():
@@ -183,11 +182,16 @@ def _role(item: Item) -> str | None:
     return None
 
 
-def _check_readable(items: Sequence[Item], newest: int) -> None:
-    """Refuse stored items, and what is new in this request and cannot be shown to the model."""
+def _newest_question(items: Sequence[Item]) -> int:
+    return max((at for at, item in enumerate(items) if role_of(item) == "user"), default=0)
+
+
+def check_readable(items: Sequence[Item]) -> None:
+    """Refuse what is new in a request's own items and cannot be shown to the model."""
+    newest = _newest_question(items)
     for at, item in enumerate(items):
         where = f"input.{at}"
-        if isinstance(item, _Other) and (item.kind == "item_reference" or at == len(items) - 1):
+        if isinstance(item, _Other) and at == len(items) - 1:
             raise FieldError(where, f"{where}: finback does not support the type {item.kind!r}.")
         if at == newest and isinstance(item, _Message) and item.role == "user":
             if "content" not in item.model_fields_set:

@@ -1,4 +1,4 @@
-"""The body of an OpenAI Responses request. Nothing is stored, so `input` is the whole history."""
+"""The body of an OpenAI Responses request."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -28,11 +28,18 @@ class _ToolChoice(Fields):
 
 class _Reasoning(Reasoning):
     context: Literal["auto", "all_turns", "current_turn"] = "auto"
+    summary: str | None = None
 
 
 class _TextOptions(Fields):
     format: Format = Format(type="text")
     verbosity: Verbosity = "medium"
+
+
+class StoredItems(Fields):
+    """The items of a stored response, which a request continues."""
+
+    items: Items[Item]
 
 
 class ResponsesRequest(GenerationFields):
@@ -46,7 +53,6 @@ class ResponsesRequest(GenerationFields):
             "context_management": ([],),
             "conversation": (),
             "n": (1,),
-            "previous_response_id": (),
             "prompt": (),
             "prompt_cache_options.prewarm": (False,),
             "reasoning.experimental": ({},),
@@ -55,7 +61,6 @@ class ResponsesRequest(GenerationFields):
             "response_format": (),
             "system": ("",),
             "thinking": (),
-            "truncation": ("disabled",),
         }
     )
     counterparts: ClassVar[Mapping[str, str]] = MappingProxyType(
@@ -69,6 +74,9 @@ class ResponsesRequest(GenerationFields):
     )
 
     input: Annotated[Items[Item], if_text(lambda text: [{"role": "user", "content": text}])]
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     instructions: str | None = None
     tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
@@ -84,6 +92,9 @@ class ResponsesRequest(GenerationFields):
     def logprobs(self) -> int | None:
         wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if wanted else None
+
+    def with_input(self, items: list[Item]) -> Self:
+        return self.model_copy(update={"input": items})
 
     def conversation(self) -> Conversation:
         mode = self.tool_choice.type

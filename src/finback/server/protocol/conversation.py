@@ -1,9 +1,9 @@
 """What a chat request asks for, in whichever protocol it came."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
 from finback.chat.constraint import Rules
 from finback.chat.length import TokenLimit
@@ -13,6 +13,7 @@ from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
 from finback.server.http.errors import FieldError
 from finback.server.protocol.shapes import Effort, Function
+from finback.server.settings import Defaults
 
 Verbosity = Literal["low", "medium", "high"]
 ToolMode = Literal["auto", "none", "required"]
@@ -33,12 +34,26 @@ class Conversation:
     named_tool: str | None = None  # the tool that must be called
     parallel_calls: bool = True
     thinking: bool | None = None
+    usual_thinking: bool | None = None  # the protocol's, if neither request nor server says
     effort: Effort | None = None
     thinking_budget: int | None = None
     schema: Schema | None = None  # the JSON schema of the answer
     strict_schema: bool = True  # if not, what cannot be enforced of it is passed over
     keep_reasoning: bool = False  # show past reasoning even without tools
     verbosity: Verbosity = "medium"
+
+    def with_defaults(self, defaults: Defaults) -> Self:
+        """Return the conversation with the server's thinking and effort where it has none.
+
+        A request that gives an effort or a budget has said whether to think.
+        """
+        thinking, effort = self.thinking, self.effort
+        is_unsaid = thinking is None and effort is None and self.thinking_budget is None
+        if is_unsaid:
+            thinking = defaults.thinking
+        if effort is None and (defaults.effort != "none" or (is_unsaid and not thinking)):
+            effort = cast(Effort | None, defaults.effort)
+        return replace(self, thinking=thinking, effort=effort)
 
     def prompt(self, tokenizer: Tokenizer, limit: TokenLimit | None = None) -> Prompt:
         """Apply the chat template, and tokenize the result as far as `limit`."""
@@ -50,27 +65,33 @@ class Conversation:
             tokenizer,
             messages,
             tools=[tool.as_tool() for tool in self._offered],
-            thinking=self.thinking,
+            thinking=self.usual_thinking if self.thinking is None else self.thinking,
             effort=self.effort,
             schema=self.schema,
             keep_reasoning=self.keep_reasoning,
             limit=limit,
         )
 
-    def rules(self) -> Rules:
+    def rules(self, regex: str | None = None) -> Rules:
         """Return what structured output must enforce on the reply."""
         callable_tools = [tool for tool in self._offered if self.named_tool in (None, tool.name)]
         must_call = self.tool_mode == "required" or self.named_tool is not None
         if must_call and not callable_tools:
             wanted = "a tool" if self.named_tool is None else repr(self.named_tool)
             raise FieldError("tool_choice", f"tool_choice asks for {wanted}, which tools lacks.")
-        if (must_call or self.schema is not None) and self.messages[-1].get("prefix"):
+        if regex is not None and (self.schema is not None or callable_tools):
+            raise RequestError(
+                "A regular expression or a list of choices cannot go with a format or with tools."
+            )
+        has_format = self.schema is not None or regex is not None
+        if (must_call or has_format) and self.messages[-1].get("prefix"):
             raise RequestError(
                 "A message that is being continued cannot be held to a format or a tool_choice."
             )
         return Rules(
             schema=self.schema,
             strict_schema=self.strict_schema,
+            regex=regex,
             tools={tool.name: tool.parameters for tool in callable_tools},
             strict=frozenset(tool.name for tool in callable_tools if tool.strict),
             must_call=must_call,

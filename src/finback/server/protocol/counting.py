@@ -11,12 +11,12 @@ _TEXTS = ("text", "input_text", "output_text")
 _CALLS_AND_RESULTS = ("function_call", "function_call_output", "tool_use", "tool_result")
 
 
-def counting_limit(job: Job, body: bytes) -> TokenLimit:
-    """Return the limit for a request that generates nothing. A large body must fit the context.
+def counting_limit(job: Job, size: int) -> TokenLimit:
+    """Return how far to count a request of `size` bytes. A large one must fit the context.
 
     Clients ask by how much a text is too long, so a smaller body is counted beyond the context.
     """
-    if len(body) > LARGE_BYTES:
+    if size > LARGE_BYTES:
         return job.limit
     return TokenLimit(max(job.limit.tokens, MAX_COUNTED_TOKENS), job.ctx)
 

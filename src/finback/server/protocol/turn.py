@@ -88,14 +88,21 @@ def start_turns(
 ) -> list[Turn]:
     """Encode a conversation, compile its rules, and submit `count` generations of it."""
     job.admit()
+    conversation = conversation.with_defaults(job.defaults)
     prompt = job.prompt = conversation.prompt(job.tokenizer, job.limit)
     if len(prompt.tokens) >= job.ctx:  # which the engine would find only after the compiling
         raise ContextLengthError(len(prompt.tokens), job.ctx)
-    rules = conversation.rules()
+    rules = conversation.rules(fields.regex())
     compiled = CompiledRules(job.tokenizer, prompt, rules)
     turns = []
     for choice in range(count):
-        parser = ReplyParser(job.tokenizer, prompt, fields.stop, one_call=rules.one_call)
+        parser = ReplyParser(
+            job.tokenizer,
+            prompt,
+            fields.stop,
+            one_call=rules.one_call,
+            min_tokens=fields.min_tokens,
+        )
         generation = fields.submit(
             job,
             prompt.tokens,
