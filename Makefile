@@ -17,7 +17,7 @@ test: .venv/.test
 	$(PYTEST) -m "not slow and not clients and not compile and not faults and not long"
 
 # In a network namespace that has only loopback, so the programs can reach nothing else.
-test-clients: .venv/.test $(CLIENTS)/.agents $(CLIENTS)/.harness
+test-clients: .venv/.test $(CLIENTS)/.agents $(CLIENTS)/.harness $(CLIENTS)/.sdks
 	OMP_NUM_THREADS=1 unshare --map-root-user --net \
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest -m clients tests/clients'
 
@@ -67,4 +67,12 @@ $(CLIENTS)/.harness: | $(BIN)/python
 	$(PYTHON) -m venv $(CLIENTS)/harness
 	$(CLIENTS)/harness/bin/pip install --quiet --disable-pip-version-check --no-compile \
 		"lm-eval[api]==0.4.13"
+	touch $@
+
+$(CLIENTS)/.sdks: | $(BIN)/python
+	npm install --prefix $(CLIENTS)/vercel --no-audit --no-fund \
+		ai@6.0.347 @ai-sdk/openai@3.0.141 zod@4.6.7
+	$(PYTHON) -m venv $(CLIENTS)/openai-agents
+	$(CLIENTS)/openai-agents/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		"openai-agents==0.30.0"
 	touch $@
