@@ -45,7 +45,8 @@ def kept_items(job: Job, request: ResponsesRequest) -> Sequence[int]:
 def _cuts(items: Sequence[Item]) -> list[int]:
     """Return where a history may start. No such place parts a call from its result."""
     cuts = []
-    previous, is_awaited = None, False
+    previous: str | None = None
+    is_awaited = False  # the last call has no result yet
     for at, item in enumerate(items):
         role = role_of(item)
         if (role == "user" and not is_awaited) or (role, previous) == ("assistant", "tool"):
