@@ -131,7 +131,7 @@ class Connection(H11Protocol):
         """Return the bytes in the kernel's buffer, which could hide a stalled stream for hours."""
         try:
             answer = fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, b"0000")
-        except OSError:  # only Linux tells
+        except (OSError, ValueError):  # only Linux tells, and TLS reports a closed socket late
             return 0
         return int(struct.unpack("i", answer)[0])
 
