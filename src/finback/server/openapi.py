@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
 from starlette.routing import compile_path
 
+from finback.server.protocol.fields import if_text
 from finback.server.routes import ApiRoute
 
 _SCHEMES: Mapping[str, Mapping[str, str]] = {
@@ -36,11 +38,38 @@ _ERROR: Mapping[str, Any] = {
 }
 
 
+class _Generator(GenerateJsonSchema):
+    """A generator of schemas with each of a field's names, and strings that are short forms."""
+
+    def model_fields_schema(self, schema: core_schema.ModelFieldsSchema) -> JsonSchemaValue:
+        described = super().model_fields_schema(schema)
+        properties = described["properties"]
+        for field in schema["fields"].values():
+            choices = field.get("validation_alias")
+            paths = choices if isinstance(choices, list) else []
+            names = [path[0] for path in paths if isinstance(path, list) and len(path) == 1]
+            for name in names[1:]:  # pydantic lists only the first
+                properties[name] = properties[names[0]]
+        return described
+
+    def function_before_schema(
+        self, schema: core_schema.BeforeValidatorFunctionSchema
+    ) -> JsonSchemaValue:
+        described, validator = super().function_before_schema(schema), schema["function"]
+        if validator["type"] == "no-info" and validator["function"].__qualname__.startswith(
+            f"{if_text.__name__}."
+        ):
+            return {"anyOf": [{"type": "string"}, described]}
+        return described
+
+
 def openapi_document(routes: Sequence[ApiRoute], *, keyed: bool) -> dict[str, Any]:
     """Describe the API in OpenAPI 3.1. Replies are given by their media types alone."""
     models = dict.fromkeys(route.request for route in routes if route.request)
     references, schemas = models_json_schema(
-        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+        [(model, "validation") for model in models],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=_Generator,
     )
     paths = {path: {"get": _operation(path, summary)} for path, summary in _VIEWS.items()}
     paths["/health"]["get"]["security"] = []
