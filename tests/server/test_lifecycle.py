@@ -105,6 +105,10 @@ def test_a_port_in_use_is_reported_before_the_load(start):
         ("--allowed-host", "https://llm.example"),
         ("--cors-origin", "https://chat.example/"),
         ("--max-queue", -1),
+        ("--alias", " "),
+        ("--temp", "nan"),
+        ("--top-p", 2),
+        ("--min-p", -1),
         ("--drain-timeout", "nan"),
     ],
 )
