@@ -1,16 +1,27 @@
 """The log, `/metrics`, `/status` and `/health`."""
 
+import json
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from finback.cli.log_format import JsonFormatter, TextFormatter
 from finback.core.placement import ExpertReport, StagePlacement
+from finback.server.http.timings import Timings
+from finback.server.keys import Keys
+from finback.stage.interface import StageHealth
 from support.scripted import Pause
 from support.serving import scripted_server
 from support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+HI = [{"role": "user", "content": "Hi"}]
 
 
 def scrape(server):
@@ -102,3 +113,177 @@ def test_metrics_and_status_show_the_cache():
     assert metrics["cached_pages"] == status["cached_pages"] == 2
     assert metrics["cache_host_bytes"] == status["cache_host_bytes"] > 0
     assert metrics["cache_disk_bytes"] == 0
+
+
+def logged(caplog, response):
+    """The log's record of a response, found by the id that the client got."""
+    wanted = response.headers["x-request-id"]
+
+    def records():
+        return [each for each in caplog.records if wanted in JsonFormatter().format(each)]
+
+    (record,) = eventually(records)
+    return record
+
+
+@pytest.mark.parametrize(
+    ("offered", "kept"),
+    [("trace-1:a/b", True), ("", False), ("a key=b", False), ("a" * 129, False)],
+)
+def test_a_request_has_an_id_which_may_be_the_clients(server, caplog, offered, kept):
+    caplog.set_level(logging.INFO, "finback")
+    body = {"prompt": "a", "stream": True}
+    response = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": offered})
+    given = response.headers["x-request-id"]
+    assert re.fullmatch(offered if kept else "req_[0-9a-f]{24}", given)
+    assert response.headers["request-id"] == given
+    assert re.fullmatch(
+        rf"\d{{4}}-\d\d-\d\dT[\d:]{{8}}\.\d{{3}}Z POST /v1/completions 200 .* request_id={given}",
+        TextFormatter().format(logged(caplog, response)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "reason", "detail"),
+    [
+        ({"logit_bias": {"private": "x"}}, {}, "invalid_request", "in the field logit_bias"),
+        ({"messages": [{"role": "private"}]}, {}, "invalid_request", "."),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": {"$ref": "private"}},
+                }
+            },
+            {},
+            "invalid_request",
+            r"refused by finback\.",
+        ),
+        (
+            {"messages": [{"role": "user", "content": "private " * 1000}]},
+            {},
+            "context_length_exceeded",
+            "4096 tokens",
+        ),
+        ({}, {"host": "private.example"}, "forbidden", "_check_host"),
+    ],
+)
+def test_a_refusal_logs_its_reason_and_no_text(server, caplog, body, headers, reason, detail):
+    caplog.set_level(logging.INFO, "finback")
+    response = server.http.post(
+        "/v1/chat/completions", json={"messages": HI, **body}, headers=headers
+    )
+    record = logged(caplog, response)
+    text, document = TextFormatter().format(record), JsonFormatter().format(record)
+    assert json.loads(document)["reason"] == reason
+    assert re.search(f'reason={reason} detail=".*{detail}', text)
+    assert "private" not in text + document
+
+
+def test_a_stream_that_fails_after_its_200_logs_why(caplog):
+    caplog.set_level(logging.INFO, "finback")
+    with scripted_server() as server:
+        server.says("abc", RuntimeError("the device fell off"))
+        response = server.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+        fields = logged(caplog, response).fields
+        assert (fields["status"], fields["reason"]) == (200, "engine_error")
+        assert "fell off" in fields["detail"]
+        assert scrape(server)["failures_total engine_error"] == 1
+
+
+def test_timings_have_llama_cpps_names():
+    sizes = {"prompt_tokens": 300, "cached_tokens": 256, "submitted_at": 10}
+    generation = SimpleNamespace(**sizes, sampled_at=[12, 12.25, 12.5])
+    assert Timings.of([generation]).document() == {
+        "cache_n": 256,
+        "prompt_n": 44,
+        "prompt_ms": 2000,
+        "prompt_per_token_ms": 45.455,
+        "prompt_per_second": 22,
+        "predicted_n": 3,
+        "predicted_ms": 500,
+        "predicted_per_token_ms": 250,
+        "predicted_per_second": 4,
+    }
+    assert set(Timings.of([]).document().values()) == {0}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """A server with an alias, two clients who have used it, and a worker that is lost."""
+    settings = {"keys": Keys(read_file=lambda: "ann a\nbob b"), "alias": "house"}
+    with scripted_server(settings=settings, cache=True) as server:
+        server.says("ok")
+        for key in "xaba":
+            server.http.headers["x-api-key"] = key
+            server.http.post("/v1/completions", json={"prompt": [20] * 300})
+        held = {"layers": range(1), "embedding": False, "head": False, "backend": "reference"}
+        stages = tuple(
+            StagePlacement(node=node, device=device, bytes=8, budget=9, **held)
+            for node, device in (("local", "cpu"), ("halo", "cpu"), ("halo", "cuda:0"))
+        )
+        server.model.placement = replace(server.model.placement, stages=stages)
+        health = ((True, 1), (False, 2), (False, 4))
+        server.stage.reported_health = tuple(StageHealth(*each) for each in health)
+        eventually(lambda: scrape(server).get("key_requests_total ann") == 2)
+        yield server
+
+
+def test_usage_is_counted_by_name(shared):
+    metrics = scrape(shared)
+    kinds = ("prompt", "cached", "completion")
+    assert [metrics[f"key_tokens_total ann {kind}"] for kind in kinds] == [600, 256, 6]
+    assert [metrics[f"key_tokens_total bob {kind}"] for kind in kinds] == [300, 256, 3]
+    assert metrics["failures_total invalid_api_key"] == 1
+
+
+def test_the_alias_is_the_models_name(shared):
+    assert [model["id"] for model in shared.http.get("/v1/models").json()["data"]] == ["house"]
+    assert shared.http.get("/status").json()["model"] == "house"
+    assert shared.http.post("/v1/completions", json={"prompt": "a"}).json()["model"] == "house"
+
+
+def test_stages_and_workers_show_their_liveness_and_memory(shared):
+    stages, metrics = shared.http.get("/status").json()["placement"]["stages"], scrape(shared)
+    assert [(each["alive"], each["peak_bytes"]) for each in stages] == [
+        (True, 1),
+        (False, 2),
+        (False, 4),
+    ]
+    series = ("alive", "peak_bytes", "planned_bytes", "budget_bytes")
+    assert [metrics[f"stage_{name} cpu local 0"] for name in series] == [1, 1, 8, 9]
+    assert [metrics[f"stage_{name} cuda:0 halo 2"] for name in series] == [0, 4, 8, 9]
+    workers = {name: value for name, value in metrics.items() if name.startswith("worker_")}
+    assert workers == {"worker_alive halo": 0, "worker_peak_bytes halo": 6}
+
+
+def test_every_query_of_the_dashboard_reads_series_and_labels_that_exist(shared):
+    labels, kinds = {}, {}
+    for family in text_string_to_metric_families(shared.http.get("/metrics").text):
+        for sample in family.samples:
+            labels[sample.name] = {*sample.labels, "instance"}  # Prometheus adds the last
+            kinds[sample.name] = family.type
+    dashboard = json.loads((ROOT / "deploy/grafana/finback.json").read_text("utf-8"))
+    _, instances = dashboard["templating"]["list"]
+    assert re.fullmatch(r"label_values\((\w+), instance\)", instances["query"])[1] in labels
+
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    assert len(targets) > 20
+    for target in targets:
+        query = target["expr"]
+        selectors = re.findall(r"(rate\()?(\w+)\{(.*?)\}", query)
+        assert len(selectors) == query.count("finback_") > 0
+        grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
+        shown = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
+        for rate, name, matchers in selectors:
+            assert {*re.findall(r"(\w+)[=!]", matchers), *grouped, *shown} <= labels[name], query
+            assert bool(rate) == (kinds[name] != "gauge"), query
+        assert "sum" not in query or shown <= grouped, query
+
+
+def test_the_docs_list_every_series(shared):
+    page = (ROOT / "docs/monitoring.md").read_text("utf-8")
+    families = text_string_to_metric_families(shared.http.get("/metrics").text)
+    names = [each.name.removeprefix("finback_") for each in families]
+    missing = [name for name in names if not re.search(rf"`{name}(_total)?[`{{]", page)]
+    assert [name for name in missing if not name.endswith("_created")] == []
