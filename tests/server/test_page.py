@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.server.run import Server, listen, url_of
 from finback.server.settings import Settings
+from support.cluster import Nodes
 from support.scripted import Pause, scripted_model
 from support.serving import scripted_server
 from support.vocabularies import small_vocabulary
@@ -389,3 +391,17 @@ def test_a_load_shows_its_progress(page):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@pytest.mark.faults
+def test_a_lost_worker_is_marked_until_it_is_replaced(page, tmp_path):
+    with closing(Nodes(tmp_path)) as nodes:
+        worker = nodes.worker("demo", "3:output")
+        server = nodes.server("demo", "0:2", "--ctx", 1024)
+        page.goto(server.says(r"Serving .* at (http://\S+)"))
+        expect(page.locator(".node")).to_have_count(2)
+        expect(page.locator(".lost")).to_have_count(0)
+        worker.kill()
+        expect(page.locator(".lost")).to_contain_text(re.compile("Lost.*3\N{EN DASH}5, head"))
+        nodes.worker("demo", "3:output")
+        expect(page.locator(".lost")).to_have_count(0)
