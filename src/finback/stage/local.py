@@ -170,7 +170,9 @@ class LocalStage:
         self.reserve_scratch()
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
         if backend.captures_graphs and self.lane.cuda_stream is not None:
+            release_memory(device)  # or the graphs' buffers would be carved from the reservation
             runner.capture(recorder, prompt_graphs=placement.prompt_graphs)
+            self.reserve_scratch()
         self.lane.drain()
         return runner
 
