@@ -161,8 +161,8 @@ class Session:
     ) -> None:
         hidden, outcomes = codec.unpack_input(step.batch, message, payload)
         self._announced = None
-        step.outcomes.settle(Transfer(outcomes, None))
         step.hidden.settle(Transfer(hidden.values, None))
+        step.outcomes.settle(None if outcomes is None else Transfer(outcomes, None))
         for span in step.batch:
             if span.late_edit:
                 span.late_edit.set_result(message.edits.get(span.slot))

@@ -94,7 +94,7 @@ class StepCodec:
             edits = {span.slot: edit for span in batch if (edit := span.wait_for_edit())}
         elif outcomes is not None:
             rows = {span.slot: outcomes[span.slot].tolist() for span in batch if span.runs_ahead}
-        return StepInput(edits=edits, outcomes=rows), _as_bytes(hidden.values.to(self._dtype))
+        return StepInput(edits=edits, outcomes=rows), _as_bytes(hidden.values, self._dtype)
 
     def blank_input(self, batch: Batch) -> tuple[StepInput, Payload]:
         """Zeros for a step whose inputs were lost. The worker runs it, and so stays in step."""
@@ -103,7 +103,7 @@ class StepCodec:
 
     def unpack_input(
         self, batch: Batch, message: StepInput, payload: Payload
-    ) -> tuple[HiddenStates, Tensor]:
+    ) -> tuple[HiddenStates, Tensor | None]:
         """A step's hidden states and outcomes. The edits are checked, and stay in the message."""
         mask_bytes = math.ceil(self._config.vocab / 8)
         for edit in message.edits.values():
@@ -113,6 +113,8 @@ class StepCodec:
                 raise LinkError("it sent a logits edit for another vocabulary")
             if not MIN_REPETITION_PENALTY <= edit.repetition_penalty <= MAX_REPETITION_PENALTY:
                 raise LinkError(f"it sent a repetition penalty of {edit.repetition_penalty}")
+        if self._head:
+            return self._hidden(batch, payload), None
         outcomes = np.zeros(self.shapes.outcomes, np.int32)
         for slot, row in message.outcomes.items():
             if not (0 <= slot < self._capacity.slots and self._is_outcome(row)):
@@ -129,7 +131,7 @@ class StepCodec:
             proposals={index: each.proposal for index, each in enumerate(results) if each.proposal},
         )
         if hidden:
-            return reply, _as_bytes(hidden.values.to(self._dtype))
+            return reply, _as_bytes(hidden.values, self._dtype)
         logits = [each.logits for each in results if each.logits is not None]
         return reply, _as_bytes(torch.cat(logits)) if logits else NO_PAYLOAD
 
@@ -166,7 +168,7 @@ class StepCodec:
         return (sum(len(span.tokens) for span in batch), *self.shapes.token)
 
     def _hidden(self, batch: Batch, payload: Payload) -> HiddenStates:
-        return HiddenStates(_as_tensor(payload, self._dtype, self._shape(batch)).float())
+        return HiddenStates(_as_tensor(payload, self._dtype, self._shape(batch)))
 
     def _is_sound(self, span: Span) -> bool:
         """Whether a span's tokens and counts are in range. A stage checks positions and pages."""
@@ -188,11 +190,20 @@ class StepCodec:
         return not ids or 0 <= min(ids) <= max(ids) < self._config.vocab
 
 
-def _as_bytes(values: Tensor) -> Payload:
-    return values.view(torch.uint8).numpy().reshape(-1)
+# Between two GPUs' steps the host's caches are cold, and each call of torch costs a token 20 µs.
+# So f32, which needs no conversion, goes through numpy alone.
+
+
+def _as_bytes(values: Tensor, dtype: torch.dtype = torch.float32) -> Payload:
+    if dtype != torch.float32:
+        values = values.to(dtype).view(torch.uint8)
+    return values.numpy().reshape(-1).view(np.uint8)
 
 
 def _as_tensor(payload: Payload, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if not len(payload) or len(payload) != dtype.itemsize * torch.Size(shape).numel():
+    """A payload of `dtype` as f32."""
+    if not len(payload) or len(payload) != dtype.itemsize * math.prod(shape):
         raise LinkError(f"it sent {len(payload):,} bytes for a tensor of shape {list(shape)}")
-    return torch.from_numpy(payload.reshape(*shape[:-1], -1)).view(dtype)
+    if dtype == torch.float32:
+        return torch.from_numpy(payload.view(np.float32).reshape(shape))
+    return torch.from_numpy(payload.reshape(*shape[:-1], -1)).view(dtype).float()

@@ -10,6 +10,7 @@ one calls no driver.
 """
 
 import ctypes
+import math
 import threading
 import time
 from collections import deque
@@ -84,7 +85,7 @@ class Gate:
         caller must discard its results.
         """
         self._rotation.rotate()
-        mailbox, size = self._rotation[0], torch.Size(shape).numel()
+        mailbox, size = self._rotation[0], math.prod(shape)
         if mailbox.emptied is not None:
             mailbox.emptied.synchronize()
         received = torch.empty(size, dtype=torch.int32, device=self._lane.device)
