@@ -50,6 +50,14 @@ def keeping_its_times(change):
     return change_and_restore
 
 
+def write_through_an_open_mapping(path):
+    """The times are put back before the file is closed, so the events are those of a `touch`."""
+    before = path.stat()
+    mapping = np.memmap(path, np.uint8, "r+")
+    mapping[-64:] = 17
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def replace_by_rename(path):
     other = shutil.copy(path, path.with_suffix(".new"))
     overwrite(other)
@@ -288,3 +296,10 @@ def test_only_a_stage_that_goes_on_reading_its_files_is_watched(path, placement)
     cluster = watched(RecoverableRecorder(None), placement, watch)
     assert isinstance(cluster, Recoverable)
     assert cluster.outage() == "reached"
+
+
+def test_a_mapped_write_that_looks_like_a_touch_is_noticed(path):
+    watch = FileWatch(open_checkpoint(path))
+    write_through_an_open_mapping(path)
+    with pytest.raises(finback.ModelFileError, match="written to"):
+        watch.check()

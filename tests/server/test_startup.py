@@ -198,7 +198,9 @@ def test_an_unread_stderr_costs_lines_which_are_counted():
             if dropped := re.fullmatch(r"Dropped (\d+) log lines, .*\n", line):
                 assert kept + int(dropped[1]) == logged
                 break
-            assert re.fullmatch(r"GET /(%20)+ 404 in \S+ s\n", line)
+            assert re.fullmatch(
+                r"\S+Z GET /(%20)+ 404 in \S+ s request_id=\S+ reason=no_route\n", line
+            )
         assert dropped
 
 

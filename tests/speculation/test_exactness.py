@@ -193,7 +193,7 @@ def test_a_checkpoints_drafter_with_more_experts_than_the_model(
     write_synthetic_drafter(tmp_path / "source", replace(PRESETS["mini"], experts=32), "mtp")
     (folder := tmp_path / "official").mkdir()
     write_official(folder, tmp_path / "source")
-    options = {"max_tokens": 8, "seed": 2, "logprobs": 1, "ignore_eos": True}
+    options = {"max_tokens": 16, "seed": 2, "logprobs": 1, "ignore_eos": True}
     with finback.load(mini_q2, devices=[device], draft=folder, **SIZES) as model:
         if device == "cpu":  # every kernel is ready
             monkeypatch.delattr("finback.ops.cpu.compiler.Compiler.load")

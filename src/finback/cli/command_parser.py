@@ -89,7 +89,7 @@ class CommandParser(argparse.ArgumentParser):
         if not self._takes(flag) or self._takes(f"-{word}"):
             return False
         if flag == "-m":
-            return not value.isalpha() or len(value) > 3 or Path(value).exists()
+            return not value.isalpha() or value == "demo" or Path(value).exists()
         return flag == "-p" or value.isdecimal()
 
     def _hint(self, flag: str) -> str | None:

@@ -39,7 +39,7 @@ class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = super().format(record)
         fields = getattr(record, "fields", {})
-        if message.startswith(_AWAITED) or fields.get("reason") == "no_route":
+        if message.startswith(_AWAITED):
             return message
         traces = [
             f"{name}={json.dumps(fields[name]) if name == 'detail' else fields[name]}"

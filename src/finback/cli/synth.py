@@ -8,6 +8,7 @@ from finback.core.user_input import path_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PRESET FILE [options]"
     parser.add_argument(
         "preset",
         metavar="PRESET",

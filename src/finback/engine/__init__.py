@@ -1,1 +1,8 @@
-"""Schedules requests into steps. Works on token ids, and knows nothing of text or devices."""
+"""Schedules requests into steps. Works on token ids, and knows nothing of text or devices.
+
+1. `engine.py` checks a request on the caller's thread, and queues it for `loop.py`.
+2. `loop.py` asks `scheduler.py` for each step's spans, and launches them with `Stage.step`.
+   `stage/__init__.py` follows them from there.
+3. `request.py` hands each result's tokens to the `Generation` in `generation.py`, which the caller
+   reads.
+"""

@@ -29,7 +29,7 @@ from finback.engine.waiting import WaitingQueue
 MAX_COMPARED = 64
 
 
-class Admission:
+class SlotAdmission:
     """The owner of the slots, which moves sequences between waiting and running."""
 
     def __init__(self, slots: int, pool: PagePool, cache: PrefixCache) -> None:

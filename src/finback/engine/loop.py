@@ -24,7 +24,7 @@ from finback.core.batch import Span, SpanResult
 from finback.core.errors import EngineError, WorkerLostError
 from finback.engine.generation import FinishReason, Generation
 from finback.engine.request import Request, deliver, report_reuse
-from finback.engine.scheduler import Plan, Scheduler
+from finback.engine.scheduler import Scheduler, StepPlan
 from finback.engine.sequence import Sequence
 from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
 
@@ -67,7 +67,7 @@ class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
 class _Step:
     """A step that has been launched, and whose result has not been read."""
 
-    spans: Plan
+    spans: StepPlan
     future: StepFuture
     launch_seconds: float
     background: bool
@@ -340,7 +340,7 @@ class StepLoop:
             request.generation.put(ending)
 
 
-def _abandon(spans: Plan) -> None:
+def _abandon(spans: StepPlan) -> None:
     """Settle the late edits of a step whose tokens nobody will read, so that no lane waits."""
     for span in spans.values():
         if span.late_edit and not span.late_edit.done():

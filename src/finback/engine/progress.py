@@ -5,7 +5,7 @@ from collections import deque
 from finback.core.batch import Span
 
 
-class Progress:
+class SequenceProgress:
     """A sequence's launched spans, and whether it is in its prompt or decoding.
 
     Only four transitions change it: `admit`, `launch`, `read` and `lose`. After each admission a

@@ -21,7 +21,7 @@ from concurrent.futures import Future
 
 from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Scoring, Span
 from finback.core.placement import Capacity
-from finback.engine.admission import Admission
+from finback.engine.admission import SlotAdmission
 from finback.engine.cache.prefix import PrefixCache
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.pages import PagePool
@@ -29,7 +29,7 @@ from finback.engine.prefill import PromptLine
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.controller import DraftController, DraftPlan
 
-Plan = dict[Sequence, Span]
+StepPlan = dict[Sequence, Span]
 """The spans of one step, which must be launched. It is empty if there is nothing to launch yet."""
 
 
@@ -53,7 +53,7 @@ class Scheduler:
         self.cache = PrefixCache(cache or CacheSettings(host_bytes=0), self.pool, on_disk_read)
         self.controller = DraftController(capacity.chunk)
         self.devices = devices
-        self._admission = Admission(capacity.slots, self.pool, self.cache)
+        self._admission = SlotAdmission(capacity.slots, self.pool, self.cache)
         self._prompts = PromptLine(capacity.chunk)
         self._chunk = capacity.chunk
         self._decode_steps = 0
@@ -100,12 +100,12 @@ class Scheduler:
             late_edit.set_result(sequence.logits_edit)
         self._admission.hand_on(sequence)
 
-    def plan_prompts(self) -> Plan:
+    def plan_prompts(self) -> StepPlan:
         """Plan a prompt step."""
         counts = self._prompts.divide([each for each in self._active() if each.backlog])
         return {each: self._launch(each, _chunk(each, count)) for each, count in counts.items()}
 
-    def plan_decodes(self) -> Plan:
+    def plan_decodes(self) -> StepPlan:
         """Plan a decode step, for the micro-batch of sequences that have waited longest."""
         decoding = [each for each in self._active() if each.progress.decoding]
         size = min(math.ceil(len(decoding) / self.devices), self._chunk)

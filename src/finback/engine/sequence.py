@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS, LogitsEdit
 from finback.core.sampling import Sampling
 from finback.engine.cache.handle import CacheHandle, page_start
-from finback.engine.progress import Progress
+from finback.engine.progress import SequenceProgress
 from finback.engine.speculation.draft_state import DraftState
 
 # A sequence's decodes run one after another, so launching more ahead only wastes steps at its end.
@@ -32,7 +32,7 @@ class Sequence:
     solitary: bool = False  # it may be what kills a worker, so its steps hold nobody else
     overdue: bool = False  # so many have passed it in the queue that it outranks every priority
 
-    progress: Progress = field(default_factory=Progress)
+    progress: SequenceProgress = field(default_factory=SequenceProgress)
     last_step: int = 0  # the number of the last decode step that it was in
     slot: int | None = None
     pages: tuple[int, ...] = ()  # replaced only when it grows: stages skip an unchanged tuple

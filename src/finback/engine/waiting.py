@@ -1,4 +1,4 @@
-"""The queue of sequences that wait for a slot, in which requests take turns."""
+"""The queue of sequences that wait for a slot, in which requests go round-robin."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator

@@ -97,7 +97,7 @@ class Session:
         reported = -math.inf
         while True:
             if time.monotonic() - reported >= USAGE_SECONDS:
-                link.send(Usage(peak_bytes=pipeline.peak_bytes(), experts=pipeline.expert_report()))
+                link.send(_usage_of(pipeline))
                 reported = time.monotonic()
             with suppress(Empty):
                 self._answer_foreground(self._inbox.get(timeout=USAGE_SECONDS), codec)
@@ -204,3 +204,8 @@ class Session:
         if self._running and not self._over.wait(ABANDONED_SECONDS):
             _log.error("A step is stuck, long after the coordinator was lost. Exiting.")
             os._exit(1)  # unwinding would wait for the step, and only an exit frees its GPU
+
+
+def _usage_of(pipeline: Pipeline) -> Usage:
+    peaks = tuple(stage.peak_bytes() for stage in pipeline.stages)
+    return Usage(peak_bytes=max(peaks), stage_peaks=peaks, experts=pipeline.expert_report())

@@ -21,6 +21,7 @@ from finback.weights.checkpoint import Checkpoint
 from finback.weights.faults import naming
 
 EVENT_DELAY_MS = 50  # an event is queued a little after the change that it reports
+SAMPLES, SAMPLE_BYTES = 64, 64  # of each file, compared before a new status is accepted
 CLOCK_SLACK_SECONDS = 5.0  # for coarse file times, and a file server's own clock
 
 _ADVICE = (
@@ -36,9 +37,11 @@ class _File:
         self.path = path
         self.descriptor = descriptor
         self.status = os.fstat(descriptor)
+        self._samples = self._sample()
         self.written = False
         self._had_writer = False  # it may have written through a mapping, which makes no event
         self._relabelled = False  # its times, mode, links or name were set
+        self._touched = False  # by a program that had it open for writing, as `touch` has
         self._last_event = 0
 
     def note(self, kind: int) -> None:
@@ -47,7 +50,8 @@ class _File:
         elif kind & (inotify.ATTRIB | inotify.MOVE_SELF):
             self._relabelled = True
         elif kind & inotify.CLOSE_WRITE and self._last_event & inotify.ATTRIB:
-            return  # `touch` opens a file for writing, sets its times and closes it
+            self._touched = True  # `touch` opens a file for writing, sets its times and closes it
+            return
         elif kind & (inotify.CLOSE_WRITE | inotify.OVERFLOW):
             self._had_writer = True
         self._last_event = kind
@@ -58,14 +62,21 @@ class _File:
         if self.written or self._had_writer or status.st_size != old.st_size:
             return False
         if status.st_mtime_ns == old.st_mtime_ns:
-            harmless = self._relabelled or _labels(status) != _labels(old)
+            # A writer that put the old times back is no `touch`.
+            harmless = not self._touched and (self._relabelled or _labels(status) != _labels(old))
         else:  # whoever opened it after its times were set may be writing
             harmless = self._relabelled and bool(self._last_event & inotify.ATTRIB)
+        harmless = harmless and self._sample() == self._samples  # a mapped write makes no event
         if harmless:
             self.status = status
             if _stamp(os.fstat(self.descriptor)) == _stamp(status):  # or the events explain more
-                self._relabelled = False
+                self._relabelled = self._touched = False
         return harmless
+
+    def _sample(self) -> bytes:
+        stride = max(self.status.st_size // SAMPLES, SAMPLE_BYTES)
+        starts = range(0, self.status.st_size, stride)
+        return b"".join(os.pread(self.descriptor, SAMPLE_BYTES, start) for start in starts)
 
 
 class FileWatch:

@@ -101,6 +101,7 @@ class AccessLog:
             self._count(record)
             # Monitors and the page poll every few seconds, which would bury all else.
             is_poll = record.method in ("GET", "HEAD") and status in (200, 503)
+            is_poll = is_poll or (record.path == "/page/markdown" and status == 200)
             level = logging.DEBUG if is_poll else logging.INFO
             log.log(level, "%s", record, extra={"fields": record.fields()})
 
