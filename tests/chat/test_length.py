@@ -1,6 +1,8 @@
 """The cheap bounds on a prompt's length never refuse one that fits."""
 
+import base64
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from finback.chat.json_text import without_lone_surrogates
 from finback.chat.length import TextFloor, TokenLimit
+from finback.chat.memo import EncodingMemo
 from finback.chat.prompt import encode_chat
 from finback.core.errors import ContextLengthError
 
@@ -60,3 +63,33 @@ def test_only_lone_surrogates_are_replaced(parts):
     text = "".join(parts)
     expected = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     assert json.loads(without_lone_surrogates(json.dumps(text).encode())) == expected
+
+
+@pytest.mark.parametrize("turns", [1, 100])
+def test_a_prompt_that_is_far_too_long_is_refused_from_a_sample(real, monkeypatch, turns):
+    letters = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=2**20 // turns))
+    messages = [{"role": "user", "content": letters}, {"role": "assistant"}] * turns
+    encoded = []
+    original = EncodingMemo._of
+    monkeypatch.setattr(
+        EncodingMemo, "_of", lambda memo, text: encoded.append(text) or original(memo, text)
+    )
+    with pytest.raises(ContextLengthError, match="A sample shows"):
+        encode_chat(real, [*messages, HI], limit=TokenLimit(200_000, 9))
+    assert sum(map(len, encoded)) <= 2**16
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        base64.b64encode(random.Random(0).randbytes(100_000) + bytes(400_000)).decode(),
+        "function(a,b){return a.c?b[0]:!1};" * 16_000,
+        ("🌧" * 200 + " " * 16_184) * 64,
+    ],
+    ids=["base64", "minified", "uneven"],
+)
+def test_a_long_blob_that_just_fits_is_kept(real, text):
+    messages = [{"role": "user", "content": text}]
+    tokens = encode_chat(real, messages).tokens
+    assert text in real.decode(tokens)
+    assert encode_chat(real, messages, limit=TokenLimit(len(tokens), 9)).tokens == tokens

@@ -1,9 +1,12 @@
+import random
+
 import deepseek_recipe
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.chat.memo import EncodingMemo
+from finback.chat import tokenizer
+from finback.chat.memo import MAX_STRETCH, EncodingMemo
 from finback.core.errors import RequestError
 from support.vocabularies import real_tokenizer_json
 
@@ -67,3 +70,40 @@ def test_a_lone_surrogate_is_located_in_the_whole_text(small):
     text = "".join(PARAGRAPHS)
     with pytest.raises(RequestError, match=f"offset {len(text)}"):
         small.encode(f"{text}\udc80", markers=False)
+
+
+@pytest.mark.parametrize(
+    "units",
+    [" ", "\n", " \t\n", "-", "A", "ACGT", "0123456789", "杭州市的ー", "яблок", "🌧é", ["</think>"]],
+    ids=ascii,
+)
+def test_a_run_with_no_cut_is_encoded_in_windows_to_the_same_tokens(encode, units):
+    text = "Look: " + "".join(random.Random(0).choices(units, k=70_001))[:70_001] + " there"
+    lengths = []
+
+    def measured(stretch):
+        lengths.append(len(stretch))
+        return encode(stretch)
+
+    assert EncodingMemo(measured, markers=["</think>"])(text) == encode(text)
+    assert max(lengths) <= MAX_STRETCH
+
+
+def test_a_run_is_encoded_only_as_far_as_is_wanted():
+    memo = EncodingMemo(spy := Spy())
+    memo("".join(random.Random(0).choices("abc", k=10 * MAX_STRETCH)), enough=500)
+    assert sum(map(len, spy.seen)) < 2 * MAX_STRETCH
+
+
+def test_millions_of_spaces_are_encoded(real):
+    text = " " * 2**21
+    assert real.decode(real.encode(text, markers=False)) == text
+
+
+def test_a_panic_of_the_encoder_is_a_request_error(small, monkeypatch):
+    def panic(text):
+        raise type("PanicException", (BaseException,), {})("too deep")
+
+    monkeypatch.setattr(tokenizer, "load_encoder", lambda document: panic)
+    with pytest.raises(RequestError, match="cannot encode this text: too deep"):
+        tokenizer.Tokenizer(small.vocabulary).encode("a", markers=False)

@@ -1,10 +1,11 @@
 """Lower bounds on a prompt's tokens, with which one that is far too long is refused cheaply.
 
 Rendering and tokenizing take up to eighty times a text's size in memory. No bound here exceeds the
-true count, so a prompt that fits is never refused.
+true count. The one estimate refuses only what seems to be twice too long.
 """
 
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,15 @@ MARGIN_TOKENS = 4096
 """How far past the context a prompt is still tokenized, so that a near miss learns its length."""
 
 _BLOCK = 2**16  # characters that are weighed at a time
+
+MIN_SAMPLED_CHARACTERS = 2**19
+"""The length from which a prompt's tokens are estimated before they are counted."""
+
+_SLACK = 2  # how many times too long the estimate must be
+_WINDOWS = 512  # the most in a sample
+_WINDOW = 128  # characters
+_EDGE_TOKENS = 2  # what cutting a window out of its text may add
+_MIN_EVIDENCE = 32  # a sample's tokens, as a multiple of those in its densest window
 
 
 class OversizeError(ContextLengthError):
@@ -44,6 +54,30 @@ class TokenLimit:
     def check(self, at_least: int) -> None:
         if at_least > self.tokens:
             raise OversizeError(self.ctx, f"The prompt has at least {at_least}.")
+
+    def check_sample(self, texts: Sequence[str], encode: Callable[[str], list[int]]) -> None:
+        """Refuse long texts if windows from all over them show that they are far too long.
+
+        Counting as far as a context of a million tokens would take seconds.
+        """
+        length = sum(map(len, texts))
+        if length < MIN_SAMPLED_CHARACTERS:
+            return
+        # With a power of two and a fixed seed, a growing chat keeps its windows in the memo.
+        step = 1 << (length // _WINDOWS).bit_length()
+        jitter = random.Random(0)
+        places = (at + jitter.randrange(step) for at in range(0, length, step))
+        counts = []
+        place, start = next(places), 0
+        for text in texts:
+            while place < start + len(text):
+                window = text[place - start : place - start + _WINDOW]
+                counts.append(max(len(encode(window)) - _EDGE_TOKENS, 0))
+                place = next(places, length)
+            start += len(text)
+        estimate = sum(counts) * step // _WINDOW
+        if estimate > _SLACK * self.tokens and sum(counts) >= _MIN_EVIDENCE * max(counts):
+            raise OversizeError(self.ctx, f"A sample shows that the prompt has about {estimate}.")
 
 
 class TextFloor:

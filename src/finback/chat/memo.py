@@ -1,6 +1,7 @@
 """Remembers how recent text was encoded, since each turn of a chat sends all the earlier ones.
 
-It saves time and changes no token: text is cut only where the pre-tokenizer cuts it anyway.
+Text is cut where the pre-tokenizer cuts it anyway, which changes no token. A long run with no such
+place is encoded in overlapping windows, which are joined where they agree.
 """
 
 import re
@@ -9,7 +10,6 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from itertools import chain
 
 BUDGET_BYTES = 32 * 2**20  # a million tokens of English or code take about a quarter of it
@@ -22,8 +22,12 @@ _ANY_CUT = re.compile(
     r"(?<=\n)(?=\w)|(?<=\S)(?= )|(?<=[A-Za-z])(?=[\x00-@\[-`{-\x7f])|(?<=[0-9])(?=[\x00-/:-\x7f])"
     r"|(?<=[\u4e00-\u9fa5\u3040-\u30ff])(?=[^\u4e00-\u9fa5\u3040-\u30ff])"
 )
-_SEARCH = 2**16  # characters in one search for a cut, which holds the GIL
-_HUGE = 2**18  # characters without a cut, which take tens of megabytes to encode
+
+MAX_STRETCH = 2**15
+"""The most characters that are encoded at once. The encoder takes a hundred times their size."""
+
+_OVERLAP = 1024  # characters at a window's end, whose tokens may depend on what follows
+_SEAMS = 256  # places at which to try to join two windows, which is more than a token's length
 
 
 class EncodingMemo:
@@ -49,32 +53,53 @@ class EncodingMemo:
         self._entries: OrderedDict[str, tuple[array[int], int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
-        self._one_huge_stretch = threading.Lock()
 
     def __call__(self, text: str, enough: int = sys.maxsize) -> list[int]:
         """Return the tokens of `text`, or only its first ones once they are more than `enough`."""
         tokens: list[int] = []
         start = 0
+        in_run = False
         while start < len(text) and len(tokens) <= enough:
-            end = next(self._cuts(text, start + max(self._stride, 1)), len(text))
-            stretch = text[start:end]
-            tokens += self._lookup(stretch) or self._encode_and_store(stretch)
-            start = end
+            stop = start + MAX_STRETCH
+            # A run of one character repeats its window, which need not be searched again.
+            if in_run and self._lookup(text[start:stop]):
+                end = None
+            else:
+                end = next(self._cuts(text, start + max(self._stride, 1), stop), None)
+            in_run = end is None and stop < len(text)
+            stretch = text[start : end or stop]
+            found, length = self._settled(stretch) if in_run else (self._of(stretch), len(stretch))
+            tokens += found
+            start += length
         return tokens
 
-    def _cuts(self, text: str, start: int) -> Iterator[int]:
-        """Yield places from `start` on at which `text` may be cut, the best first.
+    def _settled(self, window: str) -> "tuple[array[int], int]":
+        """Return a window's tokens short of its end, and the characters that they cover.
+
+        The next window starts at a place from which the encoder repeats this one's last tokens.
+        """
+        tokens = self._of(window)
+        latest = len(window) - _OVERLAP
+        for seam in range(latest, latest - _SEAMS, -1):
+            tail = self._of(window[seam:])
+            if tokens[-len(tail) :] == tail:
+                return tokens[: -len(tail)], seam
+        return tokens, len(window)
+
+    def _cuts(self, text: str, start: int, stop: int) -> Iterator[int]:
+        """Yield places from `start` to `stop` at which `text` may be cut, the best first.
 
         A line's start is the best, since the stretches after an edit are likely to meet it again.
         """
         if start >= len(text):
             return
-        lines = _LINE_CUT.finditer(text, start, start + 3 * self._stride)
-        windows = range(start, len(text), _SEARCH)
-        others = (_ANY_CUT.finditer(text, at, at + _SEARCH + 1) for at in windows)
-        for match in chain(lines, chain.from_iterable(others)):
+        lines = _LINE_CUT.finditer(text, start, min(start + 3 * self._stride, stop))
+        for match in chain(lines, _ANY_CUT.finditer(text, start, stop)):
             if text[match.start() - 1 : match.start() + 1] not in self._joined:
                 yield match.start()
+
+    def _of(self, stretch: str) -> "array[int]":
+        return self._lookup(stretch) or self._encode_and_store(stretch)
 
     def _lookup(self, text: str) -> "array[int] | None":
         with self._lock:
@@ -84,8 +109,7 @@ class EncodingMemo:
             return self._entries[text][0]
 
     def _encode_and_store(self, text: str) -> "array[int]":
-        with self._one_huge_stretch if len(text) > _HUGE else nullcontext():
-            tokens = array("i", self._encode(text))  # the slow part, so outside the entries' lock
+        tokens = array("i", self._encode(text))  # the slow part, so outside the entries' lock
         size = sys.getsizeof(text) + sys.getsizeof(tokens) + _ENTRY_BYTES
         with self._lock:
             if size <= self._budget and text not in self._entries:

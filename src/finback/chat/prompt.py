@@ -81,8 +81,12 @@ def _encode(
     tokens: list[int] = []
     passages = []
     encoded: dict[str, list[int]] = {}  # most passages are the same few tags
-    for (start, end), (following, _) in pairwise([*markers, (len(text), len(text))]):
-        spelling, plain, position = text[start:end], text[end:following], len(tokens)
+    spans = pairwise([*markers, (len(text), len(text))])
+    plains = [text[end:following] for (_, end), (following, _) in spans]
+    if limit is not None:
+        limit.check_sample(plains, partial(tokenizer.encode, markers=False))
+    for (start, end), plain in zip(markers, plains, strict=True):
+        spelling, position = text[start:end], len(tokens)
         marker = tokenizer.marker_id(spelling)
         if marker is None:
             raise RequestError(

@@ -6,7 +6,7 @@ A marker is a token such as `<｜User｜>` or `</think>` that no merge produces.
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -80,17 +80,14 @@ class Tokenizer:
         else:
             floor = self._marked_floor if markers else self._plain_floor
             limit.check(before + floor(text, room))
+            _check_unicode(text)
+            limit.check_sample([text], partial(self.encode, markers=markers))
             tokens = self._encode(text, markers, room)
         limit.check(before + len(tokens))
         return tokens
 
     def _encode(self, text: str, markers: bool, enough: int) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The text is not valid Unicode: it has a lone surrogate at offset {error.start}."
-            ) from None
+        _check_unicode(text)
         return self._encode_marked(text, enough) if markers else self._encode_plain(text, enough)
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -165,6 +162,25 @@ class _TrieSource:
         return self._encode(text.decode())
 
 
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text is not valid Unicode: it has a lone surrogate at offset {error.start}."
+        ) from None
+
+
+def _without_panics(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    try:
+        return encode(text)
+    except BaseException as error:
+        # Rust's panic is no `Exception`, and its class cannot be imported.
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RequestError(f"The tokenizer cannot encode this text: {error}") from None
+
+
 def _encoder(vocabulary: Vocabulary, markers: Mapping[str, int]) -> Callable[[str], list[int]]:
     """Load a Hugging Face `tokenizer.json` that matches `markers` before it applies merges."""
     splits = [
@@ -188,6 +204,6 @@ def _encoder(vocabulary: Vocabulary, markers: Mapping[str, int]) -> Callable[[st
         },
     }
     try:
-        return load_encoder(json.dumps(document))
+        return partial(_without_panics, load_encoder(json.dumps(document)))
     except (RuntimeError, ValueError) as error:
         raise ModelFileError(f"The model's vocabulary is damaged: {str(error)!r}") from None
