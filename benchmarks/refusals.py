@@ -11,6 +11,7 @@ limits. It needs Linux.
 import argparse
 import json
 import os
+import random
 import re
 import resource
 import subprocess
@@ -60,8 +61,21 @@ def requests(size: int, ctx: int) -> Iterator[tuple[str, str, bytes]]:
     pattern = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
     yield "endless pattern", CHAT, strict({"properties": {"a": pattern}})
     yield "a message a token", MESSAGES, filled({"messages": ["@"]}, json.dumps(HI) + ",", ctx)
+    empty = json.dumps({**HI, "content": ""}) + ","
+    pair = empty + json.dumps({"role": "assistant", "content": ""}) + ","
+    yield "empty messages", MESSAGES, filled({"messages": ["@"]}, empty, 2 * ctx + 60_000)
+    yield "empty turns", MESSAGES, filled({"messages": ["@"]}, pair, ctx + 30_000)
+    parts = {"messages": [{**HI, "content": ["@"]}]}
+    yield "empty parts", MESSAGES, filled(parts, '{"type":"text","text":""},', 2 * ctx + 60_000)
+    tools = [{"type": "function", "name": f"f{n}"} for n in range(2 * ctx + 60_000)]
+    yield "many tools", RESPONSES, json.dumps({"input": "a", "tools": tools}).encode()
 
     message = {"messages": [{**HI, "content": "@"}]}
+    alphabet = bytes(ord("a") + byte % 26 for byte in range(256))
+    letters = random.Random(0).randbytes(max(12 * ctx, 7 * MIB // 2)).translate(alphabet).decode()
+    yield "random letters", CHAT, filled(message, letters, 1)
+    yield "random letters", "/tokenize", filled({"prompt": "@"}, letters, 1)
+    yield "spaces", CHAT, filled(message, " ", min(size, 128 * ctx))
     for route in (CHAT, MESSAGES, COUNT, "/tokenize"):
         yield "one message", route, filled(message, "some words ")
     yield "one message", RESPONSES, filled({"input": "@"}, "some words ")
@@ -80,6 +94,8 @@ def requests(size: int, ctx: int) -> Iterator[tuple[str, str, bytes]]:
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": ["@"]}}
     turns = [HI, {"role": "assistant", "content": [use]}, HI]
     yield "long argument", MESSAGES, filled({"messages": turns}, "1,")
+    result = {"type": "tool_result", "tool_use_id": "1", "content": ["@"]}
+    yield "long result", MESSAGES, filled({"messages": [{**HI, "content": [result]}]}, "1.5,")
     tool = {"name": "f", "input_schema": {"enum": ["@"]}}
     yield "long schema", MESSAGES, filled({"messages": [HI], "tools": [tool]}, "1,")
 

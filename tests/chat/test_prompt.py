@@ -150,7 +150,7 @@ def test_reasoning_can_be_kept_without_tools(small, system, schema):
         ([{**HI, "audio": {"id": "a"}}], "only text"),
         ([HI, {"role": "assistant", "tool_calls": [call("a", "Oslo")]}], "tool_call"),
         ([HI, {"role": "assistant", "tool_calls": [{"id": "a"}]}, HI], "needs a function"),
-        ([HI, {"role": "assistant", "function_call": {"name": "f"}}, HI], "function_call"),
+        ([HI, {"role": "assistant", "function_call": "f"}, HI], "needs a function"),
         ([{"role": "latest_reminder", "content": "x"}, HI], "vocabulary lacks"),
     ],
 )

@@ -125,7 +125,7 @@ def test_any_result_is_shown(server, route, result, shown):
         ({"type": "document", "source": {"type": "content", "content": "D"}}, "D"),
         ({"type": "document", "source": {"type": "base64", "data": "D"}}, "[Unsupported Image]"),
         ({"type": "browser_state", "tabs": [{"url": "u"}]}, '{"tabs": [{"url": "u"}]}'),
-        ({"type": "hologram"}, "[Unsupported hologram]"),
+        ({"type": "hologram"}, '{"type": "hologram"}'),
     ],
 )
 def test_anthropics_blocks_are_shown(server, block, shown):
@@ -186,6 +186,13 @@ def test_a_tool_is_shown_as_it_was_sent(server, route, schema):
         (CHAT, {"reasoning": {"effort": "none"}}, "</think>"),
         (CHAT, {"reasoning": {"effort": "low", "enabled": True}}, "<think>"),
         (CHAT, {"chat_template_kwargs": {"drop_thinking": True}}, "<think>"),
+        (CHAT, {"thinking": False}, "</think>"),
+        (CHAT, {"thinking": True, "reasoning": False}, "<think>"),
+        (CHAT, {"reasoning": False}, "</think>"),
+        (CHAT, {"reasoning": "none"}, "</think>"),
+        (MESSAGES, {"thinking": True}, "<think>"),
+        (MESSAGES, {"thinking": False}, "</think>"),
+        (RESPONSES, {"reasoning": False}, "</think>"),
         (RESPONSES, {"reasoning": {"enabled": False}}, "</think>"),
         (MESSAGES, {"thinking": {"type": "between_tools"}}, "<think>"),
     ],
@@ -244,3 +251,74 @@ def test_a_requests_sequences_have_its_priority_and_one_group(monkeypatch):
     assert [priority for priority, _ in seen] == [0] * 4 + [-3] * 4
     assert len(set(seen[:4])) == 1
     assert len(set(seen)) == 5
+
+
+@pytest.mark.parametrize("route", IMAGES)
+@pytest.mark.parametrize(
+    "result",
+    [
+        ["a", "b"],
+        [[], None],
+        [{"id": 1}],
+        [{"type": 1}],
+        [{"type": "file", "name": "a.py"}],
+        [{"type": "text", "text": 5}],
+        [{"type": "document", "source": "wiki"}],
+    ],
+    ids=json.dumps,
+)
+def test_a_list_of_data_is_shown_as_json(server, route, result):
+    served(server, route, with_result(route, result))
+    assert f"<tool_result>{json.dumps(result)}</tool_result>" in server.last_prompt
+
+
+@pytest.mark.parametrize("route", IMAGES)
+def test_data_among_parts_is_kept(server, route):
+    served(server, route, with_result(route, ["a", IMAGES[route], {"type": "file", "name": "b"}]))
+    assert 'a\n\n[Unsupported Image]\n\n{"type": "file", "name": "b"}' in server.last_prompt
+
+
+@pytest.mark.parametrize("route", IMAGES)
+def test_a_null_text_is_refused_only_in_the_newest_message(server, route):
+    blank = {"role": "user", "content": [{"type": "text", "text": None}]}
+    served(server, route, history(route, [blank, {**blank, "role": "assistant"}, HI]))
+    assert server.http.post(route, json=history(route, [blank])).status_code == 400
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES])
+def test_a_string_is_a_part(server, route):
+    served(server, route, history(route, [{"role": "user", "content": ["a", "b"]}]))
+    assert "<｜User｜>a\n\nb<" in server.last_prompt
+
+
+def test_the_older_spelling_of_a_call_and_its_result(server):
+    served(server, CHAT, with_result(CHAT, "r"))
+    expected = server.last_prompt
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    served(server, CHAT, {"messages": [HI, call, {"role": "function", "content": "r"}]})
+    assert server.last_prompt == expected
+
+
+@pytest.mark.parametrize("route", IMAGES)
+def test_a_call_without_a_name_keeps_its_result(server, route):
+    served(server, route, json.loads(json.dumps(with_result(route, "r")).replace('"f"', "null")))
+    assert "<tool_result>r</tool_result>" in server.last_prompt
+
+
+@pytest.mark.parametrize("kind", ["apply_patch", "shell"])
+def test_a_built_in_tool_is_left_out(server, kind):
+    served(server, RESPONSES, {"input": "Hi", "tools": [{"type": kind}]})
+    assert kind not in server.last_prompt
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_switches_for_past_reasoning(server, keep):
+    turn = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hmm."}]}
+    for route, fields in (
+        (CHAT, {"thinking": {"type": "enabled", "clear_thinking": not keep}}),
+        (MESSAGES, {"thinking": {"type": "enabled", "clear_thinking": not keep}}),
+        (CHAT, {"chat_template_kwargs": {"clear_thinking": not keep}}),
+        (CHAT, {"chat_template_kwargs": {"preserve_thinking": keep}}),
+    ):
+        served(server, route, {"messages": [HI, turn, HI], **fields})
+        assert ("Hmm." in server.last_prompt) == keep

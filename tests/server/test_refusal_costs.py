@@ -8,11 +8,12 @@ from pydantic import ValidationError
 from finback.chat import constraint, prompt
 from finback.chat.length import TokenLimit
 from finback.chat.memo import EncodingMemo
+from finback.core.errors import ContextLengthError, RequestError
 from finback.server.anthropic.messages_request import MessagesRequest
 from finback.server.http import body
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.responses_request import ResponsesRequest
-from finback.server.protocol.counting import check_turns
+from finback.server.protocol.counting import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, check_turns
 from support.scripted import Pause
 from support.serving import scripted_server
 from support.vocabularies import real_tokenizer
@@ -97,12 +98,57 @@ def test_too_many_messages_are_not_validated(server, monkeypatch, route, model):
 
 @pytest.mark.parametrize("text", ["Hi", ".", "1", "杭", "", "\n", " a "])
 @pytest.mark.parametrize("role", ["user", "assistant"])
-def test_messages_that_fit_pass_the_count_before_validation(text, role):
-    turns = [{"role": role, "content": [{"type": "text", "text": text}] * 3}] * 200 + [HI]
+@pytest.mark.parametrize("others", [None, HI, {"role": "assistant", "content": ""}])
+def test_messages_that_fit_pass_the_count_before_validation(text, role, others):
+    said = {"role": role, "content": [{"type": "text", "text": text}] * 3}
+    turns = [said] * 200 + [HI] if others is None else [said, others] * 200 + [HI]
     for model in (ChatRequest, ResponsesRequest, MessagesRequest):
         conversation = model.read({"messages": turns, "input": turns}).conversation()
         count = len(conversation.prompt(real_tokenizer()).tokens)
         check_turns(turns, TokenLimit(count, count))
+
+
+EMPTY = {"type": "text", "text": ""}
+PARTS = [EMPTY] * (MAX_PARTS + 1)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{**HI, "content": ""}] * (MAX_MESSAGES + 1),
+        [{**HI, "content": PARTS}],
+        [{**HI, "content": [""] * 100}] * 400,
+        [{**HI, "content": [{"type": "tool_result", "content": PARTS}]}],
+        [{**HI, "content": [{"type": "document", "source": {"content": PARTS}}]}],
+        [{"role": "assistant", "tool_calls": PARTS}],
+        [{"type": "reasoning", "summary": PARTS}],
+        [{"type": "function_call_output", "output": PARTS}],
+        [{"type": "additional_tools", "tools": [{"type": "namespace", "tools": PARTS}]}],
+    ],
+)
+def test_countless_pieces_are_refused_whatever_the_context(turns):
+    with pytest.raises(ContextLengthError, match="may have"):
+        check_turns(turns, TokenLimit.of_context(2**20))
+
+
+def test_a_result_of_many_records_counts_as_tokens_and_not_as_parts():
+    turns = [{**HI, "content": [{"type": "tool_result", "content": [{"id": 1}] * 50_000}]}]
+    check_turns(turns, TokenLimit.of_context(2**20))
+    with pytest.raises(ContextLengthError, match="at least"):
+        check_turns(turns, TokenLimit.of_context(8192))
+
+
+def test_empty_turns_count_as_tokens():
+    turns = [{**HI, "content": ""}, {"role": "assistant", "content": ""}] * 100
+    with pytest.raises(ContextLengthError, match="at least"):
+        check_turns(turns, TokenLimit(150, 150))
+
+
+@pytest.mark.parametrize("model", [ChatRequest, ResponsesRequest, MessagesRequest])
+@pytest.mark.parametrize("tools", [[{}] * (MAX_TOOLS + 1), [{"tools": [{}] * MAX_TOOLS}]], ids=len)
+def test_too_many_tools_are_not_validated(model, tools):
+    with pytest.raises(RequestError, match=f"at most {MAX_TOOLS} tools"):
+        model.read({"messages": [HI], "input": "Hi", "tools": tools})
 
 
 BAD = [0] * 50

@@ -6,7 +6,8 @@ session. Whatever has a reading is rendered, and the renderer is given only fiel
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from finback.chat.length import Tally
@@ -26,6 +27,37 @@ MAX_NAME_LENGTH = 256
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")
+
+# For each type of part in the three protocols and MCP, the keys that may hold its substance.
+_PART_KEYS = MappingProxyType(
+    {
+        **dict.fromkeys((*_TEXT_PARTS, "reasoning_text", "summary_text"), ("text", "refusal")),
+        **dict.fromkeys(_THOUGHT_PARTS, ("text", "thinking", "reasoning", "data")),
+        **dict.fromkeys(("image", "audio", "video"), ("source", "data", "image")),
+        **dict.fromkeys(("image_url", "input_image"), ("image_url", "file_id")),
+        "audio_url": ("audio_url",),
+        "browser_state": ("tabs", "state_changes"),
+        "computer_screenshot": ("image_url", "file_id"),
+        "document": ("source",),
+        "encrypted_content": ("encrypted_content",),
+        "file": ("file", "data"),
+        "input_audio": ("input_audio", "audio_url"),
+        "input_file": ("file_data", "file_id", "file_url"),
+        "resource": ("resource",),
+        "search_result": ("content",),
+        "tool_reference": ("tool_name",),
+        "video_url": ("video_url",),
+    }
+)
+# What such a key holds, where that is neither a string nor null.
+_KEY_TYPES: Mapping[str, type | tuple[type, ...]] = MappingProxyType(
+    {
+        **dict.fromkeys(("file", "input_audio", "resource", "source"), Mapping),
+        **dict.fromkeys(("audio_url", "image_url", "video_url"), (Mapping, str, type(None))),
+        **dict.fromkeys(("content", "state_changes", "tabs"), list),
+    }
+)
+_FIRST_ITEMS = 256  # of a result's list, which decide whether it holds parts
 
 
 def renderable_messages(messages: Sequence[Message], tally: Tally) -> list[dict[str, Any]]:
@@ -69,6 +101,7 @@ def renderable_tools(tools: Sequence[Tool], tally: Tally) -> dict[str, dict[str,
             )
         functions[name] = {"description": description or "", "parameters": parameters or {}}
     for function in functions.values():
+        tally.add(tokens=6)  # for its name, and the keys around it
         tally.add_value(function)
     return functions
 
@@ -79,16 +112,17 @@ def can_spell(name: str) -> bool:
 
 
 def _message(given: Message, where: str, tally: Tally, *, is_newest: bool) -> dict[str, Any]:
-    role = "system" if given["role"] == "developer" else given["role"]
-    if given.get("function_call"):
-        raise RequestError(f"{where}.function_call is obsolete. Use tool_calls.")
+    role = {"developer": "system", "function": "tool"}.get(given["role"], given["role"])
     if is_newest and given.get("audio"):
         raise RequestError(f"{where} has audio. This model reads only text.")
     content = given.get("content")
     if content is None and not is_newest:
         content = given.get("refusal") or (UNREADABLE if given.get("audio") else "")
-    if role == "tool" and not _is_content(content):
-        texts, thoughts = [_as_json(content, where, tally)], list[str]()
+    if role == "tool" and not isinstance(content, str):
+        parts = result_parts(content, lambda value: _as_json(value, where, tally))
+        texts, thoughts = _texts(parts, where, tally, is_newest=False)
+    elif isinstance(content, Mapping) and is_part(content):
+        texts, thoughts = _texts([content], where, tally, is_newest=is_newest)
     elif isinstance(content, str | list | tuple):
         texts, thoughts = _texts(content, where, tally, is_newest=is_newest)
     else:
@@ -110,14 +144,38 @@ def _message(given: Message, where: str, tally: Tally, *, is_newest: bool) -> di
             if not isinstance(calls, list | tuple):
                 raise RequestError(f"{where}.tool_calls must be a list.")
             message["tool_calls"] = [_call(call, where, tally) for call in calls]
+        elif function := given.get("function_call"):  # the older spelling, which has no id
+            message["tool_calls"] = [_call({"function": function}, where, tally)]
     return message
 
 
-def _is_content(result: object) -> bool:
-    """Whether a tool's result is text or parts, and not some other JSON value that it returned."""
-    if isinstance(result, list | tuple):
-        return all(isinstance(part, Mapping) and "type" in part for part in result)
-    return isinstance(result, str)
+def is_part(value: object) -> bool:
+    """Whether a value has the shape of a part of content. A tool's own data may have a type too."""
+    if not isinstance(value, Mapping) or not isinstance(kind := value.get("type"), str):
+        return False
+    if kind not in _PART_KEYS:
+        return False
+    keys = [key for key in _PART_KEYS[kind] if key in value]
+    if not keys:
+        return len(value) == 1
+    return isinstance(value[keys[0]], _KEY_TYPES.get(keys[0], str | None))
+
+
+def holds_parts(result: object) -> bool:
+    """Whether a tool's result is a list of parts, and not some other JSON value."""
+    if not isinstance(result, list | tuple):
+        return False
+    return not result or any(map(is_part, result[:_FIRST_ITEMS]))
+
+
+def result_parts(result: Any, as_json: Callable[[object], str]) -> list[object]:
+    """Return a tool's result as parts. Whatever is neither a part nor text is shown as JSON."""
+    return [
+        item
+        if is_part(item)
+        else {"type": "text", "text": item if isinstance(item, str) else as_json(item)}
+        for item in (result if holds_parts(result) else [result])
+    ]
 
 
 def _texts(
@@ -126,7 +184,8 @@ def _texts(
     """Return the text of each of a message's parts, and apart from it that of its reasoning."""
     texts: list[str] = []
     thoughts: list[str] = []
-    for part in [{"text": content}] if isinstance(content, str) else content:
+    for item in [content] if isinstance(content, str) else content:
+        part = {"text": item} if isinstance(item, str) else item
         if not isinstance(part, Mapping) or not isinstance(kind := part.get("type", "text"), str):
             raise RequestError(f"{where}: each part of content must be an object with a type.")
         text = part.get("text", part.get(kind))
@@ -148,6 +207,8 @@ def _call(call: object, where: str, tally: Tally) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name)} as function, **rest}:
             arguments = function.get("arguments")
+        case {"function": {**function}, **rest} if function.get("name") is None:
+            name, arguments = "", function.get("arguments")  # a client lost it from a stream
         case {"custom": {"name": str(name), "input": str(text)}, **rest}:
             arguments = {"input": text}
         case _:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from finback.chat.history import UNREADABLE
+from finback.chat.history import UNREADABLE, result_parts
 from finback.server.protocol.fields import Fields, Items, if_text, if_unknown
 from finback.server.protocol.shapes import paragraphs
 
@@ -15,7 +15,7 @@ AS_BLOCKS = if_text(lambda text: [{"type": "text", "text": text}])
 
 class Text(Fields):
     type: Literal["text"]
-    text: str
+    text: str = ""
 
 
 class Unreadable(Fields):
@@ -107,17 +107,13 @@ class Thought(Fields):
 
 class ToolUse(Fields):
     type: Literal["tool_use"]
-    id: str
-    name: str
+    id: str = ""
+    name: str = ""
     input: Any = None
 
 
 def _result_as_blocks(result: object) -> object:
-    """Take any JSON value but a list as a result's text."""
-    if isinstance(result, list):
-        return result
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-    return [{"type": "text", "text": text}]
+    return result_parts(result, lambda value: json.dumps(value, ensure_ascii=False))
 
 
 class ToolResult(Fields):

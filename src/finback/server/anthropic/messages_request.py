@@ -21,9 +21,11 @@ from finback.server.anthropic.content import (
 )
 from finback.server.http.errors import FieldError
 from finback.server.protocol.conversation import Conversation, ToolMode, tool_call
+from finback.server.protocol.counting import FEW_PARTS, FEW_TOOLS
 from finback.server.protocol.fields import Fields, Items, Unsupported
 from finback.server.protocol.sampling import GenerationFields
 from finback.server.protocol.shapes import (
+    AS_THINKING,
     Budget,
     Format,
     Function,
@@ -115,6 +117,7 @@ class _ToolChoice(Fields):
 class _Thinking(Fields):
     type: ThinkingType
     budget_tokens: Budget = None
+    clear_thinking: bool = True
 
 
 class MessagesRequest(GenerationFields):
@@ -146,10 +149,10 @@ class MessagesRequest(GenerationFields):
     )
 
     messages: Items[_Message] = Field(min_length=1)
-    system: Annotated[Items[Text], AS_BLOCKS] = Field(default_factory=list)
-    tools: Items[_Tool] = Field(default_factory=list)
+    system: Annotated[Items[Text], AS_BLOCKS, FEW_PARTS] = Field(default_factory=list)
+    tools: Annotated[Items[_Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking | None = None
+    thinking: Annotated[_Thinking | None, AS_THINKING] = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older name of output_config.format
 
@@ -178,6 +181,7 @@ class MessagesRequest(GenerationFields):
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             schema=output_format.enforced if output_format else None,
             strict_schema=output_format is None or output_format.strict is not False,
+            keep_reasoning=self.thinking is not None and not self.thinking.clear_thinking,
         )
 
     def _check_newest(self) -> None:
@@ -189,6 +193,8 @@ class MessagesRequest(GenerationFields):
         if "content" not in message.model_fields_set:
             raise FieldError(where, f"{where}: a user message needs content.")
         for block in message.content:
+            if isinstance(block, Text) and "text" not in block.model_fields_set:
+                raise FieldError(where, f"{where}: a text block needs text.")
             if isinstance(block, Unreadable):
                 cause = f"has a block of type {block.kind!r}. This model reads only text."
                 raise FieldError(where, f"{where} {cause}")

@@ -8,9 +8,12 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from finback.core.sampling import MAX_LOGPROBS
 from finback.server.protocol.conversation import Conversation, Verbosity
+from finback.server.protocol.counting import FEW_TOOLS
 from finback.server.protocol.fields import Fields, Items, Unsupported, if_text
 from finback.server.protocol.sampling import ChoiceFields
 from finback.server.protocol.shapes import (
+    AS_REASONING,
+    AS_THINKING,
     Budget,
     Effort,
     Format,
@@ -42,6 +45,7 @@ class _Thinking(_Switches):
     type: ThinkingType
     budget_tokens: Budget = None
     display: str | None = None  # the thinking comes back whole
+    clear_thinking: bool = True
 
 
 class _Reasoning(Reasoning):
@@ -54,7 +58,14 @@ class _TemplateSwitches(_Switches):
     thinking: bool | None = None
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
+    # These three are DeepSeek's, GLM's and Qwen's names for one switch.
     drop_thinking: bool = True
+    clear_thinking: bool = True
+    preserve_thinking: bool = False
+
+    @property
+    def keeps_reasoning(self) -> bool:
+        return self.preserve_thinking or not self.drop_thinking or not self.clear_thinking
 
 
 class _Tool(Fields):
@@ -111,16 +122,16 @@ class ChatRequest(ChoiceFields):
     )
 
     messages: Items[dict[str, Any]]
-    tools: Items[_Tool] = Field(default_factory=list)
+    tools: Annotated[Items[_Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )
     parallel_tool_calls: bool = True
     response_format: Annotated[Format | None, BeforeValidator(_flattened)] = None
     verbosity: Verbosity = "medium"
-    thinking: _Thinking | None = None
+    thinking: Annotated[_Thinking | None, AS_THINKING] = None
     reasoning_effort: Effort | None = None
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: Annotated[_Reasoning, AS_REASONING] = _Reasoning()
     chat_template_kwargs: _TemplateSwitches = _TemplateSwitches()
     enable_thinking: bool | None = None  # as clients of Alibaba's API send it
     output_config: OutputConfig = OutputConfig()  # proxies pass it on from Anthropic's clients
@@ -137,7 +148,9 @@ class ChatRequest(ChoiceFields):
         )
         thinking = next((switch for switch in switches if switch is not None), None)
         budget = self.reasoning.max_tokens
+        keep_reasoning = template.keeps_reasoning
         if self.thinking is not None:
+            keep_reasoning = keep_reasoning or not self.thinking.clear_thinking
             thinking = self.thinking.type != "disabled"
             budget = budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
         answer_format = self.response_format or config.format
@@ -155,6 +168,6 @@ class ChatRequest(ChoiceFields):
             thinking_budget=budget,
             schema=answer_format.enforced if answer_format else None,
             strict_schema=bool(answer_format and answer_format.strict),
-            keep_reasoning=not template.drop_thinking,
+            keep_reasoning=keep_reasoning,
             verbosity=self.verbosity,
         )

@@ -25,7 +25,7 @@ _TextType = Literal[
 
 class _Text(Fields):
     type: _TextType
-    text: str = Field(validation_alias=AliasChoices("text", "refusal", "encrypted_content"))
+    text: str = Field("", validation_alias=AliasChoices("text", "refusal", "encrypted_content"))
 
 
 class _Attachment(Fields):
@@ -38,7 +38,10 @@ class _Attachment(Fields):
 
 
 _Part = Annotated[
-    _Text | _Attachment, Field(discriminator="type"), if_unknown(get_args(_TextType), "attachment")
+    _Text | _Attachment,
+    Field(discriminator="type"),
+    if_unknown(get_args(_TextType), "attachment"),
+    if_text(lambda text: {"type": "input_text", "text": text}),
 ]
 _Parts = Annotated[Items[_Part], if_text(lambda text: [{"type": "input_text", "text": text}])]
 
@@ -65,7 +68,7 @@ class _Thought(Fields):
 class _FunctionCall(Fields):
     type: Literal["function_call"]
     call_id: str = ""
-    name: str
+    name: str = ""
     namespace: str | None = None
     arguments: Any = ""
 
@@ -73,7 +76,7 @@ class _FunctionCall(Fields):
 class _CustomCall(Fields):
     type: Literal["custom_tool_call"]
     call_id: str = ""
-    name: str
+    name: str = ""
     namespace: str | None = None
     input: str = ""
 
@@ -197,6 +200,8 @@ def check_readable(items: Sequence[Item]) -> None:
             if "content" not in item.model_fields_set:
                 raise FieldError(where, f"{where}: a user message needs content.")
             for part in item.content:
+                if isinstance(part, _Text) and "text" not in part.model_fields_set:
+                    raise FieldError(where, f"{where}: a text part needs text.")
                 if isinstance(part, _Attachment):
                     cause = f"has a part of type {part.kind!r}. This model reads only text."
                     raise FieldError(where, f"{where} {cause}")

@@ -10,9 +10,10 @@ from finback.core.sampling import MAX_LOGPROBS
 from finback.server.openai.responses_input import Item, added_tools, chat_messages
 from finback.server.openai.responses_tools import Tool, functions
 from finback.server.protocol.conversation import Conversation, Verbosity
+from finback.server.protocol.counting import FEW_TOOLS
 from finback.server.protocol.fields import Fields, Items, Unsupported, if_text
 from finback.server.protocol.sampling import GenerationFields
-from finback.server.protocol.shapes import Format, Reasoning
+from finback.server.protocol.shapes import AS_REASONING, Format, Reasoning
 
 
 class _ToolChoice(Fields):
@@ -78,12 +79,12 @@ class ResponsesRequest(GenerationFields):
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     instructions: str | None = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Annotated[Items[Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: Annotated[_Reasoning, AS_REASONING] = _Reasoning()
     text: _TextOptions = _TextOptions()
     include: Items[str] = Field(default_factory=list)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)

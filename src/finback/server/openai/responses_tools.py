@@ -66,8 +66,10 @@ class _BuiltIn(Fields):
     """
 
     type: Literal[
+        "apply_patch",
         "image_generation",
         "local_shell",
+        "shell",
         "tool_search",
         "web_search",
         "web_search_2025_08_26",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from finback.chat.recipe import ANY_OBJECT
 from finback.chat.schema import Schema
@@ -11,6 +11,25 @@ from finback.server.protocol.fields import NO_LIMIT, Fields
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ThinkingType = Literal["enabled", "adaptive", "between_tools", "disabled"]
 Budget = Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT]
+
+
+def _as_thinking(given: object) -> object:
+    if isinstance(given, bool):
+        return {"type": "enabled" if given else "disabled"}
+    return given
+
+
+def _as_reasoning(given: object) -> object:
+    if isinstance(given, bool):
+        return {"enabled": given}
+    return {"effort": given} if isinstance(given, str) else given
+
+
+AS_THINKING = BeforeValidator(_as_thinking)
+"""Reads true or false as short for a `thinking` object."""
+
+AS_REASONING = BeforeValidator(_as_reasoning)
+"""Reads true, false or an effort as short for a `reasoning` object."""
 
 
 class Function(Fields):
