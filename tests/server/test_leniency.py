@@ -322,3 +322,10 @@ def test_switches_for_past_reasoning(server, keep):
     ):
         served(server, route, {"messages": [HI, turn, HI], **fields})
         assert ("Hmm." in server.last_prompt) == keep
+
+
+def test_responses_takes_a_result_as_a_message(server):
+    turns = with_result(RESPONSES, "r")["input"][:-1]
+    result = {"role": "tool", "tool_call_id": "1", "content": "r"}
+    served(server, RESPONSES, {"input": [*turns, result]})
+    assert "<｜User｜><tool_result>r</tool_result><｜Assistant｜>" in server.last_prompt

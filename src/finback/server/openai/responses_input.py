@@ -118,6 +118,9 @@ def _respelled(item: object) -> object:
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or "message"
+    if kind == "message" and item.get("role") == "tool":  # a result as Chat Completions spells it
+        call_id = item.get("tool_call_id") or item.get("call_id")
+        return {"type": "function_call_output", "call_id": call_id, "output": item.get("content")}
     if isinstance(kind, str) and kind not in _KNOWN and item.get("call_id"):
         if kind.endswith("_call"):
             arguments = item.get("arguments") or item.get("action") or item.get("operation")
