@@ -125,7 +125,7 @@ def test_any_result_is_shown(server, route, result, shown):
         ({"type": "document", "source": {"type": "content", "content": "D"}}, "D"),
         ({"type": "document", "source": {"type": "base64", "data": "D"}}, "[Unsupported Image]"),
         ({"type": "browser_state", "tabs": [{"url": "u"}]}, '{"tabs": [{"url": "u"}]}'),
-        ({"type": "hologram"}, '{"type": "hologram"}'),
+        ({"type": "hologram"}, '[{"type": "hologram"}]'),
     ],
 )
 def test_anthropics_blocks_are_shown(server, block, shown):

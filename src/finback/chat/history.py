@@ -207,8 +207,8 @@ def _call(call: object, where: str, tally: Tally) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name)} as function, **rest}:
             arguments = function.get("arguments")
-        case {"function": {**function}, **rest} if function.get("name") is None:
-            name, arguments = "", function.get("arguments")  # a client lost it from a stream
+        case {"function": Mapping() as nameless, **rest} if nameless.get("name") is None:
+            name, arguments = "", nameless.get("arguments")  # a client lost it from a stream
         case {"custom": {"name": str(name), "input": str(text)}, **rest}:
             arguments = {"input": text}
         case _:
