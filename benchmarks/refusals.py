@@ -60,6 +60,11 @@ def requests(size: int, ctx: int) -> Iterator[tuple[str, str, bytes]]:
     yield "a tool's $refs", CHAT, strict({**shared, "properties": links})
     pattern = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
     yield "endless pattern", CHAT, strict({"properties": {"a": pattern}})
+    message = {"messages": [{**HI, "content": "@"}]}
+    alphabet = bytes(ord("a") + byte % 26 for byte in range(256))
+    letters = random.Random(0).randbytes(max(12 * ctx, 7 * MIB // 2)).translate(alphabet).decode()
+    yield "random letters", CHAT, filled(message, letters, 1)
+    yield "random letters", "/tokenize", filled({"prompt": "@"}, letters, 1)
     yield "a message a token", MESSAGES, filled({"messages": ["@"]}, json.dumps(HI) + ",", ctx)
     empty = json.dumps({**HI, "content": ""}) + ","
     pair = empty + json.dumps({"role": "assistant", "content": ""}) + ","
@@ -70,11 +75,6 @@ def requests(size: int, ctx: int) -> Iterator[tuple[str, str, bytes]]:
     tools = [{"type": "function", "name": f"f{n}"} for n in range(2 * ctx + 60_000)]
     yield "many tools", RESPONSES, json.dumps({"input": "a", "tools": tools}).encode()
 
-    message = {"messages": [{**HI, "content": "@"}]}
-    alphabet = bytes(ord("a") + byte % 26 for byte in range(256))
-    letters = random.Random(0).randbytes(max(12 * ctx, 7 * MIB // 2)).translate(alphabet).decode()
-    yield "random letters", CHAT, filled(message, letters, 1)
-    yield "random letters", "/tokenize", filled({"prompt": "@"}, letters, 1)
     yield "spaces", CHAT, filled(message, " ", min(size, 128 * ctx))
     for route in (CHAT, MESSAGES, COUNT, "/tokenize"):
         yield "one message", route, filled(message, "some words ")

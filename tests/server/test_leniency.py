@@ -125,7 +125,6 @@ def test_any_result_is_shown(server, route, result, shown):
         ({"type": "document", "source": {"type": "content", "content": "D"}}, "D"),
         ({"type": "document", "source": {"type": "base64", "data": "D"}}, "[Unsupported Image]"),
         ({"type": "browser_state", "tabs": [{"url": "u"}]}, '{"tabs": [{"url": "u"}]}'),
-        ({"type": "hologram"}, '[{"type": "hologram"}]'),
     ],
 )
 def test_anthropics_blocks_are_shown(server, block, shown):
@@ -329,3 +328,11 @@ def test_responses_takes_a_result_as_a_message(server):
     result = {"role": "tool", "tool_call_id": "1", "content": "r"}
     served(server, RESPONSES, {"input": [*turns, result]})
     assert "<｜User｜><tool_result>r</tool_result><｜Assistant｜>" in server.last_prompt
+
+
+def test_an_unknown_block_is_named_in_a_message_and_is_data_in_a_result(server):
+    blocks = [{"type": "hologram"}]
+    served(server, MESSAGES, {"messages": [{**HI, "content": blocks}, HI]})
+    assert "<｜User｜>[Unsupported hologram]\n\nHi" in server.last_prompt
+    served(server, MESSAGES, with_result(MESSAGES, blocks))
+    assert f"<tool_result>{json.dumps(blocks)}</tool_result>" in server.last_prompt
