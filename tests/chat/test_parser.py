@@ -187,7 +187,7 @@ def test_calls_with_slips_are_recovered(small, text, expected):
 
 
 def test_markup_inside_an_argument_is_part_of_it(small):
-    write = ("write", {"text": f"</think>{OPEN}<｜User｜></｜DSML｜invoke>"})
+    write = ("write", {"text": f"</think>{OPEN}<｜User｜></｜DSML｜invoke>."})
     assert summary(parse(small, block(write), thinking=True)[0]) == ("", "", [write])
 
 

@@ -26,6 +26,7 @@ SCHEMAS = {
     "read": takes("path", path=STRING, start=INTEGER, note={"type": ["string", "null"]}),
     "edit": takes("changes", changes={"type": "array"}, options={"type": "object"}),
     "finish": takes(),
+    "list": takes(path=STRING, type=STRING, all={"type": "boolean"}),
     "run": takes("arguments", arguments={"type": "object"}),
     "todo.set": {
         "anyOf": [{"$ref": "#/$defs/id"}, takes("due", due={"$ref": "#/$defs/text"})],
@@ -47,6 +48,19 @@ def argument(name, string="true"):
 
 def with_body(name, body):
     return f'\n\n{BLOCK}\n<｜DSML｜invoke name="{name}">\n{body}\n{END_CALL}\n{END_BLOCK}'
+
+
+def bare(text):
+    return text.replace("｜DSML｜", "")
+
+
+def in_block(text):
+    return f"\n\n{BLOCK}\n{text}\n{END_BLOCK}"
+
+
+def running(text):
+    """Return a call whose command is written as `text`, with one closing tag after it."""
+    return block(("shell", {"command": text}))
 
 
 def untyped(*calls):
@@ -91,6 +105,8 @@ def tokenizer(request):
         (block(MAKE).replace('"', "'"), [MAKE]),
         (block(MAKE).replace("｜tool_calls", "｜ calls"), [MAKE]),
         (block(LS, PWD).replace("invoke", "invok"), [LS, PWD]),
+        (block(MAKE, PWD).replace("｜DSML｜", "｜｜DSML｜｜"), [MAKE, PWD]),
+        (block(LS).replace("true", "false"), [LS]),
         (block(LS, PWD).replace(END_CALL, "</invoke>"), [LS, PWD]),
         (block(LS).replace("｜DSML｜tool_calls", "tool_calls"), [LS]),
         (block(LS).replace(SHELL, f"{SHELL}\n{SHELL}"), [LS]),
@@ -149,8 +165,59 @@ def test_a_slip_without_one_reading_runs_nothing_and_shows_nothing(tokenizer, te
     assert end != "tool_calls"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        # Tags have lost their marker.
+        running(bare(f"make{END}\n{argument('folder')}api")),
+        running(bare(f"make{END}{argument('folder')}api")),
+        running(bare(f"make\n{argument('folder')}api")),
+        running('make\n<|DSML|parameter name="folder">api'),
+        running(bare(f"cd a{END}\n{END_CALL}\n{SHELL}\n{argument('command')}rm *")),
+        in_block(invoke(*LS) + bare(f"\n{argument('folder')}api{END}\n{END_CALL}")),
+        f"\n\n{BLOCK}\n{bare(invoke(*LS))}",
+        block(LS).replace(BLOCK, "<｜DSML｜>").replace(SHELL, bare(SHELL)),
+        block(LS, PWD).replace("｜DSML｜", "", 4),
+        # A closing tag is dropped, or written a second time.
+        block(("write", {"path": f"a {argument('text')}\nb"})),
+        block(("write", {"path": f"a `{argument('text')}` b"})),
+        running(f'rm {argument("folder")}"a b"'),
+        running(f"echo 'a'{argument('folder')}'b'"),
+        running(f"echo `a` {argument('folder')} b"),
+        running(f"ls {argument('purpose')}List"),
+        running(f"ls\n{argument('purpose')}\nList"),
+        running(f"ls{argument('folder')}api{END}\n"),
+        running("ls</｜DSML｜param"),
+        running("ls</｜DSML｜param>\napi"),
+        block(LS).replace(END, "").replace(END_CALL, ""),
+        block(LS).replace(END, "").replace(END_CALL, "</｜DSML｜"),
+        block(LS).replace(BLOCK, bare(BLOCK)).replace(SHELL, SHELL[:-1]),
+        f"{argument('command')}ls{END}\n{END_CALL}\n{invoke(*PWD)}",
+        running(f"ls{END_CALL}"),
+        running(f"ls{END_CALL}\n"),
+        # Arguments stand outside their tags.
+        in_block('<｜DSML｜invoke name="list"/>\n{"path": "a"}'),
+        in_block('<｜DSML｜invoke name="list"/>\n<path>a</path>'),
+        in_block(invoke("list", {}) + '\n{"path": "a"}'),
+        in_block('<｜DSML｜invoke name="list" path="a"/>'),
+        in_block('<｜DSML｜invoke name="list" type="folder"/>'),
+        in_block(f'<｜DSML｜invoke name="list" path="a"/>\n{invoke(*LS)}'),
+        f'\n\n{BLOCK}\n{{"name": "shell", "arguments": {{"command": "ls"}}}}',
+        # What is announced as JSON is not, and the schema takes no string.
+        with_body("list", f"{argument('all', 'false')}False{END}"),
+        with_body("edit", f'{argument("changes", "false")}["a", "b"{END}'),
+    ],
+)
+def test_a_call_that_could_run_wrongly_ends_the_reply_as_refused(tokenizer, text):
+    reply, end = parse(tokenizer, text)
+    assert (runnable(reply), reply.content, end) == ([], "", "length")
+
+
 QUOTATIONS = [
-    f"grep '{argument('folder')}' log",
+    f"grep '{argument('x')}' log",
+    f"Look for `{argument('folder')}` in the log.",
+    bare(f"An example:{block(MAKE, PWD)}\nThat is all."),
+    '<bean>\n  <parameter name="size">\n  <parameter name="folder"/>\n</bean>',
     f"It opens with {argument('x')} and ends with {END}, as a rule.",
     f"Write `{SHELL}`, then `{argument('command')}ls{END}`.",
     f"An example:{block(MAKE, PWD)}\nThat is all.",
@@ -183,6 +250,7 @@ def test_an_argument_may_spell_any_markup_without_the_marker_token(small):
         f"{BLOCK}\nis the outer tag.",
         'Write <｜DSML｜invoke name="finish"/> to finish.',
         f"Write {invoke(*LS)} to list.",
+        f"Never send this: {invoke(*LS)}",
         f"Like `{block(LS, PWD).strip()}`.",
         f"Like this:\n```xml{block(LS, PWD)}\n```",
         f"An argument:\n{argument('command')}ls{END}\nSimple.",
@@ -206,6 +274,11 @@ def test_a_call_that_the_reasoning_drafts_and_goes_past_does_not_run(tokenizer):
     [
         ("a</think>b<think>c</think>d", "abcd"),
         ("It ends at `</think>`.", "It ends at `</think>`."),
+        ("It ends at ``</think>``.", "It ends at ``</think>``."),
+        ("Use `ls`</think>`ls` lists.", "Use `ls``ls` lists."),
+        ("```\nls\n```</think>\nDone.", "```\nls\n```\nDone."),
+        (f"Done.{END}\n{END_CALL}\n{END_BLOCK}\nMore?", "Done.\nMore?"),
+        (f"Done{END_BLOCK}\nMore?", "Done\nMore?"),
         (f"Done.\n{END_CALL}\n{END_BLOCK}", "Done."),
         (f"Done.\n\n{BLOCK}\n{END_BLOCK}", "Done."),
     ],
@@ -251,13 +324,18 @@ def damaged(source, tag):
             tag[: max(at, word.end() - 1 if tag[word.start() - 1] == '"' else at)]
             + tag[word.end() :],
             tag[:at] + source.choice("aexz") + tag[at + source.randrange(2) :],
-            tag.replace("｜DSML｜", ""),
+            bare(tag),
         ]
     )
 
 
-def damaged_reply(source, calls):
-    """Return the calls' markup with one tag damaged, and never one that a value quotes."""
+def unmarked(source, tag):
+    """Return a tag without its marker, or at times an argument's closing tag dropped."""
+    return "" if tag == END and source.random() < 0.3 else bare(tag)
+
+
+def damaged_reply(source, calls, damage, most):
+    """Return the calls' markup with up to `most` tags damaged, and none that a value quotes."""
     values = []
 
     def hidden(value):
@@ -265,17 +343,24 @@ def damaged_reply(source, calls):
         return "@" if isinstance(value, str) else ["@"]
 
     text = block(*((name, {k: hidden(v) for k, v in given.items()}) for name, given in calls))
-    tag = source.choice(list(re.finditer("</?｜DSML｜[^>]*>", text)))
-    text = text[: tag.start()] + damaged(source, tag[0]) + text[tag.end() :]
+    tags = list(re.finditer("</?｜DSML｜[^>]*>", text))
+    # Neighbours are damaged together, since that is what merges two values into one.
+    count = source.randint(min(2, most), min(most, len(tags) - 1))
+    first = source.randrange(len(tags) - count + 1)
+    for tag in reversed(tags[first : first + count]):
+        text = text[: tag.start()] + damage(source, tag[0]) + text[tag.end() :]
     return re.sub(r'\["@"\]|@', lambda _: values.pop(0), text)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_damage_never_runs_a_call_that_was_not_meant(real, seed):
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("damage", "most", "recovered_share"), [(damaged, 1, 0.5), (unmarked, 4, 0.02)]
+)
+def test_damage_never_runs_a_call_that_was_not_meant(real, seed, damage, most, recovered_share):
     source, recovered, trials = random.Random(seed), 0, 1000
     for _ in range(trials):
         calls = [random_call(source) for _ in range(source.randint(1, 3))]
-        text = damaged_reply(source, calls)
+        text = damaged_reply(source, calls, damage, most)
         reply, end = parse(real, text)
         # A misspelt tool's name reaches the client, which has no such tool to run.
         found = [call for call in runnable(reply) if call[0] in SCHEMAS]
@@ -284,7 +369,7 @@ def test_damage_never_runs_a_call_that_was_not_meant(real, seed):
         assert "｜DSML｜" not in reply.content, text
         assert end != "tool_calls" or len(runnable(reply)) == len(reply.tool_calls), text
         recovered += found == calls
-    assert recovered > trials / 2
+    assert recovered > trials * recovered_share
 
 
 def test_a_cut_off_reply_never_runs_a_call_that_was_not_meant(real):

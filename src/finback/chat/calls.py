@@ -17,8 +17,9 @@ from finback.chat.lookahead import (
     closes_exactly,
     is_marked,
     opens,
+    text_of,
 )
-from finback.chat.markup import Kind, Tag
+from finback.chat.markup import Kind, Tag, bare_tags
 from finback.chat.signature import ANY_TYPE, Signatures, json_type
 from finback.chat.values import Closer, Value, ValueReader, parse_json, read_json
 
@@ -57,7 +58,8 @@ def read_calls(
 class _CallReader:
     """Reads one call.
 
-    Sound markup is passed on as written. After any repair, the call must fit its tool's schema.
+    Sound markup is passed on as written. After any repair, or a quotation of tags, the call must
+    fit its tool's schema.
     """
 
     def __init__(
@@ -74,7 +76,7 @@ class _CallReader:
         self._signature = signatures[tag.name]
         self._emit = emit
         self._given: dict[str, str] = {}  # each argument's JSON type
-        self._values = ValueReader(items, self._signature, self._given)
+        self._values = ValueReader(items, self._signature, self._given, signatures)
         self._is_repaired = not tag.is_exact
         self._lacks_closer = False  # some argument's closing tag is missing
         self._has_spare_closer = False
@@ -83,6 +85,8 @@ class _CallReader:
         items = self._items
         self._check_name(self._tag)
         self._emit(Began(self._name))
+        if any(f" {name}=" in self._tag.text for name in self._signature.names - {"name"}):
+            raise UnreadableError  # an argument is written as an attribute
         if not self._tag.is_self_closing:
             yield from self._skip_doubled_opener()
             first = yield from items.peek(self._index)
@@ -171,7 +175,8 @@ class _CallReader:
         if is_damaged and tag.is_string is None and not value.text:
             raise UnreadableError  # the value may have been written as the attribute
         self._index = value.end
-        self._is_repaired = self._is_repaired or value.closer is not Closer.EXACT
+        if value.quotes_tags or value.closer is not Closer.EXACT:
+            self._is_repaired = True
         self._lacks_closer = self._lacks_closer or value.closer is Closer.MISSING
 
     def _value_start(self, index: int, tag: Tag) -> Reading[int]:
@@ -208,6 +213,8 @@ class _CallReader:
             if is_json == is_raw:
                 raise UnreadableError
             kind = kind if is_json else None
+        if tag.is_string is False and kind is None:
+            self._is_repaired = True  # what was announced as JSON is taken as a string
         self._given[name] = kind or "string"
         return _quoted(text) if kind is None else text
 
@@ -275,19 +282,29 @@ class _CallReader:
                 raise UnreadableError
 
     def _goes_on(self, index: int, *, in_block: bool) -> Reading[bool]:
-        """Whether the text after a call has tags that may make it part of this call or another."""
-        items = self._items
+        """Whether the text after a call may be part of this call, or of another that is damaged."""
+        items, start = self._items, index
+        lacks_arguments = not self._given and bool(self._signature.names)
+        first = text_of(items[start]).lstrip()[:1]
+        if first == "{" and (in_block or lacks_arguments):
+            return True
         while not isinstance(item := (yield from items.wait(index)), End):
             if opens(item, Kind.CALL):
                 break
             if in_block and closes_exactly(item, Kind.CALL) and items.starts_line(index):
+                return True
+            if in_block and lacks_arguments and closes_exactly(item, Kind.BLOCK):
                 return True
             if is_marked(item) and item.kind is Kind.ARGUMENT:
                 is_in_span = items.text_before(index, 1) == "`"
                 if not is_in_span or (yield from items.first_character(index + 1)) != "`":
                     return True
             index += 1
-        return False
+        return any(
+            self._values.may_be_structure(tag)
+            for tag in bare_tags(items.text(start, index).lstrip())
+            if tag.start == 0 or (in_block and tag.starts_line)
+        )
 
 
 def _quoted(text: str) -> str:

@@ -11,7 +11,7 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import Enum, auto
@@ -40,13 +40,19 @@ _ATTRIBUTE = re.compile(
     rf"""("[^"\n{MARK}]{{0,256}}"|'[^'\n{MARK}]{{0,256}}'|[\w.-]{{1,64}})"""
 )
 _UNMARKED = r"[\w｜| ]{0,30}"
+_BEFORE_MARK = r"(?:</?[｜|]{0,2})?"
 _TAG = re.compile(
-    rf"(?:</?)?{MARK}[/｜|]? ?(?P<word>[\w▁-]{{0,30}})"
+    rf"{_BEFORE_MARK}{MARK}[/｜|]? ?(?P<word>[\w▁-]{{0,30}})"
     rf"(?P<rest>(?P<attributes>(?:{_ATTRIBUTE.pattern}){{0,2}})[ ｜|]?/?>)?"
     rf"|</?(?P<unmarked>{_UNMARKED})>"
 )
 # A tail that more input could make a tag. A tag is one short line, with at most one marker.
-_UNDECIDED = re.compile(rf"(?:(?:</?)?{MARK}[^\n{MARK}]{{0,640}}|</?{_UNMARKED})\Z")
+_UNDECIDED = re.compile(rf"(?:{_BEFORE_MARK}{MARK}[^\n{MARK}]{{0,640}}|</?{_UNMARKED})\Z")
+# A tag of a call or an argument that has lost its marker, or has an imitation in its place.
+_BARE = re.compile(
+    rf"<(?P<slash>/?)(?!{DSML})[｜| ]{{0,2}}(?:DSML[｜| ]{{0,2}})?(?P<word>invoke|parameter)"
+    rf"(?P<attributes>(?:{_ATTRIBUTE.pattern}){{0,2}}) ?(?P<end>/?)>"
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,37 @@ class Tag:
     @property
     def is_self_closing(self) -> bool:
         return self.text.endswith("/>")
+
+
+@dataclass(frozen=True)
+class BareTag:
+    """A tag without the marker. It stays in the text, since ordinary XML may look the same."""
+
+    kind: Kind
+    closes: bool
+    name: str | None
+    is_typed: bool  # it has a `string` attribute
+    is_self_closing: bool
+    starts_line: bool
+    start: int
+    end: int
+
+
+def bare_tags(text: str) -> Iterator[BareTag]:
+    """Yield what may be tags of calls and arguments that have lost their marker."""
+    for match in _BARE.finditer(text):
+        attributes = _attributes(match["attributes"]) or {}
+        before = text[max(0, match.start() - 40) : match.start()]
+        yield BareTag(
+            Kind.CALL if match["word"] == "invoke" else Kind.ARGUMENT,
+            closes=bool(match["slash"]),
+            name=attributes.get("name"),
+            is_typed="string" in attributes,
+            is_self_closing=bool(match["end"]),
+            starts_line=before.rstrip(" \t").endswith("\n"),
+            start=match.start(),
+            end=match.end(),
+        )
 
 
 class TagScanner:

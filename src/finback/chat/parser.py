@@ -6,6 +6,7 @@ has one reading. Otherwise they are left unclosed, so that no client runs the wr
 `docs/tool-calls.md` states the rules.
 """
 
+import re
 import secrets
 
 from finback.chat.calls import Began, CallEvent, Ended, read_calls
@@ -18,12 +19,13 @@ from finback.chat.lookahead import (
     Reading,
     ThinkMarker,
     UnreadableError,
+    closes_exactly,
     ends_thinking,
     is_marked,
     opens,
     text_of,
 )
-from finback.chat.markup import DSML, MARK, Kind, Tag, TagScanner
+from finback.chat.markup import DSML, MARK, Kind, Tag, TagScanner, bare_tags
 from finback.chat.prompt import Prompt
 from finback.chat.prose import Prose
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, ReplyEnd
@@ -135,11 +137,11 @@ class ReplyParser:
 
     def _read_prose(self, start: int, end: int) -> int:
         """Pass items on as reasoning or content, and return the index after them."""
-        for item in self._items.sampled[start:end]:
+        for index, item in enumerate(self._items.sampled[start:end], start):
             if self.thinking and ends_thinking(item):
                 self._release_newlines()
                 self.thinking, self._prose = False, Prose()
-            elif not isinstance(item, ThinkMarker) or self._prose.last == "`":
+            elif not isinstance(item, ThinkMarker) or self._follows_opening_backtick(index):
                 self._prose.add(text_of(item))
                 # The blank line before a block of calls belongs to the block.
                 text = self._newlines + text_of(item)
@@ -147,6 +149,13 @@ class ReplyParser:
                 self._newlines = "\n" * held
                 self._emit_text(text[: len(text) - held])
         return end
+
+    def _follows_opening_backtick(self, index: int) -> bool:
+        """Whether the prose before an item has just opened a code span, and not closed code."""
+        before = self._items.text_before(index, 3)
+        if before.endswith("``"):
+            return re.fullmatch(r"[\s(]?``", before) is not None
+        return self._prose.last == "`" and self._prose.in_code
 
     def _read_markup(self, start: int, first: Tag) -> Reading[int]:
         """Read from a tag in the prose, as calls, debris or a mention. Return where that ends."""
@@ -161,20 +170,49 @@ class ReplyParser:
         has_block = any(not tag.closes for tag in tags)
         is_glued_block = has_block and "\n" in items.text(end, index)
         stands_alone = not prose.in_code and (prose.starts_line or is_glued_block)
+        is_markup = stands_alone and not self.thinking and not isinstance(item, str)
+        if is_markup and any(map(_is_unreadable_call, tags)):
+            raise UnreadableError
         if opens(item, Kind.CALL) and (yield from self._has_body(index, item, has_block)):
             if stands_alone and not self.thinking:
                 self._newlines = ""
                 return (yield from read_calls(items, index, self._signatures, self._emit_call))
             return (yield from self._read_possible_example(start, index, stands_alone))
+        if stands_alone and not self.thinking and (yield from self._opens_bare_block(start)):
+            raise UnreadableError
         is_cut = isinstance(item, End) and item.cut_off
         if prose.in_code or not (first.is_marked and (first.kind or is_cut or has_block)):
             return self._read_prose(start, max(end, start + 1))
-        if tags and (first.kind or is_cut) and (yield from self._is_debris(end, tags)):
+        if tags and (first.kind or is_cut) and (yield from self._is_debris(start, end, tags)):
             self._newlines = ""
             return index if isinstance(item, End) else end
-        if prose.starts_line and not first.closes and (first.kind or is_marked(item)):
+        is_tag = first.kind or is_marked(item) or first.text.startswith("<")
+        if prose.starts_line and not first.closes and is_tag:
             return (yield from self._read_lost_call(start, has_block))
         return self._read_prose(start, max(end, start + 1))
+
+    def _opens_bare_block(self, start: int) -> Reading[bool]:
+        """Whether a block's tag has lost its marker, and damaged calls with markers follow it."""
+        items, index, depth = self._items, start + 1, 1
+        tag = items[start]
+        if not isinstance(tag, Tag) or tag.is_marked or tag.closes or tag.kind is not Kind.BLOCK:
+            return False
+        if items.detours >= MAX_DETOURS:
+            return False
+        items.detours += 1
+        while depth and not is_marked(item := (yield from items.wait(index))):
+            if isinstance(item, End):
+                return False
+            if isinstance(item, Tag) and item.kind is Kind.BLOCK:
+                depth += -1 if item.closes else 1
+            index += 1
+        is_next = not items.text(start + 1, index).strip()
+        return depth > 0 and (is_next or self._starts_with_bare_call(start + 1, index))
+
+    def _starts_with_bare_call(self, start: int, end: int) -> bool:
+        """Whether items begin with the tag of an offered tool's call, without its marker."""
+        tag = next(bare_tags(self._items.text(start, end).lstrip()), None)
+        return tag is not None and tag.start == 0 and tag.name in self._signatures
 
     def _has_body(self, index: int, tag: Tag, has_block: bool) -> Reading[bool]:
         """Whether a call's opening tag is followed by what a call holds, and not by a sentence."""
@@ -182,14 +220,18 @@ class ReplyParser:
         if isinstance(following, End):
             return has_block or tag.is_self_closing or following.cut_off
         if isinstance(following, str):
-            return following.lstrip().startswith("{") or (has_block and tag.is_self_closing)
+            return following.lstrip().startswith(("{", "<")) or (has_block and tag.is_self_closing)
         return isinstance(following, Tag) or tag.is_self_closing
 
     def _read_possible_example(self, start: int, index: int, stands_alone: bool) -> Reading[int]:
         """Read calls in the reasoning, in code or in a sentence. They count if nothing follows."""
         items = self._items
         events: list[CallEvent] = []
-        is_quoted = self._prose.last == "`"
+        is_quoted = self._follows_opening_backtick(start)
+        # In the middle of a sentence, only a block's tag tells a call from an example.
+        before = items.text_before(start).rstrip(" \t")
+        is_in_sentence = bool(before) and not before.endswith(("\n", "</think>"))
+        has_block = any(isinstance(t, Tag) and not t.closes for t in items.sampled[start:index])
         if items.detours >= MAX_DETOURS:
             return self._read_prose(start, index + 1)
         try:
@@ -204,6 +246,8 @@ class ReplyParser:
                 index += 1
             self._replay(events)
             raise
+        if is_in_sentence and not has_block:
+            return self._read_prose(start, _end_of_example(items, index, end))
         following = yield from items.peek(end)
         if isinstance(following, End):
             is_last = stands_alone or not following.cut_off
@@ -214,13 +258,18 @@ class ReplyParser:
         self._replay(events)
         return end
 
-    def _is_debris(self, end: int, tags: list[Tag]) -> Reading[bool]:
+    def _is_debris(self, start: int, end: int, tags: list[Tag]) -> Reading[bool]:
         """Whether tags that open no call are left over from markup, and not part of a sentence."""
         prose = self._prose
+        is_glued = not (prose.last.isspace() or prose.last in "'\"(")
+        if all(tag.closes for tag in tags) and "\n" in self._items.text(start, end):
+            return True
         if isinstance((yield from self._items.peek(end)), End):
-            return prose.starts_line or not (prose.last.isspace() or prose.last in "'\"(")
+            return prose.starts_line or is_glued
         ends_line = (yield from self._items.first_character(end)) == "\n"
-        return prose.starts_line and ends_line and tags[-1].closes
+        # An argument's closing tag after a word may end an example of an argument.
+        is_stray = is_glued and (tags[-1].kind is not Kind.ARGUMENT or prose.last in ".!?")
+        return (prose.starts_line or is_stray) and ends_line and tags[-1].closes
 
     def _read_lost_call(self, start: int, has_block: bool) -> Reading[int]:
         """Read from a tag that starts a line but no call: a mention, or a call past repair."""
@@ -229,7 +278,8 @@ class ReplyParser:
         # After a block's tag and a call's, any later call may be one that an argument quotes.
         has_call = has_block and is_marked(items[index])
         is_open = opens(items[start], Kind.ARGUMENT)  # an argument has begun and not ended
-        has_argument = is_open
+        has_json = text_of(items[index]).lstrip().startswith(("{", "["))
+        has_argument = is_open or has_json
         last: Item = items[start]
         while not isinstance(item := (yield from items.wait(index)), End):
             if self.thinking and ends_thinking(item):
@@ -246,10 +296,12 @@ class ReplyParser:
                 last = item
             index += 1
         ends_as_markup = is_marked(last) and last.closes
+        has_argument = has_argument or self._starts_with_bare_call(start + 1, index)
         if isinstance(item, End):
             is_lost = ends_as_markup or (has_block and has_argument)
         else:
             is_lost = is_open or (has_block and (has_argument or ends_as_markup))
+            is_lost = is_lost or (has_argument and closes_exactly(last, Kind.CALL))
         if is_lost:
             raise UnreadableError
         return self._read_prose(start, index)
@@ -294,6 +346,22 @@ class ReplyParser:
     def _take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
         return deltas
+
+
+def _is_unreadable_call(tag: Tag) -> bool:
+    """Whether a tag without a readable name was still meant to open a call."""
+    return tag.is_marked and tag.kind is Kind.CALL and not tag.closes and "=" in tag.text
+
+
+def _end_of_example(items: Items, start: int, end: int) -> int:
+    """Return where a run of calls ends, or where a block opens after one of them."""
+    last = start
+    for index in range(start, end):
+        if _opens_block(items, index) and closes_exactly(items[last], Kind.CALL):
+            return last + 1
+        if not text_of(items[index]).isspace():
+            last = index
+    return end
 
 
 def _opens_block(items: Items, index: int) -> bool:

@@ -7,7 +7,7 @@ tag, but not both: that reading could swallow any amount of structure.
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -23,11 +23,14 @@ from finback.chat.lookahead import (
     opens,
     text_of,
 )
-from finback.chat.markup import Kind, Tag
+from finback.chat.markup import BareTag, Kind, Tag, bare_tags
 from finback.chat.signature import Signature
 
 _BEFORE_MENTION = tuple("`'\"“( \t")
 _AFTER_MENTION = tuple("`'\"”), \n")
+# The characters on the two sides of a tag that a sentence or a command quotes.
+_AROUND_MENTION = ("``", "''", '""', "“”", "()", "  ", " ,", " )", "( ")
+_FENCED = re.compile("```.*?```", re.DOTALL)
 # The end of a value that may be what is left of a closing tag without its marker.
 _DEBRIS = re.compile(r"(?:<[^\n]*|>|DSML[^\n]*)\s*\Z")
 
@@ -43,6 +46,7 @@ class Value:
     text: str
     end: int  # the index after its closing tag, or of the tag that came instead
     closer: Closer
+    quotes_tags: bool = False
 
 
 def parse_json(text: str) -> Any:
@@ -91,13 +95,52 @@ def read_json(items: Items, start: int) -> Reading[int | None]:
 class ValueReader:
     """Reads raw values for one call. `given` holds the names of its arguments so far."""
 
-    def __init__(self, items: Items, signature: Signature, given: Collection[str]) -> None:
+    def __init__(
+        self, items: Items, signature: Signature, given: Collection[str], tools: Container[str]
+    ) -> None:
         self._items = items
         self._signature = signature
         self._given = given
+        self._tools = tools
 
     def read(self, start: int, write: Callable[[str], None]) -> Reading[Value]:
         """Read the value at `start`, and pass each piece to `write` once it is certain."""
+        value = yield from self._read(start, write)
+        if self._holds_bare_structure(value.text):
+            raise UnreadableError
+        return value
+
+    def may_be_structure(self, tag: BareTag) -> bool:
+        """Whether a tag without its marker names an absent argument or an offered tool."""
+        if tag.name is None:
+            return False
+        if tag.kind is Kind.CALL:
+            return tag.name in self._tools
+        return tag.name not in self._given and (tag.is_typed or tag.name in self._signature.names)
+
+    def _holds_bare_structure(self, text: str) -> bool:
+        """Whether a value may have run on through tags that lost their marker.
+
+        Quoted XML closes what it opens. Structure leaves its last opening tag for the value's
+        own closing tag to close.
+        """
+        text = _FENCED.sub("`", text)
+        unclosed: dict[Kind, list[bool]] = {Kind.CALL: [], Kind.ARGUMENT: []}
+        stray_end = None  # where the tag before ends, if it closed nothing
+        for tag in bare_tags(text):
+            follows_stray = stray_end is not None and not text[stray_end : tag.start].strip()
+            stray_end = None
+            if tag.closes and unclosed[tag.kind]:
+                unclosed[tag.kind].pop()
+            elif tag.closes:
+                stray_end = tag.end
+            elif not tag.is_self_closing:
+                is_placed = tag.starts_line or follows_stray
+                is_next = follows_stray and tag.is_typed
+                unclosed[tag.kind].append(is_next or (is_placed and self.may_be_structure(tag)))
+        return any(map(any, unclosed.values()))
+
+    def _read(self, start: int, write: Callable[[str], None]) -> Reading[Value]:
         items, index, held = self._items, start, ""
         while True:
             item = yield from items.wait(index)
@@ -120,7 +163,7 @@ class ValueReader:
         end = yield from self._closer_after_quotation(index, is_fenced)
         if end is not None:
             write(held + items.text(index, end))
-            return Value(items.text(start, end), end + 1, Closer.EXACT)
+            return Value(items.text(start, end), end + 1, Closer.EXACT, quotes_tags=True)
         items.count_detour()
         if is_fenced or not (yield from self._lacks_closer(index, item, so_far)):
             raise UnreadableError
@@ -139,6 +182,9 @@ class ValueReader:
             if closes_exactly(self._items[index + 1], Kind.ARGUMENT):
                 raise UnreadableError  # the tag is doubled, or the value ends by quoting it
             return _is_structure(following)
+        is_call_open = opens(following, Kind.ARGUMENT) or closes_exactly(following, Kind.CALL)
+        if tag.kind is None and self._items.starts_line(index) and not is_call_open:
+            return False  # it may be the call's closing tag, after a newline that is layout
         return is_marked(following) and not closes_exactly(following, Kind.ARGUMENT)
 
     def _closer_after_quotation(self, index: int, is_fenced: bool) -> Reading[int | None]:
@@ -147,14 +193,21 @@ class ValueReader:
         depth = 0  # quoted arguments that are open
         mentions = 0  # quoted opening tags that may or may not have a closing one
         in_call = has_call = has_argument = could_end_sooner = False
+        last_closer = None  # a quoted closing tag that only whitespace has followed
+        is_matched = False  # `last_closer` closes a quoted opening tag
         while not isinstance(item := (yield from items.wait(index)), End):
             if not is_marked(item):
+                if not text_of(item).isspace():
+                    last_closer = None
                 index += 1
                 continue
             starts_line = items.starts_line(index)
             is_nested = depth or in_call or (has_call and item.kind is Kind.BLOCK)
             if starts_line and not is_nested and not is_fenced:
                 could_end_sooner = could_end_sooner or self._may_follow_value(item)
+            elif not (is_nested or has_call or is_fenced) and self._opens_absent(item):
+                could_end_sooner = could_end_sooner or not self._is_in_span(index)
+            closes_quoted = bool(depth or mentions) if item.kind is Kind.ARGUMENT else has_call
             if closes_exactly(item, Kind.ARGUMENT):
                 following = yield from items.peek(index + 1)
                 continues = closes_exactly(following, Kind.ARGUMENT) or not _is_structure(following)
@@ -163,33 +216,63 @@ class ValueReader:
                 elif mentions and continues:
                     mentions -= 1
                 elif (yield from self._is_closer(index, item)):
-                    if could_end_sooner and has_argument:
+                    if (could_end_sooner or in_call) and has_argument:
                         raise UnreadableError
+                    if last_closer is not None:
+                        is_glued = items[index - 1] is last_closer
+                        if not is_matched or (is_glued and last_closer.kind is Kind.ARGUMENT):
+                            raise UnreadableError  # the model may have corrected its closing tag
                     return index
                 elif (yield from self._may_lack_opener(index + 1)):
                     raise UnreadableError
+            elif item.closes and item.kind in (Kind.ARGUMENT, None) and not closes_quoted:
+                if (yield from items.first_character(index + 1)) == "\n" and not item.is_exact:
+                    raise UnreadableError  # it may end the value, before a lost opening tag
             elif item.kind is Kind.CALL and (item.closes or item.name is not None):
                 has_call = has_call or not item.closes
-                in_call = starts_line and not item.closes
+                in_call = (starts_line or in_call) and not item.closes
             elif not item.closes and (
                 item.kind is Kind.ARGUMENT or (starts_line and not item.is_whole)
             ):
                 is_set_off = (yield from items.first_character(index + 1)) in _AFTER_MENTION
-                is_foreign = not self._signature.is_open and item.name not in self._signature.names
-                if starts_line:
-                    is_mention = is_set_off and is_foreign and item.is_whole and not has_call
-                else:
-                    is_apart = items.text_before(index, 1) in _BEFORE_MENTION
-                    is_mention = is_apart and (is_set_off or is_foreign)
+                is_mention = yield from self._is_mention(index, item, is_fenced and not has_call)
                 if not is_mention:
                     depth += 1
                     has_argument = True
                 elif not is_set_off:
                     mentions += 1
+            last_closer, is_matched = item if item.closes else None, closes_quoted
             index += 1
         if item.cut_off:
             raise UnreadableError  # the closing tag may have been about to come
         return None
+
+    def _is_mention(self, index: int, tag: Tag, is_fenced: bool) -> Reading[bool]:
+        """Whether a quoted opening tag of an argument may stand without a closing one."""
+        items, signature = self._items, self._signature
+        before = items.text_before(index, 1)
+        after = yield from items.first_character(index + 1)
+        is_foreign = not signature.is_open and tag.name not in signature.names
+        if items.starts_line(index):
+            may_stand = tag.is_whole and is_foreign and (is_fenced or tag.name is None)
+            return may_stand and after in _AFTER_MENTION
+        if self._is_in_span(index):
+            return True
+        if tag.name is None:
+            return before in _BEFORE_MENTION and (after in _AFTER_MENTION or is_foreign)
+        return not self._opens_absent(tag) and before + after in _AROUND_MENTION
+
+    def _is_in_span(self, index: int) -> bool:
+        """Whether a backtick has opened a code span shortly before a tag."""
+        line = self._items.text_before(index, 80).rpartition("\n")[2]
+        _, backtick, rest = line.rpartition("`")
+        before = line.removesuffix(rest).rstrip("`")[-1:]
+        opens_span = before in ("", ">", *_BEFORE_MENTION) and not rest[:1].isspace()
+        return bool(backtick) and opens_span
+
+    def _opens_absent(self, tag: Tag) -> bool:
+        is_known = opens(tag, Kind.ARGUMENT) and tag.name in self._signature.names
+        return is_known and tag.name not in self._given
 
     def _may_follow_value(self, tag: Tag) -> bool:
         if opens(tag, Kind.ARGUMENT):
@@ -216,8 +299,8 @@ class ValueReader:
             return tag.closes and not text[-1:].isspace() and not _DEBRIS.search(text[-40:])
         if _DEBRIS.search(text[-40:]):
             return False
-        if tag.closes:
-            return True
+        if tag.closes:  # a blank line may be where the call's closing tag is missing too
+            return tag.kind is Kind.CALL or not text.endswith("\n\n")
         is_mention = (yield from self._items.first_character(index + 1)).isspace()
         return tag.name in self._signature.names and not is_mention
 
