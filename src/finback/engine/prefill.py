@@ -1,8 +1,8 @@
 """Chunked prefill: how the prompts that have slots divide the tokens of a prompt step.
 
 Prompts are read one after another, which serves each sooner than reading all side by side. Groups
-go round-robin at that, a prompt at a time, and lower priority values go first. Prompts shorter than the
-one whose turn it is may overtake it with half of each step, so it holds up nobody for long.
+go round-robin, a prompt at a time, and lower priority values go first. Prompts shorter than the one
+being read may overtake it with half of each step, so it holds up nobody for long.
 """
 
 from collections import Counter

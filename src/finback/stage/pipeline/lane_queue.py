@@ -23,8 +23,8 @@ from finback.ops.operands import Interleaving
 from finback.stage.lane import Lane
 
 # Beside a prompt, a decode step is launched at most this often. On an H200 a layer of a full chunk
-# takes 17 ms and one token 5 ms, so a lone sequence decodes once a layer and takes a quarter of the
-# time. The period grows with the step, to leave the prompt as much.
+# takes 17 ms and one token 5 ms, so a lone sequence decodes once a layer and takes a fifth of the
+# time. The period grows with the step, so that a larger one does not crowd out the prompt.
 PERIOD_SECONDS = 0.008
 PERIOD_SECONDS_A_TOKEN = 0.002
 
