@@ -103,7 +103,7 @@ def test_codex(run, session, tmp_path, names_the_model):
     quiet = ["check_for_update_on_startup", "analytics.enabled", "feedback.enabled"]
     arguments = ["exec", "--skip-git-repo-check", *(f"--config={key}=false" for key in quiet), TASK]
     path = f"{Path(shutil.which('node')).parent}:{os.defpath}"
-    variables = {"FINBACK_API_KEY": KEY, "PATH": path}
+    variables = {"FINBACK_CLIENT_KEY": KEY, "PATH": path}
     output = run("node_modules/.bin/codex", *arguments, folder=session.folder, **variables)
     assert output.strip() == ANSWER
     session.check()
@@ -113,7 +113,7 @@ def test_opencode(run, session):
     session.call = ("read", {"filePath": str(session.folder / "note.txt")})
     (session.folder / "opencode.json").write_text(session.setup("opencode"))
     quiet = ["AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "MODELS_FETCH"]
-    variables = {"FINBACK_API_KEY": KEY, **{f"OPENCODE_DISABLE_{name}": "1" for name in quiet}}
+    variables = {"FINBACK_CLIENT_KEY": KEY, **{f"OPENCODE_DISABLE_{name}": "1" for name in quiet}}
     output = run("node_modules/.bin/opencode", "run", TASK, folder=session.folder, **variables)
     assert ANSWER in output
     session.check()

@@ -43,6 +43,7 @@ def test_a_file_names_its_keys(text, names):
         ("ann sesame\nbob sesame\n", "line 2 of --api-key-file already has another name"),
         ("ann open sesame", "a name and a key on line 1"),
         ("sesame #mine", "a name and a key on line 1"),
+        ("ann =\nbob sesame", "a name and a key on line 1"),
         ("ann sesameé", "printable ASCII"),
         ("key-1 sesame", "not key-N"),
         ('a"b sesame', "The name on line 1"),
@@ -52,6 +53,14 @@ def test_a_bad_file_is_refused_without_quoting_it(text, cause):
     with pytest.raises(OptionError, match=cause) as refused:
         Keys(read_file=lambda: text)
     assert "sesame" not in str(refused.value)
+
+
+@pytest.mark.parametrize("leftover", ["ann", "#sesame", "#"])
+def test_what_is_left_of_a_removed_key_does_not_become_one(leftover):
+    texts = iter(["ann sesame", leftover])
+    keys = Keys(read_file=lambda: next(texts))
+    with pytest.raises(OptionError):
+        keys.reload()
 
 
 def test_a_made_up_name_never_passes_to_another_key():

@@ -61,6 +61,7 @@ def test_get_and_delete(server, stream):
     path = f"{ROUTE}/{made['id']}"
     assert (server.http.get(path).json(), made["store"]) == (made, True)
     assert server.sdk.responses.retrieve(made["id"]).output_text == "ok"
+    assert server.http.get(path, params={"stream": "true"}).status_code == 400
     deleted = {"id": made["id"], "object": "response", "deleted": True}
     assert server.http.delete(path).json() == deleted
     assert_gone(server.sdk, made)

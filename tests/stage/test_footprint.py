@@ -156,8 +156,7 @@ def test_each_page_and_slot_of_the_kv_cache_takes_what_is_planned(shapes):
 
     fixed = unplanned_bytes(pages=8, slots=1)
     assert unplanned_bytes(pages=800, slots=1) == fixed
-    # A slot also has a few words outside the cache, such as its last token.
-    assert 0 <= unplanned_bytes(pages=8, slots=33) - fixed <= 32 * 16
+    assert unplanned_bytes(pages=8, slots=33) == fixed
 
 
 def vram_that_offloads(checkpoint):

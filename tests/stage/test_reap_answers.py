@@ -9,7 +9,7 @@ import torch
 
 import finback
 from finback.cli.main import main
-from finback.engine import benchmark
+from finback.engine.benchmark import rates
 from finback.engine.speculation.settings import Speculation
 from finback.profiling import steps
 from finback.weights.checkpoint import open_checkpoint
@@ -93,8 +93,8 @@ def test_an_unpruned_drafter(compact, masked, mini_drafters, kind):
 
 
 def test_a_profile_counts_the_experts_that_a_token_reads(compact, capsys, monkeypatch):
-    monkeypatch.setattr(benchmark, "DECODE_TOKENS", 2)
-    monkeypatch.setattr(benchmark, "WARM_UP_TOKENS", 1)
+    monkeypatch.setattr(rates, "DECODE_TOKENS", 2)
+    monkeypatch.setattr(rates, "WARM_UP_TOKENS", 1)
     monkeypatch.setattr(steps, "DECODE_STEPS", 1)
     monkeypatch.setattr("finback.hardware.bandwidth.DEVICE_BYTES", 2**22)
     monkeypatch.setattr("finback.profiling.limits.CPU_MATRIX", 128)

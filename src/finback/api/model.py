@@ -172,6 +172,8 @@ class Model:
             and min_tokens > whole_number("max_tokens", max_tokens)
         ):
             raise RequestError(f"min_tokens is {min_tokens}, but max_tokens is only {max_tokens}")
+        if min_tokens >= self.ctx:
+            raise RequestError(f"min_tokens is {min_tokens}, but the context is only {self.ctx}")
         return self._engine.submit(
             token_ids,
             sampling,

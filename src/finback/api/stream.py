@@ -5,6 +5,7 @@ where a task waits for that token without blocking its event loop.
 """
 
 import asyncio
+import inspect
 import weakref
 from collections.abc import Generator
 from typing import Generic, Literal, Self, TypeVar
@@ -59,6 +60,8 @@ class Stream(Generic[Piece]):
 
     def close(self) -> None:
         self.generation.cancel()
+        if inspect.getgeneratorstate(self._pieces) != inspect.GEN_CLOSED:
+            self.finish_reason = self.finish_reason or "cancelled"
         self._pieces.close()
 
     async def aclose(self) -> None:

@@ -220,7 +220,9 @@ def _mask(size: int, tokens: Iterable[int], *, invert: bool = False) -> bytes:
 
 def _cause(matcher: LLMatcher) -> str:
     """Return a matcher's error, without references to a grammar that the client never saw."""
-    cause = matcher.get_error().partition("\n")[0]
+    cause, _, rest = matcher.get_error().partition("\n")
+    if cause.endswith("regex parse error:") and (fault := re.search(r"^error: (.+)", rest, re.M)):
+        cause = f"{cause} {fault[1]}"
     if cause.startswith("NoExtension"):
         return "nothing can satisfy it"
     return re.sub(r"^at \d+\(\d+\): ", "", cause)

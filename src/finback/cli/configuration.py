@@ -195,8 +195,11 @@ def _words(setting: _Setting) -> list[str]:
     if isinstance(value, str) and isinstance(action, argparse._AppendAction):
         if action.type is path_name:
             return value.split(os.pathsep)
-        # A comma may be part of a key.
-        value = value.split() if action.dest == "api_key" else value.replace(",", " ").split()
+        if action.dest != "api_key":
+            value = value.replace(",", " ").split()
+        elif setting.source.startswith(PREFIX) or not value:
+            # A comma may be part of a key. A file has lists, so its text is one key.
+            value = value.split()
     values = value if isinstance(value, list) else [value]
     if not values and action.dest in _KEY_OPTIONS:
         raise OptionError(f"{setting.source} is empty. Remove it to serve without a key.")

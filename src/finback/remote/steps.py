@@ -26,8 +26,8 @@ from finback.remote.link import MAX_MESSAGE_BYTES, NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepInput, StepReply, StepRequest
 from finback.remote.spans import pack_spans, unpack_spans
 from finback.stage.pipeline.lane_worker import Shapes
+from finback.stage.runner.footprint import OUTCOME_COLUMNS
 from finback.stage.runner.outcomes import (
-    COLUMNS,
     PROPOSAL,
     SHIFT,
     TOKEN,
@@ -182,7 +182,7 @@ class StepCodec:
         return self._in_vocabulary(ids)
 
     def _is_outcome(self, row: list[int]) -> bool:
-        if len(row) != COLUMNS:
+        if len(row) != OUTCOME_COLUMNS:
             return False
         return -MAX_DRAFTS <= row[SHIFT] <= 0 and self._in_vocabulary([row[TOKEN], *row[PROPOSAL:]])
 

@@ -42,6 +42,8 @@ class Keys:
     def reload(self) -> None:
         """Read the file again. A bad one raises `OptionError`, and leaves the keys as they were."""
         listed = _entries(self._read_file()) if self._read_file else []
+        if any(name is None and self._is_leftover(key) for name, key in listed):
+            raise OptionError("--api-key-file has a name without its key, or only a comment.")
         self._names = {
             _digest(key): name or self._make_up_name(key) for name, key in [*self._given, *listed]
         }
@@ -52,6 +54,13 @@ class Keys:
             if name := self._names.get(_digest(key)):
                 return name
         return None
+
+    def _is_leftover(self, word: str) -> bool:
+        """Return whether a new key without a name is what remains of a key that was taken out."""
+        if not self._names or _digest(word) in self._names:
+            return False
+        bare = word.lstrip("#")
+        return not bare or bare in self._names.values() or _digest(bare) in self._names
 
     def _make_up_name(self, key: str) -> str:
         return self._made_up.setdefault(key, f"key-{len(self._made_up) + 1}")
@@ -86,7 +95,7 @@ def _entry(line: str, place: str) -> _Entry:
     if len(line.split()) == 1:
         return None, _checked(line, place)
     match = _NAMED_KEY.fullmatch(line)
-    if not match:
+    if not match or match[2] == "=":
         raise OptionError(f"Expected a name and a key on {place}, and before a comment '# '.")
     name, key = match.groups()
     if not _NAME.fullmatch(name):

@@ -17,8 +17,8 @@ from finback.stage.runner.footprint import (
     BYTES_A_GRAPH,
     GRAPH_BYTES,
     PROMPT_GRAPH_SNAPSHOTS,
-    page_table_bytes,
     prompt_graph_sizes,
+    table_bytes,
 )
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 
@@ -48,7 +48,7 @@ class StageFootprint:
         """The KV cache with its page table."""
         config, layers = self.checkpoint.kv_cache_layers(self.layers, head=self.head)
         cache = kv_cache_bytes(config, layers, capacity, roundings=self.roundings)
-        return cache + page_table_bytes(capacity)
+        return cache + table_bytes(capacity)
 
     def step(self, capacity: Capacity) -> int:
         """An upper estimate of what the largest step allocates when it is launched directly."""

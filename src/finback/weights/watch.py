@@ -7,6 +7,7 @@ for that: inotify shows a `touch`, a chmod, a link or a rename, and no sign of a
 The files are held open, so one that is replaced by a rename is still the one that is watched.
 """
 
+import logging
 import os
 import threading
 import time
@@ -181,11 +182,23 @@ def open_watched(open_headers: Callable[[], Checkpoint]) -> tuple[Checkpoint, Fi
     # Only the headers tell which files to watch, so they were read unwatched.
     if watch.changed_since(began):
         watched = _files_of(checkpoint)
-        with watch.loading():
+        with watch.loading(), _without_warnings():
             checkpoint = open_headers()
         if _files_of(checkpoint) != watched:
             raise _replaced(checkpoint.path)
     return checkpoint, watch
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Silence the readers of headers, which have given their warnings once already."""
+    log = logging.getLogger("finback.weights")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def _files_of(checkpoint: Checkpoint) -> list[Path]:

@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
+from finback.core.errors import RequestError
 from finback.server.http.admission import Admission, Job
 from finback.server.http.body import read_body
 from finback.server.http.connections import WORKING
@@ -43,6 +44,8 @@ class Endpoint:
 
     async def _handle(self, job: Job, scope: Scope, receive: Receive) -> Response:
         """Read the body and run the handler. The body is let go before a long response starts."""
+        if scope["method"] == "GET" and Request(scope).query_params.get("stream") == "true":
+            raise RequestError("What is stored cannot be streamed again. Get it without `stream`.")
         with self._uploads.hold(scope, receive) as bounded:
             body = await read_body(Request(scope, bounded))
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.

@@ -13,7 +13,7 @@ from typing import Self
 from starlette.exceptions import HTTPException
 
 from finback.core.errors import ContextLengthError, FinbackError, RequestError, WorkerLostError
-from finback.server.http.errors import FieldError
+from finback.server.http.errors import FieldError, NotFoundError
 
 FAILURE = "finback.failure"
 """The key under which a request's scope holds its `Failure`."""
@@ -50,7 +50,8 @@ class Failure:
         if isinstance(error, FieldError):
             # What follows the first name may be a key that the client chose.
             field = re.split(r"[.\[]", error.param)[0]
-            return cls("invalid_request", f"in the field {field}")
+            reason = "not_found" if isinstance(error, NotFoundError) else "invalid_request"
+            return cls(reason, f"in the field {field}")
         if isinstance(error, RequestError):
             return cls("invalid_request", _origin(error))
         if isinstance(error, FinbackError):

@@ -1,6 +1,6 @@
-"""The memory that a model runner takes for its CUDA graphs and its page table. Imports no torch."""
+"""The memory that a model runner takes for its CUDA graphs and its tables. Imports no torch."""
 
-from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_GRAPH_TOKENS, pages_for
+from finback.core.batch import BATCH_INVARIANT_TOKENS, MAX_DRAFTS, MAX_GRAPH_TOKENS, pages_for
 from finback.core.placement import Capacity
 from finback.core.units import MIB
 
@@ -17,11 +17,14 @@ PROMPT_GRAPH_SIZES = (96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 PROMPT_GRAPH_SAMPLES = BATCH_INVARIANT_TOKENS  # the most in such a step, so the head stays a GEMV
 PROMPT_GRAPH_SNAPSHOTS = 4  # the most that such a graph takes inside its spans
 
+OUTCOME_COLUMNS = 2 + MAX_DRAFTS  # see `outcomes.py`
+
 
 def prompt_graph_sizes(chunk: int) -> list[int]:
     """The sizes of the short prompts' graphs, none of which is larger than a chunk."""
     return sorted({min(size, chunk) for size in PROMPT_GRAPH_SIZES if chunk > MAX_GRAPH_TOKENS})
 
 
-def page_table_bytes(capacity: Capacity) -> int:
-    return 4 * capacity.slots * pages_for(capacity.ctx)
+def table_bytes(capacity: Capacity) -> int:
+    """The page table and the outcomes, which have a row for each slot."""
+    return 4 * capacity.slots * (pages_for(capacity.ctx) + OUTCOME_COLUMNS)

@@ -1,7 +1,7 @@
 """What each slot's last span came to, kept on the device for the span that runs ahead of it.
 
-The *outcomes* are i32 [slots + 1, COLUMNS]: for each slot its last sampled token, minus the number
-of its drafts that were rejected, and its proposal. The extra slot takes what padding samples.
+The *outcomes* are i32 [slots + 1, OUTCOME_COLUMNS]: for each slot its last sampled token, minus the
+number of its rejected drafts, and its proposal. The extra slot takes what padding samples.
 
 A span that runs ahead is uploaded with zeros for its unknown tokens and with its optimistic
 positions. Adding cells of the outcomes to those words then completes both in one kernel.
@@ -18,14 +18,14 @@ from finback.core.batch import LAST_PROPOSED, LAST_SAMPLED, MAX_DRAFTS, Batch, S
 from finback.core.placement import Capacity
 from finback.core.sampling import Sampling
 from finback.stage.lane import Lane
+from finback.stage.runner.footprint import OUTCOME_COLUMNS
 from finback.stage.runner.inputs import Inputs, on_device
 
 TOKEN, SHIFT, PROPOSAL = range(3)  # the first column of each part
-COLUMNS = PROPOSAL + MAX_DRAFTS
 
 
 def outcomes_shape(capacity: Capacity) -> tuple[int, int]:
-    return capacity.slots + 1, COLUMNS
+    return capacity.slots + 1, OUTCOME_COLUMNS
 
 
 def record_on_host(outcomes: NDArray[np.int32], span: Span, result: SpanResult) -> None:
@@ -96,7 +96,7 @@ def _additions(batch: Batch, inputs: Inputs) -> list[tuple[int, int]]:
     )
     pairs, token, sample = [], 0, 0
     for span in batch:
-        row = span.slot * COLUMNS
+        row = span.slot * OUTCOME_COLUMNS
         if span.runs_ahead:
             pairs.append((tokens + token, row + TOKEN))
             for index, draft in enumerate(span.drafted):
