@@ -42,7 +42,8 @@ def test_three_answers_streamed_and_not(demo, effort):
 
 def test_the_script_behind_make_demo():
     script = Path(__file__).parents[2] / "examples" / "demo.py"
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    command = [sys.executable, script]
+    run = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
     for question, answer in ANSWERS.items():
         assert f"> {question}\n{answer}\n" in run.stdout
     assert f"> {SKY}\n" in run.stdout

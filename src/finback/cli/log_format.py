@@ -20,7 +20,7 @@ from finback.cli.log_queue import LogQueue
 from finback.cli.terminal import LogHandler
 
 # Scripts wait for lines that start so, which therefore get no time in front.
-_AWAITED = ("Serving ", "Listening for workers", "finback: ")
+_AWAITED = ("Serving ", "Listening for workers", "Running layers", "finback: ")
 _TRACING_FIELDS = ("request_id", "key", "reason", "detail")
 
 
