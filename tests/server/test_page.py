@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.server.run import Server, listen, url_of
 from finback.server.settings import Settings
+from finback.stage.interface import StageHealth
 from support.cluster import Nodes
 from support.scripted import Pause, scripted_model
 from support.serving import scripted_server
@@ -149,6 +150,7 @@ def test_the_dashboard_asks_for_the_key_and_follows_the_server(page):
 
         server.stage.expert_report = lambda: ExpertReport(hits=3, misses=1)
         server.model.placement = replace(server.model.placement, stages=(first, second))
+        server.stage.reported_health = (StageHealth(True, 1), StageHealth(True, 1))
         expect(page.get_by_label("Message")).to_be_focused()
         server.says("</think>*", "wide" * 100, "*")
         answer = ask(page, "Hi")
@@ -165,9 +167,7 @@ def test_the_dashboard_asks_for_the_key_and_follows_the_server(page):
         expect(page.locator("#cache")).to_contain_text("Prompt tokens reused0 of ")
 
         expect(page.locator(".lost")).to_have_count(0)
-        status = server.http.get("/status", headers={"x-api-key": "sesame"}).json()
-        status["placement"]["stages"][1]["alive"] = False
-        page.route("**/status", lambda route: route.fulfill(json=status))
+        server.stage.reported_health = (StageHealth(True, 1), StageHealth(False, 1))
         expect(remote).to_contain_text("Lost. Start a worker")
         expect(page.locator(".lost")).to_have_count(1)
 
