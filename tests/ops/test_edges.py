@@ -24,7 +24,7 @@ from finback.ops.operands import (
     Routing,
     SamplingBatch,
 )
-from finback.ops.triton import handover, residency
+from finback.ops.triton import handover, host_rows, residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
@@ -245,10 +245,11 @@ def check_experts(twins, num_tokens, formats, count):
         heat=twins.tensor([0] * count, torch.float32),
         uses=twins.tensor([0] * count, torch.int64),
         lookups=twins.tensor([0, 0], torch.int64),
-        slots=twins.tensor([*hot_slot, -1]),
+        slots=twins.tensor([[*hot_slot, -1]]),
         moves=twins.tensor([0] * (1 + 2 * count)),
         prefetch=twins.tensor([0, -1, 0, -1]),
         accuracy=twins.tensor([1], torch.float32),
+        vacant=twins.tensor([-1] * count),
     )
     host = handover.Handover.empty(config, num_tokens, pinned=twins.on_gpu)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
@@ -257,17 +258,22 @@ def check_experts(twins, num_tokens, formats, count):
     twins.agree(taken, lambda: found * (kept >= 0)[..., None])
 
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
-    records = stored[0].data.new_zeros(count, sum(each.data.shape[1] for each in stored))
+    members, staging = twins.tensor(list(range(count))), residency.Staging(HOT + 1, HOT + 1, count)
+    records = stored[0].data.new_zeros(count + 1, sum(each.data.shape[1] for each in stored))
     pool = residency.pool_over(records, formats, expert_size, hidden_size)
     residency.plan_prefetch(launch, state, routing.experts[:1], step, HOT, 0.0)
-    residency.fetch(launch, sources, pool, state.prefetch)
+    residency.fetch(launch, sources, members, pool, state.prefetch, range(1))
     residency.plan_moves(
-        launch, state, routing.experts, step, HOT, adapts=num_tokens < 65, predicted=True
+        launch, state, routing.experts, step, staging, 1, adapts=num_tokens < 65, predicted=True
     )
     residency.promote(launch, pool, state.prefetch)
-    residency.fetch(launch, sources, pool, state.moves)
-    cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots), routing)
-    twins.agree(cached.float(), lambda: found)
+    residency.fetch(launch, sources, members, pool, state.moves, range(count))
+    cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots[0]), routing)
+    kept_jobs = torch.zeros_like(cached)
+    residency.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
+    twins.agree(kept_jobs.float(), lambda: found)
+    rows = host_rows.gather_rows(launch, sources[0], members[-2:].clone())
+    assert rows.shape == stored[0].data[-2:].shape
 
 
 def check_shared_expert(twins, num_tokens):

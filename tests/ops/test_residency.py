@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from finback.ops.operands import PADDING_END, Experts, Routing
+from finback.ops.triton.host_rows import gather_rows
 from finback.ops.triton.residency import (
     Residency,
+    Staging,
     fetch,
     plan_moves,
     plan_prefetch,
@@ -17,7 +19,8 @@ from finback.ops.triton.residency import (
 from finback.weights import formats as stored_as
 from support.twins import cases
 
-EXPERTS, STAGING = 12, 100
+EXPERTS, STAGING, PREFETCH = 12, 100, 99
+ONE_PIECE = Staging(STAGING, STAGING, EXPERTS)
 
 
 def integers(twins, values, dtype=torch.int32):
@@ -31,21 +34,25 @@ def fresh_residency(twins, hot):
         heat=integers(twins, [0] * EXPERTS, torch.float32),
         uses=integers(twins, [0] * EXPERTS, torch.int64),
         lookups=integers(twins, [0, 0], torch.int64),
-        slots=integers(twins, [*hot_slot, -1]),
+        slots=integers(twins, [[-1] * (EXPERTS + 1)] * EXPERTS),
         moves=integers(twins, [0] * (1 + 2 * EXPERTS)),
         prefetch=integers(twins, [0, -1, 0, -1]),
         accuracy=integers(twins, [1], torch.float32),
+        vacant=integers(twins, [-1] * EXPERTS),
     )
 
 
-def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None):
+def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None, staging=ONE_PIECE):
     step = twins.step([(0, len(chosen or [0]))])
     step.places[len(step.places) - padding :, 3] = PADDING_END
     chosen = chosen and integers(twins, chosen)
     launch = twins.kernels.launch
     if likely:
-        plan_prefetch(launch, residency, integers(twins, [likely]), step, STAGING, 0.9)
-    plan_moves(launch, residency, chosen, step, STAGING, adapts=adapts, predicted=bool(likely))
+        plan_prefetch(launch, residency, integers(twins, [likely]), step, PREFETCH, 0.9)
+    pieces = -(-EXPERTS // staging.room)
+    plan_moves(
+        launch, residency, chosen, step, staging, pieces, adapts=adapts, predicted=bool(likely)
+    )
     count, *pairs = residency.moves.tolist()
     return dict(zip(pairs[: 2 * count : 2], pairs[1 : 2 * count : 2], strict=True))
 
@@ -62,7 +69,7 @@ def test_every_wanted_expert_is_in_the_slot_that_it_is_given(twins, hot):
 
         assert set(moves) == {expert for expert in wanted if hot_slots[expert] < 0}
         assert all(slot < hot or 0 <= slot - STAGING < EXPERTS - hot for slot in moves.values())
-        assert all(contents[residency.slots[expert].item()] == expert for expert in wanted)
+        assert all(contents[residency.slots[0, expert].item()] == expert for expert in wanted)
         now = {slot: expert for expert, slot in enumerate(residency.hot_slot.tolist()) if slot >= 0}
         assert now == {slot: contents[slot] for slot in range(hot)}
         if adapts:
@@ -97,9 +104,9 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
         contents |= {won: contents[staged]} if won >= 0 else {}
 
         assert len(set(written)) == len(written)
-        assert all(slot < hot or 0 <= slot - STAGING < EXPERTS - hot for slot in written)
-        assert all(contents[prefetching.slots[e].item()] == e for row in chosen for e in row)
-        assert won not in prefetching.slots.tolist()[:-1] or won < 0
+        assert all(slot < hot or -1 <= slot - STAGING < EXPERTS - hot for slot in written)
+        assert all(contents[prefetching.slots[0, e].item()] == e for row in chosen for e in row)
+        assert won not in prefetching.slots[0].tolist()[:-1] or won < 0
         misses = set(plan(twins, plain, chosen))
         assert set(moves) == misses - set(early)
         saved += len(misses) - len(moves)
@@ -109,6 +116,44 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
             contents[slot] == e for e, slot in enumerate(plain.hot_slot.tolist()) if slot >= 0
         )
     assert saved > 0
+
+
+@pytest.mark.parametrize(("twins", "room"), cases([1, 3], [1, 3]), indirect=["twins"])
+def test_each_wanted_expert_is_in_exactly_one_piece(twins, room):
+    residency, contents = fresh_residency(twins, 3), {n: n for n in range(3)}
+    for number in range(8):
+        chosen = twins.integers(EXPERTS, 1 + number, 2).tolist()
+        staging = Staging(STAGING, STAGING + room * (number % 2), room)
+        likely = chosen[0] if number % 3 else None
+        moves = list(plan(twins, residency, chosen, staging=staging, likely=likely).items())
+        fetched, early, staged, won = residency.prefetch.tolist()
+        contents |= {staged: early, won: early} if fetched and likely else {}
+        wanted, computed = {expert for row in chosen for expert in row}, []
+        for piece, slots in enumerate(residency.slots[: EXPERTS // room].tolist()):
+            contents |= {slot: expert for expert, slot in moves[piece * room :][:room]}
+            computed += [expert for expert in wanted if slots[expert] >= 0]
+            assert all(contents[slots[expert]] == expert for expert in wanted if slots[expert] >= 0)
+        assert sorted(computed) == sorted(wanted)
+
+
+@pytest.mark.parametrize(("twins", "hot"), cases([2], [2]), indirect=["twins"])
+def test_a_miss_fills_a_vacant_slot_first_and_never_evicts_an_anchor(twins, hot):
+    residency = replace(fresh_residency(twins, hot), anchors=1)
+    residency.vacant[:2] = integers(twins, [7, 8])
+    assert plan(twins, residency, [[4, 5]], adapts=False) == {4: STAGING, 5: STAGING + 1}
+    assert plan(twins, residency, [[4, 5], [6, 9]]) == {4: 8, 5: 7, 6: 0, 9: STAGING + 3}
+    assert residency.vacant.tolist() == [-1] * EXPERTS
+    assert residency.hot_slot.tolist() == [-1, 1, -1, -1, 8, 7, 0, *[-1] * 5]
+
+
+@pytest.mark.parametrize(("twins", "width"), cases([34, 4100], [34, 8192]), indirect=["twins"])
+def test_rows_are_gathered_from_host_memory(twins, width):
+    table, indices = (
+        twins.integers(256, 5, width).to(torch.uint8),
+        integers(twins, [4, 1, 0, 1, 4, 1, 2])[::2],
+    )
+    on_host = table.cpu().pin_memory() if table.is_cuda else table
+    assert torch.equal(gather_rows(twins.kernels.launch, on_host, indices), table[indices])
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([0], [0]), indirect=["twins"])
@@ -142,8 +187,10 @@ def test_fetching_packs_as_loading_does(twins, hidden, names):
     records = stored[0].data.new_zeros(5, sum(matrix.data.shape[1] for matrix in stored))
     pool, launch = pool_over(records, formats, hidden, width), twins.kernels.launch
 
-    fetch(launch, sources, pool, integers(twins, [1, 1, 3, 0, 1]))
-    fetch(launch, sources, pool, integers(twins, [3, 9, 1, 9, 0, 9, 2]), only=range(1, 3))
+    members = integers(twins, [-1, 1, 0])
+    fetch(launch, sources, members, pool, integers(twins, [1, 1, 3, 1, 1]), range(9))
+    moves = integers(twins, [5, 1, 1, 2, 0, 0, 1, 1, 2, 1, 1])
+    fetch(launch, sources, members, pool, moves, range(1, 4))
     promote(launch, pool, integers(twins, [1, 0, 0, 4]))
     promote(launch, pool, integers(twins, [1, 0, 2, -1]))
     packed = [twins.kernels.pack(matrix) for matrix in stored]

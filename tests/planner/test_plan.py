@@ -22,7 +22,6 @@ from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.preflight import place_on
 from finback.stage.footprint import StageFootprint
-from finback.stage.offload.footprint import hot_experts
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes
@@ -72,8 +71,8 @@ def gpu_bytes(checkpoint, capacity):
 
 
 def stage_bytes(checkpoint, stage, capacity):
-    part = footprint(checkpoint, stage.layers, stage.backend)
-    weights = 0 if stage.device == "cpu" else part.weights(stage.cold_experts)
+    part = StageFootprint.of(checkpoint, stage)
+    weights = 0 if stage.device == "cpu" else part.weights(stage.cold_experts, capacity)
     graphs = part.prompt_graphs(capacity) if stage.prompt_graphs else 0
     return weights + part.kv_cache(capacity) + part.scratch(capacity) + graphs
 
@@ -191,10 +190,33 @@ def test_a_smaller_gpu_is_filled_with_hot_experts(flash, free, gpu_vram, size):
     assert stage.pinned_bytes == 43 * LAYER_EXPERTS
 
 
-def test_a_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(flash):
+def test_prefill_borrows_so_that_small_cards_keep_experts_and_large_chunks(flash):
+    [stage] = plan(flash, machine(24), Options()).stages
+    assert stage.hot_experts >= 1800
+    assert stage.host_embedding
+    assert plan(flash, machine(15.4), Options()).capacity.chunk == 8192
+    small = plan(flash, machine(11), Options()).capacity
+    assert (small.ctx, small.slots) == (65536, 8)
+    assert small.chunk > 2048
+    assert plan(flash, machine(11), Options(ctx=131072)).capacity.chunk < small.chunk
+
+
+def test_the_embedding_stays_on_a_gpu_that_would_gain_nothing_or_cannot_pin(flash):
+    for hardware, options in [
+        (machine(139), Options()),
+        (machine(24), Options(pinned_ram=1)),
+        (machine(62, integrated=[0]), Options()),
+    ]:
+        assert not plan(flash, hardware, options).stages[0].host_embedding
+
+
+def test_an_assisted_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(flash):
+    """It lends nothing, since its hot set must stay as it was loaded."""
+
     def sized(hot_per_layer, chunk):
         capacity = Capacity(ctx=131072, chunk=chunk, slots=8, pages=pages_for(131072))
-        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer), prompt_graphs=False)
+        offload = {"cpu_assists": True, "host_embedding": True, "prompt_graphs": False}
+        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer), **offload)
         return machine((stage_bytes(flash, stage, capacity) + GPU_OVERHEAD) / GIB)
 
     (whole,) = plan(flash, machine(139), Options()).stages
@@ -202,9 +224,11 @@ def test_a_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(fl
         (16, 8192, 8192),
         (15, 8192, 4096),
         (6, 4096, 4096),
-        (6, 2048, 2048),
+        (0, 2048, 2048),
     ]:
-        assert plan(flash, sized(hot, fitting), Options()).capacity.chunk == chosen
+        assert (
+            plan(flash, sized(hot, fitting), Options(cold_experts="cpu")).capacity.chunk == chosen
+        )
 
 
 @pytest.mark.parametrize(
@@ -231,7 +255,7 @@ def test_the_cold_experts_that_ram_cannot_hold_are_on_the_disk(flash, host_gib):
     placement = plan(flash, machine(24, host_gib=host_gib), Options())
     (stage,) = placement.stages
     in_ram = (stage.cold_experts - stage.disk_experts) * LAYER_EXPERTS / 256
-    assert (host_gib - 13) * GIB < in_ram < host_gib * GIB - HOST_OVERHEAD - placement.cache_bytes
+    assert (host_gib - 16) * GIB < in_ram < host_gib * GIB - HOST_OVERHEAD - placement.cache_bytes
 
 
 @pytest.mark.parametrize(
@@ -319,7 +343,7 @@ def test_the_cpu_is_recommended_for_cold_experts_only_where_it_would_help(flash)
     assisted = place_on(flash, machine(24), Options(cold_experts="cpu"))
     assert [each.placement.stages[0].cpu_assists for each in (usual, assisted)] == [False, True]
     assert (
-        usual.estimate.assisted_rate == assisted.estimate.decode.rate > usual.estimate.decode.rate
+        usual.estimate.assisted_rate >= assisted.estimate.decode.rate > usual.estimate.decode.rate
     )
     assert "Try --cold-experts cpu" in " ".join(usual.as_text().split())
     for gib, options in [(24, {"cold_experts": "cpu"}), (79, {}), (139, {"cold_experts": "cpu"})]:
@@ -367,7 +391,6 @@ def test_every_plan_covers_each_layer_once_and_keeps_every_budget(flash, situati
     used = Counter()
     for stage in stages:
         assert stage.hot_experts + stage.cold_experts == 256 * len(stage.layers)
-        assert min(hot_experts(flash.config, stage.layers, stage.cold_experts)) >= 6
         assert stage.bytes == stage_bytes(flash, stage, capacity)
         used[stage.device] += stage.bytes
         neighbours = [each for each in stages if each.device == stage.device]
@@ -399,7 +422,7 @@ def test_a_refusal_gives_the_true_shortfall_of_the_nearest_miss(flash, backend):
     ("options", "error", "cause"),
     [
         ({"gpu_vram": 6}, DeviceError, "dense weights.*raise --gpu-vram"),
-        ({"gpu_vram": 16, "ctx": 1048576}, DeviceError, "lower or leave out --ctx"),
+        ({"gpu_vram": 12, "ctx": 1048576}, DeviceError, "lower or leave out --ctx"),
         ({"gpu_vram": 24, "backend": "reference"}, DeviceError, "use the triton backend"),
         ({"gpu_vram": [24, 24]}, OptionError, "one for each GPU, and has 2 for 1"),
         ({"host_ram": 1}, DeviceError, "--host-ram is 1.0 GiB"),

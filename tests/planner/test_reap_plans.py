@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finback.cli.main import main
-from finback.core.units import GIB, MIB
+from finback.core.units import GIB
 from finback.hardware.devices import Gpu, Hardware
 from finback.planner.memory.budgets import GPU_OVERHEAD
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.report.estimate import token_seconds
 from finback.planner.report.stage_time import Workload
+from finback.stage.footprint import StageFootprint
 from finback.stage.offload.footprint import hot_experts, spread_evenly
 from finback.weights.checkpoint import open_checkpoint
 from support.gguf_files import listing, pack, write_hollow
@@ -60,7 +61,11 @@ def test_a_plan_places_each_kept_expert_and_fills_the_gpu(pruned, sizes):
         assert all(6 <= each <= count for each, count in zip(hot, counts, strict=True))
         assert stage.bytes <= stage.budget
         if stage.hybrid:
-            assert stage.budget - stage.bytes < 21 * MIB  # an expert, and its staging slots
+            part, cold = StageFootprint.of(pruned, stage), stage.cold_experts
+            one_more = part.weights(cold - 1, placement.capacity) - part.weights(
+                cold, placement.capacity
+            )
+            assert stage.budget - stage.bytes < one_more
 
 
 def test_pruning_spares_a_resident_token_only_some_router_rows(pruned, tmp_path):

@@ -52,7 +52,7 @@ def test_the_cpu_computes_the_last_misses_of_each_token(mini_q2, device, bus, ha
     routing = Routing(integers(CHOSEN), weights.to(device))
     step = Step(None, integers([[0, 0, 0, 2], [1, 0, 0, 2], [0, 0, 0, PADDING_END]]), None, 2)
     uses, lookups = integers([0] * 16, torch.int64), integers([0, 0], torch.int64)
-    residency = Residency(integers([*range(5), *[-1] * 11]), None, uses, lookups, *[None] * 4)
+    residency = Residency(integers([*range(5), *[-1] * 11]), None, uses, lookups, *[None] * 5)
     launch = Launcher(Target.of(torch.device(device)), torch.device(device))
 
     kept = hand_over(launch, assistant.handover, x.to(device), routing, residency, step, bus)

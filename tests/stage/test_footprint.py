@@ -4,6 +4,7 @@ The planner's own tests take their expectations from `StageFootprint`, so only t
 whether its estimates are true.
 """
 
+import gc
 import weakref
 from contextlib import closing
 from dataclasses import replace
@@ -30,7 +31,7 @@ from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import PRESETS, write_synthetic
-from support.stages import open_stage, span, text
+from support.stages import capacity_for, open_stage, span, text
 
 GPU_SIZES = {"ctx": 8192, "chunk": 4096, "max_streams": 4}
 
@@ -45,6 +46,8 @@ class LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
+        if function == torch.ops.aten.set_.source_Storage:  # borrowed memory
+            return result
         inputs = storages_in((args, kwargs))
         for address, storage in storages_in(result).items():
             if address not in inputs:  # a view allocates nothing
@@ -60,16 +63,6 @@ class LiveTensors(TorchDispatchMode):
 def storages_in(values):
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
     return {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
-
-
-def footprint_of(checkpoint, placed):
-    return StageFootprint(
-        checkpoint=checkpoint,
-        backend=BACKENDS[placed.backend],
-        layers=placed.layers,
-        embedding=placed.embedding,
-        head=placed.head,
-    )
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +85,9 @@ def skip_triton_launches(monkeypatch):
     launcher = pytest.importorskip("finback.ops.triton.launcher").Launcher
 
     def zeros(self, *shape, dtype=torch.float32):
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+        return empty(self, *shape, dtype=dtype).zero_()
 
+    empty = launcher.empty
     monkeypatch.setattr(launcher, "__call__", lambda *args, **options: None)
     monkeypatch.setattr(launcher, "empty", zeros)
 
@@ -113,6 +107,30 @@ def test_a_steps_tensors_fit_the_estimate_of_activations(
     assert estimate / 2 < used.peak <= estimate
 
 
+@pytest.mark.parametrize("shape", ["queries", "experts"])
+@pytest.mark.parametrize("tokens", [300, 1024])
+def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, monkeypatch):
+    """The garbage collector is off, since a cycle that held some scratch would prolong the loan."""
+    skip_triton_launches(monkeypatch)
+    checkpoint = open_checkpoint(shapes / shape)
+    with open_stage(shapes / shape, ctx=1024, backend="triton", cold=12) as stage:
+        footprint, capacity = stage._footprint, capacity_for(1024)
+        with LiveTensors():  # its first use imports modules, whose frames would hold a tensor
+            torch.zeros(1, device="cpu")
+        gc.disable()
+        try:
+            with LiveTensors() as used:
+                stage.step([span(text(tokens), sampling=Sampling(seed=1))]).result()
+            assert stage._cache._loans.outstanding
+            stage.step([span([1], slot=1)]).result()
+        finally:
+            gc.enable()
+        assert not stage._cache._loans.outstanding
+        assert stage._cache._loans.arena.overflows == 0
+    fixed = 4 * checkpoint.config.vocab * 256  # for logits
+    assert used.peak <= footprint.kernels(capacity) - footprint.borrowed(capacity) - fixed
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
     checkpoint, slots, ctx = open_checkpoint(shapes / "queries"), 2, 2 * PAGE_TOKENS
@@ -130,7 +148,7 @@ def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
         loaded = used.live
         for start in range(0, ctx, PAGE_TOKENS):
             stage.step(largest_step(start)).result()
-    footprint = footprint_of(checkpoint, placed)
+    footprint = StageFootprint.of(checkpoint, placed)
     print(
         "PLAN",
         loaded,
@@ -147,7 +165,7 @@ def test_each_page_and_slot_of_the_kv_cache_takes_what_is_planned(shapes):
     checkpoint = open_checkpoint(shapes / "queries")
     placement = plan(checkpoint, assume(["cpu=16"]), Options(backend="reference", ctx=1024))
     [placed], capacity = placement.stages, placement.capacity
-    footprint = footprint_of(checkpoint, placed)
+    footprint = StageFootprint.of(checkpoint, placed)
 
     def unplanned_bytes(**sizes):
         sized = replace(capacity, **sizes)
@@ -164,7 +182,7 @@ def vram_that_offloads(checkpoint):
     placement = plan(checkpoint, assume(["cuda:0=100"]), Options(**GPU_SIZES))
     [placed] = placement.stages
     capacity = replace(placement.capacity, pages=pages_for(GPU_SIZES["ctx"]))
-    footprint = footprint_of(checkpoint, placed)
+    footprint = StageFootprint.of(checkpoint, placed)
     whole = footprint.weights() + footprint.kv_cache(capacity) + footprint.scratch(capacity)
     return (GPU_OVERHEAD + whole - routed_bytes(checkpoint, placed.layers) // 8) / GIB
 
@@ -195,5 +213,5 @@ def test_a_gpu_stage_stays_within_its_plan_with_a_full_pool(request, fixture, of
         peak_of_steps = torch.cuda.max_memory_allocated(device) - loaded
         peak = max(peak_of_loading, torch.cuda.max_memory_reserved(device)) - held_by_other_tests
 
-    assert MIB < peak_of_steps <= footprint_of(checkpoint, placed).step(capacity)
+    assert MIB < peak_of_steps <= StageFootprint.of(checkpoint, placed).step(capacity)
     assert peak <= placed.bytes

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from finback.core.errors import OptionError
-from finback.stage.offload import ring
-from finback.stage.offload.footprint import saved_bytes
+from finback.stage.offload import arena, footprint, ring
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import read_profile, update_profile
-from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
 
@@ -75,6 +73,18 @@ def test_hybrid_stages_compose_with_a_split(mini_q2, resident):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cold", [21, 70])
+def test_small_pieces_and_borrowed_scratch_give_the_same_bits(mini_q2, resident, cold, monkeypatch):
+    monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
+    monkeypatch.setattr(footprint, "PIECE_EXPERTS", 3)
+    monkeypatch.setattr(arena, "MIN_BYTES", 1)
+    with open_stage(mini_q2, GPU, ctx=1280, cold=cold) as stage:
+        assert a_b_a(stage) == resident
+        assert not stage._cache._loans.outstanding
+        assert not stage.runner.model.embedding.data.is_cuda
+
+
+@pytest.mark.gpu
 def test_the_q4_mix(mini_q4):
     with open_stage(mini_q4, GPU) as whole, open_stage(mini_q4, GPU, cold=50) as hybrid:
         assert sampled_after(hybrid, text(200), 9) == sampled_after(whole, text(200), 9)
@@ -123,30 +133,16 @@ def misses_of_one_step(stage):
 
 
 @pytest.mark.gpu
-def test_the_hot_set_adapts_outlasts_a_prompt_and_survives_a_restart(mini_q2, tmp_path):
+def test_the_hot_set_adapts_refills_after_a_prompt_and_survives_a_restart(mini_q2, tmp_path):
     options = {"ctx": 1280, "cold": 60, "expert_profile": tmp_path / "experts.json"}
     with open_stage(mini_q2, GPU, **options) as stage:
         assert misses_of_one_step(stage) > 0
         assert misses_of_one_step(stage) == 0
         logits_of(stage, text(1200), 1100)
+        assert misses_of_one_step(stage) > 0  # the prompt has borrowed their slots
         assert misses_of_one_step(stage) == 0
     with open_stage(mini_q2, GPU, **options) as restarted:
         assert misses_of_one_step(restarted) == 0
-
-
-def test_cold_experts_give_back_their_bytes_less_two_staging_areas_and_page_tables(mini_q2):
-    checkpoint = open_checkpoint(mini_q2)
-    expert = sum(tensor.nbytes for tensor in checkpoint.routed_experts(0)) // 16
-    saved = saved_bytes(checkpoint, range(6), cold_experts=21)
-    assert saved == (21 - 2 * 4) * expert - 6 * 16 * expert // 512
-
-
-def test_layers_of_different_formats_share_two_staging_areas(mixed_formats):
-    checkpoint = open_checkpoint(mixed_formats)
-    sizes = [checkpoint.expert_bytes(layer) for layer in range(6)]
-    saved = saved_bytes(checkpoint, range(6), cold_experts=60)
-    assert len(set(sizes)) > 2
-    assert saved == 10 * sum(sizes) - 2 * 11 * max(sizes) - 16 * sum(sizes) // 512
 
 
 def test_a_profile_keeps_the_layers_of_other_stages_and_models(tmp_path):

@@ -9,22 +9,15 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from finback.core.progress import no_progress
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import backend
 from finback.ops.triton.backend import TritonOps
-from finback.stage.offload import layer, ring
+from finback.stage.offload import ring
 from finback.stage.offload.cache import ExpertCache
 from finback.stage.offload.profile import read_profile
 from finback.weights.checkpoint import open_checkpoint
-from finback.weights.formats import F16
-from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.identity import layer_identity
-from finback.weights.synth.mixes import Mix, Rule
-from finback.weights.synth.presets import Preset, describe
-from finback.weights.synth.recipes import recipes
-from finback.weights.synth.writer import write_recipes
-from support import interpreter
+from support.offload import tiny_steps, write_tiny
 from support.pruning import write_compact, write_masked
 from support.stages import logits_of, open_stage
 from support.twins import INTERPRETED
@@ -55,24 +48,9 @@ class RoutedExpertsInTriton(ReferenceOps, TritonOps):
         return TritonOps.moe(self, x.half(), weights, routing)
 
 
-def write_tiny(path, layers=LAYERS, experts=EXPERTS, used=1):
-    """A model as small as the kernels take. Layer 0 routes by token id, and the rest by score."""
-    preset = Preset(
-        layers=layers, hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
-        experts=experts, expert_size=128,
-    )  # fmt: skip
-    mix = Mix(1, (Rule("", F16),))
-    metadata = describe(preset, mix)
-    metadata[f"{ARCHITECTURE}.expert_used_count"] = used
-    metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
-    tensors = recipes(read_config(metadata, preset.vocab), mix)
-    write_recipes(path, metadata, tensors, experts, 0, no_progress)
-    return path
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("models") / "tiny.gguf")
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny.gguf", LAYERS, EXPERTS)
 
 
 @pytest.fixture(
@@ -84,15 +62,12 @@ def tiny(tmp_path_factory):
 )
 def open_tiny(request, tiny):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        interpreter.repair(monkeypatch)
         monkeypatch.setattr(backend, "TritonOps", request.param)
-        # The prompt counts as a large step, and the ring holds one expert in each half.
-        monkeypatch.setattr(layer, "MAX_GRAPH_TOKENS", 1)
-        monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", len(PROMPT))
-        monkeypatch.setattr(ring, "HALF_BYTES", EXPERT_BYTES)
-        yield lambda path=tiny, **options: open_stage(
-            path, "cpu", backend="triton", ctx=16, **options
-        )
+        monkeypatch.setattr(ring, "HALF_BYTES", EXPERT_BYTES)  # one expert in each half
+        with tiny_steps(monkeypatch, large=len(PROMPT)):
+            yield lambda path=tiny, **options: open_stage(
+                path, "cpu", backend="triton", ctx=16, **options
+            )
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +83,7 @@ def resident(open_tiny):
 class LayerView:
     """What one layer's residency says after a step."""
 
-    hot: int  # the expert in its hot slot
+    hot: int | None  # the expert in its hot slot
     fetched: int  # how many experts were fetched, other than by a prefetch
     prefetched: int | None
 
@@ -118,7 +93,7 @@ def view_layers(cache: ExpertCache):
     for cached in cache.layers.values():
         residency = cached.residency
         count, expert, *_ = residency.prefetch.tolist()
-        hot = residency.hot_slot.tolist().index(0)
+        hot = next((n for n, slot in enumerate(residency.hot_slot.tolist()) if slot >= 0), None)
         views.append(LayerView(hot, residency.moves[0].item(), expert if count else None))
     return views
 
@@ -145,8 +120,9 @@ def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit
     assert "could not be pinned" not in caplog.text
     assert report.hits + report.misses == LAYERS * len(DECODED)
     for prefill, *decodes in (by_token_id, by_score):
-        assert prefill == LayerView(hot=0, fetched=EXPERTS - 1, prefetched=None)
-        assert any(step.hot != prefill.hot for step in decodes)
+        assert prefill == LayerView(hot=None, fetched=EXPERTS, prefetched=None)  # its slot is lent
+        assert all(step.hot is not None for step in decodes)
+    assert len({step.hot for step in by_token_id[1:]} | {step.hot for step in by_score[1:]}) > 1
     # A right prediction leaves nothing to fetch, and its expert goes on to win the hot slot.
     assert any(step.prefetched == step.hot and step.fetched == 0 for step in by_score)
     # After a wrong one, the miss is fetched as well.

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
 from finback.ops.operands import Routing, Step
-from finback.ops.triton import handover, residency
+from finback.ops.triton import handover, host_rows, residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.stage.lane import Lane
@@ -50,20 +50,25 @@ def compile_cache_kernels(ops, experts, config):
     count, words = config.experts, zeros(config.experts)
     totals = zeros(count, dtype=torch.int64)
     floats, launch = words.float(), ops.launch
-    state = residency.Residency(words, floats, totals, totals, words, words, words, floats)
+    state = residency.Residency(
+        words, floats, totals, totals, words[None], words, words, floats, words
+    )
     step, chosen = Step(zeros(1), zeros(1, 4), zeros(1, 1), 1), zeros(1, config.experts_used)
     residency.plan_prefetch(launch, state, chosen, step, 0, 0.5)
-    residency.plan_moves(launch, state, chosen, step, 0, adapts=True)
+    residency.plan_moves(launch, state, chosen, step, residency.Staging(0, 0, 1), 1, adapts=True)
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)
     formats = [matrix.format for matrix in matrices]
     pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
-    residency.fetch(launch, [records] * 3, pool, words)
+    residency.fetch(launch, [records] * 3, words, pool, words, range(1))
+    host_rows.gather_rows(launch, records, words)
     residency.promote(launch, pool, words)
     x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float())
     host = handover.Handover.empty(config, 1, pinned=False)
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
-    handover.take_back(launch, host, kept, ops.moe(x, pool, routing))
+    outputs = ops.moe(x, pool, routing)
+    handover.take_back(launch, host, kept, outputs)
+    residency.keep_piece(launch, words, chosen, outputs, outputs)
 
 
 @contextmanager

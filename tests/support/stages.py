@@ -19,6 +19,7 @@ GPU = pytest.param("cuda:0", id="gpu", marks=pytest.mark.gpu)
 
 
 def place_layers(checkpoint, device, layers, backend=None, **more):
+    more.setdefault("host_embedding", layers.start == 0 and bool(more.get("cold_experts")))
     more.setdefault("prompt_graphs", device != "cpu" and not more.get("cold_experts"))
     return StagePlacement(
         device=device,

@@ -63,13 +63,14 @@ class StagePlacement:
 
     # Routed experts are hot on the device, or cold: offloaded to host memory. The counts are over
     # all layers. Cold ones are spread evenly, with earlier layers taking the remainder. Which
-    # experts are hot changes with use.
+    # experts are hot changes with use, and a prompt borrows the memory of some while it runs.
     hot_experts: int = 0
     cold_experts: int = 0
     disk_experts: int = 0  # those of the cold ones that RAM does not hold
     pinned_bytes: int = 0  # host memory that may be pinned, for whole layers' routed experts
     unpinned_layers: int = 0  # layers whose cold experts are read through the page cache instead
     pin_copies: bool = True  # whether RAM has room for copies, should the file refuse pinning
+    host_embedding: bool = False  # whether a hybrid reads the embedding's rows over the bus
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
     cpu_assists: bool = False  # whether the CPU computes some of a small step's misses
 

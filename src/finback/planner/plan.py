@@ -19,11 +19,12 @@ from finback.core.units import GIB, MIB, format_bytes
 from finback.hardware.devices import Hardware
 from finback.planner import cuts
 from finback.planner.memory import pinning
-from finback.planner.memory.budgets import DeviceBudget, budget_devices
+from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget
 from finback.planner.memory.capacity import (
     MIN_DEFAULT_CHUNK,
     DefaultSizes,
     choose_capacity,
+    grow_chunk,
     grow_pool,
 )
 from finback.planner.memory.demand import DeviceDemand, StageDemand, group_by_device
@@ -37,10 +38,14 @@ GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32, state_bytes=4 * GIB)
 CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8, state_bytes=256 * MIB)  # too slow to fill more
 HYBRID_SLOTS = 8
 
-# Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk. But its
-# scratch displaces experts, so a smaller one is taken rather than leave under this fraction hot.
+# Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk. Its
+# scratch displaces experts where it cannot borrow their memory, and then a smaller one is taken
+# rather than leave under this fraction hot.
 MIN_HOT_FRACTION = 1 / 16
 SMALL_HYBRID_CHUNK = 4096
+TINY_HYBRID_CHUNK = 2048  # rather than go below it, the default context gives way to this one:
+SMALL_HYBRID_CTX = 65536
+MIN_PINNED_FOR_EMBEDDING = 8 * GIB  # a lower --pinned-ram suggests a driver that pins little
 
 
 def plan(
@@ -191,7 +196,13 @@ class _Planner:
         def fits(capacity: Capacity) -> bool:
             return all(demand.shortfall(capacity) <= 0 for demand in demands)
 
-        return self._capacity(defaults, fits)
+        options, capacity = self.options, self._capacity(defaults, fits)
+        if self.agreed or options.chunk or capacity.chunk >= SMALL_HYBRID_CHUNK:
+            return capacity
+        # Prefill is now bound by the bus, so its speed is in proportion to the chunk.
+        if capacity.chunk < TINY_HYBRID_CHUNK and not options.ctx:
+            capacity = choose_capacity(options, defaults, min(capacity.ctx, SMALL_HYBRID_CTX), fits)
+        return grow_chunk(capacity, min(defaults.chunk, capacity.slots * capacity.ctx), fits)
 
     def _capacity(self, defaults: DefaultSizes, fits: Callable[[Capacity], bool]) -> Capacity:
         max_context = self.checkpoint.config.max_context
@@ -262,9 +273,19 @@ class _Planner:
                 layers,
                 layer_range.head and layers.stop == end,
                 self.options.roundings,
+                lends=self.options.cold_experts != "cpu",
+                host_embedding=layers.start == 0 and self._can_pin_embedding(device),
             )
             for device, layers in places
         ]
+
+    def _can_pin_embedding(self, device: DeviceBudget) -> bool:
+        """Return whether a hybrid stage would gain by leaving the embedding in pinned memory."""
+        limit = self.options.pinned_limit
+        room = host_budget(self.hardware, self.options, pinning=True)
+        return not device.unified and min(room, room if limit is None else limit) >= (
+            MIN_PINNED_FOR_EMBEDDING
+        )
 
     def _cut_by_room(
         self, devices: Sequence[DeviceBudget], budgets: Sequence[Fraction]
@@ -307,7 +328,7 @@ class _Planner:
             unpinned = [replace(stage, pin_copies=False) for stage in unpinned]
         if options.cold_experts == "cpu":
             unpinned = [replace(stage, cpu_assists=stage.hybrid) for stage in unpinned]
-        room = pinning.host_room(unpinned, self.hardware, options)
+        room = pinning.host_room(checkpoint, unpinned, self.hardware, options)
         stages = pinning.with_pinning(checkpoint, unpinned, room, options.pinned_limit)
         sentences = [why, *(explain.device_use(demand, stages, capacity) for demand in demands)]
         if checkpoint.drafter and stages[-1].head:
@@ -346,7 +367,8 @@ def _with_spare_pages(
 
 
 def _has_too_few_hot(stage: StagePlacement) -> bool:
-    return stage.hot_experts < MIN_HOT_FRACTION * (stage.hot_experts + stage.cold_experts)
+    experts = stage.hot_experts + stage.cold_experts
+    return stage.cpu_assists and stage.hot_experts < MIN_HOT_FRACTION * experts
 
 
 def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> StagePlacement:
@@ -358,9 +380,10 @@ def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> Stage
         embedding=stage.embedding,
         head=stage.head,
         backend=device.backend.name,
-        bytes=stage.weights(cold) + stage.working_bytes(capacity),
+        bytes=stage.weights(cold, capacity) + stage.working_bytes(capacity),
         budget=device.budget,
         hot_experts=sum(stage.checkpoint.config.expert_counts(stage.layers)) - cold,
         cold_experts=cold,
+        host_embedding=stage.host_embedding and cold > 0,
         prompt_graphs=stage.prompt_graphs,
     )

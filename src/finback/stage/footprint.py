@@ -5,14 +5,16 @@ Each part's own bytes are in the `footprint.py` beside the code that allocates t
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from finback.core.placement import Capacity
+from finback.core.batch import MAX_GRAPH_TOKENS
+from finback.core.placement import Capacity, StagePlacement
 from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
 from finback.model.footprint import activation_bytes
 from finback.model.kv_layout import kv_cache_bytes
-from finback.ops.backend import Backend
+from finback.ops.backend import BACKENDS, Backend
 from finback.stage.kv_transfer.footprint import piece_bytes, transfer_bytes
-from finback.stage.offload.footprint import saved_bytes
+from finback.stage.offload.footprint import CacheLayout, offloaded_layers
 from finback.stage.runner.footprint import (
     BYTES_A_GRAPH,
     GRAPH_BYTES,
@@ -33,16 +35,74 @@ class StageFootprint:
     embedding: bool
     head: bool
     roundings: bool = True
+    lends: bool = True  # whether an expert cache lends large steps their staging and scratch
+    host_embedding: bool = False  # whether a stage that offloads leaves the embedding on the host
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, placement: StagePlacement) -> "StageFootprint":
+        return cls(
+            checkpoint=checkpoint,
+            backend=BACKENDS[placement.backend],
+            layers=placement.layers,
+            embedding=placement.embedding,
+            head=placement.head,
+            lends=not placement.cpu_assists,
+            host_embedding=placement.host_embedding,
+        )
 
     def tensors(self) -> list[TensorInfo]:
         """Every tensor that the stage reads."""
         own = self.checkpoint.require(self.layers, embedding=self.embedding, head=self.head)
         return own + tensors_read(self.checkpoint, embedding=self.embedding) if self.head else own
 
-    def weights(self, cold_experts: int = 0) -> int:
-        """The weights on the device, when so many routed experts are offloaded."""
-        whole = sum(tensor.nbytes for tensor in self.tensors())
-        return whole - saved_bytes(self.checkpoint, self.layers, cold_experts)
+    def weights(self, cold_experts: int = 0, capacity: Capacity | None = None) -> int:
+        """The weights on the device, when so many routed experts are offloaded.
+
+        With a `capacity`, it leaves out the hot experts whose memory is counted as scratch.
+        """
+        if not cold_experts:
+            return self._file_bytes
+        on_host = self.embedding_bytes if self.host_embedding else 0
+        return self._file_bytes - on_host - self.cache_layout(cold_experts, capacity).saved_bytes
+
+    @cached_property
+    def _file_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    @cached_property
+    def embedding_bytes(self) -> int:
+        tensors = self.checkpoint.require(range(0), embedding=self.embedding, head=False)
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def cache_layout(self, cold_experts: int, capacity: Capacity | None) -> CacheLayout:
+        """The expert cache of a stage that offloads so many experts, which must be some."""
+        return CacheLayout(
+            offloaded_layers(self.checkpoint, self.layers, cold_experts),
+            self.checkpoint.config.experts_used,
+            self.borrowed(capacity) if capacity else 0,
+            self.lends,
+        )
+
+    def borrowed(self, capacity: Capacity) -> int:
+        """The part of `step` that an expert cache provides, which is most of the kernels' scratch.
+
+        torch allocates the rest: what comes from or goes to another stage, the embedding's rows,
+        and what is made of the logits.
+        """
+        if not self.lends or capacity.chunk <= MAX_GRAPH_TOKENS:
+            return 0
+        config = self.checkpoint.config
+        copies = 2 if self.embedding and self.head else config.hc_mult
+        by_torch = 4 * copies * config.hidden_size * capacity.chunk
+        return self.kernels(capacity) - self.kernels(replace(capacity, chunk=0)) - by_torch
+
+    def kernels(self, capacity: Capacity) -> int:
+        """An upper estimate of the largest step's activations and its kernels' scratch."""
+        config, backend = self.checkpoint.config, self.backend
+        activations = activation_bytes(
+            config, capacity.chunk, backend.input_bytes, pieces=backend.can_offload
+        )
+        return backend.scratch_bytes(config, capacity, activations)
 
     def kv_cache(self, capacity: Capacity) -> int:
         """The KV cache with its page table."""
@@ -53,10 +113,8 @@ class StageFootprint:
     def step(self, capacity: Capacity) -> int:
         """An upper estimate of what the largest step allocates when it is launched directly."""
         config, backend = self.checkpoint.config, self.backend
-        activations = activation_bytes(config, capacity.chunk, backend.input_bytes)
         taps = tap_bytes(self.checkpoint, capacity) if self.head else 0
-        scratch = backend.scratch_bytes(config, capacity, activations)
-        return scratch + transfer_bytes(config, capacity, backend) + taps
+        return self.kernels(capacity) + transfer_bytes(config, capacity, backend) + taps
 
     def scratch(self, capacity: Capacity) -> int:
         """An upper estimate of all that steps allocate: launched, captured and drafting."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,13 +62,9 @@ class LocalStage:
             refuse_hidden_faults(list(drafter.tensors.values()), drafter.config.experts)
         self.lane = lane or Lane(placement.device)
         self._placement = placement
-        self._step_bytes = StageFootprint(
-            checkpoint=checkpoint,
-            backend=BACKENDS[placement.backend],
-            layers=placement.layers,
-            embedding=placement.embedding,
-            head=placement.head,
-        ).step(capacity)
+        footprint = self._footprint = StageFootprint.of(checkpoint, placement)
+        borrowed = footprint.borrowed(capacity) if placement.hybrid else 0
+        self._step_bytes = footprint.step(capacity) - borrowed
         self._runner: ModelRunner | None = None
         self._cache: ExpertCache | None = None
         try:
@@ -159,20 +156,39 @@ class LocalStage:
         if placement.hybrid:
             from finback.stage.offload.cache import ExpertCache  # a CPU install has no Triton
 
-            self._cache = ExpertCache(checkpoint, placement, expert_profile)
+            footprint = self._footprint
+            self._cache = ExpertCache(
+                checkpoint,
+                placement,
+                footprint.cache_layout(placement.cold_experts, capacity),
+                lambda num_tokens: footprint.kernels(replace(capacity, chunk=num_tokens)),
+                expert_profile,
+            )
             offloaded = self._cache.attach(ops, recorder, progress)
+        embedding = self._cache.embedding if self._cache else None
         model = load_model(
-            checkpoint, placement, capacity, ops, progress, roundings=roundings, cached=offloaded
+            checkpoint,
+            placement,
+            capacity,
+            ops,
+            progress,
+            roundings=roundings,
+            cached=offloaded,
+            embedding=embedding,
         )
         runner = _runner_for(checkpoint, model, ops, capacity, self.lane, progress)
+        runner.lender = self._cache
 
         release_memory(device)  # what loading passed through
         self.reserve_scratch()
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
         if backend.captures_graphs and self.lane.cuda_stream is not None:
             release_memory(device)  # or the graphs' buffers would be carved from the reservation
-            runner.capture(recorder, prompt_graphs=placement.prompt_graphs)
+            # A graph would keep its addresses in a loan, which is taken back between steps.
+            runner.capture(recorder, prompt_graphs=placement.prompt_graphs and not placement.hybrid)
             self.reserve_scratch()
+        if self._cache:
+            self._cache.fill(progress)
         self.lane.drain()
         return runner
 

@@ -253,7 +253,8 @@ def attend(
         page_entries=compressed.values.shape[1] if compressed else 0,
         top_k=0 if topk_indices is None else config.index_top_k,
     )
-    inputs, out = _Inputs(queries, sinks, cos_sin, sources), torch.empty_like(queries)
+    inputs = _Inputs(queries, sinks, cos_sin, sources)
+    out = launch.empty(*queries.shape, dtype=queries.dtype)
     on_hopper = launch.target.hopper_tiles and shape[:2] == hopper.HEADS_AND_DIM
     if len(queries) <= BATCH_INVARIANT_TOKENS:
         _attend_in_splits(launch, inputs, shape, config.norm_eps, out, on_hopper)

@@ -27,6 +27,7 @@ from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import (
     attention,
     experts,
+    host_rows,
     indexer,
     kv_cache,
     kv_entries,
@@ -101,7 +102,10 @@ class TritonOps:
         return self._matrices.pack(matrix)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        return self._decoder.lookup(table, tokens)
+        if table.data.device.type == tokens.device.type:
+            return self._decoder.lookup(table, tokens)
+        rows = host_rows.gather_rows(self.launch, table.data.view(table.shape[1], -1), tokens)
+        return self._decoder.decode(table.format, rows)
 
     def hc_pre(self, residual: Residual, hc: HyperConnection) -> tuple[Tensor, Residual]:
         return mhc.hc_pre(self.launch, self._config, residual, hc)

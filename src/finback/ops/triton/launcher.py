@@ -1,7 +1,7 @@
 """What the kernels need to know of a GPU, and the one place that launches them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +59,8 @@ class Launcher:
         self.multiprocessors = 1  # the size of a grid whose programs each stay on one
         if device.type == "cuda":
             self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        # Offers scratch in memory that an expert cache has lent, or None to leave it to torch.
+        self.lender: Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None] | None = None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Launches a kernel, which must take `PDL` and await its inputs before using them."""
@@ -77,6 +79,8 @@ class Launcher:
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         # While compiling no kernel fills it, and torch may go on to index by its values.
+        if self.lender and (lent := self.lender(shape, dtype)) is not None:
+            return lent.zero_() if self.compile_only else lent
         allocate = torch.zeros if self.compile_only else torch.empty
         return allocate(shape, dtype=dtype, device=self.device)
 

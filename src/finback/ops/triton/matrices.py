@@ -282,6 +282,6 @@ class Matrices:
         return out
 
     def in_operand_order(self, x: Tensor) -> Tensor:
-        out, runs = torch.empty_like(x), x.numel() // tiles.TILE_COLUMNS
+        out, runs = self._launch.empty(*x.shape, dtype=x.dtype), x.numel() // tiles.TILE_COLUMNS
         self._launch(gemm.operand_order_kernel, (cdiv(runs, 32),), x, out, runs, RUNS=32)
         return out

@@ -15,6 +15,7 @@ from finback.planner.options import Options
 DEFAULT_CTX = 131072
 MIN_DEFAULT_CTX = 2048
 MIN_DEFAULT_CHUNK = 512
+CHUNK_STEP = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,12 @@ def choose_capacity(
 
     lengths = range(min(MIN_DEFAULT_CTX, ctx), ctx + 1, PAGE_TOKENS)
     return with_ctx(_largest(lengths, lambda tokens: fits(with_ctx(tokens))))
+
+
+def grow_chunk(capacity: Capacity, most: int, fits: Callable[[Capacity], bool]) -> Capacity:
+    """Raise a chunk that halving has left small, in steps of `CHUNK_STEP`, while it fits."""
+    chunks = range(capacity.chunk, max(capacity.chunk, most) + 1, CHUNK_STEP)
+    return replace(capacity, chunk=_largest(chunks, lambda n: fits(replace(capacity, chunk=n))))
 
 
 def grow_pool(capacity: Capacity, affordable: Callable[[Capacity], bool]) -> Capacity:

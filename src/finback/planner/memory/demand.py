@@ -9,7 +9,7 @@ from functools import cached_property
 from finback.core.placement import Capacity
 from finback.planner.memory.budgets import DeviceBudget
 from finback.stage.footprint import StageFootprint
-from finback.stage.offload.footprint import STAGING_AREAS, spare_experts, spread_evenly
+from finback.stage.offload.footprint import spread_evenly
 from finback.weights.checkpoint import Checkpoint
 
 
@@ -23,6 +23,8 @@ class StageDemand:
     head: bool
     roundings: bool
     prompt_graphs: bool = False
+    lends: bool = True  # these two are as in `StageFootprint`
+    host_embedding: bool = False
 
     @property
     def embedding(self) -> bool:
@@ -37,6 +39,8 @@ class StageDemand:
             embedding=self.embedding,
             head=self.head,
             roundings=self.roundings,
+            lends=self.lends,
+            host_embedding=self.host_embedding,
         )
 
     @cached_property
@@ -52,19 +56,19 @@ class StageDemand:
     @cached_property
     def max_cold(self) -> list[int]:
         """The most cold experts in each layer. It is empty if offloading would save nothing."""
-        spare = spare_experts(self.checkpoint.config, self.layers)
-        if not self.device.can_offload or len(spare) <= STAGING_AREAS:
+        cold = list(self.checkpoint.config.expert_counts(self.layers))
+        if not self.device.can_offload:
             return []
-        # The staging areas grow with the coldest layer, so more layers than areas must keep up.
-        most = sorted(spare, reverse=True)[STAGING_AREAS]
-        cold = [min(count, most) for count in spare]
         return cold if self.footprint.weights(sum(cold)) < self.file_bytes else []
 
-    def weights(self, cold: int = 0) -> int:
-        """Return the bytes of weights on the device, with `cold` routed experts offloaded."""
+    def weights(self, cold: int = 0, capacity: Capacity | None = None) -> int:
+        """Return the bytes of weights on the device, with `cold` routed experts offloaded.
+
+        With a `capacity`, it leaves out the hot experts whose memory the largest step borrows.
+        """
         if self.device.gpu is None:
             return self.assembled_bytes  # mapped weights can be evicted, so they need no budget
-        return self.footprint.weights(cold) if cold else self.file_bytes
+        return self.footprint.weights(cold, capacity)
 
     def working_bytes(self, capacity: Capacity) -> int:
         """Return the bytes besides the weights: the KV cache and the scratch."""
@@ -117,18 +121,9 @@ class DeviceDemand:
 
         def fits(cold: int) -> bool:
             pairs = zip(self.stages, self._spread_evenly(cold), strict=True)
-            return sum(stage.weights(count) for stage, count in pairs) <= room
+            return sum(stage.weights(count, capacity) for stage, count in pairs) <= room
 
-        # The staging areas grow in steps, each time that every layer has given up an expert.
-        # So find that number of rounds first, and then how much of the last one is needed.
-        def after(rounds: int) -> int:
-            return sum(min(limit, rounds) for limit in self._max_cold)
-
-        rounds = bisect.bisect_left(range(max(self._max_cold)), True, key=lambda n: fits(after(n)))
-        last_round = range(after(rounds - 1) + 1, after(rounds))
-        return self._spread_evenly(
-            last_round.start + bisect.bisect_left(last_round, True, key=fits)
-        )
+        return self._spread_evenly(bisect.bisect_left(range(sum(self._max_cold)), True, key=fits))
 
     @cached_property
     def _max_cold(self) -> list[int]:

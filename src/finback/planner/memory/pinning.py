@@ -10,6 +10,7 @@ from finback.planner.memory.budgets import GPU_OVERHEAD, host_budget, process_by
 from finback.planner.options import Options
 from finback.stage.offload.footprint import hot_experts
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.schema import EMBEDDING
 
 
 def routed_bytes(checkpoint: Checkpoint, layers: range) -> int:
@@ -22,17 +23,23 @@ def pinnable_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> 
     return sum(routed_bytes(checkpoint, stage.layers) for stage in stages if stage.hybrid)
 
 
-def host_room(stages: Sequence[StagePlacement], hardware: Hardware, options: Options) -> int:
+def host_room(
+    checkpoint: Checkpoint, stages: Sequence[StagePlacement], hardware: Hardware, options: Options
+) -> int:
     """Return the host RAM left for pinned experts, after any prefix cache that `--kv-ram` sized."""
-    taken = host_taken(stages, hardware, options) + (options.cache_limit or 0)
+    taken = host_taken(checkpoint, stages, hardware, options) + (options.cache_limit or 0)
     return max(host_budget(hardware, options, pinning=True) - taken, 0)
 
 
-def host_taken(stages: Sequence[StagePlacement], hardware: Hardware, options: Options) -> int:
-    """Return the host RAM that the stages and the process take before anything is pinned."""
+def host_taken(
+    checkpoint: Checkpoint, stages: Sequence[StagePlacement], hardware: Hardware, options: Options
+) -> int:
+    """Return the host RAM that the stages and the process take before any expert is pinned."""
     devices = {stage.device for stage in stages}
     unified = devices & {gpu.device for gpu in hardware.gpus if gpu.unified}
     taken = sum(stage.bytes for stage in stages if stage.device in {"cpu", *unified})
+    if any(stage.host_embedding for stage in stages):
+        taken += checkpoint.tensors[EMBEDDING].nbytes
     process = process_bytes(options, drives_gpus=devices != {"cpu"})
     return taken + process + GPU_OVERHEAD * len(unified)
 
@@ -74,7 +81,9 @@ def with_disk_experts(
     wanted = sum(size for _, size in unpinned)
     if hardware.model_in_ram or not wanted:
         return tuple(stages)
-    taken = host_taken(stages, hardware, options) + sum(stage.pinned_bytes for stage in stages)
+    taken = host_taken(checkpoint, stages, hardware, options) + sum(
+        stage.pinned_bytes for stage in stages
+    )
     room = host_budget(hardware, replace(options, host_ram=None)) - taken - cache_bytes
     lacking = min(max(1 - room / wanted, 0), 1)
     return tuple(

@@ -26,7 +26,7 @@ def cache_bytes(
         return None
     pinned = sum(stage.pinned_bytes for stage in stages)
     unpinned = host_budget(hardware, options, pinning=True) - pinned
-    taken = host_taken(stages, hardware, options)
+    taken = host_taken(checkpoint, stages, hardware, options)
     spare = max(min(unpinned, host_budget(hardware, options)) - taken, 0)
     if (named := options.cache_limit) is not None:
         if named > spare:

@@ -15,6 +15,7 @@ from finback.model.kv_cache import KVCache
 from finback.model.rope import Rope
 from finback.model.weights import RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
+from finback.ops.operands import Matrix
 from finback.stage.loading.reader import open_reader
 from finback.stage.runner.proposer import Proposer
 from finback.weights.checkpoint import Checkpoint, TensorInfo
@@ -29,21 +30,24 @@ def load_model(
     *,
     roundings: bool = True,
     cached: Mapping[int, RoutedExperts] | None = None,
+    embedding: Matrix | None = None,
 ) -> Transformer:
     """Load a stage's part of the model, and allocate its KV cache.
 
     `cached` has the routed experts of the layers that use expert offload, which are not loaded.
+    Nor is the embedding, if one is given.
     """
     cached = cached or {}
     config, device = checkpoint.config, torch.device(placement.device)
     needed = checkpoint.require(
-        placement.layers, embedding=placement.embedding, head=placement.head
+        placement.layers, embedding=placement.embedding and not embedding, head=placement.head
     )
     offloaded = [tensor for layer in cached for tensor in checkpoint.routed_experts(layer)]
     total = sum(tensor.nbytes for tensor in needed if tensor not in offloaded)
     with _reporting_reader(device, "Loading weights", total, progress) as read:
         loader = WeightLoader(checkpoint, ops, read)
-        embedding = loader.embedding() if placement.embedding else None
+        if placement.embedding and not embedding:
+            embedding = loader.embedding()
         layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
         head = loader.head() if placement.head else None
     kv_config, kv_layers = checkpoint.kv_cache_layers(placement.layers, head=placement.head)

@@ -8,7 +8,7 @@ as it was loaded, and the split between the CPU and the bus as it was measured t
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -23,7 +23,6 @@ from finback.ops.cpu.launcher import Launcher
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix, Router, Routing, Step
 from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
-from finback.ops.triton.residency import plan_moves
 from finback.stage.lane import Event
 from finback.stage.offload.layer import CachedExperts
 from finback.stage.offload.source import OnHost
@@ -112,10 +111,12 @@ class AssistedExperts:
         kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus)
         self.on_host(self.handed.record)
         # The GPU's part is queued before the host waits, so the two parts overlap.
-        plan_moves(launch, cached.residency, kept, step, cached.staging, adapts=False)
-        if self.bus != NO_BUS:
-            cached.fetch_planned()
-        outputs = ops.moe(x, cached.pool, routing)  # skips experts that have no expert slot
+        cached.plan(kept, step, adapts=False)
+        if self.bus == NO_BUS:  # the MoE skips experts that have no expert slot
+            outputs = ops.moe(x, replace(cached.pool, slots=cached.residency.slots[0]), routing)
+        else:
+            cached.fetch_piece(0, len(x))
+            outputs = cached.run_planned(ops, x, routing)
         if not launch.compile_only:
             self.on_host(partial(self._compute, len(x)))
         take_back(launch, handover, kept, outputs)

@@ -1,14 +1,13 @@
 """The expert cache of a stage that offloads: its expert slots, host memory and profile.
 
-Each layer has a fixed number of hot slots on the GPU. One buffer holds every layer's hot slots,
-and then two staging areas that the layers borrow alternately. Each layer sees that buffer as expert
-slots of its own experts' size.
+Each layer has a fixed number of hot slots on the GPU. One buffer holds them all, and large steps
+borrow their staging and scratch from it: `footprint` has the layout, and `loans` the rules.
 """
 
 import itertools
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,15 +21,16 @@ from finback.core.progress import Progress
 from finback.core.units import MIB, format_bytes
 from finback.model.weights import RoutedExperts
 from finback.ops.interface import CAPTURE_PRIORITY, Ops
-from finback.ops.operands import Experts
+from finback.ops.operands import Matrix
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.handover import NO_BUS
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import DECAY, Residency, pool_over
+from finback.ops.triton.residency import DECAY, Residency, Staging, pool_over
 from finback.stage.lane import Event, SideLane
 from finback.stage.loading.reader import open_reader
-from finback.stage.offload.footprint import hot_experts, staging_areas
-from finback.stage.offload.layer import CachedExperts
+from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
+from finback.stage.offload.layer import CachedExperts, fetches_all, is_small
+from finback.stage.offload.loans import Loans
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.prefetch import fetch_seconds, min_accuracy
 from finback.stage.offload.profile import read_profile, update_profile
@@ -40,6 +40,7 @@ from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
+from finback.weights.schema import EMBEDDING
 
 SPARE_PINNED_BYTES = 384 * MIB  # for the ring, and the buffers of loading and of steps
 
@@ -56,22 +57,21 @@ class ExpertCache:
         self,
         checkpoint: Checkpoint,
         placement: StagePlacement,
+        layout: CacheLayout,
+        scratch_for: Callable[[int], int],
         profile: Path | None,
         *,
         prefetch: bool = True,
     ) -> None:
-        config = checkpoint.config
-        hot_counts = hot_experts(config, placement.layers, placement.cold_experts)
+        """`scratch_for` gives the bytes that a step of so many tokens borrows."""
         self._checkpoint = checkpoint
-        self._config = config
+        self._config = checkpoint.config
+        self._layout = layout
+        self._scratch_for = scratch_for
         self._prefetch = prefetch
         self._device = torch.device(placement.device)
         self._placement = placement
-        self._hot_counts = {
-            layer: count
-            for layer, count in zip(placement.layers, hot_counts, strict=True)
-            if count < config.layer(layer).experts
-        }
+        self._hot_counts = {layer.number: layer.hot for layer in layout.layers}
         self._tensors = {layer: checkpoint.routed_experts(layer) for layer in self._hot_counts}
         if any(tensor.format == F32 for each in self._tensors.values() for tensor in each):
             raise DeviceError("Experts stored as F32 cannot be cold. Use a quantised file.")
@@ -83,13 +83,17 @@ class ExpertCache:
         self._pinned = PinnedMemory(self._device, copies=placement.pin_copies)
         self._ring: Ring | None = None
         self._lookups: Tensor | None = None
+        self._loans: Loans | None = None
+        self._launch: Launcher | None = None
+        self._uses: dict[int, list[int]] = {}  # as the profile had them
         self._assisted: dict[int, RoutedExperts] = {}
         self.layers: dict[int, CachedExperts] = {}
+        self.embedding: Matrix | None = None  # if it stays on the host
 
     def attach(
         self, ops: Ops, recorder: GraphRecorder, progress: Progress
     ) -> dict[int, RoutedExperts]:
-        """Load the hot experts for a stage that runs on `ops`. Returns each layer's experts."""
+        """Allocate the cache for a stage that runs on `ops`. Returns each layer's experts."""
         assert isinstance(ops, TritonOps), "no other backend can offload"
         self._load(ops.launch, recorder.on_host, progress)
         if self._ring is not None or self._assisted:  # work on the host cuts the CUDA graphs
@@ -98,34 +102,67 @@ class ExpertCache:
 
     def _load(self, launch: Launcher, on_host: OnHost, progress: Progress) -> None:
         stored = read_profile(self._profile) if self._profile else {}
-        lookups = torch.zeros(len(self._hot_counts), 2, dtype=torch.int64, device=self._device)
-        lookups_of = dict(zip(self._hot_counts, lookups, strict=True))
+        # The buffer comes before the slow pinning, so that a lack of GPU memory shows at once.
+        memory = torch.empty(self._layout.nbytes, dtype=torch.uint8, device=self._device)
+        self._lookups = torch.zeros(len(self._tensors), 2, dtype=torch.int64, device=self._device)
+        self._loans, self._launch = Loans(self._layout, memory), launch
+        launch.lender = self._loans.scratch
         copy_lane = SideLane(self._device, priority=CAPTURE_PRIORITY - 1)
-        # The pools come before the slow pinning, so that a lack of GPU memory shows at once.
-        pools, staging_area = self._allocate_pools()
+        if self._placement.host_embedding:
+            self.embedding = self._pin_embedding()
         sources = self._open_sources(on_host, progress)
-        for done, (layer, (pool, staging)) in enumerate(pools.items(), 1):
-            uses = stored.get(self._identities.get(layer, ""), [])
-            residency = self._initial_residency(layer, uses, lookups_of[layer])
-            self.layers[layer] = CachedExperts(
-                launch=launch,
-                pool=replace(
-                    pool, limit=self._config.layer(layer).expert_limit, slots=residency.slots
-                ),
-                residency=residency,
-                staging=staging,
-                source=sources[layer],
-                copy_lane=copy_lane,
+        for row, layer in enumerate(self._layout.layers):
+            uses = stored.get(self._identities.get(layer.number, ""), [])
+            self._uses[layer.number] = uses if len(uses) == layer.experts else [0] * layer.experts
+            self.layers[layer.number] = self._open_layer(
+                row, launch, memory, sources[layer.number], copy_lane
             )
-            self.layers[layer].fetch_planned()
-            progress("Loading hot experts", done, len(pools))
-        for layer, cached in self.layers.items():
-            cached.next_layer = self.layers.get(layer + 1)
-        self._lookups = lookups
+        for number, cached in self.layers.items():
+            cached.next_layer = self.layers.get(number + 1)
         if self._placement.cpu_assists:
             self._start_cpu_assist(on_host, progress)
         else:
-            self._enable_prefetch(staging_area)
+            self._enable_prefetch(memory)
+
+    def fill(self, progress: Progress) -> None:
+        """Load the most used experts into the hot slots, once warm-up has stopped borrowing them.
+
+        Until then only padding may run.
+        """
+        assert self._loans is not None
+        self._loans.take_back()
+        assert not self._loans.outstanding, "warm-up has kept some of its scratch"
+        self._loans.vacant.fill_(-1)
+        for done, (number, cached) in enumerate(self.layers.items(), 1):
+            uses = self._uses[number]
+            ranked = sorted(range(len(uses)), key=lambda expert: -uses[expert])
+            slot_of = dict(zip(ranked, reversed(self._layout.hot_slots[number]), strict=False))
+            moves = self._on_device([len(slot_of), *itertools.chain(*slot_of.items())])
+            cached.source.fetch(cached.launch, cached.pool, moves, range(len(slot_of)))
+            hot_slots = [slot_of.get(expert, -1) for expert in range(len(uses))]
+            cached.residency.hot_slot.copy_(self._on_device(hot_slots))
+            progress("Loading hot experts", done, len(self.layers))
+
+    @contextmanager
+    def step(self, num_tokens: int) -> Iterator[None]:
+        """Lend a step what it needs, or take an idle loan back for a small one."""
+        assert self._loans is not None
+        if is_small(num_tokens):
+            self._loans.take_back()
+            yield
+            return
+        staging = self._layout.large_area(1, fetches_all=fetches_all(num_tokens))
+        with self._loans.lending(staging.stop, self._scratch_for(num_tokens)):
+            try:
+                yield
+            except BaseException:
+                self._drain()
+                raise
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        """An uninitialised f32 tensor, in the step's borrowed scratch if that has room."""
+        assert self._launch is not None
+        return self._launch.empty(*shape)
 
     def report(self) -> ExpertReport:
         """The hits and misses of the small steps so far. This waits for the device."""
@@ -140,38 +177,56 @@ class ExpertCache:
 
     def close(self) -> None:
         """Release the GPU and host memory. The lane must have been drained."""
-        for cached in self.layers.values():
-            with suppress(RuntimeError):  # after a fault on the GPU nothing is running
-                cached.drain()
-        self.layers, self._assisted, self._lookups = {}, {}, None
+        self._drain()
+        if self._launch:
+            self._launch.lender = None
+        self.layers, self._assisted = {}, {}
+        self._lookups = self._loans = self._launch = self.embedding = None
         if self._ring:
             self._ring.close()
             self._ring = None
         self._pinned.close()
 
-    def _allocate_pools(self) -> tuple[dict[int, tuple[Experts, int]], Tensor]:
-        """Allocate each layer's pool with its first staging slot, and the staging areas' bytes."""
-        config, placement = self._config, self._placement
-        areas, area = staging_areas(self._checkpoint, placement.layers, placement.cold_experts)
-        sizes = {layer: self._checkpoint.expert_bytes(layer) for layer in self._hot_counts}
-        taken = (count * sizes[layer] for layer, count in self._hot_counts.items())
-        *starts, hot_end = itertools.accumulate(taken, initial=0)
-        memory = torch.empty(hot_end + areas * area, dtype=torch.uint8, device=self._device)
-        pools = {}
-        area_starts = itertools.cycle(range(hot_end, len(memory), area))
-        for (layer, size), start in zip(sizes.items(), starts, strict=True):
-            area_start = next(area_starts)
-            staging = cdiv(area_start - start, size)  # the first whole expert slot in the area
-            expert_slots = staging + config.layer(layer).experts - self._hot_counts[layer]
-            records = memory[start : start + expert_slots * size].view(expert_slots, size)
-            formats = [tensor.format for tensor in self._tensors[layer]]
-            pools[layer] = (
-                pool_over(records, formats, config.expert_size, config.hidden_size),
-                staging,
-            )
-        return pools, memory[hot_end:]
+    def _drain(self) -> None:
+        for cached in self.layers.values():
+            with suppress(RuntimeError):  # after a fault on the GPU nothing is running
+                cached.drain()
 
-    def _enable_prefetch(self, staging_area: Tensor) -> None:
+    def _open_layer(
+        self, row: int, launch: Launcher, memory: Tensor, source: ExpertSource, copy_lane: SideLane
+    ) -> CachedExperts:
+        config, layout = self._config, self._layout
+        layer = layout.layers[row]
+
+        def staging(even: range, odd: range) -> Staging:
+            first, second = layer.slots_within(even), layer.slots_within(odd)
+            return Staging(first.start, second.start, min(len(first), len(second)))
+
+        small = staging(layout.small_area, layout.small_area)
+        medium, large = (
+            staging(*(layout.large_area(turn, fetches_all=every) for turn in (row, row + 1)))
+            for every in (False, True)
+        )
+        size = layer.expert_bytes
+        records = memory[: len(memory) // size * size].view(-1, size)
+        formats = [tensor.format for tensor in self._tensors[layer.number]]
+        pool = pool_over(records, formats, config.expert_size, config.hidden_size)
+        pieces = cdiv(layer.experts, min(small.room, medium.room))
+        return CachedExperts(
+            launch=launch,
+            pool=replace(pool, limit=config.layer(layer.number).expert_limit),
+            residency=self._empty_residency(row, layer, pieces),
+            experts_used=config.experts_used,
+            most_cold=layer.experts - len(layout.kept_slots(layer)),
+            prefetch_slot=layer.slots_within(layout.prefetch_area(row))[0],
+            small=small,
+            medium=medium,
+            large=large,
+            source=source,
+            copy_lane=copy_lane,
+        )
+
+    def _enable_prefetch(self, memory: Tensor) -> None:
         """Turn on prefetch for the pinned layers that route by score and are at least half cold.
 
         Where few experts are cold, predicting would mostly delay layers that miss none.
@@ -186,7 +241,7 @@ class ExpertCache:
         ]
         if self._prefetch and eligible:
             first = eligible[0]
-            needed = min_accuracy(self._checkpoint, first, self.layers[first], staging_area)
+            needed = min_accuracy(self._checkpoint, first, self.layers[first], memory)
             for layer in eligible:
                 self.layers[layer].min_accuracy = needed
 
@@ -230,6 +285,13 @@ class ExpertCache:
                 handed=Event(self._device),
             )
 
+    def _pin_embedding(self) -> Matrix | None:
+        tensor = self._checkpoint.tensors[EMBEDDING]
+        if pinned := self._pinned.pin([tensor]):
+            return Matrix(tensor.format, (1, *tensor.shape[:2]), pinned[0].view(1, -1))
+        _log.warning("The driver would not pin the embedding, so it is on %s.", self._device)
+        return None
+
     def _open_sources(self, on_host: OnHost, progress: Progress) -> dict[int, ExpertSource]:
         """Pin whole layers while the allowance and the driver let it. The rest stay in the file."""
         sources: dict[int, ExpertSource] = {}
@@ -240,7 +302,7 @@ class ExpertCache:
                 pinned = self._pinned.pin(tensors) if allowance >= 0 else None
                 if pinned is None:
                     break
-                sources[layer] = PinnedSource(pinned)
+                sources[layer] = PinnedSource(pinned, self._on_device(range(tensors[0].shape[0])))
                 progress("Pinning experts", done, len(self._tensors))
         unpinned = {n: tensors for n, tensors in self._tensors.items() if n not in sources}
         if unpinned:
@@ -262,28 +324,28 @@ class ExpertCache:
             )
         return sources
 
-    def _initial_residency(self, layer: int, uses: list[int], lookups: Tensor) -> Residency:
-        """A layer's residency with its most used experts hot, and the moves that bring them in."""
-        experts, count = self._config.layer(layer).experts, self._hot_counts[layer]
-        uses = uses if len(uses) == experts else [0] * experts
-        hot = sorted(range(experts), key=lambda expert: -uses[expert])[:count]
-        slot_of = dict(zip(hot, itertools.count()))
-        hot_slots = [slot_of.get(expert, -1) for expert in range(experts)]
-        pairs = list(itertools.chain(*slot_of.items()))
-        moves = [count, *pairs] + [0] * (2 * experts - len(pairs))
+    def _empty_residency(self, row: int, layer: OffloadedLayer, pieces: int) -> Residency:
+        assert self._loans is not None
+        assert self._lookups is not None
+        experts, uses = layer.experts, self._uses[layer.number]
         # Each expert starts at the heat that it would settle at, if it went on being used as often.
         heat_per_use = self._config.experts_used / (1 - DECAY) / max(sum(uses), 1)
-
-        def on_device(values: Sequence[float], dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=self._device)
-
+        shape = (
+            pieces,
+            4 * cdiv(experts + 1, 4),
+        )  # so that kernels are compiled alike for all rows
+        slots = torch.full(shape, -1, dtype=torch.int32, device=self._device)
         return Residency(
-            hot_slot=on_device(hot_slots),
-            heat=on_device([heat_per_use * use for use in uses], torch.float32),
-            uses=on_device(uses, torch.int64),
-            lookups=lookups,
-            slots=on_device([*hot_slots, -1]),
-            moves=on_device(moves),
-            prefetch=on_device([0, -1, 0, -1]),
-            accuracy=on_device([1.0], torch.float32),
+            hot_slot=self._loans.hot_slot[row, :experts],
+            heat=self._on_device([heat_per_use * use for use in uses], torch.float32),
+            uses=self._on_device(uses, torch.int64),
+            lookups=self._lookups[row],
+            slots=slots[:, : experts + 1],
+            moves=self._on_device([0] * (1 + 2 * experts)),
+            prefetch=self._on_device([0, -1, 0, -1]),
+            accuracy=self._on_device([1.0], torch.float32),
+            vacant=self._loans.vacant[row, :experts],
         )
+
+    def _on_device(self, values: Sequence[float], dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)

@@ -4,12 +4,17 @@
 |---|---|---|
 | Small | One predicted expert a layer ahead, then the misses (early, if routed by token id) | Yes |
 | Medium | The misses | No |
-| Large | Every cold expert, a layer ahead of its use | No |
+| Large | Every cold expert, from the layer's start or a layer ahead | No |
+
+Misses that outnumber a staging area's slots come in *pieces*. The MoE runs once for each piece, on
+that piece's experts alone. A job's result does not depend on the others', so no bit changes.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections import deque
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -18,7 +23,14 @@ from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import Residency, plan_moves, plan_prefetch, promote
+from finback.ops.triton.residency import (
+    Residency,
+    Staging,
+    keep_piece,
+    plan_moves,
+    plan_prefetch,
+    promote,
+)
 from finback.stage.lane import Event, SideLane
 from finback.stage.offload.source import ExpertSource
 
@@ -26,43 +38,155 @@ from finback.stage.offload.source import ExpertSource
 MIN_FETCH_ALL_TOKENS = 1024
 
 
+def is_small(num_tokens: int) -> bool:
+    return num_tokens <= MAX_GRAPH_TOKENS
+
+
+def fetches_all(num_tokens: int) -> bool:
+    return num_tokens >= MIN_FETCH_ALL_TOKENS
+
+
 @dataclass(kw_only=True)
 class CachedExperts:
     """One layer's routed experts, of which only the hot ones stay on the GPU."""
 
     launch: Launcher
-    pool: Experts  # its hot slots and its staging area; the expert slots between are other layers'
+    pool: Experts  # the whole cache, as expert slots of this layer's size
     residency: Residency
-    staging: int  # the first expert slot of the area it borrows; the next layer borrows the other
+    experts_used: int
+    most_cold: int  # of its experts at once: all but those in the hot slots that are never lent
+    prefetch_slot: int
+    small: Staging  # one area, which a step's pieces use one after another
+    medium: Staging  # two areas; the next layer starts in the other
+    large: Staging
     source: ExpertSource
     copy_lane: SideLane  # for fetches that overlap computing; all layers share it
     next_layer: CachedExperts | None = None
     min_accuracy: float | None = None  # of predictions, for a prefetch to pay; None: predict none
-    _early_fetch: Event | None = field(default=None, init=False)  # the end of `_fetch_early`'s work
+    _arrivals: deque[Event] = field(default_factory=deque, init=False)  # of pieces on their way
     _predicted_for: Step | None = field(default=None, init=False)
 
     def prepare(self, router: Router, step: Step) -> None:
         """Start the fetches that need not wait for the router, so that they overlap attention."""
-        if len(step.tokens) >= MIN_FETCH_ALL_TOKENS:
-            self._fetch_early(None, step)
+        num_tokens, following = len(step.tokens), self.next_layer
+        if self.source.needs_host:
+            return
+        if fetches_all(num_tokens):
+            if not self._arrivals:
+                self._start(None, step)
             # A decode between the two layers would take the staging area that this fills.
-            if self.next_layer and (step.interleaving is None or step.interleaving.look_ahead()):
-                self.next_layer._fetch_early(None, step)
+            if (
+                following
+                and not following.source.needs_host
+                and self._pieces(num_tokens) == following._pieces(num_tokens) == 1
+                and (step.interleaving is None or step.interleaving.look_ahead())
+            ):
+                following._start(None, step)
         elif router.table is not None:
-            self._fetch_early(router.table, step)
+            self._start(router.table, step, by_token_id=True)
 
     def apply(
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
-        """Fetch the misses, start the next layer's prefetch, and run the MoE."""
+        """Fetch the misses, and run the MoE."""
+        if is_small(len(x)):
+            self._fetch_first_piece(routing, step, predict)
+            return self.run_planned(ops, x, routing)
+        if not self._arrivals:
+            self._start(routing.experts, step)
+        outputs, pieces = None, self._pieces(len(x))
+        for piece in range(pieces):
+            self._arrivals.popleft().wait()
+            outputs = self._run_piece(ops, x, routing, piece, outputs)
+            if piece + 2 < pieces:  # it takes the area of the piece that was just queued
+                self._send(piece + 2, len(x))
+        assert outputs is not None
+        return outputs
+
+    def run_planned(self, ops: Ops, x: Tensor, routing: Routing) -> Tensor:
+        """Run a small step's MoE, of whose pieces the first has been fetched."""
+        outputs = self._run_piece(ops, x, routing, 0, None)
+        for piece in range(1, self._pieces(len(x))):
+            self.fetch_piece(piece, len(x))
+            self._run_piece(ops, x, routing, piece, outputs)
+        return outputs
+
+    def fetch_piece(self, piece: int, num_tokens: int) -> None:
+        """Carry out one piece of the planned moves, on the current CUDA stream."""
+        room = self._staging(num_tokens).room
+        only = range(piece * room, (piece + 1) * room)
+        self.source.fetch(self.launch, self.pool, self.residency.moves, only)
+
+    def plan(
+        self, chosen: Tensor | None, step: Step, *, adapts: bool, predicted: bool = False
+    ) -> None:
+        """Give each of the `chosen` experts, or without any every expert, a piece and a slot."""
+        num_tokens = len(step.tokens)
+        plan_moves(
+            self.launch,
+            self.residency,
+            chosen,
+            step,
+            self._staging(num_tokens),
+            self._pieces(num_tokens),
+            adapts=adapts,
+            predicted=predicted,
+        )
+
+    def drain(self) -> None:
+        """Wait for the fetches that a dropped step has left running, and forget them."""
+        while self._arrivals:
+            self._arrivals.popleft().synchronize()
+
+    def _staging(self, num_tokens: int) -> Staging:
+        if is_small(num_tokens):
+            return self.small
+        return self.large if fetches_all(num_tokens) else self.medium
+
+    def _pieces(self, num_tokens: int) -> int:
+        """How many pieces hold the most misses that a step can have."""
+        misses = self.most_cold
+        if not fetches_all(num_tokens):
+            misses = min(misses, num_tokens * self.experts_used)
+        return math.ceil(misses / self._staging(num_tokens).room)
+
+    def _run_piece(
+        self, ops: Ops, x: Tensor, routing: Routing, piece: int, outputs: Tensor | None
+    ) -> Tensor:
+        """Compute a piece's jobs into `outputs`. The first has the hits too, and makes them."""
+        slots = self.residency.slots[piece]
+        computed = ops.moe(x, replace(self.pool, slots=slots), routing)
+        if outputs is None:
+            return computed
+        keep_piece(self.launch, slots, routing.experts, computed, outputs)
+        return outputs
+
+    def _start(self, chosen: Tensor | None, step: Step, *, by_token_id: bool = False) -> None:
+        """Plan on the copy lane, and send a piece to each staging area."""
+        num_tokens = len(step.tokens)
+        # The fork waits for the last layer that used the same staging areas: it is queued.
+        with self.copy_lane.fork():
+            if chosen is not None and by_token_id:
+                chosen = chosen.index_select(0, step.tokens)
+            self.plan(chosen, step, adapts=is_small(num_tokens))
+        for piece in range(1 if is_small(num_tokens) else min(self._pieces(num_tokens), 2)):
+            self._send(piece, num_tokens)
+
+    def _send(self, piece: int, num_tokens: int) -> None:
+        with self.copy_lane.fork():
+            self.fetch_piece(piece, num_tokens)
+            self._arrivals.append(self.copy_lane.mark())
+
+    def _fetch_first_piece(self, routing: Routing, step: Step, predict: ExpertPredictor) -> None:
+        """Bring a small step's first piece, and start the next layer's prefetch."""
         predicted, self._predicted_for = self._predicted_for is step, None
-        early_fetch, self._early_fetch = self._early_fetch, None
-        next_layer = self.next_layer if len(x) <= MAX_GRAPH_TOKENS else None
+        early_fetch = self._arrivals.popleft() if self._arrivals else None
+        next_layer = self.next_layer
         if next_layer and next_layer.min_accuracy is None:
             next_layer = None
 
         if early_fetch is None:
-            self._plan(routing.experts, step, predicted=predicted)
+            self.plan(routing.experts, step, adapts=True, predicted=predicted)
         ready = None
         if predicted or next_layer:
             # This overlaps the fetch of the misses, and queues behind this layer's own prefetch.
@@ -73,7 +197,7 @@ class CachedExperts:
                     next_layer._plan_prefetch(predict(), step)
                 ready = self.copy_lane.mark()
         if early_fetch is None:
-            self.fetch_planned()
+            self.fetch_piece(0, len(step.tokens))
         else:
             early_fetch.wait()
         if next_layer:
@@ -81,49 +205,18 @@ class CachedExperts:
         if ready is not None:
             # Then the prefetch has arrived, and the prediction has read the hidden states.
             ready.wait()
-        return ops.moe(x, self.pool, routing)
-
-    def drain(self) -> None:
-        """Wait for an early fetch, which a step that was dropped in a pause leaves running."""
-        if self._early_fetch is not None:
-            self._early_fetch.synchronize()
-
-    def fetch_planned(self) -> None:
-        """Carry out the residency's planned moves, on the current CUDA stream."""
-        self.source.fetch(self.launch, self.pool, self.residency.moves)
-
-    def _fetch_early(self, table: Tensor | None, step: Step) -> None:
-        """Fetch the cold experts that `table` gives the step's tokens, or without one, them all."""
-        if self._early_fetch is not None or self.source.needs_host:
-            return
-        # The fork waits for the last layer that borrowed the same staging area: it is queued.
-        with self.copy_lane.fork():
-            self._plan(None if table is None else table.index_select(0, step.tokens), step)
-            self.fetch_planned()
-            self._early_fetch = self.copy_lane.mark()
-
-    def _plan(self, chosen: Tensor | None, step: Step, *, predicted: bool = False) -> None:
-        adapts = len(step.tokens) <= MAX_GRAPH_TOKENS
-        plan_moves(
-            self.launch,
-            self.residency,
-            chosen,
-            step,
-            self.staging,
-            adapts=adapts,
-            predicted=predicted,
-        )
 
     def _plan_prefetch(self, likely: Tensor, step: Step) -> None:
         assert self.min_accuracy is not None
-        plan_prefetch(self.launch, self.residency, likely, step, self.staging, self.min_accuracy)
+        slot = self.prefetch_slot
+        plan_prefetch(self.launch, self.residency, likely, step, slot, self.min_accuracy)
         self._predicted_for = step
 
     def _prefetch(self) -> None:
         """Fetch the predicted expert, after the misses of the layer before have crossed the bus.
 
-        By then this layer's staging area is free too.
+        By then this layer's prefetch slot is free too.
         """
         assert not self.source.needs_host
         with self.copy_lane.fork():
-            self.source.fetch(self.launch, self.pool, self.residency.prefetch)
+            self.source.fetch(self.launch, self.pool, self.residency.prefetch, range(1))

@@ -4,6 +4,8 @@ A predicted expert crosses the bus while the GPU computes. A right prediction sa
 and a wrong one costs whatever part of its fetch outlasts the computing.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ MAX_TIMED_BYTES = 1024 * MIB
 def min_accuracy(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spare: Tensor) -> float:
     """The share of a layer's predictions that must be right for prefetching to pay.
 
-    It times a fetch into the layer's staging area, and the GPU's memory by zeroing `spare`.
+    It times a fetch into the layer's prefetch slot, and the GPU's memory by zeroing `spare`.
     """
     config, spare = checkpoint.config, spare[:MAX_TIMED_BYTES]
     fetching = fetch_seconds(cached)
@@ -36,5 +38,6 @@ def fetch_seconds(cached: CachedExperts) -> float:
     """The time that one pinned expert takes to reach the GPU. This overwrites a staging slot."""
     source, launch = cached.source, cached.launch
     assert not source.needs_host
-    one_move = torch.tensor([1, 0, cached.staging], dtype=torch.int32, device=launch.device)
-    return device_seconds(launch.device, lambda: source.fetch(launch, cached.pool, one_move))
+    one_move = torch.tensor([1, 0, cached.prefetch_slot], dtype=torch.int32, device=launch.device)
+    fetch = partial(source.fetch, launch, cached.pool, one_move, range(1))
+    return device_seconds(launch.device, fetch)

@@ -11,8 +11,9 @@ kernels and so the bits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -42,6 +43,16 @@ from finback.stage.runner.outcomes import Outcomes
 from finback.stage.runner.page_table import PageTable
 from finback.stage.runner.proposer import Proposer
 from finback.stage.runner.results import LOGIT_TOKENS, FinalStep, Outputs, headless_step
+
+
+class Lender(Protocol):
+    """The owner of memory that steps borrow, which is an expert cache."""
+
+    def step(self, num_tokens: int) -> AbstractContextManager[None]:
+        """Enclose the launch of a step that is padded to so many tokens, with its pauses."""
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        """An uninitialised f32 tensor for the step that is being launched."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,7 @@ class ModelRunner:
     ) -> None:
         """Make a runner. `config` has every layer of the KV cache, and so a drafter's too."""
         self.proposer = proposer
+        self.lender: Lender | None = None
         self._model = model
         self._config = config
         self._capacity = capacity
@@ -121,7 +133,8 @@ class ModelRunner:
         snapshots = len(saves.stops) if saves else 0
         if graph and graph.can_take(snapshots) and not self._observed:
             inputs = self._upload(batch, graph.inputs, outcomes)
-            outputs = self._replay(graph, hidden, saves)
+            with self._borrowing(size):
+                outputs = self._replay(graph, hidden, saves)
         else:
             if size <= MAX_GRAPH_TOKENS:  # a decode would overwrite the hidden states that it has
                 interleaving = None
@@ -130,9 +143,10 @@ class ModelRunner:
             inputs = self._upload(batch, Inputs.empty(size, num_samples, self._device), outcomes)
             reach = max(span.end for span in batch)
             watch = saves.watcher() if saves else None
-            forward = self._run(inputs, self._padded(hidden, size), reach, watch, interleaving)
-            del hidden  # which may have been copied
-            outputs = (yield from forward) if interleaving else finish(forward)
+            with self._borrowing(size):
+                forward = self._run(inputs, self._padded(hidden, size), reach, watch, interleaving)
+                del hidden  # which may have been copied
+                outputs = (yield from forward) if interleaving else finish(forward)
 
         if self._model.head is None:
             output = HiddenStates(outputs.hidden.values[:num_tokens])
@@ -166,7 +180,8 @@ class ModelRunner:
             sizes = sorted({*sizes, *graph_sizes(self._capacity.chunk)})
         for size in sizes:
             inputs = self._padding(size, max(self._capacity.slots, MAX_GRAPH_TOKENS))
-            outputs = finish(self._run(inputs, self._padded(None, size), self._capacity.ctx))
+            with self._borrowing(size):
+                outputs = finish(self._run(inputs, self._padded(None, size), self._capacity.ctx))
             if self._model.head is not None:
                 self._model.logits(HiddenStates(outputs.hidden.values[:LOGIT_TOKENS]))
             del outputs  # or the next step could not use its memory
@@ -199,6 +214,9 @@ class ModelRunner:
 
     def close(self) -> None:
         self._kv_transfer.close()
+
+    def _borrowing(self, num_tokens: int) -> AbstractContextManager[None]:
+        return self.lender.step(num_tokens) if self.lender else nullcontext()
 
     def _padded_size(self, num_tokens: int, num_samples: int) -> int:
         size = next((size for size in self._sizes if size >= num_tokens), num_tokens)
@@ -290,6 +308,8 @@ class ModelRunner:
         """A step's hidden states with zeros up to `size`, or with none, room for the embedding."""
         if hidden is None:
             shape = (size, self._config.hc_mult, self._config.hidden_size)
+            if self.lender:
+                return HiddenStates(self.lender.empty(shape))
             return HiddenStates(torch.empty(shape, dtype=torch.float32, device=self._device))
         missing = size - len(hidden.values)
         if not missing:

@@ -1,0 +1,149 @@
+"""Loans, pieces and tiers through long sequences of steps, bit for bit against a resident stage.
+
+The planning kernels, the cache's buffer, the files and their reads are real. Plain torch stands in
+for the two kernels that take the interpreter's time, which `test_offload_interpreted.py` runs.
+"""
+
+import pytest
+import torch
+
+from finback.core.pausable import finish
+from finback.ops.operands import Interleaving
+from finback.ops.reference.backend import ReferenceOps
+from finback.ops.triton import backend, residency
+from finback.ops.triton.backend import TritonOps
+from finback.stage.offload import footprint, layer
+from support.offload import tiny_steps, write_tiny
+from support.stages import logits_of, open_stage, span
+from support.twins import INTERPRETED
+
+pytestmark = INTERPRETED
+
+LAYERS, EXPERTS = 3, 8
+ALL, EXPERT_BYTES = LAYERS * EXPERTS, 3 * 128 * 128 * 2
+PROMPT = [1, 2, 3]
+
+
+class PlainExperts(ReferenceOps, TritonOps):
+    """Computes each job from the bytes in its expert slot, into scratch from the launcher."""
+
+    def __init__(self, config, device):
+        ReferenceOps.__init__(self, config, device)
+        TritonOps.__init__(self, config, device)
+
+    def hc_post(self, residual):
+        hidden = ReferenceOps.hc_post(self, residual)
+        return self.launch.empty(*hidden.shape).copy_(hidden)
+
+    def moe(self, x, weights, routing):
+        if routing is None:
+            return ReferenceOps.moe(self, x, weights, None)
+        outputs = self.launch.empty(*routing.experts.shape, x.shape[1]).fill_(torch.nan)
+        for token, experts in enumerate(routing.experts.tolist()):
+            for rank, expert in enumerate(experts):
+                if (slot := expert if weights.slots is None else int(weights.slots[expert])) >= 0:
+                    gate, up, down = (
+                        each.data[slot].view(torch.float16).view(128, 128).float()
+                        for each in (weights.gate, weights.up, weights.down)
+                    )
+                    activated = (gate @ x[token]).tanh() * (up @ x[token])
+                    outputs[token, rank] = routing.weights[token, rank] * (down @ activated)
+        return outputs
+
+
+def plain_fetch(launch, sources, members, pool, moves, only):
+    count, *pairs = moves.tolist()
+    for move in only[: max(count - only.start, 0)]:
+        expert, slot = pairs[2 * move : 2 * move + 2]
+        if (member := int(members[expert])) >= 0:
+            for source, matrix in zip(sources, (pool.gate, pool.up, pool.down), strict=True):
+                matrix.data[slot] = source.view(-1, matrix.data.shape[1])[member]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny.gguf", LAYERS, EXPERTS, used=2)
+
+
+@pytest.fixture(scope="module")
+def open_tiny(model):
+    with pytest.MonkeyPatch.context() as monkeypatch, tiny_steps(monkeypatch, large=len(PROMPT)):
+        monkeypatch.setattr(backend, "TritonOps", PlainExperts)
+        monkeypatch.setattr(residency, "fetch", plain_fetch)
+        monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
+        yield lambda path=model, **options: open_stage(
+            path, "cpu", backend="triton", ctx=32, chunk=3, **options
+        )
+
+
+def conversation(stage, at_pause=lambda: None):
+    """Steps of all three sizes, of which a large one lets a decode into its pauses."""
+    logits = [logits_of(stage, [9, 8, 7], 2)]
+    batch = [span(PROMPT, slot=1, wants_logits=True)]
+    prefill = stage.launch(batch, lambda: (None, None), Interleaving(wanted=True))
+    for position in (3, 4):
+        next(prefill)
+        logits.append(logits_of(stage, [position], start=position))
+        at_pause()
+    logits.append(finish(prefill).result()[0].logits)
+    logits.append(logits_of(stage, [4, 5, 6, 7], 3, start=3, slot=1))
+    assert all(each.isfinite().all() for each in logits)
+    return torch.cat(logits).view(torch.int32)
+
+
+@pytest.fixture(scope="module")
+def resident(open_tiny):
+    with open_tiny() as stage:
+        return conversation(stage)
+
+
+def hot_count(stage):
+    return int((stage._cache._loans.hot_slot >= 0).sum())
+
+
+@pytest.mark.parametrize("pinned", [2**40, 0], ids=["pinned", "unpinned"])
+@pytest.mark.parametrize("cold", [6, 21], ids=["whole-layers", "pieces"])
+def test_a_prompt_borrows_hot_slots_while_decodes_go_on(open_tiny, resident, cold, pinned):
+    with open_tiny(cold=cold, pinned=pinned) as stage:
+        loans, first, at_pauses = stage._cache._loans, stage._cache.layers[0], []
+        assert hot_count(stage) == ALL - cold
+        found = conversation(stage, lambda: at_pauses.append((hot_count(stage), loans.arena.idle)))
+        assert torch.equal(found, resident)
+        assert (first.large.room < first.most_cold) == (cold == 21)
+        assert all(hot < ALL - cold and not idle for hot, idle in at_pauses)
+        # The last step was a decode, which took the loan back and began to fill its slots.
+        assert not loans.outstanding
+        assert hot_count(stage) + int((loans.vacant >= 0).sum()) == ALL - cold
+        assert hot_count(stage) > at_pauses[0][0]
+
+
+def test_what_is_allocated_between_steps_is_never_borrowed(open_tiny):
+    """CUDA graphs are captured then, after a warm-up whose loan has not been taken back."""
+    with open_tiny(cold=6) as stage:
+        logits_of(stage, PROMPT)
+        loans, cached = stage._cache._loans, stage._cache.layers[0]
+        buffer, scratch = cached.pool.gate.data.untyped_storage(), cached.launch.empty(1024)
+        assert loans.outstanding
+        assert not 0 <= scratch.data_ptr() - buffer.data_ptr() < buffer.nbytes()
+
+
+def test_a_small_steps_misses_come_in_pieces(open_tiny, monkeypatch):
+    monkeypatch.setattr(layer, "MAX_GRAPH_TOKENS", 3)
+    monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", 4)
+    with open_tiny() as whole, open_tiny(cold=21) as stage:
+        assert torch.equal(logits_of(stage, PROMPT * 2, 3), logits_of(whole, PROMPT * 2, 3))
+        layers = stage._cache.layers.values()
+        assert any(each.residency.moves[0] > each.small.room for each in layers)
+
+
+def test_hidden_states_that_outlive_their_step_keep_the_loan(open_tiny):
+    with open_tiny(cold=4, layers=range(2)) as stage:
+        output = stage.step([span(PROMPT)]).output.values
+        kept = output.clone()
+        for tokens, start in [([4], 3), ([5, 6, 7], 4), ([8], 7)]:
+            stage.step([span(tokens, start)])
+        assert stage._cache._loans.outstanding
+        assert torch.equal(output, kept)
+        del output
+        stage.step([span([4], 8)])
+        assert not stage._cache._loans.outstanding
