@@ -109,7 +109,7 @@ def test_a_worker_costs_what_was_measured(q2, monkeypatch):
 
 
 def test_both_speeds_fall_as_experts_move_away_from_the_gpu(q2):
-    machines = ["cuda:0=139", "cuda:0=24", "cuda:0=24 cpu=64", "cuda:0=24 cpu=32"]
+    machines = ["cuda:0=139", "cuda:0=24", "cuda:0=24 cpu=24", "cuda:0=24 cpu=16"]
     estimates = [report(q2, f"{entries} bus=6").estimate for entries in machines]
     for rates in ([e.decode.rate for e in estimates], [e.prefill.rate for e in estimates]):
         assert rates == sorted(set(rates), reverse=True)
@@ -165,7 +165,7 @@ def test_a_prompts_chunks_overlap_on_separate_devices_only(q2):
 @pytest.mark.parametrize(
     ("entries", "options", "bottleneck", "change"),
     [
-        ("cuda:0=rtx3090 cpu=48 disk=0.5", {}, "disk", "twice the RAM"),
+        ("cuda:0=rtx3090 cpu=40 disk=0.5", {}, "disk", "twice the RAM"),
         ("cuda:0=rtx3090", {}, "bus", "twice the GPU memory"),
         ("cuda:0=h200", {"gpu_vram": 24}, "bus", "leaving out --gpu-vram"),
         ("cuda:0=rtx5090", {"pinned_ram": 1}, "page_cache", "leaving out --pinned-ram"),
@@ -179,8 +179,8 @@ def test_the_bottleneck_and_the_best_upgrade_are_named(q2, entries, options, bot
 
 
 def test_an_upgrade_promises_what_its_own_plan_does(q2):
-    upgrade = report(q2, "cuda:0=rtx3090 cpu=48 disk=0.5").upgrades[0]
-    assert upgrade.estimate == report(q2, "cuda:0=rtx3090 cpu=96 disk=0.5").estimate
+    upgrade = report(q2, "cuda:0=rtx3090 cpu=40 disk=0.5").upgrades[0]
+    assert upgrade.estimate == report(q2, "cuda:0=rtx3090 cpu=80 disk=0.5").estimate
 
 
 @pytest.mark.parametrize(("card", "offered"), [("rtx4080", True), ("rtx5080", False)])

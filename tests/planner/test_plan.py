@@ -244,10 +244,40 @@ def test_an_assisted_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only
         ({}, {"pinned_ram": 0}, 0),
     ],
 )
-def test_whole_layers_are_pinned_within_the_hosts_budget(flash, host, options, layers):
-    placement = plan(flash, machine(24, **host), Options(**options))
+def test_whole_layers_are_pinned_for_a_cpu_that_assists(flash, host, options, layers):
+    placement = plan(flash, machine(24, **host), Options(cold_experts="cpu", **options))
     assert placement.stages[0].pinned_bytes == layers * LAYER_EXPERTS
     assert ("slower" in placement.reason) == (layers < 43)
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "pinned_gib", "direct"),
+    [
+        ({}, {"host_ram": 57}, 51, True),
+        ({}, {"host_ram": 28}, 22, True),
+        ({"host_gib": 60}, {}, 50, True),
+        ({"host_gib": 60}, {"pinned_ram": 48}, 48, True),
+        ({"host_gib": 40, "in_ram_gib": 81}, {"host_ram": 48}, 34, True),  # as copies
+        ({}, {"pinned_ram": 4}, 4, False),  # the page cache has room for the rest
+        ({}, {"pinned_ram": 0}, 0, False),
+    ],
+)
+def test_short_ram_is_pinned_nearly_in_full(flash, host, options, pinned_gib, direct):
+    placement = plan(flash, machine(24, **host), Options(**options))
+    [stage] = placement.stages
+    assert stage.pinned_bytes == pytest.approx(pinned_gib * GIB, abs=0.05 * GIB)
+    assert (stage.direct_reads, stage.stages_whole_layers) == (direct, False)
+    assert (stage.disk_experts > 0) == (direct and "in_ram_gib" not in host)
+    assert "slower" in placement.reason
+
+
+@pytest.mark.parametrize("gpus", [(24, 24), (48,)], ids=str)
+def test_the_gpus_and_64_gib_of_ram_add_up_to_the_model(flash, gpus):
+    placement = plan(flash, machine(*gpus, host_gib=61), Options())
+    assert [stage.disk_experts for stage in placement.stages] == [0] * len(gpus)
+    assert sum(stage.pinned_bytes for stage in placement.stages) < 52 * GIB
+    assert placement.cache_bytes >= GIB
+    assert "slower" not in placement.reason
 
 
 @pytest.mark.parametrize("host_gib", [8, 32, 64])
@@ -255,7 +285,7 @@ def test_the_cold_experts_that_ram_cannot_hold_are_on_the_disk(flash, host_gib):
     placement = plan(flash, machine(24, host_gib=host_gib), Options())
     (stage,) = placement.stages
     in_ram = (stage.cold_experts - stage.disk_experts) * LAYER_EXPERTS / 256
-    assert (host_gib - 16) * GIB < in_ram < host_gib * GIB - HOST_OVERHEAD - placement.cache_bytes
+    assert (host_gib - 15) * GIB < in_ram < host_gib * GIB - HOST_OVERHEAD - placement.cache_bytes
 
 
 @pytest.mark.parametrize(

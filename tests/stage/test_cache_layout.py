@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from finback.stage.offload import arena
 from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
 from finback.stage.offload.loans import Loans
+from finback.stage.offload.tiers import divide, least_pinned_bytes
 
 
 @st.composite
@@ -69,6 +70,18 @@ def test_a_loan_empties_just_the_slots_that_it_covers_and_returns_them(layout, f
         assert not listed(loans.vacant)
     loans.take_back()
     assert sorted(left + listed(loans.vacant)) == sorted(before)
+
+
+@given(layouts(), st.integers(0, 9000))
+def test_the_tiers_add_up_within_the_pinned_bytes(layout, allowed):
+    tiers = divide(layout, allowed)
+    pairs = list(zip(layout.layers, tiers, strict=True))
+    pinned = sum(each.pinned * layer.expert_bytes for layer, each in pairs)
+    assert pinned <= allowed
+    assert divide(layout, pinned) == tiers  # a stage divides what the plan has rounded down
+    assert all(sum(each) == layer.experts and min(each) >= 0 for layer, each in pairs)
+    assert all(each.anchored <= len(layout.kept_slots(layer)) for layer, each in pairs)
+    assert any(each.on_disk for each in tiers) == (allowed < least_pinned_bytes(layout))
 
 
 def test_an_arena_reuses_a_part_only_when_no_view_of_it_is_left(monkeypatch):

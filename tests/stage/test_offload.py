@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from finback.core.errors import OptionError
-from finback.stage.offload import arena, footprint, ring
+from finback.stage.footprint import StageFootprint
+from finback.stage.offload import arena, disk, footprint, rebalance
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import read_profile, update_profile
 from finback.weights.synth import write_synthetic
@@ -45,8 +46,8 @@ def test_any_number_of_cold_experts_gives_the_same_bits(mini_q2, resident, cold,
         report = stage.expert_report()
     assert (report.hits > 0) == (cold < ALL_COLD)
     assert report.misses > 0
-    needs_ring = pinned == 0 or (pinned == TWO_LAYERS and cold > 2)
-    assert caplog.text.count("could not be pinned") == needs_ring
+    needs_disk = pinned == 0 or (pinned == TWO_LAYERS and cold > 2)
+    assert caplog.text.count("could not be pinned") == needs_disk
 
 
 @pytest.mark.gpu
@@ -82,6 +83,21 @@ def test_small_pieces_and_borrowed_scratch_give_the_same_bits(mini_q2, resident,
         assert a_b_a(stage) == resident
         assert not stage._cache._loans.outstanding
         assert not stage.runner.model.embedding.data.is_cuda
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("pinned", "on_disk"), [(80, False), (30, True)], ids=["ram", "disk"])
+def test_anchored_experts_are_exchanged_without_changing_a_bit(
+    mini_q2, resident, pinned, on_disk, monkeypatch
+):
+    monkeypatch.setattr(StageFootprint, "borrowed", lambda *_: TWO_LAYERS // 8)  # so some are kept
+    monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
+    for name, value in {"PERIOD_STEPS": 3, "MIN_RATIO": 1, "MIN_LEAD": 0}.items():
+        monkeypatch.setattr(rebalance, name, value)
+    with open_stage(mini_q2, GPU, ctx=1280, cold=30, pinned=pinned * TWO_LAYERS // 32) as stage:
+        assert a_b_a(stage) == resident
+        assert stage._cache._rebalancer.exchanges > 0
+        assert {each.source.needs_host for each in stage._cache.layers.values()} == {on_disk}
 
 
 @pytest.mark.gpu
@@ -121,7 +137,7 @@ def test_predicted_experts_are_prefetched_and_change_no_count(mini_q2, resident,
 
 @pytest.mark.gpu
 def test_a_ring_that_holds_few_experts_wraps_around(mini_q2, resident, monkeypatch):
-    monkeypatch.setattr(ring, "HALF_BYTES", 250_000)
+    monkeypatch.setattr(disk, "HALF_BYTES", 250_000)
     with open_stage(mini_q2, GPU, ctx=1280, cold=70, pinned=0) as stage:
         assert a_b_a(stage) == resident
 

@@ -12,7 +12,7 @@ import torch
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import backend
 from finback.ops.triton.backend import TritonOps
-from finback.stage.offload import ring
+from finback.stage.offload import disk
 from finback.stage.offload.cache import ExpertCache
 from finback.stage.offload.profile import read_profile
 from finback.weights.checkpoint import open_checkpoint
@@ -63,7 +63,7 @@ def tiny(tmp_path_factory):
 def open_tiny(request, tiny):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(backend, "TritonOps", request.param)
-        monkeypatch.setattr(ring, "HALF_BYTES", EXPERT_BYTES)  # one expert in each half
+        monkeypatch.setattr(disk, "HALF_BYTES", EXPERT_BYTES)  # one expert in each half
         with tiny_steps(monkeypatch, large=len(PROMPT)):
             yield lambda path=tiny, **options: open_stage(
                 path, "cpu", backend="triton", ctx=16, **options
@@ -137,7 +137,7 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as stage:
         layers = run_and_compare(stage, resident)
         report = stage.expert_report()
-    assert "2 of 2 layers on cpu could not be pinned" in caplog.text
+    assert "8 of the 8 experts that cpu offloads could not be pinned" in caplog.text
     assert report.misses == sum(step.fetched for steps in layers for step in steps[1:]) > 0
     assert any(prefill.fetched > 1 for prefill, *_ in layers)  # so the ring changed halves
     for steps in layers:
@@ -151,6 +151,12 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     assert most_used != [0] * LAYERS  # which is how a stage starts without a profile
     with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as restarted:
         assert [view.hot for view in view_layers(restarted._cache)] == most_used
+
+
+def test_experts_come_from_host_slots_and_the_disk_with_the_same_bits(open_tiny, resident):
+    with open_tiny(cold=COLD, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
+        run_and_compare(stage, resident)
+        assert set(stage._cache._host.tiers.values()) == {(0, 2, 2)}
 
 
 def test_layers_with_different_numbers_of_experts(open_tiny, tmp_path):

@@ -4,15 +4,22 @@ The planning kernels, the cache's buffer, the files and their reads are real. Pl
 for the two kernels that take the interpreter's time, which `test_offload_interpreted.py` runs.
 """
 
+import errno
+import os
+import random
+import shutil
+
 import pytest
 import torch
 
+from finback.core.errors import ModelFileError
 from finback.core.pausable import finish
 from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import backend, residency
 from finback.ops.triton.backend import TritonOps
-from finback.stage.offload import footprint, layer
+from finback.stage.offload import footprint, layer, rebalance
+from finback.stage.offload.pinning import PinnedMemory
 from support.offload import tiny_steps, write_tiny
 from support.stages import logits_of, open_stage, span
 from support.twins import INTERPRETED
@@ -147,3 +154,111 @@ def test_hidden_states_that_outlive_their_step_keep_the_loan(open_tiny):
         del output
         stage.step([span([4], 8)])
         assert not stage._cache._loans.outstanding
+
+
+@pytest.fixture
+def eager_rebalancing(monkeypatch):
+    """Prompts borrow little, so that some hot slots are kept, and any lead earns an exchange."""
+    monkeypatch.setattr(footprint, "PIECE_EXPERTS", 2)
+    monkeypatch.setattr(footprint.CacheLayout, "_area_bytes", 2 * EXPERT_BYTES)
+    for name, value in {"PERIOD_STEPS": 2, "MIN_RATIO": 1, "MIN_LEAD": 0}.items():
+        monkeypatch.setattr(rebalance, name, value)
+
+
+def wandering(stage):
+    """Decodes whose favourite tokens change, with a prompt's chunk now and then."""
+    choices, logits, start = random.Random(0), [], 0
+    for number in range(18):
+        tokens = choices.choices(range(number // 6 * 3, 3 + number // 6 * 3), k=1)
+        tokens += [200 + number, 100] if number % 6 == 4 else []
+        logits.append(logits_of(stage, tokens, start=start))
+        start += len(tokens)
+    return torch.cat(logits).view(torch.int32)
+
+
+@pytest.fixture(scope="module")
+def resident_wandering(open_tiny):
+    with open_tiny() as stage:
+        return wandering(stage)
+
+
+def tiers_of(stage):
+    """Each layer's anchored experts and its pinned ones."""
+    return [
+        (
+            set((each.residency.hot_slot >= each.residency.anchors).nonzero()[:, 0].tolist()),
+            each.source.pinned,
+        )
+        for each in stage._cache.layers.values()
+    ]
+
+
+@pytest.mark.parametrize(("pinned", "on_disk"), [(6, False), (2, True)], ids=["ram", "disk"])
+def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
+    open_tiny, resident_wandering, eager_rebalancing, pinned, on_disk, tmp_path
+):
+    options = {"cold": 12, "pinned": pinned * LAYERS * EXPERT_BYTES}
+    with open_tiny(**options, expert_profile=tmp_path / "hot.json") as stage:
+        cache, before = stage._cache, tiers_of(stage)
+        loaded = cache._host.disk.experts_read
+        assert torch.equal(wandering(stage), resident_wandering)
+        after, exchanges = tiers_of(stage), cache._rebalancer.exchanges
+        assert exchanges > 0
+        assert before != after
+        for (anchored, in_ram), tiers in zip(after, cache._host.tiers.values(), strict=True):
+            assert not anchored & in_ram
+            assert (len(anchored), len(in_ram)) == (tiers.anchored, tiers.pinned)
+            assert (tiers.on_disk > 0) == on_disk
+        assert on_disk or cache._host.disk.experts_read == loaded + exchanges
+        uses = [each.residency.uses.tolist() for each in cache.layers.values()]
+    with open_tiny(**options, expert_profile=tmp_path / "hot.json") as restarted:
+        for counts, (anchored, in_ram) in zip(uses, tiers_of(restarted), strict=True):
+            order = [
+                *sorted(anchored, key=lambda n: -counts[n]),
+                *sorted(in_ram, key=lambda n: -counts[n]),
+            ]
+            assert [counts[n] for n in order] == sorted(counts, reverse=True)[: len(order)]
+
+
+def test_a_decode_keeps_what_it_reads_from_the_disk_and_a_prompt_evicts_nothing(open_tiny):
+    with open_tiny(cold=ALL, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
+        before = tiers_of(stage)
+        logits_of(stage, PROMPT, slot=1)
+        assert tiers_of(stage) == before
+        logits_of(stage, [7])
+        assert tiers_of(stage) != before
+
+
+def test_a_driver_that_stops_pinning_leaves_the_rest_on_the_disk(open_tiny, resident, monkeypatch):
+    allowed = iter([True, True])  # the spare room, and the first layer
+    register = PinnedMemory._register
+    monkeypatch.setattr(
+        PinnedMemory, "_register", lambda *args: next(allowed, False) and register(*args)
+    )
+    monkeypatch.setattr("finback.stage.offload.host.HostExperts.pin_embedding", lambda _: None)
+    with open_tiny(cold=12, pinned=6 * LAYERS * EXPERT_BYTES) as stage:
+        assert [tiers.pinned for tiers in stage._cache._host.tiers.values()] == [7, 0, 0]
+        assert torch.equal(conversation(stage), resident)
+
+
+@pytest.mark.parametrize("fault", ["cut short", "Input/output error"])
+def test_after_a_failed_read_no_step_gives_an_answer(
+    open_tiny, model, tmp_path, monkeypatch, fault
+):
+    """The plan has by then given a hot slot to an expert that never came."""
+
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    path = shutil.copy(model, tmp_path / "model.gguf")
+    with open_tiny(path, cold=21, pinned=0) as stage:
+        with monkeypatch.context() as faulty:
+            if fault == "cut short":
+                os.truncate(path, 4096)
+            else:
+                faulty.setattr(os, "preadv", fail)
+            with pytest.raises(ModelFileError, match=fault):
+                logits_of(stage, [7])
+        shutil.copy(model, path)
+        with pytest.raises(ModelFileError, match=f"{fault}.*Load the model again"):
+            logits_of(stage, [7])

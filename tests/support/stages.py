@@ -47,6 +47,7 @@ def open_stage(
     cold=0,
     pinned=2**40,
     assists=False,
+    direct=True,
     backend=None,
     **options,
 ):
@@ -60,6 +61,7 @@ def open_stage(
         cold_experts=cold,
         pinned_bytes=pinned,
         cpu_assists=assists,
+        direct_reads=direct,
     )
     return closing(LocalStage(checkpoint, placement, capacity_for(ctx, chunk=chunk), **options))
 

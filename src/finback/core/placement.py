@@ -67,9 +67,11 @@ class StagePlacement:
     hot_experts: int = 0
     cold_experts: int = 0
     disk_experts: int = 0  # those of the cold ones that RAM does not hold
-    pinned_bytes: int = 0  # host memory that may be pinned, for whole layers' routed experts
+    pinned_bytes: int = 0  # host memory that may be pinned, for routed experts
     unpinned_layers: int = 0  # layers whose cold experts are read through the page cache instead
     pin_copies: bool = True  # whether RAM has room for copies, should the file refuse pinning
+    direct_reads: bool = False  # whether experts that are not pinned bypass the page cache
+    stages_whole_layers: bool = True  # if not, a prompt borrows fewer hot slots, which spares RAM
     host_embedding: bool = False  # whether a hybrid reads the embedding's rows over the bus
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
     cpu_assists: bool = False  # whether the CPU computes some of a small step's misses

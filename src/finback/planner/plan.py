@@ -77,7 +77,7 @@ def plan(
         why = "There is no GPU, so the model runs on the CPU."
         placement = planner.on_devices(planner.devices(["cpu"]), why)
     cache = cache_bytes(checkpoint, placement.stages, hardware, options)
-    stages = pinning.with_disk_experts(checkpoint, placement.stages, hardware, options, cache or 0)
+    stages = pinning.with_page_cache(checkpoint, placement.stages, hardware, options, cache or 0)
     return replace(placement, stages=stages, cache_bytes=cache)
 
 
@@ -329,14 +329,13 @@ class _Planner:
         if options.cold_experts == "cpu":
             unpinned = [replace(stage, cpu_assists=stage.hybrid) for stage in unpinned]
         room = pinning.host_room(checkpoint, unpinned, self.hardware, options)
-        stages = pinning.with_pinning(checkpoint, unpinned, room, options.pinned_limit)
+        stages = pinning.with_pinning(checkpoint, unpinned, capacity, room, options.pinned_limit)
         sentences = [why, *(explain.device_use(demand, stages, capacity) for demand in demands)]
         if checkpoint.drafter and stages[-1].head:
             size = format_bytes(checkpoint.drafter.nbytes)
             sentences.append(f"The drafter, of {size}, is on {stages[-1].device}.")
         if pinnable := pinning.pinnable_bytes(checkpoint, stages):
-            pinned = sum(stage.pinned_bytes for stage in stages)
-            sentences.append(explain.pinning(pinned, pinnable, room, options))
+            sentences.append(explain.pinning(stages, pinnable, room, options))
         return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
 
 

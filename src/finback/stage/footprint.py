@@ -36,6 +36,7 @@ class StageFootprint:
     head: bool
     roundings: bool = True
     lends: bool = True  # whether an expert cache lends large steps their staging and scratch
+    stages_whole_layers: bool = True
     host_embedding: bool = False  # whether a stage that offloads leaves the embedding on the host
 
     @classmethod
@@ -47,6 +48,7 @@ class StageFootprint:
             embedding=placement.embedding,
             head=placement.head,
             lends=not placement.cpu_assists,
+            stages_whole_layers=placement.stages_whole_layers,
             host_embedding=placement.host_embedding,
         )
 
@@ -81,6 +83,7 @@ class StageFootprint:
             self.checkpoint.config.experts_used,
             self.borrowed(capacity) if capacity else 0,
             self.lends,
+            self.stages_whole_layers,
         )
 
     def borrowed(self, capacity: Capacity) -> int:

@@ -35,14 +35,16 @@ def cache_bytes(
                 "the host's RAM. Lower it, or raise --host-ram."
             )
         return named
-    mapped = 0 if hardware.model_in_ram else _mapped_bytes(checkpoint, stages) - pinned
+    mapped = 0 if hardware.model_in_ram else _mapped_bytes(checkpoint, stages)
     floor = min(spare // 2, MIN_DEFAULT_BYTES)
     return min(max((spare - mapped) // 2, floor), MAX_DEFAULT_BYTES)
 
 
 def _mapped_bytes(checkpoint: Checkpoint, stages: Sequence[StagePlacement]) -> int:
-    """Return the size of the weights that steps read from host memory."""
-    return pinnable_bytes(checkpoint, stages) + sum(
+    """Return the size of the weights that steps read through the page cache."""
+    buffered = [stage for stage in stages if not stage.direct_reads]
+    unpinned = pinnable_bytes(checkpoint, buffered) - sum(stage.pinned_bytes for stage in buffered)
+    return unpinned + sum(
         tensor.nbytes
         for stage in stages
         if stage.device == "cpu"

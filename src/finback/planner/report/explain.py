@@ -33,20 +33,25 @@ def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity:
     if cold := sum(stage.cold_experts for stage in own):
         lacking = format_bytes(demand.resident_weights - demand.room(capacity))
         text += f" It is {lacking} too small for all of its experts, so {cold:,} are cold."
+        if not any(stage.cpu_assists for stage in own):
+            text += " Between prompts, most of the scratch holds experts too."
         if _held_by_gtt(device):
             text += f" For more speed, raise {_GTT}."
     return text
 
 
-def pinning(pinned: int, pinnable: int, room: int, options: Options) -> str:
+def pinning(stages: Sequence[StagePlacement], pinnable: int, room: int, options: Options) -> str:
     """Say how much of the experts the host pins, and why if that is not all."""
+    pinned = sum(stage.pinned_bytes for stage in stages)
     if pinned == pinnable:
         return f"The host pins {format_bytes(pinned)} of experts."
+    if not any(stage.disk_experts for stage in stages):
+        return f"The host pins {format_bytes(pinned)} of experts, and the rest stay on the GPU."
     capped = options.pinned_limit is not None and options.pinned_limit < room
     cause = "of --pinned-ram" if capped else f"its budget leaves {format_bytes(room)} for them"
     return (
         f"The host pins only {format_bytes(pinned)} of {format_bytes(pinnable)} of experts, "
-        f"because {cause}. The rest are read from the file, which is slower."
+        f"because {cause}. The least used are read from the file, which is slower."
     )
 
 

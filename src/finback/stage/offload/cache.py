@@ -1,4 +1,4 @@
-"""The expert cache of a stage that offloads: its expert slots, host memory and profile.
+"""The expert cache of a stage that offloads: its expert slots, and the steps' use of them.
 
 Each layer has a fixed number of hot slots on the GPU. One buffer holds them all, and large steps
 borrow their staging and scratch from it: `footprint` has the layout, and `loans` the rules.
@@ -18,37 +18,33 @@ from triton import cdiv
 from finback.core.errors import DeviceError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.core.progress import Progress
-from finback.core.units import MIB, format_bytes
 from finback.model.weights import RoutedExperts
 from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.ops.operands import Matrix
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.handover import NO_BUS
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import DECAY, Residency, Staging, pool_over
+from finback.ops.triton.residency import DECAY, NO_ANCHORS, Residency, Staging, pool_over
 from finback.stage.lane import Event, SideLane
 from finback.stage.loading.reader import open_reader
 from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
+from finback.stage.offload.host import HostExperts, most_used_first
 from finback.stage.offload.layer import CachedExperts, fetches_all, is_small
 from finback.stage.offload.loans import Loans
-from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.prefetch import fetch_seconds, min_accuracy
 from finback.stage.offload.profile import read_profile, update_profile
-from finback.stage.offload.ring import Ring
-from finback.stage.offload.source import ExpertSource, FileSource, OnHost, PinnedSource
+from finback.stage.offload.rebalance import Rebalancer
+from finback.stage.offload.source import ExpertSource, OnHost, TieredSource
 from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
-from finback.weights.schema import EMBEDDING
-
-SPARE_PINNED_BYTES = 384 * MIB  # for the ring, and the buffers of loading and of steps
 
 _log = logging.getLogger(__name__)
 
 
 class ExpertCache:
-    """A stage's offloaded experts: the hot ones on the GPU, in front of all of them on the host.
+    """A stage's offloaded experts: the hot ones on the GPU, in front of RAM and the disk.
 
     It covers the layers that have cold experts. Its methods expect the stage's lane to be current.
     """
@@ -80,8 +76,8 @@ class ExpertCache:
             layer: layer_identity(checkpoint, layer)
             for layer in (self._hot_counts if profile else ())
         }
-        self._pinned = PinnedMemory(self._device, copies=placement.pin_copies)
-        self._ring: Ring | None = None
+        self._host = HostExperts(checkpoint, placement, layout)
+        self._rebalancer: Rebalancer | None = None
         self._lookups: Tensor | None = None
         self._loans: Loans | None = None
         self._launch: Launcher | None = None
@@ -96,7 +92,8 @@ class ExpertCache:
         """Allocate the cache for a stage that runs on `ops`. Returns each layer's experts."""
         assert isinstance(ops, TritonOps), "no other backend can offload"
         self._load(ops.launch, recorder.on_host, progress)
-        if self._ring is not None or self._assisted:  # work on the host cuts the CUDA graphs
+        # Work on the host cuts the CUDA graphs.
+        if self._assisted or any(cached.source.needs_host for cached in self.layers.values()):
             ops.disable_fork_join()
         return {**self.layers, **self._assisted}
 
@@ -109,11 +106,12 @@ class ExpertCache:
         launch.lender = self._loans.scratch
         copy_lane = SideLane(self._device, priority=CAPTURE_PRIORITY - 1)
         if self._placement.host_embedding:
-            self.embedding = self._pin_embedding()
-        sources = self._open_sources(on_host, progress)
-        for row, layer in enumerate(self._layout.layers):
+            self.embedding = self._host.pin_embedding()
+        for layer in self._layout.layers:
             uses = stored.get(self._identities.get(layer.number, ""), [])
             self._uses[layer.number] = uses if len(uses) == layer.experts else [0] * layer.experts
+        sources = self._host.open(self._uses, on_host, progress)
+        for row, layer in enumerate(self._layout.layers):
             self.layers[layer.number] = self._open_layer(
                 row, launch, memory, sources[layer.number], copy_lane
             )
@@ -133,22 +131,33 @@ class ExpertCache:
         self._loans.take_back()
         assert not self._loans.outstanding, "warm-up has kept some of its scratch"
         self._loans.vacant.fill_(-1)
+        tiered = []
         for done, (number, cached) in enumerate(self.layers.items(), 1):
-            uses = self._uses[number]
-            ranked = sorted(range(len(uses)), key=lambda expert: -uses[expert])
+            uses, source = self._uses[number], cached.source
+            ranked = most_used_first(uses)
             slot_of = dict(zip(ranked, reversed(self._layout.hot_slots[number]), strict=False))
             moves = self._on_device([len(slot_of), *itertools.chain(*slot_of.items())])
-            cached.source.fetch(cached.launch, cached.pool, moves, range(len(slot_of)))
+            work = (cached.launch, cached.pool, moves, range(len(slot_of)))
+            source.fetch(*work)
+            if isinstance(source, TieredSource) and source.pinned:
+                tiered.append((cached, source))
+                if not source.needs_host:  # its steps never miss an anchored expert
+                    source.fetch_from_disk(*work)
             hot_slots = [slot_of.get(expert, -1) for expert in range(len(uses))]
             cached.residency.hot_slot.copy_(self._on_device(hot_slots))
             progress("Loading hot experts", done, len(self.layers))
+        self._rebalancer = Rebalancer(tiered) if tiered else None
 
     @contextmanager
     def step(self, num_tokens: int) -> Iterator[None]:
         """Lend a step what it needs, or take an idle loan back for a small one."""
         assert self._loans is not None
+        if self._host.disk:
+            self._host.disk.check()
         if is_small(num_tokens):
             self._loans.take_back()
+            if self._rebalancer and not self._loans.outstanding:
+                self._rebalancer.before_step()
             yield
             return
         staging = self._layout.large_area(1, fetches_all=fetches_all(num_tokens))
@@ -181,11 +190,8 @@ class ExpertCache:
         if self._launch:
             self._launch.lender = None
         self.layers, self._assisted = {}, {}
-        self._lookups = self._loans = self._launch = self.embedding = None
-        if self._ring:
-            self._ring.close()
-            self._ring = None
-        self._pinned.close()
+        self._lookups = self._loans = self._launch = self._rebalancer = self.embedding = None
+        self._host.close()
 
     def _drain(self) -> None:
         for cached in self.layers.values():
@@ -232,12 +238,14 @@ class ExpertCache:
         Where few experts are cold, predicting would mostly delay layers that miss none.
         """
         config = self._config
+        # A prefetch starts in the layer before, and a CUDA graph cannot be cut while it is open.
+        after_a_cut = {n + 1 for n, cached in self.layers.items() if cached.source.needs_host}
         eligible = [
             layer
             for layer, cached in self.layers.items()
             if config.layer(layer).routing == "top_k"
             and 2 * self._hot_counts[layer] <= config.layer(layer).experts
-            and not cached.source.needs_host
+            and not (cached.source.needs_host or layer in after_a_cut)
         ]
         if self._prefetch and eligible:
             first = eligible[0]
@@ -285,45 +293,6 @@ class ExpertCache:
                 handed=Event(self._device),
             )
 
-    def _pin_embedding(self) -> Matrix | None:
-        tensor = self._checkpoint.tensors[EMBEDDING]
-        if pinned := self._pinned.pin([tensor]):
-            return Matrix(tensor.format, (1, *tensor.shape[:2]), pinned[0].view(1, -1))
-        _log.warning("The driver would not pin the embedding, so it is on %s.", self._device)
-        return None
-
-    def _open_sources(self, on_host: OnHost, progress: Progress) -> dict[int, ExpertSource]:
-        """Pin whole layers while the allowance and the driver let it. The rest stay in the file."""
-        sources: dict[int, ExpertSource] = {}
-        allowance = self._placement.pinned_bytes
-        with self._pinned.leaving_room(SPARE_PINNED_BYTES):
-            for done, (layer, tensors) in enumerate(self._tensors.items(), 1):
-                allowance -= sum(tensor.nbytes for tensor in tensors)
-                pinned = self._pinned.pin(tensors) if allowance >= 0 else None
-                if pinned is None:
-                    break
-                sources[layer] = PinnedSource(pinned, self._on_device(range(tensors[0].shape[0])))
-                progress("Pinning experts", done, len(self._tensors))
-        unpinned = {n: tensors for n, tensors in self._tensors.items() if n not in sources}
-        if unpinned:
-            self._ring = Ring(list(itertools.chain(*unpinned.values())), self._device)
-            for layer, tensors in unpinned.items():
-                sources[layer] = FileSource(tensors, self._ring, on_host)
-        if self._pinned.copied_bytes:
-            _log.warning(
-                "The driver would not pin the model's file in place, so %s of experts were copied.",
-                format_bytes(self._pinned.copied_bytes),
-            )
-        if unpinned:
-            _log.warning(
-                "The experts of %d of %d layers on %s could not be pinned. Their misses are read "
-                "from the file, which is slower.",
-                len(unpinned),
-                len(sources),
-                self._device,
-            )
-        return sources
-
     def _empty_residency(self, row: int, layer: OffloadedLayer, pieces: int) -> Residency:
         assert self._loans is not None
         assert self._lookups is not None
@@ -335,6 +304,7 @@ class ExpertCache:
             4 * cdiv(experts + 1, 4),
         )  # so that kernels are compiled alike for all rows
         slots = torch.full(shape, -1, dtype=torch.int32, device=self._device)
+        anchored = self._host.tiers[layer.number].anchored
         return Residency(
             hot_slot=self._loans.hot_slot[row, :experts],
             heat=self._on_device([heat_per_use * use for use in uses], torch.float32),
@@ -345,6 +315,7 @@ class ExpertCache:
             prefetch=self._on_device([0, -1, 0, -1]),
             accuracy=self._on_device([1.0], torch.float32),
             vacant=self._loans.vacant[row, :experts],
+            anchors=self._layout.hot_slots[layer.number][-anchored] if anchored else NO_ANCHORS,
         )
 
     def _on_device(self, values: Sequence[float], dtype: torch.dtype = torch.int32) -> Tensor:

@@ -115,7 +115,9 @@ class CachedExperts:
         """Carry out one piece of the planned moves, on the current CUDA stream."""
         room = self._staging(num_tokens).room
         only = range(piece * room, (piece + 1) * room)
-        self.source.fetch(self.launch, self.pool, self.residency.moves, only)
+        self.source.fetch(
+            self.launch, self.pool, self.residency.moves, only, adapts=is_small(num_tokens)
+        )
 
     def plan(
         self, chosen: Tensor | None, step: Step, *, adapts: bool, predicted: bool = False

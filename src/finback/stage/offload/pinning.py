@@ -51,6 +51,15 @@ class PinnedMemory:
                 del self._regions[kept:]
         return None
 
+    def allocate(self, size: int) -> Tensor | None:
+        """So many pinned bytes, which start on a page. None if the driver refuses."""
+        region = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        with ThreadPoolExecutor(READERS, "finback-pin") as threads:
+            # The driver would fault the pages in one by one, at about 1 GB/s.
+            pages = region[:: mmap.PAGESIZE].chunk(READERS)
+            list(threads.map(lambda some: some.numpy().fill(0), pages))
+            return region if threads.submit(self._register, region, 0).result() else None
+
     @contextmanager
     def leaving_room(self, size: int) -> Iterator[None]:
         """Hold back `size` bytes of any quota that the driver has, while the block pins."""

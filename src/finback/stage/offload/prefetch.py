@@ -12,6 +12,7 @@ from torch import Tensor
 from finback.core.units import MIB
 from finback.stage.lane import device_seconds
 from finback.stage.offload.layer import CachedExperts
+from finback.stage.offload.source import TieredSource
 from finback.weights.checkpoint import Checkpoint
 
 LAUNCH_SECONDS = 50e-6  # the part of a layer's computing that is not the reading of its weights
@@ -38,6 +39,9 @@ def fetch_seconds(cached: CachedExperts) -> float:
     """The time that one pinned expert takes to reach the GPU. This overwrites a staging slot."""
     source, launch = cached.source, cached.launch
     assert not source.needs_host
-    one_move = torch.tensor([1, 0, cached.prefetch_slot], dtype=torch.int32, device=launch.device)
+    expert = min(source.pinned) if isinstance(source, TieredSource) else 0
+    one_move = torch.tensor(
+        [1, expert, cached.prefetch_slot], dtype=torch.int32, device=launch.device
+    )
     fetch = partial(source.fetch, launch, cached.pool, one_move, range(1))
     return device_seconds(launch.device, fetch)
