@@ -39,6 +39,12 @@ def meta_default_device():
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_default_expert_profile(monkeypatch):
+    """A hybrid stage would otherwise start from the user's own profile, and write to it."""
+    monkeypatch.setattr("finback.stage.assemble.default_profile", lambda: None)
+
+
 @pytest.fixture
 def decode_once(monkeypatch):
     """Remembers decoded weights, which would otherwise take most of a short reference step."""

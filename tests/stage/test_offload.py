@@ -10,7 +10,13 @@ from finback.core.errors import OptionError
 from finback.stage.footprint import StageFootprint
 from finback.stage.offload import arena, disk, footprint, rebalance
 from finback.stage.offload.pinning import PinnedMemory
-from finback.stage.offload.profile import read_profile, update_profile
+from finback.stage.offload.profile import (
+    MAX_USES,
+    default_profile,
+    faded,
+    read_profile,
+    update_profile,
+)
 from finback.weights.synth import write_synthetic
 from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
 
@@ -196,6 +202,23 @@ def test_another_file_is_refused_and_never_overwritten(tmp_path, content, cause,
     update_profile(path, {"a": [1]})
     assert path.read_text() == content
     assert "not saved" in caplog.text
+
+
+@pytest.mark.parametrize("obstacle", ["finback", "finback/expert-profile.json"])
+def test_a_default_profile_that_cannot_be_used_is_left_alone(
+    tmp_path, obstacle, monkeypatch, caplog
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / obstacle).parent.mkdir(exist_ok=True)
+    (tmp_path / obstacle).write_text("my notes")
+    assert default_profile() is None
+    assert "will not be remembered" in caplog.text
+    assert (tmp_path / obstacle).read_text() == "my notes"
+
+
+def test_old_counts_fade_and_keep_their_order():
+    assert faded([0, 5, 3]) == [0, 5, 3]
+    assert faded([0, 3 * MAX_USES, MAX_USES]) == [0, 3 * MAX_USES // 4, MAX_USES // 4]
 
 
 def test_a_profile_in_a_missing_folder_is_refused_at_the_start(tmp_path):

@@ -18,10 +18,12 @@ from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import backend, residency
 from finback.ops.triton.backend import TritonOps
+from finback.stage import assemble
 from finback.stage.offload import footprint, layer, rebalance
 from finback.stage.offload.pinning import PinnedMemory
+from finback.stage.offload.profile import default_profile, read_profile
 from support.offload import tiny_steps, write_tiny
-from support.stages import logits_of, open_stage, span
+from support.stages import logits_of, open_split, open_stage, span
 from support.twins import INTERPRETED
 
 pytestmark = INTERPRETED
@@ -227,6 +229,19 @@ def test_a_decode_keeps_what_it_reads_from_the_disk_and_a_prompt_evicts_nothing(
         assert tiers_of(stage) == before
         logits_of(stage, [7])
         assert tiers_of(stage) != before
+
+
+def test_a_split_keeps_its_profile_in_the_cache_folder_by_default(
+    open_tiny, model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(assemble, "default_profile", default_profile)
+    hybrid = {"backend": "triton", "cold_experts": 6, "pinned_bytes": 2**40}
+    for starts in (1, 2):
+        with open_split(model, ["cpu", "cpu"], [1], ctx=16, **hybrid) as stage:
+            logits_of(stage, [7])
+        saved = read_profile(tmp_path / "cache" / "finback" / "expert-profile.json")
+        assert [sum(counts) for counts in saved.values()] == [2 * starts] * LAYERS
 
 
 def test_a_driver_that_stops_pinning_leaves_the_rest_on_the_disk(open_tiny, resident, monkeypatch):

@@ -190,6 +190,7 @@ class Options:
             scope="node",
             group="placement",
             help="remembers the hot experts: read at the start if it exists, written at the end",
+            default_help="a file in the user's cache folder",
             parse=lambda _, name: absolute_path(name),
             parsed_as="profile_path",
             metavar="FILE",

@@ -14,7 +14,7 @@ from finback.stage.lane import Lane
 from finback.stage.loading.reader import shares_host_ram
 from finback.stage.local import LocalStage
 from finback.stage.memory import is_out_of_memory, out_of_memory
-from finback.stage.offload.profile import read_profile
+from finback.stage.offload.profile import default_profile, read_profile
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.tensors import evict_files
@@ -47,6 +47,8 @@ def opening(
     """Open a placement's stages for the block to give to an owner. If it fails, they close."""
     if expert_profile:
         read_profile(expert_profile)  # a wrong file is refused before any weights load
+    elif any(part.hybrid for part in placement.stages):
+        expert_profile = default_profile()
     if any(shares_host_ram(torch.device(part.device)) for part in placement.stages):
         # A DGX Spark's driver is reported to fail or freeze when it must reclaim the page cache.
         evict_files(checkpoint.files)

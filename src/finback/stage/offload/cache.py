@@ -32,7 +32,7 @@ from finback.stage.offload.host import HostExperts, most_used_first
 from finback.stage.offload.layer import CachedExperts, fetches_all, is_small
 from finback.stage.offload.loans import Loans
 from finback.stage.offload.prefetch import fetch_seconds, min_accuracy
-from finback.stage.offload.profile import read_profile, update_profile
+from finback.stage.offload.profile import faded, read_profile, update_profile
 from finback.stage.offload.rebalance import Rebalancer
 from finback.stage.offload.source import ExpertSource, OnHost, TieredSource
 from finback.stage.runner.cuda_graphs import GraphRecorder
@@ -108,7 +108,7 @@ class ExpertCache:
         if self._placement.host_embedding:
             self.embedding = self._host.pin_embedding()
         for layer in self._layout.layers:
-            uses = stored.get(self._identities.get(layer.number, ""), [])
+            uses = faded(stored.get(self._identities.get(layer.number, ""), []))
             self._uses[layer.number] = uses if len(uses) == layer.experts else [0] * layer.experts
         sources = self._host.open(self._uses, on_host, progress)
         for row, layer in enumerate(self._layout.layers):

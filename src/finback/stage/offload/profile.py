@@ -2,7 +2,8 @@
 
 The file is JSON: {"format": "finback-expert-profile", "version": 1, "layers": {identity: counts}}.
 A layer is named by the identity of its weights, so one file can serve several models and any
-placement, and never misleads another checkpoint.
+placement, and never misleads another checkpoint. The counts rank a layer's experts, and that order
+fills every tier: the GPU, then RAM.
 """
 
 import json
@@ -16,8 +17,33 @@ from finback.core.errors import OptionError
 FORMAT = "finback-expert-profile"
 VERSION = 1
 MAX_BYTES = 2**24
+MAX_USES = 2**20  # of a layer's experts together, as they are read; so old habits fade
 
 _log = logging.getLogger(__name__)
+
+
+def default_profile() -> Path | None:
+    """The profile in the user's cache folder, or None after a warning if it cannot be used.
+
+    Nobody has asked for this file, so it never stops a model from loading.
+    """
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    path = Path(home, "finback", "expert-profile.json")
+    try:
+        if not path.is_absolute():
+            raise OptionError(f"{home} is not an absolute path.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        read_profile(path)
+    except (OSError, OptionError) as error:
+        _log.warning("The use of experts will not be remembered: %s", error)
+        return None
+    return path
+
+
+def faded(uses: list[int]) -> list[int]:
+    """A layer's stored counts, scaled down to `MAX_USES` in all if they are more."""
+    total = sum(uses)
+    return uses if total <= MAX_USES else [use * MAX_USES // total for use in uses]
 
 
 def read_profile(path: Path) -> dict[str, list[int]]:
