@@ -57,6 +57,7 @@ def load(
     ctx: int | None = None,
     chunk: int | None = None,
     max_streams: int | None = None,
+    pool_tokens: int | None = None,
     backend: BackendName | None = None,
     roundings: bool = True,
     layers: str | None = None,

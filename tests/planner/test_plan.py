@@ -83,15 +83,60 @@ def test_a_large_gpu_takes_the_whole_model_at_the_defaults(flash):
     assert (stage.device, stage.layers, stage.backend) == ("cuda:0", range(43), "triton")
     assert (stage.embedding, stage.head) == (True, True)
     assert (capacity.ctx, capacity.chunk, capacity.slots) == (131072, 8192, 32)
-    assert capacity.pages > 4 * pages_for(capacity.ctx)
-    assert kv_cache_bytes(flash.config, stage.layers, capacity) <= 4 * GIB
+    assert capacity.pages == 32 * pages_for(capacity.ctx)
     assert "cuda:0 (Card 0)" in placement.reason
 
 
-def test_the_full_context_leaves_the_process_under_95_gib(flash):
-    placement = plan(flash, machine(139), Options(ctx=1048576))
-    assert placement.capacity.pages >= 8192
+def test_one_full_context_leaves_the_process_under_95_gib(flash):
+    placement = plan(flash, machine(139), Options(ctx=2**20, pool_tokens=2**20))
+    assert placement.capacity.pages == 8192
     assert placement.stages[0].bytes + GPU_OVERHEAD < 95 * GIB
+
+
+@pytest.mark.parametrize("free", [(139,), (79,) * 8], ids=["h200", "8 h100"])
+def test_more_streams_do_not_shrink_a_pool_that_has_room(flash, free):
+    few, many = (plan(flash, machine(*free), Options(max_streams=n)) for n in (32, 256))
+    assert many.capacity.pages > few.capacity.pages == 32 * pages_for(131072)
+
+
+def test_the_pool_takes_half_of_what_the_fullest_gpu_has_free(flash):
+    sizes = {"devices": "cuda:0,cuda:1", "split": [1, 1], "ctx": 2**20}
+    least = plan(flash, machine(139, 60), Options(pool_tokens=2**20, **sizes)).stages[1]
+    grown = plan(flash, machine(139, 60), Options(**sizes)).stages[1]
+    assert grown.bytes == pytest.approx((least.bytes + least.budget) / 2, abs=MIB)
+
+
+def test_a_pool_in_the_hosts_ram_is_capped_whatever_the_streams(flash):
+    for streams in (32, 256):
+        placement = plan(flash, machine(120, integrated=[0]), Options(max_streams=streams))
+        pool = kv_cache_bytes(flash.config, range(43), replace(placement.capacity, slots=0))
+        assert 4 * GIB - MIB < pool <= 4 * GIB
+
+
+def test_a_named_pool_is_kept_and_a_hybrid_pays_for_it_with_hot_experts(flash):
+    usual, named = (plan(flash, machine(24), Options(pool_tokens=n)) for n in (None, 500_000))
+    assert named.capacity == replace(usual.capacity, pages=pages_for(500_000))
+    assert named.stages[0].hot_experts < usual.stages[0].hot_experts
+
+
+@pytest.mark.parametrize("tokens", [1000, 300_000])
+def test_a_named_pool_holds_on_every_node_and_bounds_the_default_context(flash, tokens):
+    held = LayerRange(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
+    for loaded in (None, held):
+        nodes = [
+            Node(name="local", hardware=machine(140), options=Options(pool_tokens=tokens)),
+            Node(name="far", hardware=machine(140), options=Options(), loaded=loaded),
+        ]
+        capacity = plan_cluster(flash, nodes).report.placement.capacity
+        assert (capacity.ctx, capacity.pages) == (min(tokens, 131072), pages_for(tokens))
+
+
+def test_a_pool_that_cannot_be_had_is_refused(flash):
+    with pytest.raises(OptionError, match="must hold one --ctx of 4,096"):
+        Options(ctx=4096, pool_tokens=4095)
+    for hardware in (machine(139), machine()):
+        with pytest.raises(DeviceError, match="lower or leave out --pool-tokens"):
+            plan(flash, hardware, Options(pool_tokens=10**30))
 
 
 def test_without_a_gpu_the_cpu_maps_weights_larger_than_its_memory(flash):
@@ -603,6 +648,6 @@ def test_only_an_engine_that_wants_a_cache_gets_memory_for_one(flash):
 
 
 def test_the_longest_context_is_not_reserved_for_each_slot(flash):
-    capacity = plan(flash, machine(139), Options(ctx=2**20)).capacity
+    capacity = plan(flash, machine(139), Options(ctx=2**20, pool_tokens=2**20)).capacity
     assert (capacity.slots, capacity.chunk) == (32, 8192)
     assert kv_cache_bytes(flash.config, range(43), capacity) < 4.5 * GIB

@@ -210,6 +210,7 @@ def _context_for(args: argparse.Namespace) -> int | None:
     if args.turn:
         needed = max(needed, turns.context_tokens(max(args.depth), max(args.turn)))
     needed = max(needed, agents.pool_tokens(agents.scripts_for(args.agents)))
+    needed = min(needed, args.pool_tokens or needed)
     if needed <= DEFAULT_CTX:
         return None
     return min(needed, open_checkpoint(model_path(args)).config.max_context)

@@ -13,6 +13,7 @@
       budgets.py      What each device and the host may spend.
       demand.py       What stages need on a device, and how many experts must be offloaded.
       capacity.py     The context, the chunk, the slots and the KV cache's pages that fit.
+      pool.py         The pages that spare memory adds to the KV cache.
       pinning.py      The host memory that is pinned for offloaded experts.
       prefix_cache.py The host memory that the prefix cache gets.
     report/           The plan's table, its reasons, its estimated speeds and what would raise them.

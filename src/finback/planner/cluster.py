@@ -9,7 +9,7 @@ from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import LOCAL, Capacity, LayerRange, Placement
 from finback.hardware.devices import Hardware
 from finback.planner.layer_ranges import gaps, parse_layer_range, portion
-from finback.planner.memory.capacity import DEFAULT_CTX
+from finback.planner.memory.capacity import wanted_ctx
 from finback.planner.options import Options
 from finback.planner.plan import HYBRID_SLOTS, plan
 from finback.planner.report.estimate import estimate_speed, token_seconds
@@ -113,7 +113,7 @@ def _plan_ranges(
     ctx, chunk, slots, pages = map(min, *offers)
     capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
     for node, layer_range in pairs:  # a few more spare pages are not worth loading a worker again
-        if node.loaded and node.loaded[0] == layer_range:
+        if node.loaded and node.loaded[0] == layer_range and not node.options.pool_tokens:
             smaller = replace(capacity, pages=min(capacity.pages, node.loaded[1].pages))
             capacity = smaller if node.loaded[1].covers(smaller) else capacity
     parts = [
@@ -177,6 +177,7 @@ def _with_sizes_of(own: Options, node: Node) -> Node:
         ctx=own.ctx,
         chunk=own.chunk,
         max_streams=own.max_streams,
+        pool_tokens=own.pool_tokens,
         roundings=own.roundings,
     )
     return replace(node, options=options)
@@ -186,7 +187,7 @@ def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
     """Fix the sizes that a node's options leave open, so that a trial plan cannot shrink them."""
     options = replace(
         node.options,
-        ctx=node.options.ctx or min(DEFAULT_CTX, checkpoint.config.max_context),
+        ctx=wanted_ctx(node.options, checkpoint.config.max_context),
         chunk=node.options.chunk or TRIAL_CHUNK,
         max_streams=node.options.max_streams or HYBRID_SLOTS,
     )

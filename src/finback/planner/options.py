@@ -110,6 +110,18 @@ class Options:
             from_text=positive,
         ),
     ] = None
+    pool_tokens: Annotated[
+        int | None,
+        Option(
+            scope="coordinator",
+            group="placement",
+            help="tokens of KV cache that all sequences share",
+            default_help="one context, and more where memory is spare",
+            parse=parsers.count("pool_tokens", minimum=2),
+            metavar="N",
+            from_text=positive,
+        ),
+    ] = None
     devices: Annotated[
         Sequence[str] | None,
         Option(
@@ -388,6 +400,10 @@ class Options:
     def _refuse_contradictions(self) -> None:
         if self.cache_limit is not None and not self.prefix_cache:
             raise OptionError("--kv-ram is for the prefix cache, which is turned off.")
+        if self.ctx and self.pool_tokens and self.pool_tokens < self.ctx:
+            raise OptionError(
+                f"--pool-tokens is {self.pool_tokens:,}, and must hold one --ctx of {self.ctx:,}."
+            )
         named, shares = self.named_devices, self.shares
         if shares and len(shares) != len(named):
             raise OptionError(

@@ -15,7 +15,7 @@ from fractions import Fraction
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import Capacity, LayerRange, Placement, StagePlacement
-from finback.core.units import GIB, MIB, format_bytes
+from finback.core.units import GIB, format_bytes
 from finback.hardware.devices import Hardware
 from finback.planner import cuts
 from finback.planner.memory import pinning
@@ -25,17 +25,17 @@ from finback.planner.memory.capacity import (
     DefaultSizes,
     choose_capacity,
     grow_chunk,
-    grow_pool,
 )
 from finback.planner.memory.demand import DeviceDemand, StageDemand, group_by_device
+from finback.planner.memory.pool import with_spare_pages
 from finback.planner.memory.prefix_cache import cache_bytes
 from finback.planner.options import Options
 from finback.planner.report import explain
 from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
 
-GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32, state_bytes=4 * GIB)
-CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8, state_bytes=256 * MIB)  # too slow to fill more
+GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32)
+CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8)
 HYBRID_SLOTS = 8
 
 # Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk. Its
@@ -161,14 +161,14 @@ class _Planner:
             return None
         capacity, demands = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
         demands = [demand.with_prompt_graphs(capacity) for demand in demands]
-        return self._finish(
-            demands, self.agreed or _with_spare_pages(demands, capacity, defaults), why
-        )
+        if not (self.agreed or self.options.pool_tokens):
+            capacity = with_spare_pages(demands, capacity)
+        return self._finish(demands, capacity, why)
 
     def _hybrid(self, devices: Sequence[DeviceBudget], why: str) -> Placement:
         """Return a placement with expert offload, or raise a `DeviceError` if none fits.
 
-        Spare memory goes to hot experts, so the KV cache's pool holds one context and no more.
+        Spare memory goes to hot experts, so by default the KV cache's pool holds one context.
         """
         defaults = replace(_defaults(devices), slots=HYBRID_SLOTS)
         refusals = []
@@ -341,28 +341,6 @@ class _Planner:
 
 def _defaults(devices: Sequence[DeviceBudget]) -> DefaultSizes:
     return GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
-
-
-def _with_spare_pages(
-    demands: list[DeviceDemand], capacity: Capacity, defaults: DefaultSizes
-) -> Capacity:
-    """Grow the KV cache's pool beyond one context, into memory that the weights leave free.
-
-    The extra pages take at most half of that memory, so that other programs still find room.
-    """
-    floors = [
-        (demand, (demand.room(capacity) + demand.resident_weights) // 2) for demand in demands
-    ]
-
-    def affordable(larger: Capacity) -> bool:
-        kv_bytes = sum(
-            stage.footprint.kv_cache(larger) for demand in demands for stage in demand.stages
-        )
-        return kv_bytes <= defaults.state_bytes and all(
-            demand.room(larger) >= floor for demand, floor in floors
-        )
-
-    return grow_pool(capacity, affordable)
 
 
 def _has_too_few_hot(stage: StagePlacement) -> bool:

@@ -74,7 +74,7 @@ def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
     if pool > capacity.pages * PAGE_TOKENS:
         raise OptionError(
             f"{run} needs state for {pool} tokens, and the pool holds "
-            f"{capacity.pages * PAGE_TOKENS}. Lower one of them, or raise --ctx."
+            f"{capacity.pages * PAGE_TOKENS}. Lower one of them, or raise --pool-tokens."
         )
 
 

@@ -24,23 +24,31 @@ class DefaultSizes:
 
     chunk: int
     slots: int
-    state_bytes: int  # the pool grows beyond one context only while the KV cache stays within this
+
+
+def wanted_ctx(options: Options, max_context: int) -> int:
+    """Return the context that was named, or else the default, which a named pool must hold."""
+    return options.ctx or min(DEFAULT_CTX, max_context, options.pool_tokens or DEFAULT_CTX)
 
 
 def choose_capacity(
     options: Options, defaults: DefaultSizes, max_context: int, fits: Callable[[Capacity], bool]
 ) -> Capacity:
-    """Return the largest capacity that fits, with pages for one context, or else the smallest."""
-    ctx = options.ctx or min(DEFAULT_CTX, max_context)
+    """Return the largest capacity that fits, or else the smallest.
+
+    Its pool is the one that was named, or else holds one context.
+    """
+    ctx = wanted_ctx(options, max_context)
+    pages = pages_for(options.pool_tokens or ctx)
     for chunk, slots in _shrinking_sizes(options, defaults, ctx):
-        capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages_for(ctx))
+        capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
         if fits(capacity):
             return capacity
     if options.ctx:
         return capacity
 
     def with_ctx(tokens: int) -> Capacity:
-        return replace(capacity, ctx=tokens, pages=pages_for(tokens))
+        return replace(capacity, ctx=tokens, pages=pages_for(options.pool_tokens or tokens))
 
     lengths = range(min(MIN_DEFAULT_CTX, ctx), ctx + 1, PAGE_TOKENS)
     return with_ctx(_largest(lengths, lambda tokens: fits(with_ctx(tokens))))

@@ -73,7 +73,12 @@ def refusal(demand: DeviceDemand, capacity: Capacity, options: Options) -> str:
 
 def _remedies(demand: DeviceDemand, options: Options) -> list[str]:
     device, remedies = demand.device, []
-    given = {"--ctx": options.ctx, "--chunk": options.chunk, "--max-streams": options.max_streams}
+    given = {
+        "--ctx": options.ctx,
+        "--chunk": options.chunk,
+        "--max-streams": options.max_streams,
+        "--pool-tokens": options.pool_tokens,
+    }
     flags = [flag for flag, value in given.items() if value]
     if flags and demand.min_weights < device.budget:
         remedies.append(f"lower or leave out {' or '.join(flags)}")

@@ -57,9 +57,9 @@ class Report:
         return f"Short prompts replay CUDA graphs on {', '.join(labels)}." if labels else ""
 
     def _cache(self) -> str:
-        if (size := self.placement.cache_bytes) is None:
-            return ""
         tokens = self.placement.capacity.pages * PAGE_TOKENS
+        if (size := self.placement.cache_bytes) is None:
+            return f"KV cache: a pool of {tokens:,} tokens."
         return f"Prefix cache: a pool of {tokens:,} tokens, and {format_bytes(size)} of host RAM."
 
     def _table(self) -> list[str]:
