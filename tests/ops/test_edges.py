@@ -16,6 +16,7 @@ from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     PagedKV,
     Recent,
@@ -285,7 +286,21 @@ def check_shared_expert(twins, num_tokens):
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, None), 5e-3)
 
 
+def check_partial_sums(twins, num_tokens):
+    used, width = twins.config.experts_used, twins.config.hidden_size
+    by_rank = twins.normal(8, num_tokens, width).transpose(0, 1)
+    twins.agree(twins.kernels.sum_parts(by_rank), lambda: twins.reference.sum_parts(by_rank))
+    held, outputs = (
+        Held(twins.integers(4, num_tokens, used), range(1, 3)),
+        by_rank[:, :used].clone(),
+    )
+    outputs[(held.chosen == 0) | (held.chosen == 3)] = torch.nan
+    found = twins.kernels.sum_parts(outputs, held)
+    twins.agree(found, lambda: twins.reference.sum_parts(outputs.nan_to_num(0)))
+
+
 CHECKS = {
+    "partial-sums": check_partial_sums,
     "mhc": check_mhc,
     "linear": check_linear,
     "attention": check_attention,

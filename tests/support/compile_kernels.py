@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
-from finback.ops.operands import Routing, Step
+from finback.ops.operands import Held, Routing, Step
 from finback.ops.triton import handover, host_rows, residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
@@ -68,6 +68,7 @@ def compile_cache_kernels(ops, experts, config):
     kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
     outputs = ops.moe(x, pool, routing)
     handover.take_back(launch, host, kept, outputs)
+    ops.sum_parts(outputs, Held(chosen, range(1)))
     residency.keep_piece(launch, words, chosen, outputs, outputs)
 
 

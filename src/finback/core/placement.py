@@ -33,6 +33,21 @@ class LayerRange:
         return f"{layers} and output" if self.head else layers
 
 
+@dataclass(frozen=True)
+class Shard:
+    """One rank's place among the ranks that a tensor split divides a stage between."""
+
+    rank: int
+    ranks: int
+
+    def of(self, count: int) -> range:
+        """Its consecutive part of so many things. No rank's part is larger than the first's."""
+        return range(*(-(-count * rank // self.ranks) for rank in (self.rank, self.rank + 1)))
+
+
+WHOLE = Shard(0, 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
     """The sizes that the engine schedules within and every stage allocates for."""

@@ -18,6 +18,7 @@ from finback.core.pausable import Pausable, finish
 from finback.model.attention import attention
 from finback.model.kv_cache import KVCache, LayerCache
 from finback.model.moe import mixture_of_experts, predict_experts
+from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
 from finback.model.weights import ExpertPredictor, Head, Layer
 from finback.ops.interface import Ops
@@ -44,6 +45,7 @@ class Transformer:
     layers: Sequence[tuple[Layer, LayerCache]]
     head: Head | None
     kv_cache: KVCache  # owns the tensors that each `LayerCache` views
+    ranks: Ranks = ALONE  # in a tensor split, these hold the other shards of the weights
 
     def embed(self, tokens: Tensor, hidden: HiddenStates) -> None:
         """Fill every mHC copy in `hidden` with its token's embedding."""
@@ -76,7 +78,7 @@ class Transformer:
                 partial(attention, ops, x, layer.attention, cache, angles, step),
                 partial(ops.hc_mixing, residual, layer.hc_attn),
             )
-            residual = replace(residual, outputs=(y[:, None],))
+            residual = replace(residual, outputs=self.ranks.all_reduce(ops, (y[:, None],)))
 
             x, residual = ops.hc_pre(residual, layer.hc_ffn)
             predict = self._next_layers_experts(layer, residual.hidden, step)
@@ -84,7 +86,7 @@ class Transformer:
                 partial(mixture_of_experts, ops, x, layer, step, predict),
                 partial(ops.hc_mixing, residual, layer.hc_ffn),
             )
-            residual = replace(residual, outputs=outputs)
+            residual = replace(residual, outputs=self.ranks.all_reduce(ops, outputs))
             del outputs  # They would outlive the next layer's attention.
 
             if layer.index in taps:  # Like a cut between stages, this changes no bits.
@@ -97,7 +99,7 @@ class Transformer:
         """The head's logits for the last layer's hidden states, as f32 [tokens, vocab]."""
         assert self.head is not None
         x, _ = self.ops.hc_pre(Residual(hidden.values), self.head.hc)
-        return self.ops.linear(x, self.head.output)
+        return self.ranks.all_gather(self.ops.linear(x, self.head.output))
 
     def _next_layers_experts(self, layer: Layer, hidden: Tensor, step: Step) -> ExpertPredictor:
         """A predictor for the layer after `layer`. It runs only if expert offload calls it."""

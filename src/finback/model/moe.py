@@ -14,7 +14,8 @@ def mixture_of_experts(
 ) -> tuple[Tensor, Tensor]:
     """The weighted outputs of the routed experts and of the shared one, for `hc_post` to sum.
 
-    Input [T, D] -> [T, experts_used, D] as `Ops.moe` gives it, and f32 [T, 1, D].
+    Input [T, D] -> [T, experts_used, D] as `Ops.moe` gives it, and f32 [T, 1, D]. In a tensor
+    split, a rank gives its part of each, and both as f32 [T, 1, D].
     """
     shared = partial(ops.moe, x, layer.shared, None)
 

@@ -2,18 +2,29 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from finback.core.config import AttentionSpec, LayerSpec
+from finback.core.placement import WHOLE, Shard
 from finback.ops.interface import Ops
-from finback.ops.operands import Compressor, Experts, HyperConnection, Matrix, Router, Routing, Step
+from finback.ops.operands import (
+    Compressor,
+    Experts,
+    Held,
+    HyperConnection,
+    Matrix,
+    Router,
+    Routing,
+    Step,
+)
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F16, Format
 from finback.weights.schema import EMBEDDING, layer_prefix
+from finback.weights.shards import shard_config, shard_tensor
 
 ExpertPredictor = Callable[[], Tensor]
 """Predicts the next layer's experts for a step's first token, best first: i32 [1, used]."""
@@ -97,6 +108,22 @@ class ResidentExperts:
 
 
 @dataclass(frozen=True)
+class ShardedExperts:
+    """The routed experts that one rank of a tensor split holds. It sums their outputs."""
+
+    experts: Experts  # with slots
+    held: range
+
+    def prepare(self, router: Router, step: Step) -> None:
+        pass
+
+    def apply(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor, /
+    ) -> Tensor:
+        return ops.sum_parts(ops.moe(x, self.experts, routing), Held(routing.experts, self.held))
+
+
+@dataclass(frozen=True)
 class Layer:
     """One layer's weights: attention and MoE, each with its hyper-connection."""
 
@@ -120,13 +147,18 @@ class Head:
 
 
 class WeightLoader:
-    """Builds the model's parts from `read`, which puts a tensor's bytes on the device."""
+    """Builds a `shard` of the model's parts from `read`, which puts a tensor on the device."""
 
     def __init__(
-        self, checkpoint: Checkpoint, ops: Ops, read: Callable[[TensorInfo], Tensor]
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        read: Callable[[TensorInfo], Tensor],
+        shard: Shard = WHOLE,
     ) -> None:
         self._checkpoint = checkpoint
-        self._config = checkpoint.config
+        self._config = shard_config(checkpoint.config, shard)
+        self._shard = shard
         self._ops = ops
         self._read = read
 
@@ -147,7 +179,7 @@ class WeightLoader:
             hc_ffn=self._hyper_connection(prefix + "hc_ffn", prefix + "ffn_norm"),
             router_gate=self._matrix(prefix + "ffn_gate_inp"),
             router=self._router(prefix, spec),
-            routed=routed or ResidentExperts(self._experts(prefix, "exps", spec.expert_limit)),
+            routed=routed or self._routed(prefix, spec),
             shared=self._experts(prefix, "shexp", spec.shared_limit),
         )
 
@@ -203,6 +235,15 @@ class WeightLoader:
         info = self._checkpoint.tensors[prefix + "ffn_gate_tid2eid.weight"]
         return Router(None, self._read(info).view(torch.int32).view(info.shape))
 
+    def _routed(self, prefix: str, spec: LayerSpec) -> RoutedExperts:
+        experts = self._experts(prefix, "exps", spec.expert_limit)
+        if self._shard == WHOLE:
+            return ResidentExperts(experts)
+        held = self._shard.of(spec.experts)
+        slots = [held.index(each) if each in held else -1 for each in range(spec.experts + 1)]
+        table = torch.tensor(slots, dtype=torch.int32, device=experts.gate.data.device)
+        return ShardedExperts(replace(experts, slots=table), held)
+
     def _experts(self, prefix: str, kind: str, limit: float) -> Experts:
         gate, up, down = (
             self._matrix(f"{prefix}ffn_{part}_{kind}") for part in ("gate", "up", "down")
@@ -235,7 +276,7 @@ class WeightLoader:
 
     def _stored(self, name: str, groups: int = 1) -> Matrix:
         """A tensor on the device, still in the file's byte order."""
-        info = self._checkpoint.tensors[name]
+        info = shard_tensor(self._checkpoint, self._checkpoint.tensors[name], self._shard)
         count = info.shape[0] if len(info.shape) == 3 else groups
         shape = (count, math.prod(info.shape[:-1]) // count, info.shape[-1])
         return Matrix(info.format, shape, self._read(info).view(count, -1))

@@ -20,6 +20,7 @@ from finback.core.progress import Progress
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     Matrix,
     PagedKV,
@@ -148,6 +149,14 @@ class Ops(Protocol):
 
         With no routing, every token takes the one shared expert, with weight 1. A backend may round
         the inputs of integer weights to int8, and a GPU may give a large step's outputs as bf16.
+        The outputs of experts that have no slot are unspecified.
+        """
+
+    def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
+        """Add each token's parts, first to last: [T, parts, D] -> f32 [T, 1, D].
+
+        Only the last dimension need be contiguous. With `held`, the parts are what `moe` gave, and
+        those of other experts are left out.
         """
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:

@@ -69,7 +69,7 @@ class Experts:
     up: Matrix
     down: Matrix
     limit: float  # the SwiGLU clamp
-    # When the matrices are an expert cache: i32 [experts + 1], each expert's slot or -1, then -1.
+    # When the matrices hold only some experts: i32 [experts + 1], each one's slot or -1, then -1.
     slots: Tensor | None = None
 
     @property
@@ -84,6 +84,14 @@ class Routing:
 
     experts: Tensor  # i32 [T, used]
     weights: Tensor  # f32 [T, used]
+
+
+@dataclass(frozen=True)
+class Held:
+    """Tells which of a step's expert outputs a rank of a tensor split has computed."""
+
+    chosen: Tensor  # i32 [T, used]: `Routing.experts`
+    experts: range  # those that the rank holds
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
 from finback.model.forward import HiddenStates, Transformer
+from finback.model.ranks import ALONE, Ranks
 from finback.ops.backend import BACKENDS
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import BackendOps
@@ -33,6 +34,7 @@ from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import with_blocks
 from finback.weights.inspection import refuse_hidden_faults
+from finback.weights.shards import shard_config
 
 if TYPE_CHECKING:
     from finback.stage.offload.cache import ExpertCache
@@ -51,8 +53,12 @@ class LocalStage:
         roundings: bool = True,
         expert_profile: Path | None = None,
         progress: Progress = no_progress,
+        ranks: Ranks = ALONE,
     ) -> None:
-        """Load, compile and capture, so that no step ever waits for those."""
+        """Load, compile and capture, so that no step ever waits for those.
+
+        In a tensor split, it is one shard of the stage, and the other `ranks` must load meanwhile.
+        """
         needed = checkpoint.require(
             placement.layers, embedding=placement.embedding, head=placement.head
         )
@@ -62,6 +68,7 @@ class LocalStage:
             refuse_hidden_faults(list(drafter.tensors.values()), drafter.config.experts)
         self.lane = lane or Lane(placement.device)
         self._placement = placement
+        self._ranks = ranks
         footprint = self._footprint = StageFootprint.of(checkpoint, placement)
         borrowed = footprint.borrowed(capacity) if placement.hybrid else 0
         self._step_bytes = footprint.step(capacity) - borrowed
@@ -151,7 +158,7 @@ class LocalStage:
     ) -> ModelRunner:
         placement, device = self._placement, self.lane.device
         backend, recorder = BACKENDS[placement.backend], GraphRecorder()
-        ops = backend.open(checkpoint.config, device, roundings)
+        ops = backend.open(shard_config(checkpoint.config, self._ranks.shard), device, roundings)
         offloaded = {}
         if placement.hybrid:
             from finback.stage.offload.cache import ExpertCache  # a CPU install has no Triton
@@ -175,6 +182,7 @@ class LocalStage:
             roundings=roundings,
             cached=offloaded,
             embedding=embedding,
+            ranks=self._ranks,
         )
         runner = _runner_for(checkpoint, model, ops, capacity, self.lane, progress)
         runner.lender = self._cache
@@ -207,6 +215,6 @@ def _runner_for(
     config = checkpoint.drafter.checkpoint.config
     # A drafter shares the model's ops, unless its experts are of another number or size.
     alike = config == with_blocks(checkpoint.config, checkpoint.drafter.design)
-    drafter_ops = ops if alike else ops.sibling(config)
+    drafter_ops = ops if alike else ops.sibling(shard_config(config, model.ranks.shard))
     proposer = load_proposer(checkpoint, model, capacity, drafter_ops, progress)
     return ModelRunner(model, config, capacity, lane, proposer)

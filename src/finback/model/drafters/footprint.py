@@ -1,9 +1,10 @@
 """What a drafter adds to the stage that holds the head. Imports no torch."""
 
 from finback.core.batch import MAX_DRAFTS, MAX_PROPOSING
-from finback.core.placement import Capacity
+from finback.core.placement import WHOLE, Capacity, Shard
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import Design
+from finback.weights.shards import shard_tensor
 from finback.weights.tensors import TensorInfo
 
 MTP_DRAFTS = 3  # each costs a pass of its own, and the block is trained only for the first
@@ -15,12 +16,15 @@ def proposed_drafts(design: Design) -> int:
     return MTP_DRAFTS if design.kind == "mtp" else min(design.block_size, MAX_DRAFTS)
 
 
-def tensors_read(checkpoint: Checkpoint, *, embedding: bool) -> list[TensorInfo]:
+def tensors_read(
+    checkpoint: Checkpoint, *, embedding: bool, shard: Shard = WHOLE
+) -> list[TensorInfo]:
     """The tensors that the drafter loads, with a copy of the `embedding` if its stage has none."""
     if checkpoint.drafter is None:
         return []
     copy = checkpoint.require(range(0), embedding=not embedding, head=False)
-    return [*checkpoint.drafter.held, *copy]
+    drafter = checkpoint.drafter
+    return [*(shard_tensor(drafter.checkpoint, tensor, shard) for tensor in drafter.held), *copy]
 
 
 def tap_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:

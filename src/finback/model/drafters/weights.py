@@ -11,6 +11,7 @@ from finback.model.drafters.interface import Drafter
 from finback.model.drafters.mtp import Mtp
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
 from finback.model.weights import Head, WeightLoader
 from finback.ops.interface import Ops
@@ -28,6 +29,7 @@ def load_drafter(
     *,
     embedding: Matrix,
     output: Matrix,
+    ranks: Ranks = ALONE,
 ) -> Drafter:
     """Load a drafter onto the device of the main model's `embedding` and packed `output`.
 
@@ -35,7 +37,7 @@ def load_drafter(
     drafter's configuration, whose experts may differ from the main model's.
     """
     config, design, device = weights.checkpoint.config, weights.design, output.data.device
-    loader = _Loader(weights.checkpoint, ops, read)
+    loader = _Loader(weights.checkpoint, ops, read, ranks.shard)
     layers = []
     for index in design.layers:
         layer = loader.layer(index)
@@ -48,6 +50,7 @@ def load_drafter(
         layers=layers,
         head=loader.head_onto(output),
         kv_cache=kv_cache,
+        ranks=ranks,
     )
     return loader.mtp(body, design) if design.kind == "mtp" else loader.dspark(body, design)
 

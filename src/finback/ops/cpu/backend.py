@@ -23,6 +23,7 @@ from finback.ops.kv_format import FP8_BLOCK
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     Matrix,
     PagedKV,
@@ -34,6 +35,7 @@ from finback.ops.operands import (
     Step,
 )
 from finback.ops.reference.blocks import Decoder
+from finback.ops.reference.experts import sum_parts
 from finback.weights.formats import F16, F32
 
 MAX_HEAD_DIM = 1024  # attention keeps its tiles on the stack
@@ -213,6 +215,9 @@ class CpuOps:
 
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return self._matrices.moe(x, weights, routing)
+
+    def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
+        return sum_parts(parts, held)  # too little work for a kernel to pay
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         rows, vocab = logits.shape

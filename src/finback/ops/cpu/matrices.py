@@ -80,8 +80,11 @@ class Matrices:
         members = routing.experts.flatten().tolist() if routing else [0] * num_tokens
         for row, member in enumerate(members):
             rows_of.setdefault(member, []).append(row)
-        if not all(0 <= member < experts.gate.shape[0] for member in rows_of):
+        if not all(0 <= member < experts.count for member in rows_of):
             raise ValueError("a routing names an expert that the matrices do not hold")
+        if experts.slots is not None:
+            slots = experts.slots.tolist()
+            rows_of = {slots[each]: rows for each, rows in rows_of.items() if slots[each] >= 0}
 
         jobs, width = _split_jobs(rows_of, num_tokens), experts.gate.shape[1]
         gates, ups = self._multiply(x, [experts.gate, experts.up], jobs, fan_out=used)

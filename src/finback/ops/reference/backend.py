@@ -14,6 +14,7 @@ from finback.ops.interface import A, B, Rehearsal
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     Matrix,
     PagedKV,
@@ -148,6 +149,9 @@ class ReferenceOps:
 
     def moe(self, x: Tensor, weights: Experts, routing: Routing | None) -> Tensor:
         return experts.moe(self._decoder, x, weights, routing)
+
+    def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
+        return experts.sum_parts(parts, held)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sampling.sample(logits, batch)

@@ -1,11 +1,13 @@
 """The MoE layer: its router, and its clamped SwiGLU experts."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from finback.core.config import Config
-from finback.ops.operands import Experts, Matrix, Router, Routing
+from finback.ops.operands import Experts, Held, Matrix, Router, Routing
 from finback.ops.reference.blocks import Decoder
 
 
@@ -61,6 +63,17 @@ def moe(
         return expert(0, x)[:, None]
     outputs = x.new_empty(*routing.experts.shape, x.shape[1])
     for index in sorted(set(routing.experts.flatten().tolist())):
-        tokens, choices = torch.where(routing.experts == index)
-        outputs[tokens, choices] = expert(index, x[tokens])
+        slot = index if experts.slots is None else int(experts.slots[index])
+        if slot >= 0:
+            tokens, choices = torch.where(routing.experts == index)
+            outputs[tokens, choices] = expert(slot, x[tokens])
     return routing.weights[..., None] * outputs
+
+
+def sum_parts(parts: Tensor, held: Held | None) -> Tensor:
+    """Adds [T, parts, D] in order -> [T, 1, D], leaving out any experts that are not `held`."""
+    if held:
+        present = (held.chosen >= held.experts.start) & (held.chosen < held.experts.stop)
+        parts = torch.where(present[..., None], parts, 0)
+    total: Tensor = reduce(torch.add, parts.split(1, dim=1))
+    return total

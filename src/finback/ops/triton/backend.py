@@ -13,6 +13,7 @@ from finback.ops.interface import CAPTURE_PRIORITY, A, B, Rehearsal
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     Matrix,
     PagedKV,
@@ -33,6 +34,7 @@ from finback.ops.triton import (
     kv_entries,
     mhc,
     mhc_mixing,
+    partial_sums,
     routing,
     sampling,
     tiles,
@@ -201,6 +203,9 @@ class TritonOps:
         if routing is None:
             return self._matrices.moe(x, weights, None)
         return self._routed.moe(x, weights, routing)
+
+    def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
+        return partial_sums.sum_parts(self.launch, parts, held)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sampling.sample(self.launch, logits, batch)

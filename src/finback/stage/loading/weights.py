@@ -12,6 +12,7 @@ from finback.model.drafters.footprint import proposed_drafts, tensors_read
 from finback.model.drafters.weights import load_drafter
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
 from finback.model.weights import RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
@@ -19,6 +20,7 @@ from finback.ops.operands import Matrix
 from finback.stage.loading.reader import open_reader
 from finback.stage.runner.proposer import Proposer
 from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.weights.shards import shard_tensor
 
 
 def load_model(
@@ -31,6 +33,7 @@ def load_model(
     roundings: bool = True,
     cached: Mapping[int, RoutedExperts] | None = None,
     embedding: Matrix | None = None,
+    ranks: Ranks = ALONE,
 ) -> Transformer:
     """Load a stage's part of the model, and allocate its KV cache.
 
@@ -43,9 +46,10 @@ def load_model(
         placement.layers, embedding=placement.embedding and not embedding, head=placement.head
     )
     offloaded = [tensor for layer in cached for tensor in checkpoint.routed_experts(layer)]
-    total = sum(tensor.nbytes for tensor in needed if tensor not in offloaded)
+    shards = (shard_tensor(checkpoint, t, ranks.shard) for t in needed if t not in offloaded)
+    total = sum(tensor.nbytes for tensor in shards)
     with _reporting_reader(device, "Loading weights", total, progress) as read:
-        loader = WeightLoader(checkpoint, ops, read)
+        loader = WeightLoader(checkpoint, ops, read, ranks.shard)
         if placement.embedding and not embedding:
             embedding = loader.embedding()
         layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
@@ -59,6 +63,7 @@ def load_model(
         layers=[(layer, kv_cache.layers[layer.index]) for layer in layers],
         head=head,
         kv_cache=kv_cache,
+        ranks=ranks,
     )
 
 
@@ -72,11 +77,20 @@ def load_proposer(
     if not set(weights.design.taps) <= {layer.index for layer, _ in model.layers}:
         raise ValueError(f"the stage with the head lacks some of the taps {weights.design.taps}")
     device = head.output.data.device
-    total = sum(t.nbytes for t in tensors_read(checkpoint, embedding=model.embedding is not None))
+    tensors = tensors_read(
+        checkpoint, embedding=model.embedding is not None, shard=model.ranks.shard
+    )
+    total = sum(tensor.nbytes for tensor in tensors)
     with _reporting_reader(device, "Loading the drafter", total, progress) as read:
         embedding = model.embedding or WeightLoader(checkpoint, ops, read).embedding()
         drafter = load_drafter(
-            weights, ops, read, model.kv_cache, embedding=embedding, output=head.output
+            weights,
+            ops,
+            read,
+            model.kv_cache,
+            embedding=embedding,
+            output=head.output,
+            ranks=model.ranks,
         )
     return Proposer(drafter, proposed_drafts(weights.design), checkpoint.config, capacity, device)
 

@@ -1,0 +1,132 @@
+"""Which part of each tensor a rank of a tensor split holds.
+
+Attention is divided by output group, routed experts by whole experts, the shared expert along its
+inner width, and the head by vocabulary. Every rank holds the other tensors whole. A shard is one
+more `TensorInfo`, so it is sized, mapped and read like any tensor.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from finback.core.config import Config
+from finback.core.errors import OptionError
+from finback.core.placement import Shard
+from finback.weights.checkpoint import Checkpoint
+from finback.weights.schema import LAYER_PREFIX, OUTPUT
+from finback.weights.tensors import Bytes, Extent, Source, TensorInfo
+
+TILE_COLUMNS = 128  # the GPU's kernels multiply so many of a matrix's inputs at a time
+
+
+def shard_config(config: Config, shard: Shard) -> Config:
+    """The sizes that a rank's ops compute with. It still routes among all of the experts."""
+    counts = {"output groups": config.out_groups, "tokens in its vocabulary": config.vocab}
+    for name, count in counts.items():
+        if count % shard.ranks:
+            raise _indivisible(shard, f"it has {count:,} {name}")
+    if (experts := min(config.expert_counts())) < shard.ranks:
+        raise _indivisible(shard, f"a layer has only {experts} experts")
+    heads, groups = config.heads // shard.ranks, config.out_groups // shard.ranks
+    return replace(config, heads=heads, out_groups=groups)
+
+
+def shard_tensor(checkpoint: Checkpoint, tensor: TensorInfo, shard: Shard) -> TensorInfo:
+    """The part of one of a checkpoint's tensors that a rank holds, which may be all of it."""
+    if shard.ranks == 1:
+        return tensor
+    if tensor.name == OUTPUT:
+        return _rows(tensor, shard.of(tensor.shape[0]))
+    if not tensor.name.startswith(LAYER_PREFIX):
+        return tensor
+    _, layer, name = tensor.name.removesuffix(".weight").split(".", 2)
+    if name in ("attn_q_b", "attn_sinks", "attn_output_a") or name.endswith("_exps"):
+        return _rows(tensor, shard.of(tensor.shape[0]))
+    if name == "attn_output_b":
+        return _columns(tensor, shard.of(tensor.shape[1]), shard)
+    if name.endswith("_shexp"):
+        down = checkpoint.tensors[f"{LAYER_PREFIX}{layer}.ffn_down_shexp.weight"]
+        inner = _inner_width(down, shard)
+        return _columns(tensor, inner, shard) if name == "ffn_down_shexp" else _rows(tensor, inner)
+    return tensor
+
+
+def _inner_width(down: TensorInfo, shard: Shard) -> range:
+    """A rank's part of a shared expert, in whole tiles unless there are too few to go round."""
+    width, block = down.shape[1], down.format.block_values
+    for unit in (math.lcm(block, TILE_COLUMNS), block):
+        if width % unit == 0 and width // unit >= shard.ranks:
+            units = shard.of(width // unit)
+            return range(units.start * unit, units.stop * unit)
+    raise _indivisible(shard, f"{down.name} has too few blocks of {down.format.name} in a row")
+
+
+def _rows(tensor: TensorInfo, rows: range) -> TensorInfo:
+    """A range of a tensor's first dimension."""
+    shape, each = (len(rows), *tensor.shape[1:]), tensor.nbytes // tensor.shape[0]
+    sources: tuple[Source, ...]
+    match tensor.sources:
+        case [Extent() as stored]:
+            sources = (stored.units(rows, each),)
+        case [computed]:
+            row_bytes = tensor.format.nbytes(tensor.shape[-1:]) if shape[1:] else each
+            sources = (_Cut(computed, rows.start * each, row_bytes, range(row_bytes)),)
+        case by_expert:
+            sources = by_expert[rows.start : rows.stop]
+    return replace(tensor, shape=shape, sources=sources)
+
+
+def _columns(matrix: TensorInfo, columns: range, shard: Shard) -> TensorInfo:
+    """A range of a matrix's inputs."""
+    format = matrix.format
+    if columns.start % format.block_values or columns.stop % format.block_values:
+        raise _indivisible(shard, f"that would cut the {format.name} blocks of {matrix.name}")
+    [source] = matrix.sources
+    kept = range(format.nbytes((columns.start,)), format.nbytes((columns.stop,)))
+    cut = _Cut(source, 0, format.nbytes(matrix.shape[1:]), kept)
+    return replace(matrix, shape=(matrix.shape[0], len(columns)), sources=(cut,))
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A `Conversion` that keeps the same bytes of each of another source's rows."""
+
+    whole: Source
+    start: int  # of the first row, in the bytes of `whole`
+    row_bytes: int
+    kept: range
+
+    @property
+    def unit_bytes(self) -> int:
+        return len(self.kept)
+
+    def inputs(self, units: range) -> list[Extent]:
+        if isinstance(self.whole, Extent):
+            return [self.whole.part(*self._stretch(units))]
+        return self.whole.inputs(self._covering(units, self.whole.unit_bytes))
+
+    def convert(self, units: range, inputs: list[Bytes], out: Bytes) -> None:
+        if isinstance(self.whole, Extent):
+            [rows] = inputs
+        else:
+            unit = self.whole.unit_bytes
+            covering, (start, size) = self._covering(units, unit), self._stretch(units)
+            converted = np.empty((len(covering), unit), np.uint8)
+            self.whole.convert(covering, inputs, converted)
+            rows = converted.ravel()[start % unit :][:size]
+        out[:] = rows.reshape(-1, self.row_bytes)[:, self.kept.start : self.kept.stop]
+
+    def _stretch(self, rows: range) -> tuple[int, int]:
+        return self.start + rows.start * self.row_bytes, len(rows) * self.row_bytes
+
+    def _covering(self, rows: range, unit: int) -> range:
+        start, size = self._stretch(rows)
+        return range(start // unit, -(-(start + size) // unit))
+
+
+def _indivisible(shard: Shard, reason: str) -> OptionError:
+    return OptionError(
+        f"--tensor-parallel {shard.ranks} cannot divide this model, since {reason}. "
+        "Use fewer ranks, or leave the flag out for a layer split."
+    )
