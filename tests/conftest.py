@@ -76,6 +76,13 @@ def mini_q4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def v41_mini(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "v41-mini.gguf"
+    write_synthetic(path, "v41-mini")
+    return path
+
+
+@pytest.fixture(scope="session")
 def slice_q2(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "slice-q2.gguf"
     write_synthetic(path, "slice")

@@ -16,7 +16,7 @@ def config(mini_q2):
 def test_layers_attend_and_route_as_deepseeks_do(config):
     specs = [config.layer(index) for index in range(config.layers)]
     window, csa, hca = (0, False, False), (4, True, True), (128, False, False)
-    assert [astuple(spec.attention) for spec in specs] == [window, window, csa, hca, csa, hca]
+    assert [astuple(spec.attention)[:3] for spec in specs] == [window, window, csa, hca, csa, hca]
     assert [spec.routing for spec in specs] == ["hash"] * 3 + ["top_k"] * 3
 
 

@@ -173,7 +173,7 @@ def test_a_value_that_the_engine_does_not_implement_is_refused_by_name(variant, 
     ("architecture", "cause"),
     [
         ("llama", "architecture is 'llama'"),
-        ("deepseek41", "DeepSeek V4.1"),
+        ("deepseek42", "architecture is 'deepseek42'"),
         ("deepseek4-dspark", "a drafter"),
         ("\x1b[2J", r"'\\x1b\[2J'"),
     ],

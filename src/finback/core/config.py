@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Final, Literal
+
+Architecture = Literal["deepseek4", "deepseek41"]  # by their names in a GGUF
+V4: Final = "deepseek4"
+V41: Final = "deepseek41"
 
 INDEXED_RATIO = 4
 """The compression ratio by which a V4 file marks layers with overlapping groups and an indexer."""
@@ -17,10 +21,12 @@ class AttentionSpec:
 
     ratio: int  # tokens per compressed KV entry; 0 means that the layer has only its window
     overlaps: bool  # an entry pools the group before its own too
-    has_indexer: bool  # a token attends to the indexer's top k entries, and not to all
+    has_indexer: bool  # the layer chooses the top k entries that a token attends to
+    has_compressor: bool  # the layer makes the entries, and does not read an earlier layer's
 
     @property
     def compresses(self) -> bool:
+        """Whether the layer attends to compressed KV, whichever layer makes it."""
         return self.ratio > 0
 
     @property
@@ -30,10 +36,53 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """Which of V4.1's layers make compressed KV, and which choose among it, for those that follow.
+
+    The last of `kv_sources` also picks *candidates*: the blocks of entries to which the later
+    indexers are confined.
+    """
+
+    kv_sources: tuple[int, ...]  # each has an indexer too
+    index_sources: tuple[int, ...]
+    candidate_blocks: int
+    block_entries: ClassVar[int] = 8
+
+
+@dataclass(frozen=True)
+class EngramTable:
+    """The hash constants of the Engram table that is read before one layer."""
+
+    layer: int
+    multipliers: tuple[int, ...]  # one for each token of the longest n-gram, the newest first
+    primes: tuple[int, ...]  # the rows of each column; a token reads one row from every column
+
+    @property
+    def rows(self) -> int:
+        return sum(self.primes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engram:
+    """V4.1's tables of embeddings, which are looked up by hashes of the last few tokens."""
+
+    tables: tuple[EngramTable, ...]
+    row_values: int
+    token_map: tuple[int, ...] = field(repr=False, hash=False)  # the class of each token id
+    pad_class: int  # stands for the tokens before position 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """All that sets one layer apart from another. Only `Config.layer` derives it from the file."""
 
     attention: AttentionSpec
+    # The layers, this one or earlier ones, that make its compressed KV, choose its top k, and pick
+    # the candidates for that choice.
+    kv_from: int | None
+    top_k_from: int | None
+    candidates_from: int | None
+    engram: EngramTable | None
     routing: Literal["hash", "top_k"]  # by a table of token ids, or by the best biased scores
     experts: int  # how many routed experts it has
     expert_limit: float  # the SwiGLU clamp of the routed experts
@@ -86,10 +135,25 @@ class Config:
     expert_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's routed experts
     shared_limits: tuple[float, ...]  # the SwiGLU clamp of each layer's shared expert
 
+    # V4.1 only
+    sharing: Sharing | None = None
+    engram: Engram | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return V41 if self.sharing else V4
+
     def layer(self, index: int) -> LayerSpec:
         """The description of the layer with this index."""
+        ratio = self.ratios[index]
+        kv_from, top_k_from, candidates_from = self._sources(index)
+        tables = self.engram.tables if self.engram else ()
         return LayerSpec(
-            attention=_attention_spec(self.ratios[index]),
+            attention=_attention_spec(ratio, top_k_from == index, kv_from == index),
+            kv_from=kv_from,
+            top_k_from=top_k_from,
+            candidates_from=candidates_from,
+            engram=next((table for table in tables if table.layer == index), None),
             routing="hash" if index < self.hash_layers else "top_k",
             experts=self._experts_in(index),
             expert_limit=self.expert_limits[index],
@@ -113,14 +177,31 @@ class Config:
             shared_limits=self.shared_limits + self.shared_limits[-1:] * count,
         )
 
+    def _sources(self, index: int) -> tuple[int | None, int | None, int | None]:
+        """A layer's `kv_from`, `top_k_from` and `candidates_from`."""
+        if not self.ratios[index]:
+            return None, None, None
+        if self.sharing is None:
+            return index, index if self.ratios[index] == INDEXED_RATIO else None, None
+        kv_from, top_k_from = (
+            max(layer for layer in sources if layer <= index)
+            for sources in (self.sharing.kv_sources, self.sharing.index_sources)
+        )
+        confined = kv_from == self.sharing.kv_sources[-1] and top_k_from > kv_from
+        return kv_from, top_k_from, kv_from if confined else None
+
     def _experts_in(self, index: int) -> int:
         return self.kept_experts[index] if self.kept_experts else self.experts
 
 
 @cache
-def _attention_spec(ratio: int) -> AttentionSpec:
-    indexed = ratio == INDEXED_RATIO
-    return AttentionSpec(ratio=ratio, overlaps=indexed, has_indexer=indexed)
+def _attention_spec(ratio: int, has_indexer: bool, has_compressor: bool) -> AttentionSpec:
+    return AttentionSpec(
+        ratio=ratio,
+        overlaps=ratio == INDEXED_RATIO,
+        has_indexer=has_indexer,
+        has_compressor=has_compressor,
+    )
 
 
 @dataclass(frozen=True)

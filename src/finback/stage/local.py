@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finback.core.batch import Batch, Span
-from finback.core.errors import EngineError
+from finback.core.config import V4
+from finback.core.errors import EngineError, ModelFileError
 from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
@@ -59,6 +60,8 @@ class LocalStage:
 
         In a tensor split, it is one shard of the stage, and the other `ranks` must load meanwhile.
         """
+        if checkpoint.config.architecture != V4:
+            raise ModelFileError(f"{checkpoint.path} is a DeepSeek V4.1, which finback cannot run.")
         needed = checkpoint.require(
             placement.layers, embedding=placement.embedding, head=placement.head
         )

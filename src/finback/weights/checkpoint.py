@@ -20,9 +20,11 @@ from finback.weights.gguf.reap import KEEP_COUNT
 from finback.weights.hub.cache import locate
 from finback.weights.schema import (
     EMBEDDING,
+    ENGRAM_TABLE,
     LAYER_PREFIX,
     OUTPUT,
     TensorSpec,
+    engram_tables,
     layer_prefix,
     stage_tensors,
 )
@@ -58,10 +60,15 @@ class Checkpoint:
             tensors += self._part(range(layer, layer + 1))
         return tensors + self._part(range(0), head=head)
 
+    def require_tables(self, layers: range) -> list[TensorInfo]:
+        """The Engram tables that these layers read from the host, checked in the same way."""
+        return [self._matching(spec) for spec in engram_tables(self.config, layers)]
+
     def holds(self, layers: range, *, embedding: bool, head: bool) -> bool:
         """Whether the files name every tensor that such a stage loads."""
         specs = stage_tensors(self.config, layers, embedding=embedding, head=head)
-        return all(spec.name in self.tensors for spec in specs)
+        tables = engram_tables(self.config, layers)
+        return all(spec.name in self.tensors for spec in (*specs, *tables))
 
     def kv_cache_layers(self, layers: range, *, head: bool) -> tuple[Config, range]:
         """The configuration and layers of such a stage's KV cache, a drafter's blocks included."""
@@ -79,11 +86,18 @@ class Checkpoint:
         return sum(tensor.nbytes // tensor.shape[0] for tensor in self.routed_experts(layer))
 
     @property
+    def layer_tensors(self) -> list[TensorInfo]:
+        """All of the layers' tensors, without the embedding, the head and the Engram tables."""
+        return [
+            tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(LAYER_PREFIX) and not name.endswith(ENGRAM_TABLE)
+        ]
+
+    @property
     def layer_bytes(self) -> int:
-        """The size of all of the layers' tensors, without the embedding and the head."""
-        return sum(
-            each.nbytes for name, each in self.tensors.items() if name.startswith(LAYER_PREFIX)
-        )
+        """The size of `layer_tensors`."""
+        return sum(each.nbytes for each in self.layer_tensors)
 
     def declared_layers(self) -> range:
         """The layers that the files are meant to hold: all, unless they are one node's part."""

@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from finback.core.config import Config
+from finback.core.config import V4, V41, Config
 from finback.core.errors import ModelFileError
 from finback.weights.gguf.header import Value
 from finback.weights.gguf.metadata import ARCHITECTURE
 
-V41 = "DeepSeek V4.1, a different design, which vLLM, SGLang and ds4 run"
 INSTEAD = "`finback pull` lists files that work"
 
 _DRAFTER = "a drafter, which cannot run without its main model, and belongs after --draft"
 _RELATIVES: Mapping[Value, str] = {
-    "deepseek41": V41,
     "deepseek4_mtp_support": _DRAFTER,
     "deepseek4-dspark": _DRAFTER,
     "deepseek4-dflash-draft": _DRAFTER,
@@ -23,7 +21,7 @@ _EARLY_ENDINGS = (".attn_kv_latent.weight", ".attn_kv_latent", ".attn_sinks")
 
 
 def check_main_model(metadata: Mapping[str, Value], tensors: Sequence[str]) -> None:
-    """Refuse a GGUF that is not a DeepSeek V4 main model, and say what it is instead.
+    """Refuse a GGUF that is not a DeepSeek V4 or V4.1 main model, and say what it is instead.
 
     Architectures are compared whole, because the names of other models and of drafters begin with
     ours.
@@ -31,11 +29,11 @@ def check_main_model(metadata: Mapping[str, Value], tensors: Sequence[str]) -> N
     found = metadata.get("general.architecture")
     if found is None:
         raise ModelFileError("the key general.architecture is missing")
-    if found != ARCHITECTURE:
+    if found not in (V4, V41):
         aside = f" ({_RELATIVES[found]})" if found in _RELATIVES else ""
         raise ModelFileError(
             f"the architecture is {found!r:.80}{aside}, "
-            f"and finback runs only {ARCHITECTURE!r} (DeepSeek V4). {INSTEAD}"
+            f"and finback runs only {V4!r} and {V41!r} (DeepSeek V4 and V4.1). {INSTEAD}"
         )
     if is_drafter(tensors):
         raise ModelFileError(f"this is llama.cpp's MTP file, {_DRAFTER}. {INSTEAD}")

@@ -40,6 +40,7 @@ IQ2_S = Format("IQ2_S", 22, 256, 82)
 IQ3_XXS = Format("IQ3_XXS", 18, 256, 98)
 IQ3_S = Format("IQ3_S", 21, 256, 110)
 FP8 = Format("FP8", None, 128, 132)  # our own: an f32 scale, then 128 e4m3fn codes
+FP8_ROW = Format("FP8_ROW", None, 256, 264)  # an Engram row: e4m3fn codes, then an e8m0 for each 32
 
 K_FORMATS = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 GRID_FORMATS = (IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)

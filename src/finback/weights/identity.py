@@ -21,7 +21,7 @@ _CONFIG, _EMBEDDING = "the hyper-parameters", "the embedding"
 
 def layer_identity(checkpoint: Checkpoint, layer: int) -> str:
     """The fingerprint of one layer's weights."""
-    return _identity(checkpoint.require(range(layer, layer + 1), embedding=False, head=False))
+    return _part_identity(checkpoint, range(layer, layer + 1), embedding=False, head=False)
 
 
 def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
@@ -30,7 +30,7 @@ def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
     for layer in range(checkpoint.config.layers):
         parts[_layer_name(layer)] = (range(layer, layer + 1), False, False)
     return {_CONFIG: _identity([], _config_text(checkpoint.config))} | {
-        name: _identity(checkpoint.require(layers, embedding=embedding, head=head))
+        name: _part_identity(checkpoint, layers, embedding=embedding, head=head)
         for name, (layers, embedding, head) in parts.items()
         if checkpoint.holds(layers, embedding=embedding, head=head)
     }
@@ -67,9 +67,14 @@ def kv_cache_keys(
     return tuple(keys)
 
 
+def _part_identity(checkpoint: Checkpoint, layers: range, *, embedding: bool, head: bool) -> str:
+    tensors = checkpoint.require(layers, embedding=embedding, head=head)
+    return _identity(tensors + checkpoint.require_tables(layers))
+
+
 def _config_text(config: Config) -> str:
     """The hyper-parameters as users' disk caches are keyed by them. This text must never change."""
-    fields = {
+    fields: dict[str, object] = {
         "layers": config.layers,
         "width": config.hidden_size,
         "vocab": config.vocab,
@@ -105,6 +110,11 @@ def _config_text(config: Config) -> str:
     }
     if config.kept_experts:  # only then, so that every other model keeps its keys
         fields["kept_experts"] = config.kept_experts
+    if sharing := config.sharing:
+        fields["sharing"] = sharing.kv_sources, sharing.index_sources, sharing.candidate_blocks
+    if engram := config.engram:
+        tables = [(table.layer, table.multipliers, table.primes) for table in engram.tables]
+        fields["engram"] = tables, engram.row_values, engram.pad_class, engram.token_map
     return _record_text("Config", fields)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from finback.core.config import AttentionSpec, Config, LayerSpec
+from finback.core.config import V4, AttentionSpec, Config, LayerSpec
 from finback.core.errors import ModelFileError
-from finback.weights.formats import F16, F32, FORMATS, I32, Format
+from finback.weights.formats import F16, F32, FORMATS, FP8_ROW, I32, Format
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 LAYER_PREFIX = "blk."
+ENGRAM_TABLE = "engram_embd.weight"  # after a layer's prefix
 
 _VECTOR_FORMATS = (F32, F16)
 _MATRIX_FORMATS = tuple(fmt for fmt in FORMATS if fmt != I32)
@@ -41,9 +42,19 @@ def stage_tensors(
         for tensor in _layer(config, config.layer(layer)):
             yield TensorSpec(layer_prefix(layer) + tensor.name, tensor.shape, tensor.formats)
     if head:
-        yield from _hyper_connection("output_hc", config, outputs=config.hc_mult, scales=1)
+        if config.architecture == V4:
+            yield from _hyper_connection("output_hc", config, outputs=config.hc_mult, scales=1)
         yield weight("output_norm", config.hidden_size)
         yield weight("output", config.vocab, config.hidden_size)
+
+
+def engram_tables(config: Config, layers: range) -> Iterator[TensorSpec]:
+    """The Engram tables that these layers read. They never go to a device, as other tensors do."""
+    if engram := config.engram:
+        for table in engram.tables:
+            if table.layer in layers:
+                name = layer_prefix(table.layer) + ENGRAM_TABLE
+                yield TensorSpec(name, (table.rows, engram.row_values), (FP8_ROW, *_MATRIX_FORMATS))
 
 
 def layer_prefix(layer: int) -> str:
@@ -58,6 +69,10 @@ def weight(name: str, *shape: int) -> TensorSpec:
 
 
 def _layer(config: Config, spec: LayerSpec) -> Iterator[TensorSpec]:
+    if config.engram and spec.engram:
+        rows = len(spec.engram.primes) * config.engram.row_values
+        yield weight("engram_kv", (config.hc_mult + 1) * config.hidden_size, rows)
+        yield weight("engram_gate", config.hc_mult, config.hidden_size)
     yield from _attention(config, spec.attention)
     yield from _experts(config, spec)
 
@@ -82,6 +97,16 @@ def _compressor(name: str, config: Config, dim: int, spec: AttentionSpec) -> Ite
     yield weight(f"{name}_norm", dim)
 
 
+def _shared_compressor(config: Config, spec: AttentionSpec) -> Iterator[TensorSpec]:
+    """V4.1's compressor, whose entries also give the indexer's keys."""
+    yield weight("attn_compressor_kv", config.head_dim, config.hidden_size)
+    if spec.ratio > 1:
+        yield weight("attn_compressor_gate", config.head_dim, config.hidden_size)
+    yield weight("attn_compressor_norm", config.head_dim)
+    yield weight("indexer.attn_k", config.index_dim, config.head_dim)
+    yield weight("indexer.k_norm", config.index_dim)
+
+
 def _attention(config: Config, spec: AttentionSpec) -> Iterator[TensorSpec]:
     all_heads, all_groups = config.heads * config.head_dim, config.out_groups * config.out_rank
     yield from _sublayer_input("attn", config)
@@ -93,12 +118,15 @@ def _attention(config: Config, spec: AttentionSpec) -> Iterator[TensorSpec]:
     yield weight("attn_sinks", config.heads)
     yield weight("attn_output_a", all_groups, all_heads // config.out_groups)
     yield weight("attn_output_b", config.hidden_size, all_groups)
-    if spec.compresses:
+    if spec.has_compressor and config.architecture == V4:
         yield from _compressor("attn_compressor", config, config.head_dim, spec)
+    elif spec.has_compressor:
+        yield from _shared_compressor(config, spec)
     if spec.has_indexer:
         yield weight("indexer.attn_q_b", config.index_heads * config.index_dim, config.q_rank)
         yield weight("indexer.proj", config.index_heads, config.hidden_size)
-        yield from _compressor("indexer_compressor", config, config.index_dim, spec)
+        if config.architecture == V4:
+            yield from _compressor("indexer_compressor", config, config.index_dim, spec)
 
 
 def _experts(config: Config, spec: LayerSpec) -> Iterator[TensorSpec]:

@@ -15,7 +15,6 @@ from finback.planner.memory.pinning import routed_bytes
 from finback.planner.report import calibration
 from finback.planner.report.rates import Rates
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.schema import LAYER_PREFIX
 
 Resource = Literal["gpu", "bus", "page_cache", "disk", "cpu", "network"]
 Times = dict[Resource, float]
@@ -39,9 +38,9 @@ class Workload:
         used = config.experts_used * config.layers / sum(config.expert_counts())
         routed = routed_bytes(checkpoint, every)
         weights = sum(
-            math.prod(tensor.shape) * (used if "_exps." in name else 1)
-            for name, tensor in checkpoint.tensors.items()
-            if name.startswith(LAYER_PREFIX) and tensor.format.name != "I32"
+            math.prod(tensor.shape) * (used if "_exps." in tensor.name else 1)
+            for tensor in checkpoint.layer_tensors
+            if tensor.format.name != "I32"
         )
         head = checkpoint.require(range(0), embedding=False, head=True)
         return cls(

@@ -102,6 +102,21 @@ class Widened:
         out.view("<u4")[:, 0] = inputs[0].view("<u2").astype("<u4") << 16
 
 
+@dataclass(frozen=True, slots=True)
+class Multiplied:
+    """A `Conversion` from two F32 tensors to their product, which is exact if they hold bf16."""
+
+    first: Extent
+    second: Extent
+    unit_bytes: ClassVar[int] = 4
+
+    def inputs(self, units: range) -> list[Extent]:
+        return [self.first.units(units, 4), self.second.units(units, 4)]
+
+    def convert(self, units: range, inputs: list[Bytes], out: Bytes) -> None:
+        out.view("<f4")[:, 0] = inputs[0].view("<f4") * inputs[1].view("<f4")
+
+
 def as_stored(fmt: Format, shape: tuple[int, ...], extent: Extent) -> tuple[Format, Source]:
     """Return a tensor's format and source unchanged, unless it is a BF16 vector.
 

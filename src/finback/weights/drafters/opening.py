@@ -22,7 +22,8 @@ from finback.weights.drafters.names import (
 from finback.weights.drafters.schema import Design, DrafterWeights, drafter_tensors, with_blocks
 from finback.weights.faults import naming
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE, Keys
+from finback.weights.gguf.keys import Keys
+from finback.weights.gguf.metadata import ARCHITECTURE
 from finback.weights.schema import TensorSpec
 from finback.weights.tensors import Bytes, Extent, TensorInfo
 

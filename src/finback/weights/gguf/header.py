@@ -11,11 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from finback.core.errors import ModelFileError
 from finback.weights.faults import check_is_download, damaged_header, truncated_header
 
 Scalar = bool | int | float | str
 Value = Scalar | tuple[Scalar, ...]
+Written = Value | NDArray[np.uint32] | NDArray[np.uint64]  # an array keeps its type in the file
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
@@ -171,8 +175,14 @@ class _Parser:
         return truncated_header(self._file_bytes)
 
 
-def encode_header(metadata: Mapping[str, Value], tensors: Sequence[TensorEntry]) -> bytes:
-    """Encode a version 3 header, padded up to the data. Numbers in its metadata take 32 bits."""
+def alignment_of(metadata: Mapping[str, Written]) -> int:
+    """The alignment of the tensors in a file that is to have this metadata."""
+    alignment = metadata.get("general.alignment")
+    return alignment if isinstance(alignment, int) and alignment > 0 else DEFAULT_ALIGNMENT
+
+
+def encode_header(metadata: Mapping[str, Written], tensors: Sequence[TensorEntry]) -> bytes:
+    """Encode a version 3 header, padded up to the data. Python's numbers take 32 bits."""
     parts = [struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         kind, payload = _encode_value(value)
@@ -182,7 +192,7 @@ def encode_header(metadata: Mapping[str, Value], tensors: Sequence[TensorEntry])
         fields = (rank, *reversed(tensor.shape), tensor.type_id, tensor.offset)
         parts += [_encode_string(tensor.name), struct.pack(f"<I{rank}QIQ", *fields)]
     header = b"".join(parts)
-    return header.ljust(aligned(len(header)), b"\0")
+    return header.ljust(aligned(len(header), alignment_of(metadata)), b"\0")
 
 
 def _encode_string(text: str) -> bytes:
@@ -190,11 +200,14 @@ def _encode_string(text: str) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-def _encode_value(value: Value, *, signed: bool = False) -> tuple[int, bytes]:
+def _encode_value(value: Written, *, signed: bool = False) -> tuple[int, bytes]:
     """Return a metadata value's type id and payload.
 
     As in the published files, only the integers in arrays are signed.
     """
+    if isinstance(value, np.ndarray):
+        kind, items = {4: 4, 8: 10}[value.itemsize], value.astype(f"<u{value.itemsize}")
+        return _ARRAY, struct.pack("<IQ", kind, len(value)) + items.tobytes()
     if isinstance(value, tuple):
         kinds, payloads = zip(*(_encode_value(item, signed=True) for item in value), strict=True)
         return _ARRAY, struct.pack("<IQ", kinds[0], len(value)) + b"".join(payloads)

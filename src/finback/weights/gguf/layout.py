@@ -12,11 +12,17 @@ from finback.weights.convert.decoding import Decoded, decodable, stand_in
 from finback.weights.convert.stored import Narrowed, as_stored
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks
 from finback.weights.faults import check_extents, naming
-from finback.weights.formats import GGML_FORMATS, I32, Format, type_name
+from finback.weights.formats import FP8_ROW, GGML_FORMATS, I32, Format, type_name
 from finback.weights.gguf.header import TensorEntry
 from finback.weights.gguf.metadata import read_config, read_vocabulary
 from finback.weights.gguf.parts import Part, model_name
 from finback.weights.gguf.reap import with_kept_experts
+from finback.weights.gguf.v41_antirez import (
+    as_table,
+    is_antirez_layout,
+    translate_keys,
+    with_engram_gates,
+)
 from finback.weights.tensors import Extent, Source, TensorInfo
 
 _I64 = Format("I64", 27, 1, 8)
@@ -43,7 +49,10 @@ class GgufLayout:
             for entry in entries:  # first, because such files also have keys of their own
                 _refuse_private_type(entry)
             vocabulary = read_vocabulary(self.metadata)
-            config = read_config(self.metadata, len(vocabulary.tokens))
+            keys, spellings = self.metadata, None
+            if is_antirez_layout(keys):
+                keys, spellings = translate_keys(keys)
+            config = read_config(keys, len(vocabulary.tokens), spellings)
             config = without_drafter_blocks(config, self.metadata, names)
             return with_kept_experts(config, self.metadata), vocabulary
 
@@ -63,15 +72,16 @@ class GgufLayout:
                     )
             tensors = own | tensors
         _report_decoding(tensors)
-        return tensors
+        with naming(self.files[0]):
+            return with_engram_gates(tensors)
 
 
 def _locate_all(part: Part) -> dict[str, TensorInfo]:
     tensors, extents = {}, []
-    for entry in part.header.tensors:
-        if entry.name in tensors:
-            raise ModelFileError(f"tensor {entry.name!r:.80} appears twice")
-        stored = _stored_format(entry)
+    for listed in part.header.tensors:
+        if listed.name in tensors:
+            raise ModelFileError(f"tensor {listed.name!r:.80} appears twice")
+        stored, entry = as_table(listed) or (_stored_format(listed), listed)
         if entry.offset % part.header.alignment:
             raise ModelFileError(
                 f"tensor {entry.name!r:.80} is not aligned to {part.header.alignment} bytes"
@@ -116,7 +126,7 @@ def _refuse_private_type(entry: TensorEntry) -> None:
 
 def _presented(stored: Format, shape: tuple[int, ...], extent: Extent) -> tuple[Format, Source]:
     """Return the format in which kernels get a stored tensor, and the source of its bytes."""
-    if stored in GGML_FORMATS:
+    if stored in (*GGML_FORMATS, FP8_ROW):
         return as_stored(stored, shape, extent)
     if stored == _I64:
         return I32, Narrowed(extent)

@@ -3,17 +3,57 @@
 A value that would change the arithmetic is either carried into the `Config` or refused by name.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from dataclasses import replace
 
-from finback.core.config import INDEXED_RATIO, Config, Vocabulary
-from finback.core.errors import ModelFileError
+from finback.core.config import INDEXED_RATIO, V4, V41, Config, Vocabulary
 from finback.weights.gguf.header import Scalar, Value
+from finback.weights.gguf.keys import Keys
+from finback.weights.gguf.v41_metadata import read_engram, read_sharing
 
-ARCHITECTURE = "deepseek4"
-RATIOS = (0, INDEXED_RATIO, 128)
+ARCHITECTURE = V4
+RATIOS = {V4: (0, INDEXED_RATIO, 128), V41: (0, 2, 1)}
+
+# What DeepSeek's `config.json` calls each key.
+CONFIG_NAMES: Mapping[str, str] = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "vocab_size": "vocab_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.output_lora_rank": "o_lora_rank",
+    "attention.output_group_count": "o_groups",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.compress_ratios": "compress_ratios",
+    "attention.compress_rope_freq_base": "compress_rope_theta",
+    "attention.indexer.head_count": "index_n_heads",
+    "attention.indexer.key_length": "index_head_dim",
+    "attention.indexer.top_k": "index_topk",
+    "rope.dimension_count": "qk_rope_head_dim",
+    "rope.freq_base": "rope_theta",
+    "expert_count": "n_routed_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "hash_layer_count": "num_hash_layers",
+    "swiglu_clamp_exp": "swiglu_limit",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "hyper_connection.count": "hc_mult",
+    "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
+    "hyper_connection.epsilon": "hc_eps",
+    "attention.kv_source_layers": "kv_source_layer_ids",
+    "attention.indexer.source_layers": "index_source_layer_ids",
+    "attention.indexer.candidate_source_layer": "candidate_source_layer_id",
+    "attention.indexer.candidate_top_k_blocks": "candidate_topk_blocks",
+    "attention.indexer.candidate_block_size": "candidate_block_size",
+}
 
 # Choices that the forward pass has built in. A file may leave them out, but not choose otherwise.
 _BUILT_IN: Mapping[str, Scalar] = {
@@ -30,8 +70,6 @@ _BUILT_IN: Mapping[str, Scalar] = {
 
 # No tensor's shape would show that these are absurd.
 _MAX_ROUNDS, _MAX_KV_ENTRIES = 1000, 1 << 16
-
-_Item = TypeVar("_Item", int, str)
 
 
 def read_vocabulary(metadata: Mapping[str, Value]) -> Vocabulary:
@@ -57,7 +95,8 @@ def read_config(
 
     `spellings` maps a key to its name in the user's file, for error messages.
     """
-    keys = Keys(metadata, f"{ARCHITECTURE}.", spellings or {})
+    architecture = V41 if metadata.get("general.architecture") == V41 else V4
+    keys = Keys(metadata, f"{architecture}.", spellings or {})
     for key, value in _BUILT_IN.items():
         keys.allow_only(key, value)
     keys.allow_only("vocab_size", vocab)
@@ -66,8 +105,9 @@ def read_config(
     # `nextn_predict_layers` is not subtracted: files declare that block without counting it.
     layers = keys.integer("block_count")
     ratios = keys.array("attention.compress_ratios", int)[:layers]  # the rest are a drafter's
-    if len(ratios) < layers or not set(ratios) <= set(RATIOS):
-        raise keys.refusal("attention.compress_ratios", f"one of {RATIOS} for {layers} layers")
+    allowed = RATIOS[architecture]
+    if len(ratios) < layers or not set(ratios) <= set(allowed):
+        raise keys.refusal("attention.compress_ratios", f"one of {allowed} for {layers} layers")
     experts = keys.integer("expert_count")
     shared_clamp = "swiglu_clamp_shexp" if "swiglu_clamp_shexp" in keys else "swiglu_clamp_exp"
 
@@ -100,16 +140,20 @@ def read_config(
         experts=experts,
         experts_used=keys.integer("expert_used_count", most=experts),
         expert_size=keys.integer("expert_feed_forward_length"),
-        hash_layers=keys.integer("hash_layer_count", least=0),
+        hash_layers=keys.integer("hash_layer_count", least=0) if architecture == V4 else 0,
         route_scale=keys.positive("expert_weights_scale"),
         expert_limits=keys.positive_per_layer("swiglu_clamp_exp", layers),
         shared_limits=keys.positive_per_layer(shared_clamp, layers),
     )
     _check_attention(config, keys)
-    return config
+    if architecture == V4:
+        return config
+    keys.allow_only("hash_layer_count", 0)
+    sharing, engram = read_sharing(keys, ratios), read_engram(keys, layers, vocab)
+    return replace(config, sharing=sharing, engram=engram)
 
 
-def _check_attention(config: Config, keys: "Keys") -> None:
+def _check_attention(config: Config, keys: Keys) -> None:
     keys.allow_only("attention.value_length", config.head_dim)  # a KV entry is key and value
     if config.heads % config.out_groups:
         raise keys.refusal("attention.output_group_count", f"a divisor of {config.heads} heads")
@@ -121,61 +165,3 @@ def _check_attention(config: Config, keys: "Keys") -> None:
         raise keys.refusal("attention.key_length", "whole FP8 blocks of 64 before the rotary part")
     if config.index_dim < 32 or config.index_dim.bit_count() != 1:
         raise keys.refusal("attention.indexer.key_length", "a power of two, 32 or more")
-
-
-def _is_positive(value: Value) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
-
-
-@dataclass(frozen=True)
-class Keys:
-    """Typed access to the keys under one prefix. Every refusal names the key and its value."""
-
-    metadata: Mapping[str, Value]
-    prefix: str
-    spellings: Mapping[str, str] = field(default_factory=dict)
-
-    def __contains__(self, key: str) -> bool:
-        return self.prefix + key in self.metadata
-
-    def __getitem__(self, key: str) -> Value:
-        if key not in self:
-            raise ModelFileError(f"the key {self._spelled(key)} is missing")
-        return self.metadata[self.prefix + key]
-
-    def refusal(self, key: str, needed: str) -> ModelFileError:
-        return ModelFileError(
-            f"{self._spelled(key)} is {self[key]!r:.80}, and finback needs {needed}"
-        )
-
-    def _spelled(self, key: str) -> str:
-        return self.spellings.get(self.prefix + key, self.prefix + key)
-
-    def allow_only(self, key: str, *allowed: Scalar) -> None:
-        if key in self and self[key] not in allowed:
-            raise self.refusal(key, " or ".join(map(repr, allowed)))
-
-    def integer(self, key: str, *, least: int = 1, most: int = 2**31 - 1) -> int:
-        value = self[key]
-        if type(value) is not int or not least <= value <= most:
-            raise self.refusal(key, f"an integer from {least} to {most:,}")
-        return value
-
-    def positive(self, key: str) -> float:
-        if not _is_positive(self[key]):
-            raise self.refusal(key, "a number above 0")
-        return float(cast(float, self[key]))
-
-    def positive_per_layer(self, key: str, layers: int) -> tuple[float, ...]:
-        value = self[key]
-        values = value[:layers] if isinstance(value, tuple) else (value,) * layers
-        if len(values) < layers or not all(map(_is_positive, values)):
-            raise self.refusal(key, f"a number above 0 for {layers} layers")
-        return tuple(map(float, values))
-
-    def array(self, key: str, kind: type[_Item]) -> tuple[_Item, ...]:
-        value = self[key]
-        # A GGUF array holds one type, so its first item speaks for all.
-        if not isinstance(value, tuple) or (value and type(value[0]) is not kind):
-            raise self.refusal(key, f"an array of {kind.__name__}")
-        return cast(tuple[_Item, ...], value)

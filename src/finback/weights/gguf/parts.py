@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from finback.core.config import V4, V41
 from finback.core.errors import ModelFileError
 from finback.core.user_input import link_chain
 from finback.weights.family import is_drafter
@@ -69,7 +70,7 @@ def read_folder(files: Sequence[Path]) -> list[Part]:
         with naming(first):
             parts = read_parts(first)
         architecture = parts[0].header.metadata.get("general.architecture")
-        if architecture != ARCHITECTURE or is_drafter(_tensor_names(parts)):
+        if architecture not in (V4, V41) or is_drafter(_tensor_names(parts)):
             continue
         if found and not _complement(found, parts):
             raise ModelFileError(

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from finback.core.config import Config
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import Keys
+from finback.weights.gguf.keys import Keys
 
 KEEP_COUNT = "reap.layer.keep_count"
 

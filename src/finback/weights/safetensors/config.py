@@ -10,46 +10,12 @@ from typing import Any
 import numpy as np
 
 from finback.core.errors import ModelFileError
-from finback.weights.family import INSTEAD, V41
+from finback.weights.family import INSTEAD
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE
+from finback.weights.gguf.metadata import ARCHITECTURE, CONFIG_NAMES
 
 MODEL_TYPE = "deepseek_v4"
 
-_RENAMED: Mapping[str, str] = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "vocab_size": "vocab_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.q_lora_rank": "q_lora_rank",
-    "attention.output_lora_rank": "o_lora_rank",
-    "attention.output_group_count": "o_groups",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.compress_ratios": "compress_ratios",
-    "attention.compress_rope_freq_base": "compress_rope_theta",
-    "attention.indexer.head_count": "index_n_heads",
-    "attention.indexer.key_length": "index_head_dim",
-    "attention.indexer.top_k": "index_topk",
-    "rope.dimension_count": "qk_rope_head_dim",
-    "rope.freq_base": "rope_theta",
-    "expert_count": "n_routed_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_shared_count": "n_shared_experts",
-    "expert_group_count": "n_group",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_weights_scale": "routed_scaling_factor",
-    "expert_weights_norm": "norm_topk_prob",
-    "hash_layer_count": "num_hash_layers",
-    "swiglu_clamp_exp": "swiglu_limit",
-    "nextn_predict_layers": "num_nextn_predict_layers",
-    "hyper_connection.count": "hc_mult",
-    "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
-    "hyper_connection.epsilon": "hc_eps",
-}
 _DSPARK_KEYS = ("block_size", "markov_rank", "noise_token_id", "target_layer_ids")
 _BUILT_IN: Mapping[str, object] = {
     "scoring_func": "sqrtsoftplus",
@@ -72,7 +38,7 @@ class Translation:
 def translate(config: Mapping[str, Any]) -> Translation:
     _check_kind(config)
     settings = [
-        *((key, name, config.get(name)) for key, name in _RENAMED.items()),
+        *((key, name, config.get(name)) for key, name in CONFIG_NAMES.items()),
         *_derived(config),
         *_rotary(config),
     ]
@@ -93,7 +59,8 @@ def _check_kind(config: Mapping[str, Any]) -> None:
     Model types are compared whole, because V4.1's begins with ours.
     """
     if (found := config.get("model_type")) != MODEL_TYPE:
-        aside = f" ({V41})" if found in ("deepseek_v41", "deepseek_v41_text") else ""
+        v41 = found in ("deepseek_v41", "deepseek_v41_text")
+        aside = " (DeepSeek V4.1, which it reads only from a GGUF)" if v41 else ""
         raise ModelFileError(
             f"model_type is {found!r:.80}{aside}, and finback runs only {MODEL_TYPE!r} "
             f"(DeepSeek V4). {INSTEAD}"

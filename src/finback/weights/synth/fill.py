@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finback.weights import formats
-from finback.weights.formats import BF16, I32, MXFP4, Q8_0, Format
+from finback.weights.formats import BF16, FP8_ROW, I32, MXFP4, Q8_0, Format
 from finback.weights.synth.recipes import Recipe
 from finback.weights.tensors import Bytes
 
@@ -65,6 +65,8 @@ def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
         for first in range(0, len(blocks), _CHUNK_BLOCKS):
             chunk = blocks[first : first + _CHUNK_BLOCKS]
             chunk[:] = _random_blocks(recipe, bits, len(chunk))
+    if recipe.as_bf16:
+        out.view("<u2")[::2] = 0
     if recipe.skew:
         _spread(out.view("<f4"), recipe.skew)
 
@@ -102,6 +104,8 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
     fmt = recipe.format
     if fmt == MXFP4:
         return _random_mxfp4_blocks(recipe.std, bits, count)
+    if fmt == FP8_ROW:
+        return _random_engram_rows(bits, count)
     scaling = _SCALINGS.get(fmt)
     if scaling is None:
         values = _unit(_random_bytes(bits, 2 * count).view("<u2")) * recipe.std + recipe.mean
@@ -127,6 +131,15 @@ def _random_mxfp4_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes
     larger = blocks[:, 0] < 256 * (4 * fraction * fraction - 1) / 3
     blocks[:, 0] = np.where(larger, 127 + exponent, 126 + exponent)
     return blocks
+
+
+def _random_engram_rows(bits: np.random.PCG64, count: int) -> Bytes:
+    """Return random rows of an Engram table, whose values have an RMS near 1."""
+    rows = _random_bytes(bits, count * FP8_ROW.block_bytes).reshape(count, -1)
+    codes, exponents = np.split(rows, [FP8_ROW.block_values], axis=1)
+    codes[codes & 0x7F == 0x7F] = 0  # these would be NaN
+    exponents[:] = 119 + exponents % 3
+    return rows
 
 
 def _random_bytes(bits: np.random.PCG64, count: int) -> Bytes:

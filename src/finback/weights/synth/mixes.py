@@ -46,7 +46,7 @@ _ENDS, _ROUTER = r"^(token_embd|output)\.", "ffn_gate_inp"
 _POOLING, _MIXING = "compressor_(kv|gate)", r"_(fn|ape)\."
 
 _ANTIREZ = (
-    Rule(f"token_embd|indexer|{_POOLING}|{_MIXING}|{_ROUTER}", formats.F16),
+    Rule(f"token_embd|indexer|engram_kv|{_POOLING}|{_MIXING}|{_ROUTER}", formats.F16),
     Rule("", formats.Q8_0),
 )
 _CONVERTER = (

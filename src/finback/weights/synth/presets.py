@@ -61,7 +61,7 @@ def describe(preset: Preset, mix: Mix) -> dict[str, Value]:
         "general.file_type": mix.file_type,
         "general.quantization_version": 2,
         **{f"{ARCHITECTURE}.{key}": value for key, value in _hyperparameters(preset).items()},
-        **{f"tokenizer.ggml.{key}": value for key, value in _tokenizer(preset.vocab).items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in tokenizer_keys(preset.vocab).items()},
     }
 
 
@@ -108,7 +108,7 @@ def _hyperparameters(preset: Preset) -> dict[str, Value]:
     }
 
 
-def _tokenizer(size: int) -> dict[str, Value]:
+def tokenizer_keys(size: int) -> dict[str, Value]:
     """Byte-level BPE: the markers, the 256 bytes, then ever longer lowercase words."""
     control = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
     control += ["<｜User｜>", "<｜Assistant｜>"]

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from finback.core.config import Config
-from finback.weights.formats import F32, I32, Format
+from finback.core.config import V41, Config
+from finback.weights.formats import F32, FP8_ROW, I32, Format
 from finback.weights.gguf.header import TensorEntry
+from finback.weights.gguf.v41_antirez import I8_TYPE_ID
 from finback.weights.schema import TensorSpec, stage_tensors
 from finback.weights.synth.mixes import Mix
 
@@ -23,12 +24,15 @@ class Recipe:
     std: float = 0.0
     mean: float = 0.0
     skew: float = 0.0  # if set, the values become quantiles of a normal with this deviation
+    as_bf16: bool = False  # if set, its F32 values are cut down to those of bf16
 
     @property
     def nbytes(self) -> int:
         return self.format.nbytes(self.shape)
 
     def entry(self, offset: int) -> TensorEntry:
+        if self.format == FP8_ROW:
+            return TensorEntry(self.name, I8_TYPE_ID, (self.shape[0], FP8_ROW.block_bytes), offset)
         assert self.format.type_id is not None, "mixes hold only ggml's formats"
         return TensorEntry(self.name, self.format.type_id, self.shape, offset)
 
@@ -55,8 +59,16 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix, router_skew: float) -> R
 
     # Layers share one budget of variance; otherwise a deep random model is chaotic.
     depth_scale = 1 / math.sqrt(config.layers)
-    parts = spec.name.split(".")
+    parts, v41 = spec.name.split("."), config.architecture == V41
     match role := parts[-2]:
+        case "engram_gate":
+            return values(F32, 0.3, 1.0)
+        case "engram_kv":
+            return projection(0.8)
+        case "attn_q_b" if v41 and "indexer" not in parts:
+            return projection(1.3)  # not 1, so that a norm for each head, as in V4, would show
+        case "attn_compressor_kv" if v41:
+            return projection(0.03)  # faint, so that V4's epsilon in the next norm would show
         case "token_embd" | "attn_compressor_ape" | "indexer_compressor_ape":
             return matrix(1.0)
         case "hc_attn_scale" | "hc_ffn_scale" | "output_hc_scale":
@@ -70,9 +82,10 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix, router_skew: float) -> R
         case "ffn_gate_tid2eid":
             return values(I32, 0.0)
         case "attn_kv_a_norm":
-            return norm(1.5)
+            return norm(1.15 if v41 else 1.5)
         case "attn_compressor_norm" | "indexer_compressor_norm":
-            return norm(1.75)  # louder than the window, so that a few compressed entries matter
+            # It is louder than the window, so that a few compressed entries matter.
+            return norm(1.25 if v41 else 1.75)
         case _ if role.endswith("_norm"):
             return norm(1.0)
         case "attn_q_a" | "attn_q_b" | "attn_kv" if "indexer" not in parts:
@@ -80,7 +93,7 @@ def _recipe(spec: TensorSpec, config: Config, mix: Mix, router_skew: float) -> R
         case "attn_output_a":
             return projection(1.0)
         case "attn_output_b":
-            return projection(1.2 * depth_scale)
+            return projection((1.5 if v41 else 1.2) * depth_scale)
         case "ffn_gate_exps" | "ffn_up_exps" | "ffn_gate_shexp" | "ffn_up_shexp":
             return projection(4.0)  # about 1% of values pass the clamp at 10
         case "ffn_down_exps":

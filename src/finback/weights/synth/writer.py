@@ -15,12 +15,13 @@ from finback.core.errors import ModelFileError, OptionError
 from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
 from finback.core.user_input import expand_home
-from finback.weights.gguf.header import Value, aligned, encode_header, read_header
+from finback.weights.gguf.header import Written, aligned, alignment_of, encode_header, read_header
 from finback.weights.gguf.metadata import read_config
 from finback.weights.synth.fill import fill
 from finback.weights.synth.mixes import MIXES
 from finback.weights.synth.presets import PRESETS, SYNTHETIC, Preset, describe
 from finback.weights.synth.recipes import ROUTINGS, Recipe, recipes
+from finback.weights.synth.v41 import V41_PRESETS, V41Preset, describe_v41, v41_config, v41_recipes
 from finback.weights.tensors import Bytes
 
 _TASK = "Writing weights"
@@ -30,7 +31,7 @@ _Choice = TypeVar("_Choice")
 
 def write_synthetic(
     path: str | os.PathLike[str],
-    preset: str | Preset,
+    preset: str | Preset | V41Preset,
     mix: str = "q2",
     seed: int = 0,
     progress: Progress = no_progress,
@@ -39,23 +40,39 @@ def write_synthetic(
 ) -> None:
     """Write a GGUF with random weights, replacing any file at `path`. Progress counts bytes."""
     if isinstance(preset, str):
-        preset = choose("preset", preset, PRESETS)
-    formats = choose("mix", mix, MIXES)
-    metadata = describe(preset, formats)
-    skew = choose("routing", routing, ROUTINGS)
-    tensors = recipes(read_config(metadata, preset.vocab), formats, skew)
+        preset = choose_preset(preset)
+    formats, skew = choose("mix", mix, MIXES), choose("routing", routing, ROUTINGS)
+    metadata: Mapping[str, Written]
+    if isinstance(preset, V41Preset):
+        metadata = describe_v41(preset)
+        tensors = v41_recipes(v41_config(metadata, preset.vocab), formats, skew)
+    else:
+        metadata = keys = describe(preset, formats)
+        tensors = recipes(read_config(keys, preset.vocab), formats, skew)
+    for tensor in tensors:
+        if tensor.shape[-1] % tensor.format.block_values:
+            raise OptionError(
+                f"The mix {mix!r} does not fit this preset: {tensor.name} has rows of "
+                f"{tensor.shape[-1]} values, which are not whole {tensor.format.name} blocks."
+            )
     write_recipes(path, metadata, tensors, preset.experts, seed, progress)
+
+
+def choose_preset(name: str) -> Preset | V41Preset:
+    presets: dict[str, Preset | V41Preset] = {**PRESETS, **V41_PRESETS}
+    return choose("preset", name, presets)
 
 
 def write_recipes(
     path: str | os.PathLike[str],
-    metadata: Mapping[str, Value],
+    metadata: Mapping[str, Written],
     tensors: Sequence[Recipe],
     experts: int,
     seed: int,
     progress: Progress,
 ) -> None:
-    *offsets, data_bytes = itertools.accumulate((aligned(t.nbytes) for t in tensors), initial=0)
+    padded = (aligned(t.nbytes, alignment_of(metadata)) for t in tensors)
+    *offsets, data_bytes = itertools.accumulate(padded, initial=0)
     placed = list(zip(tensors, offsets, strict=True))
     header = encode_header(metadata, [t.entry(offset) for t, offset in placed])
 

@@ -1,0 +1,104 @@
+"""antirez's layout of V4.1, translated into the keys and tensors that the rest of finback knows.
+
+Its keys have the names of `config.json`. An Engram table is an array of bytes, and Engram's gate
+is left as two factors.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from finback.core.config import V41
+from finback.core.errors import ModelFileError
+from finback.weights.convert.stored import Multiplied
+from finback.weights.formats import F32, FP8_ROW, Format
+from finback.weights.gguf.header import TensorEntry, Value
+from finback.weights.gguf.keys import Keys
+from finback.weights.gguf.metadata import CONFIG_NAMES
+from finback.weights.schema import ENGRAM_TABLE
+from finback.weights.tensors import Extent, TensorInfo
+
+I8_TYPE_ID = 24
+ROW_ENCODING = "e4m3_e8m0_32_row264"
+
+_NAMES: Mapping[str, str] = {
+    **CONFIG_NAMES,
+    "rope.scaling.factor": "rope_scaling.factor",
+    "rope.scaling.original_context_length": "rope_scaling.original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "rope_scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope_scaling.beta_slow",
+    "ple.layers": "engram.layer_ids",
+    "ple.layer_multipliers": "engram.multipliers",
+    "ple.head_vocab_sizes": "engram.primes",
+    "engram.token_map": "engram.token_map",
+}
+_FACTORS = ("engram_q_norm.weight", "engram_k_norm.weight")
+
+
+def is_antirez_layout(metadata: Mapping[str, Value]) -> bool:
+    """Whether a V4.1 file has this layout, and not llama.cpp's."""
+    return f"{V41}.num_hidden_layers" in metadata
+
+
+def translate_keys(metadata: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, str]]:
+    """Return the model's keys as llama.cpp spells them, and each one's own name for messages."""
+    own = Keys(metadata, f"{V41}.")
+    own.allow_only("scoring_func", "sqrtsoftplus")
+    own.allow_only("hidden_act", "silu")
+    own.allow_only("topk_method", "noaux_tc")
+    own.allow_only("engram.encoding", ROW_ENCODING)
+    keys = {key: own[name] for key, name in _NAMES.items() if name in own}
+    context = keys.get("rope.scaling.original_context_length")
+    if isinstance(context, float) and context.is_integer():
+        keys["rope.scaling.original_context_length"] = int(context)
+
+    # The file leaves these to follow from the lengths of its arrays.
+    tables = max(len(own.array("engram.layer_ids", int)), 1)
+    ngram = len(own.array("engram.multipliers", int)) // tables
+    columns = len(own.array("engram.primes", int)) // tables
+    token_map, pad_class = own.array("engram.token_map", int), own["engram.pad_id"]
+    if not isinstance(pad_class, int) or pad_class not in token_map:
+        raise own.refusal("engram.pad_id", "one of the classes in engram.token_map")
+    keys |= {
+        "ple.ngram_size": ngram,
+        "ple.heads_per_ngram": columns // max(ngram - 1, 1),
+        "engram.pad_token_id": token_map.index(pad_class),
+        "embedding_length_per_layer_input": FP8_ROW.block_values,
+    }
+    spellings = {f"{V41}.{key}": f"{V41}.{name}" for key, name in _NAMES.items()} | {
+        f"{V41}.ple.ngram_size": f"the number of {V41}.engram.multipliers for a table",
+        f"{V41}.ple.heads_per_ngram": f"the number of {V41}.engram.primes for an n-gram",
+    }
+    translated = {f"{V41}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": V41, **translated}, spellings
+
+
+def as_table(entry: TensorEntry) -> tuple[Format, TensorEntry] | None:
+    """If the entry is an Engram table of bytes, return its format and its shape in values."""
+    if entry.type_id != I8_TYPE_ID or not entry.name.endswith(f".{ENGRAM_TABLE}"):
+        return None
+    if entry.shape[1:] != (FP8_ROW.block_bytes,):
+        raise ModelFileError(
+            f"tensor {entry.name!r:.80} has the shape {list(entry.shape)}, and an Engram table "
+            f"of bytes has rows of {FP8_ROW.block_bytes}"
+        )
+    return FP8_ROW, replace(entry, shape=(entry.shape[0], FP8_ROW.block_values))
+
+
+def with_engram_gates(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Replace each pair of Engram's gains by their product, which is all that the model uses."""
+    joined = dict(tensors)
+    for name in tensors:
+        prefix = name.removesuffix(_FACTORS[0])
+        if prefix == name or prefix + _FACTORS[1] not in tensors:
+            continue
+        factors = [joined.pop(prefix + factor) for factor in _FACTORS]
+        extents = [source for each in factors for source in each.sources]
+        shape = factors[0].shape
+        if any(each.format != F32 or each.shape != shape for each in factors):
+            raise ModelFileError(
+                f"tensors {name} and {prefix}{_FACTORS[1]} must be F32, and of one shape"
+            )
+        product = Multiplied(*(each for each in extents if isinstance(each, Extent)))
+        gate = prefix + "engram_gate.weight"
+        joined[gate] = TensorInfo(gate, F32, shape, (product,))
+    return joined
