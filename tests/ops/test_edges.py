@@ -70,7 +70,7 @@ class Edges(Twins):
     def __init__(self, kind, target=None):
         super().__init__(kind)
         self.on_gpu, target = kind != "cpu", target or OTHER_TARGETS.get(kind)
-        if target and target.hopper_tiles:  # its attention kernels are written for these shapes
+        if target and target.hopper_kernels:  # its attention kernels are written for these shapes
             self.config = replace(self.config, heads=FLASH.heads, head_dim=FLASH.head_dim)
         self.launch = StrictLauncher(target or Target.of(self.device), self.device)
         self.kernels = TritonOps(self.config, self.device, launch=self.launch)

@@ -28,7 +28,7 @@ def check(twins, x, experts, routing):
             twins.kernels.moe(x, packed(twins, experts), routing)
     found = twins.kernels.moe(x, packed(twins, experts), routing).flatten(0, 1)
     sparse = routing.experts.numel() <= MAX_INT8_JOBS * experts.gate.shape[0]
-    hopper = twins.kernels.launch.target.hopper_tiles
+    hopper = twins.kernels.launch.target.hopper_kernels
     int8 = len(x) <= BATCH_INVARIANT_TOKENS or (sparse and not hopper)
     expected = reference.moe(Decoder(twins.device), x.float(), experts, routing, int8=int8)
     expected = expected.flatten(0, 1)

@@ -53,7 +53,7 @@ def test_every_kernel_compiles(name, tmp_path):
     path = write_hollow(tmp_path / "hollow.gguf", metadata, pack(tensors))
     target = Target.named(*TARGETS[name][:2])
     # On Hopper these formats have other kernels for a large step. The next test compiles this one.
-    expected = kernels_for(target) - ({"gemm_kernel"} if target.hopper_tiles else set())
+    expected = kernels_for(target) - ({"gemm_kernel"} if target.hopper_kernels else set())
     assert set(compiled_by(["-m", "support.compile_kernels", path], name)) == expected
 
 

@@ -111,7 +111,7 @@ def kernels_in_source(pattern="*.py"):
 
 def kernels_for(target):
     """Returns the names of the kernels that Flash uses on a target."""
-    unused = REPLACED_ON_HOPPER if target.hopper_tiles else kernels_in_source("*_hopper.py")
+    unused = REPLACED_ON_HOPPER if target.hopper_kernels else kernels_in_source("*_hopper.py")
     for_cublas = set() if target.ptx else {"unpack_kernel"}
     return kernels_in_source() - unused - for_cublas
 

@@ -39,9 +39,11 @@ from finback.ops.triton.kv_cache import pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, discard
 from finback.ops.triton.rounding import BAND, load_kv_entries
+from finback.ops.triton.tunables import table
 
 SPLITS = 10  # On Hopper, each tile of the window and of a top-512 then has its own.
 PORTABLE_TILE = 16  # the heads and the KV entries of `attend_kernel`'s tiles, which fit 64 KiB
+PORTABLE_CANDIDATES = table(("heads", "num_warps"), (16, 2), (16, 8), (32, 4), (32, 8), (64, 8))
 # On Hopper, the heads of a program in steps of at most so many tokens; beyond those it has all.
 # Small blocks spread a token over more SMs, but each must fetch the KV entries again. A layer
 # attends to all of its compressed KV, or to a top k, which cannot be fetched early.
@@ -255,7 +257,7 @@ def attend(
     )
     inputs = _Inputs(queries, sinks, cos_sin, sources)
     out = launch.empty(*queries.shape, dtype=queries.dtype)
-    on_hopper = launch.target.hopper_tiles and shape[:2] == hopper.HEADS_AND_DIM
+    on_hopper = launch.target.hopper_kernels and shape[:2] == hopper.HEADS_AND_DIM
     if len(queries) <= BATCH_INVARIANT_TOKENS:
         _attend_in_splits(launch, inputs, shape, config.norm_eps, out, on_hopper)
     elif on_hopper:
@@ -318,22 +320,25 @@ def _attend_portably(
     window_tiles: int,
     splits: int,
 ) -> None:
+    name = f"attention {shape.heads}x{shape.head_dim} at ratio {shape.ratio} in {splits} splits"
+    tuned = launch.tunables(name, PORTABLE_CANDIDATES)
+    heads = tuned.get("heads", PORTABLE_TILE)
     launch(
         attend_kernel,
-        (len(out) * triton.cdiv(shape.heads, PORTABLE_TILE), splits),
+        (len(out) * triton.cdiv(shape.heads, heads), splits),
         *inputs,
         out,
         lse,
         inputs.table_stride,
         eps,
         SHAPE=shape,
-        HEAD_BLOCK=PORTABLE_TILE,
+        HEAD_BLOCK=heads,
         WINDOW_TILES=window_tiles,
         SPLITS=splits,
         ENTRIES=PORTABLE_TILE,
         FP8=launch.target.fp8,
         PTX=launch.target.ptx,
-        num_warps=4,
+        num_warps=tuned.get("num_warps", 4),
         num_stages=1,
     )
 

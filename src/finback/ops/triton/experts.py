@@ -13,12 +13,13 @@ from torch import Tensor
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import Experts, Matrix, Routing
-from finback.ops.triton import int8, routing, tiles
+from finback.ops.triton import int8, routing, tiles, tuning
 from finback.ops.triton.dispatch import dispatch
 from finback.ops.triton.expert_gemm_hopper import GemmShape, expert_gemm_kernel
 from finback.ops.triton.expert_gemv import GemvShape, expert_gemv_kernel
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.matrices import Matrices
+from finback.ops.triton.tunables import table
 
 # These bound the mean number of jobs for each expert.
 MAX_INT8_JOBS = 8  # beyond it, the general GEMM is quicker
@@ -27,6 +28,10 @@ MAX_NARROW_JOBS = 24  # up to it, Hopper's GEMM takes narrow blocks, and two pro
 # A format's tile size decides how many registers its loads take.
 SMALL_TILE_WORDS = 168  # the 2-bit formats
 MEDIUM_TILE_WORDS = 288  # up to 4 bits
+
+GEMV_CANDIDATES = table(
+    ("leaves", "unroll", "registers"), (1, 1, 80), (1, 2, 128), (2, 1, 128), (2, 1, 255)
+)
 
 
 def token_thresholds(config: Config) -> list[int]:
@@ -86,7 +91,7 @@ class RoutedExperts:
         jobs_per_expert = chosen.experts.numel() / experts.count
         if len(x) <= BATCH_INVARIANT_TOKENS:
             return self._gemv(x, experts, chosen, size=2)
-        if self.launch.target.hopper_tiles and math.gcd(*experts.gate.shape[1:]) % 256 == 0:
+        if self.launch.target.hopper_kernels and math.gcd(*experts.gate.shape[1:]) % 256 == 0:
             size = 32 if jobs_per_expert <= MAX_NARROW_JOBS else 128
             return self._gemm(x, experts, chosen, size)
         if jobs_per_expert <= MAX_INT8_JOBS:
@@ -96,12 +101,16 @@ class RoutedExperts:
     def _gemv(self, x: Tensor, experts: Experts, chosen: Routing, size: int) -> Tensor:
         launch, (tokens, used) = self.launch, chosen.experts.shape
         jobs = dispatch(launch, x, chosen.experts, experts.count, size)
-        # One token's few programs fill the GPU only if each leaf has a warp of its own.
-        leaves = 1 if tokens == 1 else 2
+        blocks = "one token" if tokens == 1 else f"blocks of {size}"
 
         def multiply(rows: Tensor, by: _Projection, out: Tensor) -> None:
             compact = tokens == 1 and by.tile_words <= SMALL_TILE_WORDS and launch.target.ptx
             registers = 80 if compact else 128 if by.tile_words <= MEDIUM_TILE_WORDS else 255
+            matrices = tuning.describe([by.matrix, by.up] if by.up else [by.matrix])
+            tuned = launch.tunables(f"expert gemv {matrices}, for {blocks}", GEMV_CANDIDATES)
+            # One token's few programs fill the GPU only if each leaf has a warp of its own.
+            leaves = tuned.get("leaves", 1 if tokens == 1 else 2)
+            unroll = tuned.get("unroll", 8 if compact else 1)
             launch(
                 expert_gemv_kernel,
                 (len(jobs.experts), by.bands // ((2 if by.up else 4) * leaves)),
@@ -114,14 +123,14 @@ class RoutedExperts:
                 jobs.job_lists,
                 None if by.up else chosen.weights,
                 experts.limit,
-                SHAPE=GemvShape(by.bands * by.k_tiles, by.k_tiles, leaves, 8 if compact else 1),
+                SHAPE=GemvShape(by.bands * by.k_tiles, by.k_tiles, leaves, unroll),
                 JOBS_PER_INPUT=used if by.up else 1,
                 JOBS=size,
                 **by.constants(),
                 PTX=launch.target.ptx,
                 num_warps=8,
                 num_stages=1,
-                **launch.registers(registers),
+                **launch.registers(tuned.get("registers", registers)),
             )
 
         width = int8.row_words(experts.down.shape[2])

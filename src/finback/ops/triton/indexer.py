@@ -152,7 +152,7 @@ def indexer_topk(
     slab = triton.cdiv(tokens, slabs)
     ranks = launch.empty(slab, width, dtype=torch.uint32)
     topk_indices = launch.empty(tokens, config.index_top_k, dtype=torch.int32)
-    in_fp8 = launch.target.hopper_tiles and config.index_heads <= indexer_hopper.HEADS.value
+    in_fp8 = launch.target.hopper_kernels and config.index_heads <= indexer_hopper.HEADS.value
     score_slab = indexer_hopper.score if in_fp8 else score
     for first in range(0, tokens, slab):
         own, own_ranks = slice(first, first + slab), ranks[: tokens - first]

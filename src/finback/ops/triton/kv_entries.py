@@ -177,7 +177,7 @@ def compress(
     """Implements `Ops.compress_kv`, or with the Hadamard matrix `signs`, `Ops.compress_keys`."""
     pooled_tokens = compressor.ratio * (2 if compressor.overlaps else 1)
     # Each iteration waits for its loads, so a long group takes many rows and warps at once.
-    rows = math.gcd(pooled_tokens, 32 if launch.target.hopper_tiles else 8)
+    rows = math.gcd(pooled_tokens, 32 if launch.target.hopper_kernels else 8)
     launch(
         compress_kernel,
         (len(step.places),),

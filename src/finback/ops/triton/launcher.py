@@ -11,6 +11,7 @@ import torch
 import triton
 
 from finback.core.progress import Progress
+from finback.ops.triton.tunables import Tunables
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Target:
     ptx: bool  # NVIDIA: inline assembly may stand in for portable expressions
     dependent_launch: bool  # PDL: a kernel may start while the one before it finishes
     fp8: bool  # an instruction converts FP8 to f16
+    hopper_kernels: bool  # the Gluon kernels stand in for their portable twins
     # Whether to use the tiles tuned on Hopper, and not those that fit 64 KiB. A B200 has as much
     # shared memory, but keeps their accumulators in its tensor memory, which they overflow.
     hopper_tiles: bool
@@ -38,12 +40,18 @@ class Target:
         """Returns the target for one of Triton's backends and architectures, such as "cuda", 90."""
         if backend != "cuda":
             return cls(
-                ptx=False, dependent_launch=False, fp8=False, hopper_tiles=False, mmas_agree=False
+                ptx=False,
+                dependent_launch=False,
+                fp8=False,
+                hopper_kernels=False,
+                hopper_tiles=False,
+                mmas_agree=False,
             )
         return cls(
             ptx=True,
             dependent_launch=arch >= 90,
             fp8=arch >= 89,
+            hopper_kernels=arch == 90,
             hopper_tiles=arch == 90,
             mmas_agree=arch == 90,
         )
@@ -55,6 +63,7 @@ class Launcher:
     def __init__(self, target: Target, device: torch.device) -> None:
         self.target = target
         self.device = device
+        self.tunables = Tunables()
         self.compile_only = False
         self.multiprocessors = 1  # the size of a grid whose programs each stay on one
         if device.type == "cuda":

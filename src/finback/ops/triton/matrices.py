@@ -1,7 +1,7 @@
 """The host side of `gemm.py` and `gemv.py`: packs weights, and chooses GEMV, GEMM or cuBLAS."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from finback.core.units import MIB
 from finback.ops.operands import Experts, Matrix, Routing
 from finback.ops.triton import gemm, gemv, routing, tiles, tuning
 from finback.ops.triton.launcher import Launcher
+from finback.ops.triton.tunables import Settings
 from finback.ops.triton.tuning import GEMV_JOBS
 from finback.weights.formats import F16, F32
 
@@ -44,6 +45,7 @@ class Jobs:
     blocks: int
     members: Tensor | None = None  # i32 [blocks]; None if every token uses every member
     job_lists: Tensor | None = None  # i32 [blocks, size]; None if each block is one job
+    tuned: Settings = field(default_factory=dict)  # for `gemm_kernel`, which chose their size
 
 
 class Matrices:
@@ -133,9 +135,10 @@ class Matrices:
         return outputs.view(len(x), -1, x.shape[1])
 
     def _dense_jobs(self, tokens: int, *matrices: Matrix) -> Jobs:
-        members = matrices[0].shape[0]
-        size = tuning.dense_block_size(self._launch.target, matrices, tokens)
-        return Jobs(tokens, tokens * members, size, cdiv(tokens, size) * members)
+        members, large = matrices[0].shape[0], tokens > MAX_SPLIT_K_TOKENS
+        tuned = tuning.tuned_gemm(self._launch, matrices, "a prompt") if large else {}
+        size = tuned.get("block", tuning.dense_block_size(self._launch, matrices, tokens))
+        return Jobs(tokens, tokens * members, size, cdiv(tokens, size) * members, tuned=tuned)
 
     def _routed_jobs(self, chosen: Tensor, experts: Experts) -> Jobs:
         """Groups the jobs of i32 [T, used] expert ids into blocks that each use one expert."""
@@ -144,22 +147,24 @@ class Matrices:
             jobs = Jobs(tokens, count, GEMV_JOBS, count, chosen)
         else:
             members, invariant = experts.count, tokens <= BATCH_INVARIANT_TOKENS
-            size = GEMV_JOBS if invariant else self._routed_block_size(count / members)
+            size, tuned = self._routed_blocks(experts, 0 if invariant else count / members)
             block_members, job_lists = routing.group_by_expert(self._launch, chosen, members, size)
-            jobs = Jobs(tokens, count, size, len(job_lists), block_members, job_lists)
+            jobs = Jobs(tokens, count, size, len(job_lists), block_members, job_lists, tuned)
         if experts.slots is None:
             return jobs
         # In an expert cache only the addresses differ, so the results are the same bits.
         return replace(jobs, members=experts.slots[jobs.members])
 
-    def _routed_block_size(self, jobs_per_expert: float) -> int:
+    def _routed_blocks(self, experts: Experts, jobs_per_expert: float) -> tuple[int, Settings]:
+        """Returns the jobs in a block, and any tuned settings that go with that size."""
         if jobs_per_expert <= ROUTED_THRESHOLDS[0]:
-            return GEMV_JOBS
-        return (
-            64
-            if jobs_per_expert <= ROUTED_THRESHOLDS[1] or not self._launch.target.hopper_tiles
-            else 128
-        )
+            return GEMV_JOBS, {}
+        crowded = jobs_per_expert > ROUTED_THRESHOLDS[1]
+        jobs = "many tokens an expert" if crowded else "few tokens an expert"
+        tuned = tuning.tuned_gemm(self._launch, (experts.gate, experts.up, experts.down), jobs)
+        return tuned.get(
+            "block", 128 if crowded and self._launch.target.hopper_tiles else 64
+        ), tuned
 
     def _multiply(
         self,
@@ -193,7 +198,7 @@ class Matrices:
             grid = (splits * jobs.blocks, cdiv(bands, options["num_warps"]))
         else:
             kernel, x = gemm.gemm_kernel, self.in_operand_order(x)
-            options = tuning.gemm_settings(launch.target, matrices)
+            options = tuning.gemm_settings(launch.target, matrices, jobs.tuned)
             grid = (jobs.blocks * cdiv(bands, options["num_warps"]),)
         if splits > 1:
             out = launch.empty(jobs.count, splits, len(matrices), outputs)

@@ -110,7 +110,7 @@ def _launch(
         mixing, outputs[index], parts[index] = residual.mixing, output, output.shape[1]
     operands = (hidden, mixing, *outputs, *parts, *collapse, config.norm_eps, config.hc_eps)
     sizes = {"HIDDEN_SIZE": config.hidden_size, "MAX_PARTS": config.experts_used}
-    clustered = launch.target.hopper_tiles and config.hidden_size == mhc_hopper.HIDDEN_SIZE
+    clustered = launch.target.hopper_kernels and config.hidden_size == mhc_hopper.HIDDEN_SIZE
     # A larger step fills the GPU without clusters, which would only add work.
     if clustered and tokens <= BATCH_INVARIANT_TOKENS and collapse[0] is not None:
         kernel, options = mhc_hopper.hc_pre_cluster_kernel, mhc_hopper.OPTIONS

@@ -107,7 +107,7 @@ def select_topk(
     """
     tokens, width = ranks.shape
     top_k = topk_indices.shape[1]
-    if launch.target.hopper_tiles:
+    if launch.target.hopper_kernels:
         options = {"RATIO": ratio, "TOP_K": top_k, "num_warps": 16, **launch.registers(64)}
         launch(radix_topk_kernel, (tokens,), ranks, places, topk_indices, width, **options)
         return

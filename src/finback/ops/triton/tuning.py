@@ -1,8 +1,8 @@
 """Launch settings for the GEMV and GEMM kernels, from a matrix's shape and format alone.
 
-The numbers were measured on an H200. SPLIT_K sets the order of summation, so for batch invariance
-it must be the same in all steps of up to `BATCH_INVARIANT_TOKENS` tokens. No other setting changes
-a result.
+The shipped numbers were measured on an H200, and `finback tune` tries the candidates on others.
+SPLIT_K sets the order of summation, so for batch invariance it must be the same in all steps of up
+to `BATCH_INVARIANT_TOKENS` tokens, and it is never tuned. No other setting changes a result.
 """
 
 import math
@@ -15,6 +15,7 @@ from finback.ops.operands import Matrix
 from finback.ops.triton import gemv
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.tiles import TILE_COLUMNS, TILE_ROWS, codec
+from finback.ops.triton.tunables import Settings, table
 
 GEMV_JOBS: int = gemv.GEMV_JOBS.value
 TYPICAL_EXPERTS = 6  # that a token is routed to
@@ -29,25 +30,50 @@ MAX_PORTABLE_UNROLL = 2  # since unpacking without PTX is slow to compile
 MAX_SPLIT_K_UNROLL = 4  # off Hopper, since on a B200 each product takes its own tensor memory
 MAX_THREE_STAGE_WORDS = 1088  # a warp's tiles must be no larger to leave room for a third stage
 
+GEMV_CANDIDATES = table(("DEPTH", "UNROLL", "registers"), (1, 2, 64), (2, 4, 128), (4, 8, 255))
+SPLIT_K_CANDIDATES = table(
+    ("num_warps", "DEPTH", "UNROLL", "registers"), (4, 2, 4, 255), (8, 1, 2, 128), (8, 2, 8, 255)
+)
+GEMM_CANDIDATES = table(
+    ("block", "num_warps", "num_stages"),
+    (64, 4, 2),
+    (64, 8, 1),
+    (64, 8, 3),
+    (128, 8, 1),
+    (128, 8, 2),
+    (128, 8, 3),
+)
+MMAS_CANDIDATES = table(("mmas_agree",), (True,))
 
-def dense_block_size(target: Target, matrices: Sequence[Matrix], tokens: int) -> int:
+
+def describe(matrices: Sequence[Matrix]) -> str:
+    """Names the formats and the shape of matrices, for a tunable's name."""
+    _, outputs, inputs = matrices[0].shape
+    return f"{'+'.join(matrix.format.name for matrix in matrices)} {outputs}x{inputs}"
+
+
+def dense_block_size(launch: Launcher, matrices: Sequence[Matrix], tokens: int) -> int:
     """Returns the tokens in a block of a dense product. Blocks of 8 go to `gemv_kernel`."""
     if tokens > BATCH_INVARIANT_TOKENS:
         return 64
     size: int = max(next_power_of_2(tokens), GEMV_JOBS)
     # If all of a GEMV's blocks run at once, it saves the launch that adds up the splits.
     bands = _bands(matrices)
-    small = size // GEMV_JOBS * bands * _max_splits(target, matrices) <= WAVE_WARPS
-    return GEMV_JOBS if small or not target.mmas_agree else size
+    small = size // GEMV_JOBS * bands * _max_splits(launch.target, matrices) <= WAVE_WARPS
+    if small or size == GEMV_JOBS:
+        return GEMV_JOBS
+    agree = launch.target.mmas_agree or launch.tunables(f"dense blocks of {size}", MMAS_CANDIDATES)
+    return size if agree else GEMV_JOBS
 
 
 def gemv_settings(launch: Launcher, matrices: Sequence[Matrix], *, routed: bool) -> dict[str, int]:
     """Returns the launch options of `gemv_kernel` for one matrix, or for a gate and up pair."""
     splits = _splits(launch.target, matrices, _bands(matrices, routed=routed))
+    tuned = launch.tunables(f"gemv {describe(matrices)} in {splits} splits", GEMV_CANDIDATES)
     return {
         "num_warps": splits,
-        **_loop_settings(launch.target, matrices, splits, QUEUE_WORDS, MAX_UNROLL),
-        **launch.registers(REGISTERS),
+        **_loop_settings(launch.target, matrices, splits, QUEUE_WORDS, MAX_UNROLL, tuned),
+        **launch.registers(tuned.get("registers", REGISTERS)),
     }
 
 
@@ -62,15 +88,24 @@ def split_k_settings(
     roomy = size * len(matrices) > 64 or _tile_words(matrices) > QUEUE_WORDS // 2
     queue_words = QUEUE_WORDS // (2 if size <= 32 else 4)
     products = MAX_UNROLL if launch.target.hopper_tiles else MAX_SPLIT_K_UNROLL
+    name = f"split-K {describe(matrices)} in {splits} splits, for {size} tokens"
+    tuned = launch.tunables(name, SPLIT_K_CANDIDATES)
     return {
-        "num_warps": 8,
-        **_loop_settings(launch.target, matrices, splits, queue_words, products),
-        **launch.registers(255 if roomy else REGISTERS),
+        "num_warps": tuned.get("num_warps", 8),
+        **_loop_settings(launch.target, matrices, splits, queue_words, products, tuned),
+        **launch.registers(tuned.get("registers", 255 if roomy else REGISTERS)),
     }
 
 
-def gemm_settings(target: Target, matrices: Sequence[Matrix]) -> dict[str, int]:
+def tuned_gemm(launch: Launcher, matrices: Sequence[Matrix], jobs: str) -> Settings:
+    """Returns the tuned settings of the `gemm_kernel` launches that share their blocks of jobs."""
+    return launch.tunables(f"gemm {describe(matrices)}, for {jobs}", GEMM_CANDIDATES)
+
+
+def gemm_settings(target: Target, matrices: Sequence[Matrix], tuned: Settings) -> dict[str, int]:
     """Returns the launch options of `gemm_kernel` for one matrix, or for a gate and up pair."""
+    if tuned:
+        return {"num_warps": tuned["num_warps"], "num_stages": tuned["num_stages"]}
     if not target.hopper_tiles:
         return {"num_warps": 4, "num_stages": 1}
     stages = 3 if _tile_words(matrices) <= MAX_THREE_STAGE_WORDS else 2
@@ -95,16 +130,22 @@ def _max_splits(target: Target, matrices: Sequence[Matrix]) -> int:
 
 
 def _loop_settings(
-    target: Target, matrices: Sequence[Matrix], splits: int, queue_words: int, products: int
+    target: Target,
+    matrices: Sequence[Matrix],
+    splits: int,
+    queue_words: int,
+    products: int,
+    tuned: Settings,
 ) -> dict[str, int]:
     """Returns the options of the K loop, in which a warp holds up to `queue_words` of weights.
 
-    An iteration has at most so many `products`, of all matrices together.
+    Unless it is `tuned`, an iteration has at most so many `products`, of all matrices together.
     """
     split_tiles = matrices[0].shape[2] // TILE_COLUMNS // splits
     most = products // len(matrices) if target.ptx else MAX_PORTABLE_UNROLL
-    unroll = _power_of_two_dividing(split_tiles, most)
-    depth = max(min(queue_words // _tile_words(matrices), unroll, MAX_DEPTH), 1)
+    unroll = _power_of_two_dividing(split_tiles, tuned.get("UNROLL", most))
+    depth = tuned.get("DEPTH", queue_words // _tile_words(matrices))
+    depth = max(min(depth, unroll, MAX_DEPTH), 1)
     return {"num_stages": 1, "SPLIT_K": splits, "DEPTH": depth, "UNROLL": unroll}
 
 
