@@ -288,12 +288,10 @@ def check_shared_expert(twins, num_tokens):
 
 def check_partial_sums(twins, num_tokens):
     used, width = twins.config.experts_used, twins.config.hidden_size
-    by_rank = twins.normal(8, num_tokens, width).transpose(0, 1)
+    by_rank = twins.normal(1, 8, num_tokens * width)
     twins.agree(twins.kernels.sum_parts(by_rank), lambda: twins.reference.sum_parts(by_rank))
-    held, outputs = (
-        Held(twins.integers(4, num_tokens, used), range(1, 3)),
-        by_rank[:, :used].clone(),
-    )
+    held = Held(twins.integers(4, num_tokens, used), range(1, 3))
+    outputs = twins.normal(num_tokens, used, width)
     outputs[(held.chosen == 0) | (held.chosen == 3)] = torch.nan
     found = twins.kernels.sum_parts(outputs, held)
     twins.agree(found, lambda: twins.reference.sum_parts(outputs.nan_to_num(0)))

@@ -155,8 +155,7 @@ class Ops(Protocol):
     def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
         """Add each token's parts, first to last: [T, parts, D] -> f32 [T, 1, D].
 
-        Only the last dimension need be contiguous. With `held`, the parts are what `moe` gave, and
-        those of other experts are left out.
+        With `held`, the parts are what `moe` gave, and those of other experts are left out.
         """
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:

@@ -14,29 +14,28 @@ BLOCK = 1024
 @triton.jit(do_not_specialize=["first", "stop"])
 def sum_parts_kernel(
     parts,
-    token_stride,
-    part_stride,
     chosen,
     first,
     stop,
     out,
+    width,
     PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Sums a block of one token's parts, or with `chosen` those of experts `first` to `stop`."""
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    block, blocks = tl.program_id(0), tl.cdiv(width, BLOCK)
+    token, column = (block // blocks).to(tl.int64), block % blocks * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    place, total = parts + token * token_stride + column, tl.zeros((BLOCK,), tl.float32)
+    place, total = parts + token * PARTS * width + column, tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
-        present = column < WIDTH
+        present = column < width
         if chosen is not None:
             expert = tl.load(chosen + token * PARTS + part)
             present &= (expert >= first) & (expert < stop)
         total += tl.load(place, mask=present, other=0.0).to(tl.float32)
-        place += part_stride
-    tl.store(out + token * WIDTH + column, total, mask=column < WIDTH)
+        place += width
+    tl.store(out + token * width + column, total, mask=column < width)
 
 
 def sum_parts(launch: Launcher, parts: Tensor, held: Held | None) -> Tensor:
@@ -46,14 +45,12 @@ def sum_parts(launch: Launcher, parts: Tensor, held: Held | None) -> Tensor:
     only = (held.chosen, held.experts.start, held.experts.stop) if held else (None, 0, 0)
     launch(
         sum_parts_kernel,
-        (tokens, triton.cdiv(width, BLOCK)),
+        (tokens * triton.cdiv(width, BLOCK),),
         parts,
-        parts.stride(0),
-        parts.stride(1),
         *only,
         out,
+        width,
         PARTS=count,
-        WIDTH=width,
         BLOCK=BLOCK,
     )
     return out
