@@ -26,6 +26,8 @@ if driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/n
     echo "Installing torch for an NVIDIA GPU"
     if [ "${driver%%.*}" -ge 580 ]; then
         install_for_gpu
+    elif [ "${driver%%.*}" -ge 570 ]; then
+        install_for_gpu --index-url "$index/cu128" # the first build for Blackwell
     else
         install_for_gpu --index-url "$index/cu126"
     fi

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -221,6 +222,14 @@ def test_a_transfer_goes_on_from_where_it_was_cut(hub, pull, monkeypatch):
     hub.mishaps = [("cut", 1000), "408", ("cut", 500), ("cut", 0)]
     assert pull("a/one").read_bytes() == noise("m.gguf")
     assert [first for first, _ in hub.transfers] == [0, 1000, 1000, 1500, 1500, 61_500]
+
+
+def test_a_rate_limit_is_waited_out(hub, pull, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("finback.weights.hub.transfer.time", SimpleNamespace(sleep=pauses.append))
+    hub.mishaps = [("limit", 280), ("limit", 10**9)]
+    assert pull("a/one").read_bytes() == noise("m.gguf")
+    assert pauses == [281, 600]
 
 
 def test_a_mirror_that_ignores_ranges_starts_over(hub, pull):

@@ -21,7 +21,7 @@ class Hub:
         self.gated = set()  # these want the token "sesame"
         self.xet = set()  # these describe their files as Xet does, and serve them by HTTP too
         self.moved = {}  # {old name: new name}
-        self.mishaps = []  # for the next transfers: "503", "flip", "whole", ("cut" or "stall", n)
+        self.mishaps = []  # for the next transfers; see `Handler.transfer`
         self.transfers = []  # the Range of each
         self.requests = 0
         self.leaked_token = False
@@ -88,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
         match hub.mishaps.pop(0) if hub.mishaps else None:
             case "408" | "503" as status:
                 self.answer(int(status), {})
+            case ("limit", seconds):
+                self.answer(429, {"RateLimit": f'"resolvers";r=0;t={seconds}'})
             case "whole":
                 self.answer(200, {}, data)
             case "flip":

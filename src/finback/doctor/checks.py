@@ -10,7 +10,10 @@ TRIED_TORCH = "torch==2.11.*"  # as in scripts/install-torch.sh
 TRIED_TRITON = (3, 6)  # comes with that torch, and is the oldest that compiles the kernels
 MIN_SM = 80  # the kernels multiply in bf16
 _MIN_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
-_FIRST_SM_OF_CUDA_13 = 100  # the CUDA 12.6 build stops at Hopper
+_FLAVOURS = ((580, "cu130"), (570, "cu128"), (0, "cu126"))  # (the least driver, torch's build)
+_FIRST_BLACKWELL = 100  # the CUDA 12.6 build stops at Hopper
+_BLACKWELLS_OF_CUDA_12 = ("sm_100", "sm_120")  # these also run under drivers 570 to 579
+_THOR = "sm_110"  # only the assembler of CUDA 13 knows a Jetson Thor by this name
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,20 @@ def check_architecture(gpu: Gpu, build: TorchBuild) -> list[Finding]:
             f"{gpu.architecture}."
         )
     else:
-        newer = _major(gpu.architecture) >= _FIRST_SM_OF_CUDA_13
-        fix = f"Run `{_pip_command('cu130' if newer else 'cu126')}`."
+        fix = f"Run `{_pip_command(_flavour_for(gpu, build))}`."
     summary = (
         f"{gpu.label} is {gpu.architecture}, and torch {build.version} is built only for "
         f"{', '.join(build.architectures)}."
     )
     return [Finding(summary, fix)]
+
+
+def _flavour_for(gpu: Gpu, build: TorchBuild) -> str:
+    """A build of torch for an NVIDIA GPU, which needs no newer driver than the one that runs it."""
+    if _major(gpu.architecture) < _FIRST_BLACKWELL:
+        return "cu126"
+    driver_may_be_old = gpu.architecture in _BLACKWELLS_OF_CUDA_12 and _major(build.runtime) < 13
+    return "cu128" if driver_may_be_old else "cu130"
 
 
 def _runs(built: str, actual: str) -> bool:
@@ -105,11 +115,15 @@ def _runs(built: str, actual: str) -> bool:
     return built.partition(":")[0] == actual
 
 
-def check_kernel_target(gpu: Gpu) -> list[Finding]:
+def check_kernel_target(gpu: Gpu, tools: Toolchain) -> list[Finding]:
     """Check that finback's kernels can be compiled for a GPU."""
     if gpu.architecture.startswith("sm_") and _major(gpu.architecture) < MIN_SM:
         summary = f"{gpu.label} is {gpu.architecture}, and the kernels need sm_{MIN_SM} (Ampere)."
         return [Finding(summary, "Run slowly with --backend reference or --devices cpu.")]
+    if gpu.architecture == _THOR and 0 < _major(tools.blackwell_ptxas) < 13:
+        summary = f"{gpu.label} is {_THOR}, which Triton's ptxas {tools.blackwell_ptxas} rejects."
+        fix = "Set TRITON_PTXAS_BLACKWELL_PATH to CUDA 13's, such as /usr/local/cuda/bin/ptxas."
+        return [Finding(summary, fix)]
     return []
 
 
@@ -173,8 +187,8 @@ def _check_headers(tools: Toolchain) -> Finding:
 def _torch_command(vendor: Vendor, drivers: Drivers) -> str:
     if vendor == "AMD":
         return _pip_command("rocm7.2")
-    recent = _major(drivers.nvidia_version) >= _MIN_DRIVERS[0][1]
-    return _pip_command("cu130" if recent else "cu126")
+    driver = _major(drivers.nvidia_version)
+    return _pip_command(next(flavour for least, flavour in _FLAVOURS if driver >= least))
 
 
 def _pip_command(flavour: str) -> str:

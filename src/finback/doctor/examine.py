@@ -25,12 +25,15 @@ def examine() -> Iterator[Finding]:
         yield from missing or [Finding("No GPU was found, so models run on the CPU.")]
         return
 
-    tools = checks.check_toolchain(probe_toolchain(), on_gpu=True)
+    toolchain = probe_toolchain()
+    tools = checks.check_toolchain(toolchain, on_gpu=True)
     yield from tools
     for gpu in hardware.gpus:
         memory = f"{format_bytes(gpu.free)} of {format_bytes(gpu.total)} free"
         yield Finding(f"{gpu.label}: {gpu.architecture}, {memory}")
-        problems = checks.check_architecture(gpu, build) + checks.check_kernel_target(gpu)
+        problems = checks.check_architecture(gpu, build) + checks.check_kernel_target(
+            gpu, toolchain
+        )
         yield from problems
         if not problems and not any(finding.fix for finding in tools):
             yield _run_kernel(gpu)

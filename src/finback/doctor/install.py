@@ -48,6 +48,7 @@ class Toolchain:
     triton_version: str | None
     triton_error: str = ""
     interpreting: bool = False
+    blackwell_ptxas: str | None = None  # the version of the assembler that Triton would use there
     compiler: str | None
     chosen_compiler: str | None = None  # the value of CC
     python_version: str
@@ -139,8 +140,18 @@ def probe_toolchain() -> Toolchain:
         triton_version=version,
         triton_error=error,
         interpreting=interpreting,
+        blackwell_ptxas=_blackwell_ptxas(),
         compiler=next(filter(None, map(shutil.which, compilers)), None),
         chosen_compiler=chosen,
         python_version=sysconfig.get_python_version(),
         python_headers=Path(sysconfig.get_path("include", scheme), "Python.h").exists(),
     )
+
+
+def _blackwell_ptxas() -> str | None:
+    try:
+        from triton import knobs
+
+        return str(knobs.nvidia.ptxas_blackwell.version)
+    except Exception:  # Triton is broken, or is a build without NVIDIA's tools
+        return None

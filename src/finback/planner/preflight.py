@@ -113,7 +113,7 @@ def _probe_and_plan(
 
 def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[checks.Finding]:
     findings = checks.check_architecture(gpu, probe_torch())
-    return findings + (checks.check_kernel_target(gpu) if kernels else [])
+    return findings + (checks.check_kernel_target(gpu, probe_toolchain()) if kernels else [])
 
 
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[checks.Finding]:

@@ -17,13 +17,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    httpx,
+    parse_ratelimit_headers,
+)
 
 from finback.core.errors import DownloadError
 from finback.core.units import GIB, MIB
 
-REQUEST_BYTES = GIB  # the hub does not serve more than 50 GB in one response
+REQUEST_BYTES = GIB  # asked for at a time
 RETRY_PAUSES_S = (0, 1, 2, 4, 8, 16)  # starts over whenever new bytes arrive
+MAX_RATE_LIMIT_S = 600  # twice the hub's window
 _TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 _log = logging.getLogger(__name__)
@@ -88,13 +94,14 @@ def _lock(remote: RemoteFile, file: BinaryIO) -> None:
 def _complete(remote: RemoteFile, file: BinaryIO, received: Callable[[int], None]) -> None:
     furthest, pauses = file.seek(0, os.SEEK_END), iter(RETRY_PAUSES_S)
     while file.tell() < remote.nbytes:
-        cause = None
+        cause, limited_for = None, 0
         try:
             _append_range(remote, file, received)
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
         except httpx.HTTPStatusError as error:
             cause = f"the hub answered {error.response.status_code}"
+            limited_for = _rate_limit_seconds(error.response)
         if file.tell() > furthest:
             furthest, pauses = file.tell(), iter(RETRY_PAUSES_S)
             if cause is None:
@@ -102,8 +109,17 @@ def _complete(remote: RemoteFile, file: BinaryIO, received: Callable[[int], None
         stopped = f"{remote.name} stopped at byte {file.tell():,} ({cause or 'no more came'})"
         if (pause := next(pauses, None)) is None:
             raise DownloadError(f"{stopped}. The same command resumes it")
-        _log.warning("%s. Trying again.", stopped)
+        pause = max(pause, limited_for)
+        _log.warning("%s. Trying again in %d s.", stopped, pause)
         time.sleep(pause)
+
+
+def _rate_limit_seconds(response: httpx.Response) -> int:
+    """How long the hub says that it will refuse requests, or 0."""
+    limit = parse_ratelimit_headers(response.headers)
+    if limit is None or response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+        return 0
+    return min(limit.reset_in_seconds + 1, MAX_RATE_LIMIT_S)  # the header rounds down
 
 
 def _append_range(remote: RemoteFile, file: BinaryIO, received: Callable[[int], None]) -> None:
