@@ -34,7 +34,7 @@ def request(results: list[str]) -> bytes:
 
 def timed(tokenizer: Tokenizer, body: bytes) -> tuple[int, float]:
     begun = time.thread_time()
-    prompt = MessagesRequest.read(read_json(body)).conversation().prompt(tokenizer)
+    prompt = MessagesRequest.read(read_json(body)).conversation(tokenizer.format).prompt(tokenizer)
     return len(prompt.tokens), time.thread_time() - begun
 
 

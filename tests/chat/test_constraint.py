@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from finback.chat.constraint import CompiledRules, Rules
+from finback.chat.formats import CHAT_FORMATS
 from finback.chat.grammar import block_rules
 from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Prompt
 from finback.chat.reply import Reply
+from finback.core.config import V4
 from finback.core.errors import RequestError
-from support.dsml import block
+from support.dsml import block, respelled
 from support.vocabularies import EOS
 
 ORDER = {
@@ -38,6 +40,7 @@ ORDER = {
     "additionalProperties": False,
 }
 TEXT = {"type": "object", "properties": {"text": {"type": ["string", "null"]}}}
+TAGS = CHAT_FORMATS[V4].tags
 TOOLS = {"order": ORDER, "write": TEXT}
 STRICT = Rules(tools=TOOLS, strict=frozenset(TOOLS))
 
@@ -93,10 +96,13 @@ def test_noise_fits_a_schema(small, thinking):
         ({"strict": frozenset(["order"])}, "Hm.\n\n<｜DSML｜", True),
     ],
 )
-def test_noise_makes_calls_that_fit(small, rules, opening, thinking):
+@pytest.mark.parametrize("name", ["small", "small_v41"])
+def test_noise_makes_calls_that_fit(request, name, rules, opening, thinking):
+    tokenizer = request.getfixturevalue(name)
+    opening = respelled(opening, tokenizer)
     rules, counts = Rules(tools={"order": ORDER}, **rules), set()
     for seed in range(16):
-        calls = noise(small, rules, seed, opening, thinking=thinking).tool_calls
+        calls = noise(tokenizer, rules, seed, opening, thinking=thinking).tool_calls
         counts.add(len(calls))
         for call in calls:
             assert call.name == "order"
@@ -104,9 +110,13 @@ def test_noise_makes_calls_that_fit(small, rules, opening, thinking):
     assert (min(counts), max(counts) == 1) == (1, rules.one_call)
 
 
-def test_the_real_model_may_write_calls_as_it_was_trained_to(real):
+@pytest.mark.parametrize("name", ["real", "real_v41"])
+def test_the_real_model_may_write_calls_as_it_was_trained_to(request, name):
+    real = request.getfixturevalue(name)
     order = {"city": "東京", "unit": "°C", "note": "a</b", "items": [{"n": 1}, {"n": 2}]}
     calls = block(("order", order), ("write", {"text": "if a </ b:\n  <p>\n"}), ("write", {}))
+    assert permits(real, Rules(tools=TOOLS, must_call=True), calls) is (name == "real")
+    calls = respelled(calls, real)
     assert permits(real, STRICT, f"Hm.</think>One moment.{calls}", thinking=True)
     assert permits(real, Rules(tools=TOOLS, must_call=True), calls)
     assert permits(real, Rules(tools={"order": {}, "write": {}}, must_call=True), calls)
@@ -278,7 +288,7 @@ def referring(count, shared):
 
 def test_a_tools_grammar_grows_in_step_with_its_references():
     small, large = (
-        len(block_rules({"f": referring(count, list(range(count)))}, 6, one_call=True))
+        len(block_rules({"f": referring(count, list(range(count)))}, 6, TAGS, one_call=True))
         for count in (50, 500)
     )
     assert large < 11 * small

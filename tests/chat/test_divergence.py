@@ -21,6 +21,7 @@ def prompt(
     result="It snows.",
     answer="Yes. Wear a hat.",
     follow_up="And tomorrow?",
+    later="",
     **options,
 ):
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
@@ -32,6 +33,7 @@ def prompt(
         {"role": "tool", "tool_call_id": "a", "content": result},
         {"role": "assistant", "content": answer},
         {"role": "user", "content": follow_up},
+        {"role": "system", "content": later},
     ]
     return encode_chat(tokenizer, messages, **{"tools": [WEATHER], "effort": "low", **options})
 
@@ -107,6 +109,26 @@ def test_the_place_and_the_cause(real, before, after, place, cause):
 
 
 @pytest.mark.parametrize(
+    ("before", "after", "place", "cause"),
+    [
+        ({}, {"effort": 51}, "the effort's instruction", "changed effort"),
+        ({"thinking": False}, {}, "the effort's instruction", "changed effort"),
+        ({}, {"thinking": False}, "the system text", "changed effort"),
+        ({}, {"system": "Be long."}, "the system text", "changed system prompt"),
+        ({}, {"tools": [WEATHER, CLOCK]}, "the tools", "changed tools"),
+        ({}, SCHEMA, "the response format", "changed response format"),
+        ({}, {"arguments": ARGUMENTS.replace("1000.0", "1000")}, *CALLS),
+        ({}, {"later": "Stop."}, "system message 2", "changed system message"),
+        ({"later": "Go."}, {"later": "Stop."}, "system message 2", "changed system message"),
+        ({"later": "Go."}, {}, "the reasoning of assistant turn 3", "system message removed"),
+    ],
+)
+def test_the_place_and_the_cause_for_v41(real_v41, before, after, place, cause):
+    explanation = explained(real_v41, prompt(real_v41, **before).tokens, prompt(real_v41, **after))
+    assert explanation == f"in {place} (likely cause: {cause})"
+
+
+@pytest.mark.parametrize(
     ("thinking", "sampled", "explanation"),
     [
         (True, ["Hm.</think>Hello"], f"in {REASONING} (likely cause: reasoning removed)"),
@@ -130,7 +152,8 @@ def test_a_reply_that_is_not_rendered_as_it_was_sampled(real, thinking, sampled,
     "system", ["", "Reasoning Effort: none", "\n\n## Response Format\n\n## Tools"]
 )
 @pytest.mark.parametrize("options", [{}, {"tools": None}, {"effort": "max", **SCHEMA}])
-def test_the_outline_is_in_order_even_if_the_text_imitates_it(small, system, options):
-    starts = [section.start for section in prompt(small, system, **options).outline]
-    assert starts == sorted(starts)
-    assert starts[0] == 0
+def test_the_outline_is_in_order_even_if_the_text_imitates_it(small, small_v41, system, options):
+    for tokenizer in (small, small_v41):
+        starts = [section.start for section in prompt(tokenizer, system, **options).outline]
+        assert starts == sorted(starts)
+        assert starts[0] == 0

@@ -3,9 +3,11 @@ import copy
 import pytest
 
 from finback.chat.prompt import encode_chat
+from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import RequestError
+from finback.weights.checkpoint import open_checkpoint
 from support.dsml import WEATHER, block
-from support.vocabularies import BOS, EOS, MARKERS
+from support.vocabularies import BOS, EOS, MARKERS, SYSTEM
 
 HI = {"role": "user", "content": "Hi"}
 
@@ -48,6 +50,37 @@ def test_effort(small, options, opening, thinking):
     prompt = encode_chat(small, [HI], **options)
     assert small.decode(prompt.tokens).startswith(BOS + opening)
     assert prompt.thinking is thinking
+
+
+@pytest.mark.parametrize(
+    ("effort", "number"),
+    [(None, 75), ("minimal", 50), ("low", 50), ("xhigh", 75), ("max", 100), (1, 1), (100, 100)],
+)
+def test_v41_shows_its_effort_as_a_number(small_v41, effort, number):
+    line = f"Reasoning Effort: {number} (range 1-100, the higher the value, the more thorough the "
+    expected = f"{BOS}{SYSTEM}{line}reasoning)\n\n<｜User｜>Hi<｜Assistant｜><think>"
+    prompt = encode_chat(small_v41, [HI], effort=effort)
+    assert prompt.tokens == small_v41.encode(expected, markers=True)
+
+
+def test_the_checkpoint_chooses_the_format_and_its_untyped_markers_count(v41_mini):
+    tokenizer = Tokenizer(open_checkpoint(v41_mini).vocabulary)
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    a, b = (tokenizer.vocabulary.tokens.index(letter) for letter in "ab")
+    assert encode_chat(tokenizer, messages, thinking=False).tokens == [0, 1023, a, 3, b, 4, 6]
+
+
+def test_an_effort_changes_no_text_that_imitates_its_line(small_v41):
+    system = {"role": "system", "content": f"Reasoning Effort: 75 {SYSTEM}"}
+    tokens = encode_chat(small_v41, [system, HI], effort=9, thinking=False).tokens
+    assert small_v41.decode(tokens).startswith(f"{BOS}{SYSTEM}{system['content']}<｜User｜>")
+    assert tokens.count(small_v41.marker_id(SYSTEM)) == 1
+
+
+@pytest.mark.parametrize("effort", [0, 101, True, 7.5, [7]])
+def test_an_effort_that_is_no_level_and_not_from_1_to_100_is_refused(small_v41, effort):
+    with pytest.raises(RequestError, match="from 1 to 100"):
+        encode_chat(small_v41, [HI], effort=effort)
 
 
 def test_a_marker_spelled_in_a_message_stays_text(small):
@@ -125,10 +158,18 @@ def test_each_call_gets_one_result_and_no_result_is_lost(text, ids, following, s
 
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be ｜DSML｜ 杭."}]])
 @pytest.mark.parametrize("schema", [None, {"type": "null"}])
-def test_reasoning_can_be_kept_without_tools(small, system, schema):
-    messages = [*system, HI, {"role": "assistant", "content": "Yes.", "reasoning": "Hm"}, HI]
-    dropped = encode_chat(small, messages, schema=schema)
-    kept = encode_chat(small, messages, schema=schema, keep_reasoning=True)
+@pytest.mark.parametrize(("name", "effort"), [("small", None), ("small_v41", 7)])
+def test_reasoning_can_be_kept_without_tools(request, name, effort, system, schema):
+    small = request.getfixturevalue(name)
+    messages = [
+        *system,
+        *system,
+        HI,
+        {"role": "assistant", "content": "Yes.", "reasoning": "Hm"},
+        HI,
+    ]
+    dropped = encode_chat(small, messages, schema=schema, effort=effort)
+    kept = encode_chat(small, messages, schema=schema, effort=effort, keep_reasoning=True)
     at = dropped.tokens.index(small.marker_id("</think>"))
     thought = small.encode("<think>Hm", markers=True)
     assert kept.tokens == dropped.tokens[:at] + thought + dropped.tokens[at:]

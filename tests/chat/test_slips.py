@@ -7,11 +7,10 @@ import sys
 
 import pytest
 
-from finback.chat.markup import MARK, Kind, TagScanner
 from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Prompt
 from finback.chat.reply import Reply
-from support.dsml import block, invoke
+from support.dsml import block, invoke, respelled
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -74,6 +73,11 @@ def parse(tokenizer, text, *, thinking=False, cut_off=False):
     return Reply.join(deltas + parser.finish(cut_off=cut_off)), parser.finish_reason
 
 
+def parse_respelled(tokenizer, text, **options):
+    """Parse V4's markup in the tokenizer's own spelling."""
+    return parse(tokenizer, respelled(text, tokenizer), **options)
+
+
 def runnable(reply):
     calls = []
     for call in reply.tool_calls:
@@ -84,7 +88,7 @@ def runnable(reply):
     return calls
 
 
-@pytest.fixture(params=["small", "real"])
+@pytest.fixture(params=["small", "real", "small_v41", "real_v41"])
 def tokenizer(request):
     """Vocabularies that cut a reply at nearly every byte, and where the model does."""
     return request.getfixturevalue(request.param)
@@ -127,7 +131,7 @@ def tokenizer(request):
     ],
 )
 def test_a_slip_with_one_reading_is_repaired(tokenizer, text, calls):
-    reply, end = parse(tokenizer, text)
+    reply, end = parse_respelled(tokenizer, text)
     calls = calls or [("shell", {"command": "12"})]
     assert (runnable(reply), reply.content, end) == (calls, "", "tool_calls")
 
@@ -160,7 +164,7 @@ def test_a_slip_with_one_reading_is_repaired(tokenizer, text, calls):
     ],
 )
 def test_a_slip_without_one_reading_runs_nothing_and_shows_nothing(tokenizer, text):
-    reply, end = parse(tokenizer, text)
+    reply, end = parse_respelled(tokenizer, text)
     assert (runnable(reply), reply.content) == ([], "")
     assert end != "tool_calls"
 
@@ -209,7 +213,7 @@ def test_a_slip_without_one_reading_runs_nothing_and_shows_nothing(tokenizer, te
     ],
 )
 def test_a_call_that_could_run_wrongly_ends_the_reply_as_refused(tokenizer, text):
-    reply, end = parse(tokenizer, text)
+    reply, end = parse_respelled(tokenizer, text)
     assert (runnable(reply), reply.content, end) == ([], "", "length")
 
 
@@ -229,8 +233,9 @@ QUOTATIONS = [
 
 @pytest.mark.parametrize("text", QUOTATIONS)
 def test_an_argument_may_quote_tags(tokenizer, text):
+    text = respelled(text, tokenizer)
     calls = [("shell", {"command": text}), ("edit", {"changes": [text]}), LS]
-    reply, end = parse(tokenizer, block(*calls))
+    reply, end = parse_respelled(tokenizer, block(*calls))
     assert (runnable(reply), reply.content, end) == (calls, "", "tool_calls")
 
 
@@ -257,15 +262,16 @@ def test_an_argument_may_spell_any_markup_without_the_marker_token(small):
     ],
 )
 def test_a_mention_is_text_and_a_call_may_follow_it(tokenizer, text):
-    reply, end = parse(tokenizer, f"{text}</think>{text}", thinking=True)
+    text = respelled(text, tokenizer)
+    reply, end = parse_respelled(tokenizer, f"{text}</think>{text}", thinking=True)
     assert (reply, end) == (Reply(text, text, ()), "stop")
-    reply, _ = parse(tokenizer, f"{text}</think>{text}{block(MAKE)}", thinking=True)
+    reply, _ = parse_respelled(tokenizer, f"{text}</think>{text}{block(MAKE)}", thinking=True)
     assert (reply.reasoning, reply.content, runnable(reply)) == (text, text, [MAKE])
 
 
 def test_a_call_that_the_reasoning_drafts_and_goes_past_does_not_run(tokenizer):
-    draft = f"Perhaps{block(LS)}\nNo."
-    reply, _ = parse(tokenizer, f"{draft}</think>{block(PWD)}", thinking=True)
+    draft = respelled(f"Perhaps{block(LS)}\nNo.", tokenizer)
+    reply, _ = parse_respelled(tokenizer, f"{draft}</think>{block(PWD)}", thinking=True)
     assert (reply.reasoning, runnable(reply)) == (draft, [PWD])
 
 
@@ -284,15 +290,54 @@ def test_a_call_that_the_reasoning_drafts_and_goes_past_does_not_run(tokenizer):
     ],
 )
 def test_stray_structure_is_dropped(tokenizer, text, content):
-    assert parse(tokenizer, text) == (Reply("", content, ()), "stop")
+    assert parse_respelled(tokenizer, text) == (Reply("", content, ()), "stop")
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda text: block(MAKE, PWD),  # all of it as V4 spells it
+        lambda text: text.replace("｜ calls", "｜ tool_calls"),
+        lambda text: text.replace("｜ calls", "｜calls"),
+        lambda text: text.replace("</｜DSML｜ ", "</｜DSML｜"),
+        lambda text: text.replace("<｜DSML｜ ", "<｜DSML｜"),
+        lambda text: text.replace("｜DSML｜", "｜｜DSML｜｜"),
+        lambda text: text.replace("｜DSML｜ calls", " calls"),
+        lambda text: text.replace("｜DSML｜ calls", "calls"),
+    ],
+)
+def test_v41_may_slip_in_the_spelling_that_is_new_to_it(real_v41, slip):
+    reply, end = parse(real_v41, slip(respelled(block(MAKE, PWD), real_v41)))
+    assert (runnable(reply), reply.content, end) == ([MAKE, PWD], "", "tool_calls")
+
+
+@pytest.mark.parametrize("marker", ["", "|DSML|", "||DSML||"])
+def test_v41_does_not_run_an_argument_that_swallowed_tags_without_markers(real_v41, marker):
+    lost = respelled(f"make{END}\n{argument('folder')}api", real_v41).replace("｜DSML｜", marker)
+    reply, end = parse_respelled(real_v41, running(lost))
+    assert (runnable(reply), reply.content, end) == ([], "", "length")
+
+
+@pytest.mark.parametrize("text", ["<call>a</call>\n</call>", "<calls>\n<call/>\n</calls>\nSee."])
+def test_xml_about_calls_is_text_to_v41(real_v41, text):
+    call = ("shell", {"command": text})
+    reply, _ = parse_respelled(real_v41, text + block(call))
+    assert (reply.content, runnable(reply)) == (text, [call])
+
+
+@pytest.mark.parametrize("text", QUOTATIONS)
+def test_v41_quoting_the_tags_of_v4_is_never_misread(real_v41, text):
+    calls = [("shell", {"command": "@", "folder": "api"}), LS]
+    reply, _ = parse(real_v41, respelled(block(*calls), real_v41).replace("@", text))
+    assert runnable(reply) in ([], [("shell", {"command": text, "folder": "api"}), LS])
 
 
 TEXTS = ["ls", "", "12", "null", "a > b", 'echo "> x"', "<p>a</p>", "a\n  b\n", "\nc", '{"a": 1}']
 
 
-def random_call(source):
+def random_call(source, tokenizer):
     def text():
-        return source.choice(QUOTATIONS if source.random() < 0.15 else TEXTS)
+        return respelled(source.choice(QUOTATIONS if source.random() < 0.15 else TEXTS), tokenizer)
 
     name, required, optional = source.choice(
         [
@@ -331,10 +376,10 @@ def damaged(source, tag):
 
 def unmarked(source, tag):
     """Return a tag without its marker, or at times an argument's closing tag dropped."""
-    return "" if tag == END and source.random() < 0.3 else bare(tag)
+    return "" if tag.replace(" ", "") == END and source.random() < 0.3 else bare(tag)
 
 
-def damaged_reply(source, calls, damage, most):
+def damaged_reply(source, tokenizer, calls, damage, most):
     """Return the calls' markup with up to `most` tags damaged, and none that a value quotes."""
     values = []
 
@@ -343,6 +388,7 @@ def damaged_reply(source, calls, damage, most):
         return "@" if isinstance(value, str) else ["@"]
 
     text = block(*((name, {k: hidden(v) for k, v in given.items()}) for name, given in calls))
+    text = respelled(text, tokenizer)
     tags = list(re.finditer("</?｜DSML｜[^>]*>", text))
     # Neighbours are damaged together, since that is what merges two values into one.
     count = source.randint(min(2, most), min(most, len(tags) - 1))
@@ -352,15 +398,18 @@ def damaged_reply(source, calls, damage, most):
     return re.sub(r'\["@"\]|@', lambda _: values.pop(0), text)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("name", "seed"), [("real", 0), ("real", 1), ("real_v41", 2)])
 @pytest.mark.parametrize(
     ("damage", "most", "recovered_share"), [(damaged, 1, 0.5), (unmarked, 4, 0.02)]
 )
-def test_damage_never_runs_a_call_that_was_not_meant(real, seed, damage, most, recovered_share):
+def test_damage_never_runs_a_call_that_was_not_meant(
+    request, name, seed, damage, most, recovered_share
+):
+    real = request.getfixturevalue(name)
     source, recovered, trials = random.Random(seed), 0, 1000
     for _ in range(trials):
-        calls = [random_call(source) for _ in range(source.randint(1, 3))]
-        text = damaged_reply(source, calls, damage, most)
+        calls = [random_call(source, real) for _ in range(source.randint(1, 3))]
+        text = damaged_reply(source, real, calls, damage, most)
         reply, end = parse(real, text)
         # A misspelt tool's name reaches the client, which has no such tool to run.
         found = [call for call in runnable(reply) if call[0] in SCHEMAS]
@@ -372,10 +421,12 @@ def test_damage_never_runs_a_call_that_was_not_meant(real, seed, damage, most, r
     assert recovered > trials * recovered_share
 
 
-def test_a_cut_off_reply_never_runs_a_call_that_was_not_meant(real):
+@pytest.mark.parametrize("name", ["real", "real_v41"])
+def test_a_cut_off_reply_never_runs_a_call_that_was_not_meant(request, name):
+    real = request.getfixturevalue(name)
     for text in QUOTATIONS:
-        calls = [("shell", {"command": text, "folder": "api"}), LS]
-        tokens = real.encode(block(*calls), markers=True)
+        calls = [("shell", {"command": respelled(text, real), "folder": "api"}), LS]
+        tokens = real.encode(respelled(block(*calls), real), markers=True)
         for cut in range(len(tokens)):
             reply, end = parse(real, tokens[:cut], cut_off=True)
             found = runnable(reply)
@@ -419,9 +470,3 @@ def test_the_work_is_linear(real, reply):
         return count
 
     assert calls_made(400) < 2.6 * calls_made(200)
-
-
-def test_the_scanner_takes_other_spellings():
-    scanner = TagScanner({Kind.BLOCK: " calls", Kind.CALL: " invoke", Kind.ARGUMENT: " parameter"})
-    tags = scanner.push(f'<{MARK} calls><{MARK} invoke name="f"></{MARK} parameter>')
-    assert [(tag.kind, tag.is_exact) for tag in tags] == [(kind, True) for kind in Kind]

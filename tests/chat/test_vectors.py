@@ -2,11 +2,12 @@
 
 import json
 
+import deepseek_recipe as recipe
 import pytest
 
 from finback.chat.prompt import encode_chat
 from finback.server.openai.chat_request import ChatRequest
-from support.vocabularies import EOS
+from support.vocabularies import EOS, SYSTEM, real_tokenizer_json
 
 
 def records(path):
@@ -27,6 +28,23 @@ def test_prompts(real, vectors):
         tokens = ChatRequest.read(case["request"]).conversation().prompt(real).tokens
         assert real.decode(tokens) == case["prompt"], case["id"]
         assert tokens == case["token_ids"], case["id"]
+
+
+def test_v41_has_the_same_token_ids_though_its_markers_are_typed_as_ordinary(real_v41, vectors):
+    for case in records(vectors / "chat/tokens.jsonl"):
+        assert real_v41.encode(case["text"], markers=True) == case["ids"], case["id"]
+        assert real_v41.encode(case["text"], markers=False) == case["ids_plain"], case["id"]
+
+
+def test_prompts_of_v41_are_those_of_deepseeks_library(real_v41, vectors):
+    """The vectors hold only V4's prompts, so the library converts and encodes their requests."""
+    document = real_tokenizer_json().replace("<｜place▁holder▁no▁799｜>", SYSTEM)
+    encoding = recipe.DeepseekV41Encoding().with_tokenizer(recipe.Tokenizer.from_str(document))
+    for case in records(vectors / "chat/prompts.jsonl"):
+        body = recipe.ChatCompletionRequest({**case["request"], "model": "DeepSeek-V4.1-Flash"})
+        expected = encoding.encode(body.convert(recipe.ConversionOptions()).conversation)
+        prompt = ChatRequest.read(case["request"]).conversation().prompt(real_v41)
+        assert prompt.tokens == expected, case["id"]
 
 
 def test_prompts_on_which_deepseeks_two_encoders_differ(real, vectors):

@@ -103,7 +103,9 @@ def test_messages_that_fit_pass_the_count_before_validation(text, role, others):
     said = {"role": role, "content": [{"type": "text", "text": text}] * 3}
     turns = [said] * 200 + [HI] if others is None else [said, others] * 200 + [HI]
     for model in (ChatRequest, ResponsesRequest, MessagesRequest):
-        conversation = model.read({"messages": turns, "input": turns}).conversation()
+        request = model.read({"messages": turns, "input": turns})
+        formats = [] if model is ChatRequest else [real_tokenizer().format]
+        conversation = request.conversation(*formats)
         count = len(conversation.prompt(real_tokenizer()).tokens)
         check_turns(turns, TokenLimit(count, count))
 

@@ -1,6 +1,9 @@
 """Tool calls as the model writes them, and a tool to offer it."""
 
 import json
+import re
+
+from finback.core.config import V4
 
 WEATHER = {
     "type": "function",
@@ -24,6 +27,13 @@ def invoke(name, arguments):
         opening = f'<｜DSML｜parameter name="{key}" string="{json.dumps(is_string)}">'
         lines.append(f"{opening}{text}</｜DSML｜parameter>")
     return "\n".join([*lines, "</｜DSML｜invoke>"])
+
+
+def respelled(text, tokenizer):
+    """Return markup in V4's spelling as the model of `tokenizer` would write it."""
+    if tokenizer.vocabulary.chat_format == V4:
+        return text
+    return re.sub("(?<=｜DSML｜)(?:tool_(?=calls)|(?=invok|param))", " ", text)
 
 
 def block(*calls):

@@ -104,8 +104,8 @@ def server_thread(model, api_key=None, **settings):
 
 
 @contextmanager
-def scripted_server(*, api_key=None, settings=None, **capacity):
-    model, stage = scripted_model(small_vocabulary(), **capacity)
+def scripted_server(*, api_key=None, settings=None, vocabulary=None, **capacity):
+    model, stage = scripted_model(vocabulary or small_vocabulary(), **capacity)
     with (
         server_thread(model, api_key, **(settings or {})) as url,
         closing(Scripted(url, model, stage, api_key)) as clients,

@@ -4,16 +4,18 @@ import functools
 import hashlib
 import importlib.util
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from finback.chat.tokenizer import Tokenizer
-from finback.core.config import Vocabulary
+from finback.core.config import V41, Vocabulary
 
 REAL_SHA256 = "8f9f37ca37fdc4f5fd36d5cf4d3b0e8392edb4e894fd10cc0d70b4957c8633cf"
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+SYSTEM, SYSTEM_ID = "<｜System｜>", 128799
 MARKERS = (BOS, EOS, "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜")
 
 
@@ -52,6 +54,20 @@ def small_vocabulary():
     tokens = (*MARKERS, *letters, *(merge.replace(" ", "") for merge in merges))
     types = (3,) * len(MARKERS) + (1,) * (len(tokens) - len(MARKERS))
     return Vocabulary(tokens, merges, types, bos=0, eos=1)
+
+
+def as_v41(vocabulary):
+    """With the system marker, and most markers typed as ordinary, as in antirez's files."""
+    tokens = list(vocabulary.tokens)
+    at = SYSTEM_ID if len(tokens) > SYSTEM_ID else len(tokens)
+    tokens[at : at + 1] = [SYSTEM]
+    types = (3, 3) + (1,) * (len(tokens) - 2)
+    return replace(vocabulary, tokens=tuple(tokens), token_types=types, chat_format=V41)
+
+
+@functools.cache
+def real_v41_tokenizer():
+    return Tokenizer(as_v41(real_vocabulary()))
 
 
 def byte_tokens(raw):

@@ -209,7 +209,7 @@ class Model:
         tool_choice: ToolChoice | None = None,
         response_format: ResponseFormat | None = None,
         thinking: bool | None = None,
-        effort: str | None = None,
+        effort: str | int | None = None,
         stop: Stop = None,
         **options: Unpack[TextOptions],
     ) -> Stream[Delta]:

@@ -9,6 +9,7 @@
     deltas = parser.finish(cut_off=ran_into_the_limit)
     parser.finish_reason, Reply.join(all_deltas)
 
+`formats.py` says how V4's format and V4.1's differ, and `Tokenizer.format` which one applies.
 `history.py` respells what clients send, and `length.py` refuses a prompt that is far too long.
 Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
 `CompiledRules` (constraint.py) gives the token masks of structured output.

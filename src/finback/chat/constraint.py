@@ -87,10 +87,11 @@ class CompiledRules:
 
         A forced call also keeps to a schema that is not strict, where that is possible.
         """
+        tags = self.tokenizer.format.tags
 
         def compile_with(schemas: Mapping[str, Schema]) -> str:
             tools = {name: schemas.get(name) for name in rules.tools}
-            block = block_rules(tools, dsml, one_call=rules.one_call)
+            block = block_rules(tools, dsml, tags, one_call=rules.one_call)
             for schema in schemas.values():
                 self._rehearse(schema, strict=True)
             self.block = self._compile(block_grammar(block), "the tools' parameters")
@@ -105,13 +106,13 @@ class CompiledRules:
             and not schema.get("additionalProperties")
         }
         # Too large a total is refused here, before any tool is compiled alone.
-        block_rules(strict, dsml, one_call=True)
+        block_rules(strict, dsml, tags, one_call=True)
         with suppress(RequestError):
             return compile_with(strict | closed)
         possible = {}
         for name, schema in (strict | closed).items():
             try:
-                block = block_rules({name: schema}, dsml, one_call=True)
+                block = block_rules({name: schema}, dsml, tags, one_call=True)
                 self._rehearse(schema, strict=True)
                 self._compile(block_grammar(block), f"the parameters of the tool {name!r}")
                 possible[name] = schema

@@ -7,7 +7,15 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from finback.chat.outline import EFFORT_HEADING, FORMAT_HEADING, TOOLS_HEADING, USER, Part, Section
+from finback.chat.outline import (
+    EFFORT_HEADING,
+    FORMAT_HEADING,
+    SYSTEM,
+    TOOLS_HEADING,
+    USER,
+    Part,
+    Section,
+)
 from finback.chat.prompt import Prompt
 from finback.chat.tokenizer import Tokenizer
 
@@ -17,6 +25,7 @@ _USUAL_CAUSES = MappingProxyType(
         Part.SYSTEM: "changed system prompt",
         Part.TOOLS: "changed tools",
         Part.FORMAT: "changed response format",
+        Part.LATER_SYSTEM: "changed system message",
         Part.USER: "edited turn",
         Part.RESULTS: "changed tool result",
         Part.REASONING: "edited reasoning",
@@ -41,9 +50,11 @@ def explain_divergence(
     log, so it quotes nothing from either prompt.
     """
     section = prompt.outline[bisect_right(prompt.outline, position, key=lambda s: s.start) - 1]
-    if section.part in _REPLY_PARTS:
+    if position > 1 and instead[0] == tokenizer.marker_id(SYSTEM):
+        cause: str | None = "system message removed"
+    elif section.part in _REPLY_PARTS:
         cause = _in_a_reply(tokenizer, prompt, position, instead)
-    elif section.turn <= 1:
+    elif section.turn <= 1 and section.part is not Part.LATER_SYSTEM:
         cause = _at_the_opening(tokenizer, prompt, section, position, instead)
     else:
         cause = None

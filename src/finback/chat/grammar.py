@@ -7,7 +7,7 @@ a rule for each property. Whatever cannot be enforced is refused.
 import json
 from collections.abc import Iterator, Mapping
 
-from finback.chat.markup import SPELLINGS, Kind
+from finback.chat.markup import Kind, Spellings
 from finback.chat.parameters import Signature, signatures
 from finback.chat.schema import ANNOTATIONS, Schema, bare, check_size, respelled, standalone
 from finback.core.errors import RequestError
@@ -19,7 +19,6 @@ others counts with the definitions that it reaches."""
 # Free whitespace would let a model that has lost its way pad the JSON until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _RAW_KEYWORDS = frozenset({"maxLength", "minLength", "type"})
-_BLOCK, _CALL, _ARGUMENT = SPELLINGS[Kind.BLOCK], SPELLINGS[Kind.CALL], SPELLINGS[Kind.ARGUMENT]
 
 
 def answer_grammar(
@@ -45,7 +44,9 @@ def block_grammar(block: str) -> str:
     return f"start: block\n{block}"
 
 
-def block_rules(tools: Mapping[str, Schema | None], dsml: int, *, one_call: bool) -> str:
+def block_rules(
+    tools: Mapping[str, Schema | None], dsml: int, tags: Spellings, *, one_call: bool
+) -> str:
     """Return the Lark rules that define `block`, a block of calls to `tools`.
 
     A tool without a schema takes any arguments.
@@ -53,18 +54,19 @@ def block_rules(tools: Mapping[str, Schema | None], dsml: int, *, one_call: bool
     Each rule ends with the `<` or `</` before a marker, since the lexer cannot take text back.
     """
     mark = f"<[{dsml}]>"
+    block, call, argument = tags[Kind.BLOCK], tags[Kind.CALL], tags[Kind.ARGUMENT]
     calls = []
-    values = _Values()
+    values = _Values(argument)
     for name, schema in tools.items():
-        opening = _literal(f'{_CALL} name="{name}">\n')
+        opening = _literal(f'{call} name="{name}">\n')
         ways = ["any_argument*"] if schema is None else values.argument_lists(name, schema, mark)
-        calls += [f'{opening} {arguments} "</" {mark} "{_CALL}>\\n"' for arguments in ways]
+        calls += [f'{opening} {arguments} "</" {mark} "{call}>\\n"' for arguments in ways]
     any_value = f'{_RAW_OPENING} /(?s:.*)<\\// | {_JSON_OPENING} {_json({})} "</"'
     return (
-        f'block: "{_BLOCK}>\\n" call{"" if one_call else "+"} "</" {mark} "{_BLOCK}>"\n'
+        f'block: "{block}>\\n" call{"" if one_call else "+"} "</" {mark} "{block}>"\n'
         f'call: "<" {mark} ({" | ".join(calls)})\n'
-        f'any_argument: "<" {mark} /{_ARGUMENT} name="[^"\\n]{{1,256}}" string="/ ({any_value}) '
-        f'{mark} "{_ARGUMENT}>\\n"\n'
+        f'any_argument: "<" {mark} /{argument} name="[^"\\n]{{1,256}}" string="/ ({any_value}) '
+        f'{mark} "{argument}>\\n"\n'
         f"{''.join(values.rules)}"
     )
 
@@ -79,7 +81,8 @@ _RAW_OPENING, _JSON_OPENING = _literal('true">'), _literal('false">')
 class _Values:
     """The rules for the values of tools' parameters. Parameters with one schema share a rule."""
 
-    def __init__(self) -> None:
+    def __init__(self, word: str) -> None:
+        self._word = word  # what follows the marker in an argument's tags
         self.rules: list[str] = []
         self._size = 0
 
@@ -106,8 +109,8 @@ class _Values:
                 self.rules.append(f"{names[key]}: {_json(whole)}\n")
             spellings = [f"{_RAW_OPENING} {raw}" for raw in _raw_strings(value)]
             spellings.append(f'{_JSON_OPENING} {names[key]} "</"')
-            opening = _literal(f'{_ARGUMENT} name="{name}" string="')
-            rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "{_ARGUMENT}>\\n"'
+            opening = _literal(f'{self._word} name="{name}" string="')
+            rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "{self._word}>\\n"'
             yield rule if name in signature.required else f"({rule})?"
 
     def _grow(self, values: int) -> None:

@@ -6,6 +6,8 @@
     </｜DSML｜invoke>
     </｜DSML｜tool_calls>
 
+V4.1 has a space after each marker, and `calls` for `tool_calls`.
+
 `｜DSML｜` counts only as the marker token, never as text that spells it. Every marker becomes a
 `Tag`, however damaged. This module says what a tag looks like, and its readers say what it means.
 """
@@ -28,12 +30,11 @@ class Kind(Enum):
     ARGUMENT = auto()
 
 
-SPELLINGS: Mapping[Kind, str] = {
-    Kind.BLOCK: "tool_calls",
-    Kind.CALL: "invoke",
-    Kind.ARGUMENT: "parameter",
-}
+Spellings = Mapping[Kind, str]
 """What follows the marker in each kind of tag."""
+
+_EARLIER_BLOCKS = ("tool_calls", "function_calls")  # the words of V4 and of the models before it
+_COMMON_WORDS = ("calls", "parameter")  # ordinary XML has tags that are close to these
 
 _ATTRIBUTE = re.compile(
     rf""" {{1,4}}(\w{{1,12}}) ?= ?"""
@@ -50,7 +51,7 @@ _TAG = re.compile(
 _UNDECIDED = re.compile(rf"(?:{_BEFORE_MARK}{MARK}[^\n{MARK}]{{0,640}}|</?{_UNMARKED})\Z")
 # A tag of a call or an argument that has lost its marker, or has an imitation in its place.
 _BARE = re.compile(
-    rf"<(?P<slash>/?)(?!{DSML})[｜| ]{{0,2}}(?:DSML[｜| ]{{0,2}})?(?P<word>invoke|parameter)"
+    rf"<(?P<slash>/?)(?!{DSML})[｜| ]{{0,2}}(?:DSML[｜| ]{{0,3}})?(?P<word>invoke|parameter)"
     rf"(?P<attributes>(?:{_ATTRIBUTE.pattern}){{0,2}}) ?(?P<end>/?)>"
 )
 
@@ -107,10 +108,10 @@ def bare_tags(text: str) -> Iterator[BareTag]:
 class TagScanner:
     """Splits growing text into tags and plain text, and holds back what may become a tag."""
 
-    def __init__(self, spellings: Mapping[Kind, str] = SPELLINGS) -> None:
+    def __init__(self, spellings: Spellings) -> None:
         self._spellings = spellings
         self._kinds = {word.strip(): kind for kind, word in spellings.items()}
-        self._kinds["function_calls"] = Kind.BLOCK  # the word of earlier DeepSeek models
+        self._kinds |= dict.fromkeys(_EARLIER_BLOCKS, Kind.BLOCK)
         self._held = ""
 
     def push(self, text: str, *, final: bool = False) -> list[str | Tag]:
@@ -162,7 +163,7 @@ class TagScanner:
         """Return a tag that lacks only its marker token. Any other, such as HTML's, is text."""
         word = re.sub("DSML|[｜| ]", "", match["unmarked"])
         close = get_close_matches(word, self._kinds, 1, 0.85)
-        if not close or (self._kinds[close[0]] is Kind.ARGUMENT and word != close[0]):
+        if not close or (close[0] in _COMMON_WORDS and word != close[0]):
             return match[0]
         closes = match[0].startswith("</")
         return Tag(match[0], self._kinds[close[0]], closes, is_marked=False, is_whole=True)

@@ -12,7 +12,7 @@ EFFORT_HEADING = "Reasoning Effort:"
 TOOLS_HEADING = "## Tools"
 FORMAT_HEADING = "## Response Format"
 
-USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+SYSTEM, USER, ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
 
 
 class Part(Enum):
@@ -20,6 +20,7 @@ class Part(Enum):
     SYSTEM = "the system text"
     TOOLS = "the tools"
     FORMAT = "the response format"
+    LATER_SYSTEM = "system message {}"
     USER = "user turn {}"
     RESULTS = "the tool results of user turn {}"
     REASONING = "the reasoning of assistant turn {}"
@@ -53,9 +54,15 @@ def outline(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -> 
 
     An assistant's turn opens with its reasoning, even if that is empty.
     """
-    turns = (at for at, passage in enumerate(passages) if passage.marker in (USER, ASSISTANT))
+    # V4.1's system text has a marker of its own, and each further system message is a turn.
+    opening = 1 if len(passages) > 1 and passages[1].marker == SYSTEM else 0
+    roles = (SYSTEM, USER, ASSISTANT)
+    turns = (at for at, passage in enumerate(passages) if at > opening and passage.marker in roles)
     first_turn = next(turns, len(passages))
-    return [*_preamble(passages[:first_turn], encode), *_turns(passages[first_turn:])]
+    return [
+        *_preamble(passages[opening:first_turn], encode),
+        *_turns(passages[first_turn:], systems=opening),
+    ]
 
 
 def _preamble(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -> Iterator[Section]:
@@ -69,7 +76,7 @@ def _preamble(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -
     system = 0
     if first.text.startswith(EFFORT_HEADING):
         yield Section(0, Part.EFFORT)
-        system = 1 + len(encode(first.text[: first.text.find("\n\n") + 2]))
+        system = first.start + 1 + len(encode(first.text[: first.text.find("\n\n") + 2]))
     later = list(from_heading(first, TOOLS_HEADING, Part.TOOLS)) if last is not first else []
     later += from_heading(last, FORMAT_HEADING, Part.FORMAT)
     if not later or system < later[0].start:
@@ -77,11 +84,15 @@ def _preamble(passages: Sequence[Passage], encode: Callable[[str], list[int]]) -
     yield from later
 
 
-def _turns(passages: Sequence[Passage]) -> Iterator[Section]:
+def _turns(passages: Sequence[Passage], systems: int) -> Iterator[Section]:
     users = assistants = 0
     part = None
     for marker, text, start, _ in passages:
-        if marker == USER:
+        if marker == SYSTEM:
+            systems += 1
+            part = Part.LATER_SYSTEM
+            yield Section(start, part, systems)
+        elif marker == USER:
             users += 1
             part = Part.RESULTS if text.startswith("<tool_result>") else Part.USER
             yield Section(start, part, users)

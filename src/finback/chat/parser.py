@@ -64,7 +64,7 @@ class ReplyParser:
         self._signatures = Signatures(prompt.schemas)
         self._one_call = one_call
         self._utf8 = utf8_decoder()
-        self._scanner = TagScanner()
+        self._scanner = TagScanner(tokenizer.format.tags)
         self._stop = StopStrings(stop, min_tokens)
         self._items = Items()
         self._prose = Prose()

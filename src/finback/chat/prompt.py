@@ -39,14 +39,15 @@ def encode_chat(
     *,
     tools: Sequence[Tool] | None = None,
     thinking: bool | None = None,
-    effort: str | None = None,
+    effort: str | int | None = None,
     schema: Mapping[str, Any] | None = None,
     keep_reasoning: bool = False,
     limit: TokenLimit | None = None,
 ) -> Prompt:
     """Apply DeepSeek's chat template to a conversation, and tokenize the result.
 
-    `effort` is "low", "high" (the default) or "max", or one of OpenAI's levels.
+    `effort` is "low", "high" (the default) or "max", or one of OpenAI's levels. V4.1 also takes
+    a number from 1 to 100.
 
     Thinking is on unless `thinking` is False, or it is None and `effort` is "none". The model is
     shown `schema` as the format of its answer; `constraint.py` is what enforces it.
@@ -54,16 +55,16 @@ def encode_chat(
     Past reasoning is shown only with tools or `keep_reasoning`. At `limit`, the work stops with a
     `ContextLengthError`.
     """
+    tokenizer.format.check_effort(effort)
     tally = Tally(limit, tokenizer.longest_token)
-    fields: dict[str, Any] = {
-        "messages": renderable_messages(messages, tally),
-        "reasoning_effort": effort,
-    }
+    fields: dict[str, Any] = {"messages": renderable_messages(messages, tally)}
     if thinking is not None:
         fields["thinking"] = {"type": "enabled" if thinking else "disabled"}
     functions = renderable_tools(tools or (), tally)
     tally.add_value(schema)
-    rendering = render(fields, functions, schema, keep_reasoning=keep_reasoning)
+    rendering = render(
+        tokenizer.format, fields, functions, schema, effort=effort, keep_reasoning=keep_reasoning
+    )
     tokens, passages = _encode(tokenizer, rendering, limit)
     sections = outline(passages, partial(tokenizer.encode, markers=False))
     schemas = {name: function["parameters"] or None for name, function in functions.items()}

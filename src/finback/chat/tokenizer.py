@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from finback.chat.formats import CHAT_FORMATS
 from finback.chat.length import TextFloor, TokenLimit
 from finback.chat.memo import EncodingMemo
 from finback.chat.recipe import load_encoder
@@ -18,7 +19,7 @@ from finback.core.config import Vocabulary
 from finback.core.errors import ModelFileError, RequestError
 
 _SHORT = 4096  # characters that cost less to encode than to bound
-_MARKER_TYPES = (3, 4)  # GGUF's "control" and "user-defined"
+_ORDINARY, _MARKER_TYPES = 1, (3, 4)  # GGUF's "normal", and its "control" and "user-defined"
 
 # Applied in this order: runs of digits, of Chinese and Japanese, then words and punctuation.
 # The memo relies on where these cut.
@@ -46,11 +47,8 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._markers = {
-            vocabulary.tokens[token]: token
-            for token, kind in enumerate(vocabulary.token_types)
-            if kind in _MARKER_TYPES
-        }
+        self.format = CHAT_FORMATS[vocabulary.chat_format]
+        self._markers = _markers(vocabulary)
         # BPE would drop such bytes from a prompt silently.
         if missing := _BYTE_OF.keys() - set(vocabulary.tokens):
             raise ModelFileError(
@@ -160,6 +158,20 @@ class _TrieSource:
 
     def __call__(self, text: bytes) -> list[int]:
         return self._encode(text.decode())
+
+
+def _markers(vocabulary: Vocabulary) -> dict[str, int]:
+    """Return the id of each marker, by its spelling.
+
+    The types do not suffice, since antirez's files of V4.1 give most markers the ordinary one.
+    """
+    words = {*_BYTE_OF, *(merge.replace(" ", "") for merge in vocabulary.merges)}
+    typed = zip(vocabulary.tokens, vocabulary.token_types, strict=True)
+    return {
+        spelling: token
+        for token, (spelling, kind) in enumerate(typed)
+        if kind in _MARKER_TYPES or (kind == _ORDINARY and spelling and spelling not in words)
+    }
 
 
 def _check_unicode(text: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from finback.chat.formats import EFFORT_NUMBERS
 from finback.chat.reply import Content, Delta, Reasoning, Reply
 from finback.cli.inputs import typed_text
 from finback.cli.terminal import note, show
@@ -14,6 +15,8 @@ from finback.core.user_input import positive
 if TYPE_CHECKING:
     from finback.api import Model, TextOptions
     from finback.engine.generation import Generation
+
+_EFFORTS = {str(effort): effort for effort in ("low", "high", "max", *EFFORT_NUMBERS)}
 
 
 def add_answer_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +36,26 @@ def add_answer_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="1 keeps all (1)")
     group.add_argument("--min-p", type=float, default=0.0, metavar="P", help="0 keeps all (0)")
     group.add_argument("--seed", type=int, metavar="S", help="makes an answer repeatable")
+    add_thinking_flags(group)
+
+
+def add_thinking_flags(group: argparse._ArgumentGroup) -> None:
     thinking = group.add_mutually_exclusive_group()
     thinking.add_argument("--no-think", action="store_true", help="answer without thinking first")
     thinking.add_argument(
-        "--effort", choices=("low", "high", "max"), help="how hard to think (high)"
+        "--effort",
+        type=_effort,
+        choices=tuple(_EFFORTS.values()),
+        metavar="E",
+        help="how hard to think: low, high, max or, for V4.1, 1 to 100 (high)",
     )
+
+
+def _effort(text: str) -> object:
+    """Parse an effort. For a wrong one, argparse would list a hundred choices."""
+    if text not in _EFFORTS:
+        raise argparse.ArgumentTypeError(f"must be low or high or max, or 1 to 100, not {text!r}")
+    return _EFFORTS[text]
 
 
 class Conversation:
@@ -55,7 +73,7 @@ class Conversation:
             "seed": args.seed,
         }
         self._thinking: bool = not args.no_think
-        self._effort: str | None = args.effort
+        self._effort: str | int | None = args.effort
         system = typed_text("--system", args.system or "")
         self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import finback
 from finback.cli import worker
 from finback.cli.configuration import add_config_flag
+from finback.cli.conversation import add_thinking_flags
 from finback.cli.flags import (
     LOADING_FLAGS,
     add_coordinator_flag,
@@ -100,9 +101,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_default_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("defaults for requests that give none")
-    thinking = group.add_mutually_exclusive_group()
-    thinking.add_argument("--no-think", action="store_true", help="answer without thinking first")
-    thinking.add_argument("--effort", choices=("low", "high", "max"), help="how hard to think")
+    add_thinking_flags(group)
     group.add_argument("--temp", "--temperature", type=float, metavar="T", help="0 is greedy")
     group.add_argument("--top-p", type=float, metavar="P", help="1 keeps all")
     group.add_argument("--min-p", type=float, metavar="P", help="0 keeps all")

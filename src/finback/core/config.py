@@ -213,3 +213,4 @@ class Vocabulary:
     token_types: tuple[int, ...] = field(repr=False)  # 1 ordinary, 3 control, 4 user-defined
     bos: int
     eos: int
+    chat_format: Architecture = V4  # the model whose way to spell a conversation applies

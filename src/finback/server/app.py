@@ -75,6 +75,7 @@ class App:
         model = admission.model
         # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
         model.tokenizer.token_trie  # noqa: B018
+        model.tokenizer.format.check_effort(self._settings.defaults.effort)
         card, experts = _model_card(admission.name, model.ctx), ExpertWatch(model)
         schema = openapi_document(self._api_routes, keyed=bool(self._settings.keys))
         self._metrics.watch(admission, experts)

@@ -20,7 +20,7 @@ class Defaults:
     """The server's values for what a request leaves out. None leaves it to the protocol."""
 
     thinking: bool | None = None
-    effort: str | None = None
+    effort: str | int | None = None
     temperature: float | None = None
     top_p: float | None = None
     min_p: float | None = None

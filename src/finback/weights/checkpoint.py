@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -179,7 +179,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         path=path,
         name=os.fsencode(layout.name).decode(errors="replace"),  # JSON takes no stray bytes
         config=config,
-        vocabulary=vocabulary,
+        vocabulary=replace(vocabulary, chat_format=config.architecture),
         tensors=layout.tensors(),
         files=layout.files,
         absent=layout.absent,

@@ -23,7 +23,7 @@ _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing che
 @parses_body
 def message(job: Job, body: bytes) -> Response:
     request = _read(job, body, job.limit)
-    (turn,) = start_turns(job, request.conversation(), request)
+    (turn,) = start_turns(job, request.conversation(job.tokenizer.format), request)
     answer = _Answer(job.name, turn, request.max_tokens)
     if not request.stream:
         return WholeResponse(answer.whole)
@@ -37,7 +37,8 @@ def message(job: Job, body: bytes) -> Response:
 @parses_body
 def count_tokens(job: Job, body: bytes) -> Response:
     limit = counting_limit(job, len(body))
-    conversation = _read(job, body, limit).conversation().with_defaults(job.defaults)
+    request = _read(job, body, limit)
+    conversation = request.conversation(job.tokenizer.format).with_defaults(job.defaults)
     prompt = conversation.prompt(job.tokenizer, limit)
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from finback.chat.formats import ChatFormat
 from finback.server.anthropic.content import (
     AS_BLOCKS,
     Block,
@@ -56,7 +57,7 @@ class _Message(Fields):
                 raise ValueError(f"a {self.role} message cannot hold a {block.type} block")
         return self
 
-    def in_chat_shapes(self) -> Iterator[dict[str, Any]]:
+    def in_chat_shapes(self, chat_format: ChatFormat) -> Iterator[dict[str, Any]]:
         shown = [block for block in self.content if isinstance(block, Shown)]
         if self.role == "assistant":
             thoughts = (block.thinking for block in self.content if isinstance(block, Thought))
@@ -75,13 +76,14 @@ class _Message(Fields):
         yield from (
             block.in_chat_shape() for block in self.content if isinstance(block, ToolResult)
         )
-        if shown and self.role == "system":  # kept in its place, as DeepSeek's API does
+        if shown and self.role == "system" and not chat_format.has_system_turns:
+            # DeepSeek's API keeps it in its place in this way.
             yield {
                 "role": "user",
                 "content": f"<system-reminder>\n{joined(shown)}\n</system-reminder>",
             }
         elif shown:
-            yield {"role": "user", "content": joined(shown)}
+            yield {"role": self.role, "content": joined(shown)}
 
 
 class _Tool(Fields):
@@ -156,14 +158,14 @@ class MessagesRequest(GenerationFields):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older name of output_config.format
 
-    def conversation(self) -> Conversation:
+    def conversation(self, chat_format: ChatFormat) -> Conversation:
         self._check_newest()
         # The renderer drops Claude Code's billing line, which changes with each request.
-        messages: list[dict[str, Any]] = [
-            {"role": "system", "content": s.text} for s in self.system
-        ]
+        texts = [block.text for block in self.system]
+        contents = [texts] if texts and chat_format.has_system_turns else texts
+        messages: list[dict[str, Any]] = [{"role": "system", "content": each} for each in contents]
         for message in self._turns():
-            messages += message.in_chat_shapes()
+            messages += message.in_chat_shapes(chat_format)
         if self.messages[-1].role == "assistant":
             messages[-1]["prefix"] = True
         configs = (self.output_config, *(message.output_config for message in self.messages))

@@ -43,7 +43,7 @@ def _response(store: ResponseStore, job: Job, body: bytes) -> Response:
         request, items = _read(store, job, document, history, size)
         (turn,) = start_turns(
             job,
-            request.conversation(),
+            request.conversation(job.tokenizer.format),
             request,
             logprobs=request.logprobs,
             format_logprob=chat_logprob,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from finback.chat.formats import ChatFormat
 from finback.chat.history import UNREADABLE
 from finback.server.http.errors import FieldError
 from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, Tool, full_name, functions
@@ -151,7 +152,11 @@ def added_tools(items: Iterable[Item]) -> list[Tool]:
 
 
 def chat_messages(
-    instructions: str | None, items: Sequence[Item], *, past_reasoning: bool
+    chat_format: ChatFormat,
+    instructions: str | None,
+    items: Sequence[Item],
+    *,
+    past_reasoning: bool,
 ) -> list[dict[str, Any]]:
     """Return the items as messages. Without `past_reasoning`, earlier turns lose theirs."""
     newest = _newest_question(items)
@@ -163,14 +168,15 @@ def chat_messages(
     messages: list[dict[str, Any]] = []
     if instructions:
         messages.append({"role": "system", "content": instructions})
-    # System text opens the prompt, so later instructions would rewrite all that follows.
+    # V4's system text opens the prompt, so later instructions would rewrite all that follows.
     is_opening = True
     for role, run in groupby(shown, key=role_of):
         is_opening = is_opening and role in ("system", "developer")
+        is_system = role in ("system", "developer") and (is_opening or chat_format.has_system_turns)
         if role == "assistant":
             messages.append(_turn(list(run)))
         else:
-            messages += _inputs(run, "system" if is_opening else "user")
+            messages += _inputs(run, "system" if is_system else "user")
     return messages
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from finback.chat.formats import ChatFormat
 from finback.core.sampling import MAX_LOGPROBS
 from finback.server.openai.responses_input import Item, added_tools, chat_messages
 from finback.server.openai.responses_tools import Tool, functions
@@ -97,11 +98,13 @@ class ResponsesRequest(GenerationFields):
     def with_input(self, items: list[Item]) -> Self:
         return self.model_copy(update={"input": items})
 
-    def conversation(self) -> Conversation:
+    def conversation(self, chat_format: ChatFormat) -> Conversation:
         mode = self.tool_choice.type
         past_reasoning = self.reasoning.context != "current_turn"
         return Conversation(
-            messages=chat_messages(self.instructions, self.input, past_reasoning=past_reasoning),
+            messages=chat_messages(
+                chat_format, self.instructions, self.input, past_reasoning=past_reasoning
+            ),
             tools=functions(self.all_tools),
             tool_mode="required" if mode == "function" or mode == "custom" else mode,
             named_tool=self.tool_choice.name,

@@ -25,7 +25,8 @@ def kept_items(job: Job, request: ResponsesRequest) -> Sequence[int]:
     items = request.input
 
     def fits(indices: Sequence[int], tokens: int) -> bool:
-        conversation = request.with_input([items[at] for at in indices]).conversation()
+        shortened = request.with_input([items[at] for at in indices])
+        conversation = shortened.conversation(job.tokenizer.format)
         try:
             limit = TokenLimit(tokens, job.ctx)
             conversation.with_defaults(job.defaults).prompt(job.tokenizer, limit)

@@ -1,16 +1,39 @@
 """The objects that the chat protocols spell alike: a function, and an answer's form and effort."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
+from finback.chat.formats import EFFORT_NUMBERS
 from finback.chat.recipe import ANY_OBJECT
 from finback.chat.schema import Schema
 from finback.server.protocol.fields import NO_LIMIT, Fields
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Level = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ThinkingType = Literal["enabled", "adaptive", "between_tools", "disabled"]
 Budget = Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT]
+
+
+def _as_effort(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Validate an effort. Pydantic would report a fault for each member of the union."""
+    try:
+        return validate(given)
+    except ValidationError:
+        levels = ", ".join(map(repr, get_args(_Level)))
+        raise ValueError(f"Input should be {levels} or, for V4.1, 1 to 100") from None
+
+
+Effort = Annotated[
+    _Level | Annotated[int, Field(ge=EFFORT_NUMBERS[0], le=EFFORT_NUMBERS[-1])],
+    WrapValidator(_as_effort),
+]
 
 
 def _as_thinking(given: object) -> object:
@@ -22,7 +45,7 @@ def _as_thinking(given: object) -> object:
 def _as_reasoning(given: object) -> object:
     if isinstance(given, bool):
         return {"enabled": given}
-    return {"effort": given} if isinstance(given, str) else given
+    return {"effort": given} if isinstance(given, str | int) else given
 
 
 AS_THINKING = BeforeValidator(_as_thinking)
