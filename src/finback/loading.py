@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from finback.api import Model
@@ -30,7 +31,7 @@ from finback.stage.watched import watched
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.identity import kv_cache_keys, part_identities
-from finback.weights.watch import open_watched
+from finback.weights.watch import FileWatch, open_watched
 
 Identities = Callable[[], Mapping[str, str]]
 """Gives the identity of each part of the weights. That reads them, so only a disk cache asks."""
@@ -66,6 +67,7 @@ def load(
     spawn_worker: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     secret_file: str | os.PathLike[str] | None = None,
     worker_grace: float = DEFAULT_GRACE_SECONDS,
+    replan: bool = False,
     dist_activation_bits: int = 32,
     progress: Progress = no_progress,
 ) -> Model:
@@ -82,7 +84,7 @@ def load(
     options = Options(**{name: arguments[name] for name in OPTIONS})
     _make_cache_folder(options.cache_folder)
     checkpoint, watch = open_watched(lambda: with_drafter(open_checkpoint(model), options.draft))
-    open_stage = _load_cluster if options.wants_workers else _load_here
+    open_stage = partial(_load_cluster, watch) if options.wants_workers else _load_here
     with ExitStack() as undo:
         undo.callback(watch.close)
         with watch.loading():
@@ -97,13 +99,13 @@ def load(
 
 
 def _load_cluster(
-    checkpoint: Checkpoint, options: Options, progress: Progress
+    watch: FileWatch, checkpoint: Checkpoint, options: Options, progress: Progress
 ) -> tuple[Placement, Stage, Identities]:
     from finback.remote.coordinator import open_cluster  # these import torch
     from finback.remote.node import ThisNode
 
     node = ThisNode(checkpoint, options)
-    placement, cluster = open_cluster(node, progress)
+    placement, cluster = open_cluster(node, progress, watch)
     return placement, cluster, lambda: cluster.weights
 
 

@@ -27,7 +27,7 @@ from finback.engine.engine import Engine, Stats
 from finback.engine.generation import FORKED, Generation
 from finback.engine.logits_processor import LogitsProcessor, checked_stop_tokens
 from finback.engine.speculation.settings import Speculation
-from finback.stage.interface import Stage, StageHealth
+from finback.stage.interface import Replannable, Stage, StageHealth
 from finback.stage.watched import WatchedStage
 
 if TYPE_CHECKING:
@@ -70,7 +70,8 @@ class Model:
     ) -> None:
         self.name = name
         self.vocabulary = vocabulary
-        self.placement = placement
+        self._placement = placement
+        self._replanner = stage if isinstance(stage, Replannable) else None
         self._stage = stage
         self._pid = os.getpid()
         devices = [(each.node, each.device) for each in placement.stages]
@@ -88,6 +89,15 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.vocabulary)
+
+    @property
+    def placement(self) -> Placement:
+        """Where each layer runs. With `replan` it changes as workers are lost and return."""
+        return self._replanner.placement if self._replanner else self._placement
+
+    @placement.setter
+    def placement(self, placement: Placement) -> None:
+        self._placement = placement
 
     @property
     def ctx(self) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import finback
 from finback.cli.terminal import progress_bars
 from finback.core.user_input import path_name
-from finback.planner.options import DEFAULT_ADDRESS, OPTIONS, Options, flag_of
+from finback.planner.options import DEFAULT_ADDRESS, OPTIONS, Options, flag_of, is_off_by_default
 
 if TYPE_CHECKING:
     from finback.api import Model
@@ -51,7 +51,7 @@ def _argparse_settings(name: str) -> dict[str, Any]:
     if option.default_help:
         settings["help"] += f" (default: {option.default_help})"
     if option.is_switch:
-        return settings | {"action": "store_false"}
+        return settings | {"action": "store_true" if is_off_by_default(name) else "store_false"}
     settings |= {"type": option.from_text, "metavar": option.metavar, "choices": option.choices}
     if isinstance(option.metavar, tuple):
         settings["nargs"] = len(option.metavar)

@@ -12,7 +12,9 @@ Only this thread touches the scheduler and the stage. Other threads reach it thr
 is safe even from a finaliser.
 
 When a worker is lost, so is the KV cache of its layers for every sequence. The loop waits for
-another and then resumes each sequence from the prefix cache, as it does after a preemption.
+another and then resumes each sequence from the prefix cache, as it does after a preemption. A
+`Replannable` stage may change its placement during that wait. The loop looks after such a stage
+even while it has no request, so that the server heals, and takes workers back, by itself.
 """
 
 import logging
@@ -21,7 +23,7 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from finback.core.batch import Span, SpanResult
 from finback.core.errors import EngineError, WorkerLostError
@@ -29,7 +31,7 @@ from finback.engine.generation import FinishReason, Generation
 from finback.engine.request import Request, deliver, report_reuse
 from finback.engine.scheduler import Scheduler, StepPlan
 from finback.engine.sequence import Sequence
-from finback.stage.interface import Outage, Recoverable, Stage, StepFuture
+from finback.stage.interface import Outage, Recoverable, Replannable, Stage, StepFuture
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 SUSPICIOUS_LOSSES = 2
 MAX_LOSSES = 5
 OUTAGE_POLL_SECONDS = 0.05
+IDLE_POLL_SECONDS = 0.25
 DEFERRED_STEPS = 16  # decode steps, by the end of which a prompt's saves have usually arrived
 
 
@@ -100,8 +103,10 @@ class StepLoop:
         self.drafted_tokens = self.accepted_tokens = 0
         self._stage = stage
         self._cluster = stage if isinstance(stage, Recoverable) else None
+        self._replanner = stage if isinstance(stage, Replannable) else None
         self._scheduler = scheduler
-        self._max_ahead = 0 if blocking else scheduler.devices
+        self._blocking = blocking
+        self._active_at = time.monotonic()  # when it last had a request
         self._decodes: deque[_Step] = deque()  # in flight, oldest first
         self._prompts: deque[_Step] = deque()
         self._deferred: _Step | None = None  # a prompt step that is delivered and not committed
@@ -119,6 +124,10 @@ class StepLoop:
     @property
     def outage(self) -> Outage | None:
         return self._cluster.outage() if self._cluster else None
+
+    @property
+    def _max_ahead(self) -> int:
+        return 0 if self._blocking else self._scheduler.devices
 
     def submit(self, message: Request | _FreePages) -> None:
         with self._submit_lock:
@@ -179,6 +188,12 @@ class StepLoop:
                 if not self._recover(self._drain(), error):
                     return
                 busy = True
+            if busy or self._open:
+                self._active_at = time.monotonic()
+            elif self._replanner and (self.outage or self._replan_due()):
+                self._scheduler.start_over(())
+                if not self._outlast_outage():
+                    return
         self._drain()  # the devices must be done before their memory is freed
 
     def _advance(self) -> bool:
@@ -254,9 +269,8 @@ class StepLoop:
     def _recover(self, lost: set[Sequence], error: WorkerLostError) -> bool:
         """Requeue the open requests after a lost worker, and wait for its replacement.
 
-        The wait also ends when no request is left. Returns False if the loop was told to stop.
+        Returns False if the loop was told to stop.
         """
-        assert self._cluster is not None
         self._scheduler.start_over(self._open)
         for sequence in lost & self._open.keys():
             self._open[sequence].losses += 1
@@ -264,24 +278,44 @@ class StepLoop:
             if self._open[sequence].losses == MAX_LOSSES:
                 often = f"That has happened {MAX_LOSSES} times in a row during this request."
                 self._end(sequence, WorkerLostError(f"{error} {often}"))
+        return self._outlast_outage()
+
+    def _outlast_outage(self) -> bool:
+        """Wait, with every sequence queued, until steps can run. Returns False if told to stop.
+
+        Unless the stage can re-plan, the wait also ends when no request is left.
+        """
+        assert self._cluster is not None
+        replanner = self._replanner
         while self._read_inbox(wait=False):
-            outage = self.outage if self._open else None
+            if replanner and self._replan_due() and (planned := replanner.replan()):
+                self._scheduler.refit(planned)  # the load may need memory that the cache holds
+            outage = self.outage if self._open or replanner else None
             if not outage:
                 self._cluster.resume()
+                if replanner:
+                    self._scheduler.refit(replanner.placement)
                 return True
             if time.monotonic() >= outage.deadline:
                 late = f"{outage.reason} No replacement was ready within --worker-grace."
                 for sequence in list(self._open):
                     self._end(sequence, WorkerLostError(late))
-            else:
-                time.sleep(OUTAGE_POLL_SECONDS)
+            time.sleep(OUTAGE_POLL_SECONDS)
         return False
+
+    def _replan_due(self) -> bool:
+        idle_seconds = 0.0 if self._open else time.monotonic() - self._active_at
+        return self._replanner is not None and self._replanner.replan_due(idle_seconds)
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Handle the queued messages, after waiting for one if `wait`. Returns False to stop."""
         while wait or not self._inbox.empty():
             wait = False
-            match self._inbox.get():
+            try:
+                message = self._inbox.get(timeout=IDLE_POLL_SECONDS if self._replanner else None)
+            except Empty:
+                break
+            match message:
                 case Request(sequence=sequence, generation=generation) as request:
                     self._open[sequence] = request
                     self._sequences[generation] = sequence

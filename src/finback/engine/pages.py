@@ -12,8 +12,12 @@ class PagePool:
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
         self.idle = 0  # the number of pages that the prefix cache can give up
+        self.reset(size)
+
+    def reset(self, size: int) -> None:
+        """Start with `size` free pages. None may be used or kept."""
+        self.size = size
         self._free = list(reversed(range(size)))
         self._users = [0] * size
         self._keepers = [0] * size

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from finback.core.batch import LAST_SAMPLED, PAGE_TOKENS, Scoring, Span
-from finback.core.placement import Capacity
+from finback.core.placement import Capacity, Placement
 from finback.engine.admission import SlotAdmission
 from finback.engine.cache.prefix import PrefixCache
 from finback.engine.cache.settings import CacheSettings
@@ -93,6 +93,12 @@ class Scheduler:
     def start_over(self, sequences: Iterable[Sequence]) -> None:
         """Queue all unfinished `sequences` after a loss of the KV cache, with none in flight."""
         self._admission.start_over(sequences)
+
+    def refit(self, placement: Placement) -> None:
+        """Take up a new placement's pool, devices and prefix cache, straight after `start_over`."""
+        self.pool.reset(placement.capacity.pages)
+        self.devices = len({stage.label for stage in placement.stages})
+        self.cache.set_budget(placement.cache_bytes or 0)
 
     def update(self) -> None:
         """Admit and preempt sequences, so that the next steps can be planned."""

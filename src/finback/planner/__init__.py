@@ -8,6 +8,7 @@
     plan.py           One node's `Placement`: its devices, its cut and its expert offload.
     cuts.py           The ways to cut the layers into pipeline-parallel stages.
     cluster.py        Several nodes: each one's layers, and sizes that all of them can hold.
+    survivors.py      The same again, over the nodes that a running cluster has left.
     layer_ranges.py   Parses `--layers`, and finds the layers that no node has.
     memory/
       budgets.py      What each device and the host may spend.

@@ -1,6 +1,6 @@
 """Plans pipeline parallelism across nodes: each one's layers, and sizes that all can hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from itertools import accumulate, pairwise
@@ -26,6 +26,8 @@ EVENNESS = 0.1
 
 # For each number of layers that a node can hold: the seconds a token, and whether it offloads.
 _Costs = dict[int, tuple[float, bool]]
+# Whether the node with an index may be given some layers.
+_Allowed = Callable[[int, range], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class ClusterPlan:
 
     layer_ranges: tuple[LayerRange, ...]  # in the order of the nodes
     report: Report
+    own: Placement  # the coordinator's part
 
 
 def plan_cluster(checkpoint: Checkpoint, nodes: Sequence[Node]) -> ClusterPlan:
@@ -52,14 +55,14 @@ def plan_cluster(checkpoint: Checkpoint, nodes: Sequence[Node]) -> ClusterPlan:
 
     Either every node has a `layer_range`, or none has.
     """
-    nodes = [_with_sizes_of(nodes[0].options, node) for node in nodes]
+    nodes = [with_sizes_of(nodes[0].options, node) for node in nodes]
     if named := [node.layer_range for node in nodes if node.layer_range]:
-        return _plan_ranges(checkpoint, nodes, named, "The nodes' layers were named.")
+        return plan_ranges(checkpoint, nodes, named, "The nodes' layers were named.")
     if kept := _loaded_ranges(nodes, checkpoint.config.layers):
         with suppress(DeviceError):
-            return _plan_ranges(checkpoint, nodes, kept, "The workers keep the layers they hold.")
+            return plan_ranges(checkpoint, nodes, kept, "The workers keep the layers they hold.")
     why = "The layers are shared among the nodes for the least time a token."
-    return _plan_ranges(checkpoint, nodes, _fastest_ranges(checkpoint, nodes), why)
+    return plan_ranges(checkpoint, nodes, _fastest_ranges(checkpoint, nodes), why)
 
 
 def plan_assumed(
@@ -96,7 +99,7 @@ def join_placements(parts: Sequence[tuple[str, Placement]], why: str) -> Placeme
     )
 
 
-def _plan_ranges(
+def plan_ranges(
     checkpoint: Checkpoint, nodes: Sequence[Node], layer_ranges: Sequence[LayerRange], why: str
 ) -> ClusterPlan:
     """Plan nodes whose layers are settled, at the largest sizes that all of them can hold.
@@ -110,7 +113,7 @@ def _plan_ranges(
     checkpoint = with_stand_ins(checkpoint)
     pairs = list(zip(nodes, layer_ranges, strict=True))
     offers = [astuple(_plan_node(checkpoint, *pair).capacity) for pair in pairs]
-    ctx, chunk, slots, pages = map(min, *offers)
+    ctx, chunk, slots, pages = map(min, zip(*offers, strict=True))
     capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
     for node, layer_range in pairs:  # a few more spare pages are not worth loading a worker again
         if node.loaded and node.loaded[0] == layer_range and not node.options.pool_tokens:
@@ -125,7 +128,7 @@ def _plan_ranges(
     estimate = estimate_speed(
         checkpoint, machines, placement, nodes[0].options.dist_activation_bits
     )
-    return ClusterPlan(tuple(layer_ranges), Report(placement, estimate))
+    return ClusterPlan(tuple(layer_ranges), Report(placement, estimate), parts[0][1])
 
 
 def _plan_node(
@@ -161,16 +164,21 @@ def _fastest_ranges(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[Layer
         raise OptionError(f"{len(nodes)} nodes cannot share only {layers} layers.")
     # Left free, the sizes would shrink to nothing to fit one more layer on the fastest node.
     for trial in ([_with_useful_sizes(checkpoint, node) for node in nodes], nodes):
-        costs = [_node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
-        if counts := _best_counts(costs, layers):
+        costs = [node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
+        if counts := best_counts(costs, layers):
             break
     else:  # an even split, whose plan then says which node is too small
         counts = [(layers + index) // len(nodes) for index in range(len(nodes))]
-    boundaries = accumulate(counts, initial=0)
-    return [LayerRange(start, stop, stop == layers) for start, stop in pairwise(boundaries)]
+    return ranges_of(counts)
 
 
-def _with_sizes_of(own: Options, node: Node) -> Node:
+def ranges_of(counts: Sequence[int]) -> list[LayerRange]:
+    """Return consecutive ranges of so many layers each. The last has the head."""
+    boundaries, end = accumulate(counts, initial=0), sum(counts)
+    return [LayerRange(start, stop, stop == end) for start, stop in pairwise(boundaries)]
+
+
+def with_sizes_of(own: Options, node: Node) -> Node:
     """Give a node the options that must be the same throughout a cluster."""
     options = replace(
         node.options,
@@ -194,7 +202,7 @@ def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
     return replace(node, options=options)
 
 
-def _node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs:
+def node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs:
     """Estimate a node's time for a token, at each number of layers that it can hold.
 
     Layers are much alike in size, so a node in the middle is tried on the middle ones.
@@ -202,7 +210,7 @@ def _node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _
     layers, costs = checkpoint.config.layers, {}
     work = Workload.of(checkpoint)
     for count in range(1, layers - nodes + 2):
-        start = (layers - count) * index // (nodes - 1)
+        start = (layers - count) * index // max(nodes - 1, 1)
         layer_range = LayerRange(start, start + count, index == nodes - 1)
         with suppress(DeviceError, OptionError):
             stages = plan(checkpoint, node.hardware, node.options, layer_range).stages
@@ -211,10 +219,12 @@ def _node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _
     return costs
 
 
-def _best_counts(costs: Sequence[_Costs], layers: int) -> list[int] | None:
+def best_counts(
+    costs: Sequence[_Costs], layers: int, allowed: _Allowed | None = None
+) -> list[int] | None:
     """Choose each node's number of layers, favouring even cuts and those without offload."""
     times = [{count: seconds for count, (seconds, _) in node.items()} for node in costs]
-    if (fastest := _cheapest(times, layers)) is None:
+    if (fastest := cheapest(times, layers, allowed)) is None:
         return None
     fastest_seconds, _ = fastest
     # The squared term makes a cut dearer, the more of a token's time falls on one node.
@@ -223,27 +233,31 @@ def _best_counts(costs: Sequence[_Costs], layers: int) -> list[int] | None:
         for node in times
     ]
     without_offload = [
-        {count: node[count] for count, (_, hybrid) in node_costs.items() if not hybrid}
-        for node, node_costs in zip(evened, costs, strict=True)
+        {count: node[count] for count, (_, hybrid) in table.items() if not hybrid}
+        for node, table in zip(evened, costs, strict=True)
     ]
-    best_cost, best_counts = _cheapest(evened, layers) or fastest
-    if resident := _cheapest(without_offload, layers):
+    best_cost, counts = cheapest(evened, layers, allowed) or fastest
+    if resident := cheapest(without_offload, layers, allowed):
         resident_cost, resident_counts = resident
         if resident_cost <= HYBRID_HANDICAP * best_cost:
             return resident_counts
-    return best_counts
+    return counts
 
 
-def _cheapest(costs: Sequence[dict[int, float]], layers: int) -> tuple[float, list[int]] | None:
+def cheapest(
+    costs: Sequence[dict[int, float]], layers: int, allowed: _Allowed | None = None
+) -> tuple[float, list[int]] | None:
     """Choose a count from each node's table, so that they add up to `layers` at the least cost.
 
     The result is that cost and the counts, or None if no counts add up.
     """
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
-    for node in costs:
+    for index, node in enumerate(costs):
         before, best = best, {}
         for taken, (total, counts) in before.items():
             for count, cost in node.items():
+                if allowed and not allowed(index, range(taken, taken + count)):
+                    continue
                 choice = (total + cost, [*counts, count])
                 best[taken + count] = min(best.get(taken + count, choice), choice)
     return best.get(layers)

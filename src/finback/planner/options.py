@@ -47,7 +47,7 @@ class Option:
     parse: Callable[[str, Any], object] | None = None
     parsed_as: str | None = None  # the attribute of `Options` that keeps what `parse` returns
 
-    # The rest describes the flag. One without a metavar or choices is a `--no-` switch.
+    # The rest describes the flag. One without a metavar or choices is a switch.
     has_flag: bool = True
     aliases: tuple[str, ...] = ()
     metavar: str | tuple[str, ...] | None = None  # a tuple for a flag that takes several values
@@ -364,6 +364,14 @@ class Options:
             from_text=float,
         ),
     ] = DEFAULT_GRACE_SECONDS
+    replan: Annotated[
+        bool,
+        Option(
+            scope="coordinator",
+            group="coordinator of a cluster",
+            help="after the grace, spread a lost worker's layers over the nodes that are left",
+        ),
+    ] = False
     dist_activation_bits: Annotated[
         int,
         Option(
@@ -416,6 +424,8 @@ class Options:
             raise OptionError("--kv-disk-dir is for the prefix cache, which is turned off.")
         if self.draft is not None and self.speculation is False:
             raise OptionError("--draft is for speculation, which is turned off.")
+        if self.replan and not self.wants_workers:
+            raise OptionError("--replan is for a coordinator of workers. See --workers.")
         minimum = max(len(self.worker_programs), 1)
         if self.workers is not None and (type(self.workers) is not int or self.workers < minimum):
             raise OptionError(f"--workers must be {minimum} or more, not {self.workers!r}.")
@@ -450,7 +460,12 @@ REPORTED_BY_WORKERS = tuple(
 """The options that a worker tells its coordinator. Its paths mean nothing on another machine."""
 
 
+def is_off_by_default(name: str) -> bool:
+    """Whether an option's switch turns it on. Any other switch starts with `--no-`."""
+    return getattr(Options, name) is False
+
+
 def flag_of(name: str) -> str:
     """The main spelling of an option on the command line."""
-    prefix = "--no-" if OPTIONS[name].is_switch else "--"
+    prefix = "--no-" if OPTIONS[name].is_switch and not is_off_by_default(name) else "--"
     return prefix + name.replace("_", "-")

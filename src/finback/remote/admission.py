@@ -71,6 +71,26 @@ def judge_replacement(
     return _admitted(asked or (loaded if loaded in vacant else vacant[0]))
 
 
+def judge_after_replan(
+    asked: LayerRange | None,
+    inherited: LayerRange | None,
+    first_cut: Sequence[LayerRange],
+    present: Sequence[LayerRange | None],
+) -> Ruling:
+    """Judge a worker that joins once the workers' layers are no longer those of `first_cut`.
+
+    `present` is what each of the others asked for. `inherited` is a vacant range that this worker
+    can take over. Without one it is admitted with no layers, and stands by for the next plan.
+    """
+    if asked and asked not in first_cut:
+        return judge_replacement(asked, None, first_cut, ())
+    if len(present) >= len(first_cut) or (asked and asked in present):
+        return _wait("a worker for these layers")
+    if inherited:
+        return _admitted(inherited)
+    return _admitted(None, "It stands by until the server is idle, and then gets layers.")
+
+
 def spell(layer_ranges: Sequence[LayerRange]) -> str:
     return ", ".join(map(str, layer_ranges))
 

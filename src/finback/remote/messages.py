@@ -21,7 +21,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 12
+PROTOCOL = 13
 """The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 
@@ -73,7 +73,9 @@ class Hello(_Model):
     kind: Literal["hello"] = "hello"
     host: Annotated[str, Field(max_length=255)]
     session: int  # the OS session id, which for a spawned worker is the spawned process's id
+    instance: str  # random, and the same each time that one process joins
     weights: dict[str, str]  # the identity of each part of the model that its files hold
+    drafter: str | None  # the identity of its drafter
     hardware: Hardware  # as it was before anything was loaded
     options: _NodeOptions
     layer_range: LayerRange | None  # None leaves the choice to the coordinator

@@ -37,8 +37,9 @@ class ThisNode:
         roundings: bool,
         progress: Progress,
         adopt: Callable[[Placement, list[LocalStage]], Owner],
+        planned: Placement | None = None,
     ) -> Owner:
-        """Plan and load a range of layers, and return the owner that `adopt` makes for them.
+        """Load a range of layers, as `planned` if given, and return the owner that `adopt` makes.
 
         If memory runs out, it plans once more with what is free then. `adopt` is a callback because
         it allocates too, and so belongs to the attempt that is undone and repeated.
@@ -58,4 +59,4 @@ class ThisNode:
             ) as stages:
                 return adopt(placement, stages)
 
-        return load_or_replan(start, plan(), plan)
+        return load_or_replan(start, planned or plan(), plan)

@@ -15,6 +15,7 @@ from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.pausable import Pausable
 from finback.core.placement import LayerRange, Placement
+from finback.planner.cluster import Node
 from finback.remote.kv_transfer import SaveReceiver
 from finback.remote.link import Link, Payload
 from finback.remote.messages import (
@@ -73,9 +74,25 @@ class Peer:
         return self.placement is not None and not self.link.lost
 
     @property
+    def standing_by(self) -> bool:
+        """Whether it has joined, and waits to be assigned layers."""
+        return self.layer_range is None and not self.link.lost
+
+    @property
     def loss(self) -> str:
         layers = f" with layers {self.layer_range}" if self.layer_range else ""
         return f"Worker {self.name}{layers} was lost: {str(self.link.lost).rstrip('.')}."
+
+    def as_node(self) -> Node:
+        """Describe the worker to the planner."""
+        hello, held = self.hello, self.hello.loaded
+        return Node(
+            name=self.name,
+            hardware=hello.hardware,
+            options=hello.options,
+            layer_range=self.layer_range,
+            loaded=(held.layer_range, held.capacity) if held else None,
+        )
 
     def listen(self, on_news: Callable[["Peer"], None]) -> None:
         """Start to receive. `on_news` is told when the worker loads more, is ready or is lost."""

@@ -2,6 +2,9 @@
 
 A worker slot is one range of layers, and outlives the workers that run it. While it is vacant there
 is an outage, whose deadline is pushed back as a replacement joins and loads.
+
+A re-plan ends the slots and makes new ones. From then on a worker may also *stand by*, with a link
+and no layers, for the plan after that.
 """
 
 import logging
@@ -9,18 +12,20 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
 from finback.core.config import Config
 from finback.core.placement import LOCAL, LayerRange
 from finback.planner.layer_ranges import gaps
-from finback.remote.admission import Ruling, judge_newcomer, judge_replacement
+from finback.remote.admission import Ruling, judge_after_replan, judge_newcomer, judge_replacement
 from finback.remote.link import Link
 from finback.remote.messages import Assignment, Hello, Verdict
 from finback.remote.peer import Peer
 from finback.stage.interface import Outage
+from finback.weights.identity import layers_in
 
 # Only so many replacements extend one outage, or a crash loop would hold requests for ever.
 MAX_EXTENDERS = 3
@@ -65,6 +70,8 @@ class WorkerRegistry:
         self._grace = grace
         self._peers: list[Peer] = []  # all whose links are not closed yet
         self._joined: set[tuple[str, int]] = set()  # every worker's host and session so far
+        self._first_cut: list[LayerRange] = []  # the workers' layers when they first settled
+        self._recalled: dict[str, str] | None = None  # the names of those awaited, by instance
         self._lock = threading.RLock()
         self._closed = False
         self._pid = os.getpid()
@@ -79,8 +86,16 @@ class WorkerRegistry:
                         "node needs the same model file."
                     )
                     return Verdict(decision="refused", reason=reason), None
-            if self.worker_slots:
-                layer_ranges = [each.layer_range for each in self.worker_slots]
+            if self._recalled is not None:
+                if hello.instance in self._recalled:
+                    return Verdict(decision="admitted"), None
+                return Verdict(decision="wait", reason="The coordinator is planning again."), None
+            layer_ranges = [each.layer_range for each in self.worker_slots]
+            if layer_ranges != self._first_cut:
+                present = [peer.hello.layer_range for peer in self._present()]
+                inherited = self._inherited_by(hello)
+                return judge_after_replan(hello.layer_range, inherited, self._first_cut, present)
+            if layer_ranges:
                 vacant = [each.layer_range for each in self.worker_slots if each.peer.link.lost]
                 loaded = hello.loaded.layer_range if hello.loaded else None
                 return judge_replacement(hello.layer_range, loaded, layer_ranges, vacant)
@@ -96,7 +111,8 @@ class WorkerRegistry:
             if verdict.decision != "admitted" or self._closed:
                 link.close()
                 return
-            peer = Peer(self._name(hello.host), hello, layer_range, link)
+            name = (self._recalled or {}).get(hello.instance) or self._name(hello.host)
+            peer = Peer(name, hello, layer_range, link)
             self._peers.append(peer)
             self._joined.add((hello.host, hello.session))
             layers = f" for layers {layer_range}" if layer_range else ""
@@ -128,20 +144,52 @@ class WorkerRegistry:
         with self._lock:
             self.weights = self._weights_with(peers)
             self.worker_slots = sorted(worker_slots, key=lambda each: each.layer_range.start)
+            self._first_cut = self._first_cut or [each.layer_range for each in self.worker_slots]
             for peer in self._present():
                 if peer not in peers:  # it joined during the planning, and will try again
                     peer.link.drop("the layers were already shared out")
         for peer, assignment in zip(peers, assignments, strict=True):
             peer.assign(self._config, assignment)
 
+    def available(self) -> list[Peer]:
+        """Return the workers that are ready or standing by, in the order of their layers."""
+
+        def start(peer: Peer) -> int:
+            layer_range = peer.hello.layer_range or peer.layer_range
+            return layer_range.start if layer_range else self._config.layers
+
+        with self._lock:
+            return sorted((p for p in self._peers if p.ready or p.standing_by), key=start)
+
+    @contextmanager
+    def recalling(self, peers: Sequence[Peer]) -> Iterator[None]:
+        """End the worker slots, and within the block admit only `peers`, to stand by.
+
+        A link carries one assignment, so those that have had theirs are dropped and dial again.
+        """
+        with self._lock:
+            self._recalled = {peer.hello.instance: peer.name for peer in peers}
+            self.worker_slots = []
+            for peer in self._present():
+                if not (peer.standing_by and peer in peers):
+                    peer.missed = True
+                    peer.link.drop("the layers are being shared out again")
+        try:
+            yield
+        finally:
+            self._recalled = None
+
     def outage(self) -> Outage | None:
         """Return the outage whose deadline comes first, or None if there is none."""
+        return min(self.outages(), key=lambda outage: outage.deadline, default=None)
+
+    def outages(self) -> list[Outage]:
+        """Return the outage of each worker slot that has one."""
         for worker_slot in self.worker_slots:
             # The link's own thread may be stuck in a transfer, and note the loss only later.
             if worker_slot.peer.link.lost:
                 self._update_outage(worker_slot.peer)
-        outages = [outage for worker_slot in self.worker_slots if (outage := worker_slot.outage)]
-        return min(outages, key=lambda outage: outage.deadline, default=None)
+        return [outage for worker_slot in self.worker_slots if (outage := worker_slot.outage)]
 
     def is_missing(self, session: int) -> bool:
         """Whether the worker in that session of this host was lost, and has not rejoined."""
@@ -172,6 +220,19 @@ class WorkerRegistry:
         """Merge all nodes' weight identities, since a node's files may hold only its layers."""
         theirs = {part: each for peer in peers for part, each in peer.hello.weights.items()}
         return {**theirs, **self.weights}
+
+    def _inherited_by(self, hello: Hello) -> LayerRange | None:
+        """Find a vacant range that a worker's files hold, and that its `--layers` last ran."""
+        held = layers_in(hello.weights, self._config.layers)
+        vacant = [
+            each.layer_range
+            for each in self.worker_slots
+            if each.peer.link.lost
+            and hello.layer_range in (None, each.peer.hello.layer_range)
+            and held.issuperset(each.layer_range.layers)
+        ]
+        loaded = hello.loaded.layer_range if hello.loaded else None
+        return loaded if loaded in vacant else next(iter(vacant), None)
 
     def _slot_for(self, layer_range: LayerRange | None) -> WorkerSlot | None:
         return next((each for each in self.worker_slots if each.layer_range == layer_range), None)

@@ -123,4 +123,8 @@ class Cluster:
             self.disconnect()
             self.services.close()
         finally:
-            self._pipeline.close()
+            self.unload()
+
+    def unload(self) -> None:
+        """Free the coordinator's stages, and leave the workers connected."""
+        self._pipeline.close()

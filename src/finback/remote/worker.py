@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import socket
 import time
 from contextlib import closing, suppress
@@ -73,6 +74,7 @@ class Worker:
         # Without --layers, it must be ready for whatever follows the coordinator's layers.
         layer_range = self._layer_range or LayerRange(1, num_layers, True)
         node.checkpoint.require(layer_range.layers, embedding=False, head=layer_range.head)
+        self._instance = secrets.token_hex(8)
         self._weights = part_identities(node.checkpoint)
         drafter = node.checkpoint.drafter
         self._drafter = drafter_identity(drafter) if drafter else None
@@ -124,7 +126,9 @@ class Worker:
         return Hello(
             host=socket.gethostname(),
             session=os.getsid(0),
+            instance=self._instance,
             weights=self._weights,
+            drafter=self._drafter,
             hardware=self._hardware,
             options=self._node.options,
             layer_range=self._layer_range,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from finback.core.batch import Batch, Span, SpanResult
-from finback.core.placement import ExpertReport
+from finback.core.placement import ExpertReport, Placement
 from finback.core.saved_kv import SavedKV
 
 if TYPE_CHECKING:
@@ -128,3 +128,19 @@ class Recoverable(Protocol):
 
     def disconnect(self) -> None:
         """Fail the steps that other processes have, ahead of `close`. From any thread."""
+
+
+@runtime_checkable
+class Replannable(Recoverable, Protocol):
+    """A stage that can also recover by changing its placement, which is an outage while it lasts.
+
+    `ctx`, `chunk` and `slots` never change. The stage keeps its own watch on the model's files.
+    """
+
+    placement: Placement  # the last that was loaded
+
+    def replan_due(self, idle_seconds: float) -> bool:
+        """Whether to call `replan`, in an engine that has had no request for so long."""
+
+    def replan(self) -> Placement | None:
+        """Start to load a new plan and return it, or None if there is none. No step may run."""

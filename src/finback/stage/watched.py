@@ -19,6 +19,7 @@ from finback.stage.interface import (
     Outage,
     PendingSaves,
     Recoverable,
+    Replannable,
     Stage,
     StageHealth,
     StepFuture,
@@ -38,8 +39,8 @@ def needs_files(placement: Placement) -> bool:
 
 
 def watched(stage: Stage, placement: Placement, watch: FileWatch) -> Stage:
-    """Put a loaded stage under `watch`, if it needs its files."""
-    if not needs_files(placement):
+    """Put a loaded stage under `watch`, if it needs its files and does not watch them itself."""
+    if isinstance(stage, Replannable) or not needs_files(placement):
         return stage
     kind = _WatchedCluster if isinstance(stage, Recoverable) else WatchedStage
     return kind(stage, watch)

@@ -16,7 +16,7 @@ from finback.weights.tensors import TensorInfo, TensorReader
 SAMPLE_BYTES = 256
 SAMPLES_PER_TENSOR = 8  # a stack of experts has one sample for each expert instead
 
-_CONFIG, _EMBEDDING = "the hyper-parameters", "the embedding"
+_CONFIG, _EMBEDDING, _HEAD = "the hyper-parameters", "the embedding", "the head"
 
 
 def layer_identity(checkpoint: Checkpoint, layer: int) -> str:
@@ -26,7 +26,7 @@ def layer_identity(checkpoint: Checkpoint, layer: int) -> str:
 
 def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
     """Fingerprints of the hyper-parameters and of each part held, by names fit for messages."""
-    parts = {_EMBEDDING: (range(0), True, False), "the head": (range(0), False, True)}
+    parts = {_EMBEDDING: (range(0), True, False), _HEAD: (range(0), False, True)}
     for layer in range(checkpoint.config.layers):
         parts[_layer_name(layer)] = (range(layer, layer + 1), False, False)
     return {_CONFIG: _identity([], _config_text(checkpoint.config))} | {
@@ -34,6 +34,16 @@ def part_identities(checkpoint: Checkpoint) -> dict[str, str]:
         for name, (layers, embedding, head) in parts.items()
         if checkpoint.holds(layers, embedding=embedding, head=head)
     }
+
+
+def layers_in(identities: Mapping[str, str], layers: int) -> frozenset[int]:
+    """Those of a model's `layers` that the files with these `part_identities` hold."""
+    return frozenset(layer for layer in range(layers) if _layer_name(layer) in identities)
+
+
+def has_head(identities: Mapping[str, str]) -> bool:
+    """Whether the files with these `part_identities` hold the output head."""
+    return _HEAD in identities
 
 
 def drafter_identity(drafter: DrafterWeights) -> str:

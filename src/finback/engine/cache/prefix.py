@@ -89,6 +89,10 @@ class PrefixCache:
         """
         self._store.trim()
 
+    def set_budget(self, host_bytes: int) -> None:
+        """Change the budget of host memory, and evict down to it."""
+        self._store.set_budget(host_bytes)
+
     def find(self, cache_handle: CacheHandle | None) -> Entry | None:
         """Match the longest cached prefix, and return the entry to resume from.
 

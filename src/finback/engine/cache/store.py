@@ -104,6 +104,11 @@ class Store:
 
     # Host memory
 
+    def set_budget(self, host_bytes: int) -> None:
+        """Change the budget of host memory, and evict down to it."""
+        self._budget = host_bytes
+        self.trim()
+
     def trim(self) -> None:
         """Evict from host memory down to its budget, spilling to disk if there is one."""
         if self.host_bytes <= self._budget:
