@@ -20,6 +20,9 @@ F32_PLAIN = Agreement(1e-5, 1e-4, 0.99)
 F32_ROUNDED = Agreement(0.022, 0.10, 0.94)
 LOW_PRECISION = Agreement(0.07, 0.15, 0.86)
 DEFAULTS = LOW_PRECISION._replace(median=0.035)  # what the GPU's default arithmetic must keep
+V41_F32_ROUNDED = Agreement(0.04, 0.09, 0.91)
+V41_LOW_PRECISION = Agreement(0.09, 0.17, 0.82)
+V41_FIRST_POSITIONS = 1e-4  # the median error of f32 against rounded, at positions 0 to 8
 
 
 def load_golden(name):

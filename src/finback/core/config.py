@@ -82,6 +82,7 @@ class LayerSpec:
     kv_from: int | None
     top_k_from: int | None
     candidates_from: int | None
+    starts_decoder: bool  # it makes the last compressed KV, and picks the candidates
     engram: EngramTable | None
     routing: Literal["hash", "top_k"]  # by a table of token ids, or by the best biased scores
     experts: int  # how many routed experts it has
@@ -143,6 +144,11 @@ class Config:
     def architecture(self) -> Architecture:
         return V41 if self.sharing else V4
 
+    @property
+    def decoder(self) -> range:
+        """V4.1's layers from the last that makes compressed KV on. It is empty in V4."""
+        return range(self.sharing.kv_sources[-1] if self.sharing else self.layers, self.layers)
+
     def layer(self, index: int) -> LayerSpec:
         """The description of the layer with this index."""
         ratio = self.ratios[index]
@@ -153,6 +159,7 @@ class Config:
             kv_from=kv_from,
             top_k_from=top_k_from,
             candidates_from=candidates_from,
+            starts_decoder=index == self.decoder.start,
             engram=next((table for table in tables if table.layer == index), None),
             routing="hash" if index < self.hash_layers else "top_k",
             experts=self._experts_in(index),

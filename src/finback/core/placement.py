@@ -90,6 +90,7 @@ class StagePlacement:
     host_embedding: bool = False  # whether a hybrid reads the embedding's rows over the bus
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
     cpu_assists: bool = False  # whether the CPU computes some of a small step's misses
+    engram_bytes: int = 0  # of host memory: for its Engram tables, or if less a cache of their rows
 
     @property
     def hybrid(self) -> bool:

@@ -33,7 +33,7 @@ def attention(
     output = partial(grouped_output, ops, o, weights)
     if not weights.causal:
         return output()
-    return _beside_storing(ops, output, [window, *pooled.kv, *pooled.keys], step)
+    return beside_storing(ops, output, [window, *pooled.kv, *pooled.keys], step)
 
 
 # 1. Low-rank queries
@@ -100,6 +100,7 @@ def compress_keys(
 ) -> None:
     """Append an indexer key for each such group, made in the same way."""
     assert weights.indexer is not None
+    assert weights.indexer.compressor is not None
     assert cache.keys is not None
     values, gates = pooled.keys
     compressor = weights.indexer.compressor
@@ -215,7 +216,7 @@ def _with_indexer(
     return q, window, pooled, top_k
 
 
-def _beside_storing(
+def beside_storing(
     ops: Ops, output: Callable[[], Tensor], recents: Sequence[Recent], step: Step
 ) -> Tensor:
     """Compute `output` while the step's window KV and compressor inputs go into their rings."""

@@ -7,7 +7,7 @@ Nothing is cleared: no op reads a position that its sequence has not written.
 
 A layer's saved page is the values and exponents of its compressed KV, then those of its indexer
 keys. Its snapshot is the window KV, then the values and gates that each of the two compressors
-still needs, each with the oldest position first.
+still needs, then the token ids that Engram does, each with the oldest position first.
 """
 
 import math
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from finback.core.config import Config
 from finback.core.placement import Capacity
-from finback.model.kv_layout import CompressorLayout, LayerLayout, layer_layout, layers_by_ratio
+from finback.model.kv_layout import CompressorLayout, LayerLayout, grouped_layouts, mirrored_layer
 from finback.ops.operands import PagedKV, Recent, Step
 
 ALIGNMENT = 256  # Each layer's part of a tensor starts at a multiple of this many bytes.
@@ -45,6 +45,7 @@ class LayerCache:
     window: Tensor  # the window KV: a ring [slots, positions, head_dim]
     compressed_kv: CompressorCache | None
     keys: CompressorCache | None  # the indexer's keys
+    tokens: Tensor | None = None  # for Engram, the last ids: an f32 ring [slots, positions, 1]
 
 
 def show_to_snapshots(recents: Sequence[Recent], step: Step) -> None:
@@ -67,11 +68,16 @@ class _Group:
         dtype = {2: torch.float16, 4: torch.float32}[layout.window_value_bytes]
         windows = self._empty(dtype, capacity.slots, *layout.window)
         # Both lists are in the order of the saved bytes. A ring comes with its snapshot's shape.
-        self.rings = [(windows, layout.window_snapshot)]
+        self.rings = [(windows, layout.window_snapshot)] if windows.numel() else []
         self.pools: list[Tensor] = []  # u8 [layers, pages, bytes]
         compressed_kv = self._add_compressor(layout.compressed_kv)
         index_keys = self._add_compressor(layout.index_keys)
-        self.layers = list(map(LayerCache, windows, compressed_kv, index_keys))
+        tokens: Sequence[Tensor | None] = [None] * count
+        if layout.recent_tokens:
+            rings = self._empty(torch.float32, capacity.slots, *layout.token_ring)
+            self.rings.append((rings, (layout.recent_tokens, 1)))
+            tokens = list(rings)
+        self.layers = list(map(LayerCache, windows, compressed_kv, index_keys, tokens))
 
     def _add_compressor(self, layout: CompressorLayout | None) -> Sequence[CompressorCache | None]:
         """Allocate a compressor's rings and pools, and give each layer's view of them."""
@@ -99,7 +105,7 @@ class _Group:
 class KVCache:
     """The KV cache of a range of layers, which can copy its pages and snapshots out and back in.
 
-    They travel in a *piece*: u8 on the device, with the layers in the order of `layers_by_ratio`.
+    They travel in a *piece*: u8 on the device, with the layers in the order of `grouped_layouts`.
     """
 
     def __init__(
@@ -113,10 +119,10 @@ class KVCache:
     ) -> None:
         self.roundings = roundings
         self.numbers = layers  # the layers' indices in the model
+        self.mirrored = mirrored_layer(config, layers)  # an earlier one, of which it has the pages
         self.layers: dict[int, LayerCache] = {}
         self._groups = []
-        for members in layers_by_ratio(config, layers):
-            layout = layer_layout(config, members[0], roundings=roundings)
+        for layout, members in grouped_layouts(config, layers, roundings=roundings):
             group = _Group(layout, len(members), capacity, device)
             self._groups.append(group)
             self.layers.update(zip(members, group.layers, strict=True))

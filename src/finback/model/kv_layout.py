@@ -3,14 +3,17 @@
 Compressed KV and indexer keys are append-only, and live in pages. The window KV and the
 compressors' pending tokens live in rings, addressed by position. Nothing has a counter: what is
 valid follows from a span's start, so going back a few tokens is only a smaller start.
+
+In V4.1 a layer may attend to an earlier layer's compressed KV. A stage that starts after such a
+source keeps a *mirror* of its pages, which is saved and restored under the source's number.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finback.core.batch import PAGE_TOKENS
-from finback.core.config import AttentionSpec, Config
+from finback.core.config import V4, AttentionSpec, Config
 from finback.core.placement import Capacity
 from finback.ops.kv_format import KVBytes, compressed_kv_bytes, index_key_bytes
 
@@ -38,17 +41,24 @@ class LayerLayout:
     window_value_bytes: int
     compressed_kv: CompressorLayout | None
     index_keys: CompressorLayout | None
+    recent_tokens: int = 0  # the ids before a token that Engram hashes; they have a ring, of f32
+
+    @property
+    def token_ring(self) -> tuple[int, int]:
+        return (self.recent_tokens + SPARE_POSITIONS if self.recent_tokens else 0), 1
 
     @property
     def slot_bytes(self) -> int:
         """The size of one sequence's rings."""
         rings = sum(_values_and_gates_bytes(each.ring) for each in self._compressors)
+        rings += 4 * math.prod(self.token_ring)
         return math.prod(self.window) * self.window_value_bytes + rings
 
     @property
     def snapshot_bytes(self) -> int:
         """The size of the part of those rings that resumes a sequence at the end of a page."""
         rings = sum(_values_and_gates_bytes(each.snapshot) for each in self._compressors)
+        rings += 4 * self.recent_tokens
         return math.prod(self.window_snapshot) * self.window_value_bytes + rings
 
     @property
@@ -62,41 +72,70 @@ class LayerLayout:
 
 
 def layer_layout(config: Config, layer: int, *, roundings: bool) -> LayerLayout:
-    """The layout of one layer's KV cache, which follows from its `AttentionSpec`."""
-    spec = config.layer(layer).attention
+    """The layout of one layer's KV cache, which follows from its `LayerSpec`."""
+    described = config.layer(layer)
+    spec, engram = described.attention, described.engram
     compressed_kv = index_keys = None
-    if spec.compresses:
+    if spec.has_compressor:
         entry = compressed_kv_bytes(config, roundings)
         compressed_kv = _compressor_layout(spec, config.head_dim, entry)
-    if spec.has_indexer:
+        if spec.ratio == 1:  # no token waits for another
+            compressed_kv = _without_rings(compressed_kv)
+    if spec.has_compressor and spec.has_indexer:
         entry = index_key_bytes(config, roundings)
         index_keys = _compressor_layout(spec, config.index_dim, entry)
+        if config.architecture != V4:  # a key is made from its entry
+            index_keys = _without_rings(index_keys)
     return LayerLayout(
         window=(config.window + SPARE_POSITIONS, config.head_dim),
         window_snapshot=(config.window, config.head_dim),
         window_value_bytes=2 if roundings else 4,  # f16 holds the rounded values
         compressed_kv=compressed_kv,
         index_keys=index_keys,
+        recent_tokens=len(engram.multipliers) - 1 if engram else 0,
     )
 
 
+def mirrored_layer(config: Config, layers: range) -> int | None:
+    """The layer before these whose compressed KV some of them attend to, if there is one."""
+    source = config.layer(layers.start).kv_from if layers else None
+    return None if source in layers else source
+
+
 def layers_by_ratio(config: Config, layers: range) -> list[list[int]]:
-    """The layers in groups of one `AttentionSpec`, and so of one layout, by ascending ratio.
+    """The layers in groups of one layout, by ascending ratio.
 
     This is the order of the layers in saved KV, which other processes and releases rely on.
     """
-    groups: dict[AttentionSpec, list[int]] = defaultdict(list)
+    groups: dict[tuple[AttentionSpec, bool], list[int]] = defaultdict(list)
     for layer in layers:
-        groups[config.layer(layer).attention].append(layer)
-    return [groups[spec] for spec in sorted(groups)]
+        spec = config.layer(layer)
+        groups[spec.attention, spec.engram is not None].append(layer)
+    return [groups[kind] for kind in sorted(groups)]
+
+
+def grouped_layouts(
+    config: Config, layers: range, *, roundings: bool
+) -> list[tuple[LayerLayout, list[int]]]:
+    """A stage's layers by their layouts, in the order of saved KV. A mirror comes last."""
+    groups = [
+        (layer_layout(config, group[0], roundings=roundings), group)
+        for group in layers_by_ratio(config, layers)
+    ]
+    if (source := mirrored_layer(config, layers)) is not None:
+        whole = layer_layout(config, source, roundings=roundings)
+        assert whole.compressed_kv is not None
+        pages = _without_rings(whole.compressed_kv), whole.index_keys
+        groups.append((LayerLayout((0, 0), (0, 0), whole.window_value_bytes, *pages), [source]))
+    return groups
 
 
 def counted_layouts(
     config: Config, layers: range, *, roundings: bool
 ) -> list[tuple[LayerLayout, int]]:
     """Each distinct layout among some layers, with the number of layers that have it."""
-    groups = layers_by_ratio(config, layers)
-    return [(layer_layout(config, group[0], roundings=roundings), len(group)) for group in groups]
+    groups = grouped_layouts(config, layers, roundings=roundings)
+    return [(layout, len(group)) for layout, group in groups]
 
 
 def kv_cache_bytes(
@@ -120,6 +159,10 @@ def _compressor_layout(spec: AttentionSpec, dim: int, entry: KVBytes) -> Compres
         page_entries=PAGE_TOKENS // spec.ratio,
         entry=entry,
     )
+
+
+def _without_rings(layout: CompressorLayout) -> CompressorLayout:
+    return replace(layout, ring=(0, 0), snapshot=(0, 0))
 
 
 def _values_and_gates_bytes(shape: tuple[int, int]) -> int:

@@ -33,7 +33,8 @@ def route(ops: Ops, x: Tensor, layer: Layer, tokens: Tensor) -> Routing:
     return ops.route(ops.linear(x, layer.router_gate), layer.router, tokens)
 
 
-def predict_experts(ops: Ops, hidden: Tensor, layer: Layer, step: Step) -> Tensor:
-    """The experts that `layer` would give the first token, if `hidden` reached it unchanged."""
-    x, _ = ops.hc_pre(Residual(hidden[:1]), layer.hc_ffn)
+def predict_experts(ops: Ops, settled: Residual, layer: Layer, step: Step) -> Tensor:
+    """The experts that `layer` would give the first token, if `settled` reached it unchanged."""
+    pre = None if settled.pre is None else settled.pre[:1]
+    x, _ = ops.hc_pre(Residual(settled.hidden[:1], pre=pre), layer.hc_ffn)
     return route(ops, x, layer, step.tokens[:1]).experts

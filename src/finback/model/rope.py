@@ -18,16 +18,15 @@ class CosSin:
 
 
 class Rope:
-    """RoPE's frequencies on a device, for each `AttentionSpec` among `layers` (by default, all)."""
+    """RoPE's frequencies on a device, for each ratio among `layers` (by default, all)."""
 
     def __init__(self, config: Config, device: torch.device, layers: range | None = None) -> None:
         if layers is None:
             layers = range(config.layers)
-        specs = sorted({config.layer(index).attention for index in layers})
-        tables = [frequencies(config, compressed=spec.compresses) for spec in specs]
+        self._ratios = sorted({config.layer(index).attention.ratio for index in layers})
+        tables = [frequencies(config, compressed=ratio > 0) for ratio in self._ratios]
         # These say how far before a token lie the two positions of a `CosSin`.
-        lags = [[0, max(spec.ratio - 1, 0)] for spec in specs]
-        self._ratios = [spec.ratio for spec in specs]
+        lags = [[0, max(ratio - 1, 0)] for ratio in self._ratios]
         self._frequencies = torch.stack(tables).to(device)[:, None, None, :]
         self._lags = torch.tensor(lags, dtype=torch.float32, device=device)[:, :, None, None]
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from finback.core.config import AttentionSpec, LayerSpec
+from finback.core.config import V4, AttentionSpec, EngramTable, LayerSpec
 from finback.core.placement import WHOLE, Shard
 from finback.ops.interface import Ops
 from finback.ops.operands import (
@@ -17,17 +19,21 @@ from finback.ops.operands import (
     Held,
     HyperConnection,
     Matrix,
+    NgramHash,
     Router,
     Routing,
     Step,
 )
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F16, Format
-from finback.weights.schema import EMBEDDING, layer_prefix
+from finback.weights.schema import EMBEDDING, ENGRAM_TABLE, layer_prefix
 from finback.weights.shards import shard_config, shard_tensor
 
 ExpertPredictor = Callable[[], Tensor]
 """Predicts the next layer's experts for a step's first token, best first: i32 [1, used]."""
+
+PendingRows = Callable[[], Tensor]
+"""Gives the rows of an Engram table that a step asked for, as f32 [rows, values]. Call it once."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,16 @@ class Indexer:
     """The lightning indexer's weights, but for those in `Attention.compressor_inputs`."""
 
     wq_b: Matrix  # [index_heads * index_dim, q_rank]
-    compressor: Compressor  # makes the keys
+    compressor: Compressor | None  # makes the keys, in V4
+
+
+@dataclass(frozen=True)
+class Source:
+    """The weights by which a V4.1 layer makes compressed KV entries, and keys from those."""
+
+    norm: Tensor  # f32 [head_dim]
+    wk: Matrix  # [index_dim, head_dim]
+    k_norm: Tensor  # f32 [index_dim]
 
 
 @dataclass(frozen=True)
@@ -70,9 +85,10 @@ class Attention:
     q_norm: Tensor  # f32 [q_rank]
     wq_b: Matrix  # [heads * head_dim, q_rank]
     kv_norm: Tensor  # f32 [head_dim]
-    # The compressor's wkv and wgate; with an indexer, then its own two and its weights_proj.
+    # Those that it has of the compressor's wkv and wgate, the indexer's two, and weights_proj.
     compressor_inputs: FusedLinear
-    compressor: Compressor | None
+    compressor: Compressor | None  # in V4
+    source: Source | None  # in V4.1
     indexer: Indexer | None
     sinks: Tensor  # f32 [heads]
     wo_a: Matrix  # [out_groups, out_rank, heads * head_dim / out_groups]
@@ -123,12 +139,40 @@ class ShardedExperts:
         return ops.sum_parts(ops.moe(x, self.experts, routing), Held(routing.experts, self.held))
 
 
+class EngramRows(Protocol):
+    """An Engram table, which is far too large for a GPU and may be on the disk."""
+
+    def request(self, ops: Ops, numbers: Tensor, /) -> PendingRows:
+        """Start fetching the rows that i32 [n] names."""
+
+
+@dataclass(frozen=True)
+class ResidentRows:
+    """An Engram table in memory that the device can read."""
+
+    table: Matrix  # in the file's order
+
+    def request(self, ops: Ops, numbers: Tensor, /) -> PendingRows:
+        return partial(ops.embed, self.table, numbers)
+
+
+@dataclass(frozen=True)
+class Engram:
+    """The weights of the Engram lookup before a layer."""
+
+    ngram_hash: NgramHash
+    table: EngramRows
+    wkv: Matrix  # [(hc_mult + 1) * D, the values of a token's rows]
+    gate: Tensor  # f32 [hc_mult, D]
+
+
 @dataclass(frozen=True)
 class Layer:
     """One layer's weights: attention and MoE, each with its hyper-connection."""
 
     index: int
     spec: LayerSpec
+    engram: Engram | None
     hc_attn: HyperConnection
     attention: Attention
     hc_ffn: HyperConnection
@@ -142,7 +186,7 @@ class Layer:
 class Head:
     """The weights that make logits of the last layer's hidden states."""
 
-    hc: HyperConnection
+    norm: HyperConnection | Tensor  # V4 mixes the copies first; V4.1 has only a gain, f32 [D]
     output: Matrix  # [vocab, D]
 
 
@@ -166,14 +210,17 @@ class WeightLoader:
         return self._stored(EMBEDDING)
 
     def head(self) -> Head:
-        return Head(self._hyper_connection("output_hc", "output_norm"), self._matrix("output"))
+        return Head(self._head_norm(), self._matrix("output"))
 
-    def layer(self, index: int, routed: RoutedExperts | None = None) -> Layer:
-        """Load one layer, with its routed experts unless `routed` already holds them."""
+    def layer(
+        self, index: int, routed: RoutedExperts | None = None, table: EngramRows | None = None
+    ) -> Layer:
+        """Load one layer, with its routed experts and any Engram table unless those are given."""
         spec, prefix = self._config.layer(index), layer_prefix(index)
         return Layer(
             index=index,
             spec=spec,
+            engram=self._engram(prefix, spec.engram, table) if spec.engram else None,
             hc_attn=self._hyper_connection(prefix + "hc_attn", prefix + "attn_norm"),
             attention=self._attention(prefix, spec.attention),
             hc_ffn=self._hyper_connection(prefix + "hc_ffn", prefix + "ffn_norm"),
@@ -183,21 +230,49 @@ class WeightLoader:
             shared=self._experts(prefix, "shexp", spec.shared_limit),
         )
 
+    def _head_norm(self) -> HyperConnection | Tensor:
+        if self._config.architecture == V4:
+            return self._hyper_connection("output_hc", "output_norm")
+        return self._vector("output_norm")
+
+    def _engram(self, prefix: str, spec: EngramTable, table: EngramRows | None) -> Engram:
+        engram = self._config.engram
+        assert engram is not None
+        gate = self._floats(self._stored(prefix + "engram_gate.weight"))
+        integers = partial(torch.tensor, dtype=torch.int64, device=gate.device)
+        ngram_hash = NgramHash(
+            token_map=integers(engram.token_map),
+            pad_class=engram.pad_class,
+            multipliers=integers(spec.multipliers),
+            primes=integers(spec.primes),
+            offsets=integers([0, *accumulate(spec.primes[:-1])]),
+        )
+        table = table or ResidentRows(self._stored(prefix + ENGRAM_TABLE))
+        return Engram(ngram_hash, table, self._matrix(prefix + "engram_kv"), gate)
+
     def _attention(self, prefix: str, spec: AttentionSpec) -> Attention:
         compressor_inputs: list[str] = []
-        compressor = indexer = None
-        if spec.compresses:
-            compressor_inputs += ["attn_compressor_kv", "attn_compressor_gate"]
-            compressor = self._compressor(prefix + "attn_compressor", spec.ratio)
+        compressor = source = indexer = None
+        v4 = self._config.architecture == V4
+        if spec.has_compressor:
+            compressor_inputs.append("attn_compressor_kv")
+            if spec.ratio > 1:
+                compressor_inputs.append("attn_compressor_gate")
+            if v4:
+                compressor = self._compressor(prefix + "attn_compressor", spec.ratio)
+            else:
+                source = Source(
+                    norm=self._vector(prefix + "attn_compressor_norm"),
+                    wk=self._matrix(prefix + "indexer.attn_k"),
+                    k_norm=self._vector(prefix + "indexer.k_norm"),
+                )
         if spec.has_indexer:
-            compressor_inputs += [
-                "indexer_compressor_kv",
-                "indexer_compressor_gate",
-                "indexer.proj",
-            ]
+            if v4:
+                compressor_inputs += ["indexer_compressor_kv", "indexer_compressor_gate"]
+            compressor_inputs.append("indexer.proj")
             indexer = Indexer(
                 self._matrix(prefix + "indexer.attn_q_b"),
-                self._compressor(prefix + "indexer_compressor", spec.ratio),
+                self._compressor(prefix + "indexer_compressor", spec.ratio) if v4 else None,
             )
         return Attention(
             wq_a_wkv=self._fused(prefix, ["attn_q_a", "attn_kv"]),
@@ -209,6 +284,7 @@ class WeightLoader:
             wo_a=self._matrix(prefix + "attn_output_a", groups=self._config.out_groups),
             wo_b=self._matrix(prefix + "attn_output_b"),
             compressor=compressor,
+            source=source,
             indexer=indexer,
         )
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from finback.core.config import Config
+from finback.core.config import V4, V41, Architecture, Config
+from finback.core.errors import ModelFileError
 from finback.core.placement import BackendName, Capacity
 from finback.ops.cpu import footprint as cpu_footprint
 from finback.ops.reference import footprint as reference_footprint
@@ -31,6 +32,7 @@ class Backend:
     """A description of one implementation of `Ops`: its abilities, its memory and its loader."""
 
     name: BackendName
+    architectures: tuple[Architecture, ...] = (V4,)  # for V4.1, its ops are `V41Ops`
     runs_on_gpu: bool
     # Its kernels are compiled for the GPU at load, so the card and the toolchain must allow that.
     gpu_kernels: bool = False
@@ -45,6 +47,14 @@ class Backend:
     scratch_bytes: Callable[[Config, Capacity, int], int]
     # The ops for a model on a device. The last argument says whether to apply the roundings.
     open: Callable[[Config, torch.device, bool], BackendOps]
+
+    def check_runs(self, config: Config) -> None:
+        """Refuse a model of an architecture that this backend has no kernels for."""
+        if config.architecture not in self.architectures:
+            raise ModelFileError(
+                f"The {self.name} backend has no kernels for DeepSeek V4.1. "
+                "It can still run, slowly, with --backend reference."
+            )
 
 
 def _open_reference(config: Config, device: torch.device, roundings: bool) -> BackendOps:
@@ -67,6 +77,7 @@ def _open_cpu(config: Config, device: torch.device, roundings: bool) -> BackendO
 
 REFERENCE = Backend(
     name="reference",
+    architectures=(V4, V41),
     runs_on_gpu=True,
     can_skip_roundings=True,
     batch_invariant=False,

@@ -23,6 +23,7 @@ from finback.ops.operands import (
     Held,
     HyperConnection,
     Matrix,
+    NgramHash,
     PagedKV,
     Recent,
     Residual,
@@ -163,6 +164,71 @@ class Ops(Protocol):
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Run two independent pieces of work, at once if the backend can. Nests two deep."""
+
+
+class V41Ops(Ops, Protocol):
+    """The further operations that V4.1 needs. Opened for it, some of the others differ too:
+
+    - `hc_pre` mixes the copies by `Residual.pre`, and its residual still has a `pre`. Once
+      `hc_mixing` has run, that is this sub-layer's own, for the next one to use.
+    - `window_kv` and `attend` use its formats in `ops.kv_format`.
+    - `attend` does not normalise the queries, and `indexer_topk` has no Hadamard transform.
+    - `compress_kv` and `compress_keys` are never called.
+    """
+
+    def pool(self, values: Recent, gates: Recent, ratio: int, step: Step) -> Tensor:
+        """Sum the values of the group that each token completes, by the softmax of their gates.
+
+        The result is f32 [T, head_dim], with zeros for a token that completes no group.
+        """
+
+    def encode_kv(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        """Make compressed KV entries from f32 [T, head_dim], by RMS norm, RoPE and rounding.
+
+        The result is u8 [T, bytes]: an entry's values, then its scales. Rows of x may be strided.
+        """
+
+    def encode_keys(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        """Make indexer keys from f32 [T, index_dim], as `encode_kv` makes entries."""
+
+    def store_entries(self, entries: Tensor, paged: PagedKV, step: Step) -> None:
+        """Copy the encoded entry or key of each token that completes a group into its page."""
+
+    def indexer_candidates(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `indexer_topk` does, and each token's candidates, i32 [T, candidate_blocks].
+
+        Those are the blocks of 8 entries with the best visible scores, and always the block of the
+        newest visible entry. They ascend, and ties go to the earlier block. A token that sees fewer
+        blocks gets them all, and the rest of its list is unspecified.
+        """
+
+    def indexer_topk_among(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        keys: PagedKV,
+        step: Step,
+        candidates: Tensor,
+    ) -> Tensor:
+        """Select as `indexer_topk` does, but only among the visible entries of `candidates`."""
+
+    def engram_rows(self, tokens: Recent, ngram_hash: NgramHash, step: Step) -> Tensor:
+        """Hash the n-grams that end with each token -> rows of a table, i32 [T, columns].
+
+        `tokens` holds the ids as f32, one to a row, which is exact.
+        """
+
+    def engram_gate(self, hidden: Tensor, kv: Tensor, gain: Tensor) -> Tensor:
+        """Add Engram's gated value to each copy in f32 [T, S, D], which may be overwritten.
+
+        `kv` is f32 [T, (S + 1) * D]: a key for each copy, then the value. `gain` is f32 [S, D].
+        """
+
+    def as_input(self, x: Tensor) -> Tensor:
+        """Convert f32 values of a modest size to an input."""
 
 
 Rehearsal = Callable[[Sequence[int]], None]

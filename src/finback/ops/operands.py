@@ -54,6 +54,17 @@ class Compressor:
 
 
 @dataclass(frozen=True)
+class NgramHash:
+    """The constants by which the last few tokens choose rows of one Engram table."""
+
+    token_map: Tensor  # i64 [vocab]: each token's class
+    pad_class: int  # of the tokens before position 0
+    multipliers: Tensor  # i64 [the longest n]: for the newest token first
+    primes: Tensor  # i64 [columns]: each column's rows; those of 2-grams come first
+    offsets: Tensor  # i64 [columns]: each column's first row
+
+
+@dataclass(frozen=True)
 class Router:
     """An MoE router's way to select experts. Exactly one of its two fields is set."""
 
@@ -106,6 +117,8 @@ class Residual:
     mixing: Tensor | None = None  # f32 [T, 1 + S, S]: post, then comb[source, destination]
     # f32 [T, parts, D], or on a GPU bf16 or f16, and perhaps a second, f32 [T, 1, D]
     outputs: tuple[Tensor, ...] = ()
+    # V4.1 only. f32 [T, S]: the weights that mix the next sub-layer's input, found by the last.
+    pre: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -147,7 +160,8 @@ class Step:
 
     The tokens of a span are adjacent and in order. A padding token has position 0, which reads
     nothing from the KV cache and completes no group, and the end `PADDING_END`, which is so distant
-    that no ring keeps the token.
+    that no ring keeps the token. At a ratio of 1, position 0 would complete a group and see its
+    entry, so there ops must tell padding by its end.
     """
 
     tokens: Tensor  # i32 [T]: token ids

@@ -185,6 +185,10 @@ def _roles(model: Transformer) -> dict[int, str]:
         named += [(fused.matrix, "compressors") for fused in weights.compressor_inputs.matrices]
         if weights.indexer:
             named.append((weights.indexer.wq_b, "indexer"))
+        if weights.source:
+            named.append((weights.source.wk, "keys"))
+        if layer.engram:
+            named.append((layer.engram.wkv, "engram"))
         named += [(weights.wq_b, "q_b"), (weights.wo_a, "output_a"), (weights.wo_b, "output_b")]
         named.append((layer.router_gate, "router"))
     return {id(matrix): role for matrix, role in named}

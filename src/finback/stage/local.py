@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finback.core.batch import Batch, Span
-from finback.core.config import V4
-from finback.core.errors import EngineError, ModelFileError
+from finback.core.errors import EngineError
 from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
@@ -18,6 +17,7 @@ from finback.ops.backend import BACKENDS
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import BackendOps
 from finback.ops.operands import Interleaving
+from finback.stage.engram.tables import EngramTables
 from finback.stage.footprint import StageFootprint
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
@@ -60,8 +60,7 @@ class LocalStage:
 
         In a tensor split, it is one shard of the stage, and the other `ranks` must load meanwhile.
         """
-        if checkpoint.config.architecture != V4:
-            raise ModelFileError(f"{checkpoint.path} is a DeepSeek V4.1, which finback cannot run.")
+        BACKENDS[placement.backend].check_runs(checkpoint.config)
         needed = checkpoint.require(
             placement.layers, embedding=placement.embedding, head=placement.head
         )
@@ -77,6 +76,7 @@ class LocalStage:
         self._step_bytes = footprint.step(capacity) - borrowed
         self._runner: ModelRunner | None = None
         self._cache: ExpertCache | None = None
+        self._tables = EngramTables(checkpoint, placement)
         try:
             with self.lane.current():
                 self._runner = self._load(checkpoint, capacity, roundings, expert_profile, progress)
@@ -149,6 +149,7 @@ class LocalStage:
             self._runner, cache, self._cache = None, self._cache, None
             if cache:
                 cache.close()
+            self._tables.close()
         release_memory(self.lane.device)
 
     def _load(
@@ -185,6 +186,7 @@ class LocalStage:
             roundings=roundings,
             cached=offloaded,
             embedding=embedding,
+            tables=self._tables.open(recorder.on_host),
             ranks=self._ranks,
         )
         runner = _runner_for(checkpoint, model, ops, capacity, self.lane, progress)

@@ -59,7 +59,7 @@ class _Loader(WeightLoader):
     """A `WeightLoader` that also knows the tensors that only drafters have."""
 
     def head_onto(self, output: Matrix) -> Head:
-        return Head(self._hyper_connection("output_hc", "output_norm"), output)
+        return Head(self._head_norm(), output)
 
     def mtp(self, body: Transformer, design: Design) -> Mtp:
         return Mtp(

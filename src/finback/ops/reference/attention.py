@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import V4, Config, Sharing
 from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.reference.kv_cache import Run, runs
 from finback.ops.reference.rounding import Codec, rounded
@@ -55,6 +55,18 @@ def pool_groups(
         yield run, last // ratio, rope(pooled, cos_sin[run.rows][completes])
 
 
+def pool(values: Recent, gates: Recent, ratio: int, step: Step) -> Tensor:
+    """V4.1's compressor: Σ softmax(gates) * values over the group that each token completes."""
+    pooled = values.fresh.new_zeros(values.fresh.shape)
+    for run in runs(step):
+        completes = (run.positions + 1) % ratio == 0
+        members = torch.arange(1 - ratio, 1, device=completes.device)
+        positions = run.positions[completes, None] + members
+        shares = run.recall(gates, positions).softmax(1)  # [groups, ratio, head_dim]
+        pooled[run.rows][completes] = (shares * run.recall(values, positions)).sum(1)
+    return pooled
+
+
 def index_scores(
     config: Config,
     queries: Tensor,
@@ -75,9 +87,36 @@ def index_scores(
     weights = weights / math.sqrt(config.index_dim * config.index_heads)
     for run in runs(step):
         k, visible = run.read(keys, codec)  # [N, index_dim], [T, N]
-        q = rounded(hadamard(rope(queries[run.rows], cos_sin[run.rows])), codec)
+        q = rope(queries[run.rows], cos_sin[run.rows])
+        q = rounded(hadamard(q) if config.architecture == V4 else q, codec)
         scores = (weights[run.rows, :, None] * (q @ k.T).relu()).sum(1)  # [T, N]
         yield run, scores.masked_fill(~visible, -math.inf)
+
+
+def list_best(scores: Tensor, lists: Tensor) -> None:
+    """Starts each row of `lists` with the columns of that row's best scores, in rising order."""
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, : lists.shape[1]]
+    lists[:, : best.shape[1]] = best.sort(dim=1).values.int()
+
+
+def block_scores(scores: Tensor, visible: Tensor) -> Tensor:
+    """Each block's best score, from [T, N], and infinity for the newest that a token sees.
+
+    `visible` is the number of entries that each token sees, as [T].
+    """
+    size = Sharing.block_entries
+    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % size), value=-math.inf)
+    best = padded.view(len(scores), padded.shape[1] // size, size).amax(2)
+    newest = torch.arange(best.shape[1], device=best.device) == (visible[:, None] - 1) // size
+    return best.masked_fill(newest, math.inf)
+
+
+def among_candidates(scores: Tensor, visible: Tensor, candidates: Tensor) -> Tensor:
+    """Sets the scores [T, N] outside of each token's candidate blocks to minus infinity."""
+    size, count = Sharing.block_entries, scores.shape[1]
+    firsts = torch.arange(0, count, size, device=scores.device)
+    allowed = _only_chosen(firsts < visible[:, None], candidates)
+    return scores.masked_fill(~allowed.repeat_interleave(size, dim=1)[:, :count], -math.inf)
 
 
 def attend(
@@ -97,7 +136,7 @@ def attend(
         o = RoPE⁻¹(softmax([q · kv / √head_dim, sink]) · kv),  q = RoPE(RMSNorm(queries))
 
     `queries` and the result are f32 [T, heads * head_dim], and `sinks` is [heads]. `chosen` is the
-    indexer's i32 [T, top_k], or None to attend to every visible entry.
+    indexer's i32 [T, top_k], or None to attend to every visible entry. V4.1 has no RMSNorm here.
     """
     outputs = []
     for run in runs(step):
@@ -110,7 +149,9 @@ def attend(
             visible = torch.cat([visible, allowed], dim=1)
 
         q = queries[run.rows].unflatten(1, (config.heads, config.head_dim))
-        q = rope(rms_norm(q, config.norm_eps), cos_sin[run.rows])  # [T, heads, head_dim]
+        if config.architecture == V4:
+            q = rms_norm(q, config.norm_eps)
+        q = rope(q, cos_sin[run.rows])  # [T, heads, head_dim]
         scores = q @ kv.T / math.sqrt(config.head_dim)  # [T, heads, N]
         scores = scores.masked_fill(~visible[:, None], -math.inf)
         # The sink counts in the softmax's denominator, but has no value.

@@ -3,12 +3,12 @@
 These ops read values on the host, so a CUDA graph cannot capture them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import V41, Config
 from finback.core.progress import Progress
 from finback.ops.interface import A, B, Rehearsal
 from finback.ops.operands import (
@@ -17,6 +17,7 @@ from finback.ops.operands import (
     Held,
     HyperConnection,
     Matrix,
+    NgramHash,
     PagedKV,
     Recent,
     Residual,
@@ -25,9 +26,17 @@ from finback.ops.operands import (
     SamplingBatch,
     Step,
 )
-from finback.ops.reference import attention, experts, kv_cache, mhc, sampling
+from finback.ops.reference import attention, engram, experts, kv_cache, mhc, sampling
 from finback.ops.reference.blocks import Decoder
-from finback.ops.reference.rounding import Codec, Fp4Keys, Fp8Rows, Unrounded, rounded
+from finback.ops.reference.rounding import (
+    Codec,
+    Fp4Keys,
+    Fp4Rows,
+    Fp8Rows,
+    Fp8Window,
+    Unrounded,
+    rounded,
+)
 from finback.ops.reference.vectors import hadamard, rms_norm, rope
 
 
@@ -42,8 +51,7 @@ class ReferenceOps:
         self._device = device
         self._roundings = roundings
         self._decoder = Decoder(device)
-        self._kv_codec: Codec = Fp8Rows(config.rope_dim) if roundings else Unrounded()
-        self._key_codec: Codec = Fp4Keys() if roundings else Unrounded()
+        self._window_codec, self._kv_codec, self._key_codec = _codecs(config, roundings)
         self._window_dtype = torch.float16 if roundings else torch.float32
 
     def sibling(self, config: Config) -> "ReferenceOps":
@@ -76,7 +84,7 @@ class ReferenceOps:
 
     def window_kv(self, kv: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
         entries = rope(self.rms_norm(kv, gain), cos_sin)
-        return rounded(entries, self._kv_codec).to(self._window_dtype)
+        return rounded(entries, self._window_codec).to(self._window_dtype)
 
     def compress_kv(
         self,
@@ -107,13 +115,9 @@ class ReferenceOps:
     def indexer_topk(
         self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        top_k = self._config.index_top_k
-        chosen = step.tokens.new_zeros(len(queries), top_k)
-        for run, scores in attention.index_scores(
-            self._config, queries, weights, cos_sin, keys, step, self._key_codec
-        ):
-            best = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-            chosen[run.rows, : best.shape[1]] = best.sort(dim=1).values.int()
+        chosen = step.tokens.new_zeros(len(queries), self._config.index_top_k)
+        for rows, scores, _ in self._index_scores(queries, weights, cos_sin, keys, step):
+            attention.list_best(scores, chosen[rows])
         return chosen
 
     def attend(
@@ -158,3 +162,70 @@ class ReferenceOps:
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         return first(), second()
+
+    # The rest are V4.1's.
+
+    def pool(self, values: Recent, gates: Recent, ratio: int, step: Step) -> Tensor:
+        return attention.pool(values, gates, ratio, step)
+
+    def encode_kv(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return torch.cat(self._kv_codec.encode(rope(self.rms_norm(x, gain), cos_sin)), dim=1)
+
+    def encode_keys(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return torch.cat(self._key_codec.encode(rope(self.rms_norm(x, gain), cos_sin)), dim=1)
+
+    def store_entries(self, entries: Tensor, paged: PagedKV, step: Step) -> None:
+        kv_cache.store_entries(entries, paged, step)
+
+    def indexer_candidates(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        assert self._config.sharing is not None
+        chosen = step.tokens.new_zeros(len(queries), self._config.index_top_k)
+        candidates = step.tokens.new_zeros(len(queries), self._config.sharing.candidate_blocks)
+        for rows, scores, visible in self._index_scores(queries, weights, cos_sin, keys, step):
+            attention.list_best(scores, chosen[rows])
+            attention.list_best(attention.block_scores(scores, visible), candidates[rows])
+        return chosen, candidates
+
+    def indexer_topk_among(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        keys: PagedKV,
+        step: Step,
+        candidates: Tensor,
+    ) -> Tensor:
+        chosen = step.tokens.new_zeros(len(queries), self._config.index_top_k)
+        for rows, scores, visible in self._index_scores(queries, weights, cos_sin, keys, step):
+            allowed = attention.among_candidates(scores, visible, candidates[rows])
+            attention.list_best(allowed, chosen[rows])
+        return chosen
+
+    def engram_rows(self, tokens: Recent, ngram_hash: NgramHash, step: Step) -> Tensor:
+        return engram.engram_rows(tokens, ngram_hash, step)
+
+    def engram_gate(self, hidden: Tensor, kv: Tensor, gain: Tensor) -> Tensor:
+        return engram.engram_gate(self._config, hidden, kv, gain)
+
+    def as_input(self, x: Tensor) -> Tensor:
+        return x
+
+    def _index_scores(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each run's rows of the step, its scores, and how many entries each of its tokens sees."""
+        for run, scores in attention.index_scores(
+            self._config, queries, weights, cos_sin, keys, step, self._key_codec
+        ):
+            yield run.rows, scores, (run.positions + 1) // keys.ratio
+
+
+def _codecs(config: Config, roundings: bool) -> tuple[Codec, Codec, Codec]:
+    """The codecs of the window KV, the compressed KV and the indexer's keys."""
+    if not roundings:
+        return Unrounded(), Unrounded(), Unrounded()
+    if config.architecture == V41:
+        return Fp8Window(), Fp4Rows(), Fp4Keys()
+    return Fp8Rows(config.rope_dim), Fp8Rows(config.rope_dim), Fp4Keys()

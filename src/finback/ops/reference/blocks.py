@@ -37,6 +37,7 @@ class Decoder:
             formats.F16: lambda blocks: blocks.view(torch.float16).float(),
             formats.BF16: lambda blocks: blocks.view(torch.bfloat16).float(),
             formats.FP8: self._fp8,
+            formats.FP8_ROW: self._fp8_row,
             formats.MXFP4: self._mxfp4,
             formats.Q8_0: self._q8_0,
             formats.Q2_K: self._q2_k,
@@ -70,6 +71,10 @@ class Decoder:
     def _fp8(self, blocks: Tensor) -> Tensor:
         codes = blocks[:, 4:].view(torch.float8_e4m3fn)
         return codes.float().mul_(blocks[:, :4].view(torch.float32))
+
+    def _fp8_row(self, blocks: Tensor) -> Tensor:
+        codes = blocks[:, :256].view(torch.float8_e4m3fn).float().view(len(blocks), 8, 32)
+        return codes.mul_(self._e8m0[blocks[:, 256:, None].long()])
 
     def _mxfp4(self, blocks: Tensor) -> Tensor:
         """Decodes MXFP4. The scale 255 is NaN, as in the MX standard; ggml reads it as a number."""

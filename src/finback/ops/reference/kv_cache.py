@@ -39,9 +39,10 @@ class Run:
     def read(self, paged: PagedKV, codec: Codec) -> tuple[Tensor, Tensor]:
         """Reads the entries that the run sees, f32 [N, width], and each token's mask, bool [T, N].
 
-        The token that completes a group already sees that group's entry.
+        The token that completes a group already sees that group's entry. Padding sees none.
         """
-        numbers = torch.arange(self.stop // paged.ratio, device=self.positions.device)
+        count = 0 if self.span.stop == PADDING_END else self.stop // paged.ratio
+        numbers = torch.arange(count, device=self.positions.device)
         place = self._locate(paged, numbers)
         visible = numbers < ((self.positions + 1) // paged.ratio)[:, None]
         return codec.decode(paged.values[place], paged.exponents[place]), visible
@@ -68,6 +69,16 @@ def runs(step: Step) -> Iterator[Run]:
             pages=step.page_table[slot],
         )
         index += count
+
+
+def store_entries(entries: Tensor, paged: PagedKV, step: Step) -> None:
+    """Copies the encoded entry, u8 [T, bytes], of each token that completes a group to its page."""
+    positions, slots, _, ends = step.places.long().unbind(1)
+    completes = ((positions + 1) % paged.ratio == 0) & (ends != PADDING_END)
+    numbers, (_, page_entries, size) = positions[completes] // paged.ratio, paged.values.shape
+    pages = step.page_table[slots[completes], numbers // page_entries].long()
+    place = pages, numbers % page_entries
+    paged.values[place], paged.exponents[place] = entries[completes].tensor_split([size], dim=1)
 
 
 def store_window(recents: Sequence[Recent], step: Step) -> None:

@@ -4,7 +4,8 @@ A token's hidden state X is `hc_mult` copies, [hc_mult, D]. A sub-layer F update
 
     X' = B X + C F(A X)
 
-The paper's A, C and B are `pre`, `post` and the transpose of `comb`, all computed from X.
+The paper's A, C and B are `pre`, `post` and the transpose of `comb`, all computed from X. In
+V4.1, A is the one that the sub-layer before computed.
 """
 
 import torch
@@ -37,12 +38,13 @@ def hc_pre(config: Config, residual: Residual, hc: HyperConnection) -> tuple[Ten
         return hc.scale[part] * mixes[:, columns] + hc.base[columns]
 
     pre = torch.sigmoid(logits(0, slice(hc_mult))) + config.hc_eps
-    x = hc.gain * rms_norm((pre[..., None] * hidden).sum(1), config.norm_eps)
+    used, passed_on = (pre, None) if residual.pre is None else (residual.pre, pre)
+    x = hc.gain * rms_norm((used[..., None] * hidden).sum(1), config.norm_eps)
     if len(hc.base) == hc_mult:
         return x, Residual(hidden)
     post = 2 * torch.sigmoid(logits(1, slice(hc_mult, 2 * hc_mult)))
     comb = sinkhorn(config, logits(2, slice(2 * hc_mult, None)).view(-1, hc_mult, hc_mult))
-    return x, Residual(hidden, torch.cat([post[:, None], comb], dim=1))
+    return x, Residual(hidden, torch.cat([post[:, None], comb], dim=1), pre=passed_on)
 
 
 def sinkhorn(config: Config, logits: Tensor) -> Tensor:

@@ -5,7 +5,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from finback.ops.kv_format import FP4_BLOCK, FP4_FLOOR, FP4_MAX, FP8_BLOCK, FP8_FLOOR, FP8_MAX
+from finback.ops.kv_format import (
+    FP4_BLOCK,
+    FP4_FLOOR,
+    FP4_MAX,
+    FP8_BLOCK,
+    FP8_FLOOR,
+    FP8_MAX,
+    V41_KV_BLOCK,
+    V41_KV_FLOOR,
+    V41_WINDOW_BLOCK,
+)
 
 
 class Codec(Protocol):
@@ -53,24 +63,63 @@ class Fp8Rows:
 
 
 class Fp4Keys:
-    """The codec of indexer keys: FP4 (e2m1) in blocks, two values to a byte.
+    """The codec of indexer keys: FP4 (e2m1) in blocks, two values to a byte."""
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scaled, exponents = _scale_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX)
+        return _pack_e2m1(scaled), exponents
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        return _unscale_blocks(_unpack_e2m1(values), exponents, FP4_BLOCK)
+
+
+class Fp8Window:
+    """The codec of V4.1's window KV: FP8 (e4m3) in blocks, the RoPE part too."""
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scaled, exponents = _scale_blocks(x, V41_WINDOW_BLOCK, FP8_FLOOR, FP8_MAX)
+        return scaled.to(torch.float8_e4m3fn).view(torch.uint8), exponents
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        scaled = values.view(torch.float8_e4m3fn).float()
+        return _unscale_blocks(scaled, exponents, V41_WINDOW_BLOCK)
+
+
+class Fp4Rows:
+    """The codec of V4.1's compressed KV: FP4 (e2m1) in blocks whose scales are FP8 (e4m3).
+
+    A scale is rounded to the nearest, so a block's largest value may need the clamp.
+    """
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = x.unflatten(-1, (-1, V41_KV_BLOCK))
+        largest = blocks.abs().amax(-1).clamp(V41_KV_FLOOR, FP4_MAX * FP8_MAX)
+        scales = (largest / torch.full_like(largest, FP4_MAX)).to(torch.float8_e4m3fn)
+        scaled = (blocks / scales.float()[..., None]).clamp(-FP4_MAX, FP4_MAX)
+        return _pack_e2m1(scaled.flatten(-2)), scales.view(torch.uint8)
+
+    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
+        scales = exponents.view(torch.float8_e4m3fn).float()
+        return _unpack_e2m1(values) * scales.repeat_interleave(V41_KV_BLOCK, dim=-1)
+
+
+def _pack_e2m1(scaled: Tensor) -> Tensor:
+    """Rounds values within ±6 to e2m1, two to a byte.
 
     e2m1 steps by 0.5 up to 2, by 1 up to 4, then to 6. An even code is an even mantissa, so
     rounding the code rounds ties to even.
     """
+    size = scaled.abs()
+    code = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
+    nibbles = (code.round() + torch.where(scaled < 0, 8, 0)).to(torch.uint8)
+    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
 
-    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scaled, exponents = _scale_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX)
-        size = scaled.abs()
-        code = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
-        nibbles = (code.round() + torch.where(scaled < 0, 8, 0)).to(torch.uint8)
-        return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), exponents
 
-    def decode(self, values: Tensor, exponents: Tensor) -> Tensor:
-        nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
-        code = (nibbles & 7).float()
-        size = torch.where(code < 4, code / 2, torch.where(code < 6, code - 2, code * 2 - 8))
-        return _unscale_blocks(torch.where(nibbles < 8, size, -size), exponents, FP4_BLOCK)
+def _unpack_e2m1(values: Tensor) -> Tensor:
+    nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+    code = (nibbles & 7).float()
+    size = torch.where(code < 4, code / 2, torch.where(code < 6, code - 2, code * 2 - 8))
+    return torch.where(nibbles < 8, size, -size)
 
 
 def _scale_blocks(x: Tensor, block: int, floor: float, limit: float) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 from finback.core.batch import PAGE_TOKENS, Span
 from finback.core.config import Config
 from finback.core.saved_kv import ByLayer, Bytes, PageContents, SavedKV
-from finback.model.kv_layout import layer_layout, layers_by_ratio
+from finback.model.kv_layout import grouped_layouts
 from finback.stage.kv_transfer.footprint import piece_bytes
 
 
@@ -53,13 +53,12 @@ class SavedLayout:
     """The sizes of some layers' saved pages and snapshots, and how they are cut into pieces."""
 
     def __init__(self, config: Config, layers: range, *, roundings: bool) -> None:
-        layouts = {
-            layer: layer_layout(config, layer, roundings=roundings)
-            for group in layers_by_ratio(config, layers)
-            for layer in group
-        }
+        groups = grouped_layouts(config, layers, roundings=roundings)
+        layouts = {layer: layout for layout, group in groups for layer in group}
+        # A mirror has its source's pages, and no snapshot.
+        own = {layer: each for layer, each in layouts.items() if layer in layers}
         self.pages = Columns({layer: each.page_bytes for layer, each in layouts.items()})
-        self.snapshot = Columns({layer: each.snapshot_bytes for layer, each in layouts.items()})
+        self.snapshot = Columns({layer: each.snapshot_bytes for layer, each in own.items()})
         self.piece_bytes = piece_bytes(config, layers, roundings=roundings)
         self._piece_pages = self.piece_bytes // max(self.pages.total, 1)
 

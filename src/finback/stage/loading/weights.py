@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from finback.core.config import V41
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress
+from finback.model.cuts import carried
 from finback.model.drafters.footprint import proposed_drafts, tensors_read
 from finback.model.drafters.weights import load_drafter
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
-from finback.model.weights import RoutedExperts, WeightLoader
+from finback.model.v41.forward import V41Transformer
+from finback.model.weights import EngramRows, RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
 from finback.stage.loading.reader import open_reader
@@ -33,14 +37,15 @@ def load_model(
     roundings: bool = True,
     cached: Mapping[int, RoutedExperts] | None = None,
     embedding: Matrix | None = None,
+    tables: Mapping[int, EngramRows] | None = None,
     ranks: Ranks = ALONE,
 ) -> Transformer:
     """Load a stage's part of the model, and allocate its KV cache.
 
     `cached` has the routed experts of the layers that use expert offload, which are not loaded.
-    Nor is the embedding, if one is given.
+    Nor are the embedding and the Engram `tables`, if they are given.
     """
-    cached = cached or {}
+    cached, tables = cached or {}, tables or {}
     config, device = checkpoint.config, torch.device(placement.device)
     needed = checkpoint.require(
         placement.layers, embedding=placement.embedding and not embedding, head=placement.head
@@ -52,11 +57,18 @@ def load_model(
         loader = WeightLoader(checkpoint, ops, read, ranks.shard)
         if placement.embedding and not embedding:
             embedding = loader.embedding()
-        layers = [loader.layer(index, cached.get(index)) for index in placement.layers]
+        layers = [loader.layer(n, cached.get(n), tables.get(n)) for n in placement.layers]
         head = loader.head() if placement.head else None
     kv_config, kv_layers = checkpoint.kv_cache_layers(placement.layers, head=placement.head)
     kv_cache = KVCache(kv_config, kv_layers, capacity, device, roundings=roundings)
-    return Transformer(
+    build: Callable[..., Transformer] = Transformer
+    if config.architecture == V41:
+        inbound, outbound = (
+            carried(config, cut, roundings=roundings)
+            for cut in (placement.layers.start, placement.layers.stop)
+        )
+        build = partial(V41Transformer, inbound=inbound, outbound=outbound)
+    return build(
         ops=ops,
         rope=Rope(config, device),
         embedding=embedding,

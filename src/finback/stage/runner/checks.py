@@ -19,13 +19,14 @@ class BatchChecks:
         layout: SavedLayout,
         device: torch.device,
         *,
-        embeds: bool,
+        takes: tuple[int, ...] | None,
     ) -> None:
+        """`takes` is the shape of a token's hidden states, or None if the stage embeds."""
         self._config = config
         self._capacity = capacity
         self._layout = layout
         self._device = device
-        self._embeds = embeds
+        self._takes = takes
 
     def batch(self, batch: Batch, num_tokens: int) -> None:
         if not 0 < num_tokens <= self._capacity.chunk:
@@ -37,15 +38,11 @@ class BatchChecks:
             self._span(span)
 
     def hidden(self, hidden: HiddenStates | None, num_tokens: int) -> None:
-        if (hidden is None) != self._embeds:
+        if (hidden is None) != (self._takes is None):
             raise ValueError("a stage takes hidden states exactly when it has no embedding")
         if hidden and hidden.values.device != self._device:
             raise ValueError(f"hidden states on {hidden.values.device} came to {self._device}")
-        if hidden and hidden.values.shape != (
-            num_tokens,
-            self._config.hc_mult,
-            self._config.hidden_size,
-        ):
+        if hidden and self._takes and hidden.values.shape != (num_tokens, *self._takes):
             raise ValueError(
                 f"hidden states of shape {list(hidden.values.shape)} do not fit the batch"
             )

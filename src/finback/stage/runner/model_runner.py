@@ -22,6 +22,7 @@ from finback.core.batch import MAX_GRAPH_TOKENS, Batch, Span, without_restores
 from finback.core.config import Config
 from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity
+from finback.model.cuts import token_shape
 from finback.model.forward import HiddenStates, Transformer
 from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.ops.operands import Interleaving, Recent, SamplingBatch, Step
@@ -85,6 +86,9 @@ class ModelRunner:
     ) -> None:
         """Make a runner. `config` has every layer of the KV cache, and so a drafter's too."""
         self.proposer = proposer
+        # Without layers of its own, it takes what the head does.
+        first = model.layers[0][0].index if model.layers else config.layers
+        self.input_shape = token_shape(config, first, roundings=model.kv_cache.roundings)
         self.lender: Lender | None = None
         self._model = model
         self._config = config
@@ -98,9 +102,8 @@ class ModelRunner:
         self._observed = False
         layout = SavedLayout(config, model.kv_cache.numbers, roundings=model.kv_cache.roundings)
         self._kv_transfer = KVTransfer(model.kv_cache, layout, lane)
-        self._checks = BatchChecks(
-            config, capacity, layout, lane.device, embeds=model.embedding is not None
-        )
+        takes = self.input_shape if model.embedding is None else None
+        self._checks = BatchChecks(config, capacity, layout, lane.device, takes=takes)
 
     @property
     def model(self) -> Transformer:
@@ -194,8 +197,8 @@ class ModelRunner:
         cuda_stream = torch.cuda.Stream(self._device, priority=CAPTURE_PRIORITY)
 
         def capture_all(sizes: list[int], max_samples: int, gather: SnapshotGather | None) -> None:
-            shape = (sizes[-1], self._config.hc_mult, self._config.hidden_size)
-            buffer = self._lane.shared_buffer(f"hidden of {sizes[-1]}", shape, torch.float32)
+            shape = (sizes[-1], *self.input_shape)
+            buffer = self._lane.shared_buffer(f"hidden of {shape}", shape, torch.float32)
             watch = gather.watch if gather else None
             for size in reversed(sizes):  # so that the smaller graphs fit in the largest's blocks
                 inputs, hidden = self._padding(size, max_samples), HiddenStates(buffer[:size])
@@ -307,14 +310,15 @@ class ModelRunner:
     def _padded(self, hidden: HiddenStates | None, size: int) -> HiddenStates:
         """A step's hidden states with zeros up to `size`, or with none, room for the embedding."""
         if hidden is None:
-            shape = (size, self._config.hc_mult, self._config.hidden_size)
+            shape = (size, *self.input_shape)
             if self.lender:
                 return HiddenStates(self.lender.empty(shape))
             return HiddenStates(torch.empty(shape, dtype=torch.float32, device=self._device))
         missing = size - len(hidden.values)
         if not missing:
             return hidden
-        return HiddenStates(torch.nn.functional.pad(hidden.values, (0, 0, 0, 0, 0, missing)))
+        widths = (0, 0) * len(self.input_shape) + (0, missing)
+        return HiddenStates(torch.nn.functional.pad(hidden.values, widths))
 
 
 def _fits_a_graph(size: int, num_samples: int) -> bool:

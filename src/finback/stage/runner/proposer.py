@@ -14,6 +14,7 @@ from torch import Tensor
 from finback.core.batch import MAX_GRAPH_TOKENS, MAX_PROPOSING, Batch
 from finback.core.config import Config
 from finback.core.placement import Capacity
+from finback.model.cuts import token_shape
 from finback.model.drafters.interface import Drafter, Tips
 from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
@@ -57,7 +58,7 @@ class Proposer:
         self._count = count
         # A step's outputs are copied here, so that one graph can follow steps of every size.
         num_samples = max(capacity.slots, MAX_GRAPH_TOKENS)
-        self._hidden = zeros(num_samples, config.hc_mult, config.hidden_size, dtype=torch.float32)
+        self._hidden = zeros(num_samples, *token_shape(config, config.layers), dtype=torch.float32)
         self._sampled = zeros(num_samples)
         self._positions = zeros(num_samples)  # of the sampled tokens
         self._last_samples = zeros(num_samples)
