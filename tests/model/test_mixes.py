@@ -63,7 +63,13 @@ def prompt_then_single_tokens(path, **options):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("preset", "mix"),
-    [("slice", "ud-iq2-xxs"), ("slice", "mxfp4"), ("mini", "ud-iq3-xxs"), ("mini", "q3-k")],
+    [
+        ("slice", "ud-iq2-xxs"),
+        ("slice", "mxfp4"),
+        ("mini", "ud-iq3-xxs"),
+        ("mini", "q3-k"),
+        ("mini", "iq1"),
+    ],
 )
 def test_kernels_agree_with_the_reference_whether_experts_are_hot_or_cold(preset, mix, tmp_path):
     path = tmp_path / "model.gguf"

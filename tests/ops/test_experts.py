@@ -12,7 +12,7 @@ from finback.ops.operands import Routing
 from finback.ops.reference import experts as reference
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton.experts import MAX_INT8_JOBS
-from finback.weights.formats import IQ2_XS, IQ2_XXS, IQ3_S, MXFP4, Q2_K, Q4_K, Q8_0
+from finback.weights.formats import IQ1_M, IQ1_S, IQ2_XS, IQ2_XXS, IQ3_S, MXFP4, Q2_K, Q4_K, Q8_0
 from support.experts import packed, random_experts, random_routing
 from support.twins import INTEGER_FORMATS, cases, error, with_tokens
 
@@ -65,7 +65,9 @@ def test_the_q2_mix(twins, num_tokens):
 
 
 @pytest.mark.parametrize(
-    "formats", [(IQ3_S, IQ2_XS, MXFP4), (Q4_K, Q8_0, Q4_K)], ids=["two-tables", "no-table"]
+    "formats",
+    [(IQ3_S, IQ2_XS, MXFP4), (Q4_K, Q8_0, Q4_K), (IQ1_M, IQ2_XXS, IQ1_S)],
+    ids=["two-tables", "no-table", "IQ1"],
 )
 @pytest.mark.parametrize(("twins", "num_tokens"), [("gpu", 7), ("gpu", 600)], indirect=["twins"])
 @pytest.mark.gpu

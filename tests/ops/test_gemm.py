@@ -15,6 +15,7 @@ from finback.weights.formats import (
     BF16,
     F16,
     FP8,
+    IQ1_M,
     IQ2_XXS,
     IQ3_S,
     MXFP4,
@@ -181,6 +182,8 @@ def test_weights_that_f16_cannot_hold_give_nan(twins, num_tokens, format):
 def test_a_broken_scale_gives_nan(twins, num_tokens, format):
     offset = RANDOM_BLOCKS[format][1][0][0]
     edits = [(offset, value, torch.float16) for value in (math.nan, math.inf)]
+    if format == IQ1_M:  # the same two, in the top nibbles of four words
+        edits = [(offset, bits << 32, torch.int64) for bits in (0x7000E000, 0x7000C000)]
     for outputs in linear_with_edited_weights(twins, num_tokens, format, edits):
         assert outputs[:, :2].isnan().all()
         assert outputs[:, 2:].isfinite().all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finback.ops.operands import Experts, Routing
-from finback.weights.formats import IQ2_XXS, Q2_K, Q4_K, Q6_K
+from finback.weights.formats import IQ1_M, IQ1_S, IQ2_XXS, IQ4_NL, Q2_K, Q4_K, Q6_K
 from support.experts import random_experts
 from support.twins import INTEGER_FORMATS, INTERPRETED, OTHER_TARGETS, Twins
 
@@ -39,7 +39,9 @@ def names(formats):
 
 @INTERPRETED
 @pytest.mark.long
-@pytest.mark.parametrize("formats", [MIXES[0], (Q6_K, Q4_K)], ids=names)
+@pytest.mark.parametrize(
+    "formats", [MIXES[0], (Q6_K, Q4_K), (IQ1_M, IQ1_S), (IQ4_NL, IQ4_NL)], ids=names
+)
 def test_in_the_interpreter(formats):
     """The gate's rows go round the accumulators more than once."""
     compare(Twins("cpu"), formats, 768, 256, [1])

@@ -62,11 +62,14 @@ RANDOM_BLOCKS = {
     formats.Q4_K: (258.0, [(0, 1), (2, 7.5)]),
     formats.Q5_K: (527.0, [(0, 1), (2, 15.5)]),
     formats.Q6_K: (1366.0, [(208, 1)]),
+    formats.IQ1_S: (7.25, [(0, 1)]),
+    formats.IQ1_M: (7.25, [(48, 1)]),  # which `_set_scales` spreads over four words
     formats.IQ2_XXS: (54.0, [(0, 1)]),
     formats.IQ2_XS: (56.0, [(0, 1)]),
     formats.IQ2_S: (56.0, [(0, 1)]),
     formats.IQ3_XXS: (150.0, [(0, 1)]),
     formats.IQ3_S: (144.0, [(0, 1)]),
+    formats.IQ4_NL: (67.4, [(0, 1)]),
 }
 PLAIN_TYPES = {formats.F32: torch.float32, formats.F16: torch.float16, formats.BF16: torch.bfloat16}
 MATRIX_FORMATS = [format for format in formats.FORMATS if format != formats.I32]
@@ -129,6 +132,11 @@ def _set_scales(format, blocks, deviations):
     elif format == formats.FP8:
         blocks.masked_fill_(blocks & 127 == 127, 0)  # NaN
         blocks.view(torch.float32)[:, 0] = deviations / 100
+    elif format == formats.IQ1_M:
+        bits = (deviations / RANDOM_BLOCKS[format][0]).half().view(torch.int16)
+        for word in range(4):
+            blocks[:, 49 + 2 * word] &= 15
+            blocks[:, 49 + 2 * word] |= ((bits >> 4 * word & 15) << 4).to(torch.uint8)
     else:
         rms, scales = RANDOM_BLOCKS[format]
         for offset, multiple in scales:

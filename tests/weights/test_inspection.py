@@ -18,7 +18,8 @@ from finback.weights.synth import MIXES, write_synthetic
 from finback.weights.tensors import Extent, TensorInfo
 
 SOUND = 0x21  # a byte that is part of a modest number in any format
-SPECIALS = (b"\xff\xff", b"\x00\x7c", b"\x80\x7f")  # NaN in any format; infinity in f16, in bf16
+# Infinity in f16 and in bf16, and NaN in any format. IQ1_M's exponent spans three bytes.
+SPECIALS = (b"\x00\x7c", b"\x80\x7f", b"\xff\xff", b"\xff\xff\xff")
 
 
 def stored(path, format, shape, offset=0):
@@ -33,7 +34,7 @@ def test_a_block_is_faulty_exactly_if_it_decodes_to_nan_or_infinity(format, tmp_
     )
     rows = np.full((len(damage), format.nbytes(shape)), SOUND, np.uint8)
     for row, (offset, special) in zip(rows, damage, strict=True):
-        row[offset : offset + 2] = list(special)
+        row[offset : offset + len(special)] = list(special)[: len(row) - offset]
     rows.tofile(path := tmp_path / "rows")
     tensors = [stored(path, format, shape, index * rows.shape[1]) for index in range(len(rows))]
     faulty = {fault.tensor for fault in find_faults(tensors, experts=1)}

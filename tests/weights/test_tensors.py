@@ -78,8 +78,7 @@ def test_every_other_type_that_gguf_decodes_is_read_exactly(reader, tmp_path, ki
 @pytest.mark.parametrize(
     ("kind", "made", "error"),
     [
-        *((kind, "Q8_0", 0) for kind in ("Q4_0", "Q5_0", "IQ4_NL", "TQ1_0", "TQ2_0")),
-        *((kind, "Q6_K", 0) for kind in ("IQ1_S", "IQ1_M")),
+        *((kind, "Q8_0", 0) for kind in ("Q4_0", "Q5_0", "TQ1_0", "TQ2_0")),
         ("NVFP4", "F16", 0),
         ("IQ4_XS", "Q8_0", 2**-11),
         *((kind, "F16", 2**-11) for kind in ("Q4_1", "Q5_1")),
@@ -90,12 +89,9 @@ def test_a_large_tensor_is_never_quantised_anew(reader, tmp_path, monkeypatch, k
     wanted, found, name = stored_and_loaded(tmp_path, reader, gguf.GGMLQuantizationType[kind])
     assert name == made
     assert not np.isfinite(found[~np.isfinite(wanted)]).any()
-    # Random bits give scales of every size. An IQ1 value is at most 17 times its block's scale.
-    tiny = (abs(wanted) < 17 * 2**-11) & kind.startswith("IQ1")
-    usual = (abs(wanted) < 60_000) & ~tiny
+    usual = abs(wanted) < 60_000  # random bits give scales of every size
     assert usual.mean() > 0.5
     np.testing.assert_allclose(found[usual], wanted[usual], rtol=error, atol=error * 2**-14)
-    np.testing.assert_allclose(found[tiny], wanted[tiny], rtol=0, atol=135 * 2**-25)
 
 
 def test_a_second_scale_beside_a_matrix_is_not_ignored(tmp_path):

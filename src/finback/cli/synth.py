@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="q2",
         metavar="M",
         help="the formats: antirez's q2 (default), q4 or mxfp4; unsloth's ud-iq2-xxs or "
-        "ud-iq3-xxs; converter (llama.cpp's); or q3-k",
+        "ud-iq3-xxs; converter (llama.cpp's); q3-k; or iq1",
     )
     kind.add_argument(
         "--drafter",

@@ -34,27 +34,41 @@ Q3_K = Format("Q3_K", 11, 256, 110)
 Q4_K = Format("Q4_K", 12, 256, 144)
 Q5_K = Format("Q5_K", 13, 256, 176)
 Q6_K = Format("Q6_K", 14, 256, 210)
+IQ1_S = Format("IQ1_S", 19, 256, 50)
+IQ1_M = Format("IQ1_M", 29, 256, 56)
 IQ2_XXS = Format("IQ2_XXS", 16, 256, 66)
 IQ2_XS = Format("IQ2_XS", 17, 256, 74)
 IQ2_S = Format("IQ2_S", 22, 256, 82)
 IQ3_XXS = Format("IQ3_XXS", 18, 256, 98)
 IQ3_S = Format("IQ3_S", 21, 256, 110)
+IQ4_NL = Format("IQ4_NL", 20, 32, 18)
 FP8 = Format("FP8", None, 128, 132)  # our own: an f32 scale, then 128 e4m3fn codes
 FP8_ROW = Format("FP8_ROW", None, 256, 264)  # an Engram row: e4m3fn codes, then an e8m0 for each 32
 
 K_FORMATS = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 GRID_FORMATS = (IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
-GGML_FORMATS = (F32, F16, BF16, I32, Q8_0, MXFP4, *K_FORMATS, *GRID_FORMATS)
+GGML_FORMATS = (F32, F16, BF16, I32, Q8_0, MXFP4, *K_FORMATS, *GRID_FORMATS, IQ1_S, IQ1_M, IQ4_NL)
 FORMATS = (*GGML_FORMATS, FP8)
+
+IQ4_NL_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def grid(format: Format) -> NDArray[np.uint8]:
     """Return the codebook of one of `GRID_FORMATS`: each code's magnitudes, as [codes, 8 or 4]."""
+    return _points(format).view(np.uint8)
+
+
+def ternary_grid() -> NDArray[np.int8]:
+    """Return the codebook of IQ1_S and IQ1_M: -1, 0 or 1, as [2048, 8]."""
+    return _points(IQ1_S)
+
+
+def _points(format: Format) -> NDArray[np.int8]:
     from gguf import quants  # slow to import, and most commands never need it
 
     quantiser = getattr(quants, format.name)
     quantiser.init_grid()
-    return np.array(quantiser.grid, dtype=np.uint8).reshape(quantiser.grid_shape)
+    return np.array(quantiser.grid, dtype=np.int8).reshape(quantiser.grid_shape)
 
 
 def type_name(type_id: int) -> str:

@@ -57,7 +57,8 @@ _FLOATS: Mapping[Format, tuple[_Floats, ...]] = {
     formats.Q4_K: (_halves(0, count=2),),
     formats.Q5_K: (_halves(0, count=2),),
     formats.Q6_K: (_halves(208),),
-    **dict.fromkeys(formats.GRID_FORMATS, (_halves(0),)),
+    formats.IQ1_M: (_Floats("<u4", 0x7000C000, offset=52),),  # its f16 lies in four nibbles
+    **dict.fromkeys((*formats.GRID_FORMATS, formats.IQ1_S, formats.IQ4_NL), (_halves(0),)),
 }
 
 

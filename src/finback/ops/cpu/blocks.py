@@ -3,7 +3,7 @@
 The byte offsets follow ggml's `block_*` structs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -12,9 +12,10 @@ from finback.ops.cpu.rounding import DOUBLED_E2M1, from_e4m3
 from finback.ops.cpu.values import Pointer, Value, concatenate, f32, i8, i32, u8, u16, u32, u64
 from finback.ops.cpu.writer import Writer
 from finback.weights import formats
-from finback.weights.formats import Format, grid
+from finback.weights.formats import Format, grid, ternary_grid
 
 _GRID_ZERO = 64  # above every magnitude in a grid
+_TERNARY_ZERO = 9  # the largest magnitude of IQ1, in eighths
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,21 @@ def _q6_k(k: Writer, block: Pointer, _: int) -> Codes:
     return _centred(codes, 32, _half(k, block, 208), block.view(i8)[192, 16])
 
 
+def _iq1_s(k: Writer, block: Pointer, _: int) -> Codes:
+    pages = (block + 34).view(u16)
+    high = [pages[at // 4].to(u32) >> at % 4 * 3 for at in range(32)]
+    words = pages[0, 8].to(u32)
+    return _ternary(k, block + 2, high, words >> 15, _half(k, block, 0), words >> 12)
+
+
+def _iq1_m(k: Writer, block: Pointer, _: int) -> Codes:
+    high = [block[32 + at // 2].to(u32) >> at % 2 * 4 for at in range(32)]
+    words = (block + 48).view(u16)[0, 4].to(u32)  # their top nibbles spell the factor
+    factor = from_half(k, ((words >> 12) << (0, 4, 8, 12)).sum().to(u16).spread(8))
+    negative = _neighbours(block[32, 16], bits=4) >> 3
+    return _ternary(k, block, high, negative, factor, words.repeat(4) >> (0, 3, 6, 9))
+
+
 def _iq2_xxs(k: Writer, block: Pointer, _: int) -> Codes:
     words = (block + 2).view(u32)[0, 16][1::2]
     table = _grid(k, formats.IQ2_XXS)
@@ -135,6 +151,13 @@ def _iq3_s(k: Writer, block: Pointer, _: int) -> Codes:
     indices = [block[2 + at].to(u32) | high[at // 8] << (8 - at % 8) & 256 for at in range(64)]
     points, scales = gather(k, _grid(k, formats.IQ3_S), indices), _neighbours(block[106, 4], bits=4)
     return _signed(k, points, block[74, 32], _half(k, block, 0), scales)
+
+
+def _iq4_nl(k: Writer, data: Pointer, count: int) -> Codes:
+    blocks = [data + 18 * block for block in range(count // 32)]
+    nibbles = _fields(concatenate([block[2, 16] for block in blocks]), bits=4, run=16)
+    codes = look_up(k, [value % 256 for value in formats.IQ4_NL_VALUES], nibbles).view(i8)
+    return Codes(codes, 127, from_half(k, concatenate([block.view(u16)[0] for block in blocks])))
 
 
 def _half(k: Writer, block: Pointer, offset: int) -> Value:
@@ -184,6 +207,19 @@ def _grid(k: Writer, format: Format) -> Pointer:
     return k.table((points + _GRID_ZERO).tobytes(), u64 if points.shape[1] == 8 else u32)
 
 
+def _ternary(
+    k: Writer, low: Pointer, high: Sequence[Value], negative: Value, factor: Value, scales: Value
+) -> Codes:
+    """The `Codes` of an IQ1 format, in eighths: a point of the grid, shifted up or down by one.
+
+    A point's index is a byte at `low` and three bits of `high`, and a scale is three bits too.
+    """
+    table = k.table((8 * ternary_grid() + 1 + _TERNARY_ZERO).tobytes(), u64)
+    points = gather(k, table, [low[at].to(u32) | (high[at] & 7) << 8 for at in range(32)])
+    codes = points.view(u32) - (negative * 0x02020202).repeat(64 // negative.length)
+    return _centred(codes.view(u8), _TERNARY_ZERO, factor / 8, (2 * (scales & 7) + 1).view(i32))
+
+
 def _seven_signs(words: Value) -> Value:
     """Expands the four seven-bit sign fields of each word into a byte of eight signs each."""
     spread = words & 0x7F
@@ -216,11 +252,14 @@ INTEGER_DECODERS: Mapping[Format, Callable[[Writer, Pointer, int], Codes]] = Map
         formats.Q4_K: _q4_k,
         formats.Q5_K: _q5_k,
         formats.Q6_K: _q6_k,
+        formats.IQ1_S: _iq1_s,
+        formats.IQ1_M: _iq1_m,
         formats.IQ2_XXS: _iq2_xxs,
         formats.IQ2_XS: _iq2_xs,
         formats.IQ2_S: _iq2_s,
         formats.IQ3_XXS: _iq3_xxs,
         formats.IQ3_S: _iq3_s,
+        formats.IQ4_NL: _iq4_nl,
     }
 )
 FLOAT_DECODERS: Mapping[Format, Callable[[Writer, Pointer, int], Value]] = MappingProxyType(

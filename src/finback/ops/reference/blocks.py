@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.ops.operands import Matrix
 from finback.weights import formats
-from finback.weights.formats import GRID_FORMATS, IQ2_XXS, Format, grid
+from finback.weights.formats import GRID_FORMATS, IQ2_XXS, Format, grid, ternary_grid
 
 SLAB_VALUES = 1 << 22  # weights decoded at a time, which bounds the memory of a GEMM
 
@@ -30,6 +30,8 @@ class Decoder:
         self._signs, self._even_signs = table(signs), table(even_signs)
         self._grids = {format: table(grid(format)) for format in GRID_FORMATS}
         self._signed_grid = table((grid(IQ2_XXS)[:, None] * even_signs).reshape(-1, 8))
+        self._shifted_grid = table([*ternary_grid() + 0.125, *ternary_grid() - 0.125])
+        self._iq4_values = table(formats.IQ4_NL_VALUES)
         self._e2m1 = table([*_E2M1, *np.negative(_E2M1)])
         self._e8m0 = table([*np.ldexp(1.0, np.arange(-127, 128)), np.nan])
         self._decoders = {
@@ -45,11 +47,14 @@ class Decoder:
             formats.Q4_K: self._q4_k,
             formats.Q5_K: self._q5_k,
             formats.Q6_K: self._q6_k,
+            formats.IQ1_S: self._iq1_s,
+            formats.IQ1_M: self._iq1_m,
             formats.IQ2_XXS: self._iq2_xxs,
             formats.IQ2_XS: self._iq2_xs,
             formats.IQ2_S: self._iq2_s,
             formats.IQ3_XXS: self._iq3_xxs,
             formats.IQ3_S: self._iq3_s,
+            formats.IQ4_NL: self._iq4_nl,
         }
 
     def decode(self, format: Format, rows: Tensor) -> Tensor:
@@ -112,6 +117,20 @@ class Decoder:
         step = _half(blocks, 208) * blocks[:, 192:208].view(torch.int8)
         return (low + 16 * high).float().sub_(32).mul_(step[..., None])
 
+    def _iq1_s(self, blocks: Tensor) -> Tensor:
+        words = blocks[:, 34:].view(torch.int16).int()[..., None]
+        pages = self._triples(words) + 8 * (words < 0)  # the top bit is the sign of the shift
+        values = _gather(self._shifted_grid, blocks[:, 2:34] + 256 * pages.flatten(1))
+        return _times_odd(values, _half(blocks, 0), (words >> 12) & 7)
+
+    def _iq1_m(self, blocks: Tensor) -> Tensor:
+        """Decodes IQ1_M, whose f16 factor is spread over the top nibbles of its words of scales."""
+        pages = self._fields(blocks[:, 32:48, None, None], bits=4).flatten(1).int()
+        values = _gather(self._shifted_grid, blocks[:, :32] + 256 * pages)
+        factors = _half(blocks[:, 49::4] >> 4 | blocks[:, 51::4] & 0xF0, 0)
+        words = blocks[:, 48:].view(torch.int16).int()[..., None]
+        return _times_odd(values, factors, self._triples(words))
+
     def _iq2_xxs(self, blocks: Tensor) -> Tensor:
         """Decodes IQ2_XXS, the commonest format, from a table of every point under every sign."""
         groups = blocks[:, 2:].reshape(-1, 8, 8)
@@ -149,6 +168,14 @@ class Decoder:
         return _times_odd(
             values, _half(blocks, 0), self._fields(blocks[:, 106:, None, None], bits=4)
         )
+
+    def _iq4_nl(self, blocks: Tensor) -> Tensor:
+        values = _gather(self._iq4_values, self._fields(blocks[:, None, 2:], bits=4))
+        return values.view(-1, 32).mul_(_half(blocks, 0))
+
+    def _triples(self, words: Tensor) -> Tensor:
+        """Unpacks i32 [..., 1] into its four lowest fields of three bits."""
+        return (words >> torch.arange(0, 12, 3, dtype=torch.int32, device=self._device)) & 7
 
     def _signs_and_scales(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         """Unpacks u8 [..., 4] into four fields of seven signs, and the scale above them."""

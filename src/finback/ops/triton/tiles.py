@@ -10,11 +10,13 @@ The scales that a format keeps for each super-block of 256 values are its *heade
 the last body of the matrix.
 """
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from finback.ops.triton.codecs import floats, grids, integers
+from finback.ops.triton.codecs import floats, grids, integers, ternary
 from finback.ops.triton.codecs.parts import Codec, four_words
 from finback.ops.triton.primitives import (
     ONE_PAIR,
@@ -33,12 +35,16 @@ from finback.weights.formats import Format
 TILE_ROWS = 16
 TILE_COLUMNS = 128
 
-codebook = grids.codebook
+
+def codebook(device: torch.device) -> torch.Tensor:
+    """Builds the lookup tables of all formats, as one u32 tensor."""
+    words = np.concatenate([grids.tables(), ternary.table()]).view(np.int32)
+    return torch.from_numpy(words).to(device).view(torch.uint32)
 
 
 def codec(format: Format) -> Codec:
     """Returns the packer, decoder and tile size of a weight format."""
-    return {**floats.CODECS, **integers.CODECS, **grids.CODECS}[format]
+    return {**floats.CODECS, **integers.CODECS, **grids.CODECS, **ternary.CODECS}[format]
 
 
 @triton.jit

@@ -7,12 +7,11 @@ them, and the only rounding is ever to f16, which the GPU's kernels apply to eve
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from finback.weights.formats import F16, F32, Q6_K, Q8_0, Format
+from finback.weights.formats import F16, F32, Q8_0, Format
 from finback.weights.tensors import Bytes, Extent
 
 MAX_F32_VALUES = 1 << 24  # of a tensor that is simply decoded
@@ -42,37 +41,11 @@ def _iq4_xs(blocks: Bytes) -> _Scales:
     return _half(blocks, 0), (high << 4 | low) - np.int8(32)
 
 
-def _iq1_s(blocks: Bytes) -> _Scales:
-    return _iq1(_half(blocks, 0), _fields(blocks[:, 34:].view("<u2") >> 12, 3, 1))
-
-
-def _iq1_m(blocks: Bytes) -> _Scales:
-    words = blocks[:, 48:].view("<u2")  # their top nibbles spell the block's scale
-    bits = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype="<u2"), 1, keepdims=True)
-    return _iq1(bits.view("<f2").astype(np.float32), _fields(words, 3, 4))
-
-
-def _iq1(scale: Floats, fields: NDArray[np.int8]) -> _Scales:
-    """Return an IQ1 block's scale and multipliers, such that its codes become integers.
-
-    The multipliers are odd, and the stored codes are odd eighths.
-    """
-    return scale / np.float32(8), fields << np.int8(1) | np.int8(1)
-
-
-class _Repacking(NamedTuple):
-    """How to repack a type whose values are a scale, times a multiplier, times an integer code."""
-
-    format: Format
-    scales: Callable[[Bytes], _Scales]
-
-
-_REPACKINGS: Mapping[str, _Repacking] = {
-    **dict.fromkeys(("Q4_0", "Q5_0", "IQ4_NL"), _Repacking(Q8_0, _whole_block)),
-    **dict.fromkeys(("TQ1_0", "TQ2_0"), _Repacking(Q8_0, lambda blocks: _whole_block(blocks, -2))),
-    "IQ4_XS": _Repacking(Q8_0, _iq4_xs),  # whose scale times a multiplier is rounded to f16
-    "IQ1_S": _Repacking(Q6_K, _iq1_s),  # likewise the eighth of a scale, if that is under 2^-11
-    "IQ1_M": _Repacking(Q6_K, _iq1_m),
+# The scales of the types whose values are a scale, times a multiplier, times an int8 code.
+_AS_Q8_0: Mapping[str, Callable[[Bytes], _Scales]] = {
+    **dict.fromkeys(("Q4_0", "Q5_0"), _whole_block),
+    **dict.fromkeys(("TQ1_0", "TQ2_0"), lambda blocks: _whole_block(blocks, -2)),
+    "IQ4_XS": _iq4_xs,  # whose scale times a multiplier is rounded to f16
 }
 
 
@@ -83,7 +56,7 @@ def stand_in(stored: Format, values: int) -> Format:
     """
     if values <= MAX_F32_VALUES:
         return F32
-    return _REPACKINGS[stored.name].format if stored.name in _REPACKINGS else F16
+    return Q8_0 if stored.name in _AS_Q8_0 else F16
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,12 +83,11 @@ class Decoded:
             if self.format in (F32, F16):
                 out.view(f"<f{self.format.block_bytes}")[:] = values.reshape(len(units), -1)
                 return
-            scale, multipliers = _REPACKINGS[self.stored.name].scales(data.reshape(len(units), -1))
+            scale, multipliers = _AS_Q8_0[self.stored.name](data.reshape(len(units), -1))
             steps = (scale * multipliers)[..., None]
             steps[steps == 0] = 1
             codes = np.rint(values.reshape(*multipliers.shape, -1) / steps).astype(np.int8)
-            pack = _pack_q8_0 if self.format == Q8_0 else _pack_q6_k
-            pack(out, scale, multipliers, codes)
+            _pack_q8_0(out, scale, multipliers, codes)
 
 
 def _pack_q8_0(
@@ -124,21 +96,6 @@ def _pack_q8_0(
     blocks = out.reshape(*multipliers.shape, -1, Q8_0.block_bytes)
     blocks[..., :2] = (scale * multipliers).astype("<f2")[..., None, None].view(np.uint8)
     blocks[..., 2:] = codes.view(np.uint8).reshape(*blocks.shape[:-1], -1)
-
-
-def _pack_q6_k(
-    out: Bytes, scale: Floats, multipliers: NDArray[np.int8], codes: NDArray[np.int8]
-) -> None:
-    """Write Q6_K blocks into `out`.
-
-    In each half of a block, four runs of 32 codes share 64 bytes of low bits and 32 of high.
-    """
-    runs = (codes.view(np.uint8) + np.uint8(32)).reshape(len(out), 2, 4, 32)
-    high = runs >> 4 << np.arange(0, 8, 2, dtype=np.uint8)[:, None]
-    out[:, :128] = (runs[:, :, :2] & 15 | runs[:, :, 2:] << 4).reshape(len(out), -1)
-    out[:, 128:192] = np.bitwise_or.reduce(high, axis=2).reshape(len(out), -1)
-    out[:, 192:208] = multipliers.repeat(16 // multipliers.shape[1], axis=1).view(np.uint8)
-    out[:, 208:] = scale.astype("<f2").view(np.uint8)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finback.weights import formats
-from finback.weights.formats import BF16, FP8_ROW, I32, MXFP4, Q8_0, Format
+from finback.weights.formats import BF16, FP8_ROW, I32, IQ1_M, IQ4_NL, MXFP4, Q8_0, Format
 from finback.weights.synth.recipes import Recipe
 from finback.weights.tensors import Bytes
 
@@ -40,11 +40,14 @@ _SCALINGS: Mapping[Format, _Scaling] = {
     formats.Q4_K: _Scaling(258.0, ((0, 1.0), (2, 7.5))),
     formats.Q5_K: _Scaling(527.0, ((0, 1.0), (2, 15.5))),
     formats.Q6_K: _Scaling(1366.0, ((208, 1.0),)),
+    formats.IQ1_S: _Scaling(7.25, ((0, 1.0),)),
+    formats.IQ1_M: _Scaling(7.25, ((48, 1.0),)),
     formats.IQ2_XXS: _Scaling(54.0, ((0, 1.0),)),
     formats.IQ2_XS: _Scaling(56.0, ((0, 1.0),)),
     formats.IQ2_S: _Scaling(56.0, ((0, 1.0),)),
     formats.IQ3_XXS: _Scaling(150.0, ((0, 1.0),)),
     formats.IQ3_S: _Scaling(144.0, ((0, 1.0),)),
+    formats.IQ4_NL: _Scaling(67.4, ((0, 1.0),)),
 }
 _E2M1_RMS = 2.93
 
@@ -114,10 +117,18 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
         return values.astype(f"<f{fmt.block_bytes}").view(np.uint8).reshape(count, -1)
     blocks = _random_bytes(bits, count * fmt.block_bytes).reshape(count, -1)
     jitter = 1.0 + 0.15 * _unit(blocks.view("<u2")[:, scaling.fields[0][0] // 2])
+    if fmt == IQ4_NL:  # its values are not centred, and a quantiser gives scales of either sign
+        jitter *= 1.0 - 2 * (blocks[:, 0] & 1)
     if fmt == Q8_0:
         blocks[blocks == 0x80] = 0  # quantisers never emit -128
     for offset, multiple in scaling.fields:
-        blocks.view("<f2")[:, offset // 2] = jitter * (multiple * recipe.std / scaling.rms)
+        scales = (jitter * (multiple * recipe.std / scaling.rms)).astype("<f2")
+        if fmt == IQ1_M:  # in the top nibbles of four words
+            nibbles = scales.view("<u2")[:, None] >> np.arange(0, 16, 4, dtype="<u2")
+            words = blocks[:, offset:].view("<u2")
+            words[:] = words & 0x0FFF | nibbles << 12
+        else:
+            blocks.view("<f2")[:, offset // 2] = scales
     return blocks
 
 

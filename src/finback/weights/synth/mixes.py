@@ -82,6 +82,13 @@ _UD_IQ3_XXS = (
 )
 # Like a home-made file: llama-quantize spares no matrix but the router.
 _Q3_K = (Rule(_ROUTER, formats.BF16), Rule(r"^output\.", formats.Q6_K), Rule("", formats.Q3_K))
+# Made up, since no listing of a 1-bit V4 is known. It has each type that such files add.
+_IQ1 = (
+    Rule(_GATE_AND_UP, formats.IQ1_S),
+    Rule(_DOWN, formats.IQ1_M),
+    Rule("_shexp", formats.IQ4_NL),
+    *_CONVERTER,
+)
 
 MIXES: Mapping[str, Mix] = {
     "q2": Mix(19, (Rule(_GATE_AND_UP, formats.IQ2_XXS), Rule(_DOWN, formats.Q2_K), *_ANTIREZ)),
@@ -91,4 +98,5 @@ MIXES: Mapping[str, Mix] = {
     "ud-iq2-xxs": Mix(19, _UD_IQ2_XXS),
     "ud-iq3-xxs": Mix(23, _UD_IQ3_XXS),
     "q3-k": Mix(11, _Q3_K),
+    "iq1": Mix(24, _IQ1),
 }

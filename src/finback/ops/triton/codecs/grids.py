@@ -1,4 +1,4 @@
-"""The I-quants, whose codes name points of a grid of 8 or 4 magnitudes.
+"""The IQ2 and IQ3 formats, whose codes name points of a grid of 8 or 4 magnitudes.
 
 A grid has at most eight different magnitudes. They fit two words as bytes, and the codebook holds
 selectors that pick from those. A unit's 32 signs are spelled out in one word, with those of
@@ -8,9 +8,9 @@ octet j at bit j of each nibble, so that a shift and a mask apply several at onc
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from finback.ops.triton.codecs.parts import (
     Codec,
@@ -34,18 +34,18 @@ _IQ3_XXS_MAGNITUDES = tl.constexpr((0x1C140C04, 0x3E342C24))
 _IQ3_S_MAGNITUDES = tl.constexpr((0x07050301, 0x0F0D0B09))
 
 
-def codebook(device: torch.device) -> torch.Tensor:
-    """Builds the lookup tables of all I-quants, as one u32 tensor with a word for each grid point.
+def tables() -> NDArray[np.uint32]:
+    """Builds these formats' lookup tables, which open the codebook: a word for each grid point.
 
     The word has a nibble for each of the point's values: the rank of its magnitude in the grid.
     """
-    words = np.zeros(sum(codec.table_words for codec in CODECS.values()), np.int32)
+    words = np.zeros(TABLE_WORDS, np.uint32)
     for format, codec in CODECS.items():
         points = grid(format)
         ranks = np.searchsorted(np.unique(points), points)
         nibbles = ranks << 4 * np.arange(points.shape[1])
         words[codec.table_start :][: codec.table_words] = nibbles.sum(1)
-    return torch.from_numpy(words).to(device).view(torch.uint32)
+    return words
 
 
 @triton.jit
@@ -275,3 +275,4 @@ CODECS: Mapping[Format, Codec] = {
     IQ3_XXS: Codec(_pack_iq3_xxs, load_factors, _decode_iq3_xxs, 192, 196, 1792, 256),
     IQ3_S: Codec(_pack_iq3_s, _iq3_s_extras, _decode_iq3_s, 208, 220, 2048, 512),
 }
+TABLE_WORDS = sum(codec.table_words for codec in CODECS.values())

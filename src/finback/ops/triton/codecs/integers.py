@@ -1,5 +1,6 @@
-"""Codecs for Q8_0 and the K-quants: small integers times a step, some with an offset."""
+"""Codecs for Q8_0, IQ4_NL and the K-quants: small integers times a step, some with an offset."""
 
+import struct
 from collections.abc import Mapping
 
 import triton
@@ -15,8 +16,20 @@ from finback.ops.triton.codecs.parts import (
     store_factor,
     store_half,
 )
-from finback.ops.triton.primitives import pick_bytes
-from finback.weights.formats import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0, Format
+from finback.ops.triton.primitives import as_words, mask_and_set, pick_bytes, upper_half
+from finback.weights.formats import (
+    IQ4_NL,
+    IQ4_NL_VALUES,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Format,
+)
+
+_IQ4_NL_WORDS = tl.constexpr(struct.unpack("<4I", struct.pack("16b", *IQ4_NL_VALUES)))
 
 
 @triton.jit
@@ -212,6 +225,37 @@ def _decode_q6_k(loaded, extras, tile, thread, half: tl.constexpr, table, PTX: t
     return codes, half_of(extras[0], half), _two_scales(loaded[3] >> (16 * half), 128), (), ()
 
 
+@triton.jit
+def _pack_iq4_nl(row, unit, body, headers, tile, thread, half):
+    """Packs IQ4_NL, eight nibbles a word in order."""
+    block = row + 9 * unit
+    store_half(body + 256 + thread, half, tl.load(block))
+    for word in tl.static_range(4):
+        nibbles = tl.zeros(unit.shape, tl.uint32)
+        for pair in tl.static_range(4):
+            two = tl.load(block + 1 + 4 * (word % 2) + pair).to(tl.uint32) >> (4 * (word // 2))
+            nibbles |= ((two & 0x0F) | ((two >> 4) & 0xF0)) << (8 * pair)
+        tl.store(body + 128 * half + 4 * thread + word, nibbles)
+
+
+@triton.jit
+def _decode_iq4_nl(loaded, extras, tile, thread, half: tl.constexpr, table, PTX: tl.constexpr):
+    """Decodes IQ4_NL. Three bits pick from each half of its 16 values, and the top one a half."""
+    codes = ()
+    for word in tl.static_range(4):
+        nibbles = loaded[half][word]
+        within, halves = (
+            nibbles & 0x77777777,
+            mask_and_set(nibbles >> 1, 0x44444444, 0x32103210, PTX),
+        )
+        for _ in tl.static_range(2):
+            low = pick_bytes(as_words(_IQ4_NL_WORDS[0], nibbles), _IQ4_NL_WORDS[1], within, PTX)
+            high = pick_bytes(as_words(_IQ4_NL_WORDS[2], nibbles), _IQ4_NL_WORDS[3], within, PTX)
+            codes += (pick_bytes(low, high, halves, PTX),)
+            within, halves = upper_half(within, PTX), upper_half(halves, PTX)
+    return codes, half_of(loaded[2], half), (), (), ()
+
+
 CODECS: Mapping[Format, Codec] = {
     Q8_0: Codec(_pack_q8_0, no_extras, _decode_q8_0, 544, 544),
     Q2_K: Codec(_pack_q2_k, _q2_k_extras, _decode_q2_k, 160, 168, signed=False),
@@ -219,4 +263,5 @@ CODECS: Mapping[Format, Codec] = {
     Q4_K: Codec(_pack_q4_k, _load_headers, _decode_q4_k, 256, 288, signed=False),
     Q5_K: Codec(_pack_q5_k, _load_headers, _decode_q5_k, 320, 352, signed=False),
     Q6_K: Codec(_pack_q6_k, load_factors, _decode_q6_k, 416, 420),
+    IQ4_NL: Codec(_pack_iq4_nl, no_extras, _decode_iq4_nl, 288, 288),
 }
