@@ -52,13 +52,16 @@ class WholeResponse(_Delivery):
     Nothing is sent until `answer` returns, so a failure still gets its own status.
     """
 
-    def __init__(self, answer: Callable[[], Awaitable[Document]]) -> None:
+    def __init__(
+        self, answer: Callable[[], Awaitable[Document]], headers: Mapping[str, str] = {}
+    ) -> None:
         super().__init__()
+        self._extra_headers = headers
         self._answer = answer
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await run_in_threadpool(_long_json, await self._answer(), ascii_only=False)
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await Response(body, 200, self._extra_headers, "application/json")(scope, receive, send)
 
 
 class EventStream(_Delivery):
@@ -73,8 +76,10 @@ class EventStream(_Delivery):
         *,
         keep_alive: Callable[[], str],
         failure: Callable[[Exception], str],
+        headers: Mapping[str, str] = {},
     ) -> None:
         super().__init__()
+        self._extra_headers = headers
         self._events = events
         self._keep_alive = keep_alive
         self._failure = failure
@@ -98,6 +103,7 @@ class EventStream(_Delivery):
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+            *((name.encode(), value.encode()) for name, value in self._extra_headers.items()),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.create_task(keep_alive())

@@ -50,10 +50,14 @@ def _response(store: ResponseStore, job: Job, body: bytes) -> Response:
         )
         keeper = Keeper(store, job, items) if request.store else None
     answer = _Answer(job.name, request, document, turn, keeper)
+    # A router learns from this header which replica has the stored response.
+    headers = {"x-response-id": answer.id} if keeper else {}
     if not request.stream:
-        return WholeResponse(answer.whole)
+        return WholeResponse(answer.whole, headers)
     # Codex counts only events as signs of life, not comments.
-    return EventStream(answer.events(), keep_alive=answer.in_progress, failure=answer.failed)
+    return EventStream(
+        answer.events(), keep_alive=answer.in_progress, failure=answer.failed, headers=headers
+    )
 
 
 def _read(
@@ -104,10 +108,11 @@ class _Answer:
         self._streams_summary = request.reasoning.summary not in (None, "none")
         self._call_heads = call_heads(request.all_tools)
         self._key = secrets.token_hex(12)
+        self.id = f"resp_{self._key}"
         self._numbers = itertools.count()
         self._output: list[Document] = []
         self._head = {
-            "id": f"resp_{self._key}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
