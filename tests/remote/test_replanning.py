@@ -142,3 +142,18 @@ def test_closing_does_not_wait_for_a_replan(nodes):
     in_background(model.close).result(20)
     with pytest.raises(finback.EngineError, match="closed"):
         reply.result(PATIENCE)
+
+
+def test_the_coordinator_takes_the_head_if_the_survivor_has_no_drafter(
+    nodes, mini_q2, mini_drafters
+):
+    nodes.worker(mini_q2, "2:3")
+    last = nodes.worker(mini_q2, "4:output", "--draft", mini_drafters["mtp"])
+    sizes = {"ctx": 256, "chunk": 64, "max_streams": 2}
+    with nodes.load(mini_q2, "0:1", draft=mini_drafters["mtp"], **sizes, **REPLAN) as model:
+        options = {"max_tokens": 6, "temperature": 0, "logprobs": 2, "ignore_eos": True}
+        expected = list(model.submit(range(5, 20), **options))
+        last.kill()
+        assert list(model.submit(range(5, 20), **options)) == expected
+        assert serves_on(model, 2)
+        assert model.placement.stages[-1].node == LOCAL
