@@ -21,6 +21,7 @@ from finback.weights.checkpoint import DEMO_PATH, open_checkpoint
 from finback.weights.hub.cache import locate
 from finback.weights.hub.catalog import DRAFTERS, MODELS
 from finback.weights.hub.sketch import sketch
+from finback.weights.hub.v41_listings import V41_FILES
 from support.hub import checksum, stand_in_hub
 from support.layouts import as_converted, random_model, write_gguf, write_official
 from support.waiting import eventually
@@ -307,6 +308,30 @@ def test_ctrl_c_keeps_what_has_arrived_for_the_next_process(hub, pull, refusal, 
     assert not partial.exists()
 
 
+@pytest.mark.parametrize("folder", ["", "IQ1_M/"])
+def test_a_file_of_tables_that_quants_share_comes_as_the_last_part(hub, pull, folder):
+    source, table = MODELS["v41-gsq-iq1-m"].source, "DeepSeek-V4.1-Flash-Engram-IQ4_NL.gguf"
+    ones, twos = (
+        [f"{folder}Flash-GSQ-RCO-{quant}-0000{n}-of-00003.gguf" for n in (1, 2)]
+        for quant in ("IQ1_M", "IQ2_XS")
+    )
+    hub.repos[source.repo] = repository(*ones, *twos, table)
+    first = pull("v41-gsq-iq1-m")
+    snapshot = first.parents[folder.count("/")]
+    assert {str(p.relative_to(snapshot)) for p in snapshot.rglob("*.gguf")} == {*ones, table}
+    assert locate("v41-gsq-iq1-m") == first
+    (snapshot / table).unlink()
+    with pytest.raises(ModelFileError, match="not been downloaded in full"):
+        locate("v41-gsq-iq1-m")
+
+
+@pytest.mark.parametrize("name", V41_FILES)
+def test_a_sketch_of_v41_has_the_published_size_to_within_a_stack_of_experts(name):
+    others = 8.9e9 if name == "v41-official" else 0  # the drafter and the vision tower
+    size = sum(tensor.nbytes for tensor in sketch(name).require_declared())
+    assert MODELS[name].nbytes - others == pytest.approx(size, abs=6e8)
+
+
 def test_the_list_plans_every_choice_without_the_hub(hub, pull, capsys):
     hub.repos[Q2.repo] = repository(Q2.pattern)
     pull("q2")
@@ -343,7 +368,7 @@ def test_a_sketch_has_the_published_size(listings):
     def size(name):
         return sum(-(-tensor.nbytes // 32) * 32 for tensor in sketch(name).tensors.values())
 
-    for name in MODELS.keys() - {"official"}:
+    for name in MODELS.keys() - {"official", *V41_FILES}:
         assert 0 < MODELS[name].nbytes - size(name) < 8e6, name  # the header, with the vocabulary
     mixes = json.loads((listings / "gguf-type-mixes.json").read_bytes())
     assert size("q2-q4") == mixes["antirez-q2-q4"]["payload_bytes"]

@@ -15,6 +15,7 @@ from finback.weights.formats import (
     BF16,
     F16,
     FP8,
+    FP8_32,
     IQ1_M,
     IQ2_XXS,
     IQ3_S,
@@ -42,7 +43,7 @@ def with_formats(formats):
     return pytest.mark.parametrize("format", formats, ids=lambda format: format.name)
 
 
-@with_formats([format for format in MATRIX_FORMATS if format != FP8])
+@with_formats([format for format in MATRIX_FORMATS if format.type_id is not None])
 def test_reference_decodes_as_gguf_does(format):
     rows = Twins("cpu").matrix(format, 1, 12, 512).data.view(12, -1)
     expected = gguf.quants.dequantize(rows.numpy(), gguf.GGMLQuantizationType(format.type_id))
@@ -152,6 +153,11 @@ FLOAT_EDITS = {
         [(0, math.nan, torch.float32), (132, math.inf, torch.float32), (131, 255, torch.uint8)],
         [(0, -300.0, torch.float32)],
         [(0, 128.0, torch.float32), (0, [0, 0, 128, 63, *range(8)] + [1] * 120, torch.uint8)],
+    ),
+    FP8_32: (
+        [(3, 255, torch.uint8), (131, 255, torch.uint8), (136, 127, torch.uint8)],
+        [(1, 135, torch.uint8)],
+        [(2, 134, torch.uint8), (0, 0, torch.uint8)],
     ),
     MXFP4: (
         [(17, 255, torch.uint8)],

@@ -2,12 +2,14 @@
 
 import itertools
 
-from finback.weights.formats import FORMATS
+from finback.weights.formats import FORMATS, MXFP8, Format
 from finback.weights.gguf.header import TensorEntry, aligned, encode_header
 from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes
+
+I8 = Format("I8", 24, 1, 1)
 
 
 def listing(preset="mini", mix="q2"):
@@ -17,9 +19,9 @@ def listing(preset="mini", mix="q2"):
     return metadata, {r.name: (r.format, r.shape) for r in recipes(config, MIXES[mix])}
 
 
-def pack(tensors):
+def pack(tensors, alignment=32):
     """Entries for tensors that follow one another."""
-    sizes = (aligned(fmt.nbytes(shape)) for fmt, shape in tensors.values())
+    sizes = (aligned(fmt.nbytes(shape), alignment) for fmt, shape in tensors.values())
     offsets = itertools.accumulate(sizes, initial=0)
     return [
         TensorEntry(name, fmt.type_id, shape, offset)
@@ -28,7 +30,7 @@ def pack(tensors):
 
 
 def write_hollow(path, metadata, entries):
-    formats = {fmt.type_id: fmt for fmt in FORMATS}
+    formats = {fmt.type_id: fmt for fmt in (*FORMATS, I8, MXFP8)}
     ends = [e.offset + formats[e.type_id].nbytes(e.shape) for e in entries if e.type_id in formats]
     with path.open("wb") as file:
         file.truncate(file.write(encode_header(metadata, entries)) + max(ends, default=0))

@@ -35,7 +35,7 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 ITEM_BYTES = {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "BF16": 2, "F32": 4, "I64": 8}
 INDEX = "model.safetensors.index.json"
 
-_IN_FP8 = r"attn_(q_a|q_b|kv|output_a|output_b)\.|_shexp"
+_IN_FP8 = r"attn_(q_a|q_b|kv|output_a|output_b)\.|_shexp|engram_kv"
 _IN_F32 = r"hc_|_ape|sinks|exp_probs"
 _OFFICIAL_NAMES = (  # applied in this order
     (r"^token_embd", "embed"),
@@ -43,6 +43,12 @@ _OFFICIAL_NAMES = (  # applied in this order
     (r"^output_norm", "norm"),
     (r"^output", "head"),
     (r"^blk", "layers"),
+    (r"engram_embd", "engram.embed"),
+    (r"engram_kv", "engram.wkv"),
+    (r"engram_(q|k)_norm\.weight", r"engram.\1_weight"),
+    (r"indexer\.attn_k", "attn.indexer.wk"),
+    (r"indexer\.k_norm", "attn.indexer.k_norm"),
+    (r"exp_probs_b_vl\.bias", "ffn.gate.bias_vl"),
     (r"indexer\.attn_q_b", "attn.indexer.wq_b"),
     (r"indexer\.proj", "attn.indexer.weights_proj"),
     (r"compressor_(kv|gate)", r"compressor_w\1"),
@@ -81,9 +87,14 @@ def random_model(preset=SMALL, **keys):
     """`keys` replace those after "deepseek4.", with `__` for a dot."""
     metadata = describe(preset, MIXES["q2"])
     metadata |= {f"deepseek4.{key.replace('__', '.')}": value for key, value in keys.items()}
-    config, random = read_config(metadata, preset.vocab), np.random.default_rng(0)
-    values, stored = {}, {}
-    for recipe in recipes(config, MIXES["q2"]):
+    config = read_config(metadata, preset.vocab)
+    return random_weights(metadata, config, recipes(config, MIXES["q2"]))
+
+
+def random_weights(metadata, config, listed, tile=128):
+    """`tile` is the side of the square of FP8 weights that share a scale."""
+    values, stored, random = {}, {}, np.random.default_rng(0)
+    for recipe in listed:
         name, shape, official = recipe.name, recipe.shape, official_name(recipe.name)
         scale_name = official.replace(".weight", ".scale")
         if "tid2eid" in name:
@@ -94,8 +105,9 @@ def random_model(preset=SMALL, **keys):
             for expert in range(shape[0]):
                 stored[official.format(expert)] = "I8", codes[expert]
                 stored[scale_name.format(expert)] = "F8_E8M0", scales[expert]
-        elif re.search(_IN_FP8, name):
-            values[name], codes, scales = random_fp8(random, shape, recipe.std)
+        elif (is_table := "engram_embd" in name) or re.search(_IN_FP8, name):
+            std, tiles = (1.0, (1, tile)) if is_table else (recipe.std, (tile, tile))
+            values[name], codes, scales = random_fp8(random, shape, std, tiles)
             stored |= {official: ("F8_E4M3", codes), scale_name: ("F8_E8M0", scales)}
         else:
             drawn = random.normal(recipe.mean, recipe.std, shape).astype(np.float32)
@@ -118,10 +130,12 @@ def random_fp4(random, shape, std=1.0):
     return values, nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales
 
 
-def random_fp8(random, shape, std=1.0):
+def random_fp8(random, shape, std=1.0, tile=(128, 128)):
     codes = torch.from_numpy(random.normal(0, 32, shape)).to(torch.float8_e4m3fn)
-    scales = _exponents(random, [-(-size // 128) for size in shape], std / 40)
-    factors = np.exp2(scales - np.float32(127)).repeat(128, 0).repeat(128, 1)[: shape[0]]
+    scales = _exponents(
+        random, [-(-size // side) for size, side in zip(shape, tile, strict=True)], std / 40
+    )
+    factors = np.exp2(scales - np.float32(127)).repeat(tile[0], 0).repeat(tile[1], 1)[: shape[0]]
     return codes.float().numpy() * factors, codes.view(torch.uint8).numpy(), scales
 
 
@@ -206,6 +220,8 @@ def unquantised(model):
 
 
 def official_config(model):
+    if "deepseek41.config" in model.metadata:
+        return json.loads(model.metadata["deepseek41.config"])
     config = read_config(model.metadata, len(model.values["token_embd.weight"]))
     yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}
     return {

@@ -129,6 +129,10 @@ def error(found, expected):
 def _set_scales(format, blocks, deviations):
     if format == formats.MXFP4:
         blocks[:, 0] = (127 + torch.log2(deviations.abs() / 2.93)).round().clamp(min=0)
+    elif format == formats.FP8_32:
+        exponents = 126 + torch.log2(deviations.abs() / 100).round()[:, None] + blocks[:, :4] % 3
+        blocks.masked_fill_(blocks & 127 == 127, 0)
+        blocks[:, :4] = exponents.clamp(min=0)
     elif format == formats.FP8:
         blocks.masked_fill_(blocks & 127 == 127, 0)  # NaN
         blocks.view(torch.float32)[:, 0] = deviations / 100

@@ -201,7 +201,7 @@ def test_a_faulty_tensor_is_named(small, tmp_path, name, tensor, cause):
     ("file", "changes", "cause"),
     [
         ("config.json", None, "does not exist"),
-        ("config.json", {"model_type": "deepseek_v41"}, r"DeepSeek V4\.1.*finback pull"),
+        ("config.json", {"model_type": "deepseek_v42"}, r"'deepseek_v42'.*finback pull"),
         ("config.json", {"quantization_config": {"quant_method": "exl3"}}, "by 'exl3'"),
         ("config.json", {"quantization": {"bits": 4}}, "by 'MLX'"),
         ("config.json", {"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid'"),

@@ -7,7 +7,6 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from types import MappingProxyType
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -15,6 +14,7 @@ from finback.chat.formats import CHAT_FORMATS
 from finback.chat.length import TextFloor, TokenLimit
 from finback.chat.memo import EncodingMemo
 from finback.chat.recipe import load_encoder
+from finback.core.byte_level import BYTE_OF, spelled_bytes
 from finback.core.config import Vocabulary
 from finback.core.errors import ModelFileError, RequestError
 
@@ -31,17 +31,6 @@ _SPLITS = (
 )
 
 
-def _byte_alphabet() -> Mapping[str, int]:
-    """GPT-2's spelling of bytes: printable ones as themselves, the others from U+0100 up."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    alphabet = {chr(byte): byte for byte in printable}
-    return MappingProxyType(alphabet | {chr(256 + n): byte for n, byte in enumerate(others)})
-
-
-_BYTE_OF = _byte_alphabet()
-
-
 class Tokenizer:
     """Encodes text and decodes token ids with a model's vocabulary. It is thread-safe."""
 
@@ -50,7 +39,7 @@ class Tokenizer:
         self.format = CHAT_FORMATS[vocabulary.chat_format]
         self._markers = _markers(vocabulary)
         # BPE would drop such bytes from a prompt silently.
-        if missing := _BYTE_OF.keys() - set(vocabulary.tokens):
+        if missing := BYTE_OF.keys() - set(vocabulary.tokens):
             raise ModelFileError(
                 f"The model's vocabulary has no token for {len(missing)} of the 256 bytes."
             )
@@ -99,12 +88,7 @@ class Tokenizer:
                 f"Token id {token} is not in the vocabulary, which has ids 0 to {size - 1}."
             )
         spelling = self.vocabulary.tokens[token]
-        if spelling in self._markers:
-            return spelling.encode()
-        try:
-            return bytes(_BYTE_OF[letter] for letter in spelling)
-        except KeyError:  # a placeholder that pads the vocabulary
-            return spelling.encode()
+        return spelling.encode() if spelling in self._markers else spelled_bytes(spelling)
 
     def marker_id(self, spelling: str) -> int | None:
         return self._markers.get(spelling)
@@ -165,7 +149,7 @@ def _markers(vocabulary: Vocabulary) -> dict[str, int]:
 
     The types do not suffice, since antirez's files of V4.1 give most markers the ordinary one.
     """
-    words = {*_BYTE_OF, *(merge.replace(" ", "") for merge in vocabulary.merges)}
+    words = {*BYTE_OF, *(merge.replace(" ", "") for merge in vocabulary.merges)}
     typed = zip(vocabulary.tokens, vocabulary.token_types, strict=True)
     return {
         spelling: token

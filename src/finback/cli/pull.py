@@ -67,9 +67,9 @@ def _list_choices(assumed: list[str]) -> None:
         lines.append(
             (name, format_bytes(each.nbytes), _pulled(each.source), *outlook, each.summary)
         )
-    width = max(len(line[3]) for line in lines)
+    first, width = (max(len(line[column]) for line in lines) for column in (0, 3))
     for line in lines:
-        show("{:<10} {:>9}  {:<6}  {:<{w}}  {:>6}  {:>7}  {}\n".format(*line, w=width))
+        show("{:<{f}} {:>9}  {:<6}  {:<{w}}  {:>6}  {:>7}  {}\n".format(*line, f=first, w=width))
     if any(line[4] for line in lines[1:]):
         note("The speeds are estimates, in tokens/s. `finback plan NAME` says what they assume.")
     note("`finback pull NAME` downloads one. NAME may also be OWNER/REPO[:PATTERN].")
@@ -105,7 +105,6 @@ def _outlook(name: str, hardware: Hardware) -> tuple[str, str, str]:
     from finback.planner.options import Options
     from finback.planner.plan import plan
     from finback.planner.report.estimate import estimate_speed, format_speed
-    from finback.weights.hub.catalog import MODELS
     from finback.weights.hub.sketch import sketch
 
     checkpoint = sketch(name)
@@ -113,7 +112,8 @@ def _outlook(name: str, hardware: Hardware) -> tuple[str, str, str]:
         placement = plan(checkpoint, hardware, Options())
     except DeviceError:
         return "does not fit", "", ""
-    brief = _in_brief(placement, MODELS[name].nbytes > hardware.host_free)
+    weights = checkpoint.require(range(checkpoint.config.layers), embedding=True, head=True)
+    brief = _in_brief(placement, sum(each.nbytes for each in weights) > hardware.host_free)
     if estimate := estimate_speed(checkpoint, {LOCAL: hardware}, placement):
         return brief, format_speed(estimate.decode.rate), format_speed(estimate.prefill.rate)
     return brief, "", ""

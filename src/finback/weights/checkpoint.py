@@ -111,11 +111,12 @@ class Checkpoint:
         """Every tensor that the files are meant to hold, checked. A missing shard is a fault."""
         layers = self.declared_layers()
         whole = len(layers) == self.config.layers
-        return self.require(
+        weights = self.require(
             layers,
             embedding=whole or EMBEDDING in self.tensors,
             head=whole or OUTPUT in self.tensors,
         )
+        return weights + self.require_tables(layers)
 
     @property
     def pinnable_files(self) -> tuple[Path, ...]:

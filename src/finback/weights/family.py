@@ -16,6 +16,7 @@ _RELATIVES: Mapping[Value, str] = {
     "deepseek4-dspark": _DRAFTER,
     "deepseek4-dflash-draft": _DRAFTER,
     "dflash": _DRAFTER,
+    "deepseek41-engram": "V4.1's Engram tables, without the model",
 }
 _EARLY_ENDINGS = (".attn_kv_latent.weight", ".attn_kv_latent", ".attn_sinks")
 
@@ -37,6 +38,11 @@ def check_main_model(metadata: Mapping[str, Value], tensors: Sequence[str]) -> N
         )
     if is_drafter(tensors):
         raise ModelFileError(f"this is llama.cpp's MTP file, {_DRAFTER}. {INSTEAD}")
+    if found == V41 and not {f"{V41}.ple.layers", f"{V41}.engram.encoding"} & metadata.keys():
+        raise ModelFileError(
+            f"it lacks the key {V41}.ple.layers, so it is from a fork of llama.cpp, from before "
+            f"the mainline supported DeepSeek V4.1. {INSTEAD}"
+        )
     if early := next((name for name in tensors if name.endswith(_EARLY_ENDINGS)), None):
         raise ModelFileError(
             f"it has tensor {early!r:.80}, so it is from a fork of llama.cpp, from before the "

@@ -43,12 +43,14 @@ IQ3_XXS = Format("IQ3_XXS", 18, 256, 98)
 IQ3_S = Format("IQ3_S", 21, 256, 110)
 IQ4_NL = Format("IQ4_NL", 20, 32, 18)
 FP8 = Format("FP8", None, 128, 132)  # our own: an f32 scale, then 128 e4m3fn codes
+FP8_32 = Format("FP8_32", None, 128, 132)  # likewise, with four e8m0 scales, each for 32 codes
+MXFP8 = Format("MXFP8", 43, 32, 33)  # unsloth's, for Engram: an e8m0 scale, then 32 e4m3fn codes
 FP8_ROW = Format("FP8_ROW", None, 256, 264)  # an Engram row: e4m3fn codes, then an e8m0 for each 32
 
 K_FORMATS = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 GRID_FORMATS = (IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
 GGML_FORMATS = (F32, F16, BF16, I32, Q8_0, MXFP4, *K_FORMATS, *GRID_FORMATS, IQ1_S, IQ1_M, IQ4_NL)
-FORMATS = (*GGML_FORMATS, FP8)
+FORMATS = (*GGML_FORMATS, FP8, FP8_32)
 
 IQ4_NL_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 

@@ -16,6 +16,7 @@ from finback.core.progress import Progress, no_progress
 from finback.core.units import MIB
 from finback.weights import formats
 from finback.weights.formats import Format
+from finback.weights.schema import ENGRAM_TABLE
 from finback.weights.tensors import Bytes, TensorInfo, TensorReader
 
 SLAB_BYTES = 4 * MIB  # read at a time
@@ -50,6 +51,8 @@ _FLOATS: Mapping[Format, tuple[_Floats, ...]] = {
     formats.F16: (_halves(0),),
     formats.BF16: (_Floats("<u2", 0x7F80),),
     formats.FP8: (_SINGLE, _Floats("u1", 0x7F, offset=4, count=128)),
+    formats.FP8_32: (_Floats("u1", 0xFF, count=4), _Floats("u1", 0x7F, offset=4, count=128)),
+    formats.FP8_ROW: (_Floats("u1", 0xFF, offset=256, count=8), _Floats("u1", 0x7F, count=256)),
     formats.MXFP4: (_Floats("u1", 0xFF),),
     formats.Q8_0: (_halves(0),),
     formats.Q2_K: (_halves(80, count=2),),
@@ -127,7 +130,7 @@ def _examine(tensor: TensorInfo, start: int, data: Bytes, experts: int) -> str |
             where = _place(tensor, start + int(broken.argmax()) // floats.count * blocks.shape[1])
             kind = "scale" if format.block_values > floats.count else "value"
             return f"has a NaN or infinite {format.name} {kind} {where}"
-    if len(tensor.shape) == 3 and not data.max():
+    if (len(tensor.shape) == 3 or tensor.name.endswith(ENGRAM_TABLE)) and not data.max():
         return f"is all zeros {_place(tensor, start)} and on, as in an unfinished download"
     return None
 

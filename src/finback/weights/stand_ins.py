@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.schema import stage_tensors
+from finback.weights.schema import engram_tables, stage_tensors
 from finback.weights.tensors import Extent, TensorInfo
 
 
@@ -16,7 +16,9 @@ def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
     """
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     formats = {_role(name): tensor.format for name, tensor in tensors.items()}
-    for spec in stage_tensors(config, range(config.layers), embedding=True, head=True):
+    layers = range(config.layers)
+    weights = stage_tensors(config, layers, embedding=True, head=True)
+    for spec in (*weights, *engram_tables(config, layers)):
         if spec.name not in tensors:
             fmt = formats.get(_role(spec.name), spec.formats[0])
             nowhere = Extent(checkpoint.path, 0, fmt.nbytes(spec.shape))

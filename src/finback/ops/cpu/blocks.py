@@ -68,10 +68,9 @@ def _q8_0(k: Writer, data: Pointer, count: int) -> Codes:
 def _mxfp4(k: Writer, data: Pointer, count: int) -> Codes:
     blocks = [data + 17 * block for block in range(count // 32)]
     nibbles = _fields(concatenate([block[1, 16] for block in blocks]), bits=4, run=16)
-    exponents = concatenate([block[0] for block in blocks]).to(u32)
-    scales = exponents.equals(255).where(0x7FC00000, (exponents << 23).at_least(1 << 22))
+    scales = _from_e8m0(concatenate([block[0] for block in blocks]))
     codes = look_up(k, [12 + value for value in DOUBLED_E2M1], nibbles)
-    return _centred(codes, 12, scales.view(f32) * 0.5, None)
+    return _centred(codes, 12, scales * 0.5, None)
 
 
 def _q2_k(k: Writer, block: Pointer, _: int) -> Codes:
@@ -158,6 +157,15 @@ def _iq4_nl(k: Writer, data: Pointer, count: int) -> Codes:
     nibbles = _fields(concatenate([block[2, 16] for block in blocks]), bits=4, run=16)
     codes = look_up(k, [value % 256 for value in formats.IQ4_NL_VALUES], nibbles).view(i8)
     return Codes(codes, 127, from_half(k, concatenate([block.view(u16)[0] for block in blocks])))
+
+
+def _fp8_32(k: Writer, block: Pointer, _: int) -> Value:
+    return from_e4m3(k, block[4, 128], _from_e8m0(block[0, 4]).repeat(32))
+
+
+def _from_e8m0(exponents: Value) -> Value:
+    wide = exponents.to(u32)
+    return wide.equals(255).where(0x7FC00000, (wide << 23).at_least(1 << 22)).view(f32)
 
 
 def _half(k: Writer, block: Pointer, offset: int) -> Value:
@@ -268,5 +276,6 @@ FLOAT_DECODERS: Mapping[Format, Callable[[Writer, Pointer, int], Value]] = Mappi
         formats.F16: lambda k, data, count: from_half(k, data.view(u16)[0, count]),
         formats.BF16: lambda k, data, count: (data.view(u16)[0, count].to(u32) << 16).view(f32),
         formats.FP8: lambda k, block, _: from_e4m3(k, block[4, 128], block.view(f32)[0]),
+        formats.FP8_32: _fp8_32,
     }
 )

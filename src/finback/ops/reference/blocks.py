@@ -39,6 +39,7 @@ class Decoder:
             formats.F16: lambda blocks: blocks.view(torch.float16).float(),
             formats.BF16: lambda blocks: blocks.view(torch.bfloat16).float(),
             formats.FP8: self._fp8,
+            formats.FP8_32: self._fp8_32,
             formats.FP8_ROW: self._fp8_row,
             formats.MXFP4: self._mxfp4,
             formats.Q8_0: self._q8_0,
@@ -76,6 +77,10 @@ class Decoder:
     def _fp8(self, blocks: Tensor) -> Tensor:
         codes = blocks[:, 4:].view(torch.float8_e4m3fn)
         return codes.float().mul_(blocks[:, :4].view(torch.float32))
+
+    def _fp8_32(self, blocks: Tensor) -> Tensor:
+        codes = blocks[:, 4:].view(torch.float8_e4m3fn).float().view(-1, 32)
+        return codes.mul_(_gather(self._e8m0, blocks[:, :4])[:, None])
 
     def _fp8_row(self, blocks: Tensor) -> Tensor:
         codes = blocks[:, :256].view(torch.float8_e4m3fn).float().view(len(blocks), 8, 32)

@@ -5,14 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from finback.core.config import Config, Vocabulary
+from finback.core.config import V41, Config, Engram, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.core.units import format_bytes
 from finback.weights.convert.decoding import Decoded, decodable, stand_in
-from finback.weights.convert.stored import Narrowed, as_stored
+from finback.weights.convert.stored import Mxfp8Rows, Narrowed, as_stored
+from finback.weights.engram import with_engram_gates
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks
 from finback.weights.faults import check_extents, naming
-from finback.weights.formats import FP8_ROW, GGML_FORMATS, I32, Format, type_name
+from finback.weights.formats import FP8_ROW, GGML_FORMATS, I32, MXFP8, Format, type_name
 from finback.weights.gguf.header import TensorEntry
 from finback.weights.gguf.metadata import read_config, read_vocabulary
 from finback.weights.gguf.parts import Part, model_name
@@ -21,8 +22,9 @@ from finback.weights.gguf.v41_antirez import (
     as_table,
     is_antirez_layout,
     translate_keys,
-    with_engram_gates,
 )
+from finback.weights.gguf.v41_llama_cpp import JOINT_TABLE, is_mxfp8_table, split_table
+from finback.weights.schema import ENGRAM_TABLE
 from finback.weights.tensors import Extent, Source, TensorInfo
 
 _I64 = Format("I64", 27, 1, 8)
@@ -58,9 +60,10 @@ class GgufLayout:
 
     def tensors(self) -> dict[str, TensorInfo]:
         tensors: dict[str, TensorInfo] = {}
+        engram = self._joint_engram()
         for part in self._parts:
             with naming(part.path):
-                own = _locate_all(part)
+                own = _locate_all(part, engram)
                 # Files cut by layer each stand alone, and may all have the embedding and head.
                 shared = own.keys() & tensors.keys()
                 if "general.architecture" in part.header.metadata:
@@ -75,21 +78,38 @@ class GgufLayout:
         with naming(self.files[0]):
             return with_engram_gates(tensors)
 
+    def _joint_engram(self) -> Engram | None:
+        """The tables of a V4.1 that has them all in one tensor."""
+        names = (entry.name for part in self._parts for entry in part.header.tensors)
+        is_joint = self.metadata.get("general.architecture") == V41 and JOINT_TABLE in names
+        return self.main_model()[0].engram if is_joint else None
 
-def _locate_all(part: Part) -> dict[str, TensorInfo]:
+
+def _locate_all(part: Part, engram: Engram | None) -> dict[str, TensorInfo]:
     tensors, extents = {}, []
     for listed in part.header.tensors:
-        if listed.name in tensors:
-            raise ModelFileError(f"tensor {listed.name!r:.80} appears twice")
-        stored, entry = as_table(listed) or (_stored_format(listed), listed)
+        if (
+            engram
+            and engram.row_values == FP8_ROW.block_values
+            and is_mxfp8_table(listed, part.header)
+        ):
+            stored, entry = MXFP8, listed
+        else:
+            stored, entry = as_table(listed) or (_stored_format(listed), listed)
         if entry.offset % part.header.alignment:
             raise ModelFileError(
                 f"tensor {entry.name!r:.80} is not aligned to {part.header.alignment} bytes"
             )
         offset = part.header.data_start + entry.offset
         extent = Extent(part.path, offset, stored.nbytes(entry.shape))
-        fmt, source = _presented(stored, entry.shape, extent)
-        tensors[entry.name] = TensorInfo(entry.name, fmt, entry.shape, (source,))
+        pieces = [(entry.name, entry.shape, extent)]
+        if engram and entry.name == JOINT_TABLE:
+            pieces = list(split_table(entry, stored, extent, engram))
+        for name, shape, piece in pieces:
+            if name in tensors:
+                raise ModelFileError(f"tensor {name!r:.80} appears twice")
+            fmt, source = _presented(stored, shape, piece)
+            tensors[name] = TensorInfo(name, fmt, shape, (source,))
         extents.append((extent, entry.name))
     check_extents(extents, part.header.file_bytes)
     return tensors
@@ -128,6 +148,8 @@ def _presented(stored: Format, shape: tuple[int, ...], extent: Extent) -> tuple[
     """Return the format in which kernels get a stored tensor, and the source of its bytes."""
     if stored in (*GGML_FORMATS, FP8_ROW):
         return as_stored(stored, shape, extent)
+    if stored == MXFP8:
+        return FP8_ROW, Mxfp8Rows(extent)
     if stored == _I64:
         return I32, Narrowed(extent)
     fmt = stand_in(stored, math.prod(shape))
@@ -135,7 +157,8 @@ def _presented(stored: Format, shape: tuple[int, ...], extent: Extent) -> tuple[
 
 
 def _report_decoding(tensors: Mapping[str, TensorInfo]) -> None:
-    decoded = [(t, s) for t in tensors.values() for s in t.sources if isinstance(s, Decoded)]
+    loaded = (tensor for name, tensor in tensors.items() if not name.endswith(ENGRAM_TABLE))
+    decoded = [(t, s) for t in loaded for s in t.sources if isinstance(s, Decoded)]
     if not decoded:
         return
     _log.warning(

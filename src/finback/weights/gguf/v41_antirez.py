@@ -9,13 +9,11 @@ from dataclasses import replace
 
 from finback.core.config import V41
 from finback.core.errors import ModelFileError
-from finback.weights.convert.stored import Multiplied
-from finback.weights.formats import F32, FP8_ROW, Format
+from finback.weights.formats import FP8_ROW, Format
 from finback.weights.gguf.header import TensorEntry, Value
 from finback.weights.gguf.keys import Keys
 from finback.weights.gguf.metadata import CONFIG_NAMES
 from finback.weights.schema import ENGRAM_TABLE
-from finback.weights.tensors import Extent, TensorInfo
 
 I8_TYPE_ID = 24
 ROW_ENCODING = "e4m3_e8m0_32_row264"
@@ -31,7 +29,6 @@ _NAMES: Mapping[str, str] = {
     "ple.head_vocab_sizes": "engram.primes",
     "engram.token_map": "engram.token_map",
 }
-_FACTORS = ("engram_q_norm.weight", "engram_k_norm.weight")
 
 
 def is_antirez_layout(metadata: Mapping[str, Value]) -> bool:
@@ -82,23 +79,3 @@ def as_table(entry: TensorEntry) -> tuple[Format, TensorEntry] | None:
             f"of bytes has rows of {FP8_ROW.block_bytes}"
         )
     return FP8_ROW, replace(entry, shape=(entry.shape[0], FP8_ROW.block_values))
-
-
-def with_engram_gates(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """Replace each pair of Engram's gains by their product, which is all that the model uses."""
-    joined = dict(tensors)
-    for name in tensors:
-        prefix = name.removesuffix(_FACTORS[0])
-        if prefix == name or prefix + _FACTORS[1] not in tensors:
-            continue
-        factors = [joined.pop(prefix + factor) for factor in _FACTORS]
-        extents = [source for each in factors for source in each.sources]
-        shape = factors[0].shape
-        if any(each.format != F32 or each.shape != shape for each in factors):
-            raise ModelFileError(
-                f"tensors {name} and {prefix}{_FACTORS[1]} must be F32, and of one shape"
-            )
-        product = Multiplied(*(each for each in extents if isinstance(each, Extent)))
-        gate = prefix + "engram_gate.weight"
-        joined[gate] = TensorInfo(gate, F32, shape, (product,))
-    return joined

@@ -6,7 +6,8 @@ from typing import TypeVar
 from finback.core.config import Engram, EngramTable, Sharing
 from finback.weights.gguf.keys import Keys
 
-_MAX_ROWS = 2**31 - 1  # of one table, since row numbers are i32
+MAX_ROWS = 2**31 - 1  # of one table, since row numbers are i32
+MAX_NGRAM, MAX_HEADS = 16, 256
 _MAX_BLOCKS = 1 << 16
 _CANDIDATES = "attention.indexer.candidate_source_layer"
 
@@ -38,8 +39,8 @@ def read_sharing(keys: Keys, ratios: tuple[int, ...]) -> Sharing:
 def read_engram(keys: Keys, layers: int, vocab: int) -> Engram:
     """Read Engram's hash constants, and refuse any with which a hash could overflow."""
     numbers = _layers(keys, "ple.layers", list(range(layers)))
-    ngram = keys.integer("ple.ngram_size", least=2, most=16)
-    columns = (ngram - 1) * keys.integer("ple.heads_per_ngram", most=256)
+    ngram = keys.integer("ple.ngram_size", least=2, most=MAX_NGRAM)
+    columns = (ngram - 1) * keys.integer("ple.heads_per_ngram", most=MAX_HEADS)
     token_map = keys.array("engram.token_map", int)
     if len(token_map) != vocab or not 0 <= min(token_map) <= max(token_map) < vocab:
         raise keys.refusal("engram.token_map", f"a class for each of the {vocab:,} tokens")
@@ -52,9 +53,9 @@ def read_engram(keys: Keys, layers: int, vocab: int) -> Engram:
     primes = keys.array("ple.head_vocab_sizes", int)
     by_table = _split(primes, columns)
     if len(primes) != columns * len(numbers) or not all(
-        min(table) > 0 and sum(table) <= _MAX_ROWS for table in by_table
+        min(table) > 0 and sum(table) <= MAX_ROWS for table in by_table
     ):
-        needed = f"{columns} sizes for each table, of {_MAX_ROWS:,} rows at most in all"
+        needed = f"{columns} sizes for each table, of {MAX_ROWS:,} rows at most in all"
         raise keys.refusal("ple.head_vocab_sizes", needed)
     offsets = tuple(itertools.accumulate(primes, initial=0))[:-1]
     if "ple.head_offsets" in keys and keys["ple.head_offsets"] != offsets:

@@ -32,6 +32,18 @@ def _unsloth(quant: str) -> Source:
     return Source("unsloth/DeepSeek-V4-Flash-0731-GGUF", f"*UD-{quant}-*-of-*.gguf")
 
 
+def _antirez_v41(ending: str) -> Source:
+    return Source("antirez/deepseek-v4.1-flash-gguf", f"DeepSeek-V4.1-Flash-1017-{ending}.gguf")
+
+
+def _unsloth_v41(quant: str) -> Source:
+    return Source("unsloth/DeepSeek-V4.1-Flash-1017-GGUF", f"*UD-{quant}-*-of-*.gguf")
+
+
+def _ista(quant: str) -> Source:
+    return Source("ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-GGUF", f"*RCO-{quant}-*-of-*.gguf")
+
+
 _Q2 = "IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2-imatrix"
 _Q2_Q4 = "Layers37-42Q4KExperts-OtherExpertLayersIQ2XXSGateUp-Q2KDown-AProjQ8-SExpQ8-OutQ8"
 _DENSE = "F16HC-F16Compressor-F16Indexer-Q8Attn-Q8Shared-Q8Out"
@@ -63,6 +75,39 @@ MODELS: Mapping[str, Published] = {
     ),
     "official": Published(
         Source("deepseek-ai/DeepSeek-V4-Flash-0731"), 166_878_536_440, "DeepSeek's safetensors"
+    ),
+    "v41-gsq-iq1-m": Published(_ista("IQ1_M"), 231_600_000_000, "V4.1, ISTA: 1- and 2-bit experts"),
+    "v41-ud-iq1-s": Published(
+        _unsloth_v41("IQ1_S"), 232_979_608_420, "V4.1, unsloth: 1-bit experts"
+    ),
+    "v41-gsq-iq2-xxs": Published(_ista("IQ2_XXS"), 248_834_257_920, "V4.1, ISTA: 2-bit experts"),
+    "v41-ud-iq1-m": Published(
+        _unsloth_v41("IQ1_M"), 250_404_346_724, "V4.1, unsloth: 1- and 2-bit experts"
+    ),
+    "v41-gsq-iq2-xs": Published(
+        _ista("IQ2_XS"), 265_800_000_000, "V4.1, ISTA: 2- and 3-bit experts"
+    ),
+    "v41-ud-iq2-xxs": Published(
+        _unsloth_v41("IQ2_XXS"), 300_475_464_795, "V4.1, unsloth: 2-bit experts"
+    ),
+    "v41-ud-q2-k-xl": Published(
+        _unsloth_v41("Q2_K_XL"), 334_793_544_836, "V4.1, unsloth: 2- to 4-bit experts"
+    ),
+    "v41-q2": Published(
+        _antirez_v41("IQ2_XXS-Q2_K-imatrix"), 365_713_686_528, "V4.1, antirez: 2-bit experts"
+    ),
+    "v41-ud-iq3-xxs": Published(
+        _unsloth_v41("IQ3_XXS"), 394_736_596_867, "V4.1, unsloth: 3-bit experts"
+    ),
+    "v41-mxfp4": Published(
+        _antirez_v41("MXFP4-experts-*-of-*"),
+        501_609_136_128,
+        "V4.1, antirez: the experts as released",
+    ),
+    "v41-official": Published(
+        Source("deepseek-ai/DeepSeek-V4.1-Flash-1017"),
+        510_286_023_000,
+        "V4.1, DeepSeek's safetensors",
     ),
 }
 

@@ -5,12 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from finback.core.errors import ModelFileError
-from finback.weights.convert.stored import FP8_TILE, Fp4Blocks, Fp8Rows, Narrowed, as_stored
+from finback.weights.convert.stored import (
+    FINE_TILE,
+    FP8_TILE,
+    FineFp8Rows,
+    Fp4Blocks,
+    Fp8Rows,
+    JoinedRows,
+    Narrowed,
+    as_stored,
+)
 from finback.weights.family import INSTEAD
 from finback.weights.faults import naming
-from finback.weights.formats import BF16, F16, F32, FP8, I32, MXFP4, Format
+from finback.weights.formats import BF16, F16, F32, FP8, FP8_32, FP8_ROW, I32, MXFP4, Format
 from finback.weights.safetensors.header import Entry
 from finback.weights.safetensors.names import FUSED_EXPERTS, Role, role_of, split_expert
+from finback.weights.schema import ENGRAM_TABLE
 from finback.weights.tensors import Extent, Source, TensorInfo
 
 MAX_EXPERTS = 4096
@@ -75,6 +85,8 @@ def _unstacked(role: Role, entry: Entry) -> Iterator[tuple[Role, int, Entry]]:
 def _tensor(
     name: str, weights: Mapping[int | None, Entry], scales: Mapping[int | None, Entry]
 ) -> TensorInfo:
+    if None in weights and None in scales and name.endswith(ENGRAM_TABLE):
+        return _engram_table(name, weights[None], scales[None])
     if None in weights:
         fmt, shape, source = _matrix(weights[None], scales.get(None))
         return TensorInfo(name, fmt, shape, (source,))
@@ -118,24 +130,34 @@ def _matrix(weight: Entry, scale: Entry | None) -> _Matrix:
 
 def _fp4(weight: Entry, scale: Entry) -> _Matrix:
     rows, columns = weight.shape[0], 2 * weight.shape[1]
-    _check_scale(scale, _EXPONENTS, rows, columns, MXFP4)
+    _check_scale(scale, _EXPONENTS, rows, columns, MXFP4, MXFP4.block_values)
     return MXFP4, (rows, columns), Fp4Blocks(weight.extent, scale.extent)
 
 
 def _fp8(weight: Entry, scale: Entry) -> _Matrix:
     rows, columns = weight.shape
-    _check_scale(scale, (*_EXPONENTS, "F32"), -(-rows // FP8_TILE), columns, FP8)
+    if scale.shape[-1] * FINE_TILE == columns and columns % FP8_32.block_values == 0:
+        _check_scale(scale, _EXPONENTS, -(-rows // FINE_TILE), columns, FP8_32, FINE_TILE)
+        return FP8_32, weight.shape, FineFp8Rows(weight.extent, scale.extent, columns)
+    _check_scale(scale, (*_EXPONENTS, "F32"), -(-rows // FP8_TILE), columns, FP8, FP8_TILE)
     scale_bytes = 4 if scale.dtype == "F32" else 1
     source = Fp8Rows(weight.extent, scale.extent, columns // FP8_TILE, scale_bytes)
     return FP8, weight.shape, source
 
 
+def _engram_table(name: str, codes: Entry, scale: Entry) -> TensorInfo:
+    if (codes.dtype, codes.shape[1:]) != ("F8_E4M3", (FP8_ROW.block_values,)):
+        _refuse(codes, f"has scales, so it must be F8_E4M3 with rows of {FP8_ROW.block_values}")
+    _check_scale(scale, _EXPONENTS, codes.shape[0], codes.shape[1], FP8_ROW, FINE_TILE)
+    return TensorInfo(name, FP8_ROW, codes.shape, (JoinedRows(codes.extent, scale.extent),))
+
+
 def _check_scale(
-    scale: Entry, dtypes: tuple[str, ...], rows: int, columns: int, fmt: Format
+    scale: Entry, dtypes: tuple[str, ...], rows: int, columns: int, fmt: Format, block: int
 ) -> None:
-    blocks, rest = divmod(columns, fmt.block_values)
+    blocks, rest = divmod(columns, block)
     if rest:
-        _refuse(scale, f"scales rows of {columns} values, not whole blocks of {fmt.block_values}")
+        _refuse(scale, f"scales rows of {columns} values, not whole blocks of {block}")
     if scale.dtype not in dtypes or scale.shape != (rows, blocks):
         _refuse(
             scale,

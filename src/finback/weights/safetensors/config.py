@@ -9,14 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from finback.core.config import V4, V41
 from finback.core.errors import ModelFileError
 from finback.weights.family import INSTEAD
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE, CONFIG_NAMES
+from finback.weights.gguf.metadata import CONFIG_NAMES
+from finback.weights.safetensors.engram_keys import ENGRAM_NAMES
 
-MODEL_TYPE = "deepseek_v4"
+MODEL_TYPES: Mapping[str, str] = {"deepseek_v4": V4, "deepseek_v41": V41, "deepseek_v41_text": V41}
 
-_DSPARK_KEYS = ("block_size", "markov_rank", "noise_token_id", "target_layer_ids")
+_DSPARK_KEYS = (
+    "block_size",
+    "markov_rank",
+    "noise_token_id",
+    "target_layer_ids",
+    "num_experts_per_tok",
+)
 _BUILT_IN: Mapping[str, object] = {
     "scoring_func": "sqrtsoftplus",
     "hidden_act": "silu",
@@ -35,16 +43,25 @@ class Translation:
     spellings: Mapping[str, str]  # each key's name in `config.json`, for messages
 
 
+def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a `config.json` with the settings of its `text_config`, as V4.1 has, at the top."""
+    own = {
+        name: value for name, value in _object(config, "text_config").items() if value is not None
+    }
+    return {**config, **own, "model_type": config.get("model_type")}
+
+
 def translate(config: Mapping[str, Any]) -> Translation:
     _check_kind(config)
+    architecture = MODEL_TYPES[config["model_type"]]
     settings = [
-        *((key, name, config.get(name)) for key, name in CONFIG_NAMES.items()),
+        *((key, name, config.get(name)) for key, name in {**CONFIG_NAMES, **ENGRAM_NAMES}.items()),
         *_derived(config),
         *_rotary(config),
     ]
-    settings = [(f"{ARCHITECTURE}.{key}", name, value) for key, name, value in settings]
+    settings = [(f"{architecture}.{key}", name, value) for key, name, value in settings]
     settings += [(f"dspark.{k}", f"dspark_{k}", config.get(f"dspark_{k}")) for k in _DSPARK_KEYS]
-    metadata: dict[str, Value] = {"general.architecture": ARCHITECTURE}
+    metadata: dict[str, Value] = {"general.architecture": architecture}
     spellings: dict[str, str] = {}
     for key, name, value in settings:  # a later one overrides, as in `transformers`
         spellings.setdefault(key, name)
@@ -56,14 +73,12 @@ def translate(config: Mapping[str, Any]) -> Translation:
 def _check_kind(config: Mapping[str, Any]) -> None:
     """Refuse another architecture, quantisation or activation than finback runs.
 
-    Model types are compared whole, because V4.1's begins with ours.
+    Model types are compared whole, because those of other models begin with ours.
     """
-    if (found := config.get("model_type")) != MODEL_TYPE:
-        v41 = found in ("deepseek_v41", "deepseek_v41_text")
-        aside = " (DeepSeek V4.1, which it reads only from a GGUF)" if v41 else ""
+    if (found := config.get("model_type")) not in list(MODEL_TYPES):
         raise ModelFileError(
-            f"model_type is {found!r:.80}{aside}, and finback runs only {MODEL_TYPE!r} "
-            f"(DeepSeek V4). {INSTEAD}"
+            f"model_type is {found!r:.80}, and finback runs only 'deepseek_v4' and 'deepseek_v41' "
+            f"(DeepSeek V4 and V4.1). {INSTEAD}"
         )
     method = _object(config, "quantization_config").get("quant_method", "fp8")
     if config.get("quantization"):

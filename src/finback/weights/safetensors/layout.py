@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from finback.core.config import Config, Vocabulary
+from finback.core.config import V41, Config, Vocabulary
 from finback.core.errors import ModelFileError
+from finback.weights.engram import joined_name, with_engram_gates
 from finback.weights.faults import check_is_file, naming
 from finback.weights.gguf.header import MAX_ITEMS
+from finback.weights.gguf.keys import Keys
 from finback.weights.gguf.metadata import read_config
 from finback.weights.safetensors.assembly import assemble, unfused
-from finback.weights.safetensors.config import translate
+from finback.weights.safetensors.config import text_settings, translate
+from finback.weights.safetensors.engram_keys import derived_keys
 from finback.weights.safetensors.header import Entry, read_entries, read_json
 from finback.weights.safetensors.names import role_of, split_expert
 from finback.weights.safetensors.vocabulary import to_vocabulary
@@ -39,8 +42,8 @@ class SafetensorsLayout:
 
     def __init__(self, folder: Path, shards: Sequence[Path]) -> None:
         self._folder = folder
-        self._settings = read_json(folder / CONFIG, _COPY_IT)
         with naming(folder / CONFIG):
+            self._settings = text_settings(read_json(folder / CONFIG, _COPY_IT))
             self._translation = translate(self._settings)
         self._index = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
         listed = [folder / name for name in sorted(self._index)] or shards
@@ -48,7 +51,7 @@ class SafetensorsLayout:
         self.metadata = self._translation.metadata
         self.files = tuple(path for path in listed if path.exists())
         self.absent: Mapping[str, Path] = {
-            name: path
+            joined_name(name): path
             for path in listed
             if path not in self.files
             for stored in self._index.get(path.name, ())
@@ -59,16 +62,20 @@ class SafetensorsLayout:
     def main_model(self) -> tuple[Config, Vocabulary]:
         with naming(self._folder / CONFIG):
             size = self._integer("vocab_size", None, range(1, MAX_ITEMS + 1))
-            config = read_config(self.metadata, size, self._translation.spellings)
             bos = self._integer("bos_token_id", 0, range(size))
             eos = self._integer("eos_token_id", 1, range(size))
         with naming(path := self._folder / TOKENIZER):
-            return config, to_vocabulary(read_json(path, _COPY_IT), size, bos, eos)
+            vocabulary = to_vocabulary(read_json(path, _COPY_IT), size, bos, eos)
+        with naming(self._folder / CONFIG):
+            metadata, spellings = dict(self.metadata), self._translation.spellings
+            if metadata["general.architecture"] == V41:
+                metadata |= derived_keys(Keys(metadata, f"{V41}.", spellings), vocabulary.tokens)
+            return read_config(metadata, size, spellings), vocabulary
 
     def tensors(self) -> dict[str, TensorInfo]:
         entries = (entry for path in self.files for entry in self._entries(path))
-        with _collector_paused():
-            tensors = assemble(entries, self.absent)
+        with _collector_paused(), naming(self._folder):
+            tensors = with_engram_gates(assemble(entries, self.absent))
         embedding, head = tensors.get("token_embd.weight"), "output.weight"
         if embedding and self._settings.get("tie_word_embeddings") is True:
             tensors[head] = replace(embedding, name=head)

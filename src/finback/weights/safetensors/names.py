@@ -47,6 +47,12 @@ def _layer_names() -> Iterator[tuple[str, ...]]:
     yield "attn_output_b", "attn.wo_b", "attn.o_b_proj"
     yield "indexer.attn_q_b", "attn.indexer.wq_b", "attn.compressor.indexer.q_b_proj"
     yield "indexer.proj", "attn.indexer.weights_proj", "attn.compressor.indexer.scorer.weights_proj"
+    yield "indexer.attn_k", "attn.indexer.wk"
+    yield "indexer.k_norm", "attn.indexer.k_norm"
+    yield "engram_embd", "engram.embed"
+    yield "engram_kv", "engram.wkv"
+    yield "engram_q_norm", "engram.q_weight"
+    yield "engram_k_norm", "engram.k_weight"
     for name, official, renamed in (
         ("attn_compressor", "attn.compressor", "attn.compressor"),
         ("indexer_compressor", "attn.indexer.compressor", "attn.compressor.indexer"),

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from finback.core.config import V41, Config
+from finback.weights.engram import multipliers, primes_from, token_classes
 from finback.weights.formats import F32, FP8_ROW
 from finback.weights.gguf.header import Value, Written
 from finback.weights.gguf.metadata import read_config
@@ -90,7 +90,7 @@ V41_PRESETS: Mapping[str, V41Preset] = {
 def describe_v41(preset: V41Preset) -> dict[str, Written]:
     """All of a file's metadata, in the order in which it is written."""
     tokenizer = _tokenizer(preset.vocab)
-    model = _model_keys(preset, _token_map(tokenizer["tokens"]))
+    model = _model_keys(preset, token_classes(tokenizer["tokens"]))
     return {
         "general.architecture": V41,
         "general.name": f"DeepSeek V4.1 Flash {SYNTHETIC}",
@@ -155,31 +155,9 @@ def _tokenizer(size: int) -> dict[str, Any]:
     )
 
 
-def _token_map(tokens: tuple[str, ...]) -> list[int]:
-    """Number the tokens that differ by more than case and blanks, for this vocabulary only."""
-    classes: dict[str, int] = {}
-
-    def key(token: str) -> str:
-        if token in ("Ġ", "ĉ", "Ċ", "č"):  # space, tab, line feed, carriage return
-            return " "
-        word = token.removeprefix("Ġ")
-        return word.lower() if word.isascii() else token
-
-    return [classes.setdefault(key(token), len(classes)) for token in tokens]
-
-
-def _multipliers(layer: int, classes: int) -> list[int]:
-    """DeepSeek's hash multipliers: numpy's bounded draws, made from raw words so that they last."""
-    bits, bound = np.random.PCG64(10007 * layer), (2**63 - 1) // classes // 2
-    draws = (divmod(int(bits.random_raw()) * bound, 2**64) for _ in itertools.count())
-    fair = (high for high, low in draws if low >= 2**64 % bound)
-    return [2 * high + 1 for high in itertools.islice(fair, _NGRAM)]
-
-
 def _primes(preset: V41Preset) -> list[list[int]]:
     """The rows of each column of each table."""
-    numbers, columns = itertools.count(preset.buckets), (_NGRAM - 1) * preset.engram_heads
-    primes = (n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    primes, columns = primes_from(preset.buckets), (_NGRAM - 1) * preset.engram_heads
     return [list(itertools.islice(primes, columns)) for _ in preset.engram_layers]
 
 
@@ -205,7 +183,7 @@ def _model_keys(preset: V41Preset, token_map: list[int]) -> dict[str, Written]:
         "engram_compressed_vocab_size": classes,
     }
     config = {"model_type": "deepseek_v41", "text_config": text_config}
-    multipliers = [_multipliers(layer, classes) for layer in preset.engram_layers]
+    factors = [multipliers(layer, classes, _NGRAM) for layer in preset.engram_layers]
     return {
         "config": json.dumps(config, sort_keys=True, separators=(",", ":")),
         "engram.encoding": ROW_ENCODING,
@@ -215,7 +193,7 @@ def _model_keys(preset: V41Preset, token_map: list[int]) -> dict[str, Written]:
         "engram.pad_id": token_map[_PAD_TOKEN],
         "engram.token_map": np.array(token_map, np.uint32),
         "engram.primes": np.array(primes, np.uint32).ravel(),
-        "engram.multipliers": np.array(multipliers, np.uint64).ravel(),
+        "engram.multipliers": np.array(factors, np.uint64).ravel(),
         **{
             key: np.array(value, np.uint32) if isinstance(value, tuple) else value
             for key, value in sizes.items()

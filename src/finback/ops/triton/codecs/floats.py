@@ -1,4 +1,4 @@
-"""Codecs for F16, BF16, FP8 and MXFP4. A value that might overflow f16 becomes NaN.
+"""Codecs for F16, BF16, both FP8 and MXFP4. A value that might overflow f16 becomes NaN.
 
 Infinity would not do, since the SwiGLU's clamp could hide it. MXFP4's values are whole numbers once
 doubled, so it decodes as an integer format.
@@ -23,8 +23,9 @@ from finback.ops.triton.primitives import (
     mask_and_set,
     multiply_pairs,
     pick_bytes,
+    twice,
 )
-from finback.weights.formats import BF16, F16, FP8, MXFP4, Format
+from finback.weights.formats import BF16, F16, FP8, FP8_32, MXFP4, Format
 
 
 @triton.jit
@@ -121,9 +122,33 @@ def _decode_mxfp4(loaded, extras, tile, thread, half: tl.constexpr, table, PTX: 
     return codes, 0.5 * _within(((extras[0] >> (8 * half)) & 255) << 23, 8192.0), (), (), ()
 
 
+@triton.jit
+def _pack_fp8_32(row, unit, body, headers, tile, thread, half):
+    """Packs FP8 with an exponent for each unit. A NaN code makes its unit's exponent NaN."""
+    block, carries = row + 66 * (unit // 4), tl.zeros(unit.shape, tl.uint32)
+    for word in tl.static_range(8):
+        codes = file_word(block + 2 + 16 * (unit % 4) + 2 * word)
+        tl.store(_place(body, thread, half, word, 8), codes)
+        carries |= (codes & 0x7F7F7F7F) + 0x01010101
+    exponent = tl.load(block.to(tl.pointer_type(tl.uint8)) + unit % 4)
+    store_unit_byte(body + 512, thread, half, tl.where((carries & 0x80808080) == 0, exponent, 255))
+
+
+@triton.jit
+def _fp8_32_extras(body, headers, tile, thread, PTX: tl.constexpr):
+    return (unit_bytes(body + 512, thread),)
+
+
+@triton.jit
+def _decode_fp8_32(loaded, extras, tile, thread, half: tl.constexpr, table, PTX: tl.constexpr):
+    scale = twice(256 * _within(((extras[0] >> (8 * half)) & 255) << 23, 128.0), PTX)
+    return _decode_fp8(loaded, (scale, scale), tile, thread, half, table, PTX)
+
+
 CODECS: Mapping[Format, Codec] = {
     F16: Codec(_pack_f16, no_extras, _decode_f16, 1024, 1024, integer=False),
     BF16: Codec(_pack_bf16, no_extras, _decode_f16, 1024, 1024, integer=False),
     FP8: Codec(_pack_fp8, _fp8_extras, _decode_fp8, 528, 528, integer=False),
+    FP8_32: Codec(_pack_fp8_32, _fp8_32_extras, _decode_fp8_32, 528, 528, integer=False),
     MXFP4: Codec(_pack_mxfp4, _mxfp4_extras, _decode_mxfp4, 272, 272),
 }
