@@ -74,6 +74,12 @@ def test_busy_time_counts_overlaps_once_and_only_inside_the_window(monkeypatch):
     assert Trace().shares([(1, 11)], untraced_s=8)["busy"] is None
 
 
+def test_tensor_parallel_times_a_lone_rank(mini_q2):
+    output = run("tensor_parallel.py", mini_q2, "--device", "cpu", "--depth", 80, "--tokens", 4)
+    assert 0.25 < results(output, "bytes")[0]["share"] < 1
+    assert results(output, "measured")[0]["step_ms"] > 0
+
+
 def test_http_stream_gets_every_token():
     assert "decode tokens/s" in run("http_stream.py", "demo", "--depth", 64, "--runs", 1)
 

@@ -44,6 +44,7 @@ def load(
     *,
     devices: Sequence[str] | None = None,
     split: Sequence[float] | str | None = None,
+    tensor_parallel: int | None = None,
     gpu_vram: Gibibytes | Sequence[Gibibytes] = None,
     host_ram: Gibibytes = None,
     pinned_ram: Gibibytes = None,

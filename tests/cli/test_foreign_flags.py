@@ -30,6 +30,14 @@ def parsed(line):
         ("worker --cpu demo", "worker demo --devices cpu"),
         ("plan demo --cuda --gpu-devices 1,0", "plan demo --devices cuda:1,cuda:0"),
         ("plan demo --cuda --gpu-vram 8,9", "plan demo --devices cuda:0,cuda:1 --gpu-vram 8,9"),
+        (
+            "serve demo --cuda --cuda-tensor-parallel --gpu-devices 0,2,1,3 --gpu-vram 5,7,6,8",
+            "serve demo --tensor-parallel 2 --gpu-devices 0,1,2,3 --gpu-vram 5,6,7,8",
+        ),
+        (
+            "serve demo --cuda --cuda-tensor-parallel --gpu-vram auto",
+            "serve demo --tensor-parallel 2 --gpu-devices 0,1 --gpu-vram auto",
+        ),
         ("serve demo --dspark --mtp-model d.gguf", "serve demo --draft d.gguf"),
         (
             "serve demo --max-concurrency 2 --no-draft",

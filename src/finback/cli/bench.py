@@ -119,6 +119,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.profile and Options(**load_options(args)).wants_workers:
         raise OptionError("--profile cannot time a worker's ops. Run it without workers.")
+    if args.profile and (args.tensor_parallel or 1) > 1:
+        raise OptionError("--profile cannot time a rank's ops. Leave out --tensor-parallel.")
     if (args.turn or args.agents) and not args.prefix_cache:
         raise OptionError("--turn and --agents need the prefix cache. Leave out --no-prefix-cache.")
     args.max_streams = args.max_streams or max(*args.streams, args.agents)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from finback.cli.configuration import Configuration
-from finback.cli.foreign_flags import BACKEND_DEVICES, COUNTERPARTS, advice_for
+from finback.cli.foreign_flags import BACKEND_DEVICES, COUNTERPARTS, PAIRED_GPUS, advice_for
 
 # To argparse, a negative number or a word with a space in it is a value.
 _FLAG = re.compile(r"(?!-[\d.]+$)(-[^\s=]+)(?:=(.*))?", re.DOTALL)
@@ -34,6 +34,8 @@ class CommandParser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {shlex.join(strays)}")
         for flag in backends:
             self._choose_backend(parsed, flag)
+        if PAIRED_GPUS in (args or ()) and not any(word.startswith("--devices") for word in words):
+            parsed.devices, parsed.gpu_vram = map(_in_pairs, (parsed.devices, parsed.gpu_vram))
         if self.configuration:
             self.configuration.complete(parsed)
             if parsed.model is None and parsed.model_flag is None:
@@ -108,9 +110,20 @@ class CommandParser(argparse.ArgumentParser):
         """Obey `--cuda`, `--rocm` or `--cpu`, which ds4 also takes beside a list of GPUs."""
         if parsed.devices is None:
             limits = (getattr(parsed, "gpu_vram", None) or "").split(",")
-            several = flag != "--cpu" and len(limits) > 1
-            gpus = ",".join(f"cuda:{number}" for number in range(len(limits)))
-            parsed.devices = gpus if several else BACKEND_DEVICES[flag]
+            ranks = getattr(parsed, "tensor_parallel", None) or 1
+            count = max(len(limits), ranks)
+            gpus = ",".join(f"cuda:{number}" for number in range(count))
+            several = flag != "--cpu" and count > 1
+            parsed.devices = gpus if several else ",".join([BACKEND_DEVICES[flag]] * ranks)
         on_cpu = all(name.strip().lower() == "cpu" for name in parsed.devices.split(","))
         if on_cpu != (flag == "--cpu"):
             self.error(f"argument {flag}: not allowed with the devices {parsed.devices}")
+
+
+def _in_pairs(listed: str | None) -> str | None:
+    """Reorder a list of ds4's, which has each pair's first GPU and only then their partners."""
+    items = listed.split(",") if listed else []
+    if not items or len(items) % 2:
+        return listed
+    half = len(items) // 2
+    return ",".join(item for index in range(half) for item in items[index::half])

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+PAIRED_GPUS = "--cuda-tensor-parallel"
+
 COUNTERPARTS: Mapping[str, tuple[str, ...]] = {
     # ds4
     "-c": ("--ctx",),
@@ -15,6 +17,7 @@ COUNTERPARTS: Mapping[str, tuple[str, ...]] = {
     "--think-max": ("--effort", "max"),
     "--batched-session": ("--max-streams",),
     "--mtp-model": ("--draft",),
+    PAIRED_GPUS: ("--tensor-parallel", "2"),
     "--cors": ("--cors-origin", "*"),
     # lucebox
     "--default-max-tokens": ("--max-tokens",),
@@ -43,7 +46,6 @@ _ADVICE: Mapping[str, Mapping[str, str]] = {
         "--mtp-*": "--draft adapts its own length",
         "--dist-prefill-chunk": "use --chunk",
         "--mixed-prefill-quantum": "see --chunk",
-        "--cuda-tensor-parallel": "name the GPUs with --devices",
         "--ctx-start": "use `finback bench --depth N,N`",
         "--ctx-max": "use `finback bench --depth N,N`",
         "--step-*": "use `finback bench --depth N,N`",

@@ -28,6 +28,8 @@ def execute(args: argparse.Namespace) -> int:
     from finback.hardware.devices import assume_nodes, names_devices
     from finback.planner.cluster import plan_assumed
     from finback.planner.preflight import advise, place_on
+    from finback.planner.report.splits import with_splits
+    from finback.planner.report.summary import Report
     from finback.weights.checkpoint import open_checkpoint
     from finback.weights.drafters.opening import with_drafter
     from finback.weights.hub.sketch import sketch, yet_to_pull
@@ -37,17 +39,21 @@ def execute(args: argparse.Namespace) -> int:
     name = yet_to_pull(model_path(args))
     model = sketch(name) if name else open_checkpoint(model_path(args))
     checkpoint = with_drafter(model, options.draft)
-    if len(nodes) > 1:
-        report = plan_assumed(checkpoint, nodes, options, options.layers)
-    elif options.wants_workers:
+    own = [entry.rpartition("/")[2] for entry in args.assume]
+    if len(nodes) == 1 and options.wants_workers:
         raise OptionError(
             "A cluster's plan depends on every node. Describe them with --assume, such as "
             "--assume cuda:0=24 --assume halo/hip:0=120."
         )
-    elif names_devices(own := [entry.rpartition("/")[2] for entry in args.assume]):
-        report = place_on(checkpoint, nodes[LOCAL], options)
-    else:
-        report = advise(checkpoint, options, own)
+
+    def report_for(options: Options) -> Report:
+        if len(nodes) > 1:
+            return plan_assumed(checkpoint, nodes, options, options.layers)
+        if names_devices(own):
+            return place_on(checkpoint, nodes[LOCAL], options)
+        return advise(checkpoint, options, own)
+
+    report = with_splits(report_for, options)
     text = json.dumps(report.as_json(), indent=2) if args.json else report.as_text()
     show(f"{text}\n")
     if name:

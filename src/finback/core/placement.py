@@ -75,6 +75,8 @@ class StagePlacement:
     budget: int  # of the device, which stages on the same device share
     node: str = LOCAL
     device_name: str = ""  # a GPU's product name
+    # In a tensor split, the devices of the other ranks. `bytes` and `budget` are then for each.
+    peers: tuple[str, ...] = ()
 
     # Routed experts are hot on the device, or cold: offloaded to host memory. The counts are over
     # all layers. Cold ones are spread evenly, with earlier layers taking the remainder. Which
@@ -93,13 +95,19 @@ class StagePlacement:
     engram_bytes: int = 0  # of host memory: for its Engram tables, or if less a cache of their rows
 
     @property
+    def devices(self) -> tuple[str, ...]:
+        """The device of each of its ranks."""
+        return (self.device, *self.peers)
+
+    @property
     def hybrid(self) -> bool:
         """Whether the stage offloads any experts to host memory."""
         return self.cold_experts > 0
 
     @property
     def label(self) -> str:
-        return self.device if self.node == LOCAL else f"{self.node}/{self.device}"
+        devices = "+".join(self.devices)
+        return devices if self.node == LOCAL else f"{self.node}/{devices}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +121,7 @@ class Placement:
 
     @property
     def mode(self) -> Mode:
-        if len(self.stages) > 1:
+        if len(self.stages) > 1 or self.stages[0].peers:
             return "split"
         return "hybrid" if self.stages[0].hybrid else "monolithic"
 

@@ -68,7 +68,10 @@ def plan_cluster(checkpoint: Checkpoint, nodes: Sequence[Node]) -> ClusterPlan:
 def plan_assumed(
     checkpoint: Checkpoint, machines: Mapping[str, Hardware], options: Options, layers: str | None
 ) -> Report:
-    """Plan as if workers without flags had joined a coordinator with `options` and `layers`."""
+    """Plan as if workers had joined a coordinator with `options` and `layers`.
+
+    Their only flag is the coordinator's `--tensor-parallel`.
+    """
     total = checkpoint.config.layers
     layer_ranges = [] if layers is None else [parse_layer_range(layers, total, coordinator=True)]
     while 0 < len(layer_ranges) < len(machines):
@@ -79,7 +82,7 @@ def plan_assumed(
         Node(
             name=name,
             hardware=hardware,
-            options=options if name == LOCAL else Options(),
+            options=options if name == LOCAL else Options(tensor_parallel=options.tensor_parallel),
             layer_range=layer_ranges[index] if layer_ranges else None,
         )
         for index, (name, hardware) in enumerate(machines.items())

@@ -25,6 +25,16 @@ def count(name: str, minimum: int) -> Callable[[str, object], None]:
     return check
 
 
+def one_of(choices: Sequence[int]) -> Callable[[str, object], None]:
+    """Make a parser of a few whole numbers."""
+
+    def check(flag: str, value: object) -> None:
+        if value is not None and (type(value) is not int or value not in choices):
+            raise OptionError(f"{flag} takes one of {', '.join(map(str, choices))}, not {value!r}.")
+
+    return check
+
+
 def devices(_: str, value: object) -> tuple[str, ...]:
     return tuple(torch_spelling(str(name)) for name in _listed(value))
 

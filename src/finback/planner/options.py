@@ -26,6 +26,7 @@ DEFAULT_ADDRESS: Address = ("127.0.0.1", 8100)
 DEFAULT_DISK_SPACE_MB = 32768  # of a prefix cache on disk
 DEFAULT_GRACE_SECONDS = 120.0
 DEFAULT_SECRET_FILE = "~/.config/finback/secret"
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 
 Gibibytes = float | str | None
 """A size in GiB. None and "auto" leave it to the planner."""
@@ -146,6 +147,18 @@ class Options:
             parsed_as="shares",
             aliases=("--target-layer-split",),
             metavar="S,S",
+        ),
+    ] = None
+    tensor_parallel: Annotated[
+        int | None,
+        Option(
+            scope="node",
+            group="placement",
+            help="each stage spans so many consecutive devices, which share every layer",
+            default_help="1, which splits only by layers",
+            parse=parsers.one_of(TENSOR_PARALLEL_SIZES),
+            from_text=int,
+            choices=TENSOR_PARALLEL_SIZES,
         ),
     ] = None
     gpu_vram: Annotated[
@@ -413,9 +426,15 @@ class Options:
                 f"--pool-tokens is {self.pool_tokens:,}, and must hold one --ctx of {self.ctx:,}."
             )
         named, shares = self.named_devices, self.shares
-        if shares and len(shares) != len(named):
+        if len(named) % self.ranks:
             raise OptionError(
-                f"--split needs one share for each of --devices, and has {len(shares)} for "
+                f"--tensor-parallel {self.ranks} needs {self.ranks} of --devices for each stage, "
+                f"and has {len(named)} ({', '.join(named)})."
+            )
+        if shares and len(shares) * self.ranks != len(named):
+            each = "each" if self.ranks == 1 else f"each {self.ranks}"
+            raise OptionError(
+                f"--split needs one share for {each} of --devices, and has {len(shares)} for "
                 f"{len(named)} ({', '.join(named) or 'none were named'})."
             )
         if self.kv_disk_space_mb is not None and self.kv_disk_dir is None:
@@ -429,6 +448,11 @@ class Options:
         minimum = max(len(self.worker_programs), 1)
         if self.workers is not None and (type(self.workers) is not int or self.workers < minimum):
             raise OptionError(f"--workers must be {minimum} or more, not {self.workers!r}.")
+
+    @property
+    def ranks(self) -> int:
+        """How many devices each stage spans."""
+        return self.tensor_parallel or 1
 
     @property
     def wants_workers(self) -> bool:

@@ -14,10 +14,10 @@ from fractions import Fraction
 
 from finback.core.batch import pages_for
 from finback.core.errors import DeviceError, OptionError
-from finback.core.placement import Capacity, LayerRange, Placement, StagePlacement
+from finback.core.placement import Capacity, LayerRange, Placement, Shard, StagePlacement
 from finback.core.units import GIB, format_bytes
 from finback.hardware.devices import Hardware
-from finback.planner import cuts
+from finback.planner import cuts, tensor_split
 from finback.planner.memory import pinning
 from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget
 from finback.planner.memory.capacity import (
@@ -33,6 +33,7 @@ from finback.planner.options import Options
 from finback.planner.report import explain
 from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.shards import shard_tensor
 
 GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32)
 CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8)
@@ -71,6 +72,8 @@ def plan(
     )
     if named := options.named_devices:
         placement = planner.on_named(named)
+    elif options.ranks > 1:
+        placement = planner.on_groups()
     elif hardware.gpus:
         placement = planner.on_best_gpus()
     else:
@@ -92,7 +95,9 @@ class _Planner:
     agreed: Capacity | None
 
     def devices(self, names: Sequence[str]) -> list[DeviceBudget]:
-        return budget_devices(names, self.hardware, self.options)
+        """Return a budget for each device, or in a tensor split for each stage's devices."""
+        devices, ranks = budget_devices(names, self.hardware, self.options), self.options.ranks
+        return tensor_split.group_devices(self.checkpoint, devices, ranks) if ranks > 1 else devices
 
     def on_named(self, names: Sequence[str]) -> Placement:
         """Place the model on the devices that the user named, in their order."""
@@ -101,6 +106,15 @@ class _Planner:
             return self.on_devices(devices, f"{devices[0].label} was named.")
         basis = "--split" if self.options.shares else "their memory"
         return self.on_devices(devices, f"The layers are split over the devices named, by {basis}.")
+
+    def on_groups(self) -> Placement:
+        """Place a tensor split on one group of devices if that holds it, and else on all."""
+        ranks = self.options.ranks
+        names = tensor_split.default_devices(self.hardware, ranks)
+        why = f"{ranks} devices share every layer."
+        if len(names) > ranks and (placement := self._resident(self.devices(names[:ranks]), why)):
+            return placement
+        return self.on_devices(self.devices(names), why)
 
     def on_best_gpus(self) -> Placement:
         """Place the model on one GPU that holds it, else on several, else on one with offload.
@@ -299,7 +313,10 @@ class _Planner:
         chunk = self.options.chunk or MIN_DEFAULT_CHUNK
         smallest = Capacity(ctx=chunk, chunk=chunk, slots=1, pages=pages_for(chunk))
         parts = (checkpoint.require(range(n, n + 1), embedding=False, head=False) for n in layers)
-        sizes = [sum(tensor.nbytes for tensor in part) for part in parts]
+        shard = Shard(0, self.options.ranks)
+        sizes = [
+            sum(shard_tensor(checkpoint, each, shard).nbytes for each in part) for part in parts
+        ]
         rooms = []
         for index, (device, budget) in enumerate(zip(devices, budgets, strict=True)):
             ends = StageFootprint(
@@ -308,6 +325,7 @@ class _Planner:
                 layers=range(0),
                 embedding=index == 0 and layers.start == 0,
                 head=self.layer_range.head and index == len(devices) - 1,
+                shard=shard,
             )
             fixed = ends.weights() + ends.scratch(smallest)
             rooms.append(float(budget - fixed))
@@ -353,6 +371,7 @@ def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> Stage
     return StagePlacement(
         device=device.name,
         device_name=device.gpu.name if device.gpu else "",
+        peers=stage.peers,
         layers=stage.layers,
         embedding=stage.embedding,
         head=stage.head,

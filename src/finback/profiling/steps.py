@@ -53,7 +53,7 @@ class _Driver:
         self._stage = stage_of(model)
         members = self._stage.stages if isinstance(self._stage, Pipeline) else [self._stage]
         self._members = [member for member in members if isinstance(member, LocalStage)]
-        if len(self._members) != len(model.placement.stages):
+        if len(self._members) != sum(len(stage.devices) for stage in model.placement.stages):
             raise ValueError("only stages in this process can be profiled")
         self._placement = model.placement
         self._vocab = len(model.vocabulary.tokens)

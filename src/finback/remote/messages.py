@@ -21,7 +21,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 13
+PROTOCOL = 14
 """The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 
@@ -118,7 +118,7 @@ class Ready(_Model):
     """A worker's report that it has loaded, with the placement that it chose."""
 
     kind: Literal["ready"] = "ready"
-    stages: list[tuple[int, int, dict[str, bool | int | str]]]  # JSON has no ranges
+    stages: list[tuple[int, int, dict[str, bool | int | str | tuple[str, ...]]]]  # no ranges
     reason: str
 
     @classmethod

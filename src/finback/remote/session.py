@@ -207,5 +207,6 @@ class Session:
 
 
 def _usage_of(pipeline: Pipeline) -> Usage:
+    pipeline.check()  # an idle worker that has lost a rank is then replaced before it is needed
     peaks = tuple(stage.peak_bytes() for stage in pipeline.stages)
     return Usage(peak_bytes=max(peaks), stage_peaks=peaks, experts=pipeline.expert_report())

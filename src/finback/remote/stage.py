@@ -25,6 +25,7 @@ class RemoteStage:
 
     def __init__(self, worker_slot: WorkerSlot) -> None:
         self.lane = Lane("cpu")
+        self.failure: str | None = None  # a lost worker fails its own steps
         self.peer = worker_slot.peer
         self._worker_slot = worker_slot
         self._stage_count = len(self.peer.placement.stages) if self.peer.placement else 0

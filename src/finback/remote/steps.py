@@ -20,11 +20,11 @@ from finback.core.config import Config
 from finback.core.errors import LinkError
 from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS
+from finback.core.span_bytes import pack_spans, unpack_spans
 from finback.model.forward import HiddenStates
 from finback.remote.kv_transfer import KVCodec
 from finback.remote.link import MAX_MESSAGE_BYTES, NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepInput, StepReply, StepRequest
-from finback.remote.spans import pack_spans, unpack_spans
 from finback.stage.pipeline.lane_worker import Shapes
 from finback.stage.runner.footprint import OUTCOME_COLUMNS
 from finback.stage.runner.outcomes import (

@@ -59,15 +59,24 @@ def opening(
         for (device, _), parts in lanes:
             lane = Lane(device)
             for part in parts:
-                stage = LocalStage(
-                    checkpoint,
-                    part,
-                    placement.capacity,
-                    lane=lane,
-                    roundings=roundings,
-                    expert_profile=expert_profile,
-                    progress=progress,
-                )
+                stage: LocalStage
+                if part.peers:  # it has a lane of its own, for its own collectives
+                    # This needs torch.distributed, which some builds of torch lack.
+                    from finback.stage.tensor_parallel.leader import LeaderStage
+
+                    stage = LeaderStage(
+                        checkpoint, part, placement.capacity, roundings=roundings, progress=progress
+                    )
+                else:
+                    stage = LocalStage(
+                        checkpoint,
+                        part,
+                        placement.capacity,
+                        lane=lane,
+                        roundings=roundings,
+                        expert_profile=expert_profile,
+                        progress=progress,
+                    )
                 undo.callback(stage.close)
                 stages.append(stage)
         for stage in stages:

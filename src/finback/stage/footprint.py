@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from finback.core.batch import MAX_GRAPH_TOKENS
-from finback.core.placement import Capacity, StagePlacement
+from finback.core.placement import WHOLE, Capacity, Shard, StagePlacement
 from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
 from finback.model.footprint import activation_bytes
 from finback.model.kv_layout import kv_cache_bytes
@@ -22,7 +22,9 @@ from finback.stage.runner.footprint import (
     prompt_graph_sizes,
     table_bytes,
 )
+from finback.stage.tensor_parallel.footprint import exchange_bytes
 from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.weights.shards import shard_tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class StageFootprint:
     lends: bool = True  # whether an expert cache lends large steps their staging and scratch
     stages_whole_layers: bool = True
     host_embedding: bool = False  # whether a stage that offloads leaves the embedding on the host
+    shard: Shard = WHOLE  # in a tensor split; no rank takes more than the first
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, placement: StagePlacement) -> "StageFootprint":
@@ -50,12 +53,18 @@ class StageFootprint:
             lends=not placement.cpu_assists,
             stages_whole_layers=placement.stages_whole_layers,
             host_embedding=placement.host_embedding,
+            shard=Shard(0, len(placement.devices)),
         )
 
     def tensors(self) -> list[TensorInfo]:
         """Every tensor that the stage reads."""
-        own = self.checkpoint.require(self.layers, embedding=self.embedding, head=self.head)
-        return own + tensors_read(self.checkpoint, embedding=self.embedding) if self.head else own
+        checkpoint, embedding, shard = self.checkpoint, self.embedding, self.shard
+        own = checkpoint.require(self.layers, embedding=embedding, head=self.head)
+        if shard != WHOLE:
+            own = [shard_tensor(checkpoint, tensor, shard) for tensor in own]
+        return (
+            own + tensors_read(checkpoint, embedding=embedding, shard=shard) if self.head else own
+        )
 
     def weights(self, cold_experts: int = 0, capacity: Capacity | None = None) -> int:
         """The weights on the device, when so many routed experts are offloaded.
@@ -123,7 +132,7 @@ class StageFootprint:
         """An upper estimate of all that steps allocate: launched, captured and drafting."""
         graphs = GRAPH_BYTES if self.backend.captures_graphs else 0
         drafting = drafting_bytes(self.checkpoint, capacity) if self.head else 0
-        return self.step(capacity) + graphs + drafting
+        return self.step(capacity) + graphs + drafting + exchange_bytes(self.backend, self.shard)
 
     def prompt_graphs(self, capacity: Capacity) -> int:
         """An upper estimate of what the CUDA graphs of short prompts add, for a stage with them."""

@@ -106,6 +106,10 @@ class LocalStage:
     def has_head(self) -> bool:
         return self._placement.head
 
+    @property
+    def failure(self) -> str | None:
+        return None
+
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:

@@ -6,6 +6,7 @@ more `TensorInfo`, so it is sized, mapped and read like any tensor.
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +15,13 @@ from finback.core.config import Config
 from finback.core.errors import OptionError
 from finback.core.placement import Shard
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.schema import LAYER_PREFIX, OUTPUT
 from finback.weights.tensors import Bytes, Extent, Source, TensorInfo
 
 TILE_COLUMNS = 128  # the GPU's kernels multiply so many of a matrix's inputs at a time
+
+_DIVIDED = re.compile(
+    r"(blk\.\d+\.)(attn_(?:q_b|sinks|output_[ab])|ffn_[a-z]+_(?:exps|shexp))\.weight|output\.weight"
+)
 
 
 def shard_config(config: Config, shard: Shard) -> Config:
@@ -32,24 +36,23 @@ def shard_config(config: Config, shard: Shard) -> Config:
     return replace(config, heads=heads, out_groups=groups)
 
 
+def is_divided(name: str) -> bool:
+    """Whether a tensor split divides the tensor of this name, and does not mirror it."""
+    return _DIVIDED.fullmatch(name) is not None
+
+
 def shard_tensor(checkpoint: Checkpoint, tensor: TensorInfo, shard: Shard) -> TensorInfo:
     """The part of one of a checkpoint's tensors that a rank holds, which may be all of it."""
-    if shard.ranks == 1:
+    if shard.ranks == 1 or not (divided := _DIVIDED.fullmatch(tensor.name)):
         return tensor
-    if tensor.name == OUTPUT:
-        return _rows(tensor, shard.of(tensor.shape[0]))
-    if not tensor.name.startswith(LAYER_PREFIX):
-        return tensor
-    _, layer, name = tensor.name.removesuffix(".weight").split(".", 2)
-    if name in ("attn_q_b", "attn_sinks", "attn_output_a") or name.endswith("_exps"):
-        return _rows(tensor, shard.of(tensor.shape[0]))
+    prefix, name = divided.groups("")
     if name == "attn_output_b":
         return _columns(tensor, shard.of(tensor.shape[1]), shard)
     if name.endswith("_shexp"):
-        down = checkpoint.tensors[f"{LAYER_PREFIX}{layer}.ffn_down_shexp.weight"]
+        down = checkpoint.tensors[f"{prefix}ffn_down_shexp.weight"]
         inner = _inner_width(down, shard)
         return _columns(tensor, inner, shard) if name == "ffn_down_shexp" else _rows(tensor, inner)
-    return tensor
+    return _rows(tensor, shard.of(tensor.shape[0]))
 
 
 def _inner_width(down: TensorInfo, shard: Shard) -> range:

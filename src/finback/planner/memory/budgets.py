@@ -27,10 +27,11 @@ class DeviceBudget:
     backend: Backend
     budget: int  # bytes for the weights, the KV cache and the scratch
     limited_by: LimitedBy  # what set the budget
+    peers: tuple[str, ...] = ()  # the other ranks of a tensor split, which each have this budget
 
     @property
     def label(self) -> str:
-        return self.gpu.label if self.gpu else self.name
+        return "+".join((self.gpu.label if self.gpu else self.name, *self.peers))
 
     @property
     def unified(self) -> bool:
@@ -40,8 +41,10 @@ class DeviceBudget:
     def can_offload(self) -> bool:
         """Whether routed experts may be offloaded from this device to host memory.
 
-        They may not if the device's own memory is the host's and has run out.
+        They may not if the device's own memory is the host's and has run out, or in a tensor split.
         """
+        if self.peers:
+            return False
         return self.gpu is not None and self.backend.can_offload and self.limited_by != "host RAM"
 
 
@@ -76,7 +79,8 @@ def budget_devices(
             f"--host-ram is {format_bytes(options.host_limit)}, and the process itself needs "
             f"{format_bytes(process)}."
         )
-    host = max(host_budget(hardware, options) - process, 0)
+    followers = len(names) - len(names) // options.ranks
+    host = max(host_budget(hardware, options) - process * (1 + followers), 0)
     unified = len([gpu for gpu in gpus.values() if gpu.unified])
     # The CPU maps its weights, so beside a unified GPU it needs only a small part.
     for_cpu = 0

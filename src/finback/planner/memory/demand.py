@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from finback.core.placement import Capacity
+from finback.core.placement import Capacity, Shard
 from finback.planner.memory.budgets import DeviceBudget
 from finback.stage.footprint import StageFootprint
 from finback.stage.offload.footprint import spread_evenly
@@ -30,6 +30,11 @@ class StageDemand:
     def embedding(self) -> bool:
         return self.layers.start == 0
 
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """The other ranks' devices. A head without layers is too little work to divide."""
+        return self.device.peers if self.layers else ()
+
     @cached_property
     def footprint(self) -> StageFootprint:
         return StageFootprint(
@@ -41,6 +46,7 @@ class StageDemand:
             roundings=self.roundings,
             lends=self.lends,
             host_embedding=self.host_embedding,
+            shard=Shard(0, 1 + len(self.peers)),
         )
 
     @cached_property

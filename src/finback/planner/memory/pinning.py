@@ -59,11 +59,12 @@ def host_taken(
     """Return the host RAM that the stages and the process take before any expert is pinned."""
     devices = {stage.device for stage in stages}
     unified = devices & {gpu.device for gpu in hardware.gpus if gpu.unified}
-    taken = sum(stage.bytes for stage in stages if stage.device in {"cpu", *unified})
+    taken = sum(s.bytes * len(s.devices) for s in stages if s.device in {"cpu", *unified})
     if any(stage.host_embedding for stage in stages):
         taken += checkpoint.tensors[EMBEDDING].nbytes
     process = process_bytes(options, drives_gpus=devices != {"cpu"})
-    return taken + process + GPU_OVERHEAD * len(unified)
+    processes = 1 + sum(len(stage.peers) for stage in stages)
+    return taken + processes * process + GPU_OVERHEAD * len(unified)
 
 
 def with_pinning(

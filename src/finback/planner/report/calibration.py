@@ -44,6 +44,11 @@ ROUTING = (
     (1, 1.0),
 )
 
+# Tensor splits, by their ranks. These are assumed, and have not been measured: others report 15 to
+# 22 µs for NCCL among four GPUs on PCIe, and the kernels that add the parts come on top.
+EXCHANGE_SECONDS = {2: 18e-6, 4: 25e-6, 8: 35e-6}
+EXCHANGE_REACHED = 0.7  # the fraction of the bus at which each rank sends a prompt's parts
+
 # Workers.
 CROSSING_SECONDS = 0.8e-3  # of a decoded token, from one process to the next
 NETWORK_BANDWIDTH = 1.25 * GB  # 10 Gb/s, which is also about what loopback reaches

@@ -121,7 +121,7 @@ def _assumptions(stages: _Stages) -> tuple[str, ...]:
     rates = {
         "GPU memory at {} GB/s": [r.memory / GB for _, r in stages],
         "{} TFLOPS": [r.flops / 1e12 for _, r in stages],
-        "a bus of {} GB/s": [r.bus / GB for stage, r in stages if stage.hybrid],
+        "a bus of {} GB/s": [r.bus / GB for stage, r in stages if stage.hybrid or stage.peers],
         "a disk of {} GB/s": [r.disk / GB for stage, r in stages if stage.disk_experts],
         "experts on the CPU at {} GB/s": [r.cpu / GB for stage, r in stages if stage.cpu_assists],
     }

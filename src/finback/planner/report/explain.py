@@ -17,11 +17,13 @@ _GTT = (
 def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity: Capacity) -> str:
     """Say what a device's memory is spent on, and how many experts it offloads."""
     device = demand.device
-    own = [stage for stage in stages if stage.device == device.name]
+    layers = [stage.layers for stage in demand.stages]
+    own = [stage for stage in stages if stage.layers in layers]
+    who = f"Each of {', '.join((device.name, *device.peers))}" if device.peers else device.name
     used = sum(stage.bytes for stage in own)
     weights = used - (device.budget - demand.room(capacity))
     text = (
-        f"{device.name} takes {format_bytes(used)} of {format_bytes(device.budget)} "
+        f"{who} takes {format_bytes(used)} of {format_bytes(device.budget)} "
         f"({_breakdown(demand, weights, capacity)})."
     )
     if device.gpu is None:
@@ -92,6 +94,9 @@ def _remedies(demand: DeviceDemand, options: Options) -> list[str]:
         remedies.append(f"raise {_GTT}")
     else:
         remedies.append("free memory on this GPU, or add another")
+    if device.peers:
+        remedies.append("leave out --tensor-parallel, which cannot leave experts in host memory")
+        return remedies
     if device.gpu and not device.backend.can_offload:
         remedies.append("use the triton backend, which can leave experts in host memory")
     elif device.gpu and device.limited_by == "host RAM":

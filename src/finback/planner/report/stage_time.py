@@ -6,17 +6,19 @@ average one, so that like devices cost the same on any cut.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
 from finback.core.placement import StagePlacement
 from finback.planner.memory.pinning import routed_bytes
 from finback.planner.report import calibration
+from finback.planner.report.rank_time import busiest_share, exchange_seconds
 from finback.planner.report.rates import Rates
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.shards import is_divided
 
-Resource = Literal["gpu", "bus", "page_cache", "disk", "cpu", "network"]
+Resource = Literal["gpu", "bus", "page_cache", "disk", "cpu", "network", "exchange"]
 Times = dict[Resource, float]
 """Seconds that add up. Of resources that work at once, the slowest has all of that time."""
 
@@ -30,6 +32,11 @@ class Workload:
     used: float  # the fraction of the routed experts that one token uses
     flops: float  # of one token's products with weights
     head_bytes: int
+    hidden_size: int
+    experts_used: int
+    # The parts of `dense_bytes` and `flops` that every rank of a tensor split repeats.
+    mirrored_bytes: float
+    mirrored_flops: float
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Workload":
@@ -43,18 +50,39 @@ class Workload:
             if tensor.format.name != "I32"
         )
         head = checkpoint.require(range(0), embedding=False, head=True)
+        mirrored = [tensor for tensor in checkpoint.layer_tensors if not is_divided(tensor.name)]
+        matrices = [tensor for tensor in mirrored if tensor.format.name != "I32"]
         return cls(
             dense_bytes=(checkpoint.layer_bytes - routed) / config.layers,
             routed_bytes=routed / config.layers,
             used=used,
             flops=2 * weights / config.layers,
             head_bytes=sum(tensor.nbytes for tensor in head),
+            hidden_size=config.hidden_size,
+            experts_used=config.experts_used,
+            mirrored_bytes=sum(tensor.nbytes for tensor in mirrored) / config.layers,
+            mirrored_flops=2 * sum(math.prod(tensor.shape) for tensor in matrices) / config.layers,
+        )
+
+    def of_rank(self, ranks: int) -> "Workload":
+        """Return the sizes of an average rank's shard, in a stage that spans so many devices."""
+        return replace(
+            self,
+            dense_bytes=self.mirrored_bytes + (self.dense_bytes - self.mirrored_bytes) / ranks,
+            routed_bytes=self.routed_bytes / ranks,
+            flops=self.mirrored_flops + (self.flops - self.mirrored_flops) / ranks,
+            head_bytes=self.head_bytes // ranks,
         )
 
     def token_bytes(self, stage: StagePlacement) -> float:
-        """Return the bytes of weights that a decoded token reads in a stage."""
-        layer = self.dense_bytes + self.used * self.routed_bytes
-        return len(stage.layers) * layer + stage.head * self.head_bytes
+        """Return the bytes of weights that a decoded token waits for in a stage.
+
+        In a tensor split, those of each layer's busiest rank count.
+        """
+        ranks = len(stage.devices)
+        routed = self.used * self.routed_bytes * busiest_share(self.experts_used, ranks)
+        shard = self.of_rank(ranks)
+        return len(stage.layers) * (shard.dense_bytes + routed) + stage.head * shard.head_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +100,7 @@ def decode_times(work: Workload, rates: Rates, stage: StagePlacement) -> Times:
     times: Times = defaultdict(float)
     reading = work.token_bytes(stage) / (calibration.BANDWIDTH_REACHED * rates.memory)
     times["gpu"] = reading + rates.kernels.layer_seconds * len(stage.layers)
+    times |= _exchanges(work, rates, stage, 1)
     for layers in _offloaded(stage):
         wanted = layers.count * work.used * work.routed_bytes
         missed, from_disk = wanted * _least_used(layers.cold), wanted * _least_used(layers.disk)
@@ -90,11 +119,13 @@ def decode_times(work: Workload, rates: Rates, stage: StagePlacement) -> Times:
 
 def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: int) -> Times:
     """Estimate the time of one chunk of a prompt, which fetches each cold expert that it uses."""
+    work = work.of_rank(len(stage.devices))
     touched = work.routed_bytes * (1 - (1 - work.used) ** tokens)
     reading = (work.dense_bytes + touched) / (calibration.BANDWIDTH_REACHED * rates.memory)
     layer_seconds = reading + tokens * work.flops / (rates.kernels.flops_reached * rates.flops)
     times: Times = defaultdict(float)
     times["gpu"] = len(stage.layers) * layer_seconds
+    times |= _exchanges(work, rates, stage, tokens)
     for layers in _offloaded(stage):
         cold, from_disk = (layers.count * touched * part for part in (layers.cold, layers.disk))
         crossing = cold / (calibration.BUS_REACHED * rates.bus)
@@ -113,6 +144,13 @@ def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: int
 
 def slowest(times: Times) -> Resource:
     return max(times, key=times.__getitem__)
+
+
+def _exchanges(work: Workload, rates: Rates, stage: StagePlacement, tokens: int) -> Times:
+    if not stage.peers:
+        return {}
+    seconds = exchange_seconds(len(stage.devices), tokens, work.hidden_size, rates.bus)
+    return {"exchange": len(stage.layers) * seconds}
 
 
 def _offloaded(stage: StagePlacement) -> list[_Layers]:

@@ -20,7 +20,17 @@ _RESOURCES: dict[Resource, str] = {
     "disk": "the disk",
     "cpu": "the CPU",
     "network": "the network",
+    "exchange": "the exchange between the GPUs of a tensor split",
 }
+
+
+@dataclass(frozen=True)
+class Split:
+    """One way to divide a model between the same GPUs."""
+
+    ranks: int  # its `--tensor-parallel`
+    placement: Placement
+    estimate: Estimate
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Report:
     placement: Placement
     estimate: Estimate | None
     upgrades: tuple[Upgrade, ...] = ()  # the best first
+    splits: tuple[Split, ...] = ()  # with this plan's own, if there is a choice
 
     def as_json(self) -> dict[str, object]:
         placement = self.placement
@@ -41,6 +52,7 @@ class Report:
             "cache_bytes": placement.cache_bytes,
             **_speeds_json(self.estimate),
             "upgrades": [{"change": u.change, **_speeds_json(u.estimate)} for u in self.upgrades],
+            "splits": [_split_json(split) for split in self.splits],
         }
 
     def as_text(self) -> str:
@@ -50,7 +62,19 @@ class Report:
         lines = [*_wrapped(reason), "", *self._table(), "", sizes]
         for note in (self._prompt_graphs(), self._cache(), self._estimate(), self._advice()):
             lines += _wrapped(note)
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._splits()])
+
+    def _splits(self) -> list[str]:
+        if not self.splits:
+            return []
+        rows = [("--tensor-parallel", "GPUs", "decode", "prefill", "prefill is bound by")]
+        for split in self.splits:
+            name = str(split.ranks) if split.ranks > 1 else "1, by layers only"
+            gpus = {(s.node, device) for s in split.placement.stages for device in s.devices}
+            bound = _RESOURCES[split.estimate.prefill.bottleneck]
+            rows.append((name, str(len(gpus)), *_speeds(split.estimate), bound))
+        heading = "Each kind of split, in estimated tokens/s. A tensor split's are a projection."
+        return ["", heading, *("{:<17} {:>7} {:>7} {:>8}  {}".format(*row) for row in rows)]
 
     def _prompt_graphs(self) -> str:
         labels = dict.fromkeys(each.label for each in self.placement.stages if each.prompt_graphs)
@@ -121,6 +145,11 @@ def _speeds_json(estimate: Estimate | None) -> dict[str, object]:
     }
 
 
+def _split_json(split: Split) -> dict[str, object]:
+    stages = [_stage_json(stage) for stage in split.placement.stages]
+    return {"tensor_parallel": split.ranks, "stages": stages, **_speeds_json(split.estimate)}
+
+
 def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(text, TEXT_WIDTH, break_on_hyphens=False)
 
@@ -129,7 +158,7 @@ def _stage_json(stage: StagePlacement) -> dict[str, object]:
     return {
         "node": stage.node,
         "device": stage.device,
-        "devices": [stage.device],
+        "devices": list(stage.devices),
         "layers": [stage.layers[0], stage.layers[-1]] if stage.layers else [],
         "output": stage.head,
         "backend": stage.backend,

@@ -61,7 +61,8 @@ def _without_budgets(options: Options) -> Iterator[tuple[str, Options]]:
 
 def _doubled(hardware: Hardware, placement: Placement) -> Iterator[tuple[str, Hardware]]:
     """Yield the machine with each of its resources doubled in turn."""
-    rates = {s.device: each for s in placement.stages if (each := stage_rates(hardware, s))}
+    by_stage = [(s.devices, each) for s in placement.stages if (each := stage_rates(hardware, s))]
+    rates = {device: each for devices, each in by_stage for device in devices}
     used = [(gpu, rates[gpu.device]) for gpu in hardware.gpus if gpu.device in rates]
     if any(stage.hybrid for stage in placement.stages):
         yield "twice the RAM", replace(hardware, host_free=2 * hardware.host_free)

@@ -30,6 +30,10 @@ class Member(Protocol):
     @property
     def has_head(self) -> bool: ...
 
+    @property
+    def failure(self) -> str | None:
+        """Why it is broken, if what it hands on may be junk and its own futures cannot tell."""
+
     def launch(
         self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
     ) -> Pausable[StepFuture]:

@@ -82,7 +82,7 @@ class Pipeline:
             source = next(self._steps), hidden
             self._last_sampled |= {span.slot: source for span in batch if span.sampling}
         return StepFuture(
-            partial(_results, step, hidden),
+            partial(self._results, step, hidden),
             partial(_is_done, step, hidden),
             fetch_output=None if last.has_head else partial(self._output, hidden),
             saves=step.saves,
@@ -98,12 +98,21 @@ class Pipeline:
 
         return StepFuture(wait, lambda: all(map(Future.done, restores)))
 
+    def check(self) -> None:
+        """Raise `EngineError` if a stage has failed, even between steps."""
+        for stage in self._stages:
+            if stage.failure:
+                raise EngineError(stage.failure)
+
     def peak_bytes(self) -> int:
         """The peak of the fullest device."""
         return max(stage.peak_bytes() for stage in self._stages)
 
     def health(self) -> tuple[StageHealth, ...]:
-        return tuple(StageHealth(not self._closed, stage.peak_bytes()) for stage in self._stages)
+        return tuple(
+            StageHealth(not (self._closed or stage.failure), stage.peak_bytes())
+            for stage in self._stages
+        )
 
     def expert_report(self) -> ExpertReport:
         return sum((stage.expert_report() for stage in self._stages), ExpertReport())
@@ -139,14 +148,14 @@ class Pipeline:
             return None
         return HiddenStates(boundary.receive(transfer) if boundary else transfer.values)
 
-
-def _results(step: InFlight, last: Handoff) -> list[SpanResult]:
-    assert last.launched is not None
-    last.launched.result()
-    results = step.results()
-    for gated in step.gated:
-        gated.result()
-    return results
+    def _results(self, step: InFlight, last: Handoff) -> list[SpanResult]:
+        assert last.launched is not None
+        last.launched.result()
+        results = step.results()
+        for gated in step.gated:
+            gated.result()
+        self.check()
+        return results
 
 
 def _is_done(step: InFlight, last: Handoff) -> bool:
