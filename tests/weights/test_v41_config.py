@@ -106,6 +106,7 @@ def test_another_table_is_another_layer(v41_mini, tmp_path):
         ("candidate_source_layer_id", 4),
         ("candidate_topk_blocks", 4),
         ("candidate_block_size", 16),
+        ("index_head_dim", 64),
         ("scoring_func", "sigmoid"),
         ("engram.encoding", "e5m2"),
         ("engram.layer_ids", (1, 10)),

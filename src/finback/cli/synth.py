@@ -65,7 +65,7 @@ def execute(args: argparse.Namespace) -> int:
     check_replaceable(args.file)
     with progress_bars() as progress:
         if args.drafter:
-            write_synthetic_drafter(args.file, args.preset, args.drafter, args.seed, progress)
+            write_synthetic_drafter(args.file, preset, args.drafter, args.seed, progress)
         else:
             write_synthetic(args.file, preset, args.mix, args.seed, progress, routing=args.routing)
     note(f"Wrote {args.file}. Its weights are random, so its answers are noise.")

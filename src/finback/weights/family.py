@@ -14,6 +14,7 @@ _DRAFTER = "a drafter, which cannot run without its main model, and belongs afte
 _RELATIVES: Mapping[Value, str] = {
     "deepseek4_mtp_support": _DRAFTER,
     "deepseek4-dspark": _DRAFTER,
+    "deepseek41-dspark": _DRAFTER,
     "deepseek4-dflash-draft": _DRAFTER,
     "dflash": _DRAFTER,
     "deepseek41-engram": "V4.1's Engram tables, without the model",

@@ -58,7 +58,7 @@ class Dspark:
         return torch.stack(drafts[1:], dim=1)
 
     def _run_blocks(self, tips: Tips, first: Tensor) -> Tensor:
-        """Run the blocks on each sequence's `first` token and noise: f32 [n, block, hc_mult, D].
+        """Run the blocks on each sequence's `first` token and noise -> [n, block, ...].
 
         Padding becomes a block at position 0, which reads nothing from the KV cache.
         """
@@ -75,7 +75,8 @@ class Dspark:
             self.main_norm.new_empty(tokens.numel(), config.hc_mult, config.hidden_size)
         )
         self.body.embed(step.tokens, hidden)
-        return self.body.forward(hidden, step).values.view(*tokens.shape, config.hc_mult, -1)
+        outputs = self.body.forward(hidden, step).values
+        return outputs.view(*tokens.shape, *outputs.shape[1:])
 
     def _project_unbounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Project f32 values that may overflow f16, by scaling them down and the result up."""

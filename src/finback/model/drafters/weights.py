@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from finback.core.config import V41
 from finback.model.drafters.dspark import Dspark
 from finback.model.drafters.interface import Drafter
 from finback.model.drafters.mtp import Mtp
@@ -13,6 +14,7 @@ from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
+from finback.model.v41.forward import V41Transformer
 from finback.model.weights import Head, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
@@ -43,7 +45,10 @@ def load_drafter(
         layer = loader.layer(index)
         attention = replace(layer.attention, causal=design.kind == "mtp")
         layers.append((replace(layer, attention=attention), kv_cache.layers[index]))
-    body = Transformer(
+    build: Callable[..., Transformer] = (
+        V41Transformer if config.architecture == V41 else Transformer
+    )
+    body = build(
         ops=ops,
         rope=Rope(config, device, design.layers),
         embedding=embedding,

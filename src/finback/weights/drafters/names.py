@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from finback.weights.drafters.schema import Design
 
 MTP_ARCHITECTURE, DSPARK_ARCHITECTURE = "deepseek4_mtp_support", "deepseek4-dspark"  # antirez's
+V41_DSPARK_ARCHITECTURE = "deepseek41-dspark"
 DFLASH_ARCHITECTURE = "dflash"  # llama.cpp's for DSpark; its MTP has the main model's
 
 # DeepSeek puts a drafter's inputs in its first block and its outputs in its last.
@@ -30,6 +31,12 @@ _NEXTN: Mapping[str, str] = {
     "h_proj": "eh_proj",
     "output_norm": "shared_head_norm",
 }
+
+
+def as_in_v4(name: str) -> str:
+    """Give V4's name to a stored Markov table, which V4.1's checkpoint calls otherwise."""
+    renamed = name.replace("markov_head.embed.", "markov_head.markov_w1.")
+    return renamed.replace("markov_head.head.", "markov_head.markov_w2.")
 
 
 def antirez_name(name: str, design: Design) -> str:

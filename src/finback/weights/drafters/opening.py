@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from finback.core.config import Config
+from finback.core.config import V4, V41, Architecture, Config
 from finback.core.errors import ModelFileError
 from finback.weights.checkpoint import Checkpoint, model_location
 from finback.weights.containers import Layout, open_layout
@@ -16,14 +16,15 @@ from finback.weights.drafters.names import (
     DFLASH_ARCHITECTURE,
     DSPARK_ARCHITECTURE,
     MTP_ARCHITECTURE,
+    V41_DSPARK_ARCHITECTURE,
     antirez_name,
+    as_in_v4,
     llama_cpp_name,
 )
 from finback.weights.drafters.schema import Design, DrafterWeights, drafter_tensors, with_blocks
 from finback.weights.faults import naming
 from finback.weights.gguf.header import Value
 from finback.weights.gguf.keys import Keys
-from finback.weights.gguf.metadata import ARCHITECTURE
 from finback.weights.schema import TensorSpec
 from finback.weights.tensors import Bytes, Extent, TensorInfo
 
@@ -32,7 +33,17 @@ MAX_BLOCK_SIZE = 16
 RANK_UNIT = 128  # kernels multiply this many inputs at a time
 
 _LUCEBOX_ARCHITECTURE = "deepseek4-dflash-draft"
-_ARCHITECTURES = (ARCHITECTURE, MTP_ARCHITECTURE, DSPARK_ARCHITECTURE, DFLASH_ARCHITECTURE)
+# The model that each kind of file drafts for. A key tells that of llama.cpp's DSpark.
+_MAIN_MODELS: Mapping[Value, Architecture] = {
+    V4: V4,
+    MTP_ARCHITECTURE: V4,
+    DSPARK_ARCHITECTURE: V4,
+    V41: V41,
+    V41_DSPARK_ARCHITECTURE: V41,
+}
+_TITLES = {V4: "DeepSeek V4", V41: "DeepSeek V4.1"}
+# Converters for V4.1 spell the number of experts that a token uses in both of these ways.
+_USED_KEYS = ("num_experts_per_tok", "expert_used_count")
 
 Naming = Callable[[str, Design], str]
 
@@ -46,7 +57,7 @@ def open_drafter(drafter: str | os.PathLike[str], main: Checkpoint) -> DrafterWe
     path = model_location(drafter)
     layout = open_layout(path)
     with naming(path):
-        _check_architecture(layout.metadata)
+        _check_architecture(layout.metadata, main)
         source = _Source(layout, main)
         design, name_in_file = source.recognise()
         config = source.config(design, name_in_file)
@@ -65,15 +76,23 @@ def open_drafter(drafter: str | os.PathLike[str], main: Checkpoint) -> DrafterWe
     return DrafterWeights(design, checkpoint)
 
 
-def _check_architecture(metadata: Mapping[str, Value]) -> None:
+def _check_architecture(metadata: Mapping[str, Value], main: Checkpoint) -> None:
     found = Keys(metadata, "general.")["architecture"]
     if found == _LUCEBOX_ARCHITECTURE:
         raise ModelFileError(
             "this is Lucebox's private drafter, which only Lucebox reads. "
             "To get one that finback reads: finback pull dspark"
         )
-    if found not in _ARCHITECTURES:
-        raise ModelFileError(f"the architecture is {found!r:.80}, not a drafter for DeepSeek V4")
+    made_for, wanted = _MAIN_MODELS.get(found), _TITLES[main.config.architecture]
+    if found == DFLASH_ARCHITECTURE:
+        made_for = V41 if metadata.get("dflash.hyper_connection.single_pass") else V4
+    if made_for is None:
+        raise ModelFileError(f"the architecture is {found!r:.80}, not a drafter for {wanted}")
+    if made_for != main.config.architecture:
+        raise ModelFileError(
+            f"this drafter does not fit {main.name}: it is for {_TITLES[made_for]}, and the model "
+            f"is a {wanted}"
+        )
 
 
 class _Source:
@@ -81,12 +100,14 @@ class _Source:
 
     def __init__(self, layout: Layout, main: Checkpoint) -> None:
         self._metadata = layout.metadata
-        self._tensors = layout.tensors()
-        self._absent = layout.absent
+        self._tensors = {as_in_v4(name): tensor for name, tensor in layout.tensors().items()}
+        self._absent = {as_in_v4(name): path for name, path in layout.absent.items()}
         self._main = main
         self._architecture = layout.metadata["general.architecture"]
+        self._v41 = main.config.architecture == V41
         dflash = self._architecture == DFLASH_ARCHITECTURE
-        self._keys = Keys(layout.metadata, f"{DFLASH_ARCHITECTURE if dflash else ARCHITECTURE}.")
+        prefix = DFLASH_ARCHITECTURE if dflash else main.config.architecture
+        self._keys = Keys(layout.metadata, f"{prefix}.")
 
     def recognise(self) -> tuple[Design, Naming]:
         """Return the drafter's design, and the function that gives its tensors' stored names.
@@ -97,12 +118,13 @@ class _Source:
         mtp = Design(kind="mtp", layers=range(first, first + 1))
         if self._architecture == DFLASH_ARCHITECTURE:
             return self._llama_cpp_dspark(), llama_cpp_name
-        if any(name.startswith("mtp.") for name in names) or self._architecture != ARCHITECTURE:
+        if any(name.startswith("mtp.") for name in names) or self._architecture not in (V4, V41):
             self._check_made_for("block_count", first, "layers")
             dspark = self._architecture == DSPARK_ARCHITECTURE or "mtp.0.main_proj.weight" in names
-            design = self._antirez_dspark(names) if dspark else mtp
+            design = self._antirez_dspark(names) if dspark or self._v41 else mtp
             return design, antirez_name
-        if "blk.0.attn_norm.weight" in names or not any(".nextn." in name for name in names):
+        has_mtp = not self._v41 and any(".nextn." in name for name in names)
+        if "blk.0.attn_norm.weight" in names or not has_mtp:
             raise ModelFileError("this is a main model, with no drafter in it that finback reads")
         if (layers := self._keys.integer("block_count") - 1) != first:
             raise self._misfit(f"it follows {layers} layers, and the model has {first}")
@@ -124,9 +146,7 @@ class _Source:
         shape = self._find(gates).shape  # a wrong one is refused later, by `tensor_for`
         experts = shape[0]
         expert_size = shape[1] if len(shape) > 1 else 0
-        used = main.experts_used
-        if "expert_used_count" in self._keys:
-            used = self._keys.integer("expert_used_count")
+        used = self._experts_used()
         if experts < used:
             raise ModelFileError(f"it has {experts} experts, and each token needs {used}")
         own = replace(main, experts=experts, experts_used=used, expert_size=expert_size)
@@ -147,6 +167,14 @@ class _Source:
             tensor = _half_of_inputs(tensor, second=spec.name == "h_proj.weight")
         return replace(tensor, name=spec.name)
 
+    def _experts_used(self) -> int:
+        if self._v41 and self._architecture != DFLASH_ARCHITECTURE:  # fewer than the main model
+            keys = Keys(self._metadata, "dspark.")
+            return keys.integer(next((key for key in _USED_KEYS if key in keys), _USED_KEYS[0]))
+        if self._v41 or "expert_used_count" in self._keys:
+            return self._keys.integer("expert_used_count")
+        return self._main.config.experts_used
+
     def _antirez_dspark(self, names: list[str]) -> Design:
         keys = Keys(self._metadata, "dspark.")
         if "stage_count" in keys:
@@ -162,12 +190,13 @@ class _Source:
         )
 
     def _llama_cpp_dspark(self) -> Design:
+        # llama.cpp names the layer that each tapped hidden state goes into, and so does V4.1.
+        before = 0 if self._v41 else 1
         return self._dspark(
             self._keys.integer("block_count", most=MAX_BLOCKS),
             block_size=self._keys.integer("block_size", most=MAX_BLOCK_SIZE),
             noise_token=Keys(self._metadata, "tokenizer.ggml.").integer("mask_token_id", least=0),
-            # llama.cpp names the layer that each tapped hidden state goes into.
-            taps=tuple(layer - 1 for layer in self._keys.array("target_layers", int)),
+            taps=tuple(layer - before for layer in self._keys.array("target_layers", int)),
             markov_rank=self._find("markov_w1.weight").shape[-1],
         )
 

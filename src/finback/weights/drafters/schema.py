@@ -27,7 +27,7 @@ class Design:
     # DSpark only
     block_size: int = 0  # tokens drafted at once
     noise_token: int = 0  # stands for each token that is not drafted yet
-    taps: tuple[int, ...] = ()  # the main model's layers whose hidden states it reads
+    taps: tuple[int, ...] = ()  # the main model's layers whose outputs it reads; in V4.1, inputs
     markov_rank: int = 0
 
 

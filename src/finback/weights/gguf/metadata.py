@@ -149,6 +149,9 @@ def read_config(
     if architecture == V4:
         return config
     keys.allow_only("hash_layer_count", 0)
+    for key in ("attention.key_length", "attention.indexer.key_length"):
+        if keys.integer(key) % 128:  # entries and keys cross a cut as whole 32-bit words
+            raise keys.refusal(key, "a multiple of 128")
     sharing, engram = read_sharing(keys, ratios), read_engram(keys, layers, vocab)
     return replace(config, sharing=sharing, engram=engram)
 

@@ -5,11 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from finback.core.config import Config
+from finback.core.config import V41, Config
+from finback.core.errors import OptionError
 from finback.core.progress import Progress, no_progress
 from finback.weights.drafters.names import (
     DSPARK_ARCHITECTURE,
     MTP_ARCHITECTURE,
+    V41_DSPARK_ARCHITECTURE,
     antirez_name,
 )
 from finback.weights.drafters.schema import Design, drafter_tensors, with_blocks
@@ -18,9 +20,10 @@ from finback.weights.gguf.header import Value
 from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.schema import TensorSpec
 from finback.weights.synth.mixes import MIXES, Mix, Rule
-from finback.weights.synth.presets import PRESETS, SYNTHETIC, Preset, describe
+from finback.weights.synth.presets import SYNTHETIC, Preset, describe
 from finback.weights.synth.recipes import Recipe, recipes
-from finback.weights.synth.writer import choose, write_recipes
+from finback.weights.synth.v41 import V41Preset, describe_v41, v41_config
+from finback.weights.synth.writer import choose, choose_preset, write_recipes
 
 _MIXES: Mapping[str, Mix] = {
     "dspark": replace(MIXES["q2"], rules=(Rule("ffn_gate_inp", Q8_0), *MIXES["q2"].rules)),
@@ -31,16 +34,22 @@ _NOISE_FROM_END = 481  # as in the real vocabulary
 
 def write_synthetic_drafter(
     path: str | os.PathLike[str],
-    preset: str | Preset,
+    preset: str | Preset | V41Preset,
     kind: str,
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> None:
     """Write a drafter that fits the preset's model, replacing any file at `path`."""
     if isinstance(preset, str):
-        preset = choose("preset", preset, PRESETS)
+        preset = choose_preset(preset)
     mix = choose("drafter", kind, _MIXES)
-    main = read_config(describe(preset, mix), preset.vocab)
+    if isinstance(preset, Preset):
+        main = read_config(describe(preset, mix), preset.vocab)
+    elif kind == "dspark":  # as in the real one, a third of the experts, and half as many in use
+        main = v41_config(describe_v41(preset), preset.vocab)
+        main = replace(main, experts=max(main.experts // 3, 3), experts_used=3)
+    else:
+        raise OptionError("DeepSeek V4.1 has no MTP block. Ask for a dspark drafter.")
     design = _design(kind, main)
     config = with_blocks(main, design)
     ordinary = {recipe.name: recipe for recipe in recipes(config, mix)}
@@ -81,7 +90,7 @@ def _metadata(design: Design, config: Config) -> dict[str, Value]:
             f"{ARCHITECTURE}.mtp_layer_count": 1,
             f"{ARCHITECTURE}.nextn_predict_layers": 1,
         }
-    return {
+    keys: dict[str, Value] = {
         "general.architecture": DSPARK_ARCHITECTURE,
         "general.name": f"DeepSeek V4 Flash DSpark {SYNTHETIC}",
         "dspark.block_size": design.block_size,
@@ -91,3 +100,11 @@ def _metadata(design: Design, config: Config) -> dict[str, Value]:
         "dspark.stage_count": len(design.layers),
         "dspark.n_layers": len(design.layers),
     }
+    if config.architecture == V41:
+        keys |= {
+            "general.architecture": V41_DSPARK_ARCHITECTURE,
+            "general.name": f"DeepSeek V4.1 Flash DSpark {SYNTHETIC}",
+            "dspark.n_routed_experts": config.experts,
+            "dspark.num_experts_per_tok": config.experts_used,
+        }
+    return keys
