@@ -83,6 +83,13 @@ def v41_mini(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def v41_tiny(tmp_path_factory):
+    from support.scripts import write_v41_model
+
+    return write_v41_model(tmp_path_factory.mktemp("models") / "v41-tiny.gguf")
+
+
+@pytest.fixture(scope="session")
 def slice_q2(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "slice-q2.gguf"
     write_synthetic(path, "slice")

@@ -94,7 +94,10 @@ def load(
             cache = _cache_settings(checkpoint, placement, options, identities)
         drafting = _speculation(checkpoint, placement, options.speculation)
         stage = watched(stage, placement, watch)
-        loaded = Model(checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting)
+        lead = checkpoint.config.decoder_lead
+        loaded = Model(
+            checkpoint.name, checkpoint.vocabulary, placement, stage, cache, drafting, lead
+        )
         undo.pop_all()
     return loaded
 

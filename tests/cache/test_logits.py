@@ -79,6 +79,19 @@ def test_every_tier_gives_the_same_bits_split_or_not(tmp_path, lengths, decode_o
 
 
 @pytest.mark.long
+def test_every_tier_gives_v41_the_same_bits_where_stages_mirror_its_pages(
+    v41_tiny, tmp_path, decode_once
+):
+    lengths, mirroring = (128, 257), PLAIN | {"devices": ["cpu"] * 5}
+    whole = check_every_tier(loader(v41_tiny, **PLAIN), lengths, tmp_path / "whole", F32_PLAIN)
+    split = check_every_tier(loader(v41_tiny, **mirroring), lengths, tmp_path / "split", None)
+    assert same(whole, split)
+    options = {"ctx": 1024, "chunk": CHUNK, "kv_disk_dir": tmp_path / "whole"}
+    with finback.load(v41_tiny, **mirroring, **options) as other_placement:
+        assert torch.equal(Watched(other_placement).ask(continued(257)).logits, whole[257])
+
+
+@pytest.mark.long
 def test_every_tier_gives_the_same_bits_on_the_cpus_kernels(tmp_path):
     whole = check_every_tier(
         loader("demo", devices=["cpu"]), SHORT, tmp_path / "whole", LOW_PRECISION

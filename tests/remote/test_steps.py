@@ -30,6 +30,7 @@ SPAN = Span(
     drafts=1,
     propose=True,
     wants_logits=True,
+    skips_decoder=True,
     saves=((0, 128),),
 )
 AHEAD = replace(

@@ -22,6 +22,7 @@ from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.synth import MIXES, Preset
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes
+from finback.weights.synth.v41 import V41Preset, describe_v41, v41_config, v41_recipes
 from finback.weights.synth.writer import write_recipes
 
 PLAIN = {"backend": "reference", "roundings": False, "ctx": 4 * PAGE_TOKENS}
@@ -29,6 +30,8 @@ VOCAB, EOS = 320, 1
 CLOSEST = 2e-5  # between the last score chosen and the next; another order moves it by 5e-6
 CROWD = (PAGE_TOKENS - 4, 2 * PAGE_TOKENS - 4)  # both are admitted, and only one can grow
 OTHERS = 6
+V41_WINDOW = 32
+V41_LEAD = 3 * V41_WINDOW
 
 
 def write_model(path):
@@ -46,6 +49,28 @@ def write_model(path):
     preset, mix = Preset(index_top_k=12, **sizes, **counts), MIXES["mxfp4"]
     metadata = describe(preset, mix) | {f"{ARCHITECTURE}.{k}": v for k, v in changes.items()}
     tensors = recipes(read_config(metadata, VOCAB), mix)
+    write_recipes(path, metadata, tensors, preset.experts, 0, no_progress)
+    return path
+
+
+def write_v41_model(path):
+    """Five layers. Cuts before the second and the fourth carry all that a cut can.
+
+    Its window is short, so that a prompt of two pages can skip the decoder.
+    """
+    sizes = {"hidden_size": 128, "q_rank": 64, "out_rank": 32, "expert_size": 64, "vocab": VOCAB}
+    counts = {"heads": 2, "out_groups": 2, "experts": 4, "index_heads": 16, "index_top_k": 12}
+    layers = {"ratios": (2, 2, 1, 1, 1), "kv_sources": (0, 2), "index_sources": (0, 2, 4)}
+    engram = {"engram_layers": (1, 2), "engram_heads": 1, "buckets": 50}
+    changes = {
+        "head_dim": 128,
+        "sliding_window": V41_WINDOW,
+        "num_experts_per_tok": 2,
+        "hc_sinkhorn_iters": 3,
+    }
+    preset = V41Preset(candidate_blocks=4, **sizes, **counts, **layers, **engram)
+    metadata = describe_v41(preset) | {f"deepseek41.{k}": v for k, v in changes.items()}
+    tensors = v41_recipes(v41_config(metadata, VOCAB), MIXES["mxfp4"])
     write_recipes(path, metadata, tensors, preset.experts, 0, no_progress)
     return path
 
@@ -88,17 +113,21 @@ class Script:
 def tapped(model, show):
     """Calls `show(generation, span, logits)` for each span that a request takes a result from.
 
-    The logits are those of its positions, without the drafts that were not kept.
+    The logits are those of its positions, without the drafts that were not kept. A span that skips
+    the decoder has none.
     """
     step, deliver = model._stage.step, loop.deliver
 
     def step_with_logits(batch, **options):
-        return step([replace(span, wants_logits=True) for span in batch], **options)
+        return step(
+            [replace(span, wants_logits=not span.skips_decoder) for span in batch], **options
+        )
 
     def deliver_and_show(request, span, result, now):
         ending = deliver(request, span, replace(result, logits=None), now)
         end = len(request.sequence.tokens) - 1 if span.drafts else span.end
-        show(request.generation, span, result.logits[: end - span.start])
+        logits = None if span.skips_decoder else result.logits[: end - span.start]
+        show(request.generation, span, logits)
         return ending
 
     with (
@@ -111,16 +140,15 @@ def tapped(model, show):
 @contextmanager
 def margins():
     """Yields two lists, which get how close the choices of rows and of experts were."""
-    rows, routes, score, route = [], [], attention.index_scores, experts.route
+    rows, routes, list_best, route = [], [], attention.list_best, experts.route
 
     def gaps(scores, chosen):
         gap = -scores.sort(descending=True).values.diff()[:, chosen - 1 : chosen]
         return gap[gap.isfinite()].tolist()  # the others had no more to choose from
 
-    def watched_scores(config, *arguments):
-        for run, scores in score(config, *arguments):
-            rows.extend(gaps(scores, config.index_top_k))
-            yield run, scores
+    def watched_list(scores, lists):
+        rows.extend(gaps(scores, lists.shape[1]))
+        list_best(scores, lists)
 
     def watched_route(config, logits, router, tokens):
         if router.table is None:
@@ -128,7 +156,7 @@ def margins():
         return route(config, logits, router, tokens)
 
     with (
-        patch.object(attention, "index_scores", watched_scores),
+        patch.object(attention, "list_best", watched_list),
         patch.object(experts, "route", watched_route),
     ):
         yield rows, routes

@@ -24,7 +24,8 @@ class Watched:
 
     def _watch(self, batch, **options):
         self.spans += batch
-        future = self._step([replace(span, wants_logits=True) for span in batch], **options)
+        batch = [replace(span, wants_logits=True, skips_decoder=False) for span in batch]
+        future = self._step(batch, **options)
 
         @cache
         def wait():

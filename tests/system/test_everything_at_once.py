@@ -12,7 +12,6 @@ import random
 import threading
 from collections import Counter, defaultdict
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,9 +24,17 @@ from finback.engine.cache.disk import Disk
 from finback.engine.loop import MAX_LOSSES
 from finback.engine.scheduler import Scheduler
 from finback.engine.speculation.settings import Speculation
-from finback.planner import plan
 from support.cluster import Nodes, Process, in_background
-from support.scripts import CROWD, PLAIN, VOCAB, scripts_for, tapped, write_model
+from support.scripts import (
+    CROWD,
+    PLAIN,
+    V41_LEAD,
+    VOCAB,
+    scripts_for,
+    tapped,
+    write_model,
+    write_v41_model,
+)
 from support.speculating import ACCURACIES, knowing, speculate
 from support.waiting import PATIENCE, eventually
 
@@ -45,8 +52,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("models") / "tiny.gguf")
+def tiny(request, tmp_path_factory):
+    write = {"v4": write_model, "v41": write_v41_model}[request.param]
+    return write(tmp_path_factory.mktemp("models") / f"{request.param}.gguf")
 
 
 def assert_same(tokens, expected):
@@ -77,6 +85,7 @@ class Game:
         self._folder, self._files = folder, set()
         self._open, self._cancelled, self._spans = {}, set(), defaultdict(list)
         self._unplayed = rng.sample(scripts, len(scripts))
+        self._exact_from = Counter()  # the first position with logits, after a skipped decoder
         self._restarts = 0
         self.seen = Counter()
 
@@ -122,7 +131,10 @@ class Game:
 
     def _note(self, generation, span, logits):
         """On the engine's thread."""
-        self._spans[generation].append((span.start, logits))
+        if span.skips_decoder:
+            self._exact_from[generation] = span.end + V41_LEAD - 1
+        elif (inexact := max(self._exact_from[generation] - span.start, 0)) < len(logits):
+            self._spans[generation].append((span.start + inexact, logits[inexact:]))
         if span.restore:
             restored = sum(len(each.pages) for each in span.restore.contents)
             self.seen["restored"] += restored > 0
@@ -249,8 +261,8 @@ def count_calls(patch, owner, method, seen, name):
 
 def play(path, placement, seed, folder, patch):
     rng, disk = random.Random(f"{placement} {seed}"), folder / "cache"
-    patch.setattr(plan, "CPU_DEFAULTS", replace(plan.CPU_DEFAULTS, state_bytes=0))  # no spare pages
     sizes = {"chunk": rng.choice([100, 192, 300]), "max_streams": rng.randint(2, 4)}
+    sizes["pool_tokens"] = PLAIN["ctx"]  # no spare pages
     caches = {
         "kv_ram": HOST_BYTES / GIB,
         "kv_disk_dir": disk,
@@ -277,12 +289,15 @@ def held():
 
 
 @pytest.mark.parametrize(
-    "placement",
+    ("tiny", "placement"),
     [
-        "monolithic",
-        pytest.param("split", marks=pytest.mark.long),
-        pytest.param("remote", marks=pytest.mark.faults),
+        ("v4", "monolithic"),
+        pytest.param("v4", "split", marks=pytest.mark.long),
+        pytest.param("v4", "remote", marks=pytest.mark.faults),
+        pytest.param("v41", "split", marks=pytest.mark.long),
+        pytest.param("v41", "remote", marks=pytest.mark.faults),
     ],
+    indirect=["tiny"],
 )
 def test_each_request_is_answered_as_if_alone_and_nothing_leaks(
     placement, seed, tiny, tmp_path, monkeypatch, decode_once

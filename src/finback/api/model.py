@@ -67,6 +67,7 @@ class Model:
         stage: Stage,
         cache: CacheSettings | None = None,
         speculation: Speculation | None = None,
+        decoder_lead: int = 0,
     ) -> None:
         self.name = name
         self.vocabulary = vocabulary
@@ -84,6 +85,7 @@ class Model:
             blocking=devices == [(LOCAL, "cpu")],
             cache=cache,
             speculation=speculation,
+            decoder_lead=decoder_lead,
         )
 
     @cached_property

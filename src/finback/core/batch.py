@@ -97,6 +97,9 @@ class Span:
     rewinds: bool = False
     scoring: Scoring | None = None
     wants_logits: bool = False  # return the logits at every position
+    # V4.1's decoder needs only the compressed KV of its tokens. Whether or not a stage then skips
+    # the decoder, that has no exact state until it has run on `Config.decoder_lead` more tokens.
+    skips_decoder: bool = False
     restore: Restore | None = None  # saved KV cache to write before the span runs
     # The stretches (start, end) whose KV cache to return, in multiples of PAGE_TOKENS. Each ends
     # after this span's start and no later than its end, and may begin anywhere up to its own end.

@@ -149,6 +149,11 @@ class Config:
         """V4.1's layers from the last that makes compressed KV on. It is empty in V4."""
         return range(self.sharing.kv_sources[-1] if self.sharing else self.layers, self.layers)
 
+    @property
+    def decoder_lead(self) -> int:
+        """The tokens that the decoder must run on before a position, for its state to be exact."""
+        return len(self.decoder) * self.window
+
     def layer(self, index: int) -> LayerSpec:
         """The description of the layer with this index."""
         ratio = self.ratios[index]

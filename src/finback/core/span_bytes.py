@@ -27,6 +27,7 @@ class _Flag(IntFlag):
     EDITED = auto()
     REWINDS = auto()
     WANTS_LOGITS = auto()
+    SKIPS_DECODER = auto()
 
 
 def pack_spans(batch: Batch) -> bytes:
@@ -51,6 +52,7 @@ def _pack(span: Span) -> bytes:
         _Flag.EDITED: span.logits_edit or span.late_edit,
         _Flag.REWINDS: span.rewinds,
         _Flag.WANTS_LOGITS: span.wants_logits,
+        _Flag.SKIPS_DECODER: span.skips_decoder,
     }
     sampling, scoring = span.sampling or Sampling(), span.scoring or Scoring((), _NONE)
     saves = [position for stretch in span.saves for position in stretch]
@@ -101,6 +103,7 @@ def _unpack(data: bytes, offset: int) -> tuple[Span, int]:
         rewinds=bool(flags & _Flag.REWINDS),
         scoring=None if alternatives == _NONE else Scoring(targets, alternatives),
         wants_logits=bool(flags & _Flag.WANTS_LOGITS),
+        skips_decoder=bool(flags & _Flag.SKIPS_DECODER),
         saves=tuple(zip(saves[::2], saves[1::2], strict=True)),
     )
     return span, offset

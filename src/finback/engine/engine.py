@@ -62,6 +62,7 @@ class Engine:
     Every method may be called from any thread. `devices` is how many steps `stage` can work on at
     once. A `blocking` stage may do a step's work in the call, so none is launched ahead. Without
     `cache` there is no prefix cache, and without `speculation` no speculative decoding.
+    `decoder_lead` is the model's `Config.decoder_lead`.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Engine:
         blocking: bool = False,
         cache: CacheSettings | None = None,
         speculation: Speculation | None = None,
+        decoder_lead: int = 0,
     ) -> None:
         if capacity.pages < pages_for(capacity.ctx):
             raise ValueError(f"the page pool cannot hold one full sequence: {capacity}")
@@ -85,7 +87,7 @@ class Engine:
         self._caches = cache is not None
         inbox = Inbox()
         try:
-            self._scheduler = Scheduler(capacity, devices, cache, on_disk_read=inbox.wake)
+            self._scheduler = Scheduler(capacity, devices, cache, inbox.wake, decoder_lead)
         except BaseException:
             stage.close()
             raise

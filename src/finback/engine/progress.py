@@ -15,6 +15,7 @@ class SequenceProgress:
 
     def __init__(self) -> None:
         self.decoding = False
+        self.resumed = 0  # the positions that the cache covered at its admission
         self.prefilled = 0  # the positions of the prompt that the cache or a launched span covers
         self.unread: deque[Span] = deque()  # launched and not read, oldest first
 
@@ -41,7 +42,7 @@ class SequenceProgress:
     def admit(self, cached: int) -> None:
         """Begin the prompt, of which the prefix cache has the first `cached` positions."""
         assert not self.unread
-        self.decoding, self.prefilled = False, cached
+        self.decoding, self.resumed, self.prefilled = False, cached, cached
 
     def launch(self, span: Span) -> None:
         self.unread.append(span)

@@ -24,6 +24,7 @@ from finback.core.placement import Capacity, Placement
 from finback.engine.admission import SlotAdmission
 from finback.engine.cache.prefix import PrefixCache
 from finback.engine.cache.settings import CacheSettings
+from finback.engine.decoder_skip import DecoderSkip
 from finback.engine.pages import PagePool
 from finback.engine.prefill import PromptLine
 from finback.engine.sequence import Sequence
@@ -47,14 +48,18 @@ class Scheduler:
         devices: int = 1,
         cache: CacheSettings | None = None,
         on_disk_read: Callable[[], None] = lambda: None,
+        decoder_lead: int = 0,
     ) -> None:
         self.pool = PagePool(capacity.pages)
         # Without settings no sequence has a cache handle, so the cache only allocates pages.
-        self.cache = PrefixCache(cache or CacheSettings(host_bytes=0), self.pool, on_disk_read)
+        self.cache = PrefixCache(
+            cache or CacheSettings(host_bytes=0), self.pool, on_disk_read, decoder_lead
+        )
         self.controller = DraftController(capacity.chunk)
         self.devices = devices
         self._admission = SlotAdmission(capacity.slots, self.pool, self.cache)
         self._prompts = PromptLine(capacity.chunk)
+        self._skip = DecoderSkip(decoder_lead, self.cache)
         self._chunk = capacity.chunk
         self._decode_steps = 0
 
@@ -117,7 +122,8 @@ class Scheduler:
     def plan_prompts(self) -> StepPlan:
         """Plan a prompt step."""
         counts = self._prompts.divide([each for each in self._active() if each.backlog])
-        return {each: self._launch(each, _chunk(each, count)) for each, count in counts.items()}
+        spans = {each: _chunk(each, *self._skip.shape(each, n)) for each, n in counts.items()}
+        return {each: self._launch(each, span) for each, span in spans.items()}
 
     def plan_decodes(self) -> StepPlan:
         """Plan a decode step, for the micro-batch of sequences that have waited longest."""
@@ -179,7 +185,7 @@ class Scheduler:
         )
 
 
-def _chunk(sequence: Sequence, count: int) -> Span:
+def _chunk(sequence: Sequence, count: int, skips_decoder: bool) -> Span:
     """Make the span of the next `count` tokens of a sequence's prompt."""
     assert sequence.slot is not None
     start = sequence.progress.prefilled
@@ -196,4 +202,5 @@ def _chunk(sequence: Sequence, count: int) -> Span:
         logits_edit=sequence.logits_edit if last else None,
         scoring=scoring,
         wants_logits=sequence.sampling is None,
+        skips_decoder=skips_decoder,
     )

@@ -3,7 +3,8 @@
 Each layer keeps its window KV in a ring for each slot, and its compressed KV and indexer keys in a
 pool of pages that all sequences share. `kv_layout` gives the shapes. Layers of one layout share
 each of their tensors, so that a save or a restore is a few copies however many layers there are.
-Nothing is cleared: no op reads a position that its sequence has not written.
+Nothing is cleared: no op reads a position that its sequence has not written. The exception is a
+sequence that skips V4.1's decoder, whose windows there are zeroed.
 
 A layer's saved page is the values and exponents of its compressed KV, then those of its indexer
 keys. Its snapshot is the window KV, then the values and gates that each of the two compressors
@@ -126,6 +127,12 @@ class KVCache:
             group = _Group(layout, len(members), capacity, device)
             self._groups.append(group)
             self.layers.update(zip(members, group.layers, strict=True))
+
+    def clear_windows(self, slot: int, layers: range) -> None:
+        """Zero a slot's window KV in those of these layers that it has."""
+        for layer in layers:
+            if layer in self.numbers:
+                self.layers[layer].window[slot].zero_()
 
     def read_pages(self, pages: Tensor, piece: Tensor) -> None:
         """Copy the pool's `pages`, i64 [n], into a piece [n, bytes]."""

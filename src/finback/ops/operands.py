@@ -171,6 +171,7 @@ class Step:
     # Called with each layer's new window KV and compressor inputs, so that snapshots can be taken.
     watch: Callable[[Sequence[Recent]], None] | None = None
     interleaving: Interleaving | None = None  # None if no other step can run before it ends
+    skips_decoder: bool = False  # V4.1's pass ends once it has made the decoder's compressed KV
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def form(
         while (remote := _ready_stages(registry, progress)) is None:
             pause()
         parts = [(s.peer.name, s.peer.placement) for s in remote if s.peer.placement]
-        shapes = shapes_between_nodes(node.checkpoint.config, capacity)
+        shapes = shapes_between_nodes(capacity)
         cluster = Cluster(local, remote, registry, own.head, shapes)
         return join_placements([(LOCAL, placement), *parts], ""), cluster
 

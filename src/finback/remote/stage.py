@@ -23,6 +23,8 @@ class RemoteStage:
     A replacement has none of the lost worker's KV cache, so it gets no step before `resume`.
     """
 
+    input_shape = None
+
     def __init__(self, worker_slot: WorkerSlot) -> None:
         self.lane = Lane("cpu")
         self.failure: str | None = None  # a lost worker fails its own steps

@@ -22,6 +22,7 @@ from finback.core.placement import Capacity
 from finback.core.sampling import MAX_LOGPROBS
 from finback.core.span_bytes import pack_spans, unpack_spans
 from finback.model.forward import HiddenStates
+from finback.remote.hidden import HiddenCodec, as_bytes, as_tensor
 from finback.remote.kv_transfer import KVCodec
 from finback.remote.link import MAX_MESSAGE_BYTES, NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepInput, StepReply, StepRequest
@@ -36,8 +37,8 @@ from finback.stage.runner.outcomes import (
 )
 
 
-def shapes_between_nodes(config: Config, capacity: Capacity) -> Shapes:
-    return Shapes((config.hc_mult, config.hidden_size), outcomes_shape(capacity))
+def shapes_between_nodes(capacity: Capacity) -> Shapes:
+    return Shapes(outcomes_shape(capacity))
 
 
 class StepCodec:
@@ -54,15 +55,18 @@ class StepCodec:
         self._config = config
         self._capacity = assignment.capacity
         self._head = assignment.layer_range.head
-        self._dtype = torch.float32 if assignment.activation_bits == 32 else torch.bfloat16
+        self._input, self._output = (
+            HiddenCodec(config, cut, assignment)
+            for cut in (assignment.layer_range.start, assignment.layer_range.stop)
+        )
         self._pages: dict[int, tuple[int, ...]] = {}
-        self.shapes = shapes_between_nodes(config, held or assignment.capacity)
+        self.shapes = shapes_between_nodes(held or assignment.capacity)
         self._outcomes = np.zeros(self.shapes.outcomes, np.int32)  # as the worker's head has them
 
     @property
     def max_payload_bytes(self) -> int:
-        config = self._config
-        step = 4 * self._capacity.chunk * max(config.hc_mult * config.hidden_size, config.vocab)
+        widest = max(self._input.token_bytes, self._output.token_bytes, 4 * self._config.vocab)
+        step = self._capacity.chunk * widest
         return max(step, self.kv.layout.piece_bytes, MAX_MESSAGE_BYTES)  # the last is for spans
 
     def pack_step(self, batch: Batch, *, background: bool) -> tuple[StepRequest, Payload]:
@@ -94,12 +98,11 @@ class StepCodec:
             edits = {span.slot: edit for span in batch if (edit := span.wait_for_edit())}
         elif outcomes is not None:
             rows = {span.slot: outcomes[span.slot].tolist() for span in batch if span.runs_ahead}
-        return StepInput(edits=edits, outcomes=rows), _as_bytes(hidden.values, self._dtype)
+        return StepInput(edits=edits, outcomes=rows), self._input.pack(hidden)
 
     def blank_input(self, batch: Batch) -> tuple[StepInput, Payload]:
         """Zeros for a step whose inputs were lost. The worker runs it, and so stays in step."""
-        size = self._dtype.itemsize * torch.Size(self._shape(batch)).numel()
-        return StepInput(), np.zeros(size, np.uint8)
+        return StepInput(), np.zeros(_num_tokens(batch) * self._input.token_bytes, np.uint8)
 
     def unpack_input(
         self, batch: Batch, message: StepInput, payload: Payload
@@ -113,14 +116,15 @@ class StepCodec:
                 raise LinkError("it sent a logits edit for another vocabulary")
             if not MIN_REPETITION_PENALTY <= edit.repetition_penalty <= MAX_REPETITION_PENALTY:
                 raise LinkError(f"it sent a repetition penalty of {edit.repetition_penalty}")
+        hidden = self._input.unpack(payload, _num_tokens(batch))
         if self._head:
-            return self._hidden(batch, payload), None
+            return hidden, None
         outcomes = np.zeros(self.shapes.outcomes, np.int32)
         for slot, row in message.outcomes.items():
             if not (0 <= slot < self._capacity.slots and self._is_outcome(row)):
                 raise LinkError(f"it sent an outcome outside the model's bounds, for slot {slot}")
             outcomes[slot] = row
-        return self._hidden(batch, payload), torch.from_numpy(outcomes)
+        return hidden, torch.from_numpy(outcomes)
 
     def pack_reply(
         self, results: list[SpanResult], hidden: HiddenStates | None, *, background: bool = False
@@ -131,9 +135,9 @@ class StepCodec:
             proposals={index: each.proposal for index, each in enumerate(results) if each.proposal},
         )
         if hidden:
-            return reply, _as_bytes(hidden.values, self._dtype)
+            return reply, self._output.pack(hidden)
         logits = [each.logits for each in results if each.logits is not None]
-        return reply, _as_bytes(torch.cat(logits)) if logits else NO_PAYLOAD
+        return reply, as_bytes(torch.cat(logits)) if logits else NO_PAYLOAD
 
     def unpack_reply(
         self, batch: Batch, reply: StepReply, payload: Payload
@@ -144,10 +148,12 @@ class StepCodec:
         if not batch:  # a piece of a restore
             return [], None
         if not self._head:
-            return [SpanResult()] * len(batch), self._hidden(batch, payload).values
+            return [SpanResult()] * len(batch), self._output.unpack(
+                payload, _num_tokens(batch)
+            ).values
         sizes = [len(span.tokens) for span in batch if span.wants_logits]
         shape = (sum(sizes), self._config.vocab)
-        logits = iter(_as_tensor(payload, torch.float32, shape).split(sizes) if sizes else ())
+        logits = iter(as_tensor(payload, shape).split(sizes) if sizes else ())
         results = []
         for index, (tokens, finite, scores) in enumerate(reply.results):
             span, ids = batch[index], [token.id for token in tokens]
@@ -163,12 +169,6 @@ class StepCodec:
             if span.sampling:
                 record_on_host(self._outcomes, span, results[-1])
         return results, torch.from_numpy(self._outcomes.copy())
-
-    def _shape(self, batch: Batch) -> tuple[int, ...]:
-        return (sum(len(span.tokens) for span in batch), *self.shapes.token)
-
-    def _hidden(self, batch: Batch, payload: Payload) -> HiddenStates:
-        return HiddenStates(_as_tensor(payload, self._dtype, self._shape(batch)))
 
     def _is_sound(self, span: Span) -> bool:
         """Whether a span's tokens and counts are in range. A stage checks positions and pages."""
@@ -190,20 +190,5 @@ class StepCodec:
         return not ids or 0 <= min(ids) <= max(ids) < self._config.vocab
 
 
-# Between two GPUs' steps the host's caches are cold, and each call of torch costs a token 20 µs.
-# So f32, which needs no conversion, goes through numpy alone.
-
-
-def _as_bytes(values: Tensor, dtype: torch.dtype = torch.float32) -> Payload:
-    if dtype != torch.float32:
-        values = values.to(dtype).view(torch.uint8)
-    return values.numpy().reshape(-1).view(np.uint8)
-
-
-def _as_tensor(payload: Payload, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """A payload of `dtype` as f32."""
-    if not len(payload) or len(payload) != dtype.itemsize * math.prod(shape):
-        raise LinkError(f"it sent {len(payload):,} bytes for a tensor of shape {list(shape)}")
-    if dtype == torch.float32:
-        return torch.from_numpy(payload.view(np.float32).reshape(shape))
-    return torch.from_numpy(payload.reshape(*shape[:-1], -1)).view(dtype).float()
+def _num_tokens(batch: Batch) -> int:
+    return sum(len(span.tokens) for span in batch)

@@ -161,7 +161,7 @@ class Worker:
     def _load(self, assignment: Assignment, progress: Progress) -> _Loaded:
         def adopt(placement: Placement, stages: list[LocalStage]) -> _Loaded:
             _log.info("%s", Report(placement, None).as_text())
-            shapes = shapes_between_nodes(self._node.checkpoint.config, assignment.capacity)
+            shapes = shapes_between_nodes(assignment.capacity)
             return _Loaded(assignment, placement, Pipeline(stages, shapes=shapes, host_ends=True))
 
         if assignment.layer_range.head and assignment.drafter != self._drafter:

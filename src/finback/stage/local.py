@@ -103,6 +103,10 @@ class LocalStage:
         return self._runner
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.runner.input_shape
+
+    @property
     def has_head(self) -> bool:
         return self._placement.head
 

@@ -24,6 +24,7 @@ class Residency:
     latest: Entry  # its newest committed entry, or `base`
     num_computed: int  # the end of its last planned span
     marks: set[int]  # positions to save at, besides the regular ones
+    exact_from: int = 0  # no snapshot can be taken before this, since spans skipped the decoder
     running: bool = True  # it still has its slot
     awaited: set[int] = field(default_factory=set)  # positions that others wait for it to reach
     pending: deque[Entry] = field(default_factory=deque)  # saves of steps in flight
@@ -33,7 +34,8 @@ class Residency:
 
     def will_save(self, position: int) -> bool:
         """Whether the sequence will save a snapshot at `position`, once that is in `marks`."""
-        return self.running and not self.anchor.dropped and position > self.num_computed
+        ahead = position > self.num_computed and position >= self.exact_from
+        return self.running and not self.anchor.dropped and ahead
 
 
 class CacheHandle:

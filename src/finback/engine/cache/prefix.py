@@ -9,6 +9,9 @@ do not let it resume: it also needs a snapshot of those at that position. One is
 - provisionally, at the last page boundary that a sequence has passed. Each replaces the one before,
   and the last stays: the end of a reply, or as far as a cancelled or preempted sequence had come.
 
+Where a prompt skips V4.1's decoder, a snapshot costs a run of that on the tokens before it. So the
+regular ones are then much further apart, and the provisional ones wait until the decoder has run.
+
 A save is planned with its span, and enters the tree when its step is read, provided that the
 sequence's tokens are by then known to be those that it was computed from.
 """
@@ -26,6 +29,8 @@ from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.store import Store
 from finback.engine.cache.tree import Entry
 from finback.engine.pages import PagePool
+
+LEADS_APART = 12  # the regular snapshots are at least so many runs of the decoder apart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +55,16 @@ class PrefixCache:
     """
 
     def __init__(
-        self, settings: CacheSettings, pool: PagePool, on_disk_read: Callable[[], None]
+        self,
+        settings: CacheSettings,
+        pool: PagePool,
+        on_disk_read: Callable[[], None],
+        decoder_lead: int = 0,
     ) -> None:
+        self._decoder_lead = decoder_lead
+        self._interval = INTERVAL  # of the snapshots that are worth running the decoder for
+        while self._interval < LEADS_APART * decoder_lead:
+            self._interval *= 2
         self._store = Store(settings, pool)
         self._on_disk_read = on_disk_read
         self._cached_tokens = 0
@@ -180,6 +193,12 @@ class PrefixCache:
             self._reader = None
             self._store.unpin()
 
+    def next_snapshot(self, cache_handle: CacheHandle, position: int) -> int:
+        """The first position after this one at which a running sequence must be able to save."""
+        regular = position - position % self._interval + self._interval
+        marks = self._residencies[cache_handle].marks
+        return min([regular, *(mark for mark in marks if mark > position)])
+
     def plan(self, cache_handle: CacheHandle, span: Span) -> Span:
         """Return `span` with its restore and its saves added. The span must then be launched."""
         residency = self._residencies[cache_handle]
@@ -187,12 +206,14 @@ class PrefixCache:
         residency.num_computed = span.end
         while residency.arriving:
             self._store.keep_pages(*residency.arriving.popitem())
-        last = page_start(span.end)
-        if last <= span.start or residency.anchor.dropped:
+        if span.skips_decoder:
+            residency.exact_from = span.end + self._decoder_lead
+        after, last = max(span.start, residency.exact_from - 1), page_start(span.end)
+        if last <= after or residency.anchor.dropped:
             return replace(span, restore=restore) if restore else span
 
-        lasting = {end for end in residency.marks if span.start < end <= last}
-        lasting.update(range(last - last % INTERVAL, span.start, -INTERVAL))
+        lasting = {end for end in residency.marks if after < end <= last}
+        lasting.update(range(last - last % INTERVAL, after, -INTERVAL))
         saves = []
         for end in sorted(lasting | {last}):
             start = residency.anchor.end

@@ -3,11 +3,13 @@
 A sub-layer's input is mixed from the copies by the weights `pre` that the sub-layer before it
 found. They start as (1, 0, 0, 0), and the last ones mix the head's input.
 
+A step that skips the decoder ends where that starts, once it has made the decoder's compressed KV.
+
 Nothing here reads a device value on the host, so a stage can capture it in a CUDA graph.
 """
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -19,10 +21,10 @@ from finback.core.pausable import Pausable
 from finback.model.cuts import Carried
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.streams import Streams
-from finback.model.v41.attention import Shared, attention
+from finback.model.v41.attention import Shared, attention, compress
 from finback.model.v41.engram import add_engram, request_rows
 from finback.ops.interface import V41Ops
-from finback.ops.operands import Residual, Step
+from finback.ops.operands import Interleaving, Residual, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class V41Transformer(Transformer):
     # What crosses the cuts before and after its layers, unless the model starts or ends there.
     inbound: Carried | None = None
     outbound: Carried | None = None
+    decoder: range = range(0)  # the model's, as in `Config`
 
     def forward_by_layer(
         self, hidden: HiddenStates, step: Step, taps: Container[int]
@@ -53,13 +56,18 @@ class V41Transformer(Transformer):
         streams, shared = self._enter(hidden, step)
         cos_sin = self.rope.cos_sin(step.places[:, 0])
         for layer, cache in self.layers:
+            angles = cos_sin[layer.spec.attention.ratio]
             if layer.engram:
                 add_engram(ops, streams, layer.engram, rows.pop(layer.index))
+            if step.skips_decoder and layer.index in self.decoder:
+                if layer.spec.starts_decoder:
+                    x = streams.read(layer.hc_attn)
+                    compress(ops, x, layer.attention, cache, shared, angles, step)
+                return self._leave_early(streams, shared), tapped
             if layer.index in taps:
                 tapped.append(streams.settle().mean(1))
-            layer.routed.prepare(layer.router, step)
+            layer.routed.prepare(layer.router, self._for_offload(layer.index, step))
 
-            angles = cos_sin[layer.spec.attention.ratio]
             attend = partial(
                 attention, ops, layer=layer, cache=cache, shared=shared, cos_sin=angles, step=step
             )
@@ -107,6 +115,22 @@ class V41Transformer(Transformer):
         parts = copies.flatten(1), pre, shared.kv, shared.keys, shared.top_k, shared.candidates
         wanted = [part for part, words in zip(parts, self.outbound, strict=True) if words]
         return HiddenStates(torch.cat([_as_words(part) for part in wanted], dim=1))
+
+    def _leave_early(self, streams: Streams, shared: Shared) -> HiddenStates:
+        """Pack only the entries and keys, which later stages mirror. The rest is zeros."""
+        copies = streams.residual.hidden
+        if self.outbound is None:
+            return HiddenStates(copies.new_zeros(len(copies), copies.shape[2]))
+        values = copies.new_zeros(len(copies), sum(self.outbound))
+        _, _, kv, keys, _, _ = values.split_with_sizes(self.outbound, dim=1)
+        kv.copy_(_as_words(shared.kv))
+        keys.copy_(_as_words(shared.keys))
+        return HiddenStates(values)
+
+    def _for_offload(self, layer: int, step: Step) -> Step:
+        """The step, but in the last layer that runs, as one in which no layer may look ahead."""
+        last = step.skips_decoder and layer + 1 in self.decoder
+        return replace(step, interleaving=Interleaving(wanted=True)) if last else step
 
 
 def _own_copy(part: Tensor) -> Tensor:

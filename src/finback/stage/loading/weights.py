@@ -67,7 +67,7 @@ def load_model(
             carried(config, cut, roundings=roundings)
             for cut in (placement.layers.start, placement.layers.stop)
         )
-        build = partial(V41Transformer, inbound=inbound, outbound=outbound)
+        build = partial(V41Transformer, inbound=inbound, outbound=outbound, decoder=config.decoder)
     return build(
         ops=ops,
         rope=Rope(config, device),

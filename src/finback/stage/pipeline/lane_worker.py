@@ -53,9 +53,8 @@ class InFlight:
 
 @dataclass(frozen=True)
 class Shapes:
-    """The shapes of what crosses between lanes, which a gate must know before it comes."""
+    """What a gate must know before a tensor comes, besides its first stage's `input_shape`."""
 
-    token: tuple[int, int]  # of one token's hidden states
     outcomes: tuple[int, int]
 
 
@@ -161,7 +160,8 @@ class LaneWorker:
         sources.clear()  # so that the transfer is freed once it has been copied
         hidden = outcomes = None
         if hidden_source:
-            shape = (num_tokens, *self._shapes.token) if self._shapes else None
+            token = self._stages[0].input_shape if self._shapes else None
+            shape = (num_tokens, *token) if token else None
             values = self._take(step, hidden_source, self.inbound, shape, torch.float32)
             hidden = None if values is None else HiddenStates(values)
         if outcomes_source:

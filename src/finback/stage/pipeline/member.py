@@ -28,6 +28,10 @@ class Member(Protocol):
         """Where it takes and leaves its hidden states."""
 
     @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """The shape of a token's hidden states as it takes them, if it is on a device here."""
+
+    @property
     def has_head(self) -> bool: ...
 
     @property

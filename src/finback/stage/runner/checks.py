@@ -68,6 +68,10 @@ class BatchChecks:
             raise ValueError(f"slot {span.slot}'s span runs ahead, and is not a decode")
         if span.rewinds and (span.saves or not span.runs_ahead):
             raise ValueError(f"slot {span.slot}'s span cannot rewind")
+        if span.skips_decoder and (
+            span.sampling or span.saves or span.scoring or span.wants_logits
+        ):
+            raise ValueError(f"slot {span.slot}'s span needs the decoder that it skips")
         if min(span.known_tokens, default=0) < 0:
             raise ValueError(f"slot {span.slot}'s span has a placeholder that nothing fills in")
         targets = span.scoring.targets if span.scoring else ()

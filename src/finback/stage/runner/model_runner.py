@@ -134,7 +134,8 @@ class ModelRunner:
         size = self._padded_size(num_tokens, num_samples)
         graph = self._graphs.get(size) if _fits_a_graph(size, num_samples) else None
         snapshots = len(saves.stops) if saves else 0
-        if graph and graph.can_take(snapshots) and not self._observed:
+        skips = size > MAX_GRAPH_TOKENS and all(span.skips_decoder for span in batch)
+        if graph and graph.can_take(snapshots) and not (self._observed or skips):
             inputs = self._upload(batch, graph.inputs, outcomes)
             with self._borrowing(size):
                 outputs = self._replay(graph, hidden, saves)
@@ -146,8 +147,18 @@ class ModelRunner:
             inputs = self._upload(batch, Inputs.empty(size, num_samples, self._device), outcomes)
             reach = max(span.end for span in batch)
             watch = saves.watcher() if saves else None
+            # When the decoder next runs, it must find no NaN there, which a mask would not hide.
+            for span in batch if skips else ():
+                self._model.kv_cache.clear_windows(span.slot, self._config.decoder)
             with self._borrowing(size):
-                forward = self._run(inputs, self._padded(hidden, size), reach, watch, interleaving)
+                forward = self._run(
+                    inputs,
+                    self._padded(hidden, size),
+                    reach,
+                    watch,
+                    interleaving,
+                    skips_decoder=skips,
+                )
                 del hidden  # which may have been copied
                 outputs = (yield from forward) if interleaving else finish(forward)
 
@@ -250,16 +261,20 @@ class ModelRunner:
         reach: int,
         watch: Callable[[Sequence[Recent]], None] | None = None,
         interleaving: Interleaving | None = None,
+        *,
+        skips_decoder: bool = False,
     ) -> Pausable[Outputs]:
         """All of a step that a CUDA graph can hold."""
         model, proposer = self._model, self.proposer
         if model.embedding is not None:
             model.embed(inputs.tokens, hidden)
         pages = self._page_table.entries
-        step = Step(inputs.tokens, inputs.places, pages, reach, watch, interleaving)
+        step = Step(inputs.tokens, inputs.places, pages, reach, watch, interleaving, skips_decoder)
         taps = proposer.taps if proposer else ()
         hidden, tapped = yield from model.forward_by_layer(hidden, step, taps)
         outputs = Outputs(hidden)
+        if skips_decoder:
+            return outputs
         if model.head is not None and len(inputs.sample_indices):
             last = HiddenStates(hidden.values.index_select(0, inputs.sample_indices))
             logits = model.logits(last)

@@ -1,0 +1,60 @@
+"""Engram's tables on the host: in RAM, or on the disk behind a cache of rows."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from finback.core.errors import ModelFileError
+from finback.stage.engram.rows import RowCache
+from finback.stage.local import LocalStage
+from finback.weights.checkpoint import open_checkpoint
+from finback.weights.direct import DirectReader
+from finback.weights.tensors import TensorReader
+from support.stages import capacity_for, logits_of, place_layers
+
+
+def open_with(path, engram_bytes):
+    checkpoint = open_checkpoint(path)
+    placement = place_layers(checkpoint, "cpu", range(5), engram_bytes=engram_bytes)
+    return closing(LocalStage(checkpoint, placement, capacity_for(128)))
+
+
+@pytest.mark.parametrize("rows", [0, 7, 10_000])
+def test_a_cache_of_any_size_gives_the_files_rows_to_several_threads(v41_tiny, rows):
+    table, _ = open_checkpoint(v41_tiny).require_tables(range(5))
+    with TensorReader() as files:
+        stored = files.read(table).reshape(table.shape[0], -1)
+
+    def gather(seed):
+        numbers = np.random.default_rng(seed).integers(len(stored), size=40, dtype=np.int32)
+        cache.gather(numbers, out := np.empty((40, 264), np.uint8))
+        return np.array_equal(out, stored[numbers])
+
+    with DirectReader() as files, ThreadPoolExecutor(4) as readers, ThreadPoolExecutor(3) as askers:
+        cache = RowCache(table, rows * 268, files, readers)
+        assert all(askers.map(gather, range(9)))
+        before = cache.misses
+        assert gather(0)
+    assert (cache.misses == before) == (rows > len(stored))
+
+
+def test_tables_in_ram_and_on_the_disk_give_the_same_bits(v41_tiny):
+    logits = []
+    for engram_bytes in (2**30, 2000):
+        with open_with(v41_tiny, engram_bytes) as stage:
+            logits.append(logits_of(stage, list(range(30, 50)), 9))
+    assert torch.equal(*logits)
+
+
+def test_a_table_that_was_cut_short_fails_the_step(v41_tiny, tmp_path):
+    path = shutil.copy(v41_tiny, tmp_path / "copy.gguf")
+    _, last = open_checkpoint(path).require_tables(range(5))
+    with open_with(path, 0) as stage:
+        os.truncate(path, last.offset)
+        with pytest.raises(ModelFileError, match="cut short"):
+            logits_of(stage, [5, 6, 7])
