@@ -38,7 +38,7 @@ def test_assumed_hardware_is_planned_without_torch(flash):
 def test_the_table_has_one_bar_for_each_device(flash, capsys):
     assert main(["plan", flash, "--assume", "cuda:0=200", "--devices", "cuda:0,cuda:0"]) == 0
     out = capsys.readouterr().out
-    assert re.search(r"cuda:0 +0-21 +5,632 +0 +\[#{9,10}\.{10,11}\] .* of 199", out)
+    assert re.search(r"cuda:0 +0-21 +5,632 +0 +\[#{11}\.{9}\] .* of 199", out)
     assert re.search(r"cuda:0 +22-42 and output +5,376 +0 +shared", out)
     assert "Estimate, not a measurement" in out
 

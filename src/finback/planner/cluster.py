@@ -13,6 +13,7 @@ from finback.planner.memory.capacity import wanted_ctx
 from finback.planner.options import Options
 from finback.planner.plan import HYBRID_SLOTS, plan
 from finback.planner.report.estimate import estimate_speed, token_seconds
+from finback.planner.report.replicas import find_replicas
 from finback.planner.report.stage_time import Workload
 from finback.planner.report.summary import Report
 from finback.weights.checkpoint import Checkpoint
@@ -87,7 +88,9 @@ def plan_assumed(
         )
         for index, (name, hardware) in enumerate(machines.items())
     ]
-    return plan_cluster(checkpoint, nodes).report
+    report = plan_cluster(checkpoint, nodes).report
+    replicas = find_replicas(checkpoint, machines, options, report.placement.capacity)
+    return replace(report, replicas=replicas)
 
 
 def join_placements(parts: Sequence[tuple[str, Placement]], why: str) -> Placement:

@@ -16,6 +16,7 @@ from finback.ops.backend import BACKENDS
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.report.estimate import estimate_speed
+from finback.planner.report.replicas import find_replicas
 from finback.planner.report.summary import Report
 from finback.planner.report.upgrades import best_upgrades
 from finback.weights.checkpoint import Checkpoint
@@ -57,7 +58,9 @@ def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Re
     """Plan for the given hardware, without probing this machine or checking its install."""
     placement = plan(checkpoint, hardware, options)
     estimate = estimate_speed(checkpoint, {LOCAL: hardware}, placement)
-    return Report(placement, estimate, best_upgrades(checkpoint, hardware, options, placement))
+    upgrades = best_upgrades(checkpoint, hardware, options, placement)
+    replicas = find_replicas(checkpoint, {LOCAL: hardware}, options, placement.capacity)
+    return Report(placement, estimate, upgrades, replicas=replicas)
 
 
 def load_or_replan(

@@ -41,6 +41,7 @@ class Report:
     estimate: Estimate | None
     upgrades: tuple[Upgrade, ...] = ()  # the best first
     splits: tuple[Split, ...] = ()  # with this plan's own, if there is a choice
+    replicas: tuple[tuple[str, ...], ...] = ()  # each one's devices, if the model fits twice
 
     def as_json(self) -> dict[str, object]:
         placement = self.placement
@@ -53,6 +54,7 @@ class Report:
             **_speeds_json(self.estimate),
             "upgrades": [{"change": u.change, **_speeds_json(u.estimate)} for u in self.upgrades],
             "splits": [_split_json(split) for split in self.splits],
+            "replicas": [list(devices) for devices in self.replicas],
         }
 
     def as_text(self) -> str:
@@ -60,7 +62,8 @@ class Report:
         reason = f"{placement.mode.capitalize()}. {placement.reason}"
         sizes = f"Context {capacity.ctx}, chunk {capacity.chunk}, streams {capacity.slots}."
         lines = [*_wrapped(reason), "", *self._table(), "", sizes]
-        for note in (self._prompt_graphs(), self._cache(), self._estimate(), self._advice()):
+        notes = self._prompt_graphs(), self._cache(), self._estimate(), self._advice()
+        for note in (*notes, self._replicas()):
             lines += _wrapped(note)
         return "\n".join([*lines, *self._splits()])
 
@@ -79,6 +82,16 @@ class Report:
     def _prompt_graphs(self) -> str:
         labels = dict.fromkeys(each.label for each in self.placement.stages if each.prompt_graphs)
         return f"Short prompts replay CUDA graphs on {', '.join(labels)}." if labels else ""
+
+    def _replicas(self) -> str:
+        if not self.replicas:
+            return ""
+        *others, last = (f"on {','.join(devices)}" for devices in self.replicas)
+        times = "twice" if len(self.replicas) == 2 else f"{len(self.replicas)} times"
+        return (
+            f"The model fits {times}: {', '.join(others)} and {last}. For many users, serve a "
+            "replica on each with --devices, behind the router in docs/replicas.md."
+        )
 
     def _cache(self) -> str:
         tokens = self.placement.capacity.pages * PAGE_TOKENS
