@@ -97,6 +97,7 @@ def test_another_effort_is_refused_with_the_choices(v41, route, body):
     assert "effort: Input should be 'none', " in refused.text
 
 
+@pytest.mark.long
 def test_a_server_of_v4_does_not_start_with_a_number_as_its_effort(capsys):
     assert main(["serve", "demo", "--port", "0", "--devices", "cpu", "--effort", "33"]) != 0
     assert "Only V4.1 takes a number" in capsys.readouterr().err

@@ -1,8 +1,16 @@
+import hashlib
 import shutil
 from dataclasses import replace
 
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.formats import IQ4_NL
+from finback.weights.gguf.header import read_header
+from finback.weights.gguf.metadata import read_config
 from finback.weights.identity import kv_cache_keys, layer_identity, part_identities
+from finback.weights.synth import MIXES, PRESETS
+from finback.weights.synth.presets import describe
+from finback.weights.synth.recipes import recipes
+from support.gguf_files import pack, write_hollow
 
 
 def identities(path):
@@ -55,3 +63,15 @@ def test_a_state_key_covers_all_that_comes_before_its_layer_and_nothing_after(mi
     other = replace(checkpoint, config=replace(checkpoint.config, rope_base=5e4))
     assert len({*keys(checkpoint), *keys(other), *keys(checkpoint, roundings=False)}) == 18
     assert not {*keys(checkpoint)} & {*keys(checkpoint, link_bits=16)}
+
+
+def test_types_that_have_gained_kernels_keep_the_identity_that_release_0_1_gave(tmp_path):
+    preset = replace(PRESETS["mini"], layers=1, expert_size=2304)
+    metadata = describe(preset, MIXES["iq1"])
+    listed = recipes(read_config(metadata, preset.vocab), MIXES["iq1"])
+    tensors = {r.name: (IQ4_NL if "up_exps" in r.name else r.format, r.shape) for r in listed}
+    path = write_hollow(tmp_path / "model.gguf", metadata, pack(tensors))
+    with path.open("r+b") as file:
+        start = file.seek(read_header(path).data_start)
+        file.write(hashlib.shake_128().digest(path.stat().st_size - start))
+    assert layer_identity(open_checkpoint(path), 0) == "f312ece59943728c3df11ee8a4615b04"

@@ -5,16 +5,23 @@ and does not depend on where the file or its tensors lie. It samples, so it is n
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from finback.core.config import Config
 from finback.core.saved_kv import STATE_FORMAT
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.convert.decoding import Decoded
 from finback.weights.drafters.schema import Design, DrafterWeights
-from finback.weights.tensors import TensorInfo, TensorReader
+from finback.weights.formats import F32, IQ1_M, IQ1_S, IQ4_NL, Q6_K, Q8_0
+from finback.weights.tensors import Extent, TensorInfo, TensorReader
 
 SAMPLE_BYTES = 256
 SAMPLES_PER_TENSOR = 8  # a stack of experts has one sample for each expert instead
+
+# What these types were decoded to before they had kernels, in a tensor of over 2**24 values.
+_FIRST_STAND_INS = {IQ1_S: Q6_K, IQ1_M: Q6_K, IQ4_NL: Q8_0}
 
 _CONFIG, _EMBEDDING, _HEAD = "the hyper-parameters", "the embedding", "the head"
 
@@ -152,10 +159,19 @@ def _layer_name(layer: int) -> str:
 def _identity(tensors: list[TensorInfo], prefix: str = "") -> str:
     digest = hashlib.blake2b(prefix.encode(), digest_size=16)
     with TensorReader() as files:
-        for tensor in tensors:
+        for tensor in map(_as_first_keyed, tensors):
             digest.update(f"{tensor.name} {tensor.format.name} {tensor.shape}\n".encode())
             digest.update(files.sample(tensor, _sample_ranges(tensor)))
     return digest.hexdigest()
+
+
+def _as_first_keyed(tensor: TensorInfo) -> TensorInfo:
+    """The tensor as users' disk caches are keyed by it, though its type has gained a kernel."""
+    match tensor.sources:
+        case [Extent() as blocks] if tensor.format in _FIRST_STAND_INS:
+            fmt = _FIRST_STAND_INS[tensor.format] if math.prod(tensor.shape) > 2**24 else F32
+            return replace(tensor, format=fmt, sources=(Decoded(blocks, tensor.format, fmt),))
+    return tensor
 
 
 def _sample_ranges(tensor: TensorInfo) -> Iterator[tuple[int, int]]:
