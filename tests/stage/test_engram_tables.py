@@ -10,11 +10,14 @@ import pytest
 import torch
 
 from finback.core.errors import ModelFileError
-from finback.stage.engram.rows import RowCache
+from finback.stage.engram import aio, reader
+from finback.stage.engram.cache import RowCache
+from finback.stage.engram.reader import RowReader
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import open_checkpoint
-from finback.weights.direct import DirectReader
-from finback.weights.tensors import TensorReader
+from finback.weights.convert.stored import JoinedRows, Mxfp8Rows
+from finback.weights.formats import FP8_ROW
+from finback.weights.tensors import Extent, TensorInfo, TensorReader
 from support.stages import capacity_for, logits_of, place_layers
 
 
@@ -35,12 +38,31 @@ def test_a_cache_of_any_size_gives_the_files_rows_to_several_threads(v41_tiny, r
         cache.gather(numbers, out := np.empty((40, 264), np.uint8))
         return np.array_equal(out, stored[numbers])
 
-    with DirectReader() as files, ThreadPoolExecutor(4) as readers, ThreadPoolExecutor(3) as askers:
-        cache = RowCache(table, rows * 268, files, readers)
+    with RowReader([table]) as files, ThreadPoolExecutor(3) as askers:
+        cache = RowCache(table, rows * 268, files)
         assert all(askers.map(gather, range(9)))
         before = cache.misses
         assert gather(0)
     assert (cache.misses == before) == (rows > len(stored))
+
+
+@pytest.mark.parametrize("system", ["as it is", "with larger sectors", "without queues"])
+def test_scattered_rows_are_read_from_every_kind_of_table(tmp_path, monkeypatch, caplog, system):
+    if system == "with larger sectors":
+        monkeypatch.setattr(reader, "SECTOR", 8)
+    elif system == "without queues":
+        monkeypatch.setattr(aio, "_CALLS", {})
+    random, path, count = np.random.default_rng(0), tmp_path / "table", 700
+    path.write_bytes(random.bytes(40 + count * 264))  # it ends inside a sector
+    whole = Extent(path, 40, count * 264)
+    apart = JoinedRows(whole.part(0, count * 256), whole.part(count * 256, count * 8))
+    for source in (whole, apart, Mxfp8Rows(whole)):
+        table = TensorInfo("table", FP8_ROW, (count, 256), (source,))
+        with TensorReader() as plain, RowReader([table]) as rows:
+            stored = plain.read(table).reshape(count, -1)
+            for numbers in ([count - 1, 0, 5], random.permutation(count)):
+                assert np.array_equal(rows.read_rows(table, np.int32(numbers)), stored[numbers])
+    assert ("read one by one" in caplog.text) == (system == "without queues")
 
 
 def test_tables_in_ram_and_on_the_disk_give_the_same_bits(v41_tiny):

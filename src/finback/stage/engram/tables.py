@@ -19,12 +19,12 @@ from finback.model.weights import EngramRows, PendingRows, ResidentRows
 from finback.ops.backend import BACKENDS
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
-from finback.stage.engram.rows import READERS, RowCache
+from finback.stage.engram.cache import RowCache
+from finback.stage.engram.reader import RowReader
 from finback.stage.lane import Event
 from finback.stage.loading.reader import open_reader
 from finback.stage.offload.pinning import PinnedMemory
 from finback.weights.checkpoint import Checkpoint, TensorInfo
-from finback.weights.direct import DirectReader
 
 OnHost = Callable[[Callable[[], None]], None]  # as `GraphRecorder.on_host`
 
@@ -117,14 +117,10 @@ class EngramTables:
 
     def _on_disk(self, tables: list[TensorInfo], on_host: OnHost) -> list[EngramRows]:
         own = self._owned.enter_context
-        # The files stay open, so that a model keeps its tables if its file is replaced.
-        files = own(DirectReader())
-        files.hold(tables)
-        readers = own(ThreadPoolExecutor(READERS, "finback-engram"))
+        reader = own(RowReader(tables))
         # A decode's requests must not queue behind those of a prompt that it overtakes.
         askers = own(ThreadPoolExecutor(2 * len(tables), "finback-engram"))
         budget = self._placement.engram_bytes // len(tables)
         return [
-            DiskRows(table, RowCache(table, budget, files, readers), askers, on_host)
-            for table in tables
+            DiskRows(table, RowCache(table, budget, reader), askers, on_host) for table in tables
         ]
