@@ -5,6 +5,7 @@ the mHC copies. In V4.1 a token's row has the copies, then the weights that the 
 them by, and then the bits of whatever earlier layers made for later ones.
 """
 
+import math
 from typing import NamedTuple
 
 from finback.core.config import V4, Config
@@ -51,6 +52,11 @@ def token_shape(config: Config, layer: int, *, roundings: bool = True) -> tuple[
     if config.architecture == V4 or layer == 0:
         return config.hc_mult, config.hidden_size
     return (config.hidden_size,)  # V4.1's head takes the copies already mixed
+
+
+def cut_bytes(config: Config, layer: int) -> int:
+    """The size of what a token takes across the cut before `layer`."""
+    return 4 * math.prod(token_shape(config, layer))
 
 
 def exact_words(config: Config, layer: int, *, roundings: bool = True) -> int:

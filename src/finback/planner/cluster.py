@@ -8,10 +8,12 @@ from itertools import accumulate, pairwise
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import LOCAL, Capacity, LayerRange, Placement
 from finback.hardware.devices import Hardware
+from finback.model.cuts import cut_bytes
 from finback.planner.layer_ranges import gaps, parse_layer_range, portion
 from finback.planner.memory.capacity import wanted_ctx
 from finback.planner.options import Options
 from finback.planner.plan import HYBRID_SLOTS, plan
+from finback.planner.report.calibration import NETWORK_BANDWIDTH
 from finback.planner.report.estimate import estimate_speed, token_seconds
 from finback.planner.report.replicas import find_replicas
 from finback.planner.report.stage_time import Workload
@@ -171,11 +173,19 @@ def _fastest_ranges(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[Layer
     # Left free, the sizes would shrink to nothing to fit one more layer on the fastest node.
     for trial in ([_with_useful_sizes(checkpoint, node) for node in nodes], nodes):
         costs = [node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
-        if counts := best_counts(costs, layers):
+        if counts := best_counts(costs, layers, crossings=_crossing_seconds(checkpoint)):
             break
     else:  # an even split, whose plan then says which node is too small
         counts = [(layers + index) // len(nodes) for index in range(len(nodes))]
     return ranges_of(counts)
+
+
+def _crossing_seconds(checkpoint: Checkpoint) -> dict[int, float]:
+    """Estimate the time that a cut before each layer costs a token beyond the lightest cut's."""
+    config = checkpoint.config
+    carried = {layer: cut_bytes(config, layer) for layer in range(1, config.layers)}
+    least = min(carried.values(), default=0)
+    return {layer: (size - least) / NETWORK_BANDWIDTH for layer, size in carried.items()}
 
 
 def ranges_of(counts: Sequence[int]) -> list[LayerRange]:
@@ -226,7 +236,10 @@ def node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _C
 
 
 def best_counts(
-    costs: Sequence[_Costs], layers: int, allowed: _Allowed | None = None
+    costs: Sequence[_Costs],
+    layers: int,
+    allowed: _Allowed | None = None,
+    crossings: Mapping[int, float] | None = None,
 ) -> list[int] | None:
     """Choose each node's number of layers, favouring even cuts and those without offload."""
     times = [{count: seconds for count, (seconds, _) in node.items()} for node in costs]
@@ -242,8 +255,8 @@ def best_counts(
         {count: node[count] for count, (_, hybrid) in table.items() if not hybrid}
         for node, table in zip(evened, costs, strict=True)
     ]
-    best_cost, counts = cheapest(evened, layers, allowed) or fastest
-    if resident := cheapest(without_offload, layers, allowed):
+    best_cost, counts = cheapest(evened, layers, allowed, crossings) or fastest
+    if resident := cheapest(without_offload, layers, allowed, crossings):
         resident_cost, resident_counts = resident
         if resident_cost <= HYBRID_HANDICAP * best_cost:
             return resident_counts
@@ -251,11 +264,15 @@ def best_counts(
 
 
 def cheapest(
-    costs: Sequence[dict[int, float]], layers: int, allowed: _Allowed | None = None
+    costs: Sequence[dict[int, float]],
+    layers: int,
+    allowed: _Allowed | None = None,
+    crossings: Mapping[int, float] | None = None,
 ) -> tuple[float, list[int]] | None:
     """Choose a count from each node's table, so that they add up to `layers` at the least cost.
 
-    The result is that cost and the counts, or None if no counts add up.
+    The result is that cost and the counts, or None if no counts add up. `crossings` are the further
+    costs of starting a node at some layers.
     """
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
     for index, node in enumerate(costs):
@@ -264,6 +281,7 @@ def cheapest(
             for count, cost in node.items():
                 if allowed and not allowed(index, range(taken, taken + count)):
                     continue
-                choice = (total + cost, [*counts, count])
+                crossing = crossings.get(taken, 0.0) if crossings else 0.0
+                choice = (total + cost + crossing, [*counts, count])
                 best[taken + count] = min(best.get(taken + count, choice), choice)
     return best.get(layers)

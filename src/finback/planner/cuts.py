@@ -55,5 +55,28 @@ def by_sizes(sizes: Sequence[int], rooms: Sequence[float]) -> list[range]:
     return _ranges(best[len(sizes)][1])
 
 
+def lightest(
+    cut: Sequence[range], fractions: Sequence[Fraction], carried: Sequence[int]
+) -> list[range]:
+    """Return a cut as even as this one whose boundaries carry the least, or this one on a tie.
+
+    `carried` has the bytes that cross before each layer. No range may exceed its part of the layers
+    by `fractions`, rounded up, since the longest sets a pipeline's pace.
+    """
+    layers = len(carried)
+    costs = [*carried, 0]
+    # For each number of layers placed so far: the bytes that cross, and the ranges' ends.
+    best: dict[int, tuple[int, list[int]]] = {0: (0, [])}
+    for own, fraction in zip(cut, fractions, strict=True):
+        most = max(math.ceil(layers * fraction / sum(fractions)), len(own))
+        before, best = best, {}
+        for start, (total, ends) in before.items():
+            for end in range(start + 1, min(start + most, layers) + 1):
+                choice = total + costs[end], [*ends, end]
+                best[end] = min(best.get(end, choice), choice)
+    least, ends = best[layers]
+    return _ranges(ends) if least < sum(costs[each.stop] for each in cut) else list(cut)
+
+
 def _ranges(ends: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *ends])]

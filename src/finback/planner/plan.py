@@ -17,6 +17,7 @@ from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import Capacity, LayerRange, Placement, Shard, StagePlacement
 from finback.core.units import GIB, format_bytes
 from finback.hardware.devices import Hardware
+from finback.model.cuts import cut_bytes
 from finback.planner import cuts, tensor_split
 from finback.planner.memory import pinning
 from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget
@@ -27,6 +28,7 @@ from finback.planner.memory.capacity import (
     grow_chunk,
 )
 from finback.planner.memory.demand import DeviceDemand, StageDemand, group_by_device
+from finback.planner.memory.engram import with_engram_memory
 from finback.planner.memory.pool import with_spare_pages
 from finback.planner.memory.prefix_cache import cache_bytes
 from finback.planner.options import Options
@@ -79,6 +81,7 @@ def plan(
     else:
         why = "There is no GPU, so the model runs on the CPU."
         placement = planner.on_devices(planner.devices(["cpu"]), why)
+    placement = with_engram_memory(checkpoint, placement, hardware, options)
     cache = cache_bytes(checkpoint, placement.stages, hardware, options)
     stages = pinning.with_page_cache(checkpoint, placement.stages, hardware, options, cache or 0)
     return replace(placement, stages=stages, cache_bytes=cache)
@@ -239,6 +242,10 @@ class _Planner:
                 by_room = self._cut_by_room(devices, budgets)
                 if by_room != choices[0]:
                     choices.append(by_room)
+                carried = [cut_bytes(self.checkpoint.config, n) for n in self.layer_range.layers]
+                lightest = cuts.lightest(choices[0], budgets, carried)
+                if lightest != choices[0]:
+                    choices.insert(0, lightest)
         return [
             group_by_device(self._stage_demands(devices, self._keep_taps_with_head(cut)))
             for cut in choices

@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 def needs_files(placement: Placement) -> bool:
     """Whether this node's steps read the model's files. Weights copied whole to a GPU do not."""
     here = [part for part in placement.stages if part.node == LOCAL]
-    return any(part.device == "cpu" or part.hybrid for part in here)
+    return any(part.device == "cpu" or part.hybrid or part.engram_bytes for part in here)
 
 
 def watched(stage: Stage, placement: Placement, watch: FileWatch) -> Stage:

@@ -62,6 +62,7 @@ def host_taken(
     taken = sum(s.bytes * len(s.devices) for s in stages if s.device in {"cpu", *unified})
     if any(stage.host_embedding for stage in stages):
         taken += checkpoint.tensors[EMBEDDING].nbytes
+    taken += sum(stage.engram_bytes * len(stage.devices) for stage in stages)
     process = process_bytes(options, drives_gpus=devices != {"cpu"})
     processes = 1 + sum(len(stage.peers) for stage in stages)
     return taken + processes * process + GPU_OVERHEAD * len(unified)

@@ -44,6 +44,10 @@ ROUTING = (
     (1, 1.0),
 )
 
+# Engram's tables on the disk. These are assumed, and have not been measured on an SSD.
+ROW_READ_BYTES = 8192  # a scattered read takes a disk as long as so many bytes in order
+ROW_WAIT_SECONDS = 400e-6  # of a decoded token, for one table's rows and the cuts in its graph
+
 # Tensor splits, by their ranks. These are assumed, and have not been measured: others report 15 to
 # 22 µs for NCCL among four GPUs on PCIe, and the kernels that add the parts come on top.
 EXCHANGE_SECONDS = {2: 18e-6, 4: 25e-6, 8: 35e-6}

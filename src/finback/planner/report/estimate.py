@@ -67,7 +67,7 @@ def estimate_speed(
     return Estimate(
         decode=decode,
         prefill=_prefill(work, stages, prompt, capacity.chunk, hidden_bytes),
-        assumptions=_assumptions(stages),
+        assumptions=_assumptions(work, stages),
         assisted_rate=assisted.rate if assisted.rate > MIN_GAIN * decode.rate else None,
     )
 
@@ -116,13 +116,15 @@ def _speed(tokens: int, times: Times) -> Speed:
     return Speed(tokens / sum(times.values()), slowest(times))
 
 
-def _assumptions(stages: _Stages) -> tuple[str, ...]:
+def _assumptions(work: Workload, stages: _Stages) -> tuple[str, ...]:
     """Name the rates that the estimates depend on."""
     rates = {
         "GPU memory at {} GB/s": [r.memory / GB for _, r in stages],
         "{} TFLOPS": [r.flops / 1e12 for _, r in stages],
         "a bus of {} GB/s": [r.bus / GB for stage, r in stages if stage.hybrid or stage.peers],
-        "a disk of {} GB/s": [r.disk / GB for stage, r in stages if stage.disk_experts],
+        "a disk of {} GB/s": [
+            r.disk / GB for s, r in stages if s.disk_experts or work.disk_rows(s)
+        ],
         "experts on the CPU at {} GB/s": [r.cpu / GB for stage, r in stages if stage.cpu_assists],
     }
     assumptions = [

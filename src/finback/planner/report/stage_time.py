@@ -6,6 +6,7 @@ average one, so that like devices cost the same on any cut.
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
@@ -16,6 +17,7 @@ from finback.planner.report import calibration
 from finback.planner.report.rank_time import busiest_share, exchange_seconds
 from finback.planner.report.rates import Rates
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.schema import ENGRAM_TABLE, layer_prefix
 from finback.weights.shards import is_divided
 
 Resource = Literal["gpu", "bus", "page_cache", "disk", "cpu", "network", "exchange"]
@@ -37,6 +39,8 @@ class Workload:
     # The parts of `dense_bytes` and `flops` that every rank of a tensor split repeats.
     mirrored_bytes: float
     mirrored_flops: float
+    # By each layer that reads an Engram table: the rows that a token reads, and the table's size.
+    tables: Mapping[int, tuple[int, int]]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Workload":
@@ -62,6 +66,11 @@ class Workload:
             experts_used=config.experts_used,
             mirrored_bytes=sum(tensor.nbytes for tensor in mirrored) / config.layers,
             mirrored_flops=2 * sum(math.prod(tensor.shape) for tensor in matrices) / config.layers,
+            tables={
+                table.layer: (len(table.primes), stored.nbytes)
+                for table in (config.engram.tables if config.engram else ())
+                if (stored := checkpoint.tensors.get(layer_prefix(table.layer) + ENGRAM_TABLE))
+            },
         )
 
     def of_rank(self, ranks: int) -> "Workload":
@@ -73,6 +82,11 @@ class Workload:
             flops=self.mirrored_flops + (self.flops - self.mirrored_flops) / ranks,
             head_bytes=self.head_bytes // ranks,
         )
+
+    def disk_rows(self, stage: StagePlacement) -> list[int]:
+        """Return the rows that a token reads of each table that a stage leaves on the disk."""
+        own = [table for layer, table in self.tables.items() if layer in stage.layers]
+        return [] if stage.engram_bytes >= sum(size for _, size in own) else [n for n, _ in own]
 
     def token_bytes(self, stage: StagePlacement) -> float:
         """Return the bytes of weights that a decoded token waits for in a stage.
@@ -101,6 +115,8 @@ def decode_times(work: Workload, rates: Rates, stage: StagePlacement) -> Times:
     reading = work.token_bytes(stage) / (calibration.BANDWIDTH_REACHED * rates.memory)
     times["gpu"] = reading + rates.kernels.layer_seconds * len(stage.layers)
     times |= _exchanges(work, rates, stage, 1)
+    if rows := work.disk_rows(stage):
+        times["disk"] += len(rows) * calibration.ROW_WAIT_SECONDS
     for layers in _offloaded(stage):
         wanted = layers.count * work.used * work.routed_bytes
         missed, from_disk = wanted * _least_used(layers.cold), wanted * _least_used(layers.disk)
@@ -126,6 +142,9 @@ def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: int
     times: Times = defaultdict(float)
     times["gpu"] = len(stage.layers) * layer_seconds
     times |= _exchanges(work, rates, stage, tokens)
+    if rows := work.disk_rows(stage):  # as if no n-gram came twice
+        reads = tokens * sum(rows) * len(stage.devices)
+        times["disk"] += reads * calibration.ROW_READ_BYTES / rates.disk
     for layers in _offloaded(stage):
         cold, from_disk = (layers.count * touched * part for part in (layers.cold, layers.disk))
         crossing = cold / (calibration.BUS_REACHED * rates.bus)
