@@ -45,6 +45,12 @@ def no_default_expert_profile(monkeypatch):
     monkeypatch.setattr("finback.stage.assemble.default_profile", lambda: None)
 
 
+@pytest.fixture(autouse=True)
+def no_card_records(monkeypatch):
+    """A load on a GPU would otherwise check its kernels, and take the user's tuned settings."""
+    monkeypatch.setattr("finback.doctor.card_record.Card.of", lambda device: None)
+
+
 @pytest.fixture
 def decode_once(monkeypatch):
     """Remembers decoded weights, which would otherwise take most of a short reference step."""

@@ -61,6 +61,8 @@ def load(
     max_streams: int | None = None,
     pool_tokens: int | None = None,
     backend: BackendName | None = None,
+    graphs: bool = True,
+    kernel_check: bool = False,
     roundings: bool = True,
     layers: str | None = None,
     listen: Address | None = None,
@@ -119,9 +121,12 @@ def _load_here(
     report = place(checkpoint, options)
     _log.info("%s", report.as_text())
 
-    from finback.stage.assemble import open_stages  # imports torch, so it waits for the checks
+    # These import torch, so they wait for the checks.
+    from finback.doctor.first_load import with_proven_kernels
+    from finback.stage.assemble import open_stages
 
     def start(placement: Placement) -> tuple[Placement, Stage]:
+        placement = with_proven_kernels(checkpoint, placement, progress, check=options.kernel_check)
         return placement, open_stages(
             checkpoint,
             placement,

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import operator
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 BackendName = Literal["reference", "triton", "cpu"]
 ColdExperts = Literal["gpu", "cpu"]
+Graphs = Literal["on", "checked", "off"]  # "checked" compares each with its launches, at load
+# The GPU's own kernels; those for any GPU of its vendor; those for any GPU at all.
+KernelSet = Literal["native", "generic", "portable"]
 Mode = Literal["monolithic", "hybrid", "split"]
 
 LOCAL = "local"  # the name of the node that runs the engine
@@ -62,6 +67,17 @@ class Capacity:
         return all(map(operator.ge, astuple(self), astuple(other)))
 
 
+@dataclass(frozen=True)
+class KernelChoice:
+    """The kernels that a GPU runs, and the launch settings that `finback tune` chose for them."""
+
+    kernels: KernelSet = "native"
+    settings: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"the {'tuned ' if self.settings else ''}{self.kernels} kernels"
+
+
 @dataclass(frozen=True, kw_only=True)
 class StagePlacement:
     """One pipeline-parallel stage: its layers, its device and the memory planned for it."""
@@ -93,6 +109,14 @@ class StagePlacement:
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
     cpu_assists: bool = False  # whether the CPU computes some of a small step's misses
     engram_bytes: int = 0  # of host memory: for its Engram tables, or if less a cache of their rows
+
+    graphs: Graphs = "on"  # whether steps replay CUDA graphs, if the backend can capture them
+    kernels: KernelSet = "native"
+    tuned: str = "{}"  # `KernelChoice.settings` as JSON, since only flat fields cross a link
+
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        return KernelChoice(self.kernels, json.loads(self.tuned))
 
     @property
     def devices(self) -> tuple[str, ...]:

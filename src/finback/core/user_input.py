@@ -48,6 +48,11 @@ def expand_home(name: PathName) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    """finback's folder in the user's cache, which need not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or expand_home("~/.cache"), "finback")
+
+
 def link_chain(path: Path) -> Iterator[Path]:
     """Yield a path and each target of its symbolic links. `resolve` gives only the last."""
     for _ in range(MAX_LINKS):

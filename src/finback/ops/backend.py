@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from finback.core.config import V4, V41, Architecture, Config
 from finback.core.errors import ModelFileError
-from finback.core.placement import BackendName, Capacity
+from finback.core.placement import BackendName, Capacity, KernelChoice
 from finback.ops.cpu import footprint as cpu_footprint
 from finback.ops.reference import footprint as reference_footprint
 from finback.ops.triton import footprint as triton_footprint
@@ -45,8 +45,8 @@ class Backend:
 
     # The largest step's memory, given the bytes of the forward pass's own activations.
     scratch_bytes: Callable[[Config, Capacity, int], int]
-    # The ops for a model on a device. The last argument says whether to apply the roundings.
-    open: Callable[[Config, torch.device, bool], BackendOps]
+    # The ops for a model on a device. The flag says whether to apply the roundings.
+    open: Callable[[Config, torch.device, bool, KernelChoice], BackendOps]
 
     def check_runs(self, config: Config) -> None:
         """Refuse a model of an architecture that this backend has no kernels for."""
@@ -57,19 +57,25 @@ class Backend:
             )
 
 
-def _open_reference(config: Config, device: torch.device, roundings: bool) -> BackendOps:
+def _open_reference(
+    config: Config, device: torch.device, roundings: bool, choice: KernelChoice
+) -> BackendOps:
     from finback.ops.reference.backend import ReferenceOps
 
     return ReferenceOps(config, device, roundings=roundings)
 
 
-def _open_triton(config: Config, device: torch.device, roundings: bool) -> BackendOps:
-    from finback.ops.triton.backend import TritonOps  # a CPU install has no Triton
+def _open_triton(
+    config: Config, device: torch.device, roundings: bool, choice: KernelChoice
+) -> BackendOps:
+    from finback.ops.triton.kernel_sets import open_ops  # a CPU install has no Triton
 
-    return TritonOps(config, device)
+    return open_ops(config, device, choice)
 
 
-def _open_cpu(config: Config, device: torch.device, roundings: bool) -> BackendOps:
+def _open_cpu(
+    config: Config, device: torch.device, roundings: bool, choice: KernelChoice
+) -> BackendOps:
     from finback.ops.cpu.backend import CpuOps  # loads LLVM, which a GPU's stage can do without
 
     return CpuOps(config)

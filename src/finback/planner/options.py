@@ -233,6 +233,23 @@ class Options:
             choices=get_args(BackendName),
         ),
     ] = None
+    graphs: Annotated[
+        bool,
+        Option(
+            scope="node",
+            group="placement",
+            help="launch every step directly, without CUDA graphs; slower, with the same bits",
+        ),
+    ] = True
+    kernel_check: Annotated[
+        bool,
+        Option(
+            scope="coordinator",
+            group="placement",
+            help="True checks a GPU's kernels before their first use",
+            has_flag=False,
+        ),
+    ] = False
     roundings: Annotated[
         bool,
         Option(

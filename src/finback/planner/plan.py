@@ -84,6 +84,8 @@ def plan(
     placement = with_engram_memory(checkpoint, placement, hardware, options)
     cache = cache_bytes(checkpoint, placement.stages, hardware, options)
     stages = pinning.with_page_cache(checkpoint, placement.stages, hardware, options, cache or 0)
+    if not options.graphs:
+        stages = tuple(replace(stage, graphs="off") for stage in stages)
     return replace(placement, stages=stages, cache_bytes=cache)
 
 
@@ -177,7 +179,7 @@ class _Planner:
         if not found:
             return None
         capacity, demands = max(found, key=lambda each: (each[0].ctx, each[0].slots, each[0].chunk))
-        demands = [demand.with_prompt_graphs(capacity) for demand in demands]
+        demands = self._with_prompt_graphs(demands, capacity)
         if not (self.agreed or self.options.pool_tokens):
             capacity = with_spare_pages(demands, capacity)
         return self._finish(demands, capacity, why)
@@ -207,7 +209,13 @@ class _Planner:
         self, demands: list[DeviceDemand], capacity: Capacity, why: str
     ) -> Placement:
         """Finish a cut with offload, in which some GPUs may still hold their layers whole."""
-        return self._finish([each.with_prompt_graphs(capacity) for each in demands], capacity, why)
+        return self._finish(self._with_prompt_graphs(demands, capacity), capacity, why)
+
+    def _with_prompt_graphs(
+        self, demands: list[DeviceDemand], capacity: Capacity
+    ) -> list[DeviceDemand]:
+        wanted = self.options.graphs
+        return [each.with_prompt_graphs(capacity) if wanted else each for each in demands]
 
     def _hybrid_capacity(self, demands: list[DeviceDemand], defaults: DefaultSizes) -> Capacity:
         def fits(capacity: Capacity) -> bool:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from finback.core.placement import Capacity, LayerRange, Placement
 from finback.core.progress import Progress
+from finback.doctor.first_load import with_proven_kernels
 from finback.hardware.bandwidth import with_bandwidths
 from finback.hardware.devices import Hardware, probe
 from finback.planner.options import Options
@@ -50,6 +51,8 @@ class ThisNode:
             return place(self.checkpoint, options, layer_range, capacity).placement
 
         def start(placement: Placement) -> Owner:
+            check = options.kernel_check
+            placement = with_proven_kernels(self.checkpoint, placement, progress, check=check)
             with opening(
                 self.checkpoint,
                 placement,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,7 @@ from finback.stage.memory import (
 )
 from finback.stage.pipeline.member import StepInputs
 from finback.stage.runner.cuda_graphs import GraphRecorder
+from finback.stage.runner.graph_check import warn_of_wrong
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.drafters.schema import with_blocks
@@ -170,7 +172,8 @@ class LocalStage:
     ) -> ModelRunner:
         placement, device = self._placement, self.lane.device
         backend, recorder = BACKENDS[placement.backend], GraphRecorder()
-        ops = backend.open(shard_config(checkpoint.config, self._ranks.shard), device, roundings)
+        config = shard_config(checkpoint.config, self._ranks.shard)
+        ops = backend.open(config, device, roundings, placement.kernel_choice)
         offloaded = {}
         if placement.hybrid:
             from finback.stage.offload.cache import ExpertCache  # a CPU install has no Triton
@@ -203,15 +206,27 @@ class LocalStage:
         release_memory(device)  # what loading passed through
         self.reserve_scratch()
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
-        if backend.captures_graphs and self.lane.cuda_stream is not None:
+        can_capture = backend.captures_graphs and self.lane.cuda_stream is not None
+        if can_capture:
+            runner.pad_steps()  # even with no graphs, so that they change no bits
+        if can_capture and placement.graphs != "off":
             release_memory(device)  # or the graphs' buffers would be carved from the reservation
             # A graph would keep its addresses in a loan, which is taken back between steps.
             runner.capture(recorder, prompt_graphs=placement.prompt_graphs and not placement.hybrid)
             self.reserve_scratch()
         if self._cache:
             self._cache.fill(progress)
+        if placement.graphs == "checked":
+            self._check_graphs(runner)
         self.lane.drain()
         return runner
+
+    def _check_graphs(self, runner: ModelRunner) -> None:
+        with self._cache.uncounted() if self._cache else nullcontext():
+            wrong = runner.wrong_graphs()
+        if wrong:
+            warn_of_wrong(self._placement.label, wrong)
+            runner.drop_graphs()
 
 
 def _runner_for(

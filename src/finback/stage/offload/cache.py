@@ -168,6 +168,16 @@ class ExpertCache:
                 self._drain()
                 raise
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keep the steps inside out of the hit rate, the profile and the experts' heat."""
+        states = [cached.residency for cached in self.layers.values()]
+        counts = [each for s in states for each in (s.heat, s.uses, s.lookups, s.accuracy)]
+        before = [each.clone() for each in counts]
+        yield
+        for each, values in zip(counts, before, strict=True):
+            each.copy_(values)
+
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         """An uninitialised f32 tensor, in the step's borrowed scratch if that has room."""
         assert self._launch is not None

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from finback.core.errors import OptionError
+from finback.core.user_input import cache_folder
 
 FORMAT = "finback-expert-profile"
 VERSION = 1
@@ -27,11 +28,10 @@ def default_profile() -> Path | None:
 
     Nobody has asked for this file, so it never stops a model from loading.
     """
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    path = Path(home, "finback", "expert-profile.json")
+    path = cache_folder() / "expert-profile.json"
     try:
         if not path.is_absolute():
-            raise OptionError(f"{home} is not an absolute path.")
+            raise OptionError(f"{path.parent} is not an absolute path.")
         path.parent.mkdir(parents=True, exist_ok=True)
         read_profile(path)
     except (OSError, OptionError) as error:

@@ -38,6 +38,7 @@ from finback.stage.runner.footprint import (
     PROMPT_GRAPH_SNAPSHOTS,
     prompt_graph_sizes,
 )
+from finback.stage.runner.graph_check import bits_of, trial_steps
 from finback.stage.runner.inputs import Inputs
 from finback.stage.runner.logits import apply_edit
 from finback.stage.runner.outcomes import Outcomes
@@ -203,6 +204,10 @@ class ModelRunner:
         if self.proposer:
             self.proposer.rehearse()
 
+    def pad_steps(self) -> None:
+        """From now on, pad each step to the size of the CUDA graph that it could replay."""
+        self._sizes = graph_sizes(self._capacity.chunk) + prompt_graph_sizes(self._capacity.chunk)
+
     def capture(self, recorder: GraphRecorder, *, prompt_graphs: bool) -> None:
         """Capture a CUDA graph for each size of small step, and if asked, of short prompt."""
         cuda_stream = torch.cuda.Stream(self._device, priority=CAPTURE_PRIORITY)
@@ -218,13 +223,35 @@ class ModelRunner:
                 self._graphs[size] = _Graph(segments, inputs, hidden.values, outputs, gather)
 
         small, prompts = graph_sizes(self._capacity.chunk), prompt_graph_sizes(self._capacity.chunk)
-        self._sizes = small + prompts
         if prompt_graphs and prompts and self._model.layers:
             gather = SnapshotGather(self._model.kv_cache, PROMPT_GRAPH_SNAPSHOTS, self._device)
             capture_all(prompts, PROMPT_GRAPH_SAMPLES, gather)
         capture_all(small, MAX_GRAPH_TOKENS, None)
         if self.proposer:
             self.proposer.capture(recorder, cuda_stream)
+
+    def wrong_graphs(self) -> list[int]:
+        """The sizes of the graphs whose replay differs from launching the same step.
+
+        It overwrites the first slot and page. Every step runs whatever it finds, so that the ranks
+        of a tensor split keep in step.
+        """
+        return sorted(
+            {
+                size
+                for size, graph in self._graphs.items()
+                for span, hidden in trial_steps(
+                    self._config, size, self._capacity.ctx, self._device
+                )
+                if not self._replays_as_launched(graph, span, hidden)
+            }
+        )
+
+    def drop_graphs(self) -> None:
+        """Launch every step directly from now on."""
+        self._graphs.clear()
+        if self.proposer:
+            self.proposer.drop_graphs()
 
     def close(self) -> None:
         self._kv_transfer.close()
@@ -253,6 +280,19 @@ class ModelRunner:
         if saves and graph.gather:
             saves.take_gathered(graph.gather)
         return graph.outputs
+
+    def _replays_as_launched(self, graph: _Graph, span: Span, hidden: Tensor) -> bool:
+        size, num_samples = len(graph.inputs.tokens), len(graph.inputs.sample_indices)
+        self._page_table.update([span])
+        self._upload([span], graph.inputs, None)
+        with self._borrowing(size):
+            replayed = bits_of(self._replay(graph, HiddenStates(hidden), None), span)
+        inputs = self._upload([span], Inputs.empty(size, num_samples, self._device), None)
+        with self._borrowing(size):
+            forward = self._run(
+                inputs, self._padded(HiddenStates(hidden), size), self._capacity.ctx
+            )
+            return torch.equal(bits_of(finish(forward), span), replayed)
 
     def _run(
         self,

@@ -120,6 +120,9 @@ class Proposer:
                 proposals = self._draft(graph)
             self._graphs[index] = replace(graph, segments=segments, proposals=proposals)
 
+    def drop_graphs(self) -> None:
+        self._graphs = [_DraftGraph(graph.spans, graph.words) for graph in self._graphs]
+
     def _draft(self, graph: _DraftGraph) -> Tensor:
         places, integers, floats = graph.words.view(_SECTIONS, graph.spans, _WIDTH)
         spans, slots, real, _ = places.unbind(1)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finback.weights import formats
-from finback.weights.formats import BF16, FP8_ROW, I32, IQ1_M, IQ4_NL, MXFP4, Q8_0, Format
+from finback.weights.formats import BF16, FP8, FP8_ROW, I32, IQ1_M, IQ4_NL, MXFP4, Q8_0, Format
 from finback.weights.synth.recipes import Recipe
 from finback.weights.tensors import Bytes
 
@@ -50,6 +50,7 @@ _SCALINGS: Mapping[Format, _Scaling] = {
     formats.IQ4_NL: _Scaling(67.4, ((0, 1.0),)),
 }
 _E2M1_RMS = 2.93
+_E4M3_RMS = 100.0
 
 
 def fill(out: Bytes, recipe: Recipe, experts: int, seed: int) -> None:
@@ -107,6 +108,8 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
     fmt = recipe.format
     if fmt == MXFP4:
         return _random_mxfp4_blocks(recipe.std, bits, count)
+    if fmt == FP8:
+        return _random_fp8_blocks(recipe.std, bits, count)
     if fmt == FP8_ROW:
         return _random_engram_rows(bits, count)
     scaling = _SCALINGS.get(fmt)
@@ -141,6 +144,14 @@ def _random_mxfp4_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes
     fraction, exponent = math.frexp(std / _E2M1_RMS)
     larger = blocks[:, 0] < 256 * (4 * fraction * fraction - 1) / 3
     blocks[:, 0] = np.where(larger, 127 + exponent, 126 + exponent)
+    return blocks
+
+
+def _random_fp8_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
+    blocks = _random_bytes(bits, count * FP8.block_bytes).reshape(count, -1)
+    blocks[blocks & 0x7F == 0x7F] = 0  # these would be NaN
+    jitter = 1.0 + 0.15 * _unit(blocks.view("<u2")[:, 0])
+    blocks.view("<f4")[:, 0] = jitter * (std / _E4M3_RMS)
     return blocks
 
 

@@ -1,0 +1,56 @@
+"""`finback doctor --kernels`: the full check of a card's kernels, whatever it has passed before."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from finback.core.placement import KernelChoice
+from finback.core.progress import Progress
+from finback.doctor.card_record import Card, Record, read_record, remember
+from finback.doctor.checks import Finding
+from finback.doctor.kernel_check import Scope, Verdict, check_kernels, fallbacks
+from finback.doctor.random_model import Outline
+from finback.stage.runner.graph_check import describe_wrong
+from finback.weights.checkpoint import Checkpoint
+
+FULL_SCOPE = Scope(chunk=8192, depth=32_768, prompt_graphs=True)
+
+
+def examine_kernels(
+    checkpoint: Checkpoint, card: Card, device: str, progress: Progress
+) -> Iterator[Finding]:
+    """Check a card's own kernels and then their fallbacks, and give loads the first that pass."""
+    record, outline = read_record(card), Outline.whole(checkpoint)
+    where = f"{device} ({card.name})"
+    for choice in fallbacks("native", record.choice, device):
+        verdict = _check(outline, device, choice, progress)
+        if not verdict.fault:
+            break
+        yield Finding(
+            f"{where}, with {choice}: {verdict.fault}.",
+            "Please report this output. Loads will take the first kernels below that pass.",
+        )
+    else:
+        remember(card, Record())  # so that loads check again, and stop
+        yield Finding(f"{where} has no right kernels.", "Run slowly, with --backend reference.")
+        return
+
+    for each in verdict.worst:
+        yield Finding(f"{each.op}: error {each.error:.2g}, of at most {each.limit:.2g}")
+    yield Finding(f"{where}: {choice} match their references")
+    if verdict.wrong_graphs:
+        remember(card, Record(choice))
+        summary = f"{where}: {describe_wrong(verdict.wrong_graphs)}."
+        yield Finding(summary, "Pass --no-graphs, and please report this output.")
+    else:
+        remember(card, record.choosing(choice))
+        yield Finding(f"{where}: replayed graphs match launched steps")
+
+
+def _check(outline: Outline, device: str, choice: KernelChoice, progress: Progress) -> Verdict:
+    """Check with the experts on the GPU, and again with them fetched into an expert cache."""
+    verdict = check_kernels(outline, device, choice, FULL_SCOPE, progress)
+    if verdict.fault:
+        return verdict
+    offloaded = replace(outline, head=False, offloaded=True)
+    scope = replace(FULL_SCOPE, depth=1, graphs=False)
+    return replace(verdict, fault=check_kernels(offloaded, device, choice, scope, progress).fault)

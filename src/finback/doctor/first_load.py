@@ -1,0 +1,108 @@
+"""The check of a GPU's kernels before the first load that uses them, and the fallbacks from it.
+
+It runs before any weights load, while the GPU's memory is still free. A stage is given only kernels
+that have passed on its card.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from finback.core.config import V4
+from finback.core.errors import DeviceError
+from finback.core.placement import Graphs, KernelChoice, Placement, StagePlacement
+from finback.core.progress import Progress
+from finback.doctor.card_record import Card, Record, digest, read_record, remember
+from finback.ops.backend import BACKENDS
+from finback.stage.runner.graph_check import warn_of_wrong
+from finback.weights.checkpoint import Checkpoint
+
+REPORT_IT = "Please report this, with the output of `finback doctor --kernels`."
+
+_log = logging.getLogger(__name__)
+
+
+def with_proven_kernels(
+    checkpoint: Checkpoint, placement: Placement, progress: Progress, *, check: bool
+) -> Placement:
+    """Give each GPU's stage its card's kernels and settings, after any `check` that is due.
+
+    Raises `DeviceError` if no kernels give right results on a card.
+    """
+    on_card: dict[Card, list[StagePlacement]] = {}
+    for stage in placement.stages:
+        if BACKENDS[stage.backend].gpu_kernels and (card := Card.of(stage.device)):
+            on_card.setdefault(card, []).append(stage)
+    proven = {}
+    for card, stages in on_card.items():
+        record = read_record(card)
+        graphs: Graphs = "on"
+        if check and checkpoint.config.architecture == V4:
+            chunk = placement.capacity.chunk
+            record, graphs = _prove(card, record, checkpoint, stages, chunk, progress)
+        _log_choice(card, record.choice)
+        for stage in stages:
+            proven[stage] = replace(
+                stage,
+                graphs="off" if stage.graphs == "off" else graphs,
+                kernels=record.choice.kernels,
+                tuned=json.dumps(record.choice.settings),
+            )
+    return replace(placement, stages=tuple(proven.get(each, each) for each in placement.stages))
+
+
+def _prove(
+    card: Card,
+    record: Record,
+    checkpoint: Checkpoint,
+    stages: Sequence[StagePlacement],
+    chunk: int,
+    progress: Progress,
+) -> tuple[Record, Graphs]:
+    """Find the first of a record's choice and its fallbacks that passes for all of the stages."""
+    from finback.doctor.kernel_check import Scope, check_kernels, fallbacks  # these import Triton
+    from finback.doctor.random_model import Outline
+
+    faults: list[str] = []
+    for choice in fallbacks(record.choice.kernels, record.choice, stages[0].device):
+        if faults:
+            _log.warning("On %s, %s. Trying %s.", card.name, faults[-1], choice)
+        # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
+        graphs: Graphs = "checked" if card.hip else "on"
+        tried = record.choosing(choice)
+        for stage in stages:
+            outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid)
+            replays = stage.graphs != "off" and not card.hip
+            scope = Scope(chunk=chunk, graphs=replays, prompt_graphs=stage.prompt_graphs)
+            if (name := digest(outline.describe(), scope)) in tried.passed:
+                continue
+            verdict = check_kernels(outline, stage.device, choice, scope, progress)
+            if verdict.fault:
+                faults.append(verdict.fault)
+                break
+            if verdict.wrong_graphs:
+                warn_of_wrong(card.name, verdict.wrong_graphs)
+                graphs = "off"
+            else:
+                tried = tried.passing(name)
+        else:
+            if tried != record:
+                remember(card, tried)
+            return tried, graphs
+    raise DeviceError(
+        f"No kernels give right results on {card.name}: {faults[-1]}. {REPORT_IT} "
+        "The model can still run, slowly, with --backend reference."
+    )
+
+
+def _log_choice(card: Card, choice: KernelChoice) -> None:
+    if choice.kernels != "native":
+        _log.warning(
+            "Running %s, which are slower, since others failed a check on %s. %s",
+            choice,
+            card.name,
+            REPORT_IT,
+        )
+    elif choice.settings:
+        _log.info("Using the launch settings that `finback tune` chose for %s.", card.name)

@@ -1,0 +1,182 @@
+"""A few layers with a model's shapes and formats and random weights, to check and time kernels on.
+
+They launch exactly the kernels that the model does, so nothing is compiled twice. No file is read,
+so the outcome is the same for every file of a kind, and damaged weights are not blamed on a GPU.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finback.core.placement import Capacity
+from finback.model.forward import HiddenStates, Transformer
+from finback.model.kv_cache import KVCache
+from finback.model.rope import Rope
+from finback.model.weights import ResidentExperts, WeightLoader
+from finback.ops.interface import Ops
+from finback.ops.operands import Experts, Matrix
+from finback.ops.triton import residency
+from finback.ops.triton.backend import TritonOps
+from finback.weights.checkpoint import Checkpoint, TensorInfo
+from finback.weights.formats import I32
+from finback.weights.synth.fill import fill
+from finback.weights.synth.mixes import MIXES
+from finback.weights.synth.recipes import recipes
+
+# Both are prime, so that a wrong row or expert is unlikely to hold the same values.
+DISTINCT_BLOCKS = 65_521  # a tensor repeats so many, since making them all would take seconds
+DISTINCT_EXPERTS = 7  # a layer repeats so many, since the reference must decode each one
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The parts of a checkpoint that a random model stands for."""
+
+    checkpoint: Checkpoint
+    layers: range
+    head: bool = True
+    offloaded: bool = False  # whether experts reach the GPU as an expert cache's do
+
+    @classmethod
+    def whole(cls, checkpoint: Checkpoint) -> "Outline":
+        """All that a checkpoint's files hold, which may be only one node's layers."""
+        head = checkpoint.holds(range(0), embedding=False, head=True)
+        return cls(checkpoint, checkpoint.declared_layers(), head)
+
+    def kinds(self) -> dict[str, int]:
+        """A description of each kind of attention and of MoE, with the first layer that has it."""
+        kinds: dict[str, int] = {}
+        for index in self.layers:
+            spec = self.checkpoint.config.layer(index)
+            tensors = self.checkpoint.require(range(index, index + 1), embedding=False, head=False)
+            of_moe = [each for each in tensors if "ffn" in each.name or "exp" in each.name]
+            of_attention = [each for each in tensors if each not in of_moe]
+            kinds.setdefault(f"{spec.attention} {_formats(of_attention)}", index)
+            kinds.setdefault(f"{spec.experts} by {spec.routing} {_formats(of_moe)}", index)
+        return kinds
+
+    def describe(self) -> str:
+        """All that decides which kernels the parts use."""
+        head = self.checkpoint.require(range(0), embedding=False, head=self.head)
+        return repr((self.checkpoint.config, sorted(self.kinds()), _formats(head), self.offloaded))
+
+
+def _formats(tensors: Sequence[TensorInfo]) -> str:
+    return " ".join(tensor.format.name for tensor in tensors)
+
+
+class RandomWeights:
+    """Makes an outline's weights on the device of `ops`, and can keep them as a file has them."""
+
+    def __init__(self, outline: Outline, ops: TritonOps, *, keep_stored: bool) -> None:
+        self._outline = outline
+        self._config = outline.checkpoint.config
+        self._ops = ops
+        self._device = ops.launch.device
+        self._keep_stored = keep_stored
+        self._recipes = {each.name: each for each in recipes(self._config, MIXES["q2"])}
+        self._stored: dict[int, Matrix] = {}  # by the address of the packed matrix
+        self._experts: dict[tuple[str, int], Experts] = {}  # which like layers share
+        self._source = torch.Generator(self._device).manual_seed(0)
+
+    def model(self, capacity: Capacity) -> Transformer:
+        """The first layer of each kind, and the head. It has no embedding."""
+        outline, config = self._outline, self._config
+        loader = WeightLoader(outline.checkpoint, cast(Ops, self), self._read)
+        indices = sorted(set(outline.kinds().values()))
+        layers = [loader.layer(index, ResidentExperts(self._routed(index))) for index in indices]
+        held = range(indices[0], indices[-1] + 1) if indices else range(0)
+        kv_cache = KVCache(config, held, capacity, self._device, roundings=True)
+        return Transformer(
+            ops=self._ops,
+            rope=Rope(config, self._device),
+            embedding=None,
+            layers=[(layer, kv_cache.layers[layer.index]) for layer in layers],
+            head=loader.head() if outline.head else None,
+            kv_cache=kv_cache,
+        )
+
+    def stored(self, packed: Matrix) -> Matrix:
+        """A packed matrix in a file's order. Expert e is member e % count of the result."""
+        return self._stored[packed.data.data_ptr()]
+
+    def hidden(self, num_tokens: int) -> HiddenStates:
+        shape = (num_tokens, self._config.hc_mult, self._config.hidden_size)
+        return HiddenStates(torch.randn(shape, generator=self._source, device=self._device))
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        return self._kept(self._ops.pack(matrix), matrix)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        return self._ops.embed(table, tokens)
+
+    def _kept(self, packed: Matrix, stored: Matrix) -> Matrix:
+        if self._keep_stored:
+            self._stored[packed.data.data_ptr()] = stored
+        return packed
+
+    def _read(self, tensor: TensorInfo) -> Tensor:
+        if tensor.format == I32:
+            return self._hash_table(tensor).view(torch.uint8)
+        format = tensor.format
+        blocks = min(tensor.nbytes // format.block_bytes, DISTINCT_BLOCKS)
+        shape = (blocks * format.block_values,)
+        recipe = replace(self._recipes[tensor.name], shape=shape, format=format)
+        if len(tensor.shape) > 1:  # the faintest would lose more in f16 than any real weights do
+            recipe = replace(recipe, std=max(recipe.std, tensor.shape[-1] ** -0.5))
+        distinct = np.empty(recipe.nbytes, np.uint8)
+        fill(distinct, recipe, experts=0, seed=0)
+        repeats = math.ceil(tensor.nbytes / recipe.nbytes)
+        return torch.from_numpy(distinct).to(self._device).repeat(repeats)[: tensor.nbytes]
+
+    def _hash_table(self, tensor: TensorInfo) -> Tensor:
+        vocab, used = tensor.shape
+        experts = self._config.layer(int(tensor.name.split(".")[1])).experts
+        first = torch.randint(experts, (vocab, 1), generator=self._source, device=self._device)
+        return ((first + torch.arange(used, device=self._device)) % experts).int()
+
+    def _routed(self, layer: int) -> Experts:
+        tensors, spec = self._outline.checkpoint.routed_experts(layer), self._config.layer(layer)
+        kind = (_formats(tensors), spec.experts)
+        if kind not in self._experts:
+            stored = [self._distinct_experts(tensor) for tensor in tensors]
+            members = torch.arange(spec.experts, device=self._device) % DISTINCT_EXPERTS
+            place = self._fetched if self._outline.offloaded else self._resident
+            experts = self._experts[kind] = place(stored, members)
+            for each in zip((experts.gate, experts.up, experts.down), stored, strict=True):
+                self._kept(*each)
+        return replace(self._experts[kind], limit=spec.expert_limit)
+
+    def _distinct_experts(self, tensor: TensorInfo) -> Matrix:
+        shape = (DISTINCT_EXPERTS, tensor.shape[1], tensor.shape[2])
+        data = self._read(replace(tensor, shape=shape))
+        return Matrix(tensor.format, shape, data.view(DISTINCT_EXPERTS, -1))
+
+    def _resident(self, stored: Sequence[Matrix], members: Tensor) -> Experts:
+        gate, up, down = (
+            Matrix(each.format, (len(members), *each.shape[1:]), each.data[members])
+            for each in map(self._ops.pack, stored)
+        )
+        return Experts(gate, up, down, limit=0.0)
+
+    def _fetched(self, stored: Sequence[Matrix], members: Tensor) -> Experts:
+        """Fetch the experts from host memory into expert slots, in reverse order."""
+        config, device, distinct = self._config, self._device, range(DISTINCT_EXPERTS)
+        size = sum(each.data.shape[1] for each in stored)
+        records = torch.zeros(DISTINCT_EXPERTS, size, dtype=torch.uint8, device=device)
+        formats = [each.format for each in stored]
+        pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
+        on_gpu = device.type == "cuda"
+        sources = [each.data.cpu().pin_memory() if on_gpu else each.data for each in stored]
+        pairs = [each for expert in distinct for each in (expert, distinct[-1] - expert)]
+        moves = torch.tensor([DISTINCT_EXPERTS, *pairs], dtype=torch.int32, device=device)
+        residency.fetch(self._ops.launch, sources, members.int(), pool, moves, distinct)
+        if on_gpu:
+            torch.cuda.synchronize(device)  # the sources are about to be freed
+        slots = torch.nn.functional.pad(distinct[-1] - members, (0, 1), value=-1)
+        return replace(pool, slots=slots.int())

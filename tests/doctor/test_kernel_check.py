@@ -1,0 +1,138 @@
+"""The comparison of kernels with their references passes right ones, and names a wrong one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finback.core.placement import KernelChoice
+from finback.core.progress import no_progress
+from finback.doctor import kernel_check, random_model
+from finback.doctor.kernel_check import Scope, check_kernels
+from finback.doctor.random_model import Outline, RandomWeights
+from finback.ops.reference.blocks import Decoder
+from finback.ops.triton import residency
+from finback.weights.checkpoint import open_checkpoint
+from finback.weights.hub.sketch import sketch
+from support import interpreter
+from support.planting import QuickOps, in_q8_0, spoil
+from support.twins import INTERPRETED, MATRIX_FORMATS
+
+
+def check(path):
+    outline = Outline.whole(open_checkpoint(path))
+    return check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=128), no_progress)
+
+
+@pytest.fixture
+def quick(monkeypatch, decode_once):
+    monkeypatch.setattr(kernel_check, "open_ops", QuickOps)
+
+
+def last_row(values, change):
+    """Returns a copy of a tensor with a fault in one row, as at the edge of a block."""
+    values = values.clone()
+    values[-1] = change(values[-1])
+    return values
+
+
+def louder(values, *_):
+    return last_row(values, lambda row: 1.05 * row)
+
+
+def with_a_nan(values, *_):
+    return last_row(values, lambda row: torch.where(row == row.max(), torch.nan, row))
+
+
+def other_entries(indices, queries, weights, cos_sin, keys, step):
+    first = torch.arange(indices.shape[1], dtype=indices.dtype, device="cpu")
+    return last_row(indices, lambda _: first)
+
+
+def other_exponents(_, values, gates, compressor, cos_sin, paged, step):
+    position, slot = step.places[step.places[:, 0].remainder(paged.ratio).argmax(), :2].tolist()
+    paged.exponents[step.page_table[slot, position // 128], position % 128 // paged.ratio] += 1
+
+
+def unstored(_, recents, step):
+    position, slot = step.places[-1, :2].tolist()
+    recents[-1].ring[slot, position % recents[-1].ring.shape[1], 5] = 0
+
+
+FAULTS = [
+    ("hc_pre", lambda result, *_: (louder(result[0]), result[1])),
+    ("hc_mixing", lambda result, *_: replace(result, mixing=result.mixing.flip(2))),
+    ("hc_post", louder),
+    ("linear", louder),
+    ("linear", with_a_nan),
+    ("rms_norm", louder),
+    ("window_kv", lambda entries, *_: entries * 1.01),
+    ("window_kv", lambda entries, *_: last_row(entries, torch.neg)),
+    ("compress_kv", other_exponents),
+    ("compress_keys", other_exponents),
+    ("indexer_topk", other_entries),
+    ("indexer_topk", lambda indices, *_: last_row(indices, lambda row: row + 2**20 * (row > 12))),
+    ("attend", louder),
+    ("store_window", unstored),
+    ("route", lambda routing, *_: replace(routing, experts=(routing.experts + 1) % 8)),
+    ("route", lambda routing, *_: replace(routing, experts=last_row(routing.experts, torch.neg))),
+    ("route", lambda routing, *_: replace(routing, weights=louder(routing.weights))),
+    ("moe", louder),
+    ("sample", lambda tokens, *_: tokens + 1),
+]
+
+
+def test_right_kernels_pass_and_every_op_is_compared(tiny, quick):
+    verdict = check(tiny)
+    assert verdict.fault is None
+    compared = {each.op.split(" (")[0].split()[-1] for each in verdict.worst}
+    assert compared == {op for op, _ in FAULTS}
+
+
+@pytest.mark.parametrize(("op", "change"), FAULTS, ids=[op for op, _ in FAULTS])
+def test_a_wrong_kernel_is_named(tiny, quick, monkeypatch, op, change):
+    spoil(monkeypatch, QuickOps, op, change)
+    assert op in check(tiny).fault.partition(" differs from its reference")[0]
+
+
+def test_a_kernel_that_is_wrong_in_one_size_of_step_is_found(tiny, quick, monkeypatch):
+    spoil(monkeypatch, QuickOps, "attend", lambda out, *_: louder(out) if len(out) == 1 else out)
+    assert "attend differs from its reference by 0.05 in a step of 1 " in check(tiny).fault
+
+
+def test_a_kernel_that_does_not_compile_is_a_fault(tiny, quick, monkeypatch):
+    def fail(*_):
+        raise ValueError("at 3:4:\n    tl.dot(a, b)\nno such layout")
+
+    spoil(monkeypatch, QuickOps, "linear", fail)
+    assert check(tiny).fault == "a kernel failed with ValueError: no such layout"
+
+
+@pytest.mark.parametrize(
+    ("model", "layers"), [("q2", [0, 2, 3]), ("q2-q4", [0, 2, 3, 37]), ("official", [0, 2, 3])]
+)
+def test_the_first_layer_of_each_kind_stands_for_the_rest(model, layers):
+    assert sorted(set(Outline.whole(sketch(model)).kinds().values())) == layers
+
+
+@pytest.mark.parametrize("format", MATRIX_FORMATS, ids=lambda format: format.name)
+def test_random_weights_of_any_format_keep_the_size_of_their_input(tiny, format):
+    checkpoint, cpu = open_checkpoint(tiny), torch.device("cpu")
+    ops = QuickOps(checkpoint.config, cpu)
+    weights = RandomWeights(Outline.whole(checkpoint), ops, keep_stored=False)
+    tensor = replace(checkpoint.tensors["blk.0.attn_output_a.weight"], format=format)
+    values = Decoder(cpu).decode(format, weights._read(tensor).view(tensor.shape[0], -1))
+    assert values.square().sum(1).mean() == pytest.approx(1, rel=0.2)
+
+
+@INTERPRETED
+@pytest.mark.long
+def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
+    interpreter.repair(monkeypatch)
+    monkeypatch.setattr(residency, "FETCH_PROGRAMS", 1)
+    monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 2)
+    plain = in_q8_0(open_checkpoint(tiny))
+    outline = Outline(plain, range(1), head=False, offloaded=True)
+    verdict = check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=1, depth=1), no_progress)
+    assert verdict.fault is None
+    assert 0 < max(each.error / each.limit for each in verdict.worst if each.limit) < 0.5
