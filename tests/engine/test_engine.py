@@ -249,13 +249,15 @@ def test_preempted_logits_have_each_position_once():
     ]
     loop = StepLoop(stage, Scheduler(capacity), Inbox())
     requests = [Request(sequence=s, generation=Generation(0, loop.cancel)) for s in sequences]
+    logits = {}
+    requests[1].read_logits = logits.__setitem__
     for request in requests:
         loop.submit(request)
     gate.open()
     ids(requests[1].generation)
     loop.stop()
     assert sum(span.wants_logits and span.start == 0 for span in chain(*stage.batches)) == 2
-    assert list(chain(*requests[1].logits)) == logits_alone(prompt)
+    assert list(chain(*logits.values())) == logits_alone(prompt)
 
 
 def test_tasks_share_one_thread_and_lose_nothing_to_a_timeout(start):

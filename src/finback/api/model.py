@@ -26,6 +26,7 @@ from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine, Stats
 from finback.engine.generation import FORKED, Generation
 from finback.engine.logits_processor import LogitsProcessor, checked_stop_tokens
+from finback.engine.request import LogitsReader
 from finback.engine.speculation.settings import Speculation
 from finback.stage.interface import Replannable, Stage, StageHealth
 from finback.stage.watched import WatchedStage
@@ -306,3 +307,8 @@ def stage_of(model: Model) -> Stage:
     """Return a model's stage, for the profile to step. This is not part of the public interface."""
     stage = model._stage
     return stage.inner if isinstance(stage, WatchedStage) else stage
+
+
+def read_logits(model: Model, token_ids: Sequence[int], chunk: int, read: LogitsReader) -> None:
+    """Stream what `Model.logits` returns, by steps. This is not part of the public interface."""
+    model._engine.read_logits(token_ids, chunk, read)

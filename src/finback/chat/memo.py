@@ -30,6 +30,12 @@ _OVERLAP = 1024  # characters at a window's end, whose tokens may depend on what
 _SEAMS = 256  # places at which to try to join two windows, which is more than a token's length
 
 
+def last_cut(text: str) -> int:
+    """The last place where cutting plain text changes no token, whatever follows it, or 0."""
+    cuts = _ANY_CUT.finditer(text, max(len(text) - MAX_STRETCH, 0))
+    return max((match.start() for match in cuts), default=0)
+
+
 class EncodingMemo:
     """A thread-safe LRU cache in front of a tokenizer's `encode`.
 

@@ -1,4 +1,4 @@
-"""Say what a model is, and look for damage in its structure and its values."""
+"""Say what a model is, look for damage in it, and with --run see whether it answers rightly."""
 
 from __future__ import annotations
 
@@ -15,51 +15,56 @@ from finback.cli.flags import (
     load_model,
     model_path,
 )
-from finback.cli.terminal import progress_bars, show
+from finback.cli.terminal import log_line, progress_bars, show
 from finback.core.errors import ModelFileError, OptionError
 from finback.core.units import format_bytes
 from finback.core.user_input import path_name
 
 if TYPE_CHECKING:
+    from finback.api import Model
     from finback.cli.answers import Case
     from finback.weights.checkpoint import Checkpoint
     from finback.weights.tensors import TensorInfo
 
 DEFAULT_AGREEMENT = 50  # percent
+MIN_RUN_CTX = 2048  # holds any short question with its reply
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 for a fault. Every option but --draft needs --answers."
+    parser.epilog = (
+        "The exit status is 1 for a fault. The flags for loading, but for --draft, need --run or "
+        "--answers."
+    )
     add_model_flags(parser, {"draft"})
+    parser.add_argument(
+        "--run",
+        action="store_true",
+        help="also load the model, ask it questions with known answers, and check its kernels",
+    )
     parser.add_argument(
         "--answers",
         type=path_name,
         metavar="FILE",
         help="also load the model, and report how often it agrees with these recorded answers",
     )
-    _add_replay_flags(parser)
-
-
-def _add_replay_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--min-agreement",
         type=float,
         metavar="PERCENT",
         help=f"less agreement than this is a fault ({DEFAULT_AGREEMENT})",
     )
-    add_option_flags(parser, LOADING_FLAGS - {"draft", "speculation"})
+    _add_loading_flags(parser)
+
+
+def _add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser, LOADING_FLAGS - {"draft"})
 
 
 def execute(args: argparse.Namespace) -> int:
     from finback.weights.checkpoint import open_checkpoint
     from finback.weights.drafters.opening import with_drafter
 
-    if args.answers is None and (flags := given_flags(args, _add_replay_flags)):
-        raise OptionError(f"{flags[0]} needs --answers. Without it, the model is not loaded.")
-    if args.min_agreement is None:
-        args.min_agreement = DEFAULT_AGREEMENT
-    if not 0 <= args.min_agreement <= 100:
-        raise OptionError(f"--min-agreement takes 0 to 100, not {args.min_agreement:g}.")
+    _settle_flags(args)
     checkpoint = with_drafter(open_checkpoint(model_path(args)), args.draft)
     cases = []
     if args.answers is not None:
@@ -74,9 +79,25 @@ def execute(args: argparse.Namespace) -> int:
         tensors, path = list(drafter.checkpoint.tensors.values()), drafter.checkpoint.path
         show(f"drafter   {drafter.design.kind}, which fits the model; {_types(tensors)}; {path}\n")
         _check_values(drafter.checkpoint, tensors)
+    if args.run:
+        return _check_running(args, checkpoint, cases)
     if cases:
-        _check_answers(args, cases)
+        with load_model(args) as model:
+            _check_answers(model, cases, args.min_agreement)
     return 0
+
+
+def _settle_flags(args: argparse.Namespace) -> None:
+    if not (args.run or args.answers) and (flags := given_flags(args, _add_loading_flags)):
+        raise OptionError(f"{flags[0]} needs --run or --answers. Without, the model is not loaded.")
+    if args.run and args.ctx is not None and args.ctx < MIN_RUN_CTX:
+        raise OptionError(f"--run needs a --ctx of {MIN_RUN_CTX} or more, not {args.ctx}.")
+    if args.min_agreement is None:
+        args.min_agreement = DEFAULT_AGREEMENT
+    elif args.answers is None:
+        raise OptionError("--min-agreement needs --answers.")
+    if not 0 <= args.min_agreement <= 100:
+        raise OptionError(f"--min-agreement takes 0 to 100, not {args.min_agreement:g}.")
 
 
 def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[TensorInfo]) -> str:
@@ -126,10 +147,31 @@ def _check_values(checkpoint: Checkpoint, tensors: Sequence[TensorInfo]) -> None
     show("ok        every tensor has its shape, and every scale and expert id is valid\n")
 
 
-def _check_answers(args: argparse.Namespace, cases: Sequence[Case]) -> None:
+def _check_running(args: argparse.Namespace, checkpoint: Checkpoint, cases: Sequence[Case]) -> int:
+    from finback.evaluation.report import Outcome, bug_report
+    from finback.evaluation.trial import Trial
+
+    outcomes = []
+    with load_model(args) as model:
+        if cases:
+            try:
+                _check_answers(model, cases, args.min_agreement)
+            except ModelFileError as error:  # the other checks may tell its causes apart
+                outcomes.append(Outcome("answers", "FAULT", str(error)))
+        with progress_bars() as progress:
+            for outcome in Trial(checkpoint, model, progress).run_and_close():
+                outcomes.append(outcome)
+                if outcome.status == "FAULT":  # the rest may take minutes
+                    log_line(str(outcome), "yellow")
+    report = bug_report(checkpoint, model.placement, outcomes)
+    show(f"\nThe report, which can be pasted into a bug:\n\n{report}\n")
+    return int(any(outcome.status == "FAULT" for outcome in outcomes))
+
+
+def _check_answers(model: Model, cases: Sequence[Case], min_agreement: float) -> None:
     from finback.cli.answers import replay
 
-    with load_model(args) as model, progress_bars() as progress:
+    with progress_bars() as progress:
         replays, decode = replay(model, cases, progress), model.tokenizer.decode
     for each in replays:
         if misses := each.misses:
@@ -145,8 +187,8 @@ def _check_answers(args: argparse.Namespace, cases: Sequence[Case]) -> None:
         f"answers   top-1 agreement {agreed / total:.1%}: {agreed:,} of {total:,} tokens, "
         f"and {len(flawless)} of {len(replays)} answers throughout\n"
     )
-    if 100 * agreed < args.min_agreement * total:
+    if 100 * agreed < min_agreement * total:
         raise ModelFileError(
-            f"The agreement is below {args.min_agreement:g}%. The answers are another model's, "
+            f"The agreement is below {min_agreement:g}%. The answers are another model's, "
             "or the weights are damaged, or finback computes wrongly on this device."
         )

@@ -10,14 +10,27 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from finback.cli import bench, chat, check, doctor, plan, pull, run, serve, synth, tune, worker
+from finback.cli import (
+    bench,
+    chat,
+    check,
+    doctor,
+    eval,
+    plan,
+    pull,
+    run,
+    serve,
+    synth,
+    tune,
+    worker,
+)
 from finback.cli.command_parser import CommandParser
 from finback.cli.configuration import Configuration
 from finback.cli.log_format import service_log
 from finback.cli.terminal import LogHandler, show
 from finback.core.errors import FinbackError
 
-COMMANDS = (run, chat, serve, worker, plan, bench, pull, check, synth, doctor, tune)
+COMMANDS = (run, chat, serve, worker, plan, bench, pull, check, eval, synth, doctor, tune)
 
 
 class _ShowVersion(argparse.Action):

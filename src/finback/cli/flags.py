@@ -110,6 +110,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in OPTIONS if name in args}
 
 
-def load_model(args: argparse.Namespace) -> Model:
+def load_model(args: argparse.Namespace, other: str | None = None) -> Model:
+    """Load the command's model with its flags, or with the same flags an `other` one."""
     with progress_bars() as progress:
-        return finback.load(model_path(args), **load_options(args), progress=progress)
+        return finback.load(other or model_path(args), **load_options(args), progress=progress)

@@ -22,7 +22,7 @@ from finback.engine.cache.tree import pack, salt_digest
 from finback.engine.generation import Generation
 from finback.engine.logits_processor import LogitsProcessor
 from finback.engine.loop import Inbox, StepLoop
-from finback.engine.request import Request
+from finback.engine.request import LogitsReader, Request
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
 from finback.engine.speculation.draft_state import DraftState
@@ -182,15 +182,27 @@ class Engine:
 
     def logits(self, prompt: Iterable[SupportsIndex], chunk: int | None = None) -> list[Tensor]:
         """Run a fresh sequence, at most `chunk` tokens a step. Returns each step's logits."""
+        steps: list[Tensor] = []
+
+        def keep(start: int, logits: Tensor) -> None:
+            if start == 0:  # a preempted sequence starts over
+                steps.clear()
+            steps.append(logits)
+
+        self.read_logits(prompt, chunk, keep)
+        return steps
+
+    def read_logits(
+        self, prompt: Iterable[SupportsIndex], chunk: int | None, read: LogitsReader
+    ) -> None:
+        """Run a fresh sequence as `logits` does, but hand each step's to `read` and keep none."""
         tokens = self._checked(prompt).tolist()
         if len(tokens) > self.capacity.ctx:
             raise ContextLengthError(len(tokens), self.capacity.ctx)
         chunk = self.capacity.chunk if chunk is None else _positive("chunk", chunk)
         sequence = Sequence(tokens=tokens, limit=len(tokens), chunk=chunk, sampling=None)
-        request = self._start(sequence)
-        with request.generation:
-            next(request.generation, None)  # no tokens come, so this waits for the end
-        return request.logits
+        with self._start(sequence, read_logits=read).generation as generation:
+            next(generation, None)  # no tokens come, so this waits for the end
 
     def free_cached_pages(self) -> None:
         """Free the pages that only the prefix cache holds, as a crowd of requests would."""
@@ -206,6 +218,7 @@ class Engine:
         sequence: Sequence,
         stop_tokens: frozenset[int] = frozenset(),
         logits_processor: LogitsProcessor | None = None,
+        read_logits: LogitsReader | None = None,
     ) -> Request:
         # Through `self._cancel`, a generation keeps its engine alive.
         generation = Generation(len(sequence.tokens), self._cancel)
@@ -214,6 +227,7 @@ class Engine:
             generation=generation,
             stop_tokens=stop_tokens,
             logits_processor=logits_processor,
+            read_logits=read_logits,
         )
         self._loop.submit(request)
         return request

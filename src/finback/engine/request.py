@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from finback.core.batch import Span, SpanResult
@@ -14,6 +15,9 @@ from finback.engine.sequence import Sequence
 if TYPE_CHECKING:
     from torch import Tensor
 
+LogitsReader = Callable[[int, "Tensor"], None]
+"""Takes a span's start and its logits, on the engine's thread. A sequence may start over from 0."""
+
 
 @dataclass(eq=False, kw_only=True)
 class Request:
@@ -23,7 +27,7 @@ class Request:
     generation: Generation
     stop_tokens: frozenset[int] = frozenset()  # each ends the answer, and is not part of it
     logits_processor: LogitsProcessor | None = None
-    logits: list[Tensor] = field(default_factory=list)  # one for each span, if they were wanted
+    read_logits: LogitsReader | None = None  # for a sequence that samples nothing
     losses: int = 0  # workers lost while they ran this request, since its last token
 
 
@@ -48,9 +52,11 @@ def deliver(
             "Its weights may be damaged."
         )
     if result.logits is not None:
-        if span.start == 0:  # a preempted sequence starts over
-            request.logits.clear()
-        request.logits.append(result.logits)
+        assert request.read_logits is not None
+        try:
+            request.read_logits(span.start, result.logits)
+        except Exception as error:  # the caller's own code, which must not stop the others
+            return EngineError(f"The logits from position {span.start} could not be used: {error}")
         return "length" if span.end == sequence.limit else None
     if span.scoring:
         request.generation.prompt_scores[span.start :] = result.scores
