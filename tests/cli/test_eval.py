@@ -78,6 +78,14 @@ def test_a_models_distance_from_itself_is_zero(evaluate, tmp_path, text_file):
     assert list(tmp_path.iterdir()) == [text_file]
 
 
+def test_the_figures_are_labelled_for_a_person(text_file, tmp_path, capsys):
+    argv = ["demo", "--against", "demo", "--text", text_file, "--scratch-dir", tmp_path]
+    assert main(["eval", "--devices", "cpu", "--max-tokens", "9", *map(str, argv)]) == 0
+    lines = dict(line.rsplit(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines.pop("perplexity") == lines.pop("baseline's perplexity")
+    assert lines == {"tokens": "9", "mean KL divergence": "0.000000", "top-1 agreement": "100.00%"}
+
+
 @pytest.mark.long
 def test_a_spawned_worker_changes_no_figure(evaluate):
     worker = ("--layers", "0:2", "--spawn-worker", Path(sys.executable).with_name("finback"))
@@ -139,5 +147,6 @@ def test_what_cannot_be_compared_is_refused_before_the_load(evaluate, mini_q2, m
     assert "another vocabulary" in evaluate("demo", "--against", mini_q2, status=1)
     assert "--scratch-dir no/such" in evaluate("demo", "--scratch-dir", "no/such", status=1)
     assert "--ctx must be 3" in evaluate("demo", "--ctx", 2, status=1)
+    assert "--host-ram" in evaluate("demo", "--against", "demo", "--host-ram", 0.1, status=1)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     assert "fewer --max-tokens" in evaluate("demo", "--against", "demo", status=1)

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import IO, TYPE_CHECKING
 
 from finback.cli.flags import LOADING_FLAGS, add_model_flags, load_model, load_options, model_path
@@ -19,6 +20,7 @@ from finback.planner.options import Options
 
 if TYPE_CHECKING:
     from finback.evaluation.corpus import Corpus
+    from finback.weights.checkpoint import Checkpoint
 
 DEFAULT_CTX = 4096  # fixed, since figures compare only at one size
 MIN_CTX = 3  # a token of the text, one before it and one after
@@ -35,9 +37,9 @@ _UNUSED = {"draft", "speculation", "prefix_cache", "kv_ram", "kv_disk_dir", "kv_
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL --text FILE [options]"
     parser.epilog = f"The text is read in windows of --ctx tokens, which is {DEFAULT_CTX} here."
     add_model_flags(parser, LOADING_FLAGS - _UNUSED)
+    parser.usage = "%(prog)s MODEL --text FILE [options]"
     parser.set_defaults(ctx=DEFAULT_CTX, speculation=False, prefix_cache=False)
     parser.add_argument(
         "--text", type=path_name, required=True, metavar="FILE", help="the text to score"
@@ -68,19 +70,15 @@ def execute(args: argparse.Namespace) -> int:
 
     if args.ctx < MIN_CTX:
         raise OptionError(f"--ctx must be {MIN_CTX} or more, not {args.ctx}.")
-    vocabulary = open_checkpoint(model_path(args)).vocabulary
-    if args.against and open_checkpoint(args.against).vocabulary.tokens != vocabulary.tokens:
-        raise OptionError(f"--against {args.against} has another vocabulary than the model.")
+    checkpoint = open_checkpoint(model_path(args))
     with _scratch_file(args.scratch_dir) as store:
-        corpus = Corpus(args.text, Tokenizer(vocabulary), store, args.max_tokens)
-        scores = (
-            _compare(args, corpus, len(vocabulary.tokens)) if args.against else _score(args, corpus)
-        )
+        corpus = Corpus(args.text, Tokenizer(checkpoint.vocabulary), store, args.max_tokens)
+        scores = _compare(args, checkpoint, corpus) if args.against else _score(args, corpus)
     figures = {"tokens": corpus.tokens, **scores}
     if args.json:
         show(json.dumps(figures) + "\n")
     else:
-        lines = ((*_LINES[key], value) for key, value in figures.items())
+        lines = ((*line, figures[key]) for key, line in _LINES.items() if key in figures)
         show("".join(f"{label:<22} {value:{form}}\n" for label, form, value in lines))
     return 0
 
@@ -92,30 +90,41 @@ def _score(args: argparse.Namespace, corpus: Corpus) -> dict[str, float]:
         return {"perplexity": perplexity(model, corpus, progress)}
 
 
-def _compare(args: argparse.Namespace, corpus: Corpus, vocab: int) -> dict[str, float]:
-    from finback.evaluation.scores import baseline_bytes, distance, record_baseline
+def _compare(args: argparse.Namespace, checkpoint: Checkpoint, corpus: Corpus) -> dict[str, float]:
+    from finback.evaluation.scores import distance, record_baseline
 
-    needed = baseline_bytes(corpus.tokens, vocab)
+    options = Options(**load_options(args))
+    _refuse_early(args, options, checkpoint, corpus)
+    with _scratch_file(args.scratch_dir) as file:
+        with load_model(args, args.against) as baseline, progress_bars() as progress:
+            against_perplexity = record_baseline(baseline, corpus, file, progress)
+        if options.wants_workers and options.worker_count != len(options.worker_programs):
+            note(f"Now start the workers again, with {model_path(args)}.", "yellow")
+        with load_model(args) as model, progress_bars() as progress:
+            found = distance(model, corpus, file, progress)
+    return {**asdict(found), "against_perplexity": against_perplexity}
+
+
+def _refuse_early(
+    args: argparse.Namespace, options: Options, checkpoint: Checkpoint, corpus: Corpus
+) -> None:
+    """Raise now for what would otherwise fail once the baseline has run, perhaps for an hour."""
+    from finback.evaluation.scores import baseline_bytes
+    from finback.planner.preflight import place
+    from finback.weights.checkpoint import open_checkpoint
+
+    tokens = checkpoint.vocabulary.tokens
+    if open_checkpoint(args.against).vocabulary.tokens != tokens:
+        raise OptionError(f"--against {args.against} has another vocabulary than the model.")
+    needed = baseline_bytes(corpus.tokens, len(tokens))
     if needed > (free := shutil.disk_usage(expand_home(args.scratch_dir)).free):
         raise OptionError(
             f"The baseline's log-probabilities for {corpus.tokens:,} tokens take "
             f"{format_bytes(needed)}, and {args.scratch_dir} has {format_bytes(free)} free. Pass "
             "fewer --max-tokens, or another --scratch-dir."
         )
-    with _scratch_file(args.scratch_dir) as file:
-        with load_model(args, args.against) as baseline, progress_bars() as progress:
-            against_perplexity = record_baseline(baseline, corpus, file, progress)
-        options = Options(**load_options(args))
-        if options.wants_workers and options.worker_count != len(options.worker_programs):
-            note(f"Now start the workers again, with {model_path(args)}.", "yellow")
-        with load_model(args) as model, progress_bars() as progress:
-            found = distance(model, corpus, file, progress)
-    return {
-        "perplexity": found.perplexity,
-        "against_perplexity": against_perplexity,
-        "kl_mean": found.kl_mean,
-        "top1_agreement": found.top1_agreement,
-    }
+    if not options.wants_workers:
+        place(checkpoint, options)
 
 
 @contextmanager

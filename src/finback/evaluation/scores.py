@@ -42,7 +42,7 @@ def perplexity(model: Model, corpus: Corpus, progress: Progress) -> float:
         with model.submit(window, max_tokens=1, prompt_logprobs=0) as generation:
             list(generation)  # the scores are whole once it has ended
         total += math.fsum(score.logprob or 0.0 for score in generation.prompt_scores)
-    return math.exp(-total / corpus.tokens)
+    return _perplexity_of(total / corpus.tokens)
 
 
 def baseline_bytes(tokens: int, vocab: int) -> int:
@@ -58,7 +58,7 @@ def record_baseline(model: Model, corpus: Corpus, file: IO[bytes], progress: Pro
         file.write(_rounded(logprobs).numpy().data)
         return logprobs[:, :0]
 
-    return math.exp(-_means(model, corpus, record, progress)[0])
+    return _perplexity_of(_means(model, corpus, record, progress)[0])
 
 
 def distance(model: Model, corpus: Corpus, file: IO[bytes], progress: Progress) -> Distance:
@@ -72,7 +72,7 @@ def distance(model: Model, corpus: Corpus, file: IO[bytes], progress: Progress) 
         return torch.stack([(p.exp() * (p - q)).sum(1), p.argmax(1) == q.argmax(1)], dim=1)
 
     logprob, kl_mean, top1_agreement = _means(model, corpus, compare, progress)
-    return Distance(math.exp(-logprob), kl_mean, top1_agreement)
+    return Distance(_perplexity_of(logprob), kl_mean, top1_agreement)
 
 
 def _means(model: Model, corpus: Corpus, measure: _Measure, progress: Progress) -> list[float]:
@@ -108,6 +108,13 @@ def _windows(model: Model, corpus: Corpus, progress: Progress) -> Iterator[tuple
         progress(f"Scoring with {model.name}", place, corpus.tokens)
         yield place, window
         place += len(window) - 1
+
+
+def _perplexity_of(mean_logprob: float) -> float:
+    try:
+        return math.exp(-mean_logprob)
+    except OverflowError:
+        raise EngineError("The perplexity overflows. The weights may be damaged.") from None
 
 
 def _rounded(logprobs: Tensor) -> Tensor:
