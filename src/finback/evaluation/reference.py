@@ -44,7 +44,8 @@ def run_reference(
     capacity = Capacity(ctx=count, chunk=count, slots=1, pages=pages_for(count))
     parts = _single_layers(checkpoint.config.layers)
     lane = Lane(_device_for(checkpoint, parts, capacity, placement))
-    span = Span(slot=0, start=0, tokens=tokens, pages=tuple(range(capacity.pages)))
+    pages = tuple(range(capacity.pages))
+    span = Span(slot=0, start=0, tokens=tokens, pages=pages, wants_logits=True)
     hidden, peaks = None, []
     for done, part in enumerate(parts):
         progress("Running the reference", done, len(parts))
@@ -52,7 +53,7 @@ def run_reference(
         with closing(stage):
             watched = _PeakOps(stage.runner.model.ops, "the head" if part.head else f"layer {done}")
             with stage.runner.through(cast(Ops, watched)):
-                step = stage.step([replace(span, wants_logits=part.head)], hidden)
+                step = stage.step([span], hidden)
             logits, hidden = step.result()[0].logits, step.hidden
         peaks.append(watched.peak)
     assert logits is not None
