@@ -1,11 +1,16 @@
 """The comparison of kernels with their references passes right ones, and names a wrong one."""
 
+import os
+import re
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
-from finback.core.placement import KernelChoice
+from finback.core.placement import KernelChoice, Shard
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check, random_model
 from finback.doctor.kernel_check import Scope, check_kernels
@@ -15,6 +20,7 @@ from finback.ops.triton import residency
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.hub.sketch import sketch
 from support import interpreter
+from support.gguf_files import listing, pack, write_hollow
 from support.planting import QuickOps, in_q8_0, spoil
 from support.twins import INTERPRETED, MATRIX_FORMATS
 
@@ -100,6 +106,14 @@ def test_a_kernel_that_is_wrong_in_one_size_of_step_is_found(tiny, quick, monkey
     assert "attend differs from its reference by 0.05 in a step of 1 " in check(tiny).fault
 
 
+def test_a_rank_of_a_tensor_split_is_checked_at_its_own_shapes(quick, monkeypatch):
+    outline = Outline(open_checkpoint("demo"), range(1), shard=Shard(0, 2))
+    operands = (outline, "cpu", KernelChoice(), Scope(chunk=4, depth=1), no_progress)
+    assert check_kernels(*operands).fault is None
+    spoil(monkeypatch, QuickOps, "sum_parts", louder)
+    assert check_kernels(*operands).fault.startswith("sum_parts differs")
+
+
 def test_a_kernel_that_does_not_compile_is_a_fault(tiny, quick, monkeypatch):
     def fail(*_):
         raise ValueError("at 3:4:\n    tl.dot(a, b)\nno such layout")
@@ -136,3 +150,18 @@ def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
     verdict = check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=1, depth=1), no_progress)
     assert verdict.fault is None
     assert 0 < max(each.error / each.limit for each in verdict.worst if each.limit) < 0.5
+
+
+@pytest.mark.compile
+def test_a_check_has_exactly_the_kernels_of_its_load(tmp_path):
+    metadata, tensors = listing("slice", "q2")
+    path = write_hollow(tmp_path / "hollow.gguf", metadata, pack(tensors))
+    done = subprocess.run(
+        [sys.executable, "-m", "support.kernels_launched", path],
+        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert re.fullmatch(r"\d{2,} kernels\n", done.stdout), done.stdout + done.stderr

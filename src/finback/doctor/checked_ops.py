@@ -16,6 +16,7 @@ from finback.ops.interface import Ops
 from finback.ops.operands import (
     Compressor,
     Experts,
+    Held,
     HyperConnection,
     Matrix,
     PagedKV,
@@ -181,6 +182,10 @@ class CheckedOps:
         formats = ", ".join(dict.fromkeys(each.format.name for each in (gate, up, down)))
         self._note(Comparison(f"{kind} moe ({formats})", len(x), least, EXPERT_ERROR))
         return found
+
+    def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
+        expected = self._reference.sum_parts(parts.float(), held)
+        return self._compare("sum_parts", self._kernels.sum_parts(parts, held), expected, F32_ERROR)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         found = self._kernels.sample(logits, batch)

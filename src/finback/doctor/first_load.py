@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from finback.core.config import V4
 from finback.core.errors import DeviceError
-from finback.core.placement import Graphs, KernelChoice, Placement, StagePlacement
+from finback.core.placement import Graphs, KernelChoice, Placement, Shard, StagePlacement
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, digest, read_record, remember
 from finback.ops.backend import BACKENDS
@@ -65,19 +65,21 @@ def _prove(
     from finback.doctor.random_model import Outline
 
     faults: list[str] = []
+    ranks = [(stage, device) for stage in stages for device in stage.devices]
     for choice in fallbacks(record.choice.kernels, record.choice, stages[0].device):
         if faults:
             _log.warning("On %s, %s. Trying %s.", card.name, faults[-1], choice)
         # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
         graphs: Graphs = "checked" if card.hip else "on"
         tried = record.choosing(choice)
-        for stage in stages:
-            outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid)
+        for stage, device in ranks:
+            shard = Shard(0, len(stage.devices))  # all ranks run the first one's choice
+            outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid, shard)
             replays = stage.graphs != "off" and not card.hip
             scope = Scope(chunk=chunk, graphs=replays, prompt_graphs=stage.prompt_graphs)
-            if (name := digest(outline.describe(), scope)) in tried.passed:
+            if (name := digest(Card.of(device), outline.describe(), scope)) in tried.passed:
                 continue
-            verdict = check_kernels(outline, stage.device, choice, scope, progress)
+            verdict = check_kernels(outline, device, choice, scope, progress)
             if verdict.fault:
                 faults.append(verdict.fault)
                 break

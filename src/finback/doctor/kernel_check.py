@@ -72,7 +72,7 @@ def check_kernels(
 
     def check(lane: Lane) -> Verdict:
         try:
-            ops = open_ops(outline.checkpoint.config, lane.device, choice)
+            ops = open_ops(outline.config, lane.device, choice)
             return _check(outline, ops, lane, scope, progress)
         except MismatchError as error:
             return Verdict(str(error))
@@ -117,7 +117,7 @@ def _check(
     weights = RandomWeights(outline, ops, keep_stored=True)
     with closing(ModelRunner(weights.model(capacity), config, capacity, lane)) as runner:
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
-        checked = CheckedOps(ops, config, lane.device, weights.stored)
+        checked = CheckedOps(ops, outline.config, lane.device, weights.stored)
         batches = list(_batches(config, sizes, depth, capacity))
         with runner.through(cast(Ops, checked)):
             for done, batch in enumerate(batches, start=1):

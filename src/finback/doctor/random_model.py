@@ -13,17 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.placement import Capacity
+from finback.core.config import Config
+from finback.core.placement import WHOLE, Capacity, Shard
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.ranks import ALONE
 from finback.model.rope import Rope
-from finback.model.weights import ResidentExperts, WeightLoader
+from finback.model.weights import ResidentExperts, RoutedExperts, ShardedExperts, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix
 from finback.ops.triton import residency
 from finback.ops.triton.backend import TritonOps
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import I32
+from finback.weights.shards import shard_config
 from finback.weights.synth.fill import fill
 from finback.weights.synth.mixes import MIXES
 from finback.weights.synth.recipes import recipes
@@ -41,12 +44,18 @@ class Outline:
     layers: range
     head: bool = True
     offloaded: bool = False  # whether experts reach the GPU as an expert cache's do
+    shard: Shard = WHOLE
 
     @classmethod
     def whole(cls, checkpoint: Checkpoint) -> "Outline":
         """All that a checkpoint's files hold, which may be only one node's layers."""
         head = checkpoint.holds(range(0), embedding=False, head=True)
         return cls(checkpoint, checkpoint.declared_layers(), head)
+
+    @property
+    def config(self) -> Config:
+        """The sizes that its ops compute with."""
+        return shard_config(self.checkpoint.config, self.shard)
 
     def kinds(self) -> dict[str, int]:
         """A description of each kind of attention and of MoE, with the first layer that has it."""
@@ -63,7 +72,7 @@ class Outline:
     def describe(self) -> str:
         """All that decides which kernels the parts use."""
         head = self.checkpoint.require(range(0), embedding=False, head=self.head)
-        return repr((self.checkpoint.config, sorted(self.kinds()), _formats(head), self.offloaded))
+        return repr((self.config, sorted(self.kinds()), _formats(head), self.offloaded, self.shard))
 
 
 def _formats(tensors: Sequence[TensorInfo]) -> str:
@@ -87,9 +96,9 @@ class RandomWeights:
     def model(self, capacity: Capacity) -> Transformer:
         """The first layer of each kind, and the head. It has no embedding."""
         outline, config = self._outline, self._config
-        loader = WeightLoader(outline.checkpoint, cast(Ops, self), self._read)
+        loader = WeightLoader(outline.checkpoint, cast(Ops, self), self._read, outline.shard)
         indices = sorted(set(outline.kinds().values()))
-        layers = [loader.layer(index, ResidentExperts(self._routed(index))) for index in indices]
+        layers = [loader.layer(index, self._routed(index)) for index in indices]
         held = range(indices[0], indices[-1] + 1) if indices else range(0)
         kv_cache = KVCache(config, held, capacity, self._device, roundings=True)
         return Transformer(
@@ -99,6 +108,7 @@ class RandomWeights:
             layers=[(layer, kv_cache.layers[layer.index]) for layer in layers],
             head=loader.head() if outline.head else None,
             kv_cache=kv_cache,
+            ranks=ALONE if outline.shard == WHOLE else _Echo(outline.shard),
         )
 
     def stored(self, packed: Matrix) -> Matrix:
@@ -140,17 +150,22 @@ class RandomWeights:
         first = torch.randint(experts, (vocab, 1), generator=self._source, device=self._device)
         return ((first + torch.arange(used, device=self._device)) % experts).int()
 
-    def _routed(self, layer: int) -> Experts:
+    def _routed(self, layer: int) -> RoutedExperts:
         tensors, spec = self._outline.checkpoint.routed_experts(layer), self._config.layer(layer)
-        kind = (_formats(tensors), spec.experts)
+        kind, shard = (_formats(tensors), spec.experts), self._outline.shard
         if kind not in self._experts:
             stored = [self._distinct_experts(tensor) for tensor in tensors]
             members = torch.arange(spec.experts, device=self._device) % DISTINCT_EXPERTS
-            place = self._fetched if self._outline.offloaded else self._resident
+            place = self._resident if shard == WHOLE else self._in_slots
+            if self._outline.offloaded:
+                place = self._fetched
             experts = self._experts[kind] = place(stored, members)
             for each in zip((experts.gate, experts.up, experts.down), stored, strict=True):
                 self._kept(*each)
-        return replace(self._experts[kind], limit=spec.expert_limit)
+        experts = replace(self._experts[kind], limit=spec.expert_limit)
+        if shard == WHOLE:
+            return ResidentExperts(experts)
+        return ShardedExperts(experts, shard.of(spec.experts))
 
     def _distinct_experts(self, tensor: TensorInfo) -> Matrix:
         shape = (DISTINCT_EXPERTS, tensor.shape[1], tensor.shape[2])
@@ -163,6 +178,10 @@ class RandomWeights:
             for each in map(self._ops.pack, stored)
         )
         return Experts(gate, up, down, limit=0.0)
+
+    def _in_slots(self, stored: Sequence[Matrix], members: Tensor) -> Experts:
+        gate, up, down = map(self._ops.pack, stored)
+        return Experts(gate, up, down, limit=0.0, slots=_slots(members))
 
     def _fetched(self, stored: Sequence[Matrix], members: Tensor) -> Experts:
         """Fetch the experts from host memory into expert slots, in reverse order."""
@@ -178,5 +197,22 @@ class RandomWeights:
         residency.fetch(self._ops.launch, sources, members.int(), pool, moves, distinct)
         if on_gpu:
             torch.cuda.synchronize(device)  # the sources are about to be freed
-        slots = torch.nn.functional.pad(distinct[-1] - members, (0, 1), value=-1)
-        return replace(pool, slots=slots.int())
+        return replace(pool, slots=_slots(distinct[-1] - members))
+
+
+def _slots(of_experts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(of_experts, (0, 1), value=-1).int()
+
+
+@dataclass(frozen=True)
+class _Echo:
+    """The `Ranks` of a tensor split in which the others have computed what this one has."""
+
+    shard: Shard
+
+    def all_reduce(self, ops: Ops, outputs: tuple[Tensor, ...], /) -> tuple[Tensor, ...]:
+        part = torch.stack(outputs).sum(0)
+        return (ops.sum_parts(part.view(1, 1, -1).repeat(1, self.shard.ranks, 1)).view_as(part),)
+
+    def all_gather(self, columns: Tensor, /) -> Tensor:
+        return columns.repeat(1, self.shard.ranks)

@@ -23,7 +23,7 @@ from finback.stage.lane import Lane, device_seconds
 from finback.stage.memory import release_memory
 from finback.stage.runner.cuda_graphs import GraphRecorder, Segments
 
-STEP_SIZES = (1, 4096, 32, 1024, 192, 16, 64)  # in order of importance, should time run out
+STEP_SIZES = (4096, 1, 32, 1024, 192, 16, 64)  # in order of importance, should time run out
 DEPTH = 4096  # of the sequence before each step; a multiple of every compressor's ratio
 
 Chosen = Mapping[str, Settings]  # by the name of a tunable
