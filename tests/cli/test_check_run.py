@@ -8,11 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import finback
 from finback.chat.prompt import encode_chat
 from finback.chat.tokenizer import Tokenizer
 from finback.cli.main import main
+from finback.core.progress import no_progress
+from finback.evaluation.agreement import Logits
 from finback.evaluation.expert_order import ExpertOrder
 from finback.evaluation.questions import Question, exam_for
+from finback.evaluation.reference import run_reference
 from finback.evaluation.trial import PROBE_TOKENS
 from finback.model.kv_cache import KVCache
 from finback.ops.cpu.backend import CpuOps
@@ -159,6 +163,24 @@ def test_every_check_runs_in_a_split_and_with_a_worker(run, flags):
     status, report, _ = run("demo", *flags)
     assert (status, report.count("\nstage ")) == (0, 2)
     assert report.endswith("PASSED.\n")
+
+
+@pytest.mark.long
+def test_every_check_runs_in_a_tensor_split(run):
+    status, report, _ = run("demo", "--devices", "cpu,cpu", "--tensor-parallel", "2")
+    assert (status, "on cpu+cpu," in report, report.endswith("PASSED.\n")) == (0, True, True)
+
+
+@pytest.mark.long
+def test_v41s_reference_a_layer_at_a_time_is_its_whole_reference(v41_tiny):
+    tokens = list(range(8, 208))
+    with finback.load(v41_tiny, devices=["cpu"], backend="reference", ctx=256) as model:
+        whole = Logits.of(model.logits(tokens))
+    checkpoint = open_checkpoint(v41_tiny)
+    by_layer, peak = run_reference(checkpoint, model.placement, tokens, no_progress)
+    assert by_layer.centred.equal(whole.centred)
+    assert 0 < peak.value < 1000
+    assert not ExpertOrder.of(checkpoint).swapped
 
 
 def test_the_real_exam_renders_with_the_real_vocabulary():

@@ -9,6 +9,7 @@ from typing import Literal
 from finback.core.placement import LOCAL, Placement, StagePlacement
 from finback.core.units import format_bytes
 from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
+from finback.ops.backend import BACKENDS
 from finback.weights.checkpoint import Checkpoint
 
 Status = Literal["ok", "FAULT", "skipped"]
@@ -76,9 +77,11 @@ def _software() -> str:
 
 def _stage(stage: StagePlacement) -> str:
     layers = f"layers {stage.layers[0]}:{stage.layers[-1]}" if stage.layers else "the head"
-    device = f"{stage.device} ({stage.device_name})" if stage.device_name else stage.device
+    device = "+".join(stage.devices) + (f" ({stage.device_name})" if stage.device_name else "")
     owner = "" if stage.node == LOCAL else "a worker's "
     text = f"{layers} on {owner}{device}, {stage.backend} backend"
+    if BACKENDS[stage.backend].gpu_kernels:
+        text += f" with {stage.kernel_choice}, graphs {stage.graphs}"
     if stage.hybrid:
         text += f", {stage.cold_experts:,} cold experts of which {stage.disk_experts:,} on disk"
     return text
