@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
-from finback.weights.formats import GGML_FORMATS, I32
+from finback.ops.reference.blocks import Decoder
+from finback.weights.formats import FORMATS, I32
 from finback.weights.synth import write_synthetic
 from finback.weights.synth.fill import fill
 from finback.weights.synth.recipes import Recipe
@@ -37,12 +37,14 @@ def test_a_mix_has_the_published_formats_even_with_few_layers(listings, mix):
     assert set(format_counts("slice", mix)) == set(published["type_counts"])
 
 
-@pytest.mark.parametrize("format", [f for f in GGML_FORMATS if f != I32], ids=lambda f: f.name)
+@pytest.mark.parametrize("format", [f for f in FORMATS if f != I32], ids=lambda f: f.name)
 def test_a_synthetic_matrix_is_as_loud_in_any_format(format):
     recipe = Recipe("matrix", (64, 1024), format, std=0.03)
     data = np.empty(recipe.nbytes, np.uint8)
     fill(data, recipe, experts=0, seed=0)
-    values = gguf.quants.dequantize(data, gguf.GGMLQuantizationType(format.type_id))
+    values = (
+        Decoder(torch.device("cpu")).decode(format, torch.from_numpy(data).view(64, -1)).numpy()
+    )
     assert values.std() == pytest.approx(0.03, rel=0.08)
     assert abs(values.mean()) < 0.002
 

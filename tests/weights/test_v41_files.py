@@ -175,6 +175,7 @@ def test_a_file_from_before_llama_cpps_support_is_refused(keys, tensors, tmp_pat
 
 def test_check_reads_the_tables_too(parts, capsys):
     assert main(["check", str(parts[0])]) == 0
+    assert "  Engram  FP8_ROW " in capsys.readouterr().out
     data = bytearray(parts[-1].read_bytes())
     data[-MXFP8.block_bytes] = 255
     parts[-1].write_bytes(data)

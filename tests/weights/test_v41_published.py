@@ -123,6 +123,8 @@ def test_deepseeks_safetensors(listings, antirez, tmp_path):
     assert checkpoint.config == antirez.config
     assert_resolves_and_plans(checkpoint, unused="mtp.")
     assert formats_of(checkpoint) == formats_of(sketch("v41-official"))
+    drafter = with_drafter(antirez, tmp_path).drafter
+    assert (drafter.checkpoint.config.experts, drafter.checkpoint.config.experts_used) == (128, 3)
 
 
 @pytest.mark.parametrize("name", ["mtp", "dspark"])

@@ -111,6 +111,7 @@ def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[Tensor
     not_used = f", and {unused:,} that are not used" if unused else ""
     least, most = min(config.expert_counts()), max(config.expert_counts())
     experts = f"{least} to {most}" if least < most else str(most)
+    tables = checkpoint.require_tables(layers)
     lines = {
         "model": checkpoint.name,
         "path": checkpoint.path,
@@ -120,8 +121,12 @@ def _description(checkpoint: Checkpoint, layers: range, tensors: Sequence[Tensor
         "weights": f"{values:,} values in {size}, from {files} file{'s' if files > 1 else ''}",
         "tensors": f"{len(tensors):,}{not_used}",
         "  routed": _types([tensor for tensor in tensors if len(tensor.shape) == 3]),
-        "  others": _types([tensor for tensor in tensors if len(tensor.shape) < 3]),
+        "  others": _types(
+            [tensor for tensor in tensors if len(tensor.shape) < 3 and tensor not in tables]
+        ),
     }
+    if tables:
+        lines["  Engram"] = f"{_types(tables)}, which can stay on the disk"
     return "".join(f"{label:<9} {text}\n" for label, text in lines.items())
 
 

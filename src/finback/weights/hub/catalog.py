@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(.+))?", re.ASCII)
+_UNSLOTH_V41 = "unsloth/DeepSeek-V4.1-Flash-1017-GGUF"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _antirez_v41(ending: str) -> Source:
 
 
 def _unsloth_v41(quant: str) -> Source:
-    return Source("unsloth/DeepSeek-V4.1-Flash-1017-GGUF", f"*UD-{quant}-*-of-*.gguf")
+    return Source(_UNSLOTH_V41, f"*UD-{quant}-*-of-*.gguf")
 
 
 def _ista(quant: str) -> Source:
@@ -114,6 +115,11 @@ MODELS: Mapping[str, Published] = {
 DRAFTERS: Mapping[str, Published] = {
     "dspark": Published(_antirez("DSpark-support-0731"), 5_989_114_272, "DSpark drafter"),
     "mtp": Published(_antirez("MTP-Q4K-Q8_0-F32"), 3_807_602_400, "MTP drafter, for q2-preview"),
+    "v41-dspark": Published(
+        Source(_UNSLOTH_V41, "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf"),
+        7_976_914_240,
+        "V4.1's DSpark drafter",
+    ),
 }
 
 

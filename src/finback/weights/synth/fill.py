@@ -14,7 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finback.weights import formats
-from finback.weights.formats import BF16, FP8, FP8_ROW, I32, IQ1_M, IQ4_NL, MXFP4, Q8_0, Format
+from finback.weights.formats import (
+    BF16,
+    FP8,
+    FP8_32,
+    FP8_ROW,
+    I32,
+    IQ1_M,
+    IQ4_NL,
+    MXFP4,
+    Q8_0,
+    Format,
+)
 from finback.weights.synth.recipes import Recipe
 from finback.weights.tensors import Bytes
 
@@ -110,6 +121,8 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
         return _random_mxfp4_blocks(recipe.std, bits, count)
     if fmt == FP8:
         return _random_fp8_blocks(recipe.std, bits, count)
+    if fmt == FP8_32:
+        return _random_fp8_32_blocks(recipe.std, bits, count)
     if fmt == FP8_ROW:
         return _random_engram_rows(bits, count)
     scaling = _SCALINGS.get(fmt)
@@ -136,15 +149,16 @@ def _random_blocks(recipe: Recipe, bits: np.random.PCG64, count: int) -> Bytes:
 
 
 def _random_mxfp4_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
-    """Return random MXFP4 blocks whose values have the standard deviation `std`.
-
-    Scales are powers of two, so blocks mix the two nearest in the proportion that gives it.
-    """
     blocks = _random_bytes(bits, count * MXFP4.block_bytes).reshape(count, -1)
-    fraction, exponent = math.frexp(std / _E2M1_RMS)
-    larger = blocks[:, 0] < 256 * (4 * fraction * fraction - 1) / 3
-    blocks[:, 0] = np.where(larger, 127 + exponent, 126 + exponent)
+    _set_exponents(blocks[:, 0], std / _E2M1_RMS)
     return blocks
+
+
+def _set_exponents(random: Bytes, rms: float) -> None:
+    """Turn random bytes into e8m0 scales: the two nearest, in the proportion that gives `rms`."""
+    fraction, exponent = math.frexp(rms)
+    larger = random < 256 * (4 * fraction * fraction - 1) / 3
+    random[:] = np.where(larger, 127 + exponent, 126 + exponent)
 
 
 def _random_fp8_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
@@ -152,6 +166,14 @@ def _random_fp8_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
     blocks[blocks & 0x7F == 0x7F] = 0  # these would be NaN
     jitter = 1.0 + 0.15 * _unit(blocks.view("<u2")[:, 0])
     blocks.view("<f4")[:, 0] = jitter * (std / _E4M3_RMS)
+    return blocks
+
+
+def _random_fp8_32_blocks(std: float, bits: np.random.PCG64, count: int) -> Bytes:
+    blocks = _random_bytes(bits, count * FP8_32.block_bytes).reshape(count, -1)
+    exponents, codes = np.split(blocks, [4], axis=1)
+    codes[codes & 0x7F == 0x7F] = 0  # these would be NaN
+    _set_exponents(exponents, std / _E4M3_RMS)
     return blocks
 
 
