@@ -26,7 +26,7 @@ from finback.ops.interface import Ops
 STALL_SECONDS = 60.0  # a step that waits so long for another rank has failed
 ABORT_SECONDS = 5.0
 
-_FOREVER = timedelta(days=30)  # the leader judges who is late, so nobody else needs a deadline
+_FOREVER = timedelta(days=7)  # the leader judges who is late, so nobody else needs a deadline
 _POLL = timedelta(seconds=0.25)
 
 _NCCL_DEFAULTS = {
