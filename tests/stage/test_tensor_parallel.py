@@ -11,9 +11,10 @@ import torch
 import finback
 from finback.core.batch import LogitsEdit
 from finback.core.errors import DeviceError, EngineError, LinkError
-from finback.core.placement import Placement
+from finback.core.placement import Placement, Shard
 from finback.core.sampling import Sampling
 from finback.stage.assemble import open_stages
+from finback.stage.local import LocalStage
 from finback.stage.tensor_parallel import leader, supervisor
 from finback.stage.tensor_parallel.exchange import Exchange
 from finback.weights.checkpoint import open_checkpoint
@@ -82,6 +83,19 @@ def test_two_ranks_on_one_gpu_replay_graphs_and_meet_the_goldens(slice_q2):
         assert stage.stages[0].runner.replays(1)
         check_golden(stage, "slice-q2", "rounded", DEFAULTS, [None, 60])
         assert sampled_after(stage, text(9), 4) == sampled_after(stage, text(9), 4, slot=1)
+
+
+def test_every_rank_gives_up_its_graphs_if_one_finds_them_wrong(caplog):
+    class BesideAWrongGraph:
+        shard = Shard(0, 2)
+
+        def all_gather(self, columns):
+            return torch.cat([columns, torch.full_like(columns, 12)], dim=1)
+
+    checkpoint = open_checkpoint("demo")
+    placement = place_layers(checkpoint, "cpu", range(1), graphs="checked")
+    LocalStage(checkpoint, placement, capacity_for(128), ranks=BesideAWrongGraph()).close()
+    assert "for steps of 12 tokens. Running as with --no-graphs" in caplog.text
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from finback.core.batch import Batch, Span
 from finback.core.errors import EngineError
 from finback.core.pausable import Pausable, finish
@@ -224,7 +226,9 @@ class LocalStage:
     def _check_graphs(self, runner: ModelRunner) -> None:
         with self._cache.uncounted() if self._cache else nullcontext():
             wrong = runner.wrong_graphs()
-        if wrong:
+        # A replay never pauses, so ranks that differed in their graphs would fall out of step.
+        own = torch.tensor([[float(max(wrong, default=0))]], device=self.lane.device)
+        if wrong := sorted({*wrong, *self._ranks.all_gather(own)[0].int().tolist()} - {0}):
             warn_of_wrong(self._placement.label, wrong)
             runner.drop_graphs()
 
