@@ -14,6 +14,7 @@ from finback.ops.triton.primitives import (
     pick_bytes,
     split_pair,
     stack,
+    twice,
 )
 
 FP8_BLOCK = tl.constexpr(kv_format.FP8_BLOCK)
@@ -126,7 +127,7 @@ def store_key(values, exponents, index, x):
 
 @triton.jit
 def scale_pair(exponent):
-    """Returns a pair whose two f16 halves are both 2 ** (exponent - 127)."""
+    """Returns a pair whose two f16 halves are both 2 ** (exponent - 127), or 0 below 2 ** -14."""
     return (tl.minimum(tl.maximum(exponent - 112, 0), 31) * 0x04000400).to(tl.uint32)
 
 
@@ -135,8 +136,9 @@ def _fp8_pairs(words, exponent, FP8: tl.constexpr, PTX: tl.constexpr):
     """Dequantises the four e4m3 codes of each word into two scaled f16 pairs."""
     pairs = ()
     for half in tl.static_range(2):
-        if FP8:
-            pairs += (multiply_pairs(convert_fp8_pair(words, half), scale_pair(exponent), PTX),)
+        if FP8:  # a faint block's scale is subnormal in f16, where `scale_pair` would give zero
+            scale = twice(_power_of_two(exponent), PTX)
+            pairs += (multiply_pairs(convert_fp8_pair(words, half), scale, PTX),)
         else:
             raised = pick_bytes(words, 0, 0x1404 + 0x2020 * half, PTX)
             bits = (raised & 0x80008000) | ((raised >> 1) & 0x3F803F80)
