@@ -39,7 +39,7 @@ TINY = replace(
 # The expressions and tiles that other GPUs get, to be run on this one.
 OTHER_TARGETS = {
     "ampere": Target.named("cuda", 86),
-    "portable": Target.named("hip", "any"),
+    "portable": Target.named("any", None),
 }
 
 # The portable twins of the Gluon kernels, which are in the files named *_hopper.py.
@@ -48,6 +48,7 @@ REPLACED_ON_HOPPER = {
     "score_kernel",
     "topk_kernel",
 }
+REPLACED_ON_AMD = {"gemv_kernel", "split_k_kernel", "gemm_kernel", "operand_order_kernel"}
 
 # The `cpu` backend: for this processor, and with only the instructions that others have.
 SIMD_KINDS = ("simd", "simd-avx2", "simd-portable")
@@ -116,7 +117,8 @@ def kernels_for(target):
     """Returns the names of the kernels that Flash uses on a target."""
     unused = REPLACED_ON_HOPPER if target.hopper_kernels else kernels_in_source("*_hopper.py")
     for_cublas = set() if target.ptx else {"unpack_kernel"}
-    return kernels_in_source() - unused - for_cublas
+    of_others = REPLACED_ON_AMD if target.amd else kernels_in_source("*_amd.py")
+    return kernels_in_source() - unused - for_cublas - of_others
 
 
 def error(found, expected):

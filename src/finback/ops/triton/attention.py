@@ -54,14 +54,33 @@ TOKEN_THRESHOLDS = (*HEAD_BLOCKS_OF_ALL, *HEAD_BLOCKS_OF_TOP_K, BATCH_INVARIANT_
 
 
 @triton.jit
-def _softmax_update(query, scale, kv, present, running_max, total, acc):
+def _quarters(band):
+    """Cuts a band's columns into a batch of four: f16 [rows, BAND] -> [4, rows, BAND / 4]."""
+    return band.reshape(band.shape[0], 4, BAND // 4).permute(1, 0, 2)
+
+
+@triton.jit
+def _scores(query, kv, RDNA: tl.constexpr):
+    """Returns the dot products of the heads and the KV entries, f32 [heads, entries]."""
+    if RDNA:  # whole, the query would take all of a warp's registers, so each has a quarter
+        sums = tl.zeros((4, query[0].shape[0], kv[0].shape[0]), tl.float32)
+        for band in tl.static_range(len(kv)):
+            sums = tl.dot(_quarters(query[band]), _quarters(kv[band]).permute(0, 2, 1), sums)
+        return tl.sum(sums, 0)
+    else:
+        scores = tl.dot(query[0], kv[0].T)
+        for band in tl.static_range(1, len(kv)):
+            scores = tl.dot(query[band], kv[band].T, scores)
+        return scores
+
+
+@triton.jit
+def _softmax_update(query, scale, kv, present, running_max, total, acc, RDNA: tl.constexpr):
     """Adds one tile of KV entries to an online softmax in base 2.
 
     Returns the new maximum and denominator, each f32 [heads], and the bands of the accumulator.
     """
-    scores = tl.dot(query[0], kv[0].T)
-    for band in tl.static_range(1, len(kv)):
-        scores = tl.dot(query[band], kv[band].T, scores)
+    scores = _scores(query, kv, RDNA)
     scores = tl.where(present[None, :], scores * scale[:, None], float("-inf"))
     new_max = tl.maximum(running_max, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
@@ -108,6 +127,7 @@ def attend_kernel(
     WINDOW_TILES: tl.constexpr,
     SPLITS: tl.constexpr,
     ENTRIES: tl.constexpr,
+    RDNA: tl.constexpr,
     FP8: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -150,7 +170,7 @@ def attend_kernel(
             kv += (tl.load(source + band * BAND + column),)
         present = first + tile < window_length
         running_max, total, acc = _softmax_update(
-            query, scale, kv, present, running_max, total, acc
+            query, scale, kv, present, running_max, total, acc, RDNA
         )
 
     if SHAPE.ratio:
@@ -162,7 +182,7 @@ def attend_kernel(
             )
             present = first + tile < count
             running_max, total, acc = _softmax_update(
-                query, scale, kv, present, running_max, total, acc
+                query, scale, kv, present, running_max, total, acc, RDNA
             )
 
     total = tl.maximum(total, 1e-30)  # a window's split may have had no entries
@@ -336,6 +356,7 @@ def _attend_portably(
         WINDOW_TILES=window_tiles,
         SPLITS=splits,
         ENTRIES=PORTABLE_TILE,
+        RDNA=launch.target.rdna,
         FP8=launch.target.fp8,
         PTX=launch.target.ptx,
         num_warps=tuned.get("num_warps", 4),

@@ -1,7 +1,7 @@
 """Products for small steps, whose time goes to reading the weights. `gemm.py` defines the terms.
 
 K is cut into SPLIT_K *splits*, to which its tiles are dealt round-robin. One warp multiplies one
-split of one band, tile after tile, and `_sum_splits` adds the splits in a fixed tree. `gemv_kernel`
+split of one band, tile after tile, and `sum_splits` adds the splits in a fixed tree. `gemv_kernel`
 keeps a band's splits in one program. `split_k_kernel` has too many inputs to read them again for
 each band, so its programs take one split of several bands. With the same SPLIT_K the two make the
 same sums in the same order, and so give a token the same bits where `Target.mmas_agree`.
@@ -119,7 +119,7 @@ def _multiply_split(
 
 
 @triton.jit
-def _sum_splits(sums):
+def sum_splits(sums):
     """Adds f32 [rows, jobs, splits] -> [rows, jobs], neighbours first.
 
     The order of `tl.sum` would depend on how the values lie in threads.
@@ -130,7 +130,7 @@ def _sum_splits(sums):
         return sums.reshape(rows, jobs)
     else:
         even, odd = sums.reshape(rows, jobs, sums.shape[2] // 2, 2).split()
-        return _sum_splits(even + odd)
+        return sum_splits(even + odd)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -195,12 +195,27 @@ def gemv_kernel(
         PTX,
         PDL and members is None,
     )
-    row, acc = 16 * band + tl.arange(0, 16), _sum_splits(acc.permute(1, 2, 0))
+    row, acc = 16 * band + tl.arange(0, 16), sum_splits(acc.permute(1, 2, 0))
     if up_matrix is None:
         epilogue(out, acc, None, limit, weights, job, row, outputs)
     else:
-        up_acc = _sum_splits(up_acc.permute(1, 2, 0))
+        up_acc = sum_splits(up_acc.permute(1, 2, 0))
         epilogue(out, acc, up_acc, limit, weights, job, row, outputs)
+
+
+@triton.jit
+def store_split(out, acc, up_acc, limit, weights, job, row, outputs, split, SPLIT_K: tl.constexpr):
+    """Does as `epilogue` if there is one split, and else stores for `split_k_reduce_kernel`."""
+    tl.static_assert(weights is None or SPLIT_K == 1)
+    if up_acc is None:
+        partial = tl.where(job < 0, -1, job * SPLIT_K + split)
+        epilogue(out, acc, None, limit, weights, partial, row, outputs)
+    elif SPLIT_K == 1:
+        epilogue(out, acc, up_acc, limit, weights, job, row, outputs)
+    else:
+        partial = tl.where(job < 0, -1, 2 * (job * SPLIT_K + split))
+        epilogue(out, acc, None, limit, None, partial, row, outputs)
+        epilogue(out + outputs, up_acc, None, limit, None, partial, row, outputs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -268,14 +283,9 @@ def split_k_kernel(
     )
     row = 16 * first_band + tl.arange(0, 16 * WARPS)
     if up_matrix is None:
-        partial = tl.where(job < 0, -1, job * SPLIT_K + split)
-        epilogue(out, acc, None, limit, None, partial, row, outputs)
-    elif SPLIT_K == 1:
-        epilogue(out, acc, up_acc, limit, None, job, row, outputs)
+        store_split(out, acc, None, limit, None, job, row, outputs, split, SPLIT_K)
     else:
-        partial = tl.where(job < 0, -1, 2 * (job * SPLIT_K + split))
-        epilogue(out, acc, None, limit, None, partial, row, outputs)
-        epilogue(out + outputs, up_acc, None, limit, None, partial, row, outputs)
+        store_split(out, acc, up_acc, limit, None, job, row, outputs, split, SPLIT_K)
 
 
 @triton.jit
@@ -295,7 +305,7 @@ def split_k_reduce_kernel(
         for split in tl.static_range(SPLIT_K):
             first = partials + (split * MATRICES + matrix) * outputs
             splits += (tl.load(first + row, mask=row < outputs, other=0.0),)
-        accs += (_sum_splits(stack(splits).reshape(512, 1, SPLIT_K)),)
+        accs += (sum_splits(stack(splits).reshape(512, 1, SPLIT_K)),)
     if MATRICES == 1:
         epilogue(out, accs[0], None, limit, None, job, row, outputs)
     else:

@@ -195,6 +195,7 @@ def score(
         TOP_K=config.index_top_k,
         KEYS=KEY_BLOCK,
         PTX=launch.target.ptx,
+        num_warps=8 if launch.target.rdna else 4,  # or a warp's heads would spill
         num_stages=1,
         **launch.registers(255),
     )

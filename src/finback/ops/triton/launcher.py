@@ -26,6 +26,8 @@ class Target:
     # shared memory, but keeps their accumulators in its tensor memory, which they overflow.
     hopper_tiles: bool
     mmas_agree: bool  # the GEMV's and the GEMM's MMA instructions were seen to give equal bits
+    amd: bool = False  # the kernels in `*_amd.py` multiply by the weights
+    rdna: bool = False  # an MMA's operands take up to four times the registers that they do on CDNA
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
@@ -46,6 +48,8 @@ class Target:
                 hopper_kernels=False,
                 hopper_tiles=False,
                 mmas_agree=False,
+                amd=backend == "hip",
+                rdna=backend == "hip" and arch.startswith("gfx1"),
             )
         return cls(
             ptx=True,

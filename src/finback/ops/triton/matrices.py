@@ -1,4 +1,4 @@
-"""The host side of `gemm.py` and `gemv.py`: packs weights, and chooses GEMV, GEMM or cuBLAS."""
+"""The host side of `gemm*.py` and `gemv*.py`: packs weights, and chooses GEMV, GEMM or cuBLAS."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.core.units import MIB
 from finback.ops.operands import Experts, Matrix, Routing
-from finback.ops.triton import gemm, gemv, routing, tiles, tuning
+from finback.ops.triton import gemm, gemm_amd, gemv, gemv_amd, routing, tiles, tuning
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.tunables import Settings
 from finback.ops.triton.tuning import GEMV_JOBS
@@ -187,12 +187,23 @@ class Matrices:
         matrices = [matrix, up] if up else [matrix]
         bands = cdiv(outputs, tiles.TILE_ROWS)
         routed = jobs.members is not None
+        may_split = not routed and jobs.tokens <= MAX_SPLIT_K_TOKENS
         grid: tuple[int, ...]
         splits = 1  # of K between programs
-        if jobs.size == GEMV_JOBS:
+        if jobs.size == GEMV_JOBS and launch.target.amd:
+            jobs = replace(jobs, size=1) if jobs.tokens == 1 else jobs
+            options = tuning.gemv_amd_settings(launch.target, matrices, routed=routed)
+            kernel, grid = gemv_amd.gemv_amd_kernel, (jobs.blocks, bands)
+        elif launch.target.amd:
+            if may_split:
+                splits = tuning.gemm_splits(launch.target, matrices, jobs.size, jobs.tokens)
+            options = tuning.gemm_amd_settings(launch.target, matrices, jobs.tuned, splits)
+            kernel = gemm_amd.gemm_amd_kernel
+            grid = (jobs.blocks * cdiv(bands, options["num_warps"]), splits)
+        elif jobs.size == GEMV_JOBS:
             options = tuning.gemv_settings(launch, matrices, routed=routed)
             kernel, grid = gemv.gemv_kernel, (jobs.blocks, bands)
-        elif not routed and jobs.tokens <= MAX_SPLIT_K_TOKENS:
+        elif may_split:
             options = tuning.split_k_settings(launch, matrices, jobs.size, jobs.tokens)
             kernel, splits = gemv.split_k_kernel, options["SPLIT_K"]
             grid = (splits * jobs.blocks, cdiv(bands, options["num_warps"]))

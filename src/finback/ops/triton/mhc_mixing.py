@@ -228,7 +228,7 @@ def hc_mixing(
         INPUTS=inputs,
         TOKENS=block,
         WARPS=WARPS,
-        DEPTH=depth,
+        DEPTH=1 if launch.target.rdna else depth,  # more runs would spill there
         SPLIT_K=splits,
         PTX=launch.target.ptx,
         num_warps=WARPS,

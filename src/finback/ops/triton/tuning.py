@@ -60,7 +60,7 @@ def dense_block_size(launch: Launcher, matrices: Sequence[Matrix], tokens: int) 
     # If all of a GEMV's blocks run at once, it saves the launch that adds up the splits.
     bands = _bands(matrices)
     small = size // GEMV_JOBS * bands * _max_splits(launch.target, matrices) <= WAVE_WARPS
-    if small or size == GEMV_JOBS:
+    if small or size == GEMV_JOBS or launch.target.amd:  # no MMA rounds as a plain sum does
         return GEMV_JOBS
     agree = launch.target.mmas_agree or launch.tunables(f"dense blocks of {size}", MMAS_CANDIDATES)
     return size if agree else GEMV_JOBS
@@ -77,13 +77,28 @@ def gemv_settings(launch: Launcher, matrices: Sequence[Matrix], *, routed: bool)
     }
 
 
+def gemv_amd_settings(
+    target: Target, matrices: Sequence[Matrix], *, routed: bool
+) -> dict[str, int]:
+    """Returns the launch options of `gemv_amd_kernel`. A warp of CDNA's 64 takes two splits."""
+    splits = _splits(target, matrices, _bands(matrices, routed=routed))
+    return {
+        "num_warps": splits if target.rdna else cdiv(splits, 2),
+        "num_stages": 1,
+        "SPLIT_K": splits,
+    }
+
+
+def gemm_splits(target: Target, matrices: Sequence[Matrix], size: int, tokens: int) -> int:
+    """Returns the splits of K between the programs of a dense GEMM in blocks of `size` tokens."""
+    return _splits(target, matrices, _bands(matrices) * cdiv(next_power_of_2(tokens), size))
+
+
 def split_k_settings(
     launch: Launcher, matrices: Sequence[Matrix], size: int, tokens: int
 ) -> dict[str, int]:
     """Returns the launch options of `split_k_kernel` for blocks of `size` tokens."""
-    splits = _splits(
-        launch.target, matrices, _bands(matrices) * cdiv(next_power_of_2(tokens), size)
-    )
+    splits = gemm_splits(launch.target, matrices, size, tokens)
     # Two matrices' accumulators, or their unquantised tiles, need more registers.
     roomy = size * len(matrices) > 64 or _tile_words(matrices) > QUEUE_WORDS // 2
     queue_words = QUEUE_WORDS // (2 if size <= 32 else 4)
@@ -110,6 +125,14 @@ def gemm_settings(target: Target, matrices: Sequence[Matrix], tuned: Settings) -
         return {"num_warps": 4, "num_stages": 1}
     stages = 3 if _tile_words(matrices) <= MAX_THREE_STAGE_WORDS else 2
     return {"num_warps": 8, "num_stages": stages}
+
+
+def gemm_amd_settings(
+    target: Target, matrices: Sequence[Matrix], tuned: Settings, splits: int
+) -> dict[str, int]:
+    """Returns the launch options of `gemm_amd_kernel`."""
+    parts = 4 if target.rdna else 1
+    return {**gemm_settings(target, matrices, tuned), "SPLIT_K": splits, "PARTS": parts}
 
 
 def _bands(matrices: Sequence[Matrix], *, routed: bool = False) -> int:
