@@ -24,6 +24,9 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="games that tests/system plays")
+    parser.addoption(
+        "--sample", action="store_true", help="compile few variants of each kernel, for any GPU"
+    )
 
 
 def pytest_collection_modifyitems(items):

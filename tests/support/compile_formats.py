@@ -6,21 +6,19 @@
 import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from finback.ops.operands import Experts, Matrix, Routing
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.weights import formats
-from support.compile_kernels import AbsentDriver, keeping_kernels, report
+from support.compile_kernels import keeping_kernels, pretend_to_have
+from support.kernel_facts import report
 from support.twins import FLASH, INTEGER_FORMATS
 
 SHAPE = (1, 512, 512)
 
 
 def compile_formats(names, target):
-    triton.runtime.driver.set_active(AbsentDriver(target))
     ops = TritonOps(FLASH, torch.device("cpu"), Target.named(target.backend, target.arch))
     with keeping_kernels(ops) as compiled:
         for format in (getattr(formats, name) for name in names):
@@ -36,6 +34,4 @@ def compile_formats(names, target):
 
 
 if __name__ == "__main__":
-    backend, arch, warp_size, *names = sys.argv[1:]
-    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
-    report(compile_formats(names, target))
+    report(compile_formats(sys.argv[4:], pretend_to_have(*sys.argv[1:4])))

@@ -1,30 +1,35 @@
 """Compiles every kernel that a model uses for a named GPU, on a machine that need not have one.
 
 Run as a script, since Triton settles on compiling or interpreting when it is imported:
-`python -m support.compile_kernels MODEL BACKEND ARCH WARP_SIZE`.
+`python -m support.compile_kernels all|sample MODEL BACKEND ARCH WARP_SIZE`.
 """
 
-import re
 import sys
+from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
 from finback.ops.operands import Held, Routing, Step
 from finback.ops.triton import handover, host_rows, residency
 from finback.ops.triton.backend import TritonOps
-from finback.ops.triton.launcher import Target
+from finback.ops.triton.launcher import Launcher, Target
+from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
 from finback.stage.lane import Lane
 from finback.stage.loading.weights import load_model
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
-from support import sass
+from support.kernel_facts import report
+
+CPU = torch.device("cpu")
+FLASH_EXPERTS = 256
 
 
 @dataclass
@@ -41,6 +46,38 @@ class AbsentDriver:
 
     def get_current_stream(self, device):
         return 0
+
+
+def pretend_to_have(backend, arch, warp_size):
+    """Makes Triton compile for the GPU that three command-line arguments name, and returns it."""
+    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    return target
+
+
+class NotingLauncher(Launcher):
+    """A launcher that neither compiles nor runs, and keeps each kernel's launches in order."""
+
+    def __init__(self, target, device):
+        super().__init__(target, device)
+        self.compile_only, self.launches = True, defaultdict(list)
+
+    def __call__(self, kernel, grid, *args, **options):
+        self.launches[kernel].append((grid, args, options))
+
+
+def count_operands(args):
+    """Counts the tensors. Each optional one, such as an up matrix, brings in more of a kernel."""
+    nested = sum(count_operands(arg) for arg in args if isinstance(arg, tuple))
+    return nested + sum(isinstance(arg, torch.Tensor) for arg in args)
+
+
+def compile_short_turn(ops, experts, config):
+    """Runs more tokens than a small step has, but few for each expert, which takes Flash's 256."""
+    tokens = BATCH_INVARIANT_TOKENS + 1
+    chosen = torch.zeros(tokens, config.experts_used, dtype=torch.int32)
+    cached = replace(experts, slots=torch.zeros(FLASH_EXPERTS + 1, dtype=torch.int32))
+    ops.moe(torch.zeros(tokens, config.hidden_size).half(), cached, Routing(chosen, chosen.float()))
 
 
 def compile_cache_kernels(ops, experts, config):
@@ -85,46 +122,45 @@ def keeping_kernels(ops):
         yield compiled
 
 
-def compile_kernels(path, target, chunk=3000):
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    checkpoint, device = open_checkpoint(path), torch.device("cpu")
+def rehearse(path, ops, chunk):
+    """Makes every launch of a model's load and of its steps, resident and offloaded."""
+    checkpoint = open_checkpoint(path)
     config, capacity = checkpoint.config, Capacity(ctx=4096, chunk=chunk, slots=2, pages=32)
     placement = StagePlacement(
         device="cpu", layers=range(config.layers), embedding=True, head=True, backend="triton",
         bytes=0, budget=0,
     )  # fmt: skip
-    ops = TritonOps(config, device, Target.named(target.backend, target.arch))
+    model = load_model(checkpoint, placement, capacity, ops, no_progress)
+    ModelRunner(model, config, capacity, Lane("cpu")).rehearse(ops.warm_up_sizes(chunk))
+    for layer, _ in model.layers[-2:]:
+        compile_cache_kernels(ops, layer.routed.experts, config)
+    return model
+
+
+def compile_kernels(path, target):
+    config = open_checkpoint(path).config
+    ops = TritonOps(config, CPU, Target.named(target.backend, target.arch))
     with keeping_kernels(ops) as compiled:
-        model = load_model(checkpoint, placement, capacity, ops, no_progress)
-        runner = ModelRunner(model, config, capacity, Lane("cpu"))
-        runner.rehearse(ops.warm_up_sizes(chunk))
-        for layer, _ in model.layers[-2:]:
-            compile_cache_kernels(ops, layer.routed.experts, config)
+        layer, _ = rehearse(path, ops, chunk=3000).layers[-2]
+        compile_short_turn(ops, layer.routed.experts, config)
     return compiled
 
 
-def has_overdeep_operand(kernel):
-    """Whether 4 * kWidth exceeds a `tl.dot`'s K, which Triton 3.6 miscomputes on NVIDIA."""
-    operands = r"x(\d+)xf16, #ttg.dot_op<\{opIdx = 0, parent = #mma\d*, kWidth = (\d+)"
-    found = re.findall(operands, kernel.asm["ttgir"]) if "ptx" in kernel.asm else []
-    return any(4 * int(k_width) > int(inner) for inner, k_width in found)
-
-
-def table_bytes(kernel):
-    """Returns the shared memory that our inline assembly declares, which Triton does not count."""
-    tables = re.findall(r"\.b32 table\[(\d+)\]", kernel.asm.get("ptx", ""))
-    return 4 * sum(map(int, tables))
-
-
-def report(kernels):
-    for kernel in kernels:
-        shared = kernel.metadata.shared, table_bytes(kernel)
-        columns = getattr(kernel.metadata, "tmem_size", None) or 0
-        racy = "wgmma" in kernel.asm.get("ptx", "") and sass.overwrites_operand(kernel)
-        print(kernel.name, *shared, columns, int(has_overdeep_operand(kernel)), int(racy))
+def compile_sample(path, target):
+    """Compiles each kernel's first and last launch, among those with the most operands."""
+    config = open_checkpoint(path).config
+    noting = NotingLauncher(Target.named(target.backend, target.arch), CPU)
+    rehearse(path, TritonOps(config, CPU, launch=noting), chunk=MAX_SPLIT_K_TOKENS + 1)
+    ops = TritonOps(config, CPU, noting.target)
+    with keeping_kernels(ops) as compiled:
+        for kernel, launches in noting.launches.items():
+            most = max(count_operands(args) for _, args, _ in launches)
+            fullest = [launch for launch in launches if count_operands(launch[1]) == most]
+            for grid, args, options in (fullest[0], fullest[-1]):
+                ops.launch(kernel, grid, *args, **options)
+    return compiled
 
 
 if __name__ == "__main__":
-    path, backend, arch, warp_size = sys.argv[1:]
-    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
-    report(compile_kernels(path, target))
+    extent, path, *name = sys.argv[1:]
+    report({"all": compile_kernels, "sample": compile_sample}[extent](path, pretend_to_have(*name)))
