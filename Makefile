@@ -3,10 +3,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CLIENTS := .venv/clients
+NEWEST_TRITON := 3.9
+NEWEST := .venv/triton-$(NEWEST_TRITON)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-clients test-compile test-faults test-long test-slow lint
+.PHONY: install demo test test-clients test-compile test-faults test-long test-newest test-slow lint
 
 install: .venv/.finback
 
@@ -30,6 +32,12 @@ test-faults: .venv/.test
 test-long: .venv/.test
 	$(PYTEST) -m long
 
+# Each portable kernel runs in the interpreter. Hopper's cannot, so they are compiled.
+test-newest: .venv/.test $(NEWEST)/.triton
+	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) --sample -m "not gpu" \
+		tests/ops/test_targets.py tests/ops/test_edges.py tests/ops/test_amd.py \
+		-k "(every_kernel and sm_90) or cpu-7- or cpu-129- or overrun or same_bits"
+
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -m slow
 
@@ -51,6 +59,10 @@ $(BIN)/python:
 .venv/.test: .venv/.finback
 	$(PIP) --editable ".[test]"
 	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) "triton==3.6.*"
+	touch $@
+
+$(NEWEST)/.triton: | $(BIN)/python
+	$(PIP) --no-deps --no-compile --upgrade --target $(NEWEST) "triton==$(NEWEST_TRITON).*"
 	touch $@
 
 .venv/.lint: .venv/.finback

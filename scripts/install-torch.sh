@@ -7,7 +7,7 @@ set -eu
 python=$1
 index=https://download.pytorch.org/whl
 cpu_build="torch==2.13.0+cpu"
-gpu_build="torch==2.11.*" # its Triton is the one that the kernels have run with
+gpu_build="torch==2.11.*" # its Triton is the one that the kernels were tuned with
 
 pip_install() {
     "$python" -m pip install --disable-pip-version-check "$@"

@@ -62,7 +62,7 @@ def test_triton_runs_on_the_cpu_only_in_its_interpreter(mini, monkeypatch):
 def test_an_untried_triton_is_warned_of_once_and_not_refused(mini, monkeypatch, caplog):
     pytest.importorskip("triton.language")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    for version, warnings in [("3.6.1+git1a2b", 0), ("3.10.0", 1)]:
+    for version, warnings in [("3.6.1+git1a2b", 0), ("3.9.0", 0), ("3.10.0", 1)]:
         monkeypatch.setattr("triton.__version__", version)
         place(mini, Options(devices=["cpu", "cpu"], backend="triton"))
         assert caplog.text.count("torch==2.11.*") == warnings

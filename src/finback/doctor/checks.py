@@ -7,7 +7,8 @@ from finback.doctor.install import Drivers, Toolchain, TorchBuild, Vendor
 from finback.hardware.devices import Gpu
 
 TRIED_TORCH = "torch==2.11.*"  # as in scripts/install-torch.sh
-TRIED_TRITON = (3, 6)  # comes with that torch, and is the oldest that compiles the kernels
+OLDEST_TRITON = (3, 6)  # comes with that torch, and is the oldest that compiles the kernels
+NEWEST_TRITON = (3, 9)  # as in the Makefile's `test-newest`
 MIN_SM = 80  # the kernels multiply in bf16
 _MIN_DRIVERS = ((13, 580), (12, 525))  # (CUDA's major version, the driver that it needs)
 _FLAVOURS = ((580, "cu130"), (570, "cu128"), (0, "cu126"))  # (the least driver, torch's build)
@@ -148,13 +149,14 @@ def _check_triton(tools: Toolchain) -> Finding:
     fix = "A GPU build of torch brings the right one: reinstall torch without --no-deps."
     if tools.triton_version is None:
         return Finding(f"Triton cannot be imported: {tools.triton_error}.", fix)
-    version, tried = _numbers(tools.triton_version)[:2], ".".join(map(str, TRIED_TRITON))
-    if version < TRIED_TRITON:
-        return Finding(f"Triton {tools.triton_version} is older than {tried}.", fix)
-    if version > TRIED_TRITON:
+    version = _numbers(tools.triton_version)[:2]
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_TRITON, NEWEST_TRITON))
+    if version < OLDEST_TRITON:
+        return Finding(f"Triton {tools.triton_version} is older than {oldest}.", fix)
+    if version > NEWEST_TRITON:
         return Finding(
-            f"Triton {tools.triton_version} is untried: the kernels have run only with {tried}, "
-            f"which comes with {TRIED_TORCH}.",
+            f"Triton {tools.triton_version} is untried: the kernels are tested with {oldest}, "
+            f"which comes with {TRIED_TORCH}, and with {newest}.",
             caution=True,
         )
     return Finding(f"Triton {tools.triton_version}")
