@@ -14,6 +14,7 @@ from finback.stage.assemble import open_stages
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth.v41 import V41_PRESETS, describe_v41, v41_config
+from support.ranks import load_split
 from support.saved import assert_same, poison, resumed, saved_by
 from support.scripts import PLAIN, V41_LEAD, VOCAB
 from support.stages import capacity_for, logits_of, open_stage, place_layers, span
@@ -68,6 +69,18 @@ def test_every_cut_gives_the_same_bits_and_the_same_saved_kv(v41_tiny, roundings
     assert_same(other.snapshot, saved.snapshot)
     if not roundings:
         assert_close(logits[1][5:], logits[0])
+
+
+@pytest.mark.long
+def test_two_stages_of_two_ranks_answer_as_one_device(v41_tiny):
+    def answer(model):
+        generation = model.submit(text(300), max_tokens=3, temperature=0, logprobs=0)
+        return [(token.id, pytest.approx(token.logprob, abs=2e-4)) for token in generation]
+
+    with finback.load(v41_tiny, devices=["cpu"], chunk=128, **PLAIN) as model:
+        expected = [(token, logprob.expected) for token, logprob in answer(model)]
+    with load_split(v41_tiny, 2, stages=2, split=[3, 2], chunk=128, **PLAIN) as model:
+        assert answer(model) == expected
 
 
 def test_a_batch_with_padding_in_used_slots_gives_each_sequence_its_own_logits(v41_tiny):

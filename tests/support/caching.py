@@ -36,6 +36,7 @@ class Cached:
         pages=512,
         devices=1,
         stage=None,
+        decoder_lead=0,
         **behaviour,
     ):
         capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
@@ -49,7 +50,13 @@ class Cached:
         )
         cache = CacheSettings(host_bytes=host, disk=on_disk)
         self.engine = Engine(
-            self.stage, capacity, vocab=VOCAB, eos=EOS, devices=devices, cache=cache
+            self.stage,
+            capacity,
+            vocab=VOCAB,
+            eos=EOS,
+            devices=devices,
+            cache=cache,
+            decoder_lead=decoder_lead,
         )
         self.stats, self.close = self.engine.stats, self.engine.close
 
