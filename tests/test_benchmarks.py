@@ -31,6 +31,10 @@ def test_long_context_resumes_from_each_tier():
     ]
 
 
+def test_engram_rows_are_read(v41_mini):
+    assert "That allows a prefill of" in run("engram_rows.py", v41_mini, "--tokens", 64)
+
+
 def test_speculation_verifies_each_length_and_copies_alike():
     output = run("speculation.py", "demo", "--depth", 64)
     assert [each["tokens"] for each in results(output, "verify")] == list(range(1, 9))

@@ -10,8 +10,11 @@ import torch
 import finback
 from finback.core.placement import Placement
 from finback.model.cuts import carried
+from finback.model.forward import HiddenStates
 from finback.stage.assemble import open_stages
+from finback.stage.runner.graph_check import bits_of, trial_steps
 from finback.stage.runner.model_runner import ModelRunner
+from finback.stage.runner.results import Outputs
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth.v41 import V41_PRESETS, describe_v41, v41_config
 from support.ranks import load_split
@@ -81,6 +84,16 @@ def test_two_stages_of_two_ranks_answer_as_one_device(v41_tiny):
         expected = [(token, logprob.expected) for token, logprob in answer(model)]
     with load_split(v41_tiny, 2, stages=2, split=[3, 2], chunk=128, **PLAIN) as model:
         assert answer(model) == expected
+
+
+def test_the_trial_of_a_graph_fits_a_cut_and_compares_only_what_is_specified(v41_tiny):
+    config = open_checkpoint(v41_tiny).config
+    with open_stage(v41_tiny, ctx=512, layers=range(1, 3)) as stage:
+        for trial, hidden in trial_steps(config, 1, 8, 512, torch.device("cpu")):
+            output = stage.step([trial], HiddenStates(hidden)).hidden
+            compared = bits_of(stage.runner.model, Outputs(output), trial)
+            assert output.values[:, :512].isfinite().all()
+            assert len(compared) == output.values.numel() - len(trial.tokens) * (12 + 4)
 
 
 def test_a_batch_with_padding_in_used_slots_gives_each_sequence_its_own_logits(v41_tiny):

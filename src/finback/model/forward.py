@@ -87,6 +87,10 @@ class Transformer:
         x, _ = self.ops.hc_pre(Residual(hidden.values), self.head.norm)
         return self.ranks.all_gather(self.ops.linear(x, self.head.output))
 
+    def specified(self, hidden: HiddenStates) -> Tensor:
+        """The columns of `forward`'s result that are the same on every run."""
+        return hidden.values
+
     def _experts(self, layer: Layer, streams: Streams, step: Step) -> Sublayer:
         """A layer's MoE, with a predictor for the next layer's that only expert offload calls."""
 

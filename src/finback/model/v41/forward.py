@@ -83,6 +83,12 @@ class V41Transformer(Transformer):
         x = self.ops.rms_norm(hidden.values, self.head.norm)
         return self.ranks.all_gather(self.ops.linear(x, self.head.output))
 
+    def specified(self, hidden: HiddenStates) -> Tensor:
+        """Leave out the indexers' lists, whose ends are unspecified."""
+        if (parts := self.outbound) is None:
+            return hidden.values
+        return hidden.values[:, : sum(parts) - parts.top_k - parts.candidates]
+
     def _enter(self, hidden: HiddenStates, step: Step) -> tuple[Streams, Shared]:
         """Take up the embeddings, or all that the layers before the cut have left."""
         values, shared = hidden.values, Shared()

@@ -12,6 +12,8 @@ from torch import Tensor
 from finback.core.batch import Span
 from finback.core.config import Config
 from finback.core.sampling import Sampling
+from finback.model.cuts import carried, token_shape
+from finback.model.forward import Transformer
 from finback.stage.runner.results import Outputs
 
 TRIAL_TOKENS = 4  # so that a step completes a group of compressed KV
@@ -20,9 +22,9 @@ _log = logging.getLogger(__name__)
 
 
 def trial_steps(
-    config: Config, size: int, ctx: int, device: torch.device
+    config: Config, layer: int, size: int, ctx: int, device: torch.device
 ) -> Iterator[tuple[Span, Tensor]]:
-    """Two steps of one sequence that fit a graph, each with hidden states for a later stage.
+    """Two steps of one sequence that fit a graph, each with hidden states that enter `layer`.
 
     The second differs in every input, so a replay that reads the first's again goes wrong.
     """
@@ -31,13 +33,15 @@ def trial_steps(
     for start in (0, count):
         tokens = [(1 + position) % config.vocab for position in range(start, start + count)]
         span = Span(slot=0, start=start, tokens=tokens, pages=(0,), sampling=Sampling(seed=start))
-        shape = (count, config.hc_mult, config.hidden_size)
-        yield span, torch.randn(shape, generator=source, device=device)
+        hidden = torch.randn((count, *token_shape(config, layer)), generator=source, device=device)
+        if parts := carried(config, layer):  # random entries could be NaN, which hides all else
+            hidden[:, parts.streams + parts.pre :] = 0
+        yield span, hidden
 
 
-def bits_of(outputs: Outputs, span: Span) -> Tensor:
+def bits_of(model: Transformer, outputs: Outputs, span: Span) -> Tensor:
     """A copy of all that a step gave for its one span, as i32 so that NaN equals itself."""
-    parts = [outputs.hidden.values[: len(span.tokens)]]
+    parts = [model.specified(outputs.hidden)[: len(span.tokens)]]
     parts += [each[:1] for each in (outputs.logits, outputs.tokens) if each is not None]
     return torch.cat([part.flatten().view(torch.int32) for part in parts])
 

@@ -88,8 +88,10 @@ class ModelRunner:
         """Make a runner. `config` has every layer of the KV cache, and so a drafter's too."""
         self.proposer = proposer
         # Without layers of its own, it takes what the head does.
-        first = model.layers[0][0].index if model.layers else config.layers
-        self.input_shape = token_shape(config, first, roundings=model.kv_cache.roundings)
+        self._first_layer = model.layers[0][0].index if model.layers else config.layers
+        self.input_shape = token_shape(
+            config, self._first_layer, roundings=model.kv_cache.roundings
+        )
         self.lender: Lender | None = None
         self._model = model
         self._config = config
@@ -241,7 +243,7 @@ class ModelRunner:
                 size
                 for size, graph in self._graphs.items()
                 for span, hidden in trial_steps(
-                    self._config, size, self._capacity.ctx, self._device
+                    self._config, self._first_layer, size, self._capacity.ctx, self._device
                 )
                 if not self._replays_as_launched(graph, span, hidden)
             }
@@ -286,13 +288,13 @@ class ModelRunner:
         self._page_table.update([span])
         self._upload([span], graph.inputs, None)
         with self._borrowing(size):
-            replayed = bits_of(self._replay(graph, HiddenStates(hidden), None), span)
+            replayed = bits_of(self._model, self._replay(graph, HiddenStates(hidden), None), span)
         inputs = self._upload([span], Inputs.empty(size, num_samples, self._device), None)
         with self._borrowing(size):
             forward = self._run(
                 inputs, self._padded(HiddenStates(hidden), size), self._capacity.ctx
             )
-            return torch.equal(bits_of(finish(forward), span), replayed)
+            return torch.equal(bits_of(self._model, finish(forward), span), replayed)
 
     def _run(
         self,
