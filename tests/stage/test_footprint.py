@@ -107,6 +107,14 @@ def test_a_steps_tensors_fit_the_estimate_of_activations(
     assert estimate / 2 < used.peak <= estimate
 
 
+def test_a_deep_step_of_v41_fits_the_references_estimate(v41_tiny, monkeypatch):
+    monkeypatch.setattr("finback.ops.reference.footprint.DECODED_BYTES", 0)  # it would hide all
+    with open_stage(v41_tiny, ctx=8192, chunk=64) as stage, LiveTensors() as used:
+        stage.step([span([5] * 64, 8192 - 64)]).result()
+    estimate = stage._footprint.kernels(capacity_for(8192, chunk=64))
+    assert estimate / 4 < used.peak <= estimate
+
+
 @pytest.mark.parametrize("shape", ["queries", "experts"])
 @pytest.mark.parametrize("tokens", [300, 1024])
 def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, monkeypatch):
