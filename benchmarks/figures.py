@@ -30,7 +30,7 @@ FIGURES = {
     "lookup": "speculation.py {model}",
     "dspark": "speculation.py {model} --draft {drafter}",
     "depth": "long_context.py {model}",
-    "placements": "placements.py {model} whole 24GiB split remote 24GiB-cpu",
+    "placements": "placements.py {model} whole split remote",
     "profile": "finback bench {model} --depth 8192 --profile",
     "http": "http_stream.py {model}",
     "formats": "formats.py",

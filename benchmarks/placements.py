@@ -1,6 +1,6 @@
 """Run one model in several placements on an NVIDIA GPU, and compare answers, speed and memory.
 
-    python benchmarks/placements.py MODEL whole split remote 24GiB
+    python benchmarks/placements.py MODEL whole split remote 78GiB
 
 Speed is measured as `finback bench --depth 8192` measures it. Memory is the most that
 `nvidia-smi` showed for the card, which must run nothing else.
@@ -25,9 +25,6 @@ PLACEMENTS: dict[str, dict[str, Any]] = {
     "split": {"devices": ["cuda:0", "cuda:0"], "split": [22, 21]},
     "remote": {"layers": "0:21"},
     "78GiB": {"gpu_vram": 78},
-    "24GiB": {"gpu_vram": 24},
-    "24GiB-cpu": {"gpu_vram": 24, "cold_experts": "cpu"},  # rounds differently, so it may differ
-    "24GiB-ring": {"gpu_vram": 24, "pinned_ram": 1},
 }
 DEPTH = 8192
 
@@ -68,7 +65,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("placements", nargs="+", choices=PLACEMENTS)
-    parser.add_argument("--fill", action="store_true", help="at 24GiB, also fill the context")
     args = parser.parse_args()
     expected, first_rate = None, 0.0
     for name in args.placements:
@@ -78,8 +74,6 @@ def main() -> None:
             run = measure(model.submit, capacity, len(model.vocabulary.tokens), DEPTH, 1)
             experts = model.expert_report()
             answers = [greedy(model, DEPTH, 32), greedy(model, 700, 32), greedy(model, 5, 32)]
-            if args.fill and name == "24GiB":
-                greedy(model, capacity.ctx - 1, 1)
         expected = expected or answers
         first_rate = first_rate or run.decode_tok_s
         print(

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from finback.ops.cpu.blocks import FLOAT_DECODERS, INTEGER_DECODERS
-from finback.ops.cpu.bound_experts import BoundExperts
 from finback.ops.operands import Experts, Router, Routing
 from finback.weights.formats import F16, FP8, IQ2_XXS, MXFP4, Q2_K, Q4_K, Q6_K, Q8_0
 from support.twins import MATRIX_FORMATS, SIMD_KINDS, Twins, error
@@ -142,35 +141,6 @@ def test_experts(host, num_tokens):
     for chosen in (routing, None):
         found, expected = (ops.moe(x, experts, chosen) for ops in (host.kernels, host.reference))
         assert error(found, expected) < 2 * EIGHT_BITS
-
-
-@pytest.mark.parametrize(
-    "formats", [(IQ2_XXS, IQ2_XXS, Q2_K), (F16, Q8_0, F16)], ids=["q2", "mixed"]
-)
-def test_bound_experts_give_each_job_the_bits_of_its_token_alone(host, formats):
-    """Two layers alternate, and each call finds what the one before left in the scratch."""
-    shapes, used = [(256, 512), (256, 512), (512, 256)], host.config.experts_used
-    parts = list(zip(formats, shapes, strict=True))
-    layers = [Experts(*(host.matrix(f, 4, *shape) for f, shape in parts), 10.0) for _ in range(2)]
-    x, routing = host.inputs(20, 512), random_routing(host, 20, 4)
-    outputs = host.normal(20, used, 512)
-    bound = BoundExperts(host.kernels.launcher, x, routing, outputs, 256)
-    appliers = [bound.bind(experts) for experts in layers]
-    for call, num_tokens in enumerate([20, 1, 7, 20, 2]):
-        x.copy_(host.inputs(20, 512))
-        chosen, skipped = random_routing(host, 20, 4).experts, host.integers(3, 20, used) == 0
-        skipped[num_tokens:] = True
-        alone = [
-            host.kernels.moe(x[[token]], layers[call % 2], Routing(chosen[[token]], weights[None]))
-            for token, weights in enumerate(routing.weights)
-        ]
-        expected = torch.where(skipped[..., None], outputs, torch.cat(alone))
-        routing.experts.copy_(chosen)[:num_tokens].masked_fill_(skipped[:num_tokens], -1)
-        appliers[call % 2](num_tokens)
-        assert torch.equal(outputs, expected)
-    routing.experts[0, 0] = 4
-    with pytest.raises(ValueError, match="do not hold"):
-        appliers[0](1)
 
 
 def test_a_token_has_the_same_bits_in_any_small_step(host):

@@ -13,6 +13,7 @@ import triton.language as tl
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.progress import no_progress
 from finback.model.kv_layout import SPARE_POSITIONS
+from finback.ops import doorbell
 from finback.ops.operands import (
     Compressor,
     Experts,
@@ -25,12 +26,13 @@ from finback.ops.operands import (
     Routing,
     SamplingBatch,
 )
-from finback.ops.triton import handover, host_rows, residency
+from finback.ops.triton import handover, host_rows, host_slots, residency
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
 from finback.ops.triton.topk import FOLD
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
+from support.residency import handover_on, reads_on, residency_on
 from support.twins import (
     FLASH,
     INTERPRETED,
@@ -236,43 +238,37 @@ def check_experts(twins, num_tokens, formats, count):
     tolerance = 5e-3 if formats[0] == F16 else 0.05  # int8 inputs have a closer twin of their own
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, routing), tolerance)
 
-    hot_slot, launch, step = (
-        [*range(HOT), *[-1] * (count - HOT)],
-        twins.launch,
-        twins.step([(0, num_tokens)]),
-    )
-    state = residency.Residency(
-        hot_slot=twins.tensor(hot_slot),
-        heat=twins.tensor([0] * count, torch.float32),
-        uses=twins.tensor([0] * count, torch.int64),
-        lookups=twins.tensor([0, 0], torch.int64),
-        slots=twins.tensor([[*hot_slot, -1]]),
-        moves=twins.tensor([0] * (1 + 2 * count)),
-        prefetch=twins.tensor([0, -1, 0, -1]),
-        accuracy=twins.tensor([1], torch.float32),
-        vacant=twins.tensor([-1] * count),
-    )
-    host = handover.Handover.empty(config, num_tokens, pinned=twins.on_gpu)
-    kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
+    launch, step, routed = twins.launch, twins.step([(0, num_tokens)]), routing.experts
+    state, reads = residency_on(twins.device, count, HOT), reads_on(twins.device, count, 2)
+    host = handover_on(twins.device, num_tokens, routed.shape[1], hidden_size)
+    routing = replace(routing, places=step.places)
+    state.on_cpu[HOT:], state.cpu_seconds[0] = 0, 1
+    host.bell.words[doorbell.ANSWERED] = reads.bell.words[doorbell.ANSWERED] = 1
+    handover.hand_over(launch, host, x, routing, state, 0)
     taken = found.clone()
-    handover.take_back(launch, host, kept, taken)
-    twins.agree(taken, lambda: found * (kept >= 0)[..., None])
+    handover.take_back(launch, host, routing, state, taken)
+    twins.agree(taken, lambda: found * (routed < HOT)[..., None])
 
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
     members, staging = twins.tensor(list(range(count))), residency.Staging(HOT + 1, HOT + 1, count)
     records = stored[0].data.new_zeros(count + 1, sum(each.data.shape[1] for each in stored))
     pool = residency.pool_over(records, formats, expert_size, hidden_size)
     residency.plan_prefetch(launch, state, routing.experts[:1], step, HOT, 0.0)
-    residency.fetch(launch, sources, members, pool, state.prefetch, range(1))
+    residency.fetch(launch, sources, sources, members, pool, state.prefetch, range(1))
     residency.plan_moves(
         launch, state, routing.experts, step, staging, 1, adapts=num_tokens < 65, predicted=True
     )
     residency.promote(launch, pool, state.prefetch)
-    residency.fetch(launch, sources, members, pool, state.moves, range(count))
+    residency.fetch(launch, sources, sources, members, pool, state.moves, range(count))
     cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots[0]), routing)
     kept_jobs = torch.zeros_like(cached)
     residency.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
     twins.agree(kept_jobs.float(), lambda: found)
+    residency.plan_all(launch, state, step, staging, 1)
+    residency.count_uses(launch, state, routed, step)
+    state.host_slot[-1] = -1
+    host_slots.ask(launch, reads, state, twins.tensor([1, count - 1, 0]), range(2), 0, in_step=True)
+    host_slots.plan_exchanges(launch, replace(state, anchors=0), twins.tensor([0] * 5), 2)
     rows = host_rows.gather_rows(launch, sources[0], members[-2:].clone())
     assert rows.shape == stored[0].data[-2:].shape
 

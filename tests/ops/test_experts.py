@@ -8,10 +8,11 @@ import torch
 
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.progress import no_progress
-from finback.ops.operands import Routing
+from finback.ops.operands import PADDING_END, Routing
 from finback.ops.reference import experts as reference
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton.experts import MAX_INT8_JOBS
+from finback.ops.triton.experts import MAX_INT8_JOBS, PROMPT_BLOCK_JOBS
+from finback.ops.triton.routing import divide_by_jobs
 from finback.weights.formats import IQ1_M, IQ1_S, IQ2_XS, IQ2_XXS, IQ3_S, MXFP4, Q2_K, Q4_K, Q8_0
 from support.experts import packed, random_experts, random_routing
 from support.twins import INTEGER_FORMATS, cases, error, with_tokens
@@ -19,6 +20,7 @@ from support.twins import INTEGER_FORMATS, cases, error, with_tokens
 Q2 = (IQ2_XXS, IQ2_XXS, Q2_K)
 # The same arithmetic differs by about 1e-7, until that moves one of the SwiGLU's codes by a step.
 INT8_INPUTS, TYPICAL_INT8_INPUTS = 1e-2, 1e-5
+TYPICAL_BF16_OUTPUTS = 3e-4  # a few values then round the other way
 F16_INPUTS = 6e-3  # the weights and the SwiGLU are rounded to f16, and the outputs to bf16
 
 
@@ -28,15 +30,17 @@ def check(twins, x, experts, routing):
             twins.kernels.moe(x, packed(twins, experts), routing)
     found = twins.kernels.moe(x, packed(twins, experts), routing).flatten(0, 1)
     sparse = routing.experts.numel() <= MAX_INT8_JOBS * experts.gate.shape[0]
-    hopper = twins.kernels.launch.target.hopper_kernels
-    int8 = len(x) <= BATCH_INVARIANT_TOKENS or (sparse and not hopper)
-    expected = reference.moe(Decoder(twins.device), x.float(), experts, routing, int8=int8)
-    expected = expected.flatten(0, 1)
-    assert error(found, expected) < (INT8_INPUTS if int8 else F16_INPUTS)
-    if int8:
-        assert (
-            (found - expected).norm(dim=1) / expected.norm(dim=1)
-        ).median() < TYPICAL_INT8_INPUTS
+    chosen, small = routing.experts.flatten().long(), len(x) <= BATCH_INVARIANT_TOKENS
+    has_gemm = twins.kernels.launch.target.hopper_kernels and not small
+    rare = chosen.bincount()[chosen] <= (PROMPT_BLOCK_JOBS if has_gemm else len(chosen))
+    on_int8 = rare & (small or sparse)
+    for int8 in set(on_int8.tolist()):
+        expected = reference.moe(Decoder(twins.device), x.float(), experts, routing, int8=int8)
+        ours, expected = found[on_int8 == int8], expected.flatten(0, 1)[on_int8 == int8]
+        assert error(ours, expected) < (INT8_INPUTS if int8 else F16_INPUTS)
+        if int8:
+            errors = (ours - expected.to(ours.dtype)).float().norm(dim=1) / expected.norm(dim=1)
+            assert errors.median() < (TYPICAL_BF16_OUTPUTS if has_gemm else TYPICAL_INT8_INPUTS)
 
 
 @pytest.mark.long
@@ -126,3 +130,16 @@ def test_the_reference_rounds_each_unit_by_its_own_largest_value():
     x = torch.zeros(1, 64, device="cpu")
     x[0, [0, 1, 2, 3, 32, 33]] = torch.tensor([-127, 0.5, 1.5, 2.4, 254, 3.0], device="cpu")
     assert reference.round_to_int8(x)[0, [0, 1, 2, 3, 32, 33]].tolist() == [-127, 0, 2, 2, 254, 4]
+
+
+@pytest.mark.parametrize(("twins", "most"), cases([2], [2]), indirect=["twins"])
+def test_experts_are_divided_by_their_jobs_without_the_padding(twins, most):
+    experts, step = random_experts(twins, [Q8_0] * 3, 4, shape=(128, 128)), twins.step([(0, 4)])
+    step.places[3, 3] = PADDING_END
+    chosen = torch.tensor([[0, 1], [0, 1], [0, 3], [1, 3]], dtype=torch.int32, device=twins.device)
+    routing = Routing(chosen, chosen.float(), step.places)
+    tables = divide_by_jobs(twins.kernels.launch, experts, routing, most)
+    assert [each.slots.tolist() for each in tables] == [[-1, 1, 2, 3, -1], [0, -1, -1, -1, -1]]
+    cached = replace(experts, slots=chosen.new_tensor([9, -1, 7, 8, -1]))
+    tables = divide_by_jobs(twins.kernels.launch, cached, replace(routing, places=None), most)
+    assert [each.slots.tolist() for each in tables] == [[-1, -1, 7, 8, -1], [9, -1, -1, -1, -1]]

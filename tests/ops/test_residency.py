@@ -5,44 +5,29 @@ from dataclasses import replace
 import pytest
 import torch
 
+from finback.ops.doorbell import FIRST_SPARE
 from finback.ops.operands import PADDING_END, Experts, Routing
 from finback.ops.triton.host_rows import gather_rows
 from finback.ops.triton.residency import (
-    Residency,
+    Costs,
     Staging,
+    count_uses,
     fetch,
+    plan_all,
     plan_moves,
     plan_prefetch,
     pool_over,
     promote,
 )
 from finback.weights import formats as stored_as
+from support.residency import EXPERTS, fresh_residency, integers, moves_of
 from support.twins import cases
 
-EXPERTS, STAGING, PREFETCH = 12, 100, 99
+STAGING, PREFETCH = 100, 99
 ONE_PIECE = Staging(STAGING, STAGING, EXPERTS)
 
 
-def integers(twins, values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=twins.device)
-
-
-def fresh_residency(twins, hot):
-    hot_slot = [*range(hot), *[-1] * (EXPERTS - hot)]
-    return Residency(
-        hot_slot=integers(twins, hot_slot),
-        heat=integers(twins, [0] * EXPERTS, torch.float32),
-        uses=integers(twins, [0] * EXPERTS, torch.int64),
-        lookups=integers(twins, [0, 0], torch.int64),
-        slots=integers(twins, [[-1] * (EXPERTS + 1)] * EXPERTS),
-        moves=integers(twins, [0] * (1 + 2 * EXPERTS)),
-        prefetch=integers(twins, [0, -1, 0, -1]),
-        accuracy=integers(twins, [1], torch.float32),
-        vacant=integers(twins, [-1] * EXPERTS),
-    )
-
-
-def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None, staging=ONE_PIECE):
+def plan(twins, residency, chosen, *, padding=0, likely=None, staging=ONE_PIECE, **options):
     step = twins.step([(0, len(chosen or [0]))])
     step.places[len(step.places) - padding :, 3] = PADDING_END
     chosen = chosen and integers(twins, chosen)
@@ -50,11 +35,12 @@ def plan(twins, residency, chosen, *, adapts=True, padding=0, likely=None, stagi
     if likely:
         plan_prefetch(launch, residency, integers(twins, [likely]), step, PREFETCH, 0.9)
     pieces = -(-EXPERTS // staging.room)
-    plan_moves(
-        launch, residency, chosen, step, staging, pieces, adapts=adapts, predicted=bool(likely)
-    )
-    count, *pairs = residency.moves.tolist()
-    return dict(zip(pairs[: 2 * count : 2], pairs[1 : 2 * count : 2], strict=True))
+    options = {"adapts": True, "predicted": bool(likely), **options}
+    if chosen is None:
+        plan_all(launch, residency, step, staging, pieces)
+    else:
+        plan_moves(launch, residency, chosen, step, staging, pieces, **options)
+    return moves_of(residency.moves)
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([0, 5], [0, 5, 11]), indirect=["twins"])
@@ -76,7 +62,7 @@ def test_every_wanted_expert_is_in_the_slot_that_it_is_given(twins, hot):
             lookups = [lookups[0] + len(wanted) - len(moves), lookups[1] + len(moves)]
         else:
             assert residency.hot_slot.tolist() == hot_slots
-    assert residency.lookups.tolist() == lookups
+    assert residency.lookups.tolist() == [*lookups, 0, 0]
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([2], [2]), indirect=["twins"])
@@ -122,13 +108,13 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
 def test_each_wanted_expert_is_in_exactly_one_piece(twins, room):
     residency, contents = fresh_residency(twins, 3), {n: n for n in range(3)}
     for number in range(8):
-        chosen = twins.integers(EXPERTS, 1 + number, 2).tolist()
+        chosen = twins.integers(EXPERTS, 1 + number, 2).tolist() if number % 3 else None
         staging = Staging(STAGING, STAGING + room * (number % 2), room)
-        likely = chosen[0] if number % 3 else None
+        likely = chosen[0] if number % 3 == 1 else None
         moves = list(plan(twins, residency, chosen, staging=staging, likely=likely).items())
         fetched, early, staged, won = residency.prefetch.tolist()
         contents |= {staged: early, won: early} if fetched and likely else {}
-        wanted, computed = {expert for row in chosen for expert in row}, []
+        wanted, computed = {expert for row in chosen or [range(EXPERTS)] for expert in row}, []
         for piece, slots in enumerate(residency.slots[: EXPERTS // room].tolist()):
             contents |= {slot: expert for expert, slot in moves[piece * room :][:room]}
             computed += [expert for expert in wanted if slots[expert] >= 0]
@@ -140,10 +126,65 @@ def test_each_wanted_expert_is_in_exactly_one_piece(twins, room):
 def test_a_miss_fills_a_vacant_slot_first_and_never_evicts_an_anchor(twins, hot):
     residency = replace(fresh_residency(twins, hot), anchors=1)
     residency.vacant[:2] = integers(twins, [7, 8])
-    assert plan(twins, residency, [[4, 5]], adapts=False) == {4: STAGING, 5: STAGING + 1}
-    assert plan(twins, residency, [[4, 5], [6, 9]]) == {4: 8, 5: 7, 6: 0, 9: STAGING + 3}
+    by_ones = Staging(STAGING, STAGING + 1, 1)
+    assert plan(twins, residency, [[4, 5]], adapts=False, staging=by_ones) == {4: 8, 5: STAGING + 1}
+    assert plan(twins, residency, [[4, 5], [6, 9]]) == {5: 7, 6: 0, 9: STAGING + 2}
     assert residency.vacant.tolist() == [-1] * EXPERTS
     assert residency.hot_slot.tolist() == [-1, 1, -1, -1, 8, 7, 0, *[-1] * 5]
+
+
+def on_cpu(residency):
+    return {n: slot for n, slot in enumerate(residency.on_cpu.tolist()) if slot >= 0}
+
+
+@pytest.mark.parametrize(("twins", "hot"), cases([0], [0]), indirect=["twins"])
+@pytest.mark.parametrize(
+    "costs",
+    [
+        Costs(139, 30, 80, 20),
+        Costs(283, 500, 50, 100),
+        Costs(50, 30, 900),
+        Costs(139, 30, 80, 9, 8),
+    ],
+    ids=["even", "slow-to-start", "slow-cpu", "busy-cpu"],
+)
+def test_misses_are_divided_so_that_the_bus_and_the_cpu_end_soonest(twins, hot, costs):
+    residency = fresh_residency(twins, hot, costs)
+
+    def seconds(misses, fetched):
+        computing = costs.starting + (misses - fetched) * (costs.per_expert + costs.per_job)
+        return max(fetched * costs.fetching, costs.slowdown * computing * (fetched < misses))
+
+    for misses in range(1, 7):
+        chosen = [[min(n, misses - 1)] for n in range(misses)]
+        moves = plan(twins, residency, chosen, adapts=False, most_cpu_jobs=1)
+        assert sorted([*moves, *on_cpu(residency)]) == list(range(misses))
+        assert seconds(misses, len(moves)) == min(seconds(misses, n) for n in range(misses + 1))
+        assert (residency.cpu_seconds.item() > 0) == (len(moves) < misses)
+        assert all(residency.slots[0, expert] == -1 for expert in on_cpu(residency))
+
+
+@pytest.mark.parametrize(("twins", "hot"), cases([2], [2]), indirect=["twins"])
+def test_a_quick_cpu_takes_all_that_it_may_and_the_hot_set_still_adapts(twins, hot):
+    residency = fresh_residency(twins, hot, Costs(fetching=1000, starting=1, per_job=1))
+    residency.host_slot[5:8] = integers(twins, [-1, 7, 6])
+    residency.heat[:hot] = 0.5
+    chosen = [[4, 5], [4, 6], [4, 7], [7, 8]]
+    assert set(plan(twins, residency, chosen, adapts=False, most_cpu_jobs=2, padding=1)) == {4, 5}
+    assert on_cpu(residency) == {6: 7, 7: 6}
+    assert plan(twins, residency, [[8, 9]], most_cpu_jobs=1) == {}
+    assert plan(twins, residency, [[10, 9]], most_cpu_jobs=1) == {9: 0}
+    assert on_cpu(residency) == {10: 10}
+    assert residency.lookups.tolist() == [0, 4, 3, 0]
+
+
+@pytest.mark.parametrize(("twins", "hot"), cases([2], [2]), indirect=["twins"])
+def test_a_prompts_choices_are_counted_without_its_padding(twins, hot):
+    residency, step = fresh_residency(twins, hot), twins.step([(0, 3)])
+    step.places[2, 3] = PADDING_END
+    count_uses(twins.kernels.launch, residency, integers(twins, [[1, 2], [2, 11], [2, 3]]), step)
+    assert residency.uses.tolist() == [0, 1, 2, *[0] * 8, 1]
+    assert torch.equal(residency.recent * 8, residency.uses.float())
 
 
 @pytest.mark.parametrize(("twins", "width"), cases([34, 4100], [34, 8192]), indirect=["twins"])
@@ -184,14 +225,20 @@ def test_fetching_packs_as_loading_does(twins, hidden, names):
         twins.matrix(format, 2, *shape) for format, shape in zip(formats, shapes, strict=True)
     ]
     on_gpu = twins.device.type == "cuda"
-    sources = [matrix.data.cpu().pin_memory() if on_gpu else matrix.data for matrix in stored]
+    sources = []
+    for matrix, skew in zip(stored, (96, 0, 16), strict=True):  # as a file's tensors may start
+        memory = torch.empty(
+            skew + matrix.data.numel(), dtype=torch.uint8, device="cpu", pin_memory=on_gpu
+        )
+        sources.append(memory[skew:].view_as(matrix.data).copy_(matrix.data))
     records = stored[0].data.new_zeros(5, sum(matrix.data.shape[1] for matrix in stored))
     pool, launch = pool_over(records, formats, hidden, width), twins.kernels.launch
 
-    members = integers(twins, [-1, 1, 0])
-    fetch(launch, sources, members, pool, integers(twins, [1, 1, 3, 1, 1]), range(9))
+    slots, spares = [each[:1] for each in sources], sources
+    members = integers(twins, [-1, FIRST_SPARE - 1, 0])
+    fetch(launch, slots, spares, members, pool, integers(twins, [2, 1, 3, 2, -1, 1, 1]), range(9))
     moves = integers(twins, [5, 1, 1, 2, 0, 0, 1, 1, 2, 1, 1])
-    fetch(launch, sources, members, pool, moves, range(1, 4))
+    fetch(launch, slots, spares, members, pool, moves, range(1, 4))
     promote(launch, pool, integers(twins, [1, 0, 0, 4]))
     promote(launch, pool, integers(twins, [1, 0, 2, -1]))
     packed = [twins.kernels.pack(matrix) for matrix in stored]

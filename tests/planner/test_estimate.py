@@ -1,6 +1,8 @@
 """The estimates of speed: against what was measured, and on hardware that is only described."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -27,8 +29,6 @@ class Run(NamedTuple):
     decode: float | None
     prefill: float | None
     hot: int = EXPERTS
-    unpinned_layers: int = 0
-    cpu_assists: bool = False
     chunk: int = 8192
     devices: str = "cuda:0"
     routing: tuple = EVEN
@@ -42,10 +42,6 @@ MEASURED = {
     "h100": Run("h100", 107, 10_384, hot=9_700),
     "24": Run("h200", 29.2, 5_363, hot=948),
     "24, skewed": Run("h200", 35, 5_310, hot=948, routing=SKEWED),
-    "24, cpu": Run("h200", 36, 5_467, hot=948, cpu_assists=True),
-    "24, cpu, skewed": Run("h200", 39, None, hot=948, cpu_assists=True, routing=SKEWED),
-    "24, 27 pinned": Run("h100", 8.0, 2_220, hot=948, unpinned_layers=27),
-    "24, 1 pinned": Run("h200", 6.6, 1_465, hot=948, unpinned_layers=43),
     "15.4": Run("h100", None, 299, hot=258, chunk=512),
 }
 
@@ -73,8 +69,6 @@ def estimate_run(checkpoint, run):
             placement.stages[0],
             hot_experts=run.hot,
             cold_experts=EXPERTS - run.hot,
-            unpinned_layers=run.unpinned_layers,
-            cpu_assists=run.cpu_assists,
         )
         placement = replace(placement, stages=(stage,))
     return estimate_speed(
@@ -87,6 +81,20 @@ def test_the_estimates_are_within_a_quarter_of_the_measurements(q2, monkeypatch,
     monkeypatch.setattr(calibration, "ROUTING", run.routing)
     monkeypatch.setattr(calibration, "HOPPER", run.kernels)
     assert_near(estimate_run(q2, run), run.decode, run.prefill)
+
+
+@pytest.mark.parametrize(
+    ("options", "decode", "prefill"),
+    [
+        ({"gpu_vram": 24}, 66.3, 5_852),
+        ({"gpu_vram": 11}, 45.0, 1_719),
+        ({"gpu_vram": 24, "host_ram": 28}, 8.44, 589),
+    ],
+    ids=["24", "11", "24,28"],
+)
+def test_a_desktops_own_plan_is_estimated_within_a_quarter(q2, options, decode, prefill):
+    """From `benchmarks/desktops.py`, on skewed routing."""
+    assert_near(report(q2, "cuda:0=h200 cores=16 disk=3.03", **options).estimate, decode, prefill)
 
 
 def test_only_hopper_is_credited_with_its_own_kernels(q2, monkeypatch):
@@ -166,7 +174,8 @@ def test_a_prompts_chunks_overlap_on_separate_devices_only(q2):
     ("entries", "options", "bottleneck", "change"),
     [
         ("cuda:0=rtx3090 cpu=40 disk=0.5", {}, "disk", "twice the RAM"),
-        ("cuda:0=rtx3090", {}, "bus", "twice the GPU memory"),
+        ("cuda:0=rtx3090", {}, "cpu", "twice the GPU memory"),
+        ("cuda:0=rtx3090", {"cold_experts": "gpu"}, "bus", "twice the GPU memory"),
         ("cuda:0=h200", {"gpu_vram": 24}, "bus", "leaving out --gpu-vram"),
         ("cuda:0=rtx5090", {"pinned_ram": 1}, "page_cache", "leaving out --pinned-ram"),
         ("cuda:0=dgxspark", {}, "gpu", "GPU memory twice as fast"),
@@ -198,3 +207,13 @@ def test_the_cpu_alone_has_no_estimate(q2):
 def test_a_speed_is_written_with_two_digits():
     rates = (0.0432, 4.26, 9.97, 35.4, 216, 11_269)
     assert [format_speed(rate) for rate in rates] == ["0.043", "4.3", "10", "35", "220", "11,000"]
+
+
+def test_the_readmes_desktops_are_what_the_plan_estimates(q2):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    rows = re.findall(r"^\| (Two )?RTX (\d+)( Ti)?.* \| (\d+) \| (.*) \| (.*) \|$", readme, re.M)
+    assert len(rows) > 5
+    for two, number, ti, ram, *speeds in rows:
+        cards = [f"cuda:{n}=rtx{number}{ti.strip().lower()}" for n in range(2 if two else 1)]
+        estimate = report(q2, f"{' '.join(cards)} cpu={int(ram) - 4}").estimate
+        assert speeds == [format_speed(each.rate) for each in (estimate.decode, estimate.prefill)]

@@ -22,7 +22,9 @@ from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.preflight import place_on
 from finback.stage.footprint import StageFootprint
+from finback.stage.offload.tiers import divide
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.formats import FP8
 from finback.weights.synth import MIXES
 from finback.weights.synth.recipes import recipes
 from support.gguf_files import listing, pack, write_hollow
@@ -255,46 +257,6 @@ def test_the_embedding_stays_on_a_gpu_that_would_gain_nothing_or_cannot_pin(flas
         assert not plan(flash, hardware, options).stages[0].host_embedding
 
 
-def test_an_assisted_hybrid_gives_up_half_of_its_chunk_for_experts_and_more_only_to_fit(flash):
-    """It lends nothing, since its hot set must stay as it was loaded."""
-
-    def sized(hot_per_layer, chunk):
-        capacity = Capacity(ctx=131072, chunk=chunk, slots=8, pages=pages_for(131072))
-        offload = {"cpu_assists": True, "host_embedding": True, "prompt_graphs": False}
-        stage = replace(whole, cold_experts=43 * (256 - hot_per_layer), **offload)
-        return machine((stage_bytes(flash, stage, capacity) + GPU_OVERHEAD) / GIB)
-
-    (whole,) = plan(flash, machine(139), Options()).stages
-    for hot, fitting, chosen in [
-        (16, 8192, 8192),
-        (15, 8192, 4096),
-        (6, 4096, 4096),
-        (0, 2048, 2048),
-    ]:
-        assert (
-            plan(flash, sized(hot, fitting), Options(cold_experts="cpu")).capacity.chunk == chosen
-        )
-
-
-@pytest.mark.parametrize(
-    ("host", "options", "layers"),
-    [
-        ({"host_gib": 60}, {}, 15),  # half of the budget, since the rest need page cache
-        ({"host_gib": 40, "in_ram_gib": 81}, {}, 43),
-        ({"host_gib": 40, "in_ram_gib": 81}, {"host_ram": 48}, 13),
-        ({}, {"host_ram": 48}, 13),
-        ({}, {"host_ram": 48, "pinned_ram": 100}, 26),
-        ({}, {"pinned_ram": 4}, 2),
-        ({}, {"pinned_ram": 1}, 0),
-        ({}, {"pinned_ram": 0}, 0),
-    ],
-)
-def test_whole_layers_are_pinned_for_a_cpu_that_assists(flash, host, options, layers):
-    placement = plan(flash, machine(24, **host), Options(cold_experts="cpu", **options))
-    assert placement.stages[0].pinned_bytes == layers * LAYER_EXPERTS
-    assert ("slower" in placement.reason) == (layers < 43)
-
-
 @pytest.mark.parametrize(
     ("host", "options", "pinned_gib", "direct"),
     [
@@ -413,16 +375,27 @@ def test_a_gpu_that_would_slow_a_split_is_left_out(flash, hardware):
     assert layers_of(plan(flash, hardware, Options())) == [("cuda:0", 43)]
 
 
-def test_the_cpu_is_recommended_for_cold_experts_only_where_it_would_help(flash):
-    usual = place_on(flash, machine(24), Options())
-    assisted = place_on(flash, machine(24), Options(cold_experts="cpu"))
-    assert [each.placement.stages[0].cpu_assists for each in (usual, assisted)] == [False, True]
-    assert (
-        usual.estimate.assisted_rate >= assisted.estimate.decode.rate > usual.estimate.decode.rate
-    )
-    assert "Try --cold-experts cpu" in " ".join(usual.as_text().split())
-    for gib, options in [(24, {"cold_experts": "cpu"}), (79, {}), (139, {"cold_experts": "cpu"})]:
-        assert place_on(flash, machine(gib), Options(**options)).estimate.assisted_rate is None
+def test_the_cpu_helps_a_hybrid_by_default_where_no_bit_changes(flash):
+    def assistance(checkpoint, gib=24, **options):
+        (stage,) = plan(checkpoint, machine(gib), Options(**options)).stages
+        return stage.cpu_assists, stage.exact_assist
+
+    assert assistance(flash) == (True, True)
+    assert assistance(flash, cold_experts="cpu") == (True, False)
+    assert not assistance(flash, cold_experts="gpu")[0]
+    assert not assistance(flash, 139, cold_experts="cpu")[0]
+    floats = {n: replace(t, format=FP8) if "_exps" in n else t for n, t in flash.tensors.items()}
+    assert not assistance(replace(flash, tensors=floats), 48)[0]
+    assert assistance(replace(flash, tensors=floats), 48, cold_experts="cpu") == (True, False)
+
+
+def test_layers_that_route_by_token_id_are_the_last_to_use_the_disk(flash):
+    placement = plan(flash, machine(24), Options(host_ram=57))
+    (stage,) = placement.stages
+    layout = StageFootprint.of(flash, stage).cache_layout(stage.cold_experts, placement.capacity)
+    on_disk = [tiers.on_disk for tiers in divide(layout, stage.pinned_bytes)]
+    assert on_disk[:3] == [0, 0, 0]
+    assert 0 < min(on_disk[3:]) >= max(on_disk[3:]) - 1
 
 
 @st.composite

@@ -64,7 +64,7 @@ def test_split(mini_q2, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pinned", [2**40, 0], ids=["pinned", "in segments"])
+@pytest.mark.parametrize("pinned", [2**40, 0], ids=["pinned", "from the file"])
 def test_hybrid(mini_q2, mini_drafters, pinned):
     checkpoint = with_drafter(open_checkpoint(mini_q2), mini_drafters["dspark"])
     opened = open_on(checkpoint, "cuda:0", cold_experts=50, pinned_bytes=pinned)

@@ -20,9 +20,8 @@ def layouts(draw):
         experts = draw(st.integers(2, 70))
         hot = draw(st.integers(0, experts - 1))
         layers.append(OffloadedLayer(number, experts, hot, draw(sizes)))
-    lends = draw(st.booleans())
-    scratch = draw(st.integers(0, 3000)) if lends else 0
-    return CacheLayout(layers, draw(st.integers(1, 2)), scratch, lends, draw(st.booleans()))
+    scratch = draw(st.integers(0, 3000))
+    return CacheLayout(layers, draw(st.integers(1, 2)), scratch, draw(st.booleans()))
 
 
 def bytes_of(layer, slot):
@@ -41,7 +40,6 @@ def test_staging_scratch_and_hot_slots_do_not_overlap(layout):
     hot = [bytes_of(each, slot) for each in layout.layers for slot in layout.hot_slots[each.number]]
     kept = [bytes_of(each, slot) for each in layout.layers for slot in layout.kept_slots(each)]
     assert len(hot) == sum(layer.hot for layer in layout.layers)
-    assert layout.lends or kept == hot
     assert_apart(small + hot, layout)
     assert_apart([*small, layout.scratch_area], layout)
     for fetches_all in (False, True):

@@ -8,7 +8,7 @@ import torch
 
 from finback.core.errors import OptionError
 from finback.stage.footprint import StageFootprint
-from finback.stage.offload import arena, disk, footprint, rebalance
+from finback.stage.offload import arena, disk, footprint
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import (
     MAX_USES,
@@ -17,7 +17,8 @@ from finback.stage.offload.profile import (
     read_profile,
     update_profile,
 )
-from finback.weights.synth import write_synthetic
+from finback.weights.synth import Preset, write_synthetic
+from support.offload import exchange_eagerly, favour_the_cpu, tiers_of
 from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
 
 GPU = "cuda:0"
@@ -98,12 +99,41 @@ def test_anchored_experts_are_exchanged_without_changing_a_bit(
 ):
     monkeypatch.setattr(StageFootprint, "borrowed", lambda *_: TWO_LAYERS // 8)  # so some are kept
     monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
-    for name, value in {"PERIOD_STEPS": 3, "MIN_RATIO": 1, "MIN_LEAD": 0}.items():
-        monkeypatch.setattr(rebalance, name, value)
+    exchange_eagerly(monkeypatch)
     with open_stage(mini_q2, GPU, ctx=1280, cold=30, pinned=pinned * TWO_LAYERS // 32) as stage:
+        before = [anchored for anchored, _ in tiers_of(stage)]
         assert a_b_a(stage) == resident
-        assert stage._cache._rebalancer.exchanges > 0
-        assert {each.source.needs_host for each in stage._cache.layers.values()} == {on_disk}
+        assert [anchored for anchored, _ in tiers_of(stage)] != before
+        assert (stage.expert_report().from_disk > 0) == on_disk
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [2**40, 3 * TWO_LAYERS // 2], ids=["pinned", "partly"])
+def test_the_cpu_helps_without_changing_a_bit(mini_q2, resident, pinned):
+    with open_stage(mini_q2, GPU, ctx=1280, cold=70, pinned=pinned, assists=True) as stage:
+        favour_the_cpu(stage)
+        assert a_b_a(stage) == resident
+        report = stage.expert_report()
+    assert 0 < report.on_cpu < report.misses
+
+
+@pytest.mark.gpu
+def test_the_cpu_helps_with_short_turns_at_the_true_size(tmp_path):
+    """Only among many experts are some so rare in a turn that they multiply int8 inputs."""
+    path = tmp_path / "wide.gguf"
+    write_synthetic(path, Preset(layers=4), routing="skewed")
+
+    def turns(stage):
+        return [logits_of(stage, text(length))[-8:] for length in (70, 200, 256, 300)]
+
+    with open_stage(path, GPU, ctx=512) as whole:
+        expected = turns(whole)
+    with open_stage(path, GPU, ctx=512, cold=800, assists=True) as stage:
+        favour_the_cpu(stage)
+        assert all(map(torch.equal, turns(stage), expected))
+        logits_of(stage, text(256))
+        assert all((each.residency.on_cpu >= 0).any() for each in stage._cache.layers.values())
+    path.unlink()
 
 
 @pytest.mark.gpu
@@ -142,8 +172,8 @@ def test_predicted_experts_are_prefetched_and_change_no_count(mini_q2, resident,
 
 
 @pytest.mark.gpu
-def test_a_ring_that_holds_few_experts_wraps_around(mini_q2, resident, monkeypatch):
-    monkeypatch.setattr(disk, "HALF_BYTES", 250_000)
+def test_few_spare_slots_take_many_requests(mini_q2, resident, monkeypatch):
+    monkeypatch.setattr(disk, "SPARE_BYTES", 250_000)
     with open_stage(mini_q2, GPU, ctx=1280, cold=70, pinned=0) as stage:
         assert a_b_a(stage) == resident
 
@@ -160,9 +190,9 @@ def test_the_hot_set_adapts_refills_after_a_prompt_and_survives_a_restart(mini_q
     with open_stage(mini_q2, GPU, **options) as stage:
         assert misses_of_one_step(stage) > 0
         assert misses_of_one_step(stage) == 0
-        logits_of(stage, text(1200), 1100)
+        logits_of(stage, text(1100))
         assert misses_of_one_step(stage) > 0  # the prompt has borrowed their slots
-        assert misses_of_one_step(stage) == 0
+        assert [misses_of_one_step(stage) for _ in range(1200)] == [0] * 1200  # more than its uses
     with open_stage(mini_q2, GPU, **options) as restarted:
         assert misses_of_one_step(restarted) == 0
 

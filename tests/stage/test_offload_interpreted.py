@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import backend
 from finback.ops.triton.backend import TritonOps
 from finback.stage.offload import disk
@@ -17,7 +16,7 @@ from finback.stage.offload.cache import ExpertCache
 from finback.stage.offload.profile import read_profile
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import layer_identity
-from support.offload import tiny_steps, write_tiny
+from support.offload import RoutedExpertsInTriton, tiny_steps, write_tiny
 from support.pruning import write_compact, write_masked
 from support.stages import logits_of, open_stage
 from support.twins import INTERPRETED
@@ -27,25 +26,6 @@ pytestmark = INTERPRETED
 LAYERS, EXPERTS, COLD = 2, 4, 6  # so each layer has one hot slot
 EXPERT_BYTES = 3 * 128 * 128 * 2
 PROMPT, DECODED = [1, 2, 3], [4, 5, 6, 7]
-
-
-class RoutedExpertsInTriton(ReferenceOps, TritonOps):
-    """Triton's kernels for all that touches a routed expert, and plain torch for the rest.
-
-    The rest knows nothing of offload, and would take most of the interpreter's time.
-    """
-
-    def __init__(self, config, device):
-        ReferenceOps.__init__(self, config, device)
-        TritonOps.__init__(self, config, device)
-
-    def pack(self, matrix):
-        return TritonOps.pack(self, matrix) if matrix.shape[0] > 1 else matrix
-
-    def moe(self, x, weights, routing):
-        if routing is None:
-            return ReferenceOps.moe(self, x, weights, None)
-        return TritonOps.moe(self, x.half(), weights, routing)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +43,7 @@ def tiny(tmp_path_factory):
 def open_tiny(request, tiny):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(backend, "TritonOps", request.param)
-        monkeypatch.setattr(disk, "HALF_BYTES", EXPERT_BYTES)  # one expert in each half
+        monkeypatch.setattr(disk, "SPARE_BYTES", EXPERT_BYTES)  # one expert in each request
         with tiny_steps(monkeypatch, large=len(PROMPT)):
             yield lambda path=tiny, **options: open_stage(
                 path, "cpu", backend="triton", ctx=16, **options
@@ -139,14 +119,14 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
         report = stage.expert_report()
     assert "8 of the 8 experts that cpu offloads could not be pinned" in caplog.text
     assert report.misses == sum(step.fetched for steps in layers for step in steps[1:]) > 0
-    assert any(prefill.fetched > 1 for prefill, *_ in layers)  # so the ring changed halves
+    assert any(prefill.fetched > 1 for prefill, *_ in layers)  # so it took several requests
     for steps in layers:
         assert len({step.hot for step in steps}) > 1
         assert all(step.prefetched is None for step in steps)
 
     checkpoint, saved = open_checkpoint(tiny), read_profile(profile)
     uses = [saved[layer_identity(checkpoint, index)] for index in range(LAYERS)]
-    assert [sum(counts) for counts in uses] == [len(DECODED)] * LAYERS
+    assert [sum(counts) for counts in uses] == [len(PROMPT + DECODED)] * LAYERS
     most_used = [counts.index(max(counts)) for counts in uses]
     assert most_used != [0] * LAYERS  # which is how a stage starts without a profile
     with open_tiny(cold=COLD, pinned=0, expert_profile=profile) as restarted:
@@ -176,6 +156,6 @@ def test_layers_with_different_numbers_of_experts(open_tiny, tmp_path):
         assert stage.expert_report().misses > 0
     checkpoint, saved = open_checkpoint(compact), read_profile(profile)
     uses = [saved[layer_identity(checkpoint, index)] for index in (0, 2, 3)]
-    assert [(len(counts), sum(counts)) for counts in uses] == [(4, 4), (5, 4), (3, 4)]
+    assert [(len(counts), sum(counts)) for counts in uses] == [(4, 10), (5, 10), (3, 10)]
     with open_tiny(compact, cold=6, expert_profile=profile) as restarted:
         assert [each.residency.uses.tolist() for each in restarted._cache.layers.values()] == uses

@@ -4,7 +4,6 @@ The planning kernels, the cache's buffer, the files and their reads are real. Pl
 for the two kernels that take the interpreter's time, which `test_offload_interpreted.py` runs.
 """
 
-import errno
 import os
 import random
 import shutil
@@ -12,17 +11,19 @@ import shutil
 import pytest
 import torch
 
-from finback.core.errors import ModelFileError
+from finback.core.errors import EngineError, ModelFileError
 from finback.core.pausable import finish
+from finback.ops.doorbell import FIRST_SPARE
 from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.triton import backend, residency
+from finback.ops.triton import backend
 from finback.ops.triton.backend import TritonOps
 from finback.stage import assemble
-from finback.stage.offload import footprint, layer, rebalance
+from finback.stage.offload import footprint, layer, source
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import default_profile, read_profile
-from support.offload import tiny_steps, write_tiny
+from support.offload import exchange_eagerly, tiers_of, tiny_steps, write_tiny
+from support.residency import moves_of
 from support.stages import logits_of, open_split, open_stage, span
 from support.twins import INTERPRETED
 
@@ -60,13 +61,12 @@ class PlainExperts(ReferenceOps, TritonOps):
         return outputs
 
 
-def plain_fetch(launch, sources, members, pool, moves, only):
-    count, *pairs = moves.tolist()
-    for move in only[: max(count - only.start, 0)]:
-        expert, slot = pairs[2 * move : 2 * move + 2]
-        if (member := int(members[expert])) >= 0:
-            for source, matrix in zip(sources, (pool.gate, pool.up, pool.down), strict=True):
-                matrix.data[slot] = source.view(-1, matrix.data.shape[1])[member]
+def plain_fetch(launch, sources, spares, members, pool, moves, only):
+    for expert, slot in list(moves_of(moves).items())[only.start : only.stop]:
+        if (member := int(members[expert])) != -1 and slot >= 0:
+            stored, row = (sources, member) if member >= 0 else (spares, FIRST_SPARE - member)
+            for rows, matrix in zip(stored, (pool.gate, pool.up, pool.down), strict=True):
+                matrix.data[slot] = rows[row]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def model(tmp_path_factory):
 def open_tiny(model):
     with pytest.MonkeyPatch.context() as monkeypatch, tiny_steps(monkeypatch, large=len(PROMPT)):
         monkeypatch.setattr(backend, "TritonOps", PlainExperts)
-        monkeypatch.setattr(residency, "fetch", plain_fetch)
+        monkeypatch.setattr(source, "fetch", plain_fetch)
         monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
         yield lambda path=model, **options: open_stage(
             path, "cpu", backend="triton", ctx=32, chunk=3, **options
@@ -163,8 +163,7 @@ def eager_rebalancing(monkeypatch):
     """Prompts borrow little, so that some hot slots are kept, and any lead earns an exchange."""
     monkeypatch.setattr(footprint, "PIECE_EXPERTS", 2)
     monkeypatch.setattr(footprint.CacheLayout, "_area_bytes", 2 * EXPERT_BYTES)
-    for name, value in {"PERIOD_STEPS": 2, "MIN_RATIO": 1, "MIN_LEAD": 0}.items():
-        monkeypatch.setattr(rebalance, name, value)
+    exchange_eagerly(monkeypatch)
 
 
 def wandering(stage):
@@ -184,17 +183,6 @@ def resident_wandering(open_tiny):
         return wandering(stage)
 
 
-def tiers_of(stage):
-    """Each layer's anchored experts and its pinned ones."""
-    return [
-        (
-            set((each.residency.hot_slot >= each.residency.anchors).nonzero()[:, 0].tolist()),
-            each.source.pinned,
-        )
-        for each in stage._cache.layers.values()
-    ]
-
-
 @pytest.mark.parametrize(("pinned", "on_disk"), [(6, False), (2, True)], ids=["ram", "disk"])
 def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
     open_tiny, resident_wandering, eager_rebalancing, pinned, on_disk, tmp_path
@@ -202,16 +190,14 @@ def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
     options = {"cold": 12, "pinned": pinned * LAYERS * EXPERT_BYTES}
     with open_tiny(**options, expert_profile=tmp_path / "hot.json") as stage:
         cache, before = stage._cache, tiers_of(stage)
-        loaded = cache._host.disk.experts_read
         assert torch.equal(wandering(stage), resident_wandering)
-        after, exchanges = tiers_of(stage), cache._rebalancer.exchanges
-        assert exchanges > 0
-        assert before != after
+        after = tiers_of(stage)
+        assert [anchored for anchored, _ in before] != [anchored for anchored, _ in after]
         for (anchored, in_ram), tiers in zip(after, cache._host.tiers.values(), strict=True):
             assert not anchored & in_ram
             assert (len(anchored), len(in_ram)) == (tiers.anchored, tiers.pinned)
             assert (tiers.on_disk > 0) == on_disk
-        assert on_disk or cache._host.disk.experts_read == loaded + exchanges
+        assert (stage.expert_report().from_disk > 0) == on_disk
         uses = [each.residency.uses.tolist() for each in cache.layers.values()]
     with open_tiny(**options, expert_profile=tmp_path / "hot.json") as restarted:
         for counts, (anchored, in_ram) in zip(uses, tiers_of(restarted), strict=True):
@@ -222,11 +208,19 @@ def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
             assert [counts[n] for n in order] == sorted(counts, reverse=True)[: len(order)]
 
 
-def test_a_decode_keeps_what_it_reads_from_the_disk_and_a_prompt_evicts_nothing(open_tiny):
+def test_ram_keeps_what_is_read_only_in_place_of_less_used_experts(open_tiny):
+    def pinned_uses(stage):
+        states = [each.residency for each in stage._cache.layers.values()]
+        return torch.stack([each.recent[each.host_slot >= 0].sort().values for each in states])
+
     with open_tiny(cold=ALL, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
         before = tiers_of(stage)
         logits_of(stage, PROMPT, slot=1)
-        assert tiers_of(stage) == before
+        assert tiers_of(stage) == before  # since no expert had been used
+        logits_of(stage, PROMPT, slot=2)
+        most_used = [each.residency.recent.topk(2).values for each in stage._cache.layers.values()]
+        assert torch.equal(pinned_uses(stage), torch.stack(most_used).flip(1))
+        before = tiers_of(stage)
         logits_of(stage, [7])
         assert tiers_of(stage) != before
 
@@ -245,10 +239,10 @@ def test_a_split_keeps_its_profile_in_the_cache_folder_by_default(
 
 
 def test_a_driver_that_stops_pinning_leaves_the_rest_on_the_disk(open_tiny, resident, monkeypatch):
-    allowed = iter([True, True])  # the spare room, and the first layer
+    allowed = iter([True, True, False])  # the spare room and the first layer, and later buffers
     register = PinnedMemory._register
     monkeypatch.setattr(
-        PinnedMemory, "_register", lambda *args: next(allowed, False) and register(*args)
+        PinnedMemory, "_register", lambda *args: next(allowed, True) and register(*args)
     )
     monkeypatch.setattr("finback.stage.offload.host.HostExperts.pin_embedding", lambda _: None)
     with open_tiny(cold=12, pinned=6 * LAYERS * EXPERT_BYTES) as stage:
@@ -256,24 +250,31 @@ def test_a_driver_that_stops_pinning_leaves_the_rest_on_the_disk(open_tiny, resi
         assert torch.equal(conversation(stage), resident)
 
 
-@pytest.mark.parametrize("fault", ["cut short", "Input/output error"])
-def test_after_a_failed_read_no_step_gives_an_answer(
-    open_tiny, model, tmp_path, monkeypatch, fault
-):
+@pytest.mark.parametrize("fault", ["cut short", "Is a directory"])
+def test_after_a_failed_read_no_step_gives_an_answer(open_tiny, model, tmp_path, fault):
     """The plan has by then given a hot slot to an expert that never came."""
-
-    def fail(*_):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
     path = shutil.copy(model, tmp_path / "model.gguf")
     with open_tiny(path, cold=21, pinned=0) as stage:
-        with monkeypatch.context() as faulty:
-            if fault == "cut short":
-                os.truncate(path, 4096)
-            else:
-                faulty.setattr(os, "preadv", fail)
-            with pytest.raises(ModelFileError, match=fault):
-                logits_of(stage, [7])
+        descriptor = stage._cache._host.disk._files.descriptor(path)
+        sound, unreadable = os.dup(descriptor), os.open(tmp_path, os.O_RDONLY)
+        if fault == "cut short":
+            os.truncate(path, 4096)
+        else:
+            os.dup2(unreadable, descriptor)
+        with pytest.raises(ModelFileError, match=fault):
+            logits_of(stage, [7])
         shutil.copy(model, path)
+        os.dup2(sound, descriptor)
         with pytest.raises(ModelFileError, match=f"{fault}.*Load the model again"):
             logits_of(stage, [7])
+    for each in (sound, unreadable):
+        os.close(each)
+
+
+def test_a_step_that_the_cpu_never_answers_is_an_error(open_tiny, monkeypatch):
+    with open_tiny(cold=21, pinned=0) as stage:
+        monkeypatch.setattr("finback.ops.triton.doorbell.MAX_POLLS", 20)
+        stage._cache._host._responders.close()
+        for _ in range(2):
+            with pytest.raises(EngineError, match="gave up"):
+                logits_of(stage, [7])

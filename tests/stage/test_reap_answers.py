@@ -127,5 +127,4 @@ def test_a_gpu_whole_and_offloaded(compact, masked):
         assert torch.equal(logits, whole), (cold, pinned)
         assert tokens == sampled, (cold, pinned)
         assert report.misses > 0
-    assisted, *_ = run(compact, cold=36, assists=True)
-    assert ((assisted - whole).norm(dim=1) / whole.norm(dim=1))[:14].median() < 0.07
+    assert torch.equal(run(compact, cold=36, assists=True)[0], whole)

@@ -17,8 +17,7 @@ from triton.backends.compiler import GPUTarget
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
-from finback.ops.operands import Held, Routing, Step
-from finback.ops.triton import handover, host_rows, residency
+from finback.ops.operands import Routing
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
@@ -26,6 +25,7 @@ from finback.stage.lane import Lane
 from finback.stage.loading.weights import load_model
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
+from support.compile_offload import launch_offload_kernels
 from support.kernel_facts import report
 
 CPU = torch.device("cpu")
@@ -80,35 +80,6 @@ def compile_short_turn(ops, experts, config):
     ops.moe(torch.zeros(tokens, config.hidden_size).half(), cached, Routing(chosen, chosen.float()))
 
 
-def compile_cache_kernels(ops, experts, config):
-    def zeros(*shape, dtype=torch.int32):
-        return torch.zeros(shape, dtype=dtype)
-
-    count, words = config.experts, zeros(config.experts)
-    totals = zeros(count, dtype=torch.int64)
-    floats, launch = words.float(), ops.launch
-    state = residency.Residency(
-        words, floats, totals, totals, words[None], words, words, floats, words
-    )
-    step, chosen = Step(zeros(1), zeros(1, 4), zeros(1, 1), 1), zeros(1, config.experts_used)
-    residency.plan_prefetch(launch, state, chosen, step, 0, 0.5)
-    residency.plan_moves(launch, state, chosen, step, residency.Staging(0, 0, 1), 1, adapts=True)
-    matrices = (experts.gate, experts.up, experts.down)
-    records = torch.cat([matrix.data for matrix in matrices], dim=1)
-    formats = [matrix.format for matrix in matrices]
-    pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
-    residency.fetch(launch, [records] * 3, words, pool, words, range(1))
-    host_rows.gather_rows(launch, records, words)
-    residency.promote(launch, pool, words)
-    x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float())
-    host = handover.Handover.empty(config, 1, pinned=False)
-    kept = handover.hand_over(launch, host, x, routing, state, step, handover.BusPart(0.0, 0.5))
-    outputs = ops.moe(x, pool, routing)
-    handover.take_back(launch, host, kept, outputs)
-    ops.sum_parts(outputs, Held(chosen, range(1)))
-    residency.keep_piece(launch, words, chosen, outputs, outputs)
-
-
 @contextmanager
 def keeping_kernels(ops):
     """Yields a list that holds every kernel launched inside, compiled, once the block has ended."""
@@ -133,7 +104,7 @@ def rehearse(path, ops, chunk):
     model = load_model(checkpoint, placement, capacity, ops, no_progress)
     ModelRunner(model, config, capacity, Lane("cpu")).rehearse(ops.warm_up_sizes(chunk))
     for layer, _ in model.layers[-2:]:
-        compile_cache_kernels(ops, layer.routed.experts, config)
+        launch_offload_kernels(ops, layer.routed.experts, config)
     return model
 
 

@@ -3,10 +3,14 @@
 import gc
 from contextlib import contextmanager
 
+import torch
+
 from finback.core.progress import no_progress
-from finback.ops.triton import residency
+from finback.ops.reference.backend import ReferenceOps
+from finback.ops.triton import host_slots, residency
+from finback.ops.triton.backend import TritonOps
 from finback.stage import footprint
-from finback.stage.offload import arena, cache, layer
+from finback.stage.offload import arena, cache, layer, rebalance
 from finback.stage.offload.loans import Loans
 from finback.stage.runner import model_runner
 from finback.weights.formats import F16
@@ -18,13 +22,36 @@ from finback.weights.synth.writer import write_recipes
 from support import interpreter
 
 
-def write_tiny(path, layers, experts, used=1):
+class RoutedExpertsInTriton(ReferenceOps, TritonOps):
+    """Triton's kernels for all that touches a routed expert, and plain torch for the rest.
+
+    The rest knows nothing of offload, and would take most of the interpreter's time.
+    """
+
+    def __init__(self, config, device):
+        ReferenceOps.__init__(self, config, device)
+        TritonOps.__init__(self, config, device)
+
+    def hc_pre(self, residual, hc):
+        x, residual = ReferenceOps.hc_pre(self, residual, hc)
+        return x.half().float(), residual  # as Triton's experts and the CPU's both get it
+
+    def pack(self, matrix):
+        return TritonOps.pack(self, matrix) if matrix.shape[0] > 1 else matrix
+
+    def moe(self, x, weights, routing):
+        if routing is None:
+            return ReferenceOps.moe(self, x, weights, None)
+        return TritonOps.moe(self, x.half(), weights, routing)
+
+
+def write_tiny(path, layers, experts, used=1, format=F16):
     """A model as small as the kernels take. Layer 0 routes by token id, and the rest by score."""
     preset = Preset(
         layers=layers, hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
         experts=experts, expert_size=128,
     )  # fmt: skip
-    mix = Mix(1, (Rule("", F16),))
+    mix = Mix(1, (Rule("_exps", format), Rule("", F16)))
     metadata = describe(preset, mix)
     metadata[f"{ARCHITECTURE}.expert_used_count"] = used
     metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
@@ -55,3 +82,28 @@ def tiny_steps(monkeypatch, *, large):
         yield
     finally:
         gc.unfreeze()
+
+
+def exchange_eagerly(monkeypatch):
+    """A layer has its turn at every step, and any lead earns an exchange."""
+    monkeypatch.setattr(rebalance, "PERIOD_STEPS", 1)
+    monkeypatch.setattr(host_slots, "MIN_RATIO", 1.0)
+    monkeypatch.setattr(host_slots, "MIN_LEAD", 0.0)
+
+
+def tiers_of(stage):
+    """Each layer's anchored experts and its pinned ones."""
+    return [
+        (
+            set((each.residency.hot_slot >= each.residency.anchors).nonzero()[:, 0].tolist()),
+            set(each.pinned_experts()),
+        )
+        for each in stage._cache.layers.values()
+    ]
+
+
+def favour_the_cpu(stage):
+    """The CPU gets about two thirds of the misses, however slow it is here and however busy."""
+    costs = next(iter(stage._cache.layers.values())).residency.costs
+    assert residency.Costs(*costs.tolist()).fetching > 0, "the CPU has failed its self-test"
+    costs.copy_(torch.tensor(residency.Costs(1e-6, 1e-9, 1.6e-8, 0, 32), device="cpu"))

@@ -47,6 +47,7 @@ def open_stage(
     cold=0,
     pinned=2**40,
     assists=False,
+    exact=True,
     direct=True,
     backend=None,
     **options,
@@ -61,6 +62,7 @@ def open_stage(
         cold_experts=cold,
         pinned_bytes=pinned,
         cpu_assists=assists,
+        exact_assist=exact,
         direct_reads=direct,
     )
     return closing(LocalStage(checkpoint, placement, capacity_for(ctx, chunk=chunk), **options))

@@ -107,7 +107,8 @@ class StagePlacement:
     stages_whole_layers: bool = True  # if not, a prompt borrows fewer hot slots, which spares RAM
     host_embedding: bool = False  # whether a hybrid reads the embedding's rows over the bus
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
-    cpu_assists: bool = False  # whether the CPU computes some of a small step's misses
+    cpu_assists: bool = False  # whether the CPU computes some of the misses
+    exact_assist: bool = True  # whether it does so only where it has the GPU's bits
     engram_bytes: int = 0  # of host memory: for its Engram tables, or if less a cache of their rows
 
     graphs: Graphs = "on"  # whether steps replay CUDA graphs, if the backend can capture them
@@ -158,14 +159,11 @@ class ExpertReport:
     cold: int = 0
     hits: int = 0
     misses: int = 0
+    on_cpu: int = 0  # the misses that the CPU computed
+    from_disk: int = 0  # those that RAM did not hold
 
     def __add__(self, other: ExpertReport) -> ExpertReport:
-        return ExpertReport(
-            self.hot + other.hot,
-            self.cold + other.cold,
-            self.hits + other.hits,
-            self.misses + other.misses,
-        )
+        return ExpertReport(*map(operator.add, astuple(self), astuple(other)))
 
     @property
     def hit_rate(self) -> float | None:
@@ -175,4 +173,6 @@ class ExpertReport:
 
     def __str__(self) -> str:
         rate = "" if self.hit_rate is None else f", hit rate {self.hit_rate:.1%}"
-        return f"{self.hot:,} hot, {self.cold:,} cold{rate}"
+        parts = {"computed by the CPU": self.on_cpu, "read from the file": self.from_disk}
+        shares = (f", {n / self.misses:.1%} of misses {how}" for how, n in parts.items() if n)
+        return f"{self.hot:,} hot, {self.cold:,} cold{rate}{''.join(shares)}"

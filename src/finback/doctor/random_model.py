@@ -194,7 +194,7 @@ class RandomWeights:
         sources = [each.data.cpu().pin_memory() if on_gpu else each.data for each in stored]
         pairs = [each for expert in distinct for each in (expert, distinct[-1] - expert)]
         moves = torch.tensor([DISTINCT_EXPERTS, *pairs], dtype=torch.int32, device=device)
-        residency.fetch(self._ops.launch, sources, members.int(), pool, moves, distinct)
+        residency.fetch(self._ops.launch, sources, sources, members.int(), pool, moves, distinct)
         if on_gpu:
             torch.cuda.synchronize(device)  # the sources are about to be freed
         return replace(pool, slots=_slots(distinct[-1] - members))

@@ -1,5 +1,6 @@
 """One mixture-of-experts (MoE) sub-layer, and the prediction that expert offload prefetches by."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -20,7 +21,7 @@ def mixture_of_experts(
     shared = partial(ops.moe, x, layer.shared, None)
 
     def routed(routing: Routing) -> Tensor:
-        return layer.routed.apply(ops, x, routing, step, predict)
+        return layer.routed.apply(ops, x, replace(routing, places=step.places), step, predict)
 
     if len(x) == 1:  # Its routed experts are too brief to hide the shared one, so that starts now.
         return ops.fork_join(lambda: routed(route(ops, x, layer, step.tokens)), shared)

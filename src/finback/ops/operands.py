@@ -95,6 +95,7 @@ class Routing:
 
     experts: Tensor  # i32 [T, used]
     weights: Tensor  # f32 [T, used]
+    places: Tensor | None = None  # the step's, which tell its padding; None if there is none
 
 
 @dataclass(frozen=True)

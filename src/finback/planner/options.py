@@ -202,9 +202,9 @@ class Options:
         Option(
             scope="node",
             group="placement",
-            help="cpu: the CPU computes some while the GPU fetches the rest; "
-            "changes results slightly",
-            default_help="gpu",
+            help="gpu: the CPU computes none; cpu: it also helps with float weights, "
+            "which changes results slightly",
+            default_help="the CPU helps wherever it has the GPU's bits",
             parse=parsers.cold_experts,
             choices=get_args(ColdExperts),
         ),

@@ -35,18 +35,16 @@ from finback.planner.options import Options
 from finback.planner.report import explain
 from finback.stage.footprint import StageFootprint
 from finback.weights.checkpoint import Checkpoint
+from finback.weights.formats import FLOAT_FORMATS
 from finback.weights.shards import shard_tensor
 
 GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32)
 CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8)
 HYBRID_SLOTS = 8
 
-# Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk. Its
-# scratch displaces experts where it cannot borrow their memory, and then a smaller one is taken
-# rather than leave under this fraction hot.
-MIN_HOT_FRACTION = 1 / 16
+# Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk.
 SMALL_HYBRID_CHUNK = 4096
-TINY_HYBRID_CHUNK = 2048  # rather than go below it, the default context gives way to this one:
+TINY_HYBRID_CHUNK = 3072  # rather than go below it, the default context gives way to this one:
 SMALL_HYBRID_CTX = 65536
 MIN_PINNED_FOR_EMBEDDING = 8 * GIB  # a lower --pinned-ram suggests a driver that pins little
 
@@ -197,19 +195,10 @@ class _Planner:
             if fullest.shortfall(capacity) > 0:
                 refusals.append((fullest, capacity))
                 continue
-            placement = self._finish_hybrid(demands, capacity, why)
-            smaller = replace(defaults, chunk=SMALL_HYBRID_CHUNK)
-            if capacity.chunk > smaller.chunk and any(map(_has_too_few_hot, placement.stages)):
-                return self._finish_hybrid(demands, self._hybrid_capacity(demands, smaller), why)
-            return placement
+            # Some GPUs may still hold their layers whole.
+            return self._finish(self._with_prompt_graphs(demands, capacity), capacity, why)
         demand, capacity = min(refusals, key=lambda each: each[0].shortfall(each[1]))
         raise DeviceError(explain.refusal(demand, capacity, self.options))
-
-    def _finish_hybrid(
-        self, demands: list[DeviceDemand], capacity: Capacity, why: str
-    ) -> Placement:
-        """Finish a cut with offload, in which some GPUs may still hold their layers whole."""
-        return self._finish(self._with_prompt_graphs(demands, capacity), capacity, why)
 
     def _with_prompt_graphs(
         self, demands: list[DeviceDemand], capacity: Capacity
@@ -302,7 +291,6 @@ class _Planner:
                 layers,
                 layer_range.head and layers.stop == end,
                 self.options.roundings,
-                lends=self.options.cold_experts != "cpu",
                 host_embedding=layers.start == 0 and self._can_pin_embedding(device),
             )
             for device, layers in places
@@ -359,8 +347,7 @@ class _Planner:
         unpinned.sort(key=lambda stage: stage.layers.start)
         if self.hardware.model_in_ram:  # then the plan counts on pinning being free
             unpinned = [replace(stage, pin_copies=False) for stage in unpinned]
-        if options.cold_experts == "cpu":
-            unpinned = [replace(stage, cpu_assists=stage.hybrid) for stage in unpinned]
+        unpinned = [_with_assistance(checkpoint, stage, options) for stage in unpinned]
         room = pinning.host_room(checkpoint, unpinned, self.hardware, options)
         stages = pinning.with_pinning(checkpoint, unpinned, capacity, room, options.pinned_limit)
         sentences = [why, *(explain.device_use(demand, stages, capacity) for demand in demands)]
@@ -376,9 +363,16 @@ def _defaults(devices: Sequence[DeviceBudget]) -> DefaultSizes:
     return GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
 
 
-def _has_too_few_hot(stage: StagePlacement) -> bool:
-    experts = stage.hot_experts + stage.cold_experts
-    return stage.cpu_assists and stage.hot_experts < MIN_HOT_FRACTION * experts
+def _with_assistance(
+    checkpoint: Checkpoint, stage: StagePlacement, options: Options
+) -> StagePlacement:
+    """Let the CPU help a hybrid: by default only with integer weights, where no bit changes."""
+    if not stage.hybrid or options.cold_experts == "gpu":
+        return stage
+    if options.cold_experts == "cpu":
+        return replace(stage, cpu_assists=True, exact_assist=False)
+    formats = [{tensor.format for tensor in checkpoint.routed_experts(n)} for n in stage.layers]
+    return replace(stage, cpu_assists=any(each.isdisjoint(FLOAT_FORMATS) for each in formats))
 
 
 def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> StagePlacement:

@@ -17,7 +17,9 @@ from finback.stage.kv_transfer.footprint import piece_bytes, transfer_bytes
 from finback.stage.offload.footprint import CacheLayout, offloaded_layers
 from finback.stage.runner.footprint import (
     BYTES_A_GRAPH,
+    FEW_TOKENS,
     GRAPH_BYTES,
+    GRAPH_SIZES,
     PROMPT_GRAPH_SNAPSHOTS,
     prompt_graph_sizes,
     table_bytes,
@@ -37,7 +39,6 @@ class StageFootprint:
     embedding: bool
     head: bool
     roundings: bool = True
-    lends: bool = True  # whether an expert cache lends large steps their staging and scratch
     stages_whole_layers: bool = True
     host_embedding: bool = False  # whether a stage that offloads leaves the embedding on the host
     shard: Shard = WHOLE  # in a tensor split; no rank takes more than the first
@@ -50,7 +51,6 @@ class StageFootprint:
             layers=placement.layers,
             embedding=placement.embedding,
             head=placement.head,
-            lends=not placement.cpu_assists,
             stages_whole_layers=placement.stages_whole_layers,
             host_embedding=placement.host_embedding,
             shard=Shard(0, len(placement.devices)),
@@ -69,12 +69,23 @@ class StageFootprint:
     def weights(self, cold_experts: int = 0, capacity: Capacity | None = None) -> int:
         """The weights on the device, when so many routed experts are offloaded.
 
-        With a `capacity`, it leaves out the hot experts whose memory is counted as scratch.
+        It leaves out what offload saves of the CUDA graphs, and with a `capacity` the hot experts
+        whose memory is counted as scratch.
         """
         if not cold_experts:
             return self._file_bytes
         on_host = self.embedding_bytes if self.host_embedding else 0
-        return self._file_bytes - on_host - self.cache_layout(cold_experts, capacity).saved_bytes
+        uncaptured = sum(size > self.most_graph_tokens(cold_experts) for size in GRAPH_SIZES)
+        saved = self.cache_layout(cold_experts, capacity).saved_bytes + uncaptured * BYTES_A_GRAPH
+        return self._file_bytes - on_host - saved
+
+    def most_graph_tokens(self, cold_experts: int) -> int:
+        """The largest small step that gets a CUDA graph.
+
+        With most experts cold, a larger one waits for the bus for longer than launching it takes.
+        """
+        experts = sum(self.checkpoint.config.expert_counts(self.layers))
+        return FEW_TOKENS if 2 * cold_experts > experts else MAX_GRAPH_TOKENS
 
     @cached_property
     def _file_bytes(self) -> int:
@@ -91,7 +102,6 @@ class StageFootprint:
             offloaded_layers(self.checkpoint, self.layers, cold_experts),
             self.checkpoint.config.experts_used,
             self.borrowed(capacity) if capacity else 0,
-            self.lends,
             self.stages_whole_layers,
         )
 
@@ -101,7 +111,7 @@ class StageFootprint:
         torch allocates the rest: what comes from or goes to another stage, the embedding's rows,
         and what is made of the logits.
         """
-        if not self.lends or capacity.chunk <= MAX_GRAPH_TOKENS:
+        if capacity.chunk <= MAX_GRAPH_TOKENS:
             return 0
         config = self.checkpoint.config
         copies = 2 if self.embedding and self.head else config.hc_mult
@@ -112,7 +122,11 @@ class StageFootprint:
         """An upper estimate of the largest step's activations and its kernels' scratch."""
         config, backend = self.checkpoint.config, self.backend
         activations = activation_bytes(
-            config, capacity.chunk, backend.input_bytes, pieces=backend.can_offload
+            config,
+            capacity.chunk,
+            backend.input_bytes,
+            pieces=backend.can_offload,
+            alone=backend.can_offload and self.embedding and self.head,
         )
         return backend.scratch_bytes(config, capacity, activations)
 

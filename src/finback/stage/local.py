@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from finback.core.batch import Batch, Span
-from finback.core.errors import EngineError
+from finback.core.errors import EngineError, FinbackError
 from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
 from finback.core.progress import Progress, no_progress
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.ranks import ALONE, Ranks
 from finback.ops.backend import BACKENDS
-from finback.ops.cpu.team import disband_team
 from finback.ops.interface import BackendOps
 from finback.ops.operands import Interleaving
 from finback.stage.engram.tables import EngramTables
@@ -91,8 +91,6 @@ class LocalStage:
         if self._runner is None:  # only now has the traceback let go of the tensors
             self._release()
             raise out_of_memory(placement.device)
-        if placement.cpu_assists:
-            disband_team()  # another thread runs the steps
 
     def reserve_scratch(self) -> None:
         """Reserve the largest step's memory. Loading any other stage frees the reservation."""
@@ -116,6 +114,11 @@ class LocalStage:
 
     @property
     def failure(self) -> str | None:
+        try:
+            if cache := self._cache:
+                cache.check()
+        except FinbackError as error:
+            return str(error)
         return None
 
     def step(
@@ -129,7 +132,10 @@ class LocalStage:
         self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
     ) -> Pausable[StepFuture]:
         """Launch a step for a `Pipeline`, as a generator that may pause between layers."""
-        return self.runner.launch(batch, *receive(), interleaving)
+        launched = yield from self.runner.launch(batch, *receive(), interleaving)
+        if self._cache is None:
+            return launched
+        return replace(launched, wait=partial(self._cache.checked, launched.wait))
 
     def restore(self, span: Span, *, background: bool = False) -> StepFuture:
         with self.lane.current():
@@ -188,7 +194,7 @@ class LocalStage:
                 lambda num_tokens: footprint.kernels(replace(capacity, chunk=num_tokens)),
                 expert_profile,
             )
-            offloaded = self._cache.attach(ops, recorder, progress)
+            offloaded = self._cache.attach(ops, capacity.chunk, progress)
         embedding = self._cache.embedding if self._cache else None
         model = load_model(
             checkpoint,
@@ -214,13 +220,17 @@ class LocalStage:
         if can_capture and placement.graphs != "off":
             release_memory(device)  # or the graphs' buffers would be carved from the reservation
             # A graph would keep its addresses in a loan, which is taken back between steps.
-            runner.capture(recorder, prompt_graphs=placement.prompt_graphs and not placement.hybrid)
+            prompt_graphs = placement.prompt_graphs and not placement.hybrid
+            most_tokens = self._footprint.most_graph_tokens(placement.cold_experts)
+            runner.capture(recorder, prompt_graphs=prompt_graphs, most_tokens=most_tokens)
             self.reserve_scratch()
         if self._cache:
             self._cache.fill(progress)
         if placement.graphs == "checked":
             self._check_graphs(runner)
         self.lane.drain()
+        if self._cache:
+            self._cache.check()
         return runner
 
     def _check_graphs(self, runner: ModelRunner) -> None:

@@ -33,6 +33,14 @@ class DirectReader(TensorReader):
         self._asking = threading.Lock()
         self._local = threading.local()
 
+    def descriptor(self, path: Path) -> int:
+        descriptor = super().descriptor(path)
+        with self._asking:
+            if path not in self._asked:
+                self._asked.add(path)
+                self._ask(path, descriptor)
+        return descriptor
+
     def _fill(self, out: Bytes, run: Extent) -> Bytes:
         if not self._fill_in_place(out, run):
             self._fill_by_copying(out, run)
@@ -65,11 +73,7 @@ class DirectReader(TensorReader):
             done += count - skipped
 
     def _read(self, path: Path, buffers: list[Bytes], offset: int) -> int:
-        descriptor, views = self._descriptor(path), [each.data for each in buffers if len(each)]
-        with self._asking:
-            if path not in self._asked:
-                self._asked.add(path)
-                self._ask(path, descriptor)
+        descriptor, views = self.descriptor(path), [each.data for each in buffers if len(each)]
         try:
             try:
                 return os.preadv(descriptor, views, offset)

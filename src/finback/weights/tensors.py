@@ -137,7 +137,7 @@ class TensorReader:
     def hold(self, tensors: Iterable[TensorInfo]) -> None:
         """Open the files of `tensors` at once, so that replacing a file later changes nothing."""
         for path in {run.path for each in tensors for run in each.stored(0, each.nbytes)}:
-            self._descriptor(path)
+            self.descriptor(path)
 
     def read(self, tensor: TensorInfo, start: int = 0, size: int | None = None) -> Bytes:
         out = np.empty(tensor.nbytes - start if size is None else size, np.uint8)
@@ -159,15 +159,15 @@ class TensorReader:
         try:
             if hasattr(os, "posix_fadvise"):  # a disk then fetches them together, not one by one
                 for path, offset, size in runs:
-                    os.posix_fadvise(self._descriptor(path), offset, size, os.POSIX_FADV_WILLNEED)
-            return b"".join(os.pread(self._descriptor(r.path), r.size, r.offset) for r in runs)
+                    os.posix_fadvise(self.descriptor(path), offset, size, os.POSIX_FADV_WILLNEED)
+            return b"".join(os.pread(self.descriptor(r.path), r.size, r.offset) for r in runs)
         except OSError as error:
             raise _unreadable(tensor.path, error) from None
 
     def evict(self, tensor: TensorInfo) -> None:
         """Drop a tensor's stored bytes from the page cache, unless they are mapped or pinned."""
         for path, offset, size in tensor.stored(0, tensor.nbytes):
-            _evict(self._descriptor(path), offset, size)
+            _evict(self.descriptor(path), offset, size)
 
     def _convert(self, out: Bytes, conversion: Conversion, start: int) -> None:
         unit = conversion.unit_bytes
@@ -191,14 +191,15 @@ class TensorReader:
         rest, offset = out.data, run.offset
         try:
             while rest:
-                if not (count := os.preadv(self._descriptor(run.path), [rest], offset)):
+                if not (count := os.preadv(self.descriptor(run.path), [rest], offset)):
                     raise cut_short(run.path)
                 rest, offset = rest[count:], offset + count
         except OSError as error:
             raise _unreadable(run.path, error) from None
         return out
 
-    def _descriptor(self, path: Path) -> int:
+    def descriptor(self, path: Path) -> int:
+        """A file's descriptor, which stays open until `close`."""
         with self._lock:
             if path not in self._files:
                 try:

@@ -162,8 +162,8 @@ def _receive_step(k: Writer, places: Value, page_table: Value, pages: Value) -> 
     return StepView(k.pointer(places, i32), k.pointer(page_table, i32), pages)
 
 
-def _send_array(words: "array[int]") -> Sequence[int]:
-    return words.buffer_info()[:1]
+def _send_array(words: "array[int] | Tensor") -> Sequence[int]:
+    return (_address(words, torch.int32),) if isinstance(words, Tensor) else words.buffer_info()[:1]
 
 
 def _send_number(number: float) -> Sequence[int]:
@@ -176,6 +176,7 @@ Words = Annotated[Pointer, Passing(1, _send_array, lambda k, first: k.pointer(fi
 Floats = Annotated[Pointer, _flat(torch.float32, f32)]
 Halves = Annotated[Pointer, _flat(torch.float16, u16)]
 Integers = Annotated[Pointer, _flat(torch.int32, i32)]
+Longs = Annotated[Pointer, _flat(torch.int64, i64)]
 FloatRows = Annotated[RowsView, _rows(torch.float32, f32)]
 ByteRows = Annotated[RowsView, _rows(torch.uint8, u8)]
 RecentFloats = Annotated[RecentView, _recent(torch.float32, f32)]

@@ -12,11 +12,11 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from finback.ops import kv_format
+from finback.ops import doorbell, kv_format
 from finback.ops.cpu.arguments import Passing
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.writer import Writer
-from finback.weights import formats
+from finback.weights import direct, formats
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def _hash_sources() -> str:
-    helpers = [Path(str(module.__file__)) for module in (kv_format, formats)]
+    helpers = [Path(str(module.__file__)) for module in (doorbell, kv_format, direct, formats)]
     paths = [*sorted(Path(__file__).parent.glob("*.py")), *helpers]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

@@ -7,6 +7,7 @@ OMP_NUM_THREADS govern both, and that any number of Python threads may launch at
 import ctypes
 from array import array
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -65,13 +66,15 @@ class Kernel:
         self._senders = [passing.send for passing in passings(source)]
         self._address = 0
 
-    def load(self) -> None:
+    def load(self) -> int:
+        """Compiles the kernel or reads it from the cache, once, and returns its address."""
         if not self._address:
             address = self._compiler.load(self.source, self.constants, ENTRY)
             self._call_releasing_gil = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
             # Taking the GIL back from a busy thread costs more than a short kernel.
             self._call_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
             self._address = address
+        return self._address
 
     def __call__(self, items: int, work: int, *operands: Any) -> None:
         """Runs the kernel on `items` items, and returns when all are done.
@@ -79,27 +82,8 @@ class Kernel:
         `work` is roughly the multiplications in one item. It decides only whether other threads
         help.
         """
-        self._launch(self._words(operands), 0, items, work)
-
-    def bind(self, *operands: Any) -> Callable[[int, int, int], None]:
-        """Fixes the operands, and returns a cheap `launch(first_item, stop_item, work)`."""
-        words = self._words(operands)
-
-        def launch(first: int, stop: int, work: int, _kept_alive: object = operands) -> None:
-            self._launch(words, first, stop, work)
-
-        return launch
-
-    def _words(self, operands: tuple[Any, ...]) -> "array[int]":
-        words = array("q", (0, 0))
-        for send, operand in zip(self._senders, operands, strict=True):
-            words.extend(send(operand))
-        return words
-
-    def _launch(self, words: "array[int]", first: int, stop: int, work: int) -> None:
         self.load()
-        words[0], words[1] = first, stop
-        items = stop - first
+        words = self._words(items, operands)
         block, threads = words.buffer_info()[0], torch.get_num_threads()
         if items * work < MIN_TEAM_WORK:
             self._call_holding_gil(block)
@@ -108,3 +92,27 @@ class Kernel:
             self._in_team(self._address, block, threads, 0)
         else:
             self._call_releasing_gil(block)
+
+    def run_alone(self, *operands: Any) -> None:
+        """Runs one item in the calling thread, which lets go of the GIL for however long."""
+        self.load()
+        words = self._words(1, operands)
+        self._call_releasing_gil(words.buffer_info()[0])
+
+    def bind(self, *operands: Any) -> "Bound":
+        return Bound(self, self._words(0, operands), operands)
+
+    def _words(self, items: int, operands: tuple[Any, ...]) -> "array[int]":
+        words = array("q", (0, items))
+        for send, operand in zip(self._senders, operands, strict=True):
+            words.extend(send(operand))
+        return words
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A kernel with fixed operands, for another kernel to launch."""
+
+    kernel: Kernel
+    words: "array[int]"  # its argument, with no items
+    operands: tuple[Any, ...]  # which the words point into

@@ -5,7 +5,7 @@ Python's own loops therefore unroll, and `Writer.range` emits a loop that runs l
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -108,6 +108,18 @@ class Writer:
         counter.value = current + step
         code.branch(head)
         code.position_at_end(end)
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emits a loop whose body is the block. `condition` is traced once, at its head."""
+        head, body, end = (self.code.append_basic_block() for _ in range(3))
+        self.code.branch(head)
+        self.code.position_at_end(head)
+        self.code.cbranch(condition().ir, body, end)
+        self.code.position_at_end(body)
+        yield
+        self.code.branch(head)
+        self.code.position_at_end(end)
 
     def sweep(self, start: Index, stop: Value) -> Iterator[tuple[Value, int]]:
         """Emits a loop over whole SIMD vectors, then one over the tail. Yields (index, length)."""

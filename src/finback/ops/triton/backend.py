@@ -96,10 +96,6 @@ class TritonOps:
         }
         return [*sorted(count for count in thresholds if 0 < count < chunk), chunk]
 
-    def disable_fork_join(self) -> None:
-        """Makes `fork_join` sequential, since a CUDA graph cannot be cut inside a branch."""
-        self._side_cuda_streams.clear()
-
     def pack(self, matrix: Matrix) -> Matrix:
         return self._matrices.pack(matrix)
 
@@ -206,6 +202,10 @@ class TritonOps:
 
     def sum_parts(self, parts: Tensor, held: Held | None = None) -> Tensor:
         return partial_sums.sum_parts(self.launch, parts, held)
+
+    def most_int8_jobs(self, weights: Experts, num_tokens: int) -> int:
+        """Returns the most jobs with which a routed expert of such a step has the CPU's bits."""
+        return self._routed.most_int8_jobs(weights, num_tokens, self._config.experts_used)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sampling.sample(self.launch, logits, batch)

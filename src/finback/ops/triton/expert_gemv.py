@@ -170,7 +170,7 @@ def expert_gemv_kernel(
     """GEMV for the blocks of a `Dispatch`. The grid is (blocks, groups of rows).
 
     `x` holds quantised rows. With `up_matrix`, whose format is OTHER, `out` takes the SwiGLU's
-    quantised rows. Without, OTHER is CODEC, and `out` takes f32 [jobs, outputs] times `weights`.
+    quantised rows. Without, OTHER is CODEC, and `out` takes [jobs, outputs] times `weights`.
     Each matrix's members are its STRIDE words apart. `slots` is None, or each expert's member.
     """
     K_TILES: tl.constexpr = SHAPE.k_tiles

@@ -1,7 +1,8 @@
 """The host side of routed experts with integer weights: chooses their kernels, and launches them.
 
-Small steps multiply int8 inputs in `expert_gemv.py`. On Hopper, larger ones multiply f16 inputs in
-`expert_gemm_hopper.py`. All other cases are left to the general kernels of `matrices.py`.
+Small steps and short prompts multiply int8 inputs in `expert_gemv.py`, whose bits the CPU shares.
+On Hopper, `expert_gemm_hopper.py` multiplies f16 inputs for longer prompts, and for a short one's
+busier experts. All other cases are left to the general kernels of `matrices.py`.
 """
 
 import math
@@ -25,6 +26,8 @@ from finback.ops.triton.tunables import table
 MAX_INT8_JOBS = 8  # beyond it, the general GEMM is quicker
 MAX_NARROW_JOBS = 24  # up to it, Hopper's GEMM takes narrow blocks, and two programs share an SM
 
+PROMPT_BLOCK_JOBS = 4  # of a short prompt's int8 block; an expert with more is quicker in that GEMM
+
 # A format's tile size decides how many registers its loads take.
 SMALL_TILE_WORDS = 168  # the 2-bit formats
 MEDIUM_TILE_WORDS = 288  # up to 4 bits
@@ -42,6 +45,16 @@ def token_thresholds(config: Config) -> list[int]:
         for jobs in (MAX_INT8_JOBS, MAX_NARROW_JOBS)
     ]
     return [1, BATCH_INVARIANT_TOKENS, *crowded]
+
+
+def most_int8_tokens(config: Config) -> int:
+    """Returns the largest step in which any routed expert multiplies int8 inputs."""
+    crowded = MAX_INT8_JOBS * max(config.expert_counts()) // config.experts_used
+    return max(BATCH_INVARIANT_TOKENS, crowded)
+
+
+def _are_integers(experts: Experts) -> bool:
+    return all(tiles.codec(m.format).integer for m in (experts.gate, experts.up, experts.down))
 
 
 @dataclass(frozen=True)
@@ -85,20 +98,37 @@ class RoutedExperts:
 
     def moe(self, x: Tensor, experts: Experts, chosen: Routing) -> Tensor:
         """Implements `Ops.moe`: f16 [T, D] -> [T, used, D], f32 or from Hopper's GEMM bf16."""
-        matrices = (experts.gate, experts.up, experts.down)
-        if not all(tiles.codec(matrix.format).integer for matrix in matrices):
+        jobs, shape = chosen.experts.numel(), (*chosen.experts.shape, x.shape[1])
+        int8_jobs = self.most_int8_jobs(experts, *chosen.experts.shape)
+        if int8_jobs == jobs:
+            size = 2 if len(x) <= BATCH_INVARIANT_TOKENS else PROMPT_BLOCK_JOBS
+            return self._gemv(x, experts, chosen, size, self.launch.empty(*shape))
+        if not self._has_gemm(experts):
             return self.general.moe(x, experts, chosen)
-        jobs_per_expert = chosen.experts.numel() / experts.count
-        if len(x) <= BATCH_INVARIANT_TOKENS:
-            return self._gemv(x, experts, chosen, size=2)
-        if self.launch.target.hopper_kernels and math.gcd(*experts.gate.shape[1:]) % 256 == 0:
-            size = 32 if jobs_per_expert <= MAX_NARROW_JOBS else 128
-            return self._gemm(x, experts, chosen, size)
-        if jobs_per_expert <= MAX_INT8_JOBS:
-            return self._gemv(x, experts, chosen, size=4)
-        return self.general.moe(x, experts, chosen)
+        outputs = self.launch.empty(*shape, dtype=torch.bfloat16)
+        if int8_jobs:
+            rare, experts = routing.divide_by_jobs(self.launch, experts, chosen, int8_jobs)
+            self._gemv(x, rare, chosen, PROMPT_BLOCK_JOBS, outputs)
+        size = 32 if jobs <= MAX_NARROW_JOBS * experts.count else 128
+        return self._gemm(x, experts, chosen, size, outputs)
 
-    def _gemv(self, x: Tensor, experts: Experts, chosen: Routing, size: int) -> Tensor:
+    def most_int8_jobs(self, experts: Experts, tokens: int, used: int) -> int:
+        """Returns the most jobs that an expert can have in a step and multiply int8 inputs."""
+        if not _are_integers(experts):
+            return 0
+        if tokens <= BATCH_INVARIANT_TOKENS:
+            return tokens * used
+        if tokens * used > MAX_INT8_JOBS * experts.count:
+            return 0
+        return PROMPT_BLOCK_JOBS if self._has_gemm(experts) else tokens * used
+
+    def _has_gemm(self, experts: Experts) -> bool:
+        fits = _are_integers(experts) and math.gcd(*experts.gate.shape[1:]) % 256 == 0
+        return fits and self.launch.target.hopper_tiles
+
+    def _gemv(
+        self, x: Tensor, experts: Experts, chosen: Routing, size: int, outputs: Tensor
+    ) -> Tensor:
         launch, (tokens, used) = self.launch, chosen.experts.shape
         jobs = dispatch(launch, x, chosen.experts, experts.count, size)
         blocks = "one token" if tokens == 1 else f"blocks of {size}"
@@ -135,12 +165,13 @@ class RoutedExperts:
 
         width = int8.row_words(experts.down.shape[2])
         activated = launch.empty(tokens * used, width, dtype=torch.uint32)
-        outputs = launch.empty(tokens, used, x.shape[1])
         multiply(jobs.inputs, _Projection(experts.gate, experts.up), activated)
         multiply(activated, _Projection(experts.down), outputs)
         return outputs
 
-    def _gemm(self, x: Tensor, experts: Experts, chosen: Routing, size: int) -> Tensor:
+    def _gemm(
+        self, x: Tensor, experts: Experts, chosen: Routing, size: int, outputs: Tensor
+    ) -> Tensor:
         launch, (tokens, used) = self.launch, chosen.experts.shape
         blocks, job_lists = routing.group_by_expert(launch, chosen.experts, experts.count, size)
 
@@ -178,6 +209,5 @@ class RoutedExperts:
 
         activated = launch.empty(tokens * used, experts.down.shape[2], dtype=torch.float16)
         multiply(self.general.in_operand_order(x), _Projection(experts.gate, experts.up), activated)
-        outputs = launch.empty(tokens, used, x.shape[1], dtype=torch.bfloat16)
         multiply(activated, _Projection(experts.down), outputs)
         return outputs

@@ -1,69 +1,54 @@
-"""Kernels of CPU-assisted offload, which hand jobs to the CPU and take its outputs back.
+"""Kernels that hand some of a step's jobs to the CPU, and take their outputs back.
 
 A job is one token's use of one routed expert. The kernels write and read pinned host memory
-themselves, so each way is one launch.
+themselves, and `plan_moves` has chosen the CPU's experts.
 """
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.core.config import Config
-from finback.ops.operands import Routing, Step
+from finback.ops.operands import Routing
+from finback.ops.triton.doorbell import NANOSECONDS, Doorbell, await_answer, ring
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.residency import PADDING_END, Residency
+from finback.ops.triton.residency import SLOWDOWN, Residency
+from finback.ops.triton.routing import is_live
 
 COLUMNS = 1024  # that a program takes back
+# The CPU's slowdown follows each request's time by this much. With no request it drifts back to 1,
+# or a CPU that was busy once would never be tried again.
+FOLLOWING, DRIFT = tl.constexpr(1 / 32), tl.constexpr(1 / 1024)
+MAX_SLOWDOWN = tl.constexpr(32.0)
 
 
 @dataclass(frozen=True)
 class Handover:
-    """The buffers in pinned host memory through which the GPU and the CPU exchange jobs."""
+    """The pinned buffers through which the GPU and the CPU exchange jobs. All layers share them."""
 
+    bell: Doorbell
     x: Tensor  # f32 [tokens, D]
-    experts: Tensor  # i32 [tokens, used]: the CPU's jobs, and -1 for the others
+    members: Tensor  # i32 [tokens, used]: the host slots of the CPU's jobs, and -1 for the others
     weights: Tensor  # f32 [tokens, used]
     outputs: Tensor  # f32 [tokens, used, D]
 
-    @classmethod
-    def empty(cls, config: Config, num_tokens: int, *, pinned: bool) -> "Handover":
-        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(num_tokens, *shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
-        used, width = config.experts_used, config.hidden_size
-        return cls(zeros(width), zeros(used, dtype=torch.int32), zeros(used), zeros(used, width))
-
-
-@dataclass(frozen=True)
-class BusPart:
-    """How many of a token's misses the GPU fetches: the first `lead + share * misses`, rounded."""
-
-    lead: float
-    share: float
-
-
-NO_BUS = BusPart(0.0, 0.0)  # for experts that the GPU cannot fetch by itself
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["layer"])
 def hand_over_kernel(
     x,
     chosen,
     weights,
     places,
-    hot_slot,
-    uses,
-    lookups,
-    kept,
+    on_cpu,
+    cpu_seconds,
     host_x,
-    host_experts,
+    host_members,
     host_weights,
-    bus_lead,
-    bus_share,
+    bell,
+    state,
+    layer,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USED: tl.constexpr,
@@ -71,32 +56,47 @@ def hand_over_kernel(
     PDL: tl.constexpr,
 ):
     await_inputs(PDL)
-    token, rank, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
-    job, real = token * USED + rank, rank < USED
-    live = real & (tl.load(places + 4 * token + 3) != PADDING_END)
-    expert = tl.load(chosen + job, mask=real, other=0)
-    cold = (live & (tl.load(hot_slot + expert) < 0)).to(tl.int32)
-    fetched = (bus_lead + tl.sum(cold) * bus_share + 0.5).to(tl.int32)
-    handed = (cold != 0) & (tl.cumsum(cold, 0) > fetched)
-    tl.store(kept + job, tl.where(handed, -1, expert), mask=real)
-    tl.store(host_experts + job, tl.where(handed, expert, -1), mask=real)
-    tl.store(host_weights + job, tl.load(weights + job, mask=real), mask=real)
-    values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
-    tl.store(host_x + token * WIDTH + column, values.to(tl.float32), mask=column < WIDTH)
-    one = tl.full((USED_BLOCK,), 1, tl.int64)
-    tl.atomic_add(uses + expert, one, mask=live, sem="relaxed")
-    tl.atomic_add(lookups + cold, one, mask=live, sem="relaxed")
+    if tl.load(cpu_seconds) > 0:
+        token, rank, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
+        job, real = token * USED + rank, rank < USED
+        expert = tl.load(chosen + job, mask=real, other=0)
+        member = tl.load(on_cpu + expert, mask=real & is_live(places, token), other=-1)
+        tl.store(host_members + job, member, mask=real)
+        tl.store(host_weights + job, tl.load(weights + job, mask=real), mask=real)
+        values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
+        tl.store(host_x + token * WIDTH + column, values.to(tl.float32), mask=column < WIDTH)
+        ring(bell, state, layer, tl.num_programs(0))
 
 
 @triton.jit
 def take_back_kernel(
-    kept, host_outputs, outputs, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    chosen,
+    places,
+    on_cpu,
+    cpu_seconds,
+    costs,
+    bell,
+    host_outputs,
+    outputs,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
+    """Each job has a row of programs, and one more row learns how quick the CPU was."""
     await_inputs(PDL)
     job, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if tl.load(kept + job) < 0:
-        values = tl.load(host_outputs + job * WIDTH + column, mask=column < WIDTH)
-        tl.store(outputs + job * WIDTH + column, values, mask=column < WIDTH)
+    if job < tl.num_programs(0) - 1:
+        if (tl.load(on_cpu + tl.load(chosen + job)) >= 0) & is_live(places, job // USED):
+            values = tl.load(host_outputs + job * WIDTH + column, column < WIDTH, volatile=True)
+            tl.store(outputs + job * WIDTH + column, values, mask=column < WIDTH)
+    elif tl.program_id(1) == 0:
+        expected, slowdown = tl.load(cpu_seconds), tl.load(costs + SLOWDOWN)
+        taken = tl.load(bell + NANOSECONDS, volatile=True).to(tl.float32) * 1e-9
+        seen = tl.minimum(taken / tl.maximum(expected, 1e-9), MAX_SLOWDOWN)
+        change = tl.where(expected > 0, FOLLOWING * (seen - slowdown), DRIFT * (1 - slowdown))
+        tl.debug_barrier()
+        tl.store(costs + SLOWDOWN, slowdown + change)
 
 
 def hand_over(
@@ -105,41 +105,51 @@ def hand_over(
     x: Tensor,
     routing: Routing,
     residency: Residency,
-    step: Step,
-    bus: BusPart,
-) -> Tensor:
-    """Write the CPU's jobs into `handover`, and count the step's uses, hits and misses.
-
-    Returns the experts that the GPU keeps, i32 [tokens, used], with -1 for the CPU's jobs.
-    """
+    layer: int,
+) -> None:
+    """Write the CPU's jobs into `handover` and ring, if the plan gave it any."""
     (num_tokens, width), used = x.shape, routing.experts.shape[1]
-    kept = launch.empty(num_tokens, used, dtype=torch.int32)
+    assert num_tokens <= len(handover.x)
     launch(
         hand_over_kernel,
         (num_tokens,),
         x,
         routing.experts,
         routing.weights,
-        step.places,
-        residency.hot_slot,
-        residency.uses,
-        residency.lookups,
-        kept,
+        routing.places,
+        residency.on_cpu,
+        residency.cpu_seconds,
         handover.x,
-        handover.experts,
+        handover.members,
         handover.weights,
-        bus.lead,
-        bus.share,
+        handover.bell.words,
+        handover.bell.state,
+        layer,
         WIDTH=width,
         BLOCK=triton.next_power_of_2(width),
         USED=used,
         USED_BLOCK=triton.next_power_of_2(used),
     )
-    return kept
 
 
-def take_back(launch: Launcher, handover: Handover, kept: Tensor, outputs: Tensor) -> None:
-    """Copy the CPU's results into `outputs`, f32 [tokens, used, D], for the jobs that it took."""
-    width = outputs.shape[2]
-    grid = (kept.numel(), triton.cdiv(width, COLUMNS))
-    launch(take_back_kernel, grid, kept, handover.outputs, outputs, WIDTH=width, BLOCK=COLUMNS)
+def take_back(
+    launch: Launcher, handover: Handover, routing: Routing, residency: Residency, outputs: Tensor
+) -> None:
+    """Wait for the CPU, and copy the jobs that it took into `outputs`, [tokens, used, D]."""
+    _, used, width = outputs.shape
+    await_answer(launch, handover.bell)
+    launch(
+        take_back_kernel,
+        (routing.experts.numel() + 1, triton.cdiv(width, COLUMNS)),
+        routing.experts,
+        routing.places,
+        residency.on_cpu,
+        residency.cpu_seconds,
+        residency.costs,
+        handover.bell.words,
+        handover.outputs,
+        outputs,
+        WIDTH=width,
+        BLOCK=COLUMNS,
+        USED=used,
+    )

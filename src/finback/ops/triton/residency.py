@@ -14,19 +14,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.ops import operands
+from finback.ops import doorbell
 from finback.ops.operands import Experts, Matrix, Step
 from finback.ops.triton import tiles
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
+from finback.ops.triton.routing import count_live_jobs, is_live
 from finback.ops.triton.tiles import pack_units
 from finback.weights.formats import Format
 
 DECAY = 0.98  # of an expert's heat in a step: a use is half forgotten after 34 steps
+HORIZON_STEPS = 4096  # after so many, one of its recent uses counts for about a third
+PROMPT_WEIGHT = 1 / 8  # of a prompt's token among the recent uses, against a decoded one
 ACCURACY_DECAY = tl.constexpr(0.97)  # the weight of earlier predictions against the latest
 FETCH_PROGRAMS = 64  # enough reads in flight to fill PCIe 5, on few of the GPU's cores
-PADDING_END = tl.constexpr(operands.PADDING_END)
 NO_ANCHORS = 2**30  # beyond every expert slot
+FIRST_SPARE = tl.constexpr(doorbell.FIRST_SPARE)
+
+
+class Costs(NamedTuple):
+    """The seconds by which a step's misses are divided between the bus and the CPU."""
+
+    fetching: float = 0.0  # one expert over the bus; at 0, the bus takes every miss
+    starting: float = 1.0  # any request to the CPU
+    per_expert: float = 0.0
+    per_job: float = 0.0
+    slowdown: float = 1.0  # a factor on the CPU's three, which follows its times as it runs
+
+
+FETCHING, STARTING, PER_EXPERT, PER_JOB, SLOWDOWN = map(tl.constexpr, range(len(Costs._fields)))
 
 
 class Staging(NamedTuple):
@@ -42,9 +58,14 @@ class Residency:
     """The record of where one layer's experts are. It lives on the device and changes there."""
 
     hot_slot: Tensor  # i32 [experts]: each expert's hot slot, or -1 if it is cold
-    heat: Tensor  # f32 [experts]: recent uses
+    host_slot: Tensor  # i32 [experts]: its place in pinned memory, or -1
+    heat: Tensor  # f32 [experts]: its uses in the last few dozen small steps
+    recent: Tensor  # f32 [experts]: those in the last few thousand, and in prompts
     uses: Tensor  # i64 [experts]: all uses
-    lookups: Tensor  # i64 [2]: hits and misses
+    lookups: Tensor  # i64 [4]: hits, misses, and of those the CPU's and the disk's
+    on_cpu: Tensor  # i32 [experts]: the host slots of those that the CPU computes, among -1s
+    cpu_seconds: Tensor  # f32 [1]: what those should take, or 0 if there are none
+    costs: Tensor  # f32: the `Costs`, which all layers share
     slots: Tensor  # i32 [pieces, experts + 1]: each piece's `Experts.slots`; the first has the hits
     moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and expert slot
     prefetch: Tensor  # i32 [4]: like `moves`, with 0 or 1; then the hot slot it won, or -1
@@ -54,7 +75,7 @@ class Residency:
 
 
 @triton.jit
-def _first_best(candidates, values, expert):
+def first_best(candidates, values, expert):
     """The highest value among the candidates, and the first expert that has it."""
     best = tl.max(tl.where(candidates, values, float("-inf")))
     return best, tl.min(tl.where(candidates & (values == best), expert, expert.shape[0]))
@@ -65,6 +86,7 @@ def prefetch_plan_kernel(
     likely,
     places,
     hot_slot,
+    host_slot,
     accuracy,
     prefetch,
     staging,
@@ -76,30 +98,45 @@ def prefetch_plan_kernel(
     first_cold = tl.full((), -1, tl.int32)
     for rank in tl.static_range(USED):
         expert = tl.load(likely + rank)
-        is_first = (first_cold < 0) & (tl.load(hot_slot + expert) < 0)
-        first_cold = tl.where(is_first, expert, first_cold)
-    first_cold = tl.where(tl.load(places + 3) == PADDING_END, -1, first_cold)
+        pinned_only = (tl.load(hot_slot + expert) < 0) & (tl.load(host_slot + expert) >= 0)
+        first_cold = tl.where((first_cold < 0) & pinned_only, expert, first_cold)
+    first_cold = tl.where(is_live(places, 0), first_cold, -1)
     tl.store(prefetch, ((first_cold >= 0) & (tl.load(accuracy) >= min_accuracy)).to(tl.int32))
     tl.store(prefetch + 1, first_cold)
     tl.store(prefetch + 2, staging)
 
 
+@triton.jit
+def _cpu_costs(costs, able, wanted):
+    """The CPU's seconds for each expert that it is `able` to take, and 0 for the others."""
+    seconds = tl.load(costs + PER_EXPERT) + tl.load(costs + PER_JOB) * wanted
+    return tl.where(able, seconds, 0.0)
+
+
 @triton.jit(
-    do_not_specialize=["jobs", "even", "odd", "room", "pieces", "anchors", "adapts", "predicted"]
+    do_not_specialize=[
+        *("tokens", "even", "odd", "room", "pieces"),
+        *("anchors", "adapts", "predicted", "most_cpu_jobs"),
+    ]
 )
 def plan_kernel(
     chosen,
     places,
     hot_slot,
+    host_slot,
     heat,
+    recent,
     uses,
     lookups,
+    on_cpu,
+    cpu_seconds,
+    costs,
     slots,
     moves,
     prefetch,
     accuracy,
     vacant,
-    jobs,
+    tokens,
     even,
     odd,
     room,
@@ -107,80 +144,170 @@ def plan_kernel(
     anchors,
     adapts,
     predicted,
+    most_cpu_jobs,
     decay,
+    fading,
     EXPERTS: tl.constexpr,
     SLOTS_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     USED: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Plan a step's moves. With no jobs, every expert is wanted. Padding tokens want none.
+    """Plan the moves of the experts that a step's tokens have chosen, but for padding.
 
-    A prefetch changes no hot slot, heat or count: only how its expert arrives.
+    The hottest misses take the bus, until the CPU would finish the others first. A prefetch only
+    changes how its expert arrives, and takes that from neither.
     """
     await_inputs(PDL)
     prediction = tl.where(predicted != 0, tl.load(prefetch + 1), -1)
     early = tl.where(tl.load(prefetch) != 0, prediction, -1)  # on its way to the prefetch slot
     early_slot = tl.load(prefetch + 2)
     expert = tl.arange(0, BLOCK)
-    real, live = expert < EXPERTS, tl.load(places + 3) != PADDING_END
-    wanted = tl.zeros((BLOCK,), tl.int32) + (real & live & (jobs == 0)).to(tl.int32)
-    for job in range(jobs):
-        padding = tl.load(places + 4 * (job // USED) + 3) == PADDING_END
-        wanted += ((expert == tl.load(chosen + job)) & ~padding).to(tl.int32)
+    real, live = expert < EXPERTS, is_live(places, 0)
+    wanted = tl.zeros((BLOCK,), tl.int32)
+    for token in range(tokens):
+        counts = is_live(places, token)
+        for rank in tl.static_range(USED):
+            wanted += ((expert == tl.load(chosen + token * USED + rank)) & counts).to(tl.int32)
     hot_slots = tl.load(hot_slot + expert, mask=real, other=-1)
+    host_slots = tl.load(host_slot + expert, mask=real, other=-1)
     heats = tl.load(heat + expert, mask=real, other=0.0) * decay + wanted
+    recents = tl.load(recent + expert, mask=real, other=0.0) * fading + wanted
+    # Routing repeats over a few tokens, and is skewed over thousands. Both count equally.
+    worth = heats + recents * ((1 - fading) / (1 - decay))
     missing = (wanted > 0) & (hot_slots < 0)
     misses, adapting = tl.sum(missing.to(tl.int32)), live & (adapts != 0)
+    unpinned = tl.sum((missing & (host_slots < 0)).to(tl.int32))
+
+    late_misses = missing & (expert != early)
+    able = late_misses & (host_slots >= 0) & (wanted <= most_cpu_jobs)
+    on_bus, cpu_costs = tl.sum((late_misses & ~able).to(tl.int32)), _cpu_costs(costs, able, wanted)
+    starting, fetching = tl.load(costs + STARTING), tl.load(costs + FETCHING)
+    fetching /= tl.load(costs + SLOWDOWN)
 
     current, count, won = hot_slots, tl.full((), 0, tl.int32), tl.full((), -1, tl.int32)
     vacancies = tl.load(vacant + expert, mask=real, other=-1)
-    piece_of = tl.zeros((BLOCK,), tl.int32)
+    piece_of, admissions = tl.zeros((BLOCK,), tl.int32), tl.full((), 0, tl.int32)
     for _ in range(misses):
-        hottest, incoming = _first_best(missing, heats, expert)
-        evictable = (hot_slots >= 0) & (hot_slots < anchors) & (wanted == 0)
-        coolest, outgoing = _first_best(evictable, -heats, expert)
-        free = tl.max(vacancies)  # the last one is the least often lent
-        slot = tl.where(count // room % 2 == 0, even, odd) + count % room
-        admitted = adapting & ((free >= 0) | (-coolest < hottest))
-        if admitted:
-            outgoing = tl.where(free >= 0, -1, outgoing)
-            slot = tl.maximum(free, tl.max(tl.where(expert == outgoing, hot_slots, -1)))
-            vacancies = tl.where(vacancies == slot, -1, vacancies)
-            hot_slots = tl.where(
-                expert == incoming, slot, tl.where(expert == outgoing, -1, hot_slots)
-            )
-            current = tl.where(expert == outgoing, -1, current)
-        late = incoming != early
-        won = tl.where(admitted & (incoming == early), slot, won)
-        current = tl.where(expert == incoming, tl.where(late, slot, early_slot), current)
-        piece_of = tl.where((expert == incoming) & late, count // room, piece_of)
+        hottest, incoming = first_best(missing, worth, expert)
         missing &= expert != incoming
-        tl.store(moves + 1 + 2 * count, incoming, mask=late)
-        tl.store(moves + 2 + 2 * count, slot, mask=late)
-        count += late.to(tl.int32)
+        evictable = (hot_slots >= 0) & (hot_slots < anchors) & (wanted == 0)
+        coolest, outgoing = first_best(evictable, -worth, expert)
+        free = tl.max(vacancies)  # the last one is the least often lent
+        # A larger step only fills vacancies, and with its first piece, which is sent at once.
+        admitted = tl.where(
+            adapting, (free >= 0) | (-coolest < hottest), (free >= 0) & (count < room)
+        )
+        # However quick the CPU is, the hot set goes on adapting: by a miss that recurs, or fills.
+        due = admitted & (admissions == 0) & ((free >= 0) | (-coolest < hottest - 1))
+        choice = tl.max((able & (expert == incoming)).to(tl.int32))
+        bus_first = (on_bus + 1) * fetching < starting + tl.sum(tl.where(able, cpu_costs, 0.0))
+        if (choice == 0) | due | bus_first:
+            able &= expert != incoming
+            on_bus += choice
+            slot = tl.where(count // room % 2 == 0, even, odd) + count % room
+            if admitted:
+                outgoing = tl.where(free >= 0, -1, outgoing)
+                slot = tl.maximum(free, tl.max(tl.where(expert == outgoing, hot_slots, -1)))
+                vacancies = tl.where(vacancies == slot, -1, vacancies)
+                hot_slots = tl.where(
+                    expert == incoming, slot, tl.where(expert == outgoing, -1, hot_slots)
+                )
+                current = tl.where(expert == outgoing, -1, current)
+                admissions += 1
+            late = incoming != early
+            won = tl.where(admitted & (incoming == early), slot, won)
+            current = tl.where(expert == incoming, tl.where(late, slot, early_slot), current)
+            piece_of = tl.where((expert == incoming) & late, count // room, piece_of)
+            tl.store(moves + 1 + 2 * count, incoming, mask=late)
+            tl.store(moves + 2 + 2 * count, slot, mask=late)
+            count += late.to(tl.int32)
+    handed = tl.sum(able.to(tl.int32))
+    tl.store(on_cpu + expert, tl.where(able, host_slots, -1), mask=real)
+    tl.store(cpu_seconds, tl.where(handed > 0, starting + tl.sum(cpu_costs * able), 0.0))
     tl.store(moves, count)
     tl.store(prefetch + 3, won)
     for piece in range(pieces):
         row = slots + piece * SLOTS_STRIDE
         tl.store(row + expert, tl.where(piece_of == piece, current, -1), mask=real)
+    tl.debug_barrier()
+    tl.store(hot_slot + expert, hot_slots, mask=real)
+    tl.store(vacant + expert, vacancies, mask=real)
     if adapting:
-        used, hits, missed = tl.load(uses + expert, real), tl.load(lookups), tl.load(lookups + 1)
+        used, field = tl.load(uses + expert, real), tl.arange(0, 4)
+        counted, hits = tl.load(lookups + field), tl.sum((wanted > 0).to(tl.int32)) - misses
+        counted += tl.where(
+            field < 2, tl.where(field == 0, hits, misses), tl.where(field == 2, handed, unpinned)
+        )
         right = tl.sum(((expert == prediction) & (wanted > 0)).to(tl.float32))
         new_accuracy = ACCURACY_DECAY * (tl.load(accuracy) - right) + right
         tl.debug_barrier()
         tl.store(accuracy, new_accuracy, mask=prediction >= 0)
-        tl.store(hot_slot + expert, hot_slots, mask=real)
-        tl.store(vacant + expert, vacancies, mask=real)
         tl.store(heat + expert, heats, mask=real)
+        tl.store(recent + expert, recents, mask=real)
         tl.store(uses + expert, used + wanted, mask=real)
-        tl.store(lookups, hits + tl.sum((wanted > 0).to(tl.int32)) - misses)
-        tl.store(lookups + 1, missed + misses)
+        tl.store(lookups + field, counted)
+
+
+@triton.jit(do_not_specialize=["even", "odd", "room", "pieces"])
+def plan_all_kernel(
+    places,
+    hot_slot,
+    on_cpu,
+    slots,
+    moves,
+    even,
+    odd,
+    room,
+    pieces,
+    EXPERTS: tl.constexpr,
+    SLOTS_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Plan to stage every cold expert. The bus waits for this, so it takes no loop over them."""
+    await_inputs(PDL)
+    expert = tl.arange(0, BLOCK)
+    real = expert < EXPERTS
+    hot_slots = tl.load(hot_slot + expert, mask=real, other=0)
+    cold = (hot_slots < 0) & is_live(places, 0)
+    move = tl.maximum(tl.cumsum(cold.to(tl.int32), 0) - 1, 0)
+    staged = tl.where(move // room % 2 == 0, even, odd) + move % room
+    tl.store(moves, tl.sum(cold.to(tl.int32)))
+    tl.store(moves + 1 + 2 * move, expert, mask=cold)
+    tl.store(moves + 2 + 2 * move, staged, mask=cold)
+    tl.store(on_cpu + expert, -1, mask=real)
+    current, piece_of = tl.where(cold, staged, hot_slots), tl.where(cold, move // room, 0)
+    for piece in range(pieces):
+        row = slots + piece * SLOTS_STRIDE
+        tl.store(row + expert, tl.where(piece_of == piece, current, -1), mask=real)
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def count_uses_kernel(
+    chosen,
+    places,
+    recent,
+    uses,
+    jobs,
+    fading,
+    weight,
+    USED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    await_inputs(PDL)
+    expert, count = tl.program_id(0), count_live_jobs(chosen, places, jobs, USED, BLOCK)
+    recents, used = tl.load(recent + expert), tl.load(uses + expert)
+    tl.debug_barrier()
+    tl.store(recent + expert, recents * fading + weight * count, mask=is_live(places, 0))
+    tl.store(uses + expert, used + count)
 
 
 @triton.jit
 def _fetch_matrix(
     source,
+    spares,
     pool,
     scratch,
     moves,
@@ -202,14 +329,21 @@ def _fetch_matrix(
     for task in range(first * BANDS + tl.program_id(0), stop * BANDS, tl.num_programs(0)):
         move, band = moves + 1 + 2 * (task // BANDS), task % BANDS
         member = tl.load(members + tl.load(move)).to(tl.int64)
-        if member >= 0:
-            for start in range(0, WORDS, 8192):
-                word = start + tl.arange(0, 8192)
-                words = tl.load(source + (member * BANDS + band) * WORDS + word, mask=word < WORDS)
-                tl.store(scratch + word, words, mask=word < WORDS)
+        slot = tl.load(move + 1).to(tl.int64)
+        if (member != -1) & (slot >= 0):
+            stored = source + member * BANDS * WORDS
+            if member < 0:
+                stored = spares + (FIRST_SPARE - member) * BANDS * WORDS
+            stored += band * WORDS
+            # A warp that straddled cache lines would ask the bus for parts of each twice.
+            skew = (stored.to(tl.int64) >> 4 & 7).to(tl.int32) * 4
+            for start in range(0, WORDS + 28, 8192):
+                word = start - skew + tl.arange(0, 8192)
+                within = (word >= 0) & (word < WORDS)
+                tl.store(scratch + word, tl.load(stored + word, mask=within), mask=within)
             tl.debug_barrier()
             as_if_whole = scratch.to(tl.pointer_type(tl.uint16)) - 2 * band * WORDS
-            out = pool + tl.load(move + 1).to(tl.int64) * STRIDE
+            out = pool + slot * STRIDE
             for start in range(0, 64 * ACROSS, 512):
                 unit = tl.minimum(start + tl.arange(0, 512), 64 * ACROSS - 1)
                 number = 64 * ACROSS * band + unit
@@ -220,6 +354,7 @@ def _fetch_matrix(
 @triton.jit(do_not_specialize=["first", "stop"])
 def fetch_kernel(
     sources,
+    spares,
     pools,
     scratch,
     moves,
@@ -238,9 +373,9 @@ def fetch_kernel(
     await_inputs(PDL)
     scratch += tl.program_id(0) * SCRATCH_WORDS
     task = (scratch, moves, members, first, tl.minimum(stop, tl.load(moves)))
-    _fetch_matrix(sources[0], pools[0], *task, HIDDEN, WIDTH, STRIDE, GATE)
-    _fetch_matrix(sources[1], pools[1], *task, HIDDEN, WIDTH, STRIDE, UP)
-    _fetch_matrix(sources[2], pools[2], *task, WIDTH, HIDDEN, STRIDE, DOWN)
+    _fetch_matrix(sources[0], spares[0], pools[0], *task, HIDDEN, WIDTH, STRIDE, GATE)
+    _fetch_matrix(sources[1], spares[1], pools[1], *task, HIDDEN, WIDTH, STRIDE, UP)
+    _fetch_matrix(sources[2], spares[2], pools[2], *task, WIDTH, HIDDEN, STRIDE, DOWN)
 
 
 @triton.jit
@@ -272,7 +407,7 @@ def plan_prefetch(
     staging: int,
     min_accuracy: float,
 ) -> None:
-    """Plan to prefetch the first cold expert of `likely` [1, used] into expert slot `staging`.
+    """Plan to prefetch the first cold, pinned expert of `likely` [1, used] into slot `staging`.
 
     Below `min_accuracy` the prediction is only scored, and nothing is fetched.
     """
@@ -282,6 +417,7 @@ def plan_prefetch(
         likely,
         step.places,
         residency.hot_slot,
+        residency.host_slot,
         residency.accuracy,
         residency.prefetch,
         staging,
@@ -294,55 +430,106 @@ def plan_prefetch(
 def plan_moves(
     launch: Launcher,
     residency: Residency,
-    chosen: Tensor | None,
+    chosen: Tensor,
     step: Step,
     staging: Staging,
     pieces: int,
     *,
     adapts: bool,
     predicted: bool = False,
+    most_cpu_jobs: int = 0,
 ) -> None:
-    """Give an expert slot to each cold expert in `chosen` [T, used], or to all if it is None.
+    """Give an expert slot to each cold expert in `chosen` [T, used].
 
-    When the step adapts, a miss takes a vacant hot slot, or that of a cooler expert that the step
+    A miss takes a vacant hot slot, or when the step adapts, that of a cooler expert that the step
     does not use. Any other miss borrows a staging slot. The `pieces` must hold every miss. If
     `plan_prefetch` ran for this step, the expert that it moves is used where it lands, in the first
-    piece, and `promote` must follow.
+    piece, and `promote` must follow. A pinned miss with at most `most_cpu_jobs` may instead be left
+    to the CPU, and then has no expert slot.
     """
     assert 0 < pieces <= len(residency.slots)
     experts = len(residency.hot_slot)
     launch(
         plan_kernel,
         (1,),
-        residency.hot_slot if chosen is None else chosen,
+        chosen,
         step.places,
         residency.hot_slot,
+        residency.host_slot,
         residency.heat,
+        residency.recent,
         residency.uses,
         residency.lookups,
+        residency.on_cpu,
+        residency.cpu_seconds,
+        residency.costs,
         residency.slots,
         residency.moves,
         residency.prefetch,
         residency.accuracy,
         residency.vacant,
-        0 if chosen is None else chosen.numel(),
+        len(chosen),
         *staging,
         pieces,
         residency.anchors,
         int(adapts),
         int(predicted),
+        most_cpu_jobs,
         DECAY,
+        1 - 1 / HORIZON_STEPS,
         EXPERTS=experts,
         SLOTS_STRIDE=residency.slots.stride(0),
         BLOCK=triton.next_power_of_2(experts),
-        USED=1 if chosen is None else chosen.shape[1],
+        USED=chosen.shape[1],
         num_warps=1,
+    )
+
+
+def plan_all(
+    launch: Launcher, residency: Residency, step: Step, staging: Staging, pieces: int
+) -> None:
+    """Give a staging slot to every cold expert, unless the step is all padding."""
+    assert 0 < pieces <= len(residency.slots)
+    experts = len(residency.hot_slot)
+    launch(
+        plan_all_kernel,
+        (1,),
+        step.places,
+        residency.hot_slot,
+        residency.on_cpu,
+        residency.slots,
+        residency.moves,
+        *staging,
+        pieces,
+        EXPERTS=experts,
+        SLOTS_STRIDE=residency.slots.stride(0),
+        BLOCK=triton.next_power_of_2(experts),
+        num_warps=1,
+    )
+
+
+def count_uses(launch: Launcher, residency: Residency, chosen: Tensor, step: Step) -> None:
+    """Count the choices [T, used] of a step that does not adapt, so that the tiers follow them."""
+    launch(
+        count_uses_kernel,
+        (len(residency.uses),),
+        chosen,
+        step.places,
+        residency.recent,
+        residency.uses,
+        chosen.numel(),
+        (1 - 1 / HORIZON_STEPS) ** (PROMPT_WEIGHT * len(chosen)),
+        PROMPT_WEIGHT,
+        USED=chosen.shape[1],
+        BLOCK=2048,
+        num_warps=8,
     )
 
 
 def fetch(
     launch: Launcher,
     sources: Sequence[Tensor],
+    spares: Sequence[Tensor],
     members: Tensor,
     pool: Experts,
     moves: Tensor,
@@ -350,8 +537,8 @@ def fetch(
 ) -> None:
     """Carry out those of the moves that are in `only`, into a pool from `pool_over`.
 
-    The sources are gate, up and down in the file's order, in pinned host memory. `members`, i32
-    [experts], has each expert's place in them. The move of one with -1 is left out.
+    `sources` and `spares` are gate, up and down in the file's order, in pinned host memory.
+    `members`, i32 [experts], has each expert's host slot. A move from or to -1 is left out.
     """
     matrices = (pool.gate, pool.up, pool.down)
     band_words = max(4 * matrix.data.shape[1] // matrix.shape[1] for matrix in matrices)
@@ -360,6 +547,7 @@ def fetch(
         fetch_kernel,
         (FETCH_PROGRAMS,),
         tuple(source.view(torch.uint32) for source in sources),
+        tuple(spare.view(torch.uint32) for spare in spares),
         tuple(matrix.data.view(torch.uint32) for matrix in matrices),
         # This may run on a side lane, and borrowed scratch is for the main CUDA stream alone.
         torch.empty(FETCH_PROGRAMS, band_words, dtype=torch.uint32, device=launch.device),

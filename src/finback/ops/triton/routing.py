@@ -4,16 +4,21 @@ Job `token * used + choice` is one token's pass through one of its experts. Grou
 blocks for `gemm.py` does the work of vLLM's `moe_align_block_size`.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops.operands import Router, Routing
+from finback.ops import operands
+from finback.ops.operands import Experts, Router, Routing
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
+
+PADDING_END = tl.constexpr(operands.PADDING_END)
 
 
 @triton.jit
@@ -74,15 +79,52 @@ def _own_jobs(experts, first, jobs, BLOCK: tl.constexpr):
     return job, own.to(tl.int32)
 
 
+@triton.jit
+def is_live(places, token):
+    """Whether a token of the step is not padding."""
+    return tl.load(places + 4 * token + 3) != PADDING_END
+
+
+@triton.jit
+def count_live_jobs(experts, places, jobs, USED: tl.constexpr, BLOCK: tl.constexpr):
+    """Counts the jobs of this program's expert, but for those of padding."""
+    count = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, jobs, BLOCK):
+        job, own = _own_jobs(experts, first, jobs, BLOCK)
+        if places is not None:
+            own &= is_live(places, tl.minimum(job, jobs - 1) // USED).to(tl.int32)
+        count += own
+    return tl.sum(count)
+
+
+@triton.jit(do_not_specialize=["jobs", "most"])
+def divide_kernel(
+    experts,
+    places,
+    slots,
+    rare,
+    common,
+    jobs,
+    most,
+    USED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Each program puts its expert's slot in one table, and -1 in the other."""
+    await_inputs(PDL)
+    expert, count = tl.program_id(0), count_live_jobs(experts, places, jobs, USED, BLOCK)
+    slot = tl.where(expert < tl.num_programs(0) - 1, expert, -1)
+    if slots is not None:
+        slot = tl.load(slots + expert)
+    tl.store(rare + expert, tl.where(count <= most, slot, -1))
+    tl.store(common + expert, tl.where(count <= most, -1, slot))
+
+
 @triton.jit(do_not_specialize=["jobs"])
 def count_kernel(experts, counts, jobs, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """Counts the jobs of each expert into i32 [experts], one program for each."""
     await_inputs(PDL)
-    count = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, jobs, BLOCK):
-        _, own = _own_jobs(experts, first, jobs, BLOCK)
-        count += own
-    tl.store(counts + tl.program_id(0), tl.sum(count))
+    tl.store(counts + tl.program_id(0), count_live_jobs(experts, None, jobs, 1, BLOCK))
 
 
 @triton.jit(do_not_specialize=["jobs", "blocks"])
@@ -139,6 +181,28 @@ def route(
         num_warps=1,
     )
     return routing
+
+
+def divide_by_jobs(
+    launch: Launcher, experts: Experts, chosen: Routing, most: int
+) -> tuple[Experts, Experts]:
+    """Returns the experts that have at most so many jobs, and the others, each by its `slots`."""
+    rare, common = (launch.empty(experts.count + 1, dtype=torch.int32) for _ in range(2))
+    launch(
+        divide_kernel,
+        (experts.count + 1,),
+        chosen.experts,
+        chosen.places,
+        experts.slots,
+        rare,
+        common,
+        chosen.experts.numel(),
+        most,
+        USED=chosen.experts.shape[1],
+        BLOCK=2048,
+        num_warps=8,
+    )
+    return replace(experts, slots=rare), replace(experts, slots=common)
 
 
 def group_by_expert(

@@ -23,8 +23,7 @@ class StageDemand:
     head: bool
     roundings: bool
     prompt_graphs: bool = False
-    lends: bool = True  # these two are as in `StageFootprint`
-    host_embedding: bool = False
+    host_embedding: bool = False  # as in `StageFootprint`
 
     @property
     def embedding(self) -> bool:
@@ -44,7 +43,6 @@ class StageDemand:
             embedding=self.embedding,
             head=self.head,
             roundings=self.roundings,
-            lends=self.lends,
             host_embedding=self.host_embedding,
             shard=Shard(0, 1 + len(self.peers)),
         )

@@ -5,7 +5,7 @@
 | Every expert | Them all | |
 | All that may be cold or lent | Those, and more with half of what is left | Anchored on the GPU |
 | Fewer | All that it can | Anchored, or read directly from the disk |
-| More than `--pinned-ram`, or the CPU assists | Up to that, or half | Read through the page cache |
+| More than `--pinned-ram` | Up to that | Read through the page cache |
 """
 
 import math
@@ -48,7 +48,7 @@ def host_room(
     taken = host_taken(checkpoint, stages, hardware, options) + (options.cache_limit or 0)
     room = host_budget(hardware, options, pinning=True) - taken
     fits = min(room, options.pinned_limit or room) >= pinnable_bytes(checkpoint, stages)
-    if not (fits or options.cold_experts == "cpu"):  # parts of layers are pinned as copies
+    if not fits:  # parts of layers are pinned as copies
         room = host_budget(hardware, options) - taken
     return max(room, 0)
 
@@ -80,24 +80,10 @@ def with_pinning(
     wholes = [pinnable_bytes(checkpoint, [stage]) for stage in hybrids]
     if min(room, room if limit is None else limit) >= sum(wholes):
         placed = [replace(s, pinned_bytes=size) for s, size in zip(hybrids, wholes, strict=True)]
-    elif hybrids[0].cpu_assists:
-        # The CPU reads the other layers from the file, which needs the rest as page cache.
-        allowed = room // 2 if limit is None else min(room, limit)
-        placed = _pin_in_order(checkpoint, hybrids, capacity, allowed)
     else:
         placed = _pin_by_use(checkpoint, hybrids, capacity, room, limit)
     remaining = iter(placed)
     return tuple(next(remaining) if stage.hybrid else stage for stage in stages)
-
-
-def _pin_in_order(
-    checkpoint: Checkpoint, stages: Sequence[StagePlacement], capacity: Capacity, allowed: int
-) -> list[StagePlacement]:
-    placed = []
-    for stage in stages:
-        placed.append(_pinning_up_to(checkpoint, stage, capacity, allowed))
-        allowed -= placed[-1].pinned_bytes
-    return placed
 
 
 def _pin_by_use(
@@ -132,7 +118,7 @@ def _pinning_up_to(
 ) -> StagePlacement:
     """Return the stage with what it pins of `allowed`, and as if no page cache held the rest."""
     layout = _layout(checkpoint, stage, capacity)
-    tiers = divide(layout, allowed, whole_layers=stage.cpu_assists)
+    tiers = divide(layout, allowed)
     pairs = list(zip(layout.layers, tiers, strict=True))
     unpinned = sum(min(each.on_disk, layer.experts - layer.hot) for layer, each in pairs)
     # The estimate takes the experts that come through the page cache as so many layers' worth.

@@ -42,7 +42,6 @@ class Estimate:
     decode: Speed
     prefill: Speed
     assumptions: tuple[str, ...]
-    assisted_rate: float | None = None  # of decode with `--cold-experts cpu`, if that is faster
 
 
 def estimate_speed(
@@ -61,21 +60,22 @@ def estimate_speed(
         return None
     config, capacity, work = checkpoint.config, placement.capacity, Workload.of(checkpoint)
     decode = _decode(work, stages)
-    assisted = _decode(work, [(replace(s, cpu_assists=s.hybrid), rates) for s, rates in stages])
     hidden_bytes = config.hc_mult * config.hidden_size * activation_bits // 8
     prompt = min(PROMPT_TOKENS, capacity.ctx)
     return Estimate(
         decode=decode,
         prefill=_prefill(work, stages, prompt, capacity.chunk, hidden_bytes),
         assumptions=_assumptions(work, stages),
-        assisted_rate=assisted.rate if assisted.rate > MIN_GAIN * decode.rate else None,
     )
 
 
 def token_seconds(work: Workload, hardware: Hardware, stage: StagePlacement) -> float:
-    """Estimate the time that one decoded token spends in a stage, on any backend."""
+    """Estimate the time that one decoded token spends in a stage, on any backend.
+
+    Layers are shared out by it, so it leaves out the CPU's help, from which no long prompt gains.
+    """
     if rates := stage_rates(hardware, stage):
-        return sum(decode_times(work, rates, stage).values())
+        return sum(decode_times(work, rates, replace(stage, cpu_assists=False)).values())
     return work.token_bytes(stage) / BACKENDS[stage.backend].host_bandwidth
 
 

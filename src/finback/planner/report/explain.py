@@ -35,8 +35,7 @@ def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity:
     if cold := sum(stage.cold_experts for stage in own):
         lacking = format_bytes(demand.resident_weights - demand.room(capacity))
         text += f" It is {lacking} too small for all of its experts, so {cold:,} are cold."
-        if not any(stage.cpu_assists for stage in own):
-            text += " Between prompts, most of the scratch holds experts too."
+        text += " Between prompts, most of the scratch holds experts too."
         if _held_by_gtt(device):
             text += f" For more speed, raise {_GTT}."
     return text

@@ -120,16 +120,15 @@ def decode_times(work: Workload, rates: Rates, stage: StagePlacement) -> Times:
     for layers in _offloaded(stage):
         wanted = layers.count * work.used * work.routed_bytes
         missed, from_disk = wanted * _least_used(layers.cold), wanted * _least_used(layers.disk)
-        handovers = layers.count * calibration.HANDOVER_SECONDS
         times["disk"] += from_disk / rates.disk
-        if stage.cpu_assists:
-            bus = rates.bus if layers.pinned else 0
-            times["bus" if bus >= rates.cpu else "cpu"] += missed / (bus + rates.cpu) + handovers
-            continue
-        times["bus"] += missed / rates.bus
+        moving: Times = {"bus": missed / rates.bus}
         if not layers.pinned:
-            cached = (missed - from_disk) / calibration.PAGE_CACHE_BANDWIDTH
-            times["page_cache"] += cached + handovers
+            times["page_cache"] += (missed - from_disk) / calibration.PAGE_CACHE_BANDWIDTH
+        elif stage.cpu_assists:
+            shared = missed / (rates.bus + rates.cpu) + layers.count * calibration.SHARING_SECONDS
+            moving = {"bus" if rates.bus >= rates.cpu else "cpu": min(shared, moving["bus"])}
+        for resource, seconds in moving.items():
+            times[resource] += seconds
     return times
 
 
@@ -149,11 +148,11 @@ def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: int
         cold, from_disk = (layers.count * touched * part for part in (layers.cold, layers.disk))
         crossing = cold / (calibration.BUS_REACHED * rates.bus)
         fetches: Times = {"bus": crossing, "disk": from_disk / rates.disk}
-        if not layers.pinned:  # the same threads read the page cache and wait for the disk
+        if not layers.pinned:  # each group is read, and only then fetched
             fetches["page_cache"] = (cold - from_disk) / calibration.PAGE_CACHE_BANDWIDTH
-            fetches[slowest(fetches)] = max(fetches["page_cache"] + fetches["disk"], fetches["bus"])
+            fetches[slowest(fetches)] = sum(fetches.values())
         limit, computing = slowest(fetches), layers.count * layer_seconds
-        if not layers.pinned or tokens < calibration.MIN_OVERLAP_TOKENS:
+        if tokens < calibration.MIN_OVERLAP_TOKENS:
             times[limit] += fetches[limit]
         elif fetches[limit] > computing:
             times[limit] += fetches[limit]

@@ -140,8 +140,6 @@ class Report:
         if self.upgrades:
             changes = (f"{u.change} ({' and '.join(_speeds(u.estimate))})" for u in self.upgrades)
             text += f" What would help most is {', then '.join(changes)}."
-        if rate := estimate.assisted_rate:
-            text += f" Try --cold-experts cpu, for which decode's estimate is {format_speed(rate)}."
         return text
 
 

@@ -93,7 +93,7 @@ class RowReader(DirectReader):
             wanted, queue = skipped + first.size, self._idle.get()
             try:
                 sizes = wanted + -wanted % alignment
-                results = queue.read(self._descriptor(first.path), offsets - skipped, sizes)
+                results = queue.read(self.descriptor(first.path), offsets - skipped, sizes)
                 runs = sliding_window_view(queue.buffers, first.size, axis=1)
                 out[:] = runs[np.arange(len(offsets)), skipped]
             finally:

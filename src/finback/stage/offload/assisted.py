@@ -1,127 +1,179 @@
-"""CPU-assisted offload (`--cold-experts cpu`): the CPU computes some of a small step's misses.
+"""The CPU's help with a step's misses: it computes some experts where they lie in pinned RAM.
 
-A job is one token's use of one expert. With float weights the CPU and the GPU round differently, so
-for batch invariance, who takes a job must follow from its token alone. The hot set therefore stays
-as it was loaded, and the split between the CPU and the bus as it was measured then.
+A job is one token's use of one expert. With integer weights the CPU gives a job the bits that the
+GPU would, so who computes it changes only the speed. That is checked as the stage loads.
 """
 
-import itertools
+import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 
+import torch
 from torch import Tensor
 
-from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.config import Config
-from finback.core.progress import Progress
-from finback.model.weights import ExpertPredictor
-from finback.ops.cpu.bound_experts import BoundExperts
+from finback.ops import doorbell
+from finback.ops.cpu.expert_service import ExpertService
 from finback.ops.cpu.launcher import Launcher
-from finback.ops.interface import Ops
-from finback.ops.operands import Experts, Matrix, Router, Routing, Step
-from finback.ops.triton.handover import NO_BUS, BusPart, Handover, hand_over, take_back
-from finback.stage.lane import Event
-from finback.stage.offload.layer import CachedExperts
-from finback.stage.offload.source import OnHost
-from finback.weights.tensors import TensorInfo
+from finback.ops.operands import Experts, Matrix, Routing
+from finback.ops.triton.backend import TritonOps
+from finback.ops.triton.handover import Handover, hand_over, take_back
+from finback.ops.triton.residency import Costs
+from finback.stage.offload.layer import Assistance, CachedExperts, is_small
+from finback.stage.offload.pinning import PinnedMemory
+from finback.stage.offload.prefetch import fetch_seconds
 
-WAKING_SECONDS = 100e-6  # from a handover to the CPU's start, and from its end to the GPU's
+CROSSING_SECONDS = 15e-6  # of a request and its answer, over the bus
+WAKING_SECONDS = 0.1  # of requests before any is timed, so that no thread is still asleep
+TIMED_ROUNDS = 9
+TIMED_TOKENS = 4
 
-OnCpu = Callable[[int], None]
-"""Computes one layer's jobs in the handover, given the step's number of tokens."""
+_log = logging.getLogger(__name__)
 
 
 class Assistant:
-    """The CPU's side of assisted offload: its kernels, and one handover that all layers share."""
+    """The CPU's side of a stage's MoE layers, with the one handover that they share.
 
-    def __init__(self, config: Config, *, pinned: bool = True) -> None:
-        handover = self.handover = Handover.empty(config, MAX_GRAPH_TOKENS, pinned=pinned)
-        self._config = config
-        self._launcher = Launcher()
-        self._timed_jobs = itertools.count()
-        routing = Routing(handover.experts, handover.weights)
-        self._bound = BoundExperts(
-            self._launcher, handover.x, routing, handover.outputs, config.expert_size
+    Unless it must be `exact`, it also takes the jobs of small steps that it rounds differently.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        ops: TritonOps,
+        pinned: PinnedMemory,
+        launcher: Launcher,
+        max_tokens: int,
+        *,
+        exact: bool,
+    ) -> None:
+        tokens, used, width = max(max_tokens, TIMED_TOKENS), config.experts_used, config.hidden_size
+        handover = self._handover = Handover(
+            pinned.doorbell(),
+            pinned.buffer(tokens, width),
+            pinned.buffer(tokens, used, dtype=torch.int32),
+            pinned.buffer(tokens, used),
+            pinned.buffer(tokens, used, width),
+        )
+        routing, bell = Routing(handover.members, handover.weights), handover.bell.words
+        self.service = ExpertService(
+            launcher, bell, handover.x, routing, handover.outputs, config.expert_size
+        )
+        self._config, self._ops, self._exact = config, ops, exact
+        self._layers: list[CachedExperts] = []
+
+    def adopt(self, cached: CachedExperts) -> None:
+        """Offer to compute a layer's experts in their host slots, if it has enough to matter."""
+        pool, stored = cached.experts_of(0), cached.source.matrices
+        if len(stored[0]) < self._config.experts_used:
+            return
+        if self._exact and not self._ops.most_int8_jobs(pool, 1):
+            return
+
+        def most_jobs(num_tokens: int) -> int:
+            if is_small(num_tokens):
+                return num_tokens
+            fits = num_tokens <= len(self._handover.x)
+            return self._ops.most_int8_jobs(pool, num_tokens) if fits else 0
+
+        gate, up, down = (
+            Matrix(matrix.format, (len(data), *matrix.shape[1:]), data)
+            for matrix, data in zip((pool.gate, pool.up, pool.down), stored, strict=True)
+        )
+        number = self.service.add_layer(Experts(gate, up, down, pool.limit))
+        cached.assistance = Assistance(self._handover, number, most_jobs)
+        self._layers.append(cached)
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
+    def calibrate(self) -> None:
+        """Set the costs by which misses are divided. Until then the bus takes them all.
+
+        This overwrites staging slots, and needs the service to be answered.
+        """
+        kinds = {_formats(cached.pool): cached for cached in self._layers}
+        if self._exact and not all(map(self._has_the_gpus_bits, kinds.values())):
+            _log.warning(
+                "This CPU and %s round an expert differently, so the GPU computes them all. "
+                "--cold-experts cpu is faster, and changes results slightly.",
+                self._ops.launch.device,
+            )
+            return
+        cached = self._layers[0]
+        costs = self._time(cached)
+        cached.residency.costs.copy_(torch.tensor(costs, device="cpu"))
+        _log.info(
+            "An expert takes %.0f us to reach %s, and the CPU computes one in %.0f us.",
+            1e6 * costs.fetching,
+            self._ops.launch.device,
+            1e6 * (costs.per_expert + costs.per_job),
         )
 
-    def adopt(self, layer: int, tensors: Sequence[TensorInfo], data: Sequence[Tensor]) -> OnCpu:
-        """Bind the CPU's kernels to a layer's experts, whose `data` is in the file's layout."""
-        matrices = []
-        for tensor, stored in zip(tensors, data, strict=True):
-            count, outputs, inputs = tensor.shape
-            matrices.append(Matrix(tensor.format, (count, outputs, inputs), stored.view(count, -1)))
-        gate, up, down = matrices
-        return self._bound.bind(Experts(gate, up, down, self._config.layer(layer).expert_limit))
+    def _has_the_gpus_bits(self, cached: CachedExperts) -> bool:
+        experts, residency = cached.pinned_experts()[: self._config.experts_used], cached.residency
+        x, routing = self._step(experts, 1)
+        slot_of = {expert: cached.small.even + n for n, expert in enumerate(experts)}
+        moves = self._integers([len(experts), *(n for move in slot_of.items() for n in move)])
+        cached.source.fetch_pinned(
+            cached.launch, residency, cached.pool, moves, range(len(experts))
+        )
+        slots = self._integers([slot_of.get(n, -1) for n in range(len(residency.slots[0]))])
+        expected = self._ops.moe(x, replace(cached.pool, slots=slots), routing)
+        found = self._compute(cached, experts, x, routing)
+        return torch.equal(found.view(torch.int32), expected.view(torch.int32))
 
-    def compile(self, progress: Progress) -> None:
-        self._launcher.compile(progress)
+    def _time(self, cached: CachedExperts) -> Costs:
+        used, pinned = self._config.experts_used, cached.pinned_experts()
 
-    def seconds_for(self, on_cpu: OnCpu, experts: int, jobs: int, rounds: int = 15) -> float:
-        """The CPU's median time for so many jobs of one token, in a layer of so many experts.
+        def seconds(count: int, num_tokens: int) -> float:
+            """Each round has other experts, so that the processor's caches do not hold them."""
+            pinned[:] = pinned[count:] + pinned[:count]
+            self._compute(cached, pinned[:count], *self._step(pinned[:used], num_tokens))
+            return 1e-9 * int(self._handover.bell.words[doorbell.NANOSECONDS])
 
-        Each round reads other experts, so that the processor's caches do not hold them.
-        """
-        handover, times = self.handover, []
-        handover.x.fill_(1)
-        handover.experts.fill_(-1)
-        for _ in range(rounds):
-            chosen = [next(self._timed_jobs) % experts for _ in range(jobs)]
-            handover.experts.numpy()[0, :jobs] = chosen
-            begun = time.perf_counter()
-            on_cpu(1)
-            times.append(time.perf_counter() - begun)
-        return median(times)
+        awake_at = time.monotonic() + WAKING_SECONDS
+        while time.monotonic() < awake_at:
+            seconds(used, TIMED_TOKENS)
+        one, all_used, batched = (
+            median(seconds(*shape) for _ in range(TIMED_ROUNDS))
+            for shape in ((1, 1), (used, 1), (used, TIMED_TOKENS))
+        )
+        each = min(max((all_used - one) / max(used - 1, 1), all_used / used / 2), one)
+        per_job = min(max((batched - all_used) / (used * (TIMED_TOKENS - 1)), 0), each)
+        return Costs(fetch_seconds(cached), CROSSING_SECONDS + one - each, each - per_job, per_job)
 
+    def _step(self, experts: Sequence[int], num_tokens: int) -> tuple[Tensor, Routing]:
+        """Random inputs of so many tokens, which all use these experts."""
+        random = torch.Generator().manual_seed(0)
+        x, weights = (
+            torch.randn(num_tokens, size, generator=random, device="cpu")
+            for size in (self._config.hidden_size, len(experts))
+        )
+        chosen, device = self._integers([experts] * num_tokens), self._ops.launch.device
+        places = self._integers([[0, 0, 0, num_tokens]] * num_tokens)
+        return x.half().to(device), Routing(chosen, weights.to(device), places)
 
-def balanced(fetching: float, one_job: float, all_jobs: float, used: int) -> BusPart:
-    """The bus's part of a token's misses, chosen so that the bus and the CPU finish together.
-
-    The bus takes `fetching` seconds an expert. The CPU takes `one_job` seconds for one, and
-    `all_jobs` for `used`. The bus has a lead, since the CPU's first job is its slowest.
-    """
-    per_job = max(all_jobs - one_job, 0) / max(used - 1, 1)
-    starting = WAKING_SECONDS + one_job - per_job
-    return BusPart(starting / (fetching + per_job), per_job / (fetching + per_job))
-
-
-@dataclass(frozen=True, kw_only=True)
-class AssistedExperts:
-    """One offloaded layer whose misses, in a small step, are split between the CPU and the bus."""
-
-    cached: CachedExperts
-    on_cpu: OnCpu
-    handover: Handover
-    bus: BusPart
-    on_host: OnHost
-    handed: Event  # when the GPU has written the CPU's jobs into the handover
-
-    def prepare(self, router: Router, step: Step) -> None:
-        if len(step.tokens) > MAX_GRAPH_TOKENS:
-            self.cached.prepare(router, step)
-
-    def apply(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
+    def _compute(
+        self, cached: CachedExperts, experts: Sequence[int], x: Tensor, routing: Routing
     ) -> Tensor:
-        cached, launch, handover = self.cached, self.cached.launch, self.handover
-        if len(x) > MAX_GRAPH_TOKENS:
-            return cached.apply(ops, x, routing, step, predict)
-        kept = hand_over(launch, handover, x, routing, cached.residency, step, self.bus)
-        self.on_host(self.handed.record)
-        # The GPU's part is queued before the host waits, so the two parts overlap.
-        cached.plan(kept, step, adapts=False)
-        if self.bus == NO_BUS:  # the MoE skips experts that have no expert slot
-            outputs = ops.moe(x, replace(cached.pool, slots=cached.residency.slots[0]), routing)
-        else:
-            cached.fetch_piece(0, len(x))
-            outputs = cached.run_planned(ops, x, routing)
-        if not launch.compile_only:
-            self.on_host(partial(self._compute, len(x)))
-        take_back(launch, handover, kept, outputs)
+        """Have the CPU compute these experts' jobs as a step would, and wait for them."""
+        assert cached.assistance is not None
+        residency, chosen = cached.residency, self._integers(experts).long()
+        residency.on_cpu.fill_(-1)[chosen] = residency.host_slot[chosen]
+        residency.cpu_seconds.fill_(1)
+        outputs = torch.zeros(*routing.experts.shape, x.shape[1], device=x.device)
+        hand_over(cached.launch, self._handover, x, routing, residency, cached.assistance.layer)
+        take_back(cached.launch, self._handover, routing, residency, outputs)
+        residency.cpu_seconds.zero_().item()
         return outputs
 
-    def _compute(self, num_tokens: int) -> None:
-        self.handed.synchronize()
-        self.on_cpu(num_tokens)
+    def _integers(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._ops.launch.device)
+
+
+def _formats(experts: Experts) -> tuple[str, ...]:
+    return tuple(matrix.format.name for matrix in (experts.gate, experts.up, experts.down))

@@ -5,11 +5,11 @@ borrow their staging and scratch from it: `footprint` has the layout, and `loans
 """
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,25 +22,32 @@ from finback.model.weights import RoutedExperts
 from finback.ops.interface import CAPTURE_PRIORITY, Ops
 from finback.ops.operands import Matrix
 from finback.ops.triton.backend import TritonOps
-from finback.ops.triton.handover import NO_BUS
+from finback.ops.triton.experts import most_int8_tokens
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import DECAY, NO_ANCHORS, Residency, Staging, pool_over
-from finback.stage.lane import Event, SideLane
-from finback.stage.loading.reader import open_reader
+from finback.ops.triton.residency import (
+    DECAY,
+    HORIZON_STEPS,
+    NO_ANCHORS,
+    Costs,
+    Residency,
+    Staging,
+    pool_over,
+)
+from finback.stage.lane import SideLane
+from finback.stage.offload.assisted import Assistant
 from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
 from finback.stage.offload.host import HostExperts, most_used_first
 from finback.stage.offload.layer import CachedExperts, fetches_all, is_small
 from finback.stage.offload.loans import Loans
-from finback.stage.offload.prefetch import fetch_seconds, min_accuracy
+from finback.stage.offload.prefetch import min_accuracy
 from finback.stage.offload.profile import faded, read_profile, update_profile
 from finback.stage.offload.rebalance import Rebalancer
-from finback.stage.offload.source import ExpertSource, OnHost, TieredSource
-from finback.stage.runner.cuda_graphs import GraphRecorder
+from finback.stage.offload.source import ExpertSource
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
 
-_log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 
 class ExpertCache:
@@ -82,26 +89,31 @@ class ExpertCache:
         self._loans: Loans | None = None
         self._launch: Launcher | None = None
         self._uses: dict[int, list[int]] = {}  # as the profile had them
-        self._assisted: dict[int, RoutedExperts] = {}
+        self._assistant: Assistant | None = None
         self.layers: dict[int, CachedExperts] = {}
         self.embedding: Matrix | None = None  # if it stays on the host
 
-    def attach(
-        self, ops: Ops, recorder: GraphRecorder, progress: Progress
-    ) -> dict[int, RoutedExperts]:
+    def attach(self, ops: Ops, chunk: int, progress: Progress) -> dict[int, RoutedExperts]:
         """Allocate the cache for a stage that runs on `ops`. Returns each layer's experts."""
         assert isinstance(ops, TritonOps), "no other backend can offload"
-        self._load(ops.launch, recorder.on_host, progress)
-        # Work on the host cuts the CUDA graphs.
-        if self._assisted or any(cached.source.needs_host for cached in self.layers.values()):
-            ops.disable_fork_join()
-        return {**self.layers, **self._assisted}
+        self._load(ops.launch, progress)
+        host, placement = self._host, self._placement
+        if placement.cpu_assists:
+            max_tokens, exact = min(most_int8_tokens(self._config), chunk), placement.exact_assist
+            assistant = Assistant(
+                self._config, ops, host.pinned, host.launcher, max_tokens, exact=exact
+            )
+            for cached in self.layers.values():
+                assistant.adopt(cached)
+            self._assistant = assistant if assistant.has_layers else None
+        host.respond(self._assistant.service if self._assistant else None, progress)
+        return dict(self.layers)
 
-    def _load(self, launch: Launcher, on_host: OnHost, progress: Progress) -> None:
+    def _load(self, launch: Launcher, progress: Progress) -> None:
         stored = read_profile(self._profile) if self._profile else {}
         # The buffer comes before the slow pinning, so that a lack of GPU memory shows at once.
         memory = torch.empty(self._layout.nbytes, dtype=torch.uint8, device=self._device)
-        self._lookups = torch.zeros(len(self._tensors), 2, dtype=torch.int64, device=self._device)
+        self._lookups = torch.zeros(len(self._tensors), 4, dtype=torch.int64, device=self._device)
         self._loans, self._launch = Loans(self._layout, memory), launch
         launch.lender = self._loans.scratch
         copy_lane = SideLane(self._device, priority=CAPTURE_PRIORITY - 1)
@@ -110,17 +122,17 @@ class ExpertCache:
         for layer in self._layout.layers:
             uses = faded(stored.get(self._identities.get(layer.number, ""), []))
             self._uses[layer.number] = uses if len(uses) == layer.experts else [0] * layer.experts
-        sources = self._host.open(self._uses, on_host, progress)
+        sources, costs = (
+            self._host.open(self._uses, progress),
+            self._on_device(Costs(), torch.float32),
+        )
         for row, layer in enumerate(self._layout.layers):
             self.layers[layer.number] = self._open_layer(
-                row, launch, memory, sources[layer.number], copy_lane
+                row, launch, memory, sources[layer.number], copy_lane, costs
             )
         for number, cached in self.layers.items():
             cached.next_layer = self.layers.get(number + 1)
-        if self._placement.cpu_assists:
-            self._start_cpu_assist(on_host, progress)
-        else:
-            self._enable_prefetch(memory)
+        self._enable_prefetch(memory)
 
     def fill(self, progress: Progress) -> None:
         """Load the most used experts into the hot slots, once warm-up has stopped borrowing them.
@@ -131,33 +143,42 @@ class ExpertCache:
         self._loans.take_back()
         assert not self._loans.outstanding, "warm-up has kept some of its scratch"
         self._loans.vacant.fill_(-1)
-        tiered = []
+        if self._assistant:
+            self._assistant.calibrate()
         for done, (number, cached) in enumerate(self.layers.items(), 1):
-            uses, source = self._uses[number], cached.source
+            uses, residency = self._uses[number], cached.residency
             ranked = most_used_first(uses)
             slot_of = dict(zip(ranked, reversed(self._layout.hot_slots[number]), strict=False))
+            residency.hot_slot.copy_(
+                self._on_device([slot_of.get(n, -1) for n in range(len(uses))])
+            )
             moves = self._on_device([len(slot_of), *itertools.chain(*slot_of.items())])
-            work = (cached.launch, cached.pool, moves, range(len(slot_of)))
-            source.fetch(*work)
-            if isinstance(source, TieredSource) and source.pinned:
-                tiered.append((cached, source))
-                if not source.needs_host:  # its steps never miss an anchored expert
-                    source.fetch_from_disk(*work)
-            hot_slots = [slot_of.get(expert, -1) for expert in range(len(uses))]
-            cached.residency.hot_slot.copy_(self._on_device(hot_slots))
+            work = (cached.launch, residency, cached.pool, moves, range(len(slot_of)))
+            cached.source.fetch_between_steps(*work)
             progress("Loading hot experts", done, len(self.layers))
-        self._rebalancer = Rebalancer(tiered) if tiered else None
+        anchoring = [each for each in self.layers.values() if each.residency.anchors != NO_ANCHORS]
+        self._rebalancer = Rebalancer(anchoring) if anchoring else None
+
+    def check(self) -> None:
+        """Raise if a step that has been waited for, or any before it, lacked an expert."""
+        self._host.check()
+
+    def checked(self, wait: Callable[[], Result]) -> Result:
+        """Wait for a step. If it lacked an expert, that is the cause to report."""
+        try:
+            return wait()
+        finally:
+            self.check()
 
     @contextmanager
     def step(self, num_tokens: int) -> Iterator[None]:
-        """Lend a step what it needs, or take an idle loan back for a small one."""
+        """Take an idle loan back, and lend a step what it needs."""
         assert self._loans is not None
-        if self._host.disk:
-            self._host.disk.check()
+        self.check()
+        if self._rebalancer and not self._loans.borrowers:
+            self._rebalancer.before_step(num_tokens)
+        self._loans.take_back()
         if is_small(num_tokens):
-            self._loans.take_back()
-            if self._rebalancer and not self._loans.outstanding:
-                self._rebalancer.before_step()
             yield
             return
         staging = self._layout.large_area(1, fetches_all=fetches_all(num_tokens))
@@ -172,7 +193,9 @@ class ExpertCache:
     def uncounted(self) -> Iterator[None]:
         """Keep the steps inside out of the hit rate, the profile and the experts' heat."""
         states = [cached.residency for cached in self.layers.values()]
-        counts = [each for s in states for each in (s.heat, s.uses, s.lookups, s.accuracy)]
+        counts = [
+            each for s in states for each in (s.heat, s.recent, s.uses, s.lookups, s.accuracy)
+        ]
         before = [each.clone() for each in counts]
         yield
         for each, values in zip(counts, before, strict=True):
@@ -185,8 +208,10 @@ class ExpertCache:
 
     def report(self) -> ExpertReport:
         """The hits and misses of the small steps so far. This waits for the device."""
-        hits, misses = (0, 0) if self._lookups is None else self._lookups.sum(0).tolist()
-        return ExpertReport(hits=hits, misses=misses)
+        hits, misses, on_cpu, from_disk = (
+            [0] * 4 if self._lookups is None else self._lookups.sum(0).tolist()
+        )
+        return ExpertReport(hits=hits, misses=misses, on_cpu=on_cpu, from_disk=from_disk)
 
     def save_profile(self) -> None:
         """Write each expert's uses to the profile, if the stage has one."""
@@ -199,7 +224,7 @@ class ExpertCache:
         self._drain()
         if self._launch:
             self._launch.lender = None
-        self.layers, self._assisted = {}, {}
+        self.layers, self._assistant = {}, None
         self._lookups = self._loans = self._launch = self._rebalancer = self.embedding = None
         self._host.close()
 
@@ -209,7 +234,13 @@ class ExpertCache:
                 cached.drain()
 
     def _open_layer(
-        self, row: int, launch: Launcher, memory: Tensor, source: ExpertSource, copy_lane: SideLane
+        self,
+        row: int,
+        launch: Launcher,
+        memory: Tensor,
+        source: ExpertSource,
+        copy_lane: SideLane,
+        costs: Tensor,
     ) -> CachedExperts:
         config, layout = self._config, self._layout
         layer = layout.layers[row]
@@ -231,7 +262,7 @@ class ExpertCache:
         return CachedExperts(
             launch=launch,
             pool=replace(pool, limit=config.layer(layer.number).expert_limit),
-            residency=self._empty_residency(row, layer, pieces),
+            residency=self._empty_residency(row, layer, pieces, costs),
             experts_used=config.experts_used,
             most_cold=layer.experts - len(layout.kept_slots(layer)),
             prefetch_slot=layer.slots_within(layout.prefetch_area(row))[0],
@@ -248,14 +279,12 @@ class ExpertCache:
         Where few experts are cold, predicting would mostly delay layers that miss none.
         """
         config = self._config
-        # A prefetch starts in the layer before, and a CUDA graph cannot be cut while it is open.
-        after_a_cut = {n + 1 for n, cached in self.layers.items() if cached.source.needs_host}
         eligible = [
             layer
-            for layer, cached in self.layers.items()
+            for layer in self.layers
             if config.layer(layer).routing == "top_k"
             and 2 * self._hot_counts[layer] <= config.layer(layer).experts
-            and not (cached.source.needs_host or layer in after_a_cut)
+            and self._host.tiers[layer].pinned
         ]
         if self._prefetch and eligible:
             first = eligible[0]
@@ -263,63 +292,28 @@ class ExpertCache:
             for layer in eligible:
                 self.layers[layer].min_accuracy = needed
 
-    def _start_cpu_assist(self, on_host: OnHost, progress: Progress) -> None:
-        """Let the CPU compute some misses of each layer whose experts it can read in place."""
-        from finback.stage.offload import assisted  # loads LLVM
-
-        assistant = assisted.Assistant(self._config, pinned=self._device.type == "cuda")
-        on_cpu = {}
-        with open_reader(torch.device("cpu")) as mapped:
-            for layer, tensors in self._tensors.items():
-                data = self.layers[layer].source.host_bytes(mapped)
-                if data is not None:
-                    on_cpu[layer] = assistant.adopt(layer, tensors, data)
-        pinned = [layer for layer in on_cpu if not self.layers[layer].source.needs_host]
-        assistant.compile(progress)
-        bus = NO_BUS
-        if pinned:
-            used = self._config.experts_used
-            fetching = fetch_seconds(self.layers[pinned[0]])
-            timed, count = on_cpu[pinned[0]], self._config.layer(pinned[0]).experts
-            one_job, all_jobs = (assistant.seconds_for(timed, count, n) for n in (1, used))
-            bus = assisted.balanced(fetching, one_job, all_jobs, used)
-            _log.info(
-                "An expert takes %.0f us to reach %s. The CPU computes one in %.0f us and %d in "
-                "%.0f us, so it takes about %.1f of that many misses.",
-                1e6 * fetching,
-                self._device,
-                1e6 * one_job,
-                used,
-                1e6 * all_jobs,
-                max(used * (1 - bus.share) - bus.lead, 0),
-            )
-        for layer, experts in on_cpu.items():
-            self._assisted[layer] = assisted.AssistedExperts(
-                cached=self.layers[layer],
-                on_cpu=experts,
-                handover=assistant.handover,
-                bus=bus if layer in pinned else NO_BUS,
-                on_host=on_host,
-                handed=Event(self._device),
-            )
-
-    def _empty_residency(self, row: int, layer: OffloadedLayer, pieces: int) -> Residency:
+    def _empty_residency(
+        self, row: int, layer: OffloadedLayer, pieces: int, costs: Tensor
+    ) -> Residency:
         assert self._loans is not None
         assert self._lookups is not None
         experts, uses = layer.experts, self._uses[layer.number]
         # Each expert starts at the heat that it would settle at, if it went on being used as often.
         heat_per_use = self._config.experts_used / (1 - DECAY) / max(sum(uses), 1)
-        shape = (
-            pieces,
-            4 * cdiv(experts + 1, 4),
-        )  # so that kernels are compiled alike for all rows
+        recent_per_use = min(self._config.experts_used * HORIZON_STEPS / max(sum(uses), 1), 1)
+        shape = pieces, 4 * cdiv(experts + 1, 4)  # so that kernels are compiled alike for all rows
         slots = torch.full(shape, -1, dtype=torch.int32, device=self._device)
         anchored = self._host.tiers[layer.number].anchored
         return Residency(
             hot_slot=self._loans.hot_slot[row, :experts],
+            host_slot=self._on_device(self._host.host_slots[layer.number]),
             heat=self._on_device([heat_per_use * use for use in uses], torch.float32),
+            recent=self._on_device([recent_per_use * use for use in uses], torch.float32),
             uses=self._on_device(uses, torch.int64),
             lookups=self._lookups[row],
+            on_cpu=self._on_device([-1] * experts),
+            cpu_seconds=self._on_device([0], torch.float32),
+            costs=costs,
             slots=slots[:, : experts + 1],
             moves=self._on_device([0] * (1 + 2 * experts)),
             prefetch=self._on_device([0, -1, 0, -1]),

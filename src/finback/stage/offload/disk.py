@@ -1,20 +1,25 @@
 """The disk tier: parallel reads of experts from the model's files into pinned memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from finback.core.errors import ModelFileError
 from finback.core.units import MIB
-from finback.stage.lane import Event
+from finback.ops.cpu.launcher import Launcher
+from finback.ops.cpu.read_service import ReadService, StoredMatrix
+from finback.ops.triton.host_slots import Reads
 from finback.stage.loading.reader import READERS
+from finback.stage.offload.pinning import PinnedMemory
+from finback.stage.offload.source import FileAccess
 from finback.weights.direct import BLOCK, DirectReader
-from finback.weights.tensors import TensorInfo, TensorReader
+from finback.weights.tensors import Bytes, TensorInfo, TensorReader
 
-HALF_BYTES = 64 * MIB  # of the ring
+SPARE_BYTES = 168 * MIB  # of host slots for experts that only pass through RAM: 24 of q2's
+MAX_SPARES = 32
 SLACK_BYTES = 3 * BLOCK  # that `lay_out` may skip
 
 
@@ -39,95 +44,67 @@ def lay_out(memory: Tensor, tensors: Sequence[TensorInfo], count: int) -> list[T
 
 
 class Disk:
-    """Reads experts on a pool of threads. After one failure it refuses all further work.
+    """The files of a stage's experts, and the service that reads them when the GPU asks.
 
-    A slot may by then be recorded as holding an expert that never came.
+    After one failed read it refuses every step, since a slot may hold an expert that never came.
     """
 
-    def __init__(self, tensors: Sequence[TensorInfo], *, direct: bool) -> None:
-        self._threads = ThreadPoolExecutor(READERS, "finback-disk")
+    def __init__(
+        self,
+        layers: Sequence[Sequence[TensorInfo]],
+        pinned: PinnedMemory,
+        launcher: Launcher,
+        *,
+        direct: bool,
+    ) -> None:
         # The files stay open, so that a model keeps its weights if its file is replaced.
         self._files = DirectReader() if direct else TensorReader()
-        self._files.hold(tensors)
+        self._files.hold(tensor for tensors in layers for tensor in tensors)
         self._failure: str | None = None
-        self.experts_read = 0
+        largest = max(sum(map(matrix_bytes, tensors)) for tensors in layers)
+        size = max(min(SPARE_BYTES, MAX_SPARES * largest), largest) + SLACK_BYTES
+        self._spares = pinned.buffer(size, dtype=torch.uint8)
+        experts, bell = max(tensors[0].shape[0] for tensors in layers), pinned.doorbell()
+        tables = (torch.zeros(experts, dtype=torch.int32, device=pinned.device) for _ in range(2))
+        self._reads = Reads(bell, pinned.buffer(MAX_SPARES, 2, dtype=torch.int32), *tables)
+        self.service = ReadService(launcher, bell.words, self._reads.requests)
 
-    def check(self) -> None:
-        if self._failure:
-            raise ModelFileError(self._failure)
+    def access(
+        self, tensors: Sequence[TensorInfo], slots: Sequence[Tensor], *, in_steps: bool
+    ) -> FileAccess:
+        """Let the GPU ask for a layer's experts, into these host slots or the spare ones."""
+        count = (len(self._spares) - SLACK_BYTES) // sum(map(matrix_bytes, tensors))
+        spares, matrices = lay_out(self._spares, tensors, count), []
+        for tensor, own, shared in zip(tensors, slots, spares, strict=True):
+            extent = tensor.extent
+            place = (self._files.descriptor(extent.path), extent.offset) if extent else (-1, 0)
+            matrices.append(StoredMatrix(*place, own, shared, partial(self._read_slowly, tensor)))
+        return FileAccess(self._reads, self.service.add_layer(matrices), spares, in_steps)
 
-    @contextmanager
-    def reading(
-        self, tensors: Sequence[TensorInfo], places: dict[int, int], matrices: Sequence[Tensor]
-    ) -> Iterator[None]:
-        """Read each expert of `places` into that row of the matrices, while the block runs."""
-        self.check()
-        reads: list[Future[None]] = []
-        arrays = [matrix.numpy() for matrix in matrices]
-        try:
-            for expert, place in places.items():
-                for tensor, rows in zip(tensors, arrays, strict=True):
-                    start = expert * matrix_bytes(tensor)
-                    read = self._threads.submit(self._files.read_into, rows[place], tensor, start)
-                    reads.append(read)
-            yield
+    def load(
+        self, tensors: Sequence[TensorInfo], experts: Sequence[int], slots: Sequence[Tensor]
+    ) -> None:
+        """Read the experts into the first host slots, before any step."""
+        with ThreadPoolExecutor(READERS, "finback-read") as threads:
+            reads = [
+                threads.submit(self._files.read_into, row, tensor, expert * len(row))
+                for tensor, rows in zip(tensors, slots, strict=True)
+                for expert, row in zip(experts, rows.numpy(), strict=True)
+            ]
             for read in reads:
                 read.result()
-        except BaseException as error:
-            cause = error if isinstance(error, ModelFileError) else "A read of experts was cut off."
-            self._failure = self._failure or f"{cause} Load the model again."
-            for read in reads:
-                read.cancel()
-            wait(reads)
-            raise
-        self.experts_read += len(places)
 
-    def read(
-        self, tensors: Sequence[TensorInfo], places: dict[int, int], matrices: Sequence[Tensor]
-    ) -> None:
-        with self.reading(tensors, places, matrices):
-            pass
+    def check(self) -> None:
+        """Raise if any read has failed."""
+        if self._failure:
+            raise ModelFileError(f"{self._failure} Load the model again.")
 
     def close(self) -> None:
-        self._threads.shutdown()
         self._files.close()
 
-
-class Ring:
-    """A pinned double buffer for experts that only pass through RAM.
-
-    The disk fills one half while the GPU reads the other.
-    """
-
-    def __init__(self, disk: Disk, expert_bytes: int, device: torch.device) -> None:
-        half = max(HALF_BYTES, expert_bytes + SLACK_BYTES)
-        pinned = device.type == "cuda"
-        self._disk = disk
-        self._memory = torch.empty(2, half, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self._consumed = [Event(device), Event(device)]  # when the GPU has read each half
-        self._half = 0
-
-    def matrices(self, tensors: Sequence[TensorInfo]) -> list[Tensor]:
-        """The current half, as rows for a layer's experts."""
-        count = (self._memory.shape[1] - SLACK_BYTES) // sum(map(matrix_bytes, tensors))
-        return lay_out(self._memory[self._half], tensors, count)
-
-    def read_groups(
-        self,
-        tensors: Sequence[TensorInfo],
-        experts: Sequence[int],
-        consume: Callable[[dict[int, int], Sequence[Tensor]], None],
-    ) -> None:
-        """Read the experts in groups, and let `consume` queue device work that reads each group.
-
-        `consume` gets each expert's row, and the matrices.
-        """
-        while experts:
-            self._half = 1 - self._half
-            self._consumed[self._half].synchronize()
-            matrices = self.matrices(tensors)
-            group, experts = experts[: len(matrices[0])], experts[len(matrices[0]) :]
-            places = {expert: place for place, expert in enumerate(group)}
-            self._disk.read(tensors, places, matrices)
-            consume(places, matrices)
-            self._consumed[self._half].record()
+    def _read_slowly(self, tensor: TensorInfo, out: Bytes, start: int) -> None:
+        """Assemble a window, do without direct reads, or find out why it cannot be read."""
+        try:
+            self._files.read_into(out, tensor, start)
+        except BaseException as error:  # a kernel has called this, and can pass nothing on
+            self._failure = self._failure or str(error) or repr(error)

@@ -30,6 +30,7 @@ class OffloadedLayer(NamedTuple):
     experts: int
     hot: int
     expert_bytes: int  # of one
+    evenly_used: bool = False  # as when it routes by token id
 
     def slots_within(self, area: range) -> range:
         """Its expert slots that lie wholly within a range of bytes."""
@@ -43,12 +44,11 @@ class CacheLayout:
     layers: Sequence[OffloadedLayer]
     experts_used: int
     scratch_bytes: int = 0  # that the largest step takes from the buffer
-    lends: bool = True  # if not, no hot slot lies where a large step stages
     whole_layers: bool = True  # whether a large step stages a whole layer at once, given the room
 
     @cached_property
     def nbytes(self) -> int:
-        return max(self._hot_end, self._hot_start + self.scratch_bytes)
+        return max(self._hot_end, self.small_area.stop + self.scratch_bytes)
 
     @property
     def saved_bytes(self) -> int:
@@ -101,9 +101,9 @@ class CacheLayout:
     @cached_property
     def _area_bytes(self) -> int:
         """The size of a large step's staging area: a layer's cold and lent experts, if they fit."""
-        spare = self.nbytes - self.scratch_bytes if self.lends else self._hot_start
+        spare = self.nbytes - self.scratch_bytes
         most = spare // (2 * self._unit) * self._unit
-        if not (self.whole_layers and self.lends):
+        if not self.whole_layers:
             most = min(most, self._room(PIECE_EXPERTS))
         size = 0
         while True:  # a larger area borrows more slots, whose experts it must then hold too
@@ -116,13 +116,6 @@ class CacheLayout:
     def _staging_end(self, area_bytes: int) -> int:
         return max(2 * area_bytes, self.small_area.stop)
 
-    @cached_property
-    def _hot_start(self) -> int:
-        if self.lends:
-            return self.small_area.stop
-        cold = max(layer.experts - layer.hot for layer in self.layers)
-        return self._staging_end(self._room(min(cold, PIECE_EXPERTS)))
-
     @property
     def _hot_end(self) -> int:
         size, first, count = self._groups[-1]
@@ -134,7 +127,7 @@ class CacheLayout:
 
         The commonest size comes first, so that a loan is spread over the most layers.
         """
-        groups, end = [], self._hot_start
+        groups, end = [], self.small_area.stop
         for size, _ in Counter(layer.expert_bytes for layer in self.layers).most_common():
             count = sum(layer.hot for layer in self.layers if layer.expert_bytes == size)
             first = -(-end // size)
@@ -170,8 +163,10 @@ def offloaded_layers(
     config = checkpoint.config
     counts, hot_counts = config.expert_counts(layers), hot_experts(config, layers, cold_experts)
     return [
-        OffloadedLayer(layer, experts, hot, checkpoint.expert_bytes(layer))
-        for layer, experts, hot in zip(layers, counts, hot_counts, strict=True)
+        OffloadedLayer(
+            n, experts, hot, checkpoint.expert_bytes(n), config.layer(n).routing != "top_k"
+        )
+        for n, experts, hot in zip(layers, counts, hot_counts, strict=True)
         if hot < experts
     ]
 

@@ -1,10 +1,10 @@
 """One offloaded MoE layer: when it fetches which cold experts, and on which CUDA stream.
 
-| Step | Fetches | Changes the hot set |
-|---|---|---|
-| Small | One predicted expert a layer ahead, then the misses (early, if routed by token id) | Yes |
-| Medium | The misses | No |
-| Large | Every cold expert, from the layer's start or a layer ahead | No |
+| Step | Fetches | The CPU takes some | Changes the hot set |
+|---|---|---|---|
+| Small | One predicted expert a layer ahead, then the misses (early, by token id) | Yes | Yes |
+| Medium | The misses | While it has the GPU's bits | Fills its vacancies |
+| Large | Every cold expert, from the layer's start or a layer ahead | No | No |
 
 Misses that outnumber a staging area's slots come in *pieces*. The MoE runs once for each piece, on
 that piece's experts alone. A job's result does not depend on the others', so no bit changes.
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -22,11 +23,14 @@ from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.model.weights import ExpertPredictor
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Router, Routing, Step
+from finback.ops.triton.handover import Handover, hand_over, take_back
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.residency import (
     Residency,
     Staging,
+    count_uses,
     keep_piece,
+    plan_all,
     plan_moves,
     plan_prefetch,
     promote,
@@ -46,6 +50,15 @@ def fetches_all(num_tokens: int) -> bool:
     return num_tokens >= MIN_FETCH_ALL_TOKENS
 
 
+@dataclass(frozen=True)
+class Assistance:
+    """A layer's way to hand jobs to the CPU."""
+
+    handover: Handover
+    layer: int  # as a request names it
+    most_jobs: Callable[[int], int]  # of an expert that the CPU may take, given the step's tokens
+
+
 @dataclass(kw_only=True)
 class CachedExperts:
     """One layer's routed experts, of which only the hot ones stay on the GPU."""
@@ -63,21 +76,20 @@ class CachedExperts:
     copy_lane: SideLane  # for fetches that overlap computing; all layers share it
     next_layer: CachedExperts | None = None
     min_accuracy: float | None = None  # of predictions, for a prefetch to pay; None: predict none
+    assistance: Assistance | None = None
+    _planned: Event | None = field(default=None, init=False)  # on the copy lane
     _arrivals: deque[Event] = field(default_factory=deque, init=False)  # of pieces on their way
     _predicted_for: Step | None = field(default=None, init=False)
 
     def prepare(self, router: Router, step: Step) -> None:
         """Start the fetches that need not wait for the router, so that they overlap attention."""
         num_tokens, following = len(step.tokens), self.next_layer
-        if self.source.needs_host:
-            return
         if fetches_all(num_tokens):
             if not self._arrivals:
                 self._start(None, step)
             # A decode between the two layers would take the staging area that this fills.
             if (
                 following
-                and not following.source.needs_host
                 and self._pieces(num_tokens) == following._pieces(num_tokens) == 1
                 and (step.interleaving is None or step.interleaving.look_ahead())
             ):
@@ -88,79 +100,112 @@ class CachedExperts:
     def apply(
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
-        """Fetch the misses, and run the MoE."""
-        if is_small(len(x)):
-            self._fetch_first_piece(routing, step, predict)
-            return self.run_planned(ops, x, routing)
-        if not self._arrivals:
-            self._start(routing.experts, step)
-        outputs, pieces = None, self._pieces(len(x))
-        for piece in range(pieces):
-            self._arrivals.popleft().wait()
-            outputs = self._run_piece(ops, x, routing, piece, outputs)
-            if piece + 2 < pieces:  # it takes the area of the piece that was just queued
-                self._send(piece + 2, len(x))
-        assert outputs is not None
+        """Fetch the misses or hand them to the CPU, and run the MoE."""
+        outputs = (self._run_small if is_small(len(x)) else self._run_larger)(
+            ops, x, routing, step, predict
+        )
+        if self.assistance and self._most_cpu_jobs(len(x)):
+            take_back(self.launch, self.assistance.handover, routing, self.residency, outputs)
         return outputs
 
-    def run_planned(self, ops: Ops, x: Tensor, routing: Routing) -> Tensor:
-        """Run a small step's MoE, of whose pieces the first has been fetched."""
-        outputs = self._run_piece(ops, x, routing, 0, None)
-        for piece in range(1, self._pieces(len(x))):
-            self.fetch_piece(piece, len(x))
-            self._run_piece(ops, x, routing, piece, outputs)
-        return outputs
+    def experts_of(self, piece: int) -> Experts:
+        """The pool, with the table of the experts that one piece computes."""
+        return replace(self.pool, slots=self.residency.slots[piece])
 
-    def fetch_piece(self, piece: int, num_tokens: int) -> None:
-        """Carry out one piece of the planned moves, on the current CUDA stream."""
-        room = self._staging(num_tokens).room
-        only = range(piece * room, (piece + 1) * room)
-        self.source.fetch(
-            self.launch, self.pool, self.residency.moves, only, adapts=is_small(num_tokens)
-        )
-
-    def plan(
-        self, chosen: Tensor | None, step: Step, *, adapts: bool, predicted: bool = False
-    ) -> None:
-        """Give each of the `chosen` experts, or without any every expert, a piece and a slot."""
-        num_tokens = len(step.tokens)
-        plan_moves(
-            self.launch,
-            self.residency,
-            chosen,
-            step,
-            self._staging(num_tokens),
-            self._pieces(num_tokens),
-            adapts=adapts,
-            predicted=predicted,
-        )
+    def pinned_experts(self) -> list[int]:
+        """The experts that have host slots. This waits for the device."""
+        return [n for n, slot in enumerate(self.residency.host_slot.tolist()) if slot >= 0]
 
     def drain(self) -> None:
         """Wait for the fetches that a dropped step has left running, and forget them."""
         while self._arrivals:
             self._arrivals.popleft().synchronize()
 
+    def _run_small(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
+    ) -> Tensor:
+        self._fetch_first_piece(x, routing, step, predict)
+        outputs = self._run_piece(ops, x, routing, 0, None)
+        for piece in range(1, self._pieces(len(x))):
+            self._fetch_piece(piece, len(x))
+            self._run_piece(ops, x, routing, piece, outputs)
+        return outputs
+
+    def _run_larger(
+        self, ops: Ops, x: Tensor, routing: Routing, step: Step, _: ExpertPredictor
+    ) -> Tensor:
+        if not self._arrivals:
+            self._start(routing.experts, step)
+        self._hand_over(x, routing)
+        outputs, pieces = None, self._pieces(len(x))
+        for piece in range(pieces):
+            self._arrivals.popleft().wait()
+            outputs = self._run_piece(ops, x, routing, piece, outputs)
+            if piece + 2 < pieces:  # it takes the area of the piece that was just queued
+                self._send(piece + 2, len(x))
+        count_uses(self.launch, self.residency, routing.experts, step)
+        assert outputs is not None
+        return outputs
+
+    def _plan(self, chosen: Tensor | None, step: Step, *, predicted: bool = False) -> None:
+        """Give each of the `chosen` experts, or without any every expert, a slot or the CPU."""
+        num_tokens, adapts = len(step.tokens), is_small(len(step.tokens))
+        room = self._staging(num_tokens), self._pieces(num_tokens)
+        if chosen is None:
+            plan_all(self.launch, self.residency, step, *room)
+            return
+        plan_moves(
+            self.launch,
+            self.residency,
+            chosen,
+            step,
+            *room,
+            adapts=adapts,
+            predicted=predicted,
+            most_cpu_jobs=self._most_cpu_jobs(num_tokens),
+        )
+
+    def _hand_over(self, x: Tensor, routing: Routing) -> None:
+        planned, self._planned = self._planned, None
+        if (assistance := self.assistance) and self._most_cpu_jobs(len(x)):
+            if planned:
+                planned.wait()
+            hand_over(
+                self.launch, assistance.handover, x, routing, self.residency, assistance.layer
+            )
+
+    def _most_cpu_jobs(self, num_tokens: int) -> int:
+        if self.assistance is None or fetches_all(num_tokens):
+            return 0
+        return self.assistance.most_jobs(num_tokens)
+
+    def _fetch_piece(self, piece: int, num_tokens: int) -> None:
+        """Carry out one piece of the planned moves, on the current CUDA stream."""
+        room = self._staging(num_tokens).room
+        only = range(self._most_misses(num_tokens))[piece * room : (piece + 1) * room]
+        self.source.fetch(self.launch, self.residency, self.pool, self.residency.moves, only)
+
     def _staging(self, num_tokens: int) -> Staging:
         if is_small(num_tokens):
             return self.small
         return self.large if fetches_all(num_tokens) else self.medium
 
+    def _most_misses(self, num_tokens: int) -> int:
+        if fetches_all(num_tokens):
+            return self.most_cold
+        return min(self.most_cold, num_tokens * self.experts_used)
+
     def _pieces(self, num_tokens: int) -> int:
-        """How many pieces hold the most misses that a step can have."""
-        misses = self.most_cold
-        if not fetches_all(num_tokens):
-            misses = min(misses, num_tokens * self.experts_used)
-        return math.ceil(misses / self._staging(num_tokens).room)
+        return math.ceil(self._most_misses(num_tokens) / self._staging(num_tokens).room)
 
     def _run_piece(
         self, ops: Ops, x: Tensor, routing: Routing, piece: int, outputs: Tensor | None
     ) -> Tensor:
         """Compute a piece's jobs into `outputs`. The first has the hits too, and makes them."""
-        slots = self.residency.slots[piece]
-        computed = ops.moe(x, replace(self.pool, slots=slots), routing)
+        computed = ops.moe(x, self.experts_of(piece), routing)
         if outputs is None:
             return computed
-        keep_piece(self.launch, slots, routing.experts, computed, outputs)
+        keep_piece(self.launch, self.residency.slots[piece], routing.experts, computed, outputs)
         return outputs
 
     def _start(self, chosen: Tensor | None, step: Step, *, by_token_id: bool = False) -> None:
@@ -170,16 +215,19 @@ class CachedExperts:
         with self.copy_lane.fork():
             if chosen is not None and by_token_id:
                 chosen = chosen.index_select(0, step.tokens)
-            self.plan(chosen, step, adapts=is_small(num_tokens))
+            self._plan(chosen, step)
+            self._planned = self.copy_lane.mark()
         for piece in range(1 if is_small(num_tokens) else min(self._pieces(num_tokens), 2)):
             self._send(piece, num_tokens)
 
     def _send(self, piece: int, num_tokens: int) -> None:
         with self.copy_lane.fork():
-            self.fetch_piece(piece, num_tokens)
+            self._fetch_piece(piece, num_tokens)
             self._arrivals.append(self.copy_lane.mark())
 
-    def _fetch_first_piece(self, routing: Routing, step: Step, predict: ExpertPredictor) -> None:
+    def _fetch_first_piece(
+        self, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
+    ) -> None:
         """Bring a small step's first piece, and start the next layer's prefetch."""
         predicted, self._predicted_for = self._predicted_for is step, None
         early_fetch = self._arrivals.popleft() if self._arrivals else None
@@ -188,7 +236,8 @@ class CachedExperts:
             next_layer = None
 
         if early_fetch is None:
-            self.plan(routing.experts, step, adapts=True, predicted=predicted)
+            self._plan(routing.experts, step, predicted=predicted)
+        self._hand_over(x, routing)
         ready = None
         if predicted or next_layer:
             # This overlaps the fetch of the misses, and queues behind this layer's own prefetch.
@@ -199,7 +248,7 @@ class CachedExperts:
                     next_layer._plan_prefetch(predict(), step)
                 ready = self.copy_lane.mark()
         if early_fetch is None:
-            self.fetch_piece(0, len(step.tokens))
+            self._fetch_piece(0, len(step.tokens))
         else:
             early_fetch.wait()
         if next_layer:
@@ -219,6 +268,6 @@ class CachedExperts:
 
         By then this layer's prefetch slot is free too.
         """
-        assert not self.source.needs_host
         with self.copy_lane.fork():
-            self.source.fetch(self.launch, self.pool, self.residency.prefetch, range(1))
+            moves = self.residency.prefetch
+            self.source.fetch_pinned(self.launch, self.residency, self.pool, moves, range(1))

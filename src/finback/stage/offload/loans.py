@@ -34,7 +34,7 @@ class Loans:
         self._sizes = torch.tensor(sizes, dtype=torch.int64, device=device)
         self._scratch_area = layout.scratch_area
         self._staging_end = 0  # of the loan, which is the bytes before this and the arena's
-        self._borrowers = 0
+        self.borrowers = 0  # the steps that are under way
         self.arena = Arena(memory)
         self.hot_slot = torch.full_like(self._slots, -1)  # as in `Residency`
         self.vacant = torch.full_like(self._slots, -1)
@@ -52,11 +52,11 @@ class Loans:
             self.arena.area = max(self.arena.area, scratch, key=len)
             for table in (self.hot_slot, self.vacant):
                 table.masked_fill_(self._are_lent(table), -1)
-        self._borrowers += 1
+        self.borrowers += 1
         try:
             yield
         finally:
-            self._borrowers -= 1
+            self.borrowers -= 1
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """A tensor in the loan, but only for a step that borrows.
@@ -64,11 +64,11 @@ class Loans:
         A loan outlasts its steps, and a CUDA graph that is captured meanwhile would go on writing
         to its addresses once they are hot slots again.
         """
-        return self.arena.empty(shape, dtype) if self._borrowers else None
+        return self.arena.empty(shape, dtype) if self.borrowers else None
 
     def take_back(self) -> None:
         """End the loan, if there is one and nothing uses it."""
-        if self.outstanding and not self._borrowers and self.arena.idle:
+        if self.outstanding and not self.borrowers and self.arena.idle:
             torch.where(self._are_lent(self._slots), self._slots, self.vacant, out=self.vacant)
             self._staging_end, self.arena.area = 0, range(0)
 

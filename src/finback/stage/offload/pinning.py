@@ -1,13 +1,17 @@
 """Pins offloaded experts in host memory, so that a GPU can read them in the file's layout."""
 
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
+from finback.core.errors import DeviceError
+from finback.ops import doorbell
+from finback.ops.triton.doorbell import Doorbell
 from finback.stage.loading.reader import READERS, fill, map_file
 from finback.weights.tensors import TensorInfo, TensorReader
 
@@ -26,9 +30,10 @@ class PinnedMemory:
     """
 
     def __init__(self, device: torch.device, *, copies: bool) -> None:
-        self._device = device
+        self.device = device
         self._copies = copies
         self._regions: list[Tensor] = []
+        self.doorbells: list[Doorbell] = []
         self.copied_bytes = 0  # of tensors that could have been pinned in place
 
     def pin(self, tensors: Sequence[TensorInfo]) -> list[Tensor] | None:
@@ -53,17 +58,29 @@ class PinnedMemory:
 
     def allocate(self, size: int) -> Tensor | None:
         """So many pinned bytes, which start on a page. None if the driver refuses."""
-        region = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        region = _anonymous(size)
         with ThreadPoolExecutor(READERS, "finback-pin") as threads:
             # The driver would fault the pages in one by one, at about 1 GB/s.
             pages = region[:: mmap.PAGESIZE].chunk(READERS)
             list(threads.map(lambda some: some.numpy().fill(0), pages))
             return region if threads.submit(self._register, region, 0).result() else None
 
+    def buffer(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Pinned zeros that a stage cannot do without."""
+        region = self.allocate(math.prod(shape) * dtype.itemsize)
+        if region is None:
+            raise DeviceError(f"The driver of {self.device} will pin no memory for offload.")
+        return region.view(dtype).view(shape)
+
+    def doorbell(self) -> Doorbell:
+        bell = Doorbell.over(self.buffer(doorbell.WORDS, dtype=torch.int64), self.device)
+        self.doorbells.append(bell)
+        return bell
+
     @contextmanager
     def leaving_room(self, size: int) -> Iterator[None]:
         """Hold back `size` bytes of any quota that the driver has, while the block pins."""
-        region = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+        region = _anonymous(size)
         with ThreadPoolExecutor(1, "finback-pin") as thread:
             held = thread.submit(self._register, region, 0).result()
             if held:
@@ -90,12 +107,12 @@ class PinnedMemory:
         return region[skipped:] if self._register(region, READ_ONLY) else None
 
     def _blank(self, tensor: TensorInfo) -> Tensor | None:
-        region = torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=torch.uint8)
+        region = _anonymous(tensor.nbytes)
         return region if self._register(region, 0) else None
 
     def _register(self, region: Tensor, flags: int) -> bool:
-        if self._device.type == "cuda":
-            with torch.cuda.device(self._device):
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
                 runtime = torch.cuda.cudart()
                 flags |= PORTABLE_AND_MAPPED
                 if int(runtime.cudaHostRegister(region.data_ptr(), len(region), flags)):
@@ -104,6 +121,15 @@ class PinnedMemory:
         return True
 
     def _unregister(self, region: Tensor) -> None:
-        if self._device.type == "cuda":
-            with torch.cuda.device(self._device):
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
                 torch.cuda.cudart().cudaHostUnregister(region.data_ptr())
+
+
+def _anonymous(size: int) -> Tensor:
+    """Zeros in pages of their own. Huge ones are pinned sooner, and quicker for the CPU to read."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_DONTFORK)  # or a fork would copy them all
+    with suppress(OSError):  # a kernel may be built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -12,7 +12,6 @@ from torch import Tensor
 from finback.core.units import MIB
 from finback.stage.lane import device_seconds
 from finback.stage.offload.layer import CachedExperts
-from finback.stage.offload.source import TieredSource
 from finback.weights.checkpoint import Checkpoint
 
 LAUNCH_SECONDS = 50e-6  # the part of a layer's computing that is not the reading of its weights
@@ -37,11 +36,7 @@ def min_accuracy(checkpoint: Checkpoint, layer: int, cached: CachedExperts, spar
 
 def fetch_seconds(cached: CachedExperts) -> float:
     """The time that one pinned expert takes to reach the GPU. This overwrites a staging slot."""
-    source, launch = cached.source, cached.launch
-    assert not source.needs_host
-    expert = min(source.pinned) if isinstance(source, TieredSource) else 0
-    one_move = torch.tensor(
-        [1, expert, cached.prefetch_slot], dtype=torch.int32, device=launch.device
-    )
-    fetch = partial(source.fetch, launch, cached.pool, one_move, range(1))
-    return device_seconds(launch.device, fetch)
+    launch, move = cached.launch, [1, cached.pinned_experts()[0], cached.prefetch_slot]
+    moves = torch.tensor(move, dtype=torch.int32, device=launch.device)
+    work = (launch, cached.residency, cached.pool, moves, range(1))
+    return device_seconds(launch.device, partial(cached.source.fetch_pinned, *work))

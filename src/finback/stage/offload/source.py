@@ -1,171 +1,87 @@
 """Where a layer's offloaded experts are kept on the host, and how they reach the GPU from there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from finback.ops.operands import Experts
-from finback.ops.triton import residency
+from finback.ops.triton.doorbell import await_answer
+from finback.ops.triton.host_slots import Reads, ask
 from finback.ops.triton.launcher import Launcher
-from finback.stage.lane import Event
-from finback.stage.offload.disk import Disk, Ring
-from finback.stage.runner.inputs import on_device, send
-from finback.weights.tensors import TensorInfo
-
-OnHost = Callable[[Callable[[], None]], None]
-"""Runs work on the host: at once, or between two segments of the CUDA graph being captured."""
-
-
-class ExpertSource(Protocol):
-    """The host's side of one layer's routed experts, which it has in the file's layout."""
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether a fetch waits for the host, and so cuts the CUDA graph and is never early."""
-
-    def fetch(
-        self, launch: Launcher, pool: Experts, moves: Tensor, only: range, *, adapts: bool = False
-    ) -> None:
-        """Queue some `moves` of a `Residency` into `pool`, on the current CUDA stream.
-
-        If it `adapts`, RAM may keep what comes from the disk, in place of less used experts.
-        """
-
-    def host_bytes(self, map_tensor: Callable[[TensorInfo], Tensor]) -> Sequence[Tensor] | None:
-        """Gate, up and down for the CPU to compute from, or None if that would take a copy."""
+from finback.ops.triton.residency import Residency, fetch
 
 
 @dataclass(frozen=True)
-class PinnedSource:
-    """All of a layer's experts in pinned memory, which a kernel reads without the host's help."""
+class FileAccess:
+    """A layer's way to the experts that have no host slot."""
 
-    matrices: Sequence[Tensor]  # the bytes of gate, up and down
-    members: Tensor  # i32 [experts] on the device: 0, 1, ...
+    reads: Reads
+    layer: int  # as a request names it
+    spares: Sequence[Tensor]  # host slots that all layers share, for experts that pass through
+    in_steps: bool  # whether a step can miss one; if not, all of them are anchored
 
     @property
-    def needs_host(self) -> bool:
-        return False
-
-    def fetch(
-        self, launch: Launcher, pool: Experts, moves: Tensor, only: range, *, adapts: bool = False
-    ) -> None:
-        residency.fetch(launch, self.matrices, self.members, pool, moves, only)
-
-    def host_bytes(self, map_tensor: Callable[[TensorInfo], Tensor]) -> Sequence[Tensor] | None:
-        return self.matrices
+    def most(self) -> int:
+        """How many experts one request may have."""
+        return min(len(self.spares[0]), len(self.reads.requests))
 
 
-class TieredSource:
-    """Some of a layer's experts in *host slots* of pinned memory, and the others in the file.
+@dataclass(frozen=True)
+class ExpertSource:
+    """A layer's experts in pinned *host slots*, in the file's layout, and if need be in the file.
 
-    A kernel fetches from the host slots by a table on the device. The host overwrites a slot only
-    after it has waited for the current CUDA stream, which every earlier fetch of the layer has
-    joined, and it queues the new table before any later fetch.
+    A fetch is nothing but kernels, wherever its experts are, so the host never waits for one.
     """
 
-    def __init__(
-        self,
-        tensors: Sequence[TensorInfo],
-        slots: Sequence[Tensor],
-        recent_uses: NDArray[np.float64],
-        *,
-        needs_host: bool,
-        disk: Disk,
-        ring: Ring,
-        on_host: OnHost,
-        device: torch.device,
-    ) -> None:
-        """`slots` are gate, up and down, each u8 [host slots, bytes], and may have no rows.
-
-        Unless it `needs_host`, every expert that a step can miss must have a host slot.
-        """
-        self.needs_host = needs_host
-        self.recent_uses = recent_uses  # of each expert; `Rebalancer` keeps them up to date
-        self._tensors = tensors
-        self._slots = slots
-        self._disk = disk
-        self._ring = ring
-        self._on_host = on_host
-        self._device = device
-        self._places = np.full(len(recent_uses), -1, np.int32)  # each expert's host slot
-        self._members = torch.full((len(recent_uses),), -1, dtype=torch.int32, device=device)
-
-    @property
-    def pinned(self) -> set[int]:
-        return set(np.flatnonzero(self._places >= 0).tolist())
-
-    def load(self, experts: Sequence[int]) -> None:
-        """Fill the host slots with the first of these experts."""
-        places = dict(zip(experts, range(len(self._slots[0])), strict=False))
-        self._disk.read(self._tensors, places, self._slots)
-        self._publish(places)
+    matrices: Sequence[Tensor]  # gate, up and down, each u8 [host slots, bytes]
+    file: FileAccess | None = None  # unless every expert is pinned
 
     def fetch(
-        self, launch: Launcher, pool: Experts, moves: Tensor, only: range, *, adapts: bool = False
+        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
     ) -> None:
-        if len(self._slots[0]):
-            residency.fetch(launch, self._slots, self._members, pool, moves, only)
-        if self.needs_host and launch.compile_only:  # no kernel has run, so there are no moves
-            residency.fetch(
-                launch, self._ring.matrices(self._tensors), self._members, pool, moves, only
-            )
-        elif self.needs_host:
-            self._on_host(partial(self.fetch_from_disk, launch, pool, moves, only, adapts=adapts))
+        """Queue some of a step's moves into `pool`, on the current CUDA stream."""
+        if self.file and self.file.in_steps:
+            self._fetch_and_read(launch, residency, pool, moves, only, in_step=True)
+        else:
+            self.fetch_pinned(launch, residency, pool, moves, only)
 
-    def fetch_from_disk(
-        self, launch: Launcher, pool: Experts, moves: Tensor, only: range, *, adapts: bool = False
+    def fetch_between_steps(
+        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
     ) -> None:
-        """Wait for the device, and carry out the moves whose experts have no host slot."""
-        count, *pairs = moves.tolist()
-        experts = pairs[: 2 * count : 2][only.start : only.stop]
-        missing = [expert for expert in experts if self._places[expert] < 0]
-        if not missing:
-            return
+        """The same, for moves that may name anchored experts."""
+        if self.file:
+            self._fetch_and_read(launch, residency, pool, moves, only, in_step=False)
+        else:
+            self.fetch_pinned(launch, residency, pool, moves, only)
 
-        def fetch_some(places: dict[int, int], matrices: Sequence[Tensor]) -> None:
-            members = np.full_like(self._places, -1)
-            members[list(places)] = list(places.values())
-            residency.fetch(launch, matrices, on_device(members, self._device), pool, moves, only)
+    def fetch_pinned(
+        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
+    ) -> None:
+        """The same, for moves whose experts all have host slots."""
+        fetch(launch, self._slots, self._slots, residency.host_slot, pool, moves, only)
 
-        admitted = self._make_room(missing) if adapts else {}
-        with self._disk.reading(self._tensors, admitted, self._slots):
-            passing = [expert for expert in missing if expert not in admitted]
-            self._ring.read_groups(self._tensors, passing, fetch_some)
-        if admitted:
-            self._publish(admitted)
-            fetch_some(admitted, self._slots)
+    def _fetch_and_read(
+        self,
+        launch: Launcher,
+        residency: Residency,
+        pool: Experts,
+        moves: Tensor,
+        only: range,
+        *,
+        in_step: bool,
+    ) -> None:
+        """The pinned experts of each group cross the bus while the CPU reads the others."""
+        file = self.file
+        assert file is not None
+        for first in range(0, len(only), file.most):
+            group, reads = only[first : first + file.most], file.reads
+            ask(launch, reads, residency, moves, group, file.layer, in_step=in_step)
+            fetch(launch, self._slots, file.spares, reads.present, pool, moves, group)
+            await_answer(launch, reads.bell)
+            fetch(launch, self._slots, file.spares, reads.arriving, pool, moves, group)
 
-    def replace(self, old: int, new: int) -> None:
-        """Give an expert's host slot, if it has one, to another that has none."""
-        if (place := int(self._places[old])) >= 0:
-            fetched = Event(self._device)
-            fetched.record()
-            fetched.synchronize()
-            self._places[old] = -1
-            self._disk.read(self._tensors, {new: place}, self._slots)
-            self._publish({new: place})
-
-    def host_bytes(self, map_tensor: Callable[[TensorInfo], Tensor]) -> Sequence[Tensor] | None:
-        if not all(tensor.in_place for tensor in self._tensors):  # assembled ones have no pages
-            return None
-        return [map_tensor(tensor) for tensor in self._tensors]
-
-    def _make_room(self, missing: Sequence[int]) -> dict[int, int]:
-        """Evict the least used experts for those of `missing` that are used more, with this use."""
-        uses, held = self.recent_uses, np.flatnonzero(self._places >= 0)
-        coolest = held[np.argsort(uses[held], kind="stable")]
-        admitted = {}
-        for expert, victim in zip(sorted(missing, key=lambda n: -uses[n]), coolest, strict=False):
-            if uses[expert] + 1 > uses[victim]:
-                admitted[expert], self._places[victim] = int(self._places[victim]), -1
-        return admitted
-
-    def _publish(self, places: dict[int, int]) -> None:
-        self._places[list(places)] = list(places.values())
-        send(self._places.copy(), self._members)
+    @property
+    def _slots(self) -> Sequence[Tensor]:
+        """The host slots. A kernel needs an address even where there are none."""
+        return self.file.spares if self.file and not len(self.matrices[0]) else self.matrices

@@ -30,12 +30,9 @@ def least_pinned_bytes(layout: CacheLayout) -> int:
     return _bytes(layout, _unanchored(layout))
 
 
-def divide(layout: CacheLayout, pinned_bytes: int, *, whole_layers: bool = False) -> list[Tiers]:
-    """Share pinned memory among the layers, so that all have equally many experts on the disk.
-
-    With `whole_layers`, earlier layers get all their experts pinned, and later ones none.
-    """
-    counts = (_whole_layers if whole_layers else _evenly)(layout, pinned_bytes)
+def divide(layout: CacheLayout, pinned_bytes: int) -> list[Tiers]:
+    """Share pinned memory among the layers, so that the disk gets the rarest experts of all."""
+    counts = _evenly(layout, pinned_bytes)
     return [Tiers.of(layout, *each) for each in zip(layout.layers, counts, strict=True)]
 
 
@@ -46,22 +43,24 @@ def _evenly(layout: CacheLayout, pinned_bytes: int) -> list[int]:
         """The counts after so many turns, in each of which one layer gains or loses an expert."""
         rounds, extra = divmod(turns, len(needs))
         return [
-            min(max(need + rounds + (index < extra), 0), layer.experts)
+            min(max(need + _gain(layer, rounds + (index < extra)), 0), layer.experts)
             for index, (layer, need) in enumerate(zip(layout.layers, needs, strict=True))
         ]
 
-    most = max(layer.experts for layer in layout.layers) * len(needs)
+    most = 2 * max(layer.experts for layer in layout.layers) * len(needs)
     turns = range(-most, most + 1)
     fitting = bisect.bisect_right(turns, pinned_bytes, key=lambda n: _bytes(layout, dealt(n)))
     return dealt(turns[fitting - 1])
 
 
-def _whole_layers(layout: CacheLayout, pinned_bytes: int) -> list[int]:
-    counts = []
-    for layer in layout.layers:
-        pinned_bytes -= layer.experts * layer.expert_bytes
-        counts.append(layer.experts if pinned_bytes >= 0 else 0)
-    return counts
+def _gain(layer: OffloadedLayer, rounds: int) -> int:
+    """A layer whose experts are used evenly has no rare ones, so it is the last to lose any.
+
+    Half of another layer's experts are each used less than the average.
+    """
+    if rounds >= 0 or not layer.evenly_used:
+        return rounds
+    return min(rounds + layer.experts // 2, 0)
 
 
 def _unanchored(layout: CacheLayout) -> list[int]:

@@ -7,6 +7,8 @@ from finback.core.units import MIB
 GRAPH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, MAX_GRAPH_TOKENS)
 """The numbers of tokens for which a CUDA graph is captured. A step is padded up to the next."""
 
+FEW_TOKENS = 8  # a stage that offloads most experts captures no larger step
+
 # This also covers cuBLAS, torch's own kernels, and the holes that loading leaves in torch's blocks.
 BYTES_A_GRAPH = 40 * MIB
 GRAPH_BYTES = len(GRAPH_SIZES) * BYTES_A_GRAPH

@@ -179,7 +179,7 @@ class ModelRunner:
 
     def replays(self, num_tokens: int) -> bool:
         """Whether a step of so many tokens is small, and replays a CUDA graph."""
-        return num_tokens <= MAX_GRAPH_TOKENS and bool(self._graphs)
+        return any(num_tokens <= size <= MAX_GRAPH_TOKENS for size in self._graphs)
 
     @contextmanager
     def through(self, ops: Ops) -> Iterator[None]:
@@ -210,8 +210,10 @@ class ModelRunner:
         """From now on, pad each step to the size of the CUDA graph that it could replay."""
         self._sizes = graph_sizes(self._capacity.chunk) + prompt_graph_sizes(self._capacity.chunk)
 
-    def capture(self, recorder: GraphRecorder, *, prompt_graphs: bool) -> None:
-        """Capture a CUDA graph for each size of small step, and if asked, of short prompt."""
+    def capture(
+        self, recorder: GraphRecorder, *, prompt_graphs: bool, most_tokens: int = MAX_GRAPH_TOKENS
+    ) -> None:
+        """Capture CUDA graphs of small steps up to a size, and if asked, of short prompts."""
         cuda_stream = torch.cuda.Stream(self._device, priority=CAPTURE_PRIORITY)
 
         def capture_all(sizes: list[int], max_samples: int, gather: SnapshotGather | None) -> None:
@@ -228,7 +230,7 @@ class ModelRunner:
         if prompt_graphs and prompts and self._model.layers:
             gather = SnapshotGather(self._model.kv_cache, PROMPT_GRAPH_SNAPSHOTS, self._device)
             capture_all(prompts, PROMPT_GRAPH_SAMPLES, gather)
-        capture_all(small, MAX_GRAPH_TOKENS, None)
+        capture_all([size for size in small if size <= most_tokens], MAX_GRAPH_TOKENS, None)
         if self.proposer:
             self.proposer.capture(recorder, cuda_stream)
 
