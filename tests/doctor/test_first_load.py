@@ -51,6 +51,7 @@ def opened(card, monkeypatch, decode_once):
     monkeypatch.setattr(kernel_check, "Scope", lambda **fields: Scope(depth=1, **fields))
     monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=2, depth=1))
     monkeypatch.setattr(RandomWeights, "_fetched", RandomWeights._resident)
+    monkeypatch.setattr(examine_kernels, "offload_faults", lambda *_: [("gpu", None)])
     return choices
 
 

@@ -4,11 +4,13 @@ import pytest
 
 import finback
 from finback.cli.main import main
-from finback.doctor import examine_kernels
+from finback.doctor import examine_kernels, offload_check
 from finback.doctor.card_record import Card, read_record
 from finback.doctor.kernel_check import Scope
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
+from finback.stage.offload.layer import CachedExperts
+from finback.weights.synth import PRESETS
 from support.planting import spoil, stale_replays
 
 pytestmark = pytest.mark.gpu
@@ -50,12 +52,16 @@ def test_the_first_load_does_without_stale_graphs(mini_q2, monkeypatch, caplog):
     assert "Running as with --no-graphs" in caplog.text
 
 
-def test_doctor_reports_both(mini_q2, monkeypatch, capsys):
+def test_doctor_reports_each_fault(mini_q2, monkeypatch, capsys):
     monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=CHUNK))
     plant_in_the_native_kernels(monkeypatch)
     stale_replays(monkeypatch, [2])
+    monkeypatch.setattr(offload_check, "PRESET", PRESETS["mini"])
+    monkeypatch.setattr(offload_check, "STEP_SIZES", (CHUNK, 1, 1))
+    spoil(monkeypatch, CachedExperts, "apply", lambda outputs, *_: outputs.flip(2))
     assert main(["doctor", "--kernels", str(mini_q2)]) == 1
     out = capsys.readouterr().out
     assert "with the native kernels: attend differs" in out
     assert "for steps of 2 tokens" in out
+    assert f"--cold-experts gpu: a step of {CHUNK} tokens gives other results" in out
     assert read_record(Card.of("cuda:0")).choice.kernels != "native"

@@ -55,6 +55,4 @@ def _findings(model: str | None) -> Iterator[Finding]:
     for card, device in cards:
         from finback.doctor.examine_kernels import examine_kernels  # imports Triton
 
-        with progress_bars() as progress:
-            findings = list(examine_kernels(checkpoint, card, device, progress))
-        yield from findings
+        yield from examine_kernels(checkpoint, card, device, progress_bars)

@@ -1,28 +1,34 @@
 """`finback doctor --kernels`: the full check of a card's kernels, whatever it has passed before."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from finback.core.placement import KernelChoice
+from finback.core.placement import Graphs, KernelChoice
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, read_record, remember
 from finback.doctor.checks import Finding
 from finback.doctor.kernel_check import Scope, Verdict, check_kernels, fallbacks
+from finback.doctor.offload_check import offload_faults
 from finback.doctor.random_model import Outline
 from finback.stage.runner.graph_check import describe_wrong
 from finback.weights.checkpoint import Checkpoint
 
 FULL_SCOPE = Scope(chunk=8192, depth=32_768, prompt_graphs=True)
 
+ProgressBars = Callable[[], AbstractContextManager[Progress]]
+"""Shows progress within a block, so that findings can be printed between two blocks."""
+
 
 def examine_kernels(
-    checkpoint: Checkpoint, card: Card, device: str, progress: Progress
+    checkpoint: Checkpoint, card: Card, device: str, bars: ProgressBars
 ) -> Iterator[Finding]:
     """Check a card's own kernels and then their fallbacks, and give loads the first that pass."""
     record, outline = read_record(card), Outline.whole(checkpoint)
     where = f"{device} ({card.name})"
     for choice in fallbacks("native", record.choice, device):
-        verdict = _check(outline, device, choice, progress)
+        with bars() as progress:
+            verdict = _check(outline, device, choice, progress)
         if not verdict.fault:
             break
         yield Finding(
@@ -44,6 +50,15 @@ def examine_kernels(
     else:
         remember(card, record.choosing(choice))
         yield Finding(f"{where}: replayed graphs match launched steps")
+    graphs: Graphs = "off" if verdict.wrong_graphs else "on"
+    with bars() as progress:
+        faults = dict(offload_faults(device, choice, graphs, progress))
+    for place, fault in faults.items():
+        offload = f"{where}: expert offload with --cold-experts {place}"
+        if fault:
+            yield Finding(f"{offload}: {fault}.", "Do not use it, and please report this output.")
+        else:
+            yield Finding(f"{offload} changes no bit")
 
 
 def _check(outline: Outline, device: str, choice: KernelChoice, progress: Progress) -> Verdict:

@@ -289,6 +289,7 @@ class ModelRunner:
         size, num_samples = len(graph.inputs.tokens), len(graph.inputs.sample_indices)
         self._page_table.update([span])
         self._upload([span], graph.inputs, None)
+        graph.hidden.zero_()  # as the launched step's padding is
         with self._borrowing(size):
             replayed = bits_of(self._model, self._replay(graph, HiddenStates(hidden), None), span)
         inputs = self._upload([span], Inputs.empty(size, num_samples, self._device), None)

@@ -1,0 +1,22 @@
+"""The comparison of a hybrid stage with a resident one, on stages that only pretend to offload."""
+
+from dataclasses import replace
+
+from finback.core.placement import KernelChoice
+from finback.core.progress import no_progress
+from finback.doctor import offload_check
+from finback.stage.local import LocalStage
+from finback.weights.synth import PRESETS
+
+
+def test_only_the_offload_that_changes_a_bit_is_reported(monkeypatch):
+    def resident(checkpoint, placement, capacity, progress):
+        plain = replace(placement, backend="reference", cold_experts=0, host_embedding=False)
+        plain = replace(plain, cpu_assists=False)
+        return LocalStage(checkpoint, plain, capacity, roundings=not placement.cpu_assists)
+
+    monkeypatch.setattr(offload_check, "LocalStage", resident)
+    monkeypatch.setattr(offload_check, "PRESET", replace(PRESETS["mini"], layers=1))
+    monkeypatch.setattr(offload_check, "STEP_SIZES", (2, 1))
+    faults = dict(offload_check.offload_faults("cpu", KernelChoice(), "on", no_progress))
+    assert faults == {"gpu": None, "cpu": "a step of 2 tokens gives other results"}
