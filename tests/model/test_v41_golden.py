@@ -15,8 +15,8 @@ from support.stages import logits_of, open_stage, span
 
 CHUNKS = [
     None,
-    128,
-    pytest.param(7, marks=pytest.mark.long),
+    pytest.param(128, marks=pytest.mark.long),
+    pytest.param(7, marks=pytest.mark.slow),
     pytest.param(1, marks=pytest.mark.slow),
 ]
 
@@ -66,7 +66,7 @@ def test_without_roundings_it_has_the_goldens_logits_rows_and_choices(
     assert torch.equal(chosen[listed], golden["chosen_plain"][listed])
 
 
-@pytest.mark.parametrize("chunk", [None, pytest.param(128, marks=pytest.mark.long), *CHUNKS[2:]])
+@pytest.mark.parametrize("chunk", CHUNKS)
 def test_with_roundings_it_has_the_goldens_logits(v41_mini, golden, decode_once, chunk):
     with open_stage(v41_mini, ctx=700) as stage:
         logits = logits_of(stage, golden["tokens"].tolist(), chunk)

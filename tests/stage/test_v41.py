@@ -54,7 +54,7 @@ def test_flashs_cuts_carry_only_what_later_layers_read():
     assert extras == expected | dict.fromkeys((1, 2, 8, 14, 20), (0, 0, 0, 0))
 
 
-@pytest.mark.parametrize("roundings", [True, False])
+@pytest.mark.parametrize("roundings", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_every_cut_gives_the_same_bits_and_the_same_saved_kv(v41_tiny, roundings):
     tokens = text(140)
 
@@ -120,7 +120,7 @@ def test_rejected_drafts_reach_no_later_hash_pair_or_entry(v41_tiny, kept):
         assert torch.equal(logits_of(stage, tokens[kept:], 1, start=kept, slot=1), expected)
 
 
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_skipped_decoder_is_exact_again_after_its_lead(v41_tiny, split):
     tokens, skipped = text(260), 256 - V41_LEAD
     with open_stage(v41_tiny, ctx=512, roundings=False) as stage:
@@ -142,6 +142,7 @@ def test_a_skipped_decoder_is_exact_again_after_its_lead(v41_tiny, split):
             assert_close(ours[layer].view("<f4"), array.view("<f4"))
 
 
+@pytest.mark.long
 def test_a_long_prompt_runs_the_decoder_only_before_its_snapshots_and_its_end(
     v41_tiny, monkeypatch
 ):
