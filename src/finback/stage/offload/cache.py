@@ -285,6 +285,8 @@ class ExpertCache:
             if config.layer(layer).routing == "top_k"
             and 2 * self._hot_counts[layer] <= config.layer(layer).experts
             and self._host.tiers[layer].pinned
+            # A wait for Engram's rows cuts the CUDA graph, which an open prefetch would not allow.
+            and config.layer(layer).engram is None
         ]
         if self._prefetch and eligible:
             first = eligible[0]
