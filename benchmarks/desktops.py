@@ -4,6 +4,7 @@
 
 A desktop is its `--gpu-vram`, and after a comma its `--host-ram`. Each prints a line of JSON, with
 speeds as `finback bench --depth 8192 --turn 256` measures them and `finback plan` estimates them.
+Its `answers` are digests of greedy tokens and their log-probabilities, by the prompt's length.
 All share one expert profile, which starts empty, as a user's would from one start to the next.
 
 Where RAM holds both the file and the pinned copies of its experts, or the disk the file, they may
@@ -13,6 +14,7 @@ routing's skew and the bytes that each step moves as they are.
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import random
@@ -81,6 +83,10 @@ def run_largest_step(model: finback.Model) -> None:
     stage_of(model).step([span], background=True).result()
 
 
+def digest(answer: list[tuple[int, float | None]]) -> str:
+    return hashlib.sha256(repr(answer).encode()).hexdigest()[:8]
+
+
 def peak_resident_gib() -> float:
     """The process's largest resident size since this was last called."""
     kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
@@ -122,9 +128,9 @@ def run_desktop(args: argparse.Namespace, desktop: str, profile: Path) -> dict[s
         if not args.brief:
             history = turns.History(model.submit, len(model.vocabulary.tokens), DEPTH)
             found["turn_s"] = history.measure(TURN_TOKENS).ttft_s
-        # Bits are promised only for prompts that are cut into the same chunks.
+        # Bits are promised only for a prompt that is cut into the same chunks.
         found["answers"] = {
-            (length, min(length, capacity.chunk)): greedy(model, length, 24)
+            f"{length} by {min(length, capacity.chunk)}": digest(greedy(model, length, 24))
             for length in COMPARED_PROMPTS[-2 if args.brief else 0 :]
         }
         run_largest_step(model)
@@ -147,17 +153,9 @@ def main() -> None:
         if not args.model.exists():
             write_short_file(args.model)
         mock.patch("finback.weights.gguf.layout.check_extents").start()  # its tensors overlap
-    first_answers: dict[tuple[int, int], Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         for desktop in args.desktops:
             found = run_desktop(args, desktop, Path(folder, "profile.json"))
-            answers = found.pop("answers")
-            found["same_answers"] = {
-                length: answer == first_answers[length, chunk]
-                for (length, chunk), answer in answers.items()
-                if (length, chunk) in first_answers
-            }
-            first_answers = answers | first_answers
             rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in found.items()}
             print(json.dumps(rounded), flush=True)
 

@@ -34,7 +34,7 @@ FIGURES = {
     "profile": "finback bench {model} --depth 8192 --profile",
     "http": "http_stream.py {model}",
     "formats": "formats.py",
-    "ring": "finback bench {model} --depth 8192 --gpu-vram 24 --pinned-ram 1",
+    "desktops": "desktops.py {model} 24 11 whole",
 }
 
 

@@ -86,11 +86,13 @@ def test_the_estimates_are_within_a_quarter_of_the_measurements(q2, monkeypatch,
 @pytest.mark.parametrize(
     ("options", "decode", "prefill"),
     [
+        ({"gpu_vram": 24}, 56.4, 5_923),
         ({"gpu_vram": 24}, 66.3, 5_852),
+        ({"gpu_vram": 11}, 37.6, 1_705),
         ({"gpu_vram": 11}, 45.0, 1_719),
         ({"gpu_vram": 24, "host_ram": 28}, 8.44, 589),
     ],
-    ids=["24", "11", "24,28"],
+    ids=["24", "24, a quicker CPU", "11", "11, a quicker CPU", "24,28"],
 )
 def test_a_desktops_own_plan_is_estimated_within_a_quarter(q2, options, decode, prefill):
     """From `benchmarks/desktops.py`, on skewed routing."""
@@ -174,8 +176,8 @@ def test_a_prompts_chunks_overlap_on_separate_devices_only(q2):
     ("entries", "options", "bottleneck", "change"),
     [
         ("cuda:0=rtx3090 cpu=40 disk=0.5", {}, "disk", "twice the RAM"),
-        ("cuda:0=rtx3090", {}, "cpu", "twice the GPU memory"),
-        ("cuda:0=rtx3090", {"cold_experts": "gpu"}, "bus", "twice the GPU memory"),
+        ("cuda:0=rtx3090", {}, "bus", "twice the GPU memory"),
+        ("cuda:0=rtx3090 cores=16", {}, "cpu", "twice the GPU memory"),
         ("cuda:0=h200", {"gpu_vram": 24}, "bus", "leaving out --gpu-vram"),
         ("cuda:0=rtx5090", {"pinned_ram": 1}, "page_cache", "leaving out --pinned-ram"),
         ("cuda:0=dgxspark", {}, "gpu", "GPU memory twice as fast"),

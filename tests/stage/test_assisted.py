@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from finback.ops.triton import backend, experts
+from finback.ops.triton import experts, kernel_sets
 from finback.stage.offload import assisted, layer
 from finback.weights.formats import F16, Q8_0
 from support.offload import RoutedExpertsInTriton, favour_the_cpu, tiny_steps, write_tiny
@@ -17,7 +17,7 @@ LAYERS, EXPERTS, USED, COLD = 2, 5, 2, 8
 
 @pytest.fixture
 def open_tiny(tmp_path, monkeypatch):
-    monkeypatch.setattr(backend, "TritonOps", RoutedExpertsInTriton)
+    monkeypatch.setattr(kernel_sets, "TritonOps", RoutedExpertsInTriton)
     monkeypatch.setattr(assisted, "TIMED_ROUNDS", 1)
     monkeypatch.setattr(assisted, "WAKING_SECONDS", 0)
 

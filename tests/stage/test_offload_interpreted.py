@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from finback.ops.triton import backend
+from finback.ops.triton import kernel_sets
 from finback.ops.triton.backend import TritonOps
 from finback.stage.offload import disk
 from finback.stage.offload.cache import ExpertCache
@@ -42,7 +42,7 @@ def tiny(tmp_path_factory):
 )
 def open_tiny(request, tiny):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(backend, "TritonOps", request.param)
+        monkeypatch.setattr(kernel_sets, "TritonOps", request.param)
         monkeypatch.setattr(disk, "SPARE_BYTES", EXPERT_BYTES)  # one expert in each request
         with tiny_steps(monkeypatch, large=len(PROMPT)):
             yield lambda path=tiny, **options: open_stage(

@@ -16,7 +16,7 @@ from finback.core.pausable import finish
 from finback.ops.doorbell import FIRST_SPARE
 from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.triton import backend
+from finback.ops.triton import kernel_sets
 from finback.ops.triton.backend import TritonOps
 from finback.stage import assemble
 from finback.stage.offload import footprint, layer, source
@@ -37,9 +37,9 @@ PROMPT = [1, 2, 3]
 class PlainExperts(ReferenceOps, TritonOps):
     """Computes each job from the bytes in its expert slot, into scratch from the launcher."""
 
-    def __init__(self, config, device):
+    def __init__(self, config, device, target):
         ReferenceOps.__init__(self, config, device)
-        TritonOps.__init__(self, config, device)
+        TritonOps.__init__(self, config, device, target)
 
     def hc_post(self, residual):
         hidden = ReferenceOps.hc_post(self, residual)
@@ -77,7 +77,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def open_tiny(model):
     with pytest.MonkeyPatch.context() as monkeypatch, tiny_steps(monkeypatch, large=len(PROMPT)):
-        monkeypatch.setattr(backend, "TritonOps", PlainExperts)
+        monkeypatch.setattr(kernel_sets, "TritonOps", PlainExperts)
         monkeypatch.setattr(source, "fetch", plain_fetch)
         monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
         yield lambda path=model, **options: open_stage(

@@ -10,7 +10,7 @@ from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import host_slots, residency
 from finback.ops.triton.backend import TritonOps
 from finback.stage import footprint
-from finback.stage.offload import arena, cache, layer, rebalance
+from finback.stage.offload import arena, layer, rebalance
 from finback.stage.offload.loans import Loans
 from finback.stage.runner import model_runner
 from finback.weights.formats import F16
@@ -28,9 +28,9 @@ class RoutedExpertsInTriton(ReferenceOps, TritonOps):
     The rest knows nothing of offload, and would take most of the interpreter's time.
     """
 
-    def __init__(self, config, device):
+    def __init__(self, config, device, target):
         ReferenceOps.__init__(self, config, device)
-        TritonOps.__init__(self, config, device)
+        TritonOps.__init__(self, config, device, target)
 
     def hc_pre(self, residual, hc):
         x, residual = ReferenceOps.hc_pre(self, residual, hc)
@@ -69,7 +69,6 @@ def tiny_steps(monkeypatch, *, large):
             gc.collect()  # the interpreter leaves a kernel's arguments in reference cycles
         take_back(loans)
 
-    assert cache.TritonOps.__module__.startswith("finback")  # imported before a test replaced it
     interpreter.repair(monkeypatch)
     for module in (layer, footprint, model_runner):
         monkeypatch.setattr(module, "MAX_GRAPH_TOKENS", 1)

@@ -25,7 +25,7 @@ HOPPER = Kernels(25e-6, 0.435)
 # Expert offload.
 BUS_REACHED = 0.85  # of the bus, by a prefill's cold experts: it also carries those of lent slots
 PAGE_CACHE_BANDWIDTH = 15 * GB  # from the page cache into pinned memory
-CORE_BANDWIDTH = 3.75 * GB  # of cold experts that one core multiplies
+CORE_BANDWIDTH = 3 * GB  # of cold experts that one core multiplies
 MAX_CORES = 16  # more are taken to wait for the RAM
 SHARING_SECONDS = 90e-6  # of a layer whose few misses the bus and the CPU divide unevenly
 MIN_OVERLAP_TOKENS = 1024  # a chunk this large fetches its experts while it computes
