@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from finback.core.errors import DeviceError, FinbackError
+from finback.core.errors import DeviceError
 from finback.ops.interface import CAPTURE_PRIORITY
 from finback.stage.lane import Lane
 from finback.stage.runner.cuda_graphs import GraphRecorder
@@ -17,6 +17,8 @@ from finback.stage.tensor_parallel.exchange import Exchange
 
 SIZES = (2**9, 2**17)  # values for each pair of ranks; NCCL has a protocol for small and for large
 REPLAYS = 2
+
+_Map = Callable[[Tensor], Tensor]
 
 
 class SelfTest:
@@ -34,10 +36,9 @@ class SelfTest:
                 self._exchange.connect(folder)
                 for size in SIZES:
                     self._check_all(size)
-        except FinbackError:
-            raise
         except RuntimeError as error:
-            raise self.failure(f"failed ({str(error).strip()})") from None
+            first_line = str(error).strip().partition("\n")[0]
+            raise self.failure(f"failed ({first_line})") from None
 
     def failure(self, what: str) -> DeviceError:
         """The error for a fault in the part of the test that is under way."""
@@ -56,7 +57,7 @@ class SelfTest:
 
     def _check_all(self, size: int) -> None:
         exchange, rank = self._exchange, self._exchange.shard.rank
-        collectives: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+        collectives: dict[str, tuple[_Map, _Map]] = {
             # Each maps a rank's rows to its result, and all ranks' rows to the right result.
             "an all-gather": (exchange.gather, lambda sent: sent),
             "an all-to-all": (exchange.all_to_all, lambda sent: sent[:, rank]),
@@ -67,17 +68,23 @@ class SelfTest:
             rows = sent[rank].to(exchange.device, copy=True)
             self._doing = f"{name} of {rows.nbytes:,} bytes"
             self._compare(collective(rows), expect(sent))
-            if self._lane.cuda_stream is None:
-                continue
-            self._doing += " in a CUDA graph"
-            capturing = torch.cuda.Stream(exchange.device, priority=CAPTURE_PRIORITY)
-            with torch.cuda.stream(capturing), GraphRecorder().capturing() as segments:
-                result = collective(rows)
-            for replay in range(1, 1 + REPLAYS):
-                sent = self._pattern(size, replay)
-                rows.copy_(sent[rank])
-                segments[0]()
-                self._compare(result, expect(sent))
+            if self._lane.cuda_stream is not None:
+                self._doing += " in a CUDA graph"
+                self._check_replays(collective, expect, rows)
+
+    def _check_replays(self, collective: _Map, expect: _Map, rows: Tensor) -> None:
+        """Capture a collective and replay it on new values.
+
+        The graph is freed on return, since freeing one during the next capture would spoil that.
+        """
+        capturing = torch.cuda.Stream(rows.device, priority=CAPTURE_PRIORITY)
+        with torch.cuda.stream(capturing), GraphRecorder().capturing() as segments:
+            result = collective(rows)
+        for replay in range(1, 1 + REPLAYS):
+            sent = self._pattern(rows.shape[1], replay)
+            rows.copy_(sent[self._exchange.shard.rank])
+            segments[0]()
+            self._compare(result, expect(sent))
 
     def _pattern(self, size: int, seed: int) -> Tensor:
         """What every rank sends, as f32 [ranks, ranks, size] on the host."""
