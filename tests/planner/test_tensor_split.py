@@ -10,6 +10,7 @@ from finback.core.units import GIB
 from finback.hardware.devices import assume
 from finback.planner.options import Options
 from finback.planner.plan import plan
+from finback.planner.preflight import place_on
 from finback.planner.report.rank_time import busiest_share
 from finback.planner.report.stage_time import Workload
 from finback.weights.checkpoint import open_checkpoint
@@ -35,6 +36,13 @@ def test_one_of_four_ranks_reads_at_most_two_fifths_of_a_tokens_bytes(q2):
 
     whole = Workload.of(q2)
     assert 0.25 < token_bytes(whole.of_rank(4)) / token_bytes(whole) <= 0.40
+
+
+def test_a_tensor_split_is_not_promised_to_speed_up_an_h200(q2):
+    """One of four ranks, timed alone and with no exchange, took nearly the whole model's step."""
+    machine = cards(*["h200"] * 4)
+    whole, split = (place_on(q2, machine, Options(tensor_parallel=n)).estimate for n in (1, 4))
+    assert split.decode.rate < whole.decode.rate
 
 
 def test_the_busiest_ranks_share_of_the_experts():

@@ -48,8 +48,9 @@ ROUTING = (
 ROW_READ_BYTES = 8192  # a scattered read takes a disk as long as so many bytes in order
 ROW_WAIT_SECONDS = 400e-6  # of a decoded token, for one table's rows and the cuts in its graph
 
-# Tensor splits, by their ranks. These are assumed, and have not been measured: others report 15 to
-# 22 µs for NCCL among four GPUs on PCIe, and the kernels that add the parts come on top.
+# Tensor splits.
+SHARDED = Kernels(58e-6, 0.22)  # from one of four ranks alone on an H200
+# By the number of ranks. These are assumed: others report 15 to 22 µs for four GPUs on PCIe.
 EXCHANGE_SECONDS = {2: 18e-6, 4: 25e-6, 8: 35e-6}
 EXCHANGE_REACHED = 0.7  # the fraction of the bus at which each rank sends a prompt's parts
 

@@ -35,11 +35,12 @@ def stage_rates(hardware: Hardware, stage: StagePlacement) -> Rates | None:
     card = known or (TYPICAL_INTEGRATED if gpu.integrated else TYPICAL_CARD)
     memory = gpu.bandwidth or card.bandwidth
     within_ram = calibration.BANDWIDTH_REACHED * memory / 2  # a copy both reads and writes
+    whole = calibration.HOPPER if card.architecture == "sm_90" else calibration.PORTABLE
     return Rates(
         memory=memory,
         flops=card.flops if known else card.flops * memory / card.bandwidth,
         bus=gpu.host_bandwidth or card.bus or within_ram,
         disk=hardware.disk_bandwidth or TYPICAL_DISK,
         cpu=min(max(hardware.cores, 1), calibration.MAX_CORES) * calibration.CORE_BANDWIDTH,
-        kernels=calibration.HOPPER if card.architecture == "sm_90" else calibration.PORTABLE,
+        kernels=calibration.SHARDED if stage.peers else whole,
     )
