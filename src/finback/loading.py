@@ -62,7 +62,7 @@ def load(
     pool_tokens: int | None = None,
     backend: BackendName | None = None,
     graphs: bool = True,
-    kernel_check: bool = False,
+    kernel_check: bool = True,
     roundings: bool = True,
     layers: str | None = None,
     listen: Address | None = None,

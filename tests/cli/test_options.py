@@ -22,6 +22,7 @@ WORKER = """
     worker demo --devices hip:1,hip:0,cpu,cpu --split 2,1 --gpu-vram 24,auto --host-ram 48
     --pinned-ram 8 --tensor-parallel 2 --cold-experts cpu --backend reference --layers 3:output
     --expert-profile hot --draft mtp.gguf --secret-file key --ctx 512 --chunk 64 --no-graphs
+    --no-kernel-check
 """
 
 

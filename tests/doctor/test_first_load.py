@@ -58,7 +58,7 @@ def opened(card, monkeypatch, decode_once):
 def load(path, **options):
     """Loads a model, and returns its stage's placement and the ops that it runs on."""
     options = {"devices": ["cpu"], "backend": "triton", "ctx": 128, "chunk": 2} | options
-    with finback.load(path, **{"kernel_check": True} | options) as model:
+    with finback.load(path, **options) as model:
         stage = finback.api.stage_of(model).stages[0]
         return model.placement.stages[0], stage.runner.model.ops
 

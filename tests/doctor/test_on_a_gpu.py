@@ -18,7 +18,7 @@ CHUNK = 8  # so that a fallback has few kernels to compile
 
 
 def answer(path):
-    options = {"devices": ["cuda:0"], "ctx": 256, "chunk": CHUNK, "kernel_check": True}
+    options = {"devices": ["cuda:0"], "ctx": 256, "chunk": CHUNK}
     with finback.load(path, **options) as model:
         return model.placement.stages[0], model.logits(list(range(10, 30)))
 

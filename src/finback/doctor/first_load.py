@@ -37,8 +37,8 @@ def with_proven_kernels(
     proven = {}
     for card, stages in on_card.items():
         record = read_record(card)
-        graphs: Graphs = "on"
-        if check and checkpoint.config.architecture == V4:
+        graphs: Graphs = "checked" if check else "on"
+        if check and checkpoint.config.architecture == V4:  # the random model is V4's
             chunk = placement.capacity.chunk
             record, graphs = _prove(card, record, checkpoint, stages, chunk, progress)
         _log_choice(card, record.choice)

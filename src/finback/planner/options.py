@@ -244,12 +244,11 @@ class Options:
     kernel_check: Annotated[
         bool,
         Option(
-            scope="coordinator",
+            scope="node",
             group="placement",
-            help="True checks a GPU's kernels before their first use",
-            has_flag=False,
+            help="trust a GPU's kernels and graphs without checking them",
         ),
-    ] = False
+    ] = True
     roundings: Annotated[
         bool,
         Option(
