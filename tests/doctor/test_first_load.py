@@ -19,7 +19,7 @@ from finback.ops.triton import kernel_sets, kv_entries
 from finback.ops.triton.launcher import Target
 from finback.stage.runner.model_runner import ModelRunner
 from support import interpreter
-from support.planting import CARD, QuickOps, in_q8_0, spoil
+from support.planting import CARD, QuickOps, quick_to_interpret, spoil
 from support.twins import INTERPRETED
 
 pytestmark = INTERPRETED
@@ -201,7 +201,7 @@ def copying_kernel(
 @pytest.mark.long
 def test_doctor_finds_a_wrong_triton_kernel(tiny, card, monkeypatch, capsys):
     interpreter.repair(monkeypatch)
-    checkpoint = in_q8_0(targets.shapes_of(str(tiny)))
+    checkpoint = quick_to_interpret(targets.shapes_of(str(tiny)))
     monkeypatch.setattr(targets, "shapes_of", lambda model: checkpoint)
     monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=1, depth=1))
     monkeypatch.setattr(Outline, "whole", lambda model: Outline(model, range(1), head=False))

@@ -16,12 +16,12 @@ from finback.doctor import kernel_check, random_model
 from finback.doctor.kernel_check import Scope, check_kernels
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton import residency
+from finback.ops.triton import residency, tuning
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.hub.sketch import sketch
 from support import interpreter
 from support.gguf_files import listing, pack, write_hollow
-from support.planting import QuickOps, in_q8_0, spoil
+from support.planting import QuickOps, quick_to_interpret, spoil
 from support.twins import INTERPRETED, MATRIX_FORMATS
 
 
@@ -144,8 +144,9 @@ def test_random_weights_of_any_format_keep_the_size_of_their_input(tiny, format)
 def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
     interpreter.repair(monkeypatch)
     monkeypatch.setattr(residency, "FETCH_PROGRAMS", 1)
+    monkeypatch.setattr(tuning, "MAX_SPLITS", 1)  # the interpreter is slow with several warps
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 2)
-    plain = in_q8_0(open_checkpoint(tiny))
+    plain = quick_to_interpret(open_checkpoint(tiny))
     outline = Outline(plain, range(1), head=False, offloaded=True)
     verdict = check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=1, depth=1), no_progress)
     assert verdict.fault is None

@@ -11,7 +11,7 @@ from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton.launcher import Launcher, Target
 from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.stage.runner.model_runner import ModelRunner
-from finback.weights.formats import Q8_0
+from finback.weights.formats import F16, Q8_0
 
 CARD = Card(name="Test card", driver="1", torch="2", triton="3", source="4", hip=False)
 
@@ -27,10 +27,17 @@ class QuickOps(ReferenceOps):
         return [size for size in (1, 64) if size < chunk] + [chunk]
 
 
-def in_q8_0(checkpoint):
-    """Returns a checkpoint's shapes with experts in the format that is quickest to interpret."""
-    experts = {n: replace(t, format=Q8_0) for n, t in checkpoint.tensors.items() if "_exps" in n}
-    return replace(checkpoint, tensors={**checkpoint.tensors, **experts})
+def quick_to_interpret(checkpoint):
+    """Returns a checkpoint's shapes in plain formats, with one expert for each token."""
+    tensors = dict(checkpoint.tensors)
+    for name, tensor in checkpoint.tensors.items():
+        if "_exps" in name:
+            tensors[name] = replace(tensor, format=Q8_0)
+        elif tensor.format == Q8_0:
+            tensors[name] = replace(tensor, format=F16)
+        elif "tid2eid" in name:
+            tensors[name] = replace(tensor, shape=(tensor.shape[0], 1))
+    return replace(checkpoint, config=replace(checkpoint.config, experts_used=1), tensors=tensors)
 
 
 def spoil(monkeypatch, owner, op, change, when=lambda ops: True):
