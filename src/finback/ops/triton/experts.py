@@ -124,7 +124,7 @@ class RoutedExperts:
 
     def _has_gemm(self, experts: Experts) -> bool:
         fits = _are_integers(experts) and math.gcd(*experts.gate.shape[1:]) % 256 == 0
-        return fits and self.launch.target.hopper_tiles
+        return fits and self.launch.target.hopper_kernels
 
     def _gemv(
         self, x: Tensor, experts: Experts, chosen: Routing, size: int, outputs: Tensor
