@@ -78,6 +78,7 @@ def test_the_check_runs_once_for_a_card_with_its_software(tiny, card, opened):
         assert len(opened) == count
 
 
+@pytest.mark.long
 def test_a_model_with_other_kernels_is_checked_too(tiny, opened):
     load(tiny)
     load("demo")
@@ -165,6 +166,7 @@ def test_doctor_moves_a_card_to_its_fallback_and_back(tiny, opened, monkeypatch,
     assert read_record(CARD).choice.kernels == "native"
 
 
+@pytest.mark.long
 def test_doctor_makes_loads_check_graphs_that_it_found_wrong(tiny, opened, monkeypatch, capsys):
     load(tiny)
     monkeypatch.setattr(ModelRunner, "wrong_graphs", lambda runner: [2])

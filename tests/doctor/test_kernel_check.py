@@ -101,6 +101,7 @@ def test_a_wrong_kernel_is_named(tiny, quick, monkeypatch, op, change):
     assert op in check(tiny).fault.partition(" differs from its reference")[0]
 
 
+@pytest.mark.long
 def test_a_kernel_that_is_wrong_in_one_size_of_step_is_found(tiny, quick, monkeypatch):
     spoil(monkeypatch, QuickOps, "attend", lambda out, *_: louder(out) if len(out) == 1 else out)
     assert "attend differs from its reference by 0.05 in a step of 1 " in check(tiny).fault

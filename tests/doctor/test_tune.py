@@ -91,6 +91,7 @@ def test_a_choice_that_changes_another_size_of_step_is_not_stored(tune):
     assert stored() == {}
 
 
+@pytest.mark.long
 def test_only_the_settings_that_were_tried_are_replaced(tune):
     earlier = {op: {"kind": KINDS.index("slow")} for op in ("attend", "another format")}
     write_record(CARD, Record(KernelChoice("generic", earlier), frozenset(["a check"])))

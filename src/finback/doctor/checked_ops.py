@@ -35,7 +35,7 @@ from finback.ops.reference.rounding import Codec, Fp4Keys, Fp8Rows
 # The limits of the worst row's relative error. Each is a few times what its roundings explain.
 F32_ERROR = 1e-3
 F16_ERROR = 6e-3
-EXPERT_ERROR = 2.5e-2  # one int8 code of the SwiGLU may go either way
+EXPERT_ERROR = 4e-2  # an int8 code that goes the other way can move many of the SwiGLU's
 ROUNDED_ERROR = 0.25  # so may an FP4 code, or the scale of its block
 
 # The limits of the share of choices that may differ, as near-ties and roundings make a few do.

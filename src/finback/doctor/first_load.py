@@ -37,10 +37,12 @@ def with_proven_kernels(
     proven = {}
     for card, stages in on_card.items():
         record = read_record(card)
-        graphs: Graphs = "checked" if check else "on"
+        # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
+        graphs: Graphs = "checked" if check and card.hip else "on"
         if check and checkpoint.config.architecture == V4:  # the random model is V4's
             chunk = placement.capacity.chunk
-            record, graphs = _prove(card, record, checkpoint, stages, chunk, progress)
+            record, replays_rightly = _prove(card, record, checkpoint, stages, chunk, progress)
+            graphs = graphs if replays_rightly else "off"
         _log_choice(card, record.choice)
         for stage in stages:
             proven[stage] = replace(
@@ -59,8 +61,11 @@ def _prove(
     stages: Sequence[StagePlacement],
     chunk: int,
     progress: Progress,
-) -> tuple[Record, Graphs]:
-    """Find the first of a record's choice and its fallbacks that passes for all of the stages."""
+) -> tuple[Record, bool]:
+    """Find the first of a record's choice and its fallbacks that passes for all of the stages.
+
+    Also returns whether every graph that it compared was right.
+    """
     from finback.doctor.kernel_check import Scope, check_kernels, fallbacks  # these import Triton
     from finback.doctor.random_model import Outline
 
@@ -69,9 +74,7 @@ def _prove(
     for choice in fallbacks(record.choice.kernels, record.choice, stages[0].device):
         if faults:
             _log.warning("On %s, %s. Trying %s.", card.name, faults[-1], choice)
-        # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
-        graphs: Graphs = "checked" if card.hip else "on"
-        tried = record.choosing(choice)
+        tried, replays_rightly = record.choosing(choice), True
         for stage, device in ranks:
             shard = Shard(0, len(stage.devices))  # all ranks run the first one's choice
             outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid, shard)
@@ -85,13 +88,13 @@ def _prove(
                 break
             if verdict.wrong_graphs:
                 warn_of_wrong(card.name, verdict.wrong_graphs)
-                graphs = "off"
+                replays_rightly = False
             else:
                 tried = tried.passing(name)
         else:
             if tried != record:
                 remember(card, tried)
-            return tried, graphs
+            return tried, replays_rightly
     raise DeviceError(
         f"No kernels give right results on {card.name}: {faults[-1]}. {REPORT_IT} "
         "The model can still run, slowly, with --backend reference."
