@@ -77,8 +77,9 @@ def _open_cpu(
     config: Config, device: torch.device, roundings: bool, choice: KernelChoice
 ) -> BackendOps:
     from finback.ops.cpu.backend import CpuOps  # loads LLVM, which a GPU's stage can do without
+    from finback.ops.cpu.v41 import CpuV41Ops
 
-    return CpuOps(config)
+    return CpuV41Ops(config) if config.architecture == V41 else CpuOps(config)
 
 
 REFERENCE = Backend(
@@ -104,6 +105,7 @@ TRITON = Backend(
 )
 CPU = Backend(
     name="cpu",
+    architectures=(V4, V41),
     runs_on_gpu=False,
     host_bandwidth=CPU_BANDWIDTH,
     scratch_bytes=cpu_footprint.scratch_bytes,

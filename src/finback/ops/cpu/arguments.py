@@ -15,7 +15,7 @@ from torch import Tensor
 from finback.ops.cpu.values import Index, Kind, Pointer, Value, f32, i32, i64, u8, u16
 from finback.ops.cpu.writer import Writer
 from finback.ops.kv_format import KVBytes
-from finback.ops.operands import PagedKV, Recent, Step
+from finback.ops.operands import PADDING_END, PagedKV, Recent, Step
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Place:
     start: Value
     end: Value
     pages: Pointer  # i32: its sequence's page table
+
+    @property
+    def is_real(self) -> Value:
+        """Whether the token is more than padding."""
+        return self.end.differs(PADDING_END)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class PagedView:
 
     def visible(self, place: Place) -> Value:
         """How many entries a token may attend to, including one that it completes."""
-        return (place.position + 1) // self.ratio
+        return place.is_real.where((place.position + 1) // self.ratio, 0)
 
     def locate(self, place: Place, number: Value, size: KVBytes) -> tuple[Pointer, Pointer]:
         """The addresses of the values and the exponents of a sequence's `number`th entry."""

@@ -8,7 +8,7 @@ oldest first, and then the compressed KV.
 import math
 from functools import partial
 
-from finback.core.config import Config
+from finback.core.config import V4, Config
 from finback.ops.cpu.arguments import (
     Count,
     FloatRows,
@@ -83,11 +83,9 @@ def attend(
                 transpose([each[at, k.simd_width] for each in sources])
             ):
                 query[(at + offset) * heads + half] = column
-    squares = k.variable(k.zeros(heads))
     for at in k.range(0, dim * heads, heads):
-        squares.value = k.fma(query[at, heads], query[at, heads], squares.value)
         mixed[at] = k.zeros(heads)
-    factor = 1 / (k.sqrt(squares.value / dim + config.norm_eps) * math.sqrt(dim))
+    factor = _score_factor(k, config, query, heads)
     _rope(k, config, query, heads, angles, 1)
 
     oldest = (causal > 0).where(place.position + 1, place.start) - config.window
@@ -144,6 +142,17 @@ def attend(
             values = transpose([column * weights[half, k.simd_width] for column in columns])
             for target, value in zip(targets, values, strict=True):
                 target[at] = value
+
+
+def _score_factor(k: Writer, config: Config, query: Pointer, heads: int) -> Value:
+    """What each head's dot products are multiplied by. In V4 it includes the query's RMSNorm."""
+    dim = config.head_dim
+    if config.architecture != V4:
+        return k.constant(1 / math.sqrt(dim))
+    squares = k.variable(k.zeros(heads))
+    for at in k.range(0, dim * heads, heads):
+        squares.value = k.fma(query[at, heads], query[at, heads], squares.value)
+    return 1 / (k.sqrt(squares.value / dim + config.norm_eps) * math.sqrt(dim))
 
 
 def _neighbours(first: Pointer, stride: int, count: int, key: Value) -> list[Value]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import V41, Config
 from finback.core.errors import ModelFileError
 from finback.core.progress import Progress
 from finback.ops.cpu import attention, choices, indexer, kv_entries, mhc
@@ -67,8 +67,6 @@ class CpuOps:
         }
         self._rms_norm = kernel(kv_entries.rms_norm, eps=config.norm_eps)
         self._window_kv = kernel(kv_entries.window_kv, config=config)
-        self._compress_kv = kernel(kv_entries.compress, config=config, keys=False)
-        self._compress_keys = kernel(kv_entries.compress, config=config, keys=True)
         self._store_window = {
             torch.float16: kernel(kv_entries.store_window_f16),
             torch.float32: kernel(kv_entries.store_window_f32),
@@ -82,9 +80,10 @@ class CpuOps:
             for count in config.expert_counts()
         }
         kernel(choices.sample, vocab=config.vocab)  # declared here so that `warm_up` compiles it
+        self._declare_own_kernels(config)
 
     def sibling(self, config: Config) -> "CpuOps":
-        return CpuOps(config, launcher=self.launcher)
+        return type(self)(config, launcher=self.launcher)
 
     def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
         """Compiles every kernel. All were declared while loading, so no rehearsal is needed."""
@@ -104,9 +103,12 @@ class CpuOps:
         (num_tokens, hc_mult, width), mixes = hidden.shape, hc.fn.shape[0]
         x = empty(num_tokens, width)
         mixing = empty(num_tokens, 1 + hc_mult, hc_mult) if mixes > hc_mult else None
+        assert (residual.pre is not None) == (self._config.architecture == V41)
+        pre = None if residual.pre is None else empty(num_tokens, hc_mult)
         weights = (hc.fn.view(torch.uint8), mixes, hc.base, hc.scale, hc.gain)
-        self._hc_pre[hc.fn.dtype](num_tokens, mixes * hc_mult * width, hidden, *weights, x, mixing)
-        return x, Residual(hidden, mixing)
+        operands = (hidden, *weights, x, mixing, residual.pre, pre)
+        self._hc_pre[hc.fn.dtype](num_tokens, mixes * hc_mult * width, *operands)
+        return x, Residual(hidden, mixing, pre=pre)
 
     def hc_mixing(self, residual: Residual, hc: HyperConnection) -> Residual:
         return residual  # `hc_pre` has done it
@@ -163,22 +165,7 @@ class CpuOps:
     def indexer_topk(
         self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        config, (total, width) = self._config, queries.shape
-        chosen = empty(total, config.index_top_k, dtype=torch.int32)
-        max_keys = step.reach // keys.ratio
-        segments = math.ceil(max_keys / indexer.SEGMENT) if max_keys > config.index_top_k else 0
-        held = min(total, INDEXED_TOKENS)
-        prepared = empty(held, indexer.prepared_values(config, self._target))
-        ranks = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
-        for first in range(0, total, held):
-            num_tokens, scoring = min(held, total - first), (keys, step, ranks, segments)
-            if segments:
-                operands = (first, queries, weights, cos_sin, keys, step, prepared)
-                self._prepare_queries(num_tokens, 50 * width, *operands)
-                work = width * min(max_keys, indexer.SEGMENT)
-                self._score_keys(num_tokens * segments, work, first, prepared, *scoring)
-            self._select_topk(num_tokens, 50 * max_keys, first, *scoring, chosen)
-        return chosen
+        return self._choose(queries, weights, cos_sin, keys, step)
 
     def attend(
         self,
@@ -228,6 +215,47 @@ class CpuOps:
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         return first(), second()
+
+    def _declare_own_kernels(self, config: Config) -> None:
+        """Declares the kernels that the other architecture never launches."""
+        self._compress_kv = self.launcher.kernel(kv_entries.compress, config=config, keys=False)
+        self._compress_keys = self.launcher.kernel(kv_entries.compress, config=config, keys=True)
+
+    def _choose(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        keys: PagedKV,
+        step: Step,
+        *,
+        candidates: Tensor | None = None,
+        then: Callable[..., None] | None = None,
+    ) -> Tensor:
+        """Runs the indexer, some tokens at a time. `then` is a further launch on their scores."""
+        config, (total, width) = self._config, queries.shape
+        chosen = empty(total, config.index_top_k, dtype=torch.int32)
+        max_keys, listed = (
+            step.reach // keys.ratio,
+            0 if candidates is None else candidates.shape[1],
+        )
+        most = min(max_keys, listed * indexer.BLOCK or max_keys)  # scores of one token
+        segments = math.ceil(most / indexer.SEGMENT) if max_keys > config.index_top_k else 0
+        held = min(total, INDEXED_TOKENS)
+        prepared = empty(held, indexer.prepared_values(config, self._target))
+        ranks = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
+        scoring, among = (keys, step, ranks, segments), (candidates, listed)
+        for first in range(0, total, held):
+            num_tokens = min(held, total - first)
+            if segments:
+                operands = (first, queries, weights, cos_sin, keys, step, prepared)
+                self._prepare_queries(num_tokens, 50 * width, *operands)
+                work = width * min(most, indexer.SEGMENT)
+                self._score_keys(num_tokens * segments, work, first, prepared, *scoring, *among)
+            self._select_topk(num_tokens, 50 * most, first, *scoring, *among, chosen)
+            if then:
+                then(num_tokens, 10 * most, first, *scoring)
+        return chosen
 
 
 def _compress(

@@ -1,6 +1,6 @@
 """The memory that the CPU's ops take in a step. Imports no torch."""
 
-from finback.core.config import Config
+from finback.core.config import INDEXED_RATIO, Config
 from finback.core.placement import Capacity
 from finback.core.units import MIB
 
@@ -10,6 +10,7 @@ INDEXED_TOKENS = 64  # The indexer holds the scores of this many tokens at once.
 
 def scratch_bytes(config: Config, capacity: Capacity, activations: int) -> int:
     """An upper estimate of the largest step's scratch. malloc may keep each activation twice."""
-    index_scores = INDEXED_TOKENS * capacity.ctx  # four bytes for each group of four positions
+    ratio = min(filter(None, config.ratios), default=INDEXED_RATIO)
+    index_scores = 4 * INDEXED_TOKENS * capacity.ctx // min(ratio, INDEXED_RATIO)
     logits = 4 * config.vocab * max(256, 4 * capacity.slots)  # a sample takes two more vectors
     return 2 * activations + COMPILER_BYTES + index_scores + logits

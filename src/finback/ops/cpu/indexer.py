@@ -1,21 +1,48 @@
 """The indexer, in three kernels: rounding a token's queries, scoring its keys, and top-k.
 
-A token that sees no more than `index_top_k` keys skips the first two.
+A token that sees no more than `index_top_k` keys skips the first two. In V4.1 a fourth kernel picks
+candidate blocks from the same scores, and the later indexers score only those.
 """
 
 import math
+from collections.abc import Callable
 
-from finback.core.config import Config
+from finback.core.config import V4, Config, Sharing
 from finback.ops.cpu.arguments import Count, FloatRows, Floats, Integers, Paged, Places
 from finback.ops.cpu.attention import dot_keys, head_block
 from finback.ops.cpu.rounding import read_key, write_key
 from finback.ops.cpu.target import Target
-from finback.ops.cpu.values import Value, concatenate, f32, i32, u8, u32
+from finback.ops.cpu.values import Pointer, Value, concatenate, f32, i32, u8, u32
 from finback.ops.cpu.vectors import hadamard, highest_rank, rank, rope
 from finback.ops.cpu.writer import Writer
 from finback.ops.kv_format import index_key_bytes
 
 SEGMENT = 256  # keys in an item of work; a row of scores is a whole number of these
+BLOCK = Sharing.block_entries
+
+
+class _Eligible:
+    """The keys that a token chooses among, numbered from 0 in the order of their entries.
+
+    They are those that it sees of its `listed` candidate blocks, or with none listed, all.
+    """
+
+    def __init__(self, k: Writer, visible: Value, candidates: Pointer, listed: Value) -> None:
+        self._k, self._visible, self._candidates = k, visible, candidates
+        self._confined = (listed > 0) & (visible > listed * BLOCK)
+        count = k.variable(visible)
+        with k.when(self._confined):  # Blocks ascend, so only the last can be partly visible.
+            in_last = visible - k.index(candidates[listed - 1]) * BLOCK
+            count.value = (listed - 1) * BLOCK + in_last.at_least(1).at_most(BLOCK)
+        self.count = count.value
+
+    def entry(self, number: Value) -> Value:
+        """The entry of an eligible key. It is a visible one, whatever the list holds."""
+        k, found = self._k, self._k.variable(number)
+        with k.when(self._confined):
+            first = k.index(self._candidates[number // BLOCK]) * BLOCK
+            found.value = (first + number % BLOCK).at_most(self._visible - 1)
+        return found.value
 
 
 def prepared_values(config: Config, target: Target) -> int:
@@ -40,7 +67,7 @@ def prepare_queries(
     *,
     config: Config,
 ) -> None:
-    """Applies RoPE, the Hadamard transform and FP4 rounding to one token's indexer queries."""
+    """Applies RoPE, V4's Hadamard transform and FP4 rounding to one token's indexer queries."""
     token, dim, heads = (
         first_token + index,
         config.index_dim,
@@ -59,7 +86,8 @@ def prepare_queries(
                 cos_sin + token * config.rope_dim,
                 config.rope_dim,
             )
-            query[0] = hadamard(query[0, dim])
+            if config.architecture == V4:
+                query[0] = hadamard(query[0, dim])
             write_key(k, config, query, values, exponents)
             read_key(k, config, values, exponents, query)
             query[dim] = weights[token][head] / math.sqrt(dim * config.index_heads)
@@ -77,18 +105,21 @@ def score_keys(
     step: Places,
     ranks: Integers,
     segments: Count,
+    candidates: Integers,
+    listed: Count,
     *,
     config: Config,
 ) -> None:
-    """Scores one segment of a token's visible keys, and writes the `rank` of each score."""
+    """Scores one segment of a token's eligible keys, and writes the `rank` of each score."""
     index, start = item // segments, item % segments * SEGMENT
     place, unroll = step.place(first_token + index), k.target.registers // 4
     dim, heads = config.index_dim, head_block(config.index_heads, k.target)
     visible, decoded = keys.visible(place), k.scratch(f32, unroll * dim)
+    eligible = _Eligible(k, visible, candidates + place.token * listed, listed)
     with k.when(visible > config.index_top_k):
-        for first in k.range(start, (start + SEGMENT).at_most(visible), unroll):
+        for first in k.range(start, (start + SEGMENT).at_most(eligible.count), unroll):
             for offset in k.range(0, unroll):
-                number = (first + offset).at_most(visible - 1)
+                number = eligible.entry((first + offset).at_most(eligible.count - 1))
                 stored = keys.locate(place, number, index_key_bytes(config, True))
                 read_key(k, config, *stored, decoded + offset * dim)
             some = [decoded + offset * dim for offset in range(unroll)]
@@ -109,6 +140,8 @@ def select_topk(
     step: Places,
     ranks: Integers,
     segments: Count,
+    candidates: Integers,
+    listed: Count,
     chosen: Integers,
     *,
     top_k: int,
@@ -117,25 +150,57 @@ def select_topk(
     token = first_token + index
     visible, out = keys.visible(step.place(token)), chosen + token * top_k
     own = ranks.view(u32) + index * segments * SEGMENT
-    with k.when(visible <= top_k):
-        for at in k.range(0, top_k):
-            out[at] = at.to(i32)
+    eligible = _Eligible(k, visible, candidates + token * listed, listed)
+    for at in k.range(0, top_k):
+        out[at] = at.to(i32)
+    with k.when(visible > top_k):
+        _list_best(k, own, eligible.count, top_k, out, eligible.entry)
+
+
+def select_candidates(
+    k: Writer,
+    index: Value,
+    first_token: Count,
+    keys: Paged,
+    step: Places,
+    ranks: Integers,
+    segments: Count,
+    candidates: Integers,
+    *,
+    count: int,
+) -> None:
+    """Lists the `count` blocks with a token's best keys, always with its newest. Spoils `ranks`."""
+    token = first_token + index
+    blocks = (keys.visible(step.place(token)) + (BLOCK - 1)) // BLOCK
+    own, out = ranks.view(u32) + index * segments * SEGMENT, candidates + token * count
+    for at in k.range(0, count):
+        out[at] = at.to(i32)
+    with k.when(blocks > count):  # They hold more than a top k, so the token has scores.
+        for block in k.range(0, blocks - 1):
+            own[block] = own[block * BLOCK, BLOCK].max()
+        _list_best(k, own, blocks - 1, count - 1, out, lambda block: block)
+        out[count - 1] = (blocks - 1).to(i32)
+
+
+def _list_best(
+    k: Writer, ranks: Pointer, size: Value, top: int, out: Pointer, name: Callable[[Value], Value]
+) -> None:
+    """Lists by `name` the `top` highest of `size` ranks, in their order. Ties go to the first."""
 
     def count_from(least: Value) -> Value:
         counts = {
             simd_width: k.variable(k.zeros(simd_width, i32)) for simd_width in (k.simd_width, 1)
         }
-        for at, simd_width in k.sweep(0, visible):
-            counts[simd_width].value += (own[at, simd_width] >= least).to(i32)
+        for at, simd_width in k.sweep(0, size):
+            counts[simd_width].value += (ranks[at, simd_width] >= least).to(i32)
         return counts[k.simd_width].value.sum() + counts[1].value[0]
 
-    with k.when(visible > top_k):
-        least = highest_rank(k, lambda trial: count_from(trial) >= top_k)
-        above = least.equals(2**32 - 1).where(0, count_from(least + 1))
-        ties, kept = k.variable(top_k - above), k.variable(k.index(0))
-        for at in k.range(0, visible):
-            takes_tie = own[at].equals(least) & (ties.value > 0)
-            with k.when((own[at] > least) | takes_tie):
-                out[kept.value] = at.to(i32)
-                kept.value += 1
-                ties.value -= takes_tie.to(i32)
+    least = highest_rank(k, lambda trial: count_from(trial) >= top)
+    above = least.equals(2**32 - 1).where(0, count_from(least + 1))
+    ties, kept = k.variable(top - above), k.variable(k.index(0))
+    for at in k.range(0, size):
+        takes_tie = ranks[at].equals(least) & (ties.value > 0)
+        with k.when((ranks[at] > least) | takes_tie):
+            out[kept.value] = name(at).to(i32)
+            kept.value += 1
+            ties.value -= takes_tie.to(i32)

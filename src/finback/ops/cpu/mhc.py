@@ -1,6 +1,6 @@
 """The mHC kernels, which read and update the `hc_mult` copies of a token's hidden state."""
 
-from finback.core.config import Config
+from finback.core.config import V41, Config
 from finback.ops.cpu import vectors
 from finback.ops.cpu.arguments import ByteRows, Count, FloatRows, Floats
 from finback.ops.cpu.blocks import FLOAT_DECODERS
@@ -58,6 +58,8 @@ def hc_pre(
     gain: Floats,
     x: FloatRows,
     mixing: Floats,
+    last_pre: Floats,
+    next_pre: Floats,
     *,
     config: Config,
     format: Format,
@@ -65,7 +67,7 @@ def hc_pre(
     """Mixes one token's copies into a sub-layer's normalised input `x`.
 
     It also writes `mixing` for `hc_post`, except for the output head, whose `fn` has only `hc_mult`
-    rows.
+    rows. V4.1 mixes by `last_pre`, and leaves this sub-layer's own weights in `next_pre`.
     """
     hc_mult, width, simd_width = (
         config.hc_mult,
@@ -85,6 +87,8 @@ def hc_pre(
         logits[first] = scale[(first // hc_mult).at_most(2)] * dots + base[first, hc_mult]
 
     pre = sigmoid(k, logits[0, hc_mult]) + config.hc_eps
+    if config.architecture == V41:
+        next_pre[token * hc_mult], pre = pre, last_pre[token * hc_mult, hc_mult]
     for at in k.range(0, width, simd_width):
         mixed = flat[at, simd_width] * pre[0]
         for copy in range(1, hc_mult):
