@@ -28,6 +28,7 @@ from finback.ops.operands import (
 )
 from finback.ops.triton import handover, host_rows, host_slots, residency
 from finback.ops.triton.backend import TritonOps
+from finback.ops.triton.doorbell import ring_with
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
 from finback.ops.triton.topk import FOLD
@@ -282,6 +283,17 @@ def check_shared_expert(twins, num_tokens):
     twins.agree(found, lambda: twins.reference.moe(x.float(), plain, None), 5e-3)
 
 
+def check_doorbell(twins, num_tokens):
+    numbers = twins.integers(2**31 - 1, 24 * num_tokens)
+    reads = reads_on(twins.device, 1, len(numbers) // 2)
+    request, bell = reads.requests.view(-1), reads.bell
+    ring_with(twins.launch, bell, numbers, request)
+    bell.state.tolist()  # which waits for the kernel
+    twins.agree(request, numbers.cpu)
+    counts = bell.words[[doorbell.RUNG, doorbell.COUNT]]
+    twins.agree(counts, lambda: counts.new_tensor([1, len(numbers)]))
+
+
 def check_partial_sums(twins, num_tokens):
     used, width = twins.config.experts_used, twins.config.hidden_size
     by_rank = twins.normal(1, 8, num_tokens * width)
@@ -295,6 +307,7 @@ def check_partial_sums(twins, num_tokens):
 
 CHECKS = {
     "partial-sums": check_partial_sums,
+    "doorbell": check_doorbell,
     "mhc": check_mhc,
     "linear": check_linear,
     "attention": check_attention,

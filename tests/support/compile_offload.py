@@ -3,7 +3,7 @@
 import torch
 
 from finback.ops.operands import Held, Routing, Step
-from finback.ops.triton import handover, host_rows, host_slots, residency
+from finback.ops.triton import doorbell, handover, host_rows, host_slots, residency
 from support.residency import handover_on, reads_on, residency_on
 
 
@@ -20,6 +20,7 @@ def launch_offload_kernels(ops, experts, config):
     residency.count_uses(launch, state, chosen, step)
     reads = reads_on(launch.device, count, 1)
     host_slots.ask(launch, reads, state, words, range(1), 0, in_step=True)
+    doorbell.ring_with(launch, reads.bell, words, words)
     host_slots.plan_exchanges(launch, state, words, 1)
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)

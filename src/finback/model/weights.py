@@ -142,8 +142,8 @@ class ShardedExperts:
 class EngramRows(Protocol):
     """An Engram table, which is far too large for a GPU and may be on the disk."""
 
-    def request(self, ops: Ops, numbers: Tensor, /) -> PendingRows:
-        """Start fetching the rows that i32 [n] names."""
+    def request(self, ops: Ops, numbers: Tensor, /, *, pauses: bool) -> PendingRows:
+        """Start fetching the rows that i32 [n] names. While a step `pauses`, others may ask."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class ResidentRows:
 
     table: Matrix  # in the file's order
 
-    def request(self, ops: Ops, numbers: Tensor, /) -> PendingRows:
+    def request(self, ops: Ops, numbers: Tensor, /, *, pauses: bool) -> PendingRows:
         return partial(ops.embed, self.table, numbers)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from finback.core.batch import Batch, Span
+from finback.core.batch import Batch, Span, SpanResult
 from finback.core.errors import EngineError, FinbackError
 from finback.core.pausable import Pausable, finish
 from finback.core.placement import Capacity, ExpertReport, StagePlacement
@@ -115,8 +116,7 @@ class LocalStage:
     @property
     def failure(self) -> str | None:
         try:
-            if cache := self._cache:
-                cache.check()
+            self._check()
         except FinbackError as error:
             return str(error)
         return None
@@ -132,10 +132,10 @@ class LocalStage:
         self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
     ) -> Pausable[StepFuture]:
         """Launch a step for a `Pipeline`, as a generator that may pause between layers."""
-        launched = yield from self.runner.launch(batch, *receive(), interleaving)
-        if self._cache is None:
-            return launched
-        return replace(launched, wait=partial(self._cache.checked, launched.wait))
+        work = self.runner.launch(batch, *receive(), interleaving)
+        self._tables.check()  # a following rank waits for no step, so it finds out only here
+        launched = yield from work
+        return replace(launched, wait=partial(self._checked, launched.wait))
 
     def restore(self, span: Span, *, background: bool = False) -> StepFuture:
         with self.lane.current():
@@ -158,6 +158,19 @@ class LocalStage:
         finally:
             self._release()
 
+    def _check(self) -> None:
+        """Raise if the device has gone on without an expert or a row that it asked the CPU for."""
+        if cache := self._cache:
+            cache.check()
+        self._tables.check()
+
+    def _checked(self, wait: Callable[[], list[SpanResult]]) -> list[SpanResult]:
+        """Wait for a step. If it lacked an expert or a row, that is the cause to report."""
+        try:
+            return wait()
+        finally:
+            self._check()
+
     def _release(self) -> None:
         try:
             self.lane.drain()
@@ -179,7 +192,7 @@ class LocalStage:
         progress: Progress,
     ) -> ModelRunner:
         placement, device = self._placement, self.lane.device
-        backend, recorder = BACKENDS[placement.backend], GraphRecorder()
+        backend = BACKENDS[placement.backend]
         config = shard_config(checkpoint.config, self._ranks.shard)
         ops = backend.open(config, device, roundings, placement.kernel_choice)
         offloaded = {}
@@ -205,7 +218,7 @@ class LocalStage:
             roundings=roundings,
             cached=offloaded,
             embedding=embedding,
-            tables=self._tables.open(recorder.on_host),
+            tables=self._tables.open(ops),
             ranks=self._ranks,
         )
         runner = _runner_for(checkpoint, model, ops, capacity, self.lane, progress)
@@ -222,15 +235,14 @@ class LocalStage:
             # A graph would keep its addresses in a loan, which is taken back between steps.
             prompt_graphs = placement.prompt_graphs and not placement.hybrid
             most_tokens = self._footprint.most_graph_tokens(placement.cold_experts)
-            runner.capture(recorder, prompt_graphs=prompt_graphs, most_tokens=most_tokens)
+            runner.capture(GraphRecorder(), prompt_graphs=prompt_graphs, most_tokens=most_tokens)
             self.reserve_scratch()
         if self._cache:
             self._cache.fill(progress)
         if placement.graphs == "checked":
             self._check_graphs(runner)
         self.lane.drain()
-        if self._cache:
-            self._cache.check()
+        self._check()
         return runner
 
     def _check_graphs(self, runner: ModelRunner) -> None:

@@ -21,7 +21,7 @@ def request_rows(ops: V41Ops, weights: Engram, cache: LayerCache, step: Step) ->
     rows = ops.engram_rows(tokens, weights.ngram_hash, step)
     show_to_snapshots([tokens], step)
     ops.store_window([tokens], step)
-    return weights.table.request(ops, rows.flatten())
+    return weights.table.request(ops, rows.flatten(), pauses=step.interleaving is not None)
 
 
 def add_engram(ops: V41Ops, streams: Streams, weights: Engram, rows: PendingRows) -> None:

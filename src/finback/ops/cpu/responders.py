@@ -1,4 +1,4 @@
-"""Threads that answer a GPU's doorbells (`ops/doorbell.py`) without ever taking Python's lock.
+"""Threads that answer a GPU's doorbells (`ops/doorbell.py`) in compiled code, without the GIL.
 
 A GPU waits for them in every layer, so they spin while requests come, and sleep for ever longer
 once those stop. A request runs as *phases*, each a launch of one kernel. Any thread takes the next

@@ -18,6 +18,7 @@ from finback.ops.triton.primitives import await_inputs
 
 # The watchdog. A poll crosses the bus and back in a microsecond or two, so this is about a minute.
 MAX_POLLS = 50_000_000
+BLOCK = 1024  # of a request's numbers for a program
 
 RUNG, LAYER, COUNT = map(tl.constexpr, (doorbell.RUNG, doorbell.LAYER, doorbell.COUNT))
 GAVE_UP, ANSWERED = tl.constexpr(doorbell.GAVE_UP), tl.constexpr(doorbell.ANSWERED)
@@ -42,6 +43,10 @@ class Doorbell:
         """Whether a wait has run out. What the GPU computed from then on is junk."""
         return bool(self.words.numpy()[doorbell.GAVE_UP])
 
+    def broken(self) -> Tensor:
+        """`gave_up` on the device, as bool [1], at this point of the current CUDA stream."""
+        return self.state[BROKEN.value, None] != 0
+
 
 @triton.jit
 def ring(bell, state, layer, count):
@@ -54,6 +59,14 @@ def ring(bell, state, layer, count):
         tl.store(bell + COUNT, count)
         tl.debug_barrier()
         tl.store(bell + RUNG, tl.atomic_add(state + RINGS, 1, sem="acq_rel", scope="sys") + 1)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["numbers"])
+def ring_with_kernel(bell, state, numbers, request, count, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(request + index, tl.load(numbers + index, mask=index < count), mask=index < count)
+    ring(bell, state, 0, count)
 
 
 @triton.jit(do_not_specialize=["max_polls"])
@@ -69,6 +82,14 @@ def await_answer_kernel(bell, state, max_polls, PDL: tl.constexpr):
             tl.store(bell + GAVE_UP, 1)
         tl.debug_barrier()
         tl.atomic_xchg(state + AWAITED, rung, sem="acq_rel", scope="sys")
+
+
+def ring_with(launch: Launcher, bell: Doorbell, numbers: Tensor, request: Tensor) -> None:
+    """Copy i32 [n] to the start of the pinned `request`, and ring. No request may be open."""
+    count = len(numbers)
+    assert 0 < count <= len(request)
+    operands = bell.words, bell.state, numbers.contiguous(), request, count
+    launch(ring_with_kernel, (triton.cdiv(count, BLOCK),), *operands, BLOCK=BLOCK)
 
 
 def await_answer(launch: Launcher, bell: Doorbell) -> None:

@@ -46,7 +46,7 @@ ROUTING = (
 
 # Engram's tables on the disk. These are assumed, and have not been measured on an SSD.
 ROW_READ_BYTES = 8192  # a scattered read takes a disk as long as so many bytes in order
-ROW_WAIT_SECONDS = 400e-6  # of a decoded token, for one table's rows and the cuts in its graph
+ROW_WAIT_SECONDS = 400e-6  # of a decoded token, for one table's rows
 
 # Tensor splits.
 SHARDED = Kernels(58e-6, 0.22)  # from one of four ranks alone on an H200

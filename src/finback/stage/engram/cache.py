@@ -20,7 +20,7 @@ class RowCache:
     def __init__(self, table: TensorInfo, budget: int, reader: RowReader) -> None:
         self.row_bytes = row_bytes(table)
         self.hits = self.misses = 0
-        self._table = table
+        self.table = table
         self._reader = reader
         size = min(max(budget // (self.row_bytes + TAG_BYTES), 1), table.shape[0])
         self._numbers = np.full(size, -1, np.int32)
@@ -35,7 +35,7 @@ class RowCache:
             rows = self._rows[places]
             missing = np.flatnonzero(self._numbers[places] != distinct)
         if len(missing):
-            rows[missing] = self._reader.read_rows(self._table, distinct[missing])
+            rows[missing] = self._reader.read_rows(self.table, distinct[missing])
         # Of the new rows that want one place, the first gets it.
         taken, first = np.unique(places[missing], return_index=True)
         with self._lock:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -46,8 +45,6 @@ from finback.stage.offload.source import ExpertSource
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
-
-Result = TypeVar("Result")
 
 
 class ExpertCache:
@@ -162,13 +159,6 @@ class ExpertCache:
     def check(self) -> None:
         """Raise if a step that has been waited for, or any before it, lacked an expert."""
         self._host.check()
-
-    def checked(self, wait: Callable[[], Result]) -> Result:
-        """Wait for a step. If it lacked an expert, that is the cause to report."""
-        try:
-            return wait()
-        finally:
-            self.check()
 
     @contextmanager
     def step(self, num_tokens: int) -> Iterator[None]:
@@ -285,8 +275,6 @@ class ExpertCache:
             if config.layer(layer).routing == "top_k"
             and 2 * self._hot_counts[layer] <= config.layer(layer).experts
             and self._host.tiers[layer].pinned
-            # A wait for Engram's rows cuts the CUDA graph, which an open prefetch would not allow.
-            and config.layer(layer).engram is None
         ]
         if self._prefetch and eligible:
             first = eligible[0]

@@ -84,7 +84,7 @@ class LeaderStage(LocalStage):
 
     @property
     def failure(self) -> str | None:
-        return str(failure) if (failure := self._supervisor.failure) else None
+        return str(failure) if (failure := self._supervisor.failure) else super().failure
 
     def launch(
         self, batch: Batch, receive: StepInputs, interleaving: Interleaving | None
