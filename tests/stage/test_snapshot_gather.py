@@ -20,8 +20,8 @@ def stand_in_for_graphs(runner, sizes, device):
 
     for size in sizes:
         inputs, hidden = runner._padding(size, 8), runner._padded(None, size)
-        segments = [partial(replay, inputs, hidden)]
-        runner._graphs[size] = _Graph(segments, inputs, hidden.values, Outputs(hidden), gather)
+        launch = partial(replay, inputs, hidden)
+        runner._graphs[size] = _Graph(launch, inputs, hidden.values, Outputs(hidden), gather)
 
 
 def test_gathered_snapshots_equal_copied_ones():

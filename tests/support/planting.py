@@ -71,7 +71,7 @@ def capture_on_the_cpu(monkeypatch, runner):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "Stream", lambda *_, **__: None)
         patch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-        patch.setattr(GraphRecorder, "capturing", lambda _: contextlib.nullcontext([]))
+        patch.setattr(GraphRecorder, "capturing", lambda _: contextlib.nullcontext())
         runner.pad_steps()
         runner.capture(GraphRecorder(), prompt_graphs=False)
 
@@ -83,5 +83,5 @@ def capture_on_the_cpu(monkeypatch, runner):
             graph.outputs.logits.copy_(outputs.logits)
             graph.outputs.tokens.copy_(outputs.tokens)
 
-    for graph in runner._graphs.values():
-        graph.segments.append(lambda graph=graph: replay(graph))
+    for size, graph in runner._graphs.items():
+        runner._graphs[size] = replace(graph, replay=lambda graph=graph: replay(graph))

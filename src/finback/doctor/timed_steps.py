@@ -21,7 +21,7 @@ from finback.ops.triton.kernel_sets import open_ops
 from finback.ops.triton.tunables import Candidates, Settings
 from finback.stage.lane import Lane, device_seconds
 from finback.stage.memory import release_memory
-from finback.stage.runner.cuda_graphs import GraphRecorder, Segments
+from finback.stage.runner.cuda_graphs import GraphRecorder, Replay
 
 STEP_SIZES = (4096, 1, 32, 1024, 192, 16, 64)  # in order of importance, should time run out
 DEPTH = 4096  # of the sequence before each step; a multiple of every compressor's ratio
@@ -53,7 +53,8 @@ class TimedSteps:
         self._tokens = self._positions % outline.checkpoint.config.vocab
         self._rings: list[tuple[Tensor, Tensor]] = []  # each with its values at `DEPTH`
         self._recorder = GraphRecorder()
-        self._first_graph: Segments = []  # a pool cannot be used again once all its graphs are gone
+        # A pool cannot be used again once all its graphs are gone.
+        self._first_graph: Replay | None = None
         self._capture_stream = None
         if lane.cuda_stream is not None:
             self._capture_stream = torch.cuda.Stream(lane.device, priority=CAPTURE_PRIORITY)
@@ -90,17 +91,17 @@ class TimedSteps:
         if self._capture_stream is None:
             return Prepared(launch, outputs, step)
         outputs.clear()
-        with torch.cuda.stream(self._capture_stream), self._recorder.capturing() as segments:
+        with torch.cuda.stream(self._capture_stream), self._recorder.capturing() as replay:
             launch()
-        self._first_graph = self._first_graph or segments
-        return Prepared(segments[0], outputs, step)
+        self._first_graph = self._first_graph or replay
+        return Prepared(replay, outputs, step)
 
     def seconds(self, prepared: Prepared, repeats: int) -> float:
         return device_seconds(self._lane.device, prepared.run, repeats)
 
     def forget_graphs(self) -> None:
         """Free the graphs' pool, once nothing that was prepared is in use."""
-        self._recorder, self._first_graph = GraphRecorder(), []
+        self._recorder, self._first_graph = GraphRecorder(), None
         release_memory(self._lane.device)
 
     def _step(self, start: int, size: int) -> Step:

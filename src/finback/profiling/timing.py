@@ -79,10 +79,10 @@ class TimedOps:
         recorder, graphs = GraphRecorder(), []
         with torch.cuda.stream(torch.cuda.Stream(self._lane.device, priority=CAPTURE_PRIORITY)):
             for calls in self._calls.values():
-                with recorder.capturing() as segments:
+                with recorder.capturing() as replay:
                     for call in calls.again:
                         call()
-                graphs += segments
+                graphs.append(replay)
         # Kinds alternate, so each finds its weights as far from the GPU's cache as a step does.
         marks = [self._mark()]
         for graph in graphs * REPLAYS:

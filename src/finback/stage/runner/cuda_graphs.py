@@ -1,7 +1,7 @@
 """CUDA graphs, which replay the thousand kernel launches of a decode or a short prompt as one.
 
-A step is captured as a list of *segments*: one CUDA graph, unless some of its work needs the host.
-ROCm runs the same code as HIP graphs.
+A step is one CUDA graph. What it needs of the host, its kernels ask for through doorbells
+(`ops/doorbell.py`). ROCm runs the same code as HIP graphs.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,8 @@ import torch
 
 from finback.stage.runner.footprint import GRAPH_SIZES
 
-Segments = list[Callable[[], None]]
+Replay = Callable[[], None]
+"""Queues a CUDA graph on the current CUDA stream. The graph lives as long as this does."""
 
 
 def graph_sizes(chunk: int) -> list[int]:
@@ -29,38 +30,15 @@ class GraphRecorder:
 
     def __init__(self) -> None:
         self._pool: Any = None
-        self._segments: Segments = []
-        self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
-    def capturing(self) -> Iterator[Segments]:
-        """Record the current CUDA stream. Calling the segments in order replays the block."""
-        segments: Segments = []
-        self._segments = segments
-        self._begin()
-        try:
-            yield segments
-        finally:
-            self._end()
-            self._segments = []
-
-    def on_host(self, work: Callable[[], None]) -> None:
-        """Run work that reads the device: now, or in a capture at this point of every replay."""
-        if self._graph is None:
-            work()
-        else:
-            self._end()
-            self._segments.append(work)
-            self._begin()
-
-    def _begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+    def capturing(self) -> Iterator[Replay]:
+        """Record the current CUDA stream. Once the block has ended, its result replays it."""
+        graph = torch.cuda.CUDAGraph()
         # Another model may be running in another thread.
-        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
-
-    def _end(self) -> None:
-        graph, self._graph = self._graph, None
-        if graph is not None:
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            yield graph.replay
+        finally:
             graph.capture_end()
             self._pool = graph.pool()
-            self._segments.append(graph.replay)

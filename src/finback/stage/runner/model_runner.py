@@ -32,7 +32,7 @@ from finback.stage.kv_transfer.snapshot_gather import SnapshotGather
 from finback.stage.kv_transfer.transfer import KVTransfer, StepSaves
 from finback.stage.lane import Lane
 from finback.stage.runner.checks import BatchChecks
-from finback.stage.runner.cuda_graphs import GraphRecorder, Segments, graph_sizes
+from finback.stage.runner.cuda_graphs import GraphRecorder, Replay, graph_sizes
 from finback.stage.runner.footprint import (
     PROMPT_GRAPH_SAMPLES,
     PROMPT_GRAPH_SNAPSHOTS,
@@ -61,7 +61,7 @@ class Lender(Protocol):
 class _Graph:
     """A captured step, which reads and writes the same tensors on every replay."""
 
-    segments: Segments
+    replay: Replay
     inputs: Inputs
     hidden: Tensor  # its input, which the lane's stages share
     outputs: Outputs
@@ -222,9 +222,9 @@ class ModelRunner:
             watch = gather.watch if gather else None
             for size in reversed(sizes):  # so that the smaller graphs fit in the largest's blocks
                 inputs, hidden = self._padding(size, max_samples), HiddenStates(buffer[:size])
-                with torch.cuda.stream(cuda_stream), recorder.capturing() as segments:
+                with torch.cuda.stream(cuda_stream), recorder.capturing() as replay:
                     outputs = finish(self._run(inputs, hidden, self._capacity.ctx, watch))
-                self._graphs[size] = _Graph(segments, inputs, hidden.values, outputs, gather)
+                self._graphs[size] = _Graph(replay, inputs, hidden.values, outputs, gather)
 
         small, prompts = graph_sizes(self._capacity.chunk), prompt_graph_sizes(self._capacity.chunk)
         if prompt_graphs and prompts and self._model.layers:
@@ -279,8 +279,7 @@ class ModelRunner:
             graph.hidden[: len(hidden.values)].copy_(hidden.values)
         if graph.gather:  # even with no saves, since a larger step's indices would be out of range
             graph.gather.aim(saves.stops if saves else ())
-        for segment in graph.segments:
-            segment()
+        graph.replay()
         if saves and graph.gather:
             saves.take_gathered(graph.gather)
         return graph.outputs

@@ -18,7 +18,7 @@ from finback.model.cuts import token_shape
 from finback.model.drafters.interface import Drafter, Tips
 from finback.model.forward import HiddenStates
 from finback.ops.operands import SamplingBatch, Step
-from finback.stage.runner.cuda_graphs import GraphRecorder, Segments
+from finback.stage.runner.cuda_graphs import GraphRecorder, Replay
 from finback.stage.runner.inputs import Inputs, fill_sampling, send
 from finback.stage.runner.outcomes import Acceptance, Outcomes
 from finback.stage.runner.results import Outputs
@@ -37,8 +37,8 @@ class _DraftGraph:
 
     spans: int
     words: Tensor
-    segments: Segments | None = None
-    proposals: Tensor | None = None  # that the segments write
+    replay: Replay | None = None
+    proposals: Tensor | None = None  # that a replay writes
 
 
 class Proposer:
@@ -100,8 +100,8 @@ class Proposer:
             outputs.hidden.values, 0, inputs.sample_indices, out=self._hidden[:num_samples]
         )
         send(_words(batch, graph.spans), graph.words)
-        for segment in graph.segments or ():
-            segment()
+        if graph.replay is not None:
+            graph.replay()
         proposals = self._draft(graph) if graph.proposals is None else graph.proposals
         slots = graph.words.view(-1, _WIDTH)[:asking, 1]
         outcomes.record_proposals(slots, proposals[:asking])
@@ -116,9 +116,9 @@ class Proposer:
     def capture(self, recorder: GraphRecorder, cuda_stream: torch.cuda.Stream) -> None:
         """Capture after the steps' graphs, whose outputs must outlast a replay of these."""
         for index, graph in reversed(list(enumerate(self._graphs))):
-            with torch.cuda.stream(cuda_stream), recorder.capturing() as segments:
+            with torch.cuda.stream(cuda_stream), recorder.capturing() as replay:
                 proposals = self._draft(graph)
-            self._graphs[index] = replace(graph, segments=segments, proposals=proposals)
+            self._graphs[index] = replace(graph, replay=replay, proposals=proposals)
 
     def drop_graphs(self) -> None:
         self._graphs = [_DraftGraph(graph.spans, graph.words) for graph in self._graphs]

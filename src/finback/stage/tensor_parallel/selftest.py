@@ -78,12 +78,12 @@ class SelfTest:
         The graph is freed on return, since freeing one during the next capture would spoil that.
         """
         capturing = torch.cuda.Stream(rows.device, priority=CAPTURE_PRIORITY)
-        with torch.cuda.stream(capturing), GraphRecorder().capturing() as segments:
+        with torch.cuda.stream(capturing), GraphRecorder().capturing() as replay:
             result = collective(rows)
-        for replay in range(1, 1 + REPLAYS):
-            sent = self._pattern(rows.shape[1], replay)
+        for seed in range(1, 1 + REPLAYS):
+            sent = self._pattern(rows.shape[1], seed)
             rows.copy_(sent[self._exchange.shard.rank])
-            segments[0]()
+            replay()
             self._compare(result, expect(sent))
 
     def _pattern(self, size: int, seed: int) -> Tensor:
