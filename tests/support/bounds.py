@@ -141,8 +141,7 @@ def check_cpu_bounds(monkeypatch):
 
     checker, lock, word = _CpuChecker(), threading.Lock(), ir.IntType(64)
     load, store = Pointer.__getitem__, Pointer.__setitem__
-    pack, launch = Kernel._words, Kernel._launch
-    extents_by_words = {}
+    launch = Kernel.__call__
 
     def base_of(code, address):
         """The address of the operand that a pointer was derived from, or None if there is none."""
@@ -169,22 +168,17 @@ def check_cpu_bounds(monkeypatch):
     def checked_store(self, index, value):
         store(checked(self + index, value.length), 0, value)
 
-    def pack_and_note(self, operands):
-        words = pack(self, operands)
-        extents_by_words[id(words)] = [each for one in operands for each in _extents_of(one)]
-        return words
-
-    def launch_and_report(self, words, *arguments):
+    def launch_and_report(self, items, work, *operands):
         with lock:
-            checker.extents, checker.faults = extents_by_words[id(words)], []
-            launch(self, words, *arguments)
+            checker.extents = [each for one in operands for each in _extents_of(one)]
+            checker.faults = []
+            launch(self, items, work, *operands)
             if checker.faults:
                 raise IndexError(f"{self.source.__name__} accessed {checker.faults[0]}")
 
     monkeypatch.setattr(Pointer, "__getitem__", checked_load)
     monkeypatch.setattr(Pointer, "__setitem__", checked_store)
-    monkeypatch.setattr(Kernel, "_words", pack_and_note)
-    monkeypatch.setattr(Kernel, "_launch", launch_and_report)
+    monkeypatch.setattr(Kernel, "__call__", launch_and_report)
     # Checked code holds this process's address of the callback, so it must bypass the disk cache.
     monkeypatch.setattr(compiler, "_read", lambda path: None)
     monkeypatch.setattr(compiler.Compiler, "_save", lambda self, path, code: None)
