@@ -5,10 +5,13 @@ import torch
 
 import finback
 from finback.core.sampling import Sampling
+from finback.engine.speculation.settings import Speculation
 from finback.ops.cpu import launcher
 from finback.ops.cpu.compiler import Compiler
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.synth.drafters import write_synthetic_drafter
 from support.golden import V41_LOW_PRECISION, against_golden, load_golden
+from support.speculating import speculate
 from support.stages import logits_of, open_split, open_stage, span, text
 from support.v41_layouts import llama_cpp_keys, llama_cpp_tensors, write_tensors
 
@@ -88,3 +91,18 @@ def test_a_cpu_gets_its_own_kernels_by_default(v41_mini):
     with finback.load(v41_mini, devices=["cpu"], ctx=256) as model:
         assert [each.backend for each in model.placement.stages] == ["cpu"]
         assert len(list(model.submit(text(5), max_tokens=3, ignore_eos=True))) == 3
+
+
+@LONG
+def test_its_drafter_changes_no_bit_of_an_answer(v41_mini, tmp_path):
+    write_synthetic_drafter(dspark := tmp_path / "dspark.gguf", "v41-mini", "dspark")
+    with finback.load(v41_mini, devices=["cpu"], ctx=256, draft=dspark) as model:
+
+        def answer(speculation):
+            speculate(model, speculation)
+            generation = model.submit(text(100), max_tokens=5, temperature=0, logprobs=0)
+            return [(token.id, token.logprob) for token in generation]
+
+        drafted = answer(Speculation(proposed=5, forced=5))
+        assert model.stats().drafted_tokens > 0
+        assert answer(None) == drafted
