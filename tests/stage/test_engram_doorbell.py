@@ -53,7 +53,7 @@ def open_ringing(monkeypatch):
         "finback.ops.triton.kernel_sets.open_ops",
         lambda config, device, _: OnlyTheDoorbellInTriton(config, device),
     )
-    monkeypatch.setattr(Backend, "check_runs", lambda *_: None)
+    monkeypatch.setattr(Backend, "check_runs", lambda *_: None, raising=False)
     monkeypatch.setattr(doorbell_rows, "MAX_TOKENS", 4)
 
     def open_stage(path, engram_bytes=0):
