@@ -68,9 +68,9 @@ def test_a_token_gets_the_same_ranks_in_any_small_step(twins, depth, monkeypatch
     """Ranks are compared too, since a change in their last bits seldom changes the entries."""
     select, seen = indexer.select_topk, []
 
-    def select_and_keep(launch, ranks, *rest):
+    def select_and_keep(launch, ranks, *rest, **options):
         seen.append(ranks.view(torch.int32).clone())
-        select(launch, ranks, *rest)
+        select(launch, ranks, *rest, **options)
 
     monkeypatch.setattr(indexer, "select_topk", select_and_keep)
     # The interpreter is slow, so there the other streams are too short to be scored.

@@ -8,6 +8,7 @@ from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes
+from finback.weights.synth.v41 import V41_PRESETS, describe_v41, v41_config, v41_recipes
 
 I8 = Format("I8", 24, 1, 1)
 
@@ -35,6 +36,15 @@ def write_hollow(path, metadata, entries):
     with path.open("wb") as file:
         file.truncate(file.write(encode_header(metadata, entries)) + max(ends, default=0))
     return path
+
+
+def write_hollow_v41(path, preset):
+    metadata = describe_v41(V41_PRESETS[preset])
+    tensors = v41_recipes(v41_config(metadata, V41_PRESETS[preset].vocab), MIXES["q2"])
+    sizes = (aligned(each.nbytes, metadata["general.alignment"]) for each in tensors)
+    offsets = itertools.accumulate(sizes, initial=0)
+    entries = [each.entry(offset) for each, offset in zip(tensors, offsets, strict=False)]
+    return write_hollow(path, metadata, entries)
 
 
 def write_hollow_parts(path, metadata, tensors, cuts):

@@ -10,7 +10,7 @@ import torch
 
 import finback.ops.triton
 from finback.core.batch import PAGE_TOKENS, pages_for
-from finback.core.config import Config
+from finback.core.config import V4, Config
 from finback.model.rope import Rope
 from finback.ops.operands import Matrix, PagedKV, Recent, Step
 from finback.ops.reference.backend import ReferenceOps
@@ -49,6 +49,18 @@ REPLACED_ON_HOPPER = {
     "topk_kernel",
 }
 REPLACED_ON_AMD = {"gemv_kernel", "split_k_kernel", "gemm_kernel", "operand_order_kernel"}
+ONLY_IN_V4 = {"compress_kernel", "hc_pre_cluster_kernel"}
+ONLY_IN_V41 = {
+    "hc_delayed_kernel",
+    "hc_delayed_cluster_kernel",
+    "pool_kernel",
+    "encode_kernel",
+    "store_entries_kernel",
+    "rank_blocks_kernel",
+    "number_entries_kernel",
+    "engram_rows_kernel",
+    "engram_gate_kernel",
+}
 
 # The `cpu` backend: for this processor, and with only the instructions that others have.
 SIMD_KINDS = ("simd", "simd-avx2", "simd-portable")
@@ -113,12 +125,13 @@ def kernels_in_source(pattern="*.py"):
     return {name for name in names if name.endswith("_kernel")}
 
 
-def kernels_for(target):
+def kernels_for(target, architecture=V4):
     """Returns the names of the kernels that Flash uses on a target."""
     unused = REPLACED_ON_HOPPER if target.hopper_kernels else kernels_in_source("*_hopper.py")
     for_cublas = set() if target.ptx else {"unpack_kernel"}
     of_others = REPLACED_ON_AMD if target.amd else kernels_in_source("*_amd.py")
-    return kernels_in_source() - unused - for_cublas - of_others
+    of_other_model = ONLY_IN_V41 if architecture == V4 else ONLY_IN_V4
+    return kernels_in_source() - unused - for_cublas - of_others - of_other_model
 
 
 def error(found, expected):

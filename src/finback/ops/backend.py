@@ -94,6 +94,7 @@ REFERENCE = Backend(
 )
 TRITON = Backend(
     name="triton",
+    architectures=(V4, V41),
     runs_on_gpu=True,
     gpu_kernels=True,
     captures_graphs=True,

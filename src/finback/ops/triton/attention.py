@@ -20,7 +20,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from finback.core.batch import BATCH_INVARIANT_TOKENS
-from finback.core.config import Config
+from finback.core.config import V4, V41, Config
 from finback.ops.operands import PagedKV, Recent, Step
 from finback.ops.triton import attention_tiles_hopper as hopper
 from finback.ops.triton import vectors
@@ -38,7 +38,7 @@ from finback.ops.triton.attention_prefill_hopper import attend_hopper_kernel
 from finback.ops.triton.kv_cache import pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, discard
-from finback.ops.triton.rounding import BAND, load_kv_entries
+from finback.ops.triton.rounding import BAND, load_fp4_entries, load_kv_entries
 from finback.ops.triton.tunables import table
 
 SPLITS = 10  # On Hopper, each tile of the window and of a top-512 then has its own.
@@ -91,10 +91,10 @@ def _softmax_update(query, scale, kv, present, running_max, total, acc, RDNA: tl
 
 
 @triton.jit
-def _load_query(first, cos_sin, token, eps, BANDS: tl.constexpr):
+def _load_query(first, cos_sin, token, eps, BANDS: tl.constexpr, NORM: tl.constexpr):
     """Returns a query's f16 bands after RoPE, and a factor for each head's scores.
 
-    The factor combines the query's RMS norm, the softmax scale and the change to base 2.
+    The factor combines any RMS norm of the query, the softmax scale and the change to base 2.
     """
     query, squares = (), tl.zeros(first.shape, tl.float32)
     for band in tl.static_range(BANDS):
@@ -103,7 +103,10 @@ def _load_query(first, cos_sin, token, eps, BANDS: tl.constexpr):
         if band == BANDS - 1:
             values = vectors.rotate(values.to(tl.float32), cos_sin, token, 1, BAND).to(tl.float16)
         query += (values,)
-    return query, tl.rsqrt(tl.sum(squares, 1) + eps * BANDS * BAND) * LOG2_E
+    if NORM:
+        return query, tl.rsqrt(tl.sum(squares, 1) + eps * BANDS * BAND) * LOG2_E
+    else:
+        return query, tl.full((first.shape[0],), (BANDS * BAND) ** -0.5 * LOG2_E, tl.float32)
 
 
 @triton.jit
@@ -157,7 +160,8 @@ def attend_kernel(
         pages = sources.page_table + place[1] * table_stride
         first_listed = (split + SPLITS - WINDOW_TILES % SPLITS) % SPLITS * ENTRIES
         stored = _pool_indices(sources, token, first_listed + tile, count, pages, SHAPE)
-    query, scale = _load_query(queries + row * HEAD_DIM + column, cos_sin, token, eps, BANDS)
+    first_query = queries + row * HEAD_DIM + column
+    query, scale = _load_query(first_query, cos_sin, token, eps, BANDS, SHAPE.query_norm)
 
     # The first split starts from the sink, which adds to the denominator and has no value.
     running_max = tl.where(split == 0, running_max, -1e30)
@@ -175,7 +179,10 @@ def attend_kernel(
 
     if SHAPE.ratio:
         for first in range(first_listed, count, SPLITS * ENTRIES):
-            kv = load_kv_entries(sources.pool, sources.exponents, stored, BANDS, FP8, PTX)
+            if SHAPE.fp4:
+                kv = load_fp4_entries(sources.pool, sources.exponents, stored, BANDS, PTX)
+            else:
+                kv = load_kv_entries(sources.pool, sources.exponents, stored, BANDS, FP8, PTX)
             # Indices are found a tile ahead, since each takes two dependent loads.
             stored = _pool_indices(
                 sources, token, first + SPLITS * ENTRIES + tile, count, pages, SHAPE
@@ -274,6 +281,8 @@ def attend(
         ratio=compressed.ratio if compressed else 0,
         page_entries=compressed.values.shape[1] if compressed else 0,
         top_k=0 if topk_indices is None else config.index_top_k,
+        query_norm=config.architecture == V4,
+        fp4=config.architecture == V41,
     )
     inputs = _Inputs(queries, sinks, cos_sin, sources)
     out = launch.empty(*queries.shape, dtype=queries.dtype)

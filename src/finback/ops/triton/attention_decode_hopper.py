@@ -41,7 +41,7 @@ from finback.ops.triton.attention_tiles_hopper import (
     store_band,
 )
 from finback.ops.triton.primitives import await_inputs, prefetch
-from finback.ops.triton.rounding import BAND
+from finback.ops.triton.rounding import BAND, V41_KV_BLOCK
 
 PREFETCHED_PAGES = gl.constexpr(128)  # the longest context whose whole pool is worth prefetching
 
@@ -67,7 +67,8 @@ def _await_copies():
 @gluon.jit
 def _prefetch_pool(sources, pages, position, first, STRIDE: gl.constexpr, SHAPE: gl.constexpr):
     """Prefetches every STRIDE-th page of a short context, before its top k are known."""
-    ENTRY_BYTES: gl.constexpr = HEAD_DIM + BAND
+    ENTRY_BYTES: gl.constexpr = HEAD_DIM // 2 if SHAPE.fp4 else HEAD_DIM + BAND
+    BLOCKS: gl.constexpr = HEAD_DIM // V41_KV_BLOCK if SHAPE.fp4 else BANDS
     last = position // (SHAPE.ratio * SHAPE.page_entries)
     if last < PREFETCHED_PAGES:
         found = ()
@@ -77,14 +78,14 @@ def _prefetch_pool(sources, pages, position, first, STRIDE: gl.constexpr, SHAPE:
             if first + turn * STRIDE <= last:
                 index = found[turn].to(gl.int64) * SHAPE.page_entries
                 prefetch(sources.pool + index * ENTRY_BYTES, SHAPE.page_entries * ENTRY_BYTES)
-                prefetch(sources.exponents + index * BANDS, SHAPE.page_entries * BANDS)
+                prefetch(sources.exponents + index * BLOCKS, SHAPE.page_entries * BLOCKS)
 
 
 @gluon.jit
-def _store_compressed(tile, loaded):
+def _store_compressed(tile, loaded, FP4: gl.constexpr):
     bands, exponents = loaded
     for band in gl.static_range(BANDS):
-        store_band(tile, bands[band], exponents, band)
+        store_band(tile, bands[band], exponents, band, FP4)
 
 
 @gluon.jit
@@ -212,20 +213,23 @@ def attend_split_hopper_kernel(
         entry = listed_entries(sources, token, number * TILE + rank, count, SHAPE)
         bands = _load_query(first_query)
         index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
-        loaded = load_compressed(sources, index, True)
+        loaded = load_compressed(sources, index, True, SHAPE.fp4)
         squares = _store_query(query, bands, cos, sin)
-        _store_compressed(tile, loaded)
+        _store_compressed(tile, loaded, SHAPE.fp4)
     else:
         entry = listed_entries(sources, token, number * TILE + rank, count, SHAPE)
         index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
         if gl.minimum((number + 1 - WINDOW_TILES) * TILE, count) > place[2] // SHAPE.ratio:
             await_inputs(PDL)  # this step completes one of the tile's entries
-        _store_compressed(tile, load_compressed(sources, index, True))
+        _store_compressed(tile, load_compressed(sources, index, True, SHAPE.fp4), SHAPE.fp4)
         await_inputs(PDL)
         squares = _store_query(query, _load_query(first_query), cos, sin)
     if not ONE_TILE:
         next_entry = listed_entries(sources, token, following * TILE + rank, count, SHAPE)
-    scale = gl.rsqrt(squares + eps * HEAD_DIM) * LOG2_E
+    if SHAPE.query_norm:
+        scale = gl.rsqrt(squares + eps * HEAD_DIM) * LOG2_E
+    else:
+        scale = gl.full_like(sink, HEAD_DIM**-0.5 * LOG2_E)
 
     # The first split starts from the sink, which adds to the denominator and has no value.
     running_max, total = gl.where(number == 0, sink, -1e30), gl.zeros_like(sink) + (number == 0)
@@ -255,7 +259,7 @@ def attend_split_hopper_kernel(
         if not ONE_TILE:
             # Issued any sooner, these loads would hold up the fence in `_publish`.
             next_index = pool_indices(next_page, next_entry, SHAPE)
-            ahead = load_compressed(sources, next_index, following < tiles)
+            ahead = load_compressed(sources, next_index, following < tiles, SHAPE.fp4)
             after = _following(following, tiles, SPLITS)
             next_entry = listed_entries(sources, token, after * TILE + rank, count, SHAPE)
         values, by_entry = kv.permute((1, 0)), weights.permute((1, 0))
@@ -276,4 +280,4 @@ def attend_split_hopper_kernel(
             following = after
             if number < tiles:
                 tl.debug_barrier()
-                _store_compressed(kv, ahead)
+                _store_compressed(kv, ahead, SHAPE.fp4)

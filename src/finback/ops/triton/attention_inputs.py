@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.ops.triton.kv_cache import PADDING_END
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -33,6 +35,8 @@ class Shape(NamedTuple):
     ratio: int  # 0 without compressed KV
     page_entries: int
     top_k: int  # 0 without `topk_indices`
+    query_norm: bool  # whether each head of a query is RMS-normalised, as in V4
+    fp4: bool  # whether the compressed KV is V4.1's
 
 
 @triton.jit
@@ -57,9 +61,11 @@ def newest_position(place, SHAPE: tl.constexpr):
 @triton.jit
 def count_entries(place, SHAPE: tl.constexpr):
     """Returns how many entries of the window KV, and of the compressed KV, a token attends to."""
-    position, _, start, _ = place
+    position, _, start, end = place
     oldest = position + 1 - SHAPE.window if SHAPE.causal else start - SHAPE.window
     count = (position + 1) // SHAPE.ratio if SHAPE.ratio else 0 * position
+    if SHAPE.ratio == 1:  # position 0 has an entry then, but padding must read none
+        count = tl.where(end == PADDING_END, 0, count)
     if SHAPE.top_k:
         count = tl.minimum(count, SHAPE.top_k)
     return newest_position(place, SHAPE) + 1 - tl.maximum(oldest, 0), count

@@ -99,6 +99,8 @@ def _copy_rotated_band(tile, sources, index):
 @gluon.jit
 def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
     """Fills the stages with each token's window KV, and then its compressed KV."""
+    FP4: gl.constexpr = SHAPE.fp4
+    CODED_BANDS: gl.constexpr = BANDS if FP4 else BANDS - 1
     kv, filled, emptied = stages.kv, stages.filled, stages.emptied
     rank, seen = gl.arange(0, TILE, entries_layout(4)), 0
     for number in range(gl.program_id(0), tokens, gl.num_programs(0)):
@@ -133,18 +135,19 @@ def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
             index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
             entry, page = next_entry, load_pages(pages, next_entry, SHAPE)
             next_entry = listed_entries(sources, token, 2 * TILE + rank, count, SHAPE)
-            bands, exponents = load_compressed(sources, index, count > 0, BANDS - 1)
+            bands, exponents = load_compressed(sources, index, count > 0, FP4, CODED_BANDS)
             for first in range(0, count, TILE):
                 stage, more = seen % STAGES, first + TILE < count
                 mbarrier.wait(emptied.index(stage), (seen // STAGES & 1) ^ 1)
-                _copy_rotated_band(kv.index(stage), sources, index)
-                async_copy.mbarrier_arrive(filled.index(stage))
+                if not FP4:
+                    _copy_rotated_band(kv.index(stage), sources, index)
+                    async_copy.mbarrier_arrive(filled.index(stage))
                 index, following = pool_indices(page, entry, SHAPE), ()
-                for band in gl.static_range(BANDS - 1):
-                    store_band(kv.index(stage), bands[band], exponents, band)
-                    following += (load_band(sources, index, more, band),)
+                for band in gl.static_range(CODED_BANDS):
+                    store_band(kv.index(stage), bands[band], exponents, band, FP4)
+                    following += (load_band(sources, index, more, band, FP4),)
                 _signal(filled.index(stage))
-                bands, exponents = following, load_exponents(sources, index, more)
+                bands, exponents = following, load_exponents(sources, index, more, FP4)
                 entry, page = next_entry, load_pages(pages, next_entry, SHAPE)
                 next_entry = listed_entries(sources, token, first + 3 * TILE + rank, count, SHAPE)
                 seen += 1
@@ -172,17 +175,19 @@ def _rotate(band, rotations, done, SIGN: gl.constexpr):
 
 
 @gluon.jit
-def _prepare_query(query, rotations, done, eps):
+def _prepare_query(query, rotations, done, eps, NORM: gl.constexpr):
     """Applies RoPE to the queries, and returns a factor for each head's scores."""
     rotated = query.slice(HEAD_DIM - BAND, BAND, dim=1)
     rotated.store(_rotate(rotated.load(SCORES).to(gl.float32), rotations, done, 1).to(gl.float16))
     hopper.fence_async_shared()
     tl.debug_barrier()
-    # The tensor cores are idle now, so the norms come from the diagonal of the Gram matrix.
-    head = gl.arange(0, HEADS, gl.SliceLayout(1, SCORES))[:, None]
-    is_diagonal = head == gl.arange(0, HEADS, gl.SliceLayout(0, SCORES))[None, :]
-    squares = gl.sum(gl.where(is_diagonal, _multiply(query, query), 0.0), 1)
-    return gl.rsqrt(squares + eps * HEAD_DIM) * LOG2_E
+    if NORM:  # the tensor cores are idle now, so the norms come from the Gram matrix's diagonal
+        head = gl.arange(0, HEADS, gl.SliceLayout(1, SCORES))[:, None]
+        is_diagonal = head == gl.arange(0, HEADS, gl.SliceLayout(0, SCORES))[None, :]
+        squares = gl.sum(gl.where(is_diagonal, _multiply(query, query), 0.0), 1)
+        return gl.rsqrt(squares + eps * HEAD_DIM) * LOG2_E
+    else:
+        return gl.full((HEADS,), HEAD_DIM**-0.5 * LOG2_E, gl.float32, gl.SliceLayout(1, SCORES))
 
 
 @gluon.jit
@@ -211,7 +216,7 @@ def _weigh(
         window_tiles = gl.cdiv(window_length, TILE)
         tiles = window_tiles + gl.cdiv(count, TILE)
         mbarrier.wait(arrived, done & 1)
-        scale = _prepare_query(query, rotations, done, eps)
+        scale = _prepare_query(query, rotations, done, eps, SHAPE.query_norm)
         # The softmax starts from the sink, which adds to the denominator and has no value.
         running_max, totals = sink, _thread_sums(gl.where(column == 0, 1.0, zeros))
         for tile in range(tiles):

@@ -1,7 +1,7 @@
 """Gluon device functions that bring a tile of KV entries into shared memory.
 
 A tile is f16 [TILE, HEAD_DIM]. Window KV is copied as it is. Compressed KV crosses the L2 cache as
-FP8, and is dequantised on its way through the registers.
+FP8 or FP4, and is dequantised on its way through the registers.
 """
 
 from triton.experimental import gluon
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from finback.ops.triton.primitives import split_pair
 from finback.ops.triton.primitives_hopper import copy_async
-from finback.ops.triton.rounding import BAND, scale_pair
+from finback.ops.triton.rounding import BAND, decode_fp4_band, scale_pair
 
 HEADS = gl.constexpr(64)
 HEAD_DIM = gl.constexpr(512)
@@ -31,6 +31,18 @@ def rows_layout(warps):
 def entries_layout(warps):
     """The layout of a tile's compressed KV entries, of whose words 4 threads take 16 bytes each."""
     return gl.SliceLayout(1, gl.BlockedLayout([1, 4], [8, 4], [warps, 1], [1, 0]))
+
+
+@gluon.jit
+def _for_fp4(index):
+    """Lays entries out as [n, 1], so that each of 4 threads takes a block of every FP4 band."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 2], [8, 4], [gl.num_warps(), 1], [1, 0])
+    return gl.convert_layout(index, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _word_numbers(like, WORDS: gl.constexpr):
+    return gl.arange(0, WORDS, gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit
@@ -63,25 +75,40 @@ def copy_window(tile, addresses):
 
 
 @gluon.jit
-def load_exponents(sources, index, wanted):
-    """Returns the exponents of the compressed KV entries at `index` in the pool, as u64 [n, 1]."""
-    exponents = sources.exponents.to(gl.pointer_type(gl.uint64)) + index[:, None]
-    return gl.load(exponents, mask=wanted, cache_modifier=".cg")
+def load_exponents(sources, index, wanted, FP4: gl.constexpr):
+    """Returns the exponents of the compressed KV entries at `index` in the pool, as u64 [n, 1].
+
+    For FP4 it returns a tuple of such words, each with the scales of two bands.
+    """
+    exponents = sources.exponents.to(gl.pointer_type(gl.uint64))
+    if FP4:
+        first, loaded = exponents + _for_fp4(index) * (BANDS // 2), ()
+        for two in gl.static_range(BANDS // 2):
+            loaded += (gl.load(first + two, mask=wanted, cache_modifier=".cg"),)
+        return loaded
+    else:
+        return gl.load(exponents + index[:, None], mask=wanted, cache_modifier=".cg")
 
 
 @gluon.jit
-def load_band(sources, index, wanted, band: gl.constexpr):
-    """Returns a band of the entries at `index` as words of FP8 codes, or for the last of f16."""
-    WORDS: gl.constexpr = BAND // 2 if band == BANDS - 1 else BAND // 4
-    first = sources.pool + index[:, None] * (HEAD_DIM + BAND) + band * BAND
-    word = gl.arange(0, WORDS, gl.SliceLayout(0, first.type.layout))[None, :]
+def load_band(sources, index, wanted, band: gl.constexpr, FP4: gl.constexpr):
+    """Returns a band of the entries at `index` as words of codes, or for FP8's last of f16."""
+    if FP4:
+        first = sources.pool + _for_fp4(index) * (HEAD_DIM // 2) + band * (BAND // 2)
+        word = _word_numbers(first, BAND // 8)
+    else:
+        first = sources.pool + index[:, None] * (HEAD_DIM + BAND) + band * BAND
+        word = _word_numbers(first, BAND // 2 if band == BANDS - 1 else BAND // 4)
     return gl.load(first.to(gl.pointer_type(gl.uint32)) + word, mask=wanted, cache_modifier=".cg")
 
 
 @gluon.jit
-def store_band(tile, words, exponents, band: gl.constexpr):
+def store_band(tile, words, exponents, band: gl.constexpr, FP4: gl.constexpr):
     """Dequantises one band into a tile."""
-    if band == BANDS - 1:
+    if FP4:
+        scales = (exponents[band // 2] >> 32 * (band % 2)).to(gl.uint32)
+        values = decode_fp4_band(words, scales, _word_numbers(words, BAND // 8), True)
+    elif band == BANDS - 1:
         values = split_pair(words, True)
     else:
         scale = scale_pair((exponents >> 8 * band).to(gl.int32) & 255)
@@ -100,11 +127,11 @@ def store_band(tile, words, exponents, band: gl.constexpr):
 
 
 @gluon.jit
-def load_compressed(sources, index, wanted, COUNT: gl.constexpr = BANDS):
+def load_compressed(sources, index, wanted, FP4: gl.constexpr, COUNT: gl.constexpr = BANDS):
     """Returns the first COUNT bands of the entries at `index`, and their exponents, if `wanted`."""
-    exponents, bands = load_exponents(sources, index, wanted), ()
+    exponents, bands = load_exponents(sources, index, wanted, FP4), ()
     for band in gl.static_range(COUNT):
-        bands += (load_band(sources, index, wanted, band),)
+        bands += (load_band(sources, index, wanted, band, FP4),)
     return bands, exponents
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import V4, Config
 from finback.core.errors import ModelFileError
 from finback.core.progress import Progress
 from finback.ops.interface import CAPTURE_PRIORITY, A, B, Rehearsal
@@ -16,6 +16,7 @@ from finback.ops.operands import (
     Held,
     HyperConnection,
     Matrix,
+    NgramHash,
     PagedKV,
     Recent,
     Residual,
@@ -27,6 +28,7 @@ from finback.ops.operands import (
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import (
     attention,
+    engram,
     experts,
     host_rows,
     indexer,
@@ -37,15 +39,17 @@ from finback.ops.triton import (
     partial_sums,
     routing,
     sampling,
+    shared_entries,
     tiles,
 )
+from finback.ops.triton.indexer_hopper import Scoring
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.vectors import hadamard_signs
 
 
 class TritonOps:
-    """Implements `Ops` by dispatching each op to its kernels. Its input dtype is f16."""
+    """Implements `V41Ops` by dispatching each op to its kernels. Its input dtype is f16."""
 
     def __init__(
         self,
@@ -62,7 +66,8 @@ class TritonOps:
         self._matrices = Matrices(self.launch)
         self._routed = experts.RoutedExperts(self.launch, self._matrices)
         self._decoder = Decoder(device)
-        self._key_signs = hadamard_signs(config.index_dim, device)
+        transforms = config.architecture == V4
+        self._key_signs = hadamard_signs(config.index_dim, device) if transforms else None
         # Those that no `fork_join` is using: one for each level to which they nest.
         self._side_cuda_streams = [
             torch.cuda.Stream(device, priority=CAPTURE_PRIORITY)
@@ -160,9 +165,8 @@ class TritonOps:
     def indexer_topk(
         self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        return indexer.indexer_topk(
-            self.launch, self._config, queries, weights, cos_sin, self._key_signs, keys, step
-        )
+        inputs = Scoring(queries, weights, cos_sin, self._key_signs)
+        return indexer.indexer_topk(self.launch, self._config, inputs, keys, step)
 
     def attend(
         self,
@@ -229,6 +233,52 @@ class TritonOps:
         finally:
             self._side_cuda_streams.append(side)
             main.wait_stream(side)  # after an error too, or the capture could not end
+
+    # The rest are V4.1's.
+
+    def pool(self, values: Recent, gates: Recent, ratio: int, step: Step) -> Tensor:
+        return shared_entries.pool(self.launch, values, gates, ratio, step)
+
+    def encode_kv(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return shared_entries.encode(self.launch, self._config, x, gain, cos_sin, keys=False)
+
+    def encode_keys(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return shared_entries.encode(self.launch, self._config, x, gain, cos_sin, keys=True)
+
+    def store_entries(self, entries: Tensor, paged: PagedKV, step: Step) -> None:
+        shared_entries.store_entries(self.launch, entries, paged, step)
+
+    def indexer_candidates(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        assert self._config.sharing is not None
+        inputs, blocks = (
+            Scoring(queries, weights, cos_sin, None),
+            self._config.sharing.candidate_blocks,
+        )
+        picked = self.launch.empty(len(queries), blocks, dtype=torch.int32)
+        return indexer.indexer_topk(self.launch, self._config, inputs, keys, step, picked), picked
+
+    def indexer_topk_among(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        keys: PagedKV,
+        step: Step,
+        candidates: Tensor,
+    ) -> Tensor:
+        inputs = Scoring(queries, weights, cos_sin, None, candidates)
+        return indexer.indexer_topk(self.launch, self._config, inputs, keys, step)
+
+    def engram_rows(self, tokens: Recent, ngram_hash: NgramHash, step: Step) -> Tensor:
+        return engram.engram_rows(self.launch, tokens, ngram_hash, step)
+
+    def engram_gate(self, hidden: Tensor, kv: Tensor, gain: Tensor) -> Tensor:
+        return engram.engram_gate(self.launch, self._config, hidden, kv, gain)
+
+    def as_input(self, x: Tensor) -> Tensor:
+        return self.launch.empty(*x.shape, dtype=torch.float16).copy_(x)
 
 
 def _check_shapes(config: Config) -> None:

@@ -5,6 +5,8 @@ queries go through the FP8 tensor cores as they are. Keys lie along M, where the
 stays in registers. A token gets the same ranks from either way of scoring, in any step.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 from torch import Tensor
@@ -18,6 +20,7 @@ from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
+from finback.ops.triton.candidates import BLOCK_ENTRIES, count_ranks, locate_blocks
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.primitives_hopper import copy_async
@@ -26,7 +29,7 @@ from finback.ops.triton.rounding import round_queries
 INDEX_DIM = gl.constexpr(128)
 HALF = gl.constexpr(64)  # RoPE rotates a head's second half
 HEADS = gl.constexpr(64)  # fewer are padded with zeros
-PAGE_KEYS = gl.constexpr(32)  # a warp takes one page at a time
+WARP_KEYS = gl.constexpr(32)  # a warp takes so many at a time: a page of V4's, or a part of V4.1's
 KEYS = gl.constexpr(128)  # and a program has four warps
 GROUP = gl.constexpr(8)  # the tokens of a prompt that share a program
 
@@ -39,6 +42,20 @@ BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 PAGES = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
 F16_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 FP8_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))
+
+
+class Scoring(NamedTuple):
+    """The first arguments of the kernels that score, here and in `indexer.py`."""
+
+    queries: Tensor  # f16 [T, heads * INDEX_DIM]
+    weights: Tensor  # f32 [T, heads]
+    cos_sin: Tensor
+    signs: Tensor | None  # the Hadamard matrix, if the model has that transform
+    candidates: Tensor | None = None  # i32 [T, blocks]: the only blocks to score
+
+    @property
+    def among(self) -> int:
+        return 0 if self.candidates is None else self.candidates.shape[1]
 
 
 @gluon.jit
@@ -93,44 +110,84 @@ def _fetch_query(queries, weights, cos_sin, token, USED_HEADS: gl.constexpr):
 
 
 @gluon.jit
+def _rotate(half, turns):
+    """Applies RoPE to f16 [HEADS, HALF] -> f32."""
+    turns, _ = gl.broadcast(turns, half)
+    x, y = gl.split(half.to(gl.float32).reshape(HEADS, HALF // 2, 2))
+    cos, sin = gl.split(turns.reshape(HEADS, HALF // 2, 2))
+    return gl.join(gl.fma(x, cos, -y * sin), gl.fma(x, sin, y * cos)).reshape(HEADS, HALF)
+
+
+@gluon.jit
+def _hadamard(plain, rotated, turns, signs):
+    """Applies RoPE and the unnormalised Hadamard transform -> f32 [HEADS, INDEX_DIM]."""
+    # The Hadamard transform of (a, b) is (Ha + Hb, Ha - Hb), and only b needs two f16 terms.
+    zeros = gl.zeros([HEADS, HALF], gl.float32, F16_PRODUCT)
+    a = _transform(plain, signs, zeros)
+    # Halved, so that a rotation of the largest f16 values stays finite in f16.
+    rotated = _rotate(rotated, turns * 0.5)
+    high = rotated.to(gl.float16)
+    low = (rotated - high.to(gl.float32)).to(gl.float16)
+    b = _transform(high, signs, _transform(low, signs, zeros))
+    a, b = hopper.warpgroup_mma_wait(0, deps=[a, b])
+    query = gl.join(a + 2 * b, a - 2 * b).reshape(HEADS, 8, 4, 2, 2).permute(0, 4, 2, 1, 3)
+    return query.reshape(HEADS, INDEX_DIM)
+
+
+@gluon.jit
 def _round_query(fetched, signs, USED_HEADS: gl.constexpr):
     """Returns a token's heads as e5m2 [HEADS, INDEX_DIM], and their weights with all scales.
 
     Columns are in the order of `_decode_keys`.
     """
     plain, rotated, turns, weight = fetched
-    # The Hadamard transform of (a, b) is (Ha + Hb, Ha - Hb), and only b needs two f16 terms.
-    zeros = gl.zeros([HEADS, HALF], gl.float32, F16_PRODUCT)
-    a = _transform(plain, signs, zeros)
-    # Halved, so that a rotation of the largest f16 values stays finite in f16.
-    turns, _ = gl.broadcast(turns * 0.5, rotated)
-    x, y = gl.split(rotated.to(gl.float32).reshape(HEADS, HALF // 2, 2))
-    cos, sin = gl.split(turns.reshape(HEADS, HALF // 2, 2))
-    rotated = gl.join(gl.fma(x, cos, -y * sin), gl.fma(x, sin, y * cos)).reshape(HEADS, HALF)
-    high = rotated.to(gl.float16)
-    low = (rotated - high.to(gl.float32)).to(gl.float16)
-    b = _transform(high, signs, _transform(low, signs, zeros))
-    a, b = hopper.warpgroup_mma_wait(0, deps=[a, b])
-    query = gl.join(a + 2 * b, a - 2 * b).reshape(HEADS, 8, 4, 2, 2).permute(0, 4, 2, 1, 3)
-    query, scale = round_queries(query.reshape(HEADS, INDEX_DIM))
+    if signs is None:
+        rotated = gl.convert_layout(_rotate(rotated, turns), plain.type.layout, assert_trivial=True)
+        halves = gl.join(plain.to(gl.float32), rotated)
+        query, scale = round_queries(halves.permute(0, 2, 1).reshape(HEADS, INDEX_DIM), 1.0)
+    else:
+        query, scale = round_queries(_hadamard(plain, rotated, turns, signs), INDEX_DIM**-0.5)
     query = query.reshape(HEADS, 4, 8, 4).permute(0, 2, 1, 3).reshape(HEADS, INDEX_DIM)
     scale = gl.convert_layout(scale, weight.type.layout, assert_trivial=True)
     return query.to(gl.float8e5), weight * (INDEX_DIM * USED_HEADS) ** -0.5 * scale
 
 
 @gluon.jit
-def _find_pages(pages, first, visible):
-    """Returns each warp's page for the keys from `first` on, or the last visible one past them."""
-    warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, PAGES)))
-    page = gl.minimum(first // PAGE_KEYS + warp, (visible - 1) // PAGE_KEYS)
-    return gl.load(pages + page, cache_modifier=".cg")
+def _warps():
+    return gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, PAGES)))
 
 
 @gluon.jit
-def _fetch_keys(pool, exponents, page):
-    """Loads a page for each warp: u32 [warps, FP4 blocks, 4], and the blocks' exponents."""
-    block = gl.arange(0, 4 * PAGE_KEYS, gl.SliceLayout(0, gl.SliceLayout(2, PAGES)))
-    block = page.to(gl.int64)[:, None] * (4 * PAGE_KEYS) + block[None, :]
+def _fp4_blocks():
+    """Returns the numbers of the FP4 blocks of a warp's keys, of which each key has four."""
+    return gl.arange(0, 4 * WARP_KEYS, gl.SliceLayout(0, gl.SliceLayout(2, PAGES)))
+
+
+@gluon.jit
+def _find_pages(pages, candidates, first, visible, PAGE_KEYS: gl.constexpr):
+    """Returns each warp's page for the keys from `first` on, or the last visible one past them.
+
+    With `candidates` it returns what `locate_blocks` does, for each warp and FP4 block.
+    """
+    if candidates is None:
+        page = first // PAGE_KEYS + _warps() // (PAGE_KEYS // WARP_KEYS)
+        return gl.load(pages + gl.minimum(page, (visible - 1) // PAGE_KEYS), cache_modifier=".cg")
+    else:
+        key = first + _warps()[:, None] * WARP_KEYS + _fp4_blocks()[None, :] // 4
+        listed = candidates + gl.minimum(key, visible - 1) // BLOCK_ENTRIES
+        return locate_blocks(pages, listed, PAGE_KEYS)
+
+
+@gluon.jit
+def _fetch_keys(pool, exponents, page, PAGE_KEYS: gl.constexpr):
+    """Loads what `_find_pages` gave: u32 [warps, FP4 blocks, 4], and the blocks' exponents."""
+    block = _fp4_blocks()
+    if len(page.shape) == 2:
+        block = page.to(gl.int64) * (4 * BLOCK_ENTRIES) + (block % (4 * BLOCK_ENTRIES))[None, :]
+    else:
+        block = page.to(gl.int64)[:, None] * (4 * PAGE_KEYS) + block[None, :]
+        if PAGE_KEYS > WARP_KEYS:
+            block += (_warps() * WARP_KEYS % PAGE_KEYS * 4)[:, None]
     word = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, PAGES)))[None, :][:, None, :]
     words = gl.load(pool.to(gl.pointer_type(gl.uint32)) + 4 * block[:, :, None] + word)
     return words, gl.load(exponents + block)
@@ -200,20 +257,20 @@ def _sum_heads(terms):
 
 @gluon.jit
 def _score_span(
-    queries, weights, start, stop, position, fetched, pool, exponents, pages, ranks, rank_stride,
-    own_first, stride, RATIO: gl.constexpr,
+    queries, weights, start, stop, position, fetched, pool, exponents, pages, candidates, ranks,
+    rank_stride, own_first, stride, RATIO: gl.constexpr, PAGE_KEYS: gl.constexpr,
 ):  # fmt: skip
     """Scores a program's keys for the adjacent tokens from `start` to `stop` of shared memory.
 
     `position` and `ranks` are the first token's, and `fetched` holds the keys at `own_first`.
     """
     visible = (position + stop - start) // RATIO
-    page = _find_pages(pages, own_first + stride, visible)
+    page = _find_pages(pages, candidates, own_first + stride, visible, PAGE_KEYS)
     for first in range(own_first, visible, stride):
         keys = _decode_keys(*fetched)
         if first + stride < visible:
-            fetched = _fetch_keys(pool, exponents, page)
-            page = _find_pages(pages, first + 2 * stride, visible)
+            fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
+            page = _find_pages(pages, candidates, first + 2 * stride, visible, PAGE_KEYS)
         row = ranks + first
         for token in range(start, stop):
             query = queries.index(token).permute((1, 0))
@@ -251,6 +308,7 @@ def fused_score_kernel(
     weights,
     cos_sin,
     signs,
+    candidates,
     pool,
     exponents,
     places,
@@ -261,31 +319,40 @@ def fused_score_kernel(
     weight_stride,
     rank_stride,
     USED_HEADS: gl.constexpr,
+    AMONG: gl.constexpr,
+    PAGE_KEYS: gl.constexpr,
     RATIO: gl.constexpr,
     TOP_K: gl.constexpr,
     PDL: gl.constexpr,
 ):
     """Rounds one token's query and scores its keys, with the bits of the two kernels below.
 
-    The programs along the grid's second axis divide the keys.
+    The programs along the grid's second axis divide the keys. With `candidates`, i32 [T, AMONG], it
+    scores only their keys, into adjacent ranks.
     """
     # The places and the page table were written before the step's first kernel.
     slab_token = gl.program_id(0).to(gl.int64)
     token = first_token + slab_token
     position = gl.load(places + 4 * token, cache_modifier=".cg")
     slot = gl.load(places + 4 * token + 1, cache_modifier=".cg")
-    visible, own_first = (position + 1) // RATIO, gl.program_id(1) * KEYS
+    visible, own_first = count_ranks(position, RATIO, False, AMONG), gl.program_id(1) * KEYS
     if (visible <= TOP_K) | (own_first >= visible):
         if own_first == 0:  # the next kernel counts on this one to have waited
             await_inputs(PDL)
         return
     pages, stride = page_table + slot.to(gl.int64) * table_stride, gl.num_programs(1) * KEYS
-    page, signs = _find_pages(pages, own_first, visible), _fetch_signs(signs)
-    _await_copies()
-    await_inputs(PDL)
+    if AMONG:
+        await_inputs(PDL)
+        candidates += token * AMONG
+        position = visible * RATIO - 1  # as if the candidates were all the keys
+    page = _find_pages(pages, candidates, own_first, visible, PAGE_KEYS)
+    if signs is not None:
+        signs = _fetch_signs(signs)
+        _await_copies()
+    await_inputs(PDL and not AMONG)
 
     query = _fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
-    fetched = _fetch_keys(pool, exponents, page)
+    fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
     debug_barrier()  # or ptxas would put off loading the keys until the query is rounded
     query, weight = _round_query(query, signs, USED_HEADS)
     own_query, own_weight = _allocate_queries(1)
@@ -294,8 +361,8 @@ def fused_score_kernel(
     hopper.fence_async_shared()
     debug_barrier()
     _score_span(
-        own_query, own_weight, 0, 1, position, fetched, pool, exponents, pages,
-        ranks + slab_token * rank_stride, rank_stride, own_first, stride, RATIO,
+        own_query, own_weight, 0, 1, position, fetched, pool, exponents, pages, candidates,
+        ranks + slab_token * rank_stride, rank_stride, own_first, stride, RATIO, PAGE_KEYS,
     )  # fmt: skip
 
 
@@ -321,9 +388,11 @@ def fp8_query_kernel(
     await_inputs(PDL)
     if (gl.load(places + 4 * token) + 1) // RATIO <= TOP_K:
         return
-    signs = _fetch_signs(signs)
+    if signs is not None:
+        signs = _fetch_signs(signs)
     query = _fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
-    _await_copies()
+    if signs is not None:
+        _await_copies()
     query, weight = _round_query(query, signs, USED_HEADS)
     query = gl.convert_layout(query, BYTE_ROWS)
     gl.store(fp8_queries + slab_token * (HEADS * INDEX_DIM) + _query_bytes(), query)
@@ -343,6 +412,7 @@ def fp8_score_kernel(
     slab_tokens,
     table_stride,
     rank_stride,
+    PAGE_KEYS: gl.constexpr,
     RATIO: gl.constexpr,
     TOP_K: gl.constexpr,
     PDL: gl.constexpr,
@@ -379,11 +449,12 @@ def fp8_score_kernel(
         position, slot = gl.load(places + 4 * start), gl.load(places + 4 * start + 1)
         stop = start + gl.sum((pending & (slots == slot)).to(gl.int32), 0)
         pages = page_table + slot.to(gl.int64) * table_stride
-        page = _find_pages(pages, own_first, (position + stop - start) // RATIO)
+        page = _find_pages(pages, None, own_first, (position + stop - start) // RATIO, PAGE_KEYS)
+        fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
         _score_span(
-            queries, weights, start, stop, position, _fetch_keys(pool, exponents, page), pool,
-            exponents, pages, ranks + (group + start).to(gl.int64) * rank_stride, rank_stride,
-            own_first, stride, RATIO,
+            queries, weights, start, stop, position, fetched, pool, exponents, pages, None,
+            ranks + (group + start).to(gl.int64) * rank_stride, rank_stride, own_first, stride,
+            RATIO, PAGE_KEYS,
         )  # fmt: skip
         pending &= member >= stop
         start = gl.min(gl.where(pending, member, GROUP), 0)
@@ -392,24 +463,27 @@ def fp8_score_kernel(
 def score(
     launch: Launcher,
     config: Config,
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    inputs: Scoring,
     keys: PagedKV,
     step: Step,
     first_token: int,
     ranks: Tensor,
 ) -> None:
     """Does as `indexer.score`, for up to HEADS heads."""
-    assert keys.values.shape[1] == PAGE_KEYS.value
-    (tokens, width), weight_stride = ranks.shape, inputs[1].stride(0)
+    page_keys = keys.values.shape[1]
+    assert page_keys % WARP_KEYS.value == 0
+    (tokens, width), weight_stride = ranks.shape, inputs.weights.stride(0)
     paging = (keys.values, keys.exponents, step.places, step.page_table)
     table_stride, used_heads = step.page_table.stride(0), config.index_heads
     options = {"RATIO": keys.ratio, "TOP_K": config.index_top_k, **launch.registers(REGISTERS)}
-    if len(step.places) <= BATCH_INVARIANT_TOKENS:
+    # Tokens with candidates of their own have no keys to share.
+    if len(step.places) <= BATCH_INVARIANT_TOKENS or inputs.among:
         # Every program rounds its query again, so only many tokens gain by sharing an SM.
         programs = SMS * (1 if tokens <= 8 else 2 if tokens <= 32 else PROGRAMS_AN_SM)
-        grid = (tokens, min(width // KEYS.value, programs // tokens))
+        grid = (tokens, min(width // KEYS.value, max(programs // tokens, 1)))
         operands = (*inputs, *paging, ranks, first_token, table_stride, weight_stride, width)
-        launch(fused_score_kernel, grid, *operands, USED_HEADS=used_heads, **options)
+        options |= {"USED_HEADS": used_heads, "AMONG": inputs.among, "PAGE_KEYS": page_keys}
+        launch(fused_score_kernel, grid, *operands, **options)
         return
 
     # These fit in the plan's bytes for attention's output, which does not exist yet.
@@ -417,12 +491,12 @@ def score(
         launch.empty(tokens, HEADS.value, INDEX_DIM.value, dtype=torch.float8_e5m2),
         launch.empty(tokens, HEADS.value),
     )
-    operands = (*inputs, step.places, *rounded, first_token, weight_stride)
+    operands = (*inputs[:-1], step.places, *rounded, first_token, weight_stride)
     launch(fp8_query_kernel, (tokens,), *operands, USED_HEADS=used_heads, **options)
     groups = triton.cdiv(tokens, GROUP.value)
     grid = (_key_splits(groups, width, len(step.places)), groups)
     operands = (*rounded, *paging, ranks, first_token, tokens, table_stride, width)
-    launch(fp8_score_kernel, grid, *operands, **options)
+    launch(fp8_score_kernel, grid, *operands, PAGE_KEYS=page_keys, **options)
 
 
 def _key_splits(groups: int, width: int, step_tokens: int) -> int:

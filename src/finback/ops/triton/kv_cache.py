@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
+from finback.ops import operands
 from finback.ops.operands import Recent, Step
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
+
+PADDING_END = tl.constexpr(operands.PADDING_END)
 
 
 @triton.jit

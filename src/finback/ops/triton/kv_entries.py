@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import V41, Config
 from finback.ops.operands import Compressor, PagedKV, Recent, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, prefetch
-from finback.ops.triton.rounding import round_kv_entry, store_key, store_kv_entry
+from finback.ops.triton.rounding import round_fp8_window, round_kv_entry, store_key, store_kv_entry
 
 
 @triton.jit
@@ -26,6 +26,7 @@ def rms_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROPE: tl.constexpr,
+    ALL_FP8: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """RMS-normalises one token. With `cos_sin`, RoPE and rounding then make a window KV entry."""
@@ -35,7 +36,8 @@ def rms_norm_kernel(
     values = tl.load(x + token * stride + column, mask=column < WIDTH, other=0.0)
     values = gains * vectors.rms_norm(values, eps, WIDTH)
     if cos_sin is not None:
-        values, _, _ = round_kv_entry(vectors.rotate(values, cos_sin, token, 1, ROPE), ROPE)
+        values = vectors.rotate(values, cos_sin, token, 1, ROPE)
+        values, _, _ = round_fp8_window(values) if ALL_FP8 else round_kv_entry(values, ROPE)
     tl.store(out + token * WIDTH + column, values, mask=column < WIDTH)
 
 
@@ -159,6 +161,7 @@ def rms_norm(
         WIDTH=x.shape[1],
         BLOCK=triton.next_power_of_2(x.shape[1]),
         ROPE=config.rope_dim,
+        ALL_FP8=config.architecture == V41,
     )
     return out
 

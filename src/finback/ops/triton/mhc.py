@@ -6,8 +6,11 @@ copies, and collapses them to the second's input.
 
 The *mixes* of a token are its copies times `HyperConnection.fn`: 4 logits for the pre weights, 4
 for the post weights, and 16 for the 4 x 4 matrix comb. The input needs only the first 4, so
-`mhc_mixing.py` computes the others, beside the sub-layer.
+`mhc_mixing.py` computes the others, beside the sub-layer. In V4.1 the pre weights are *delayed*:
+the input takes those of the sub-layer before, so all 24 are computed beside it.
 """
+
+import math
 
 import torch
 import triton
@@ -19,7 +22,7 @@ from finback.core.config import Config
 from finback.ops.operands import HyperConnection, Residual
 from finback.ops.triton import mhc_hopper
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.mhc_update import load_copies, update_copies, weighted_sum
+from finback.ops.triton.mhc_update import load_copies, load_pre, update_copies, weighted_sum
 from finback.ops.triton.primitives import await_inputs, prefetch
 
 HC_MULT = 4  # copies of the hidden state; the kernels are written out for this many
@@ -82,6 +85,42 @@ def _add_five(a0, a1, a2, a3, a4, b0, b1, b2, b3, b4):
     return a0 + b0, a1 + b1, a2 + b2, a3 + b3, a4 + b4
 
 
+@triton.jit(do_not_specialize=["first_parts", "second_parts"])
+def hc_delayed_kernel(
+    hidden,
+    mixing,
+    first,
+    second,
+    first_parts,
+    second_parts,
+    pre,
+    gain,
+    x,
+    norm_eps,
+    HIDDEN_SIZE: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Does as `hc_pre_kernel` with the weights `pre`, f32 [T, 4], in blocks that divide D.
+
+    Only a block's sum by those weights stays in registers.
+    """
+    token, column = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BLOCK), 4)
+    await_inputs(PDL)
+    outputs, weights = (first, second, first_parts, second_parts), load_pre(pre, token)
+    mixed, squares = (), tl.zeros((BLOCK,), tl.float32)
+    for start in tl.static_range(0, HIDDEN_SIZE, BLOCK):
+        own = start + column
+        copies = update_copies(hidden, mixing, outputs, token, own, True, HIDDEN_SIZE, MAX_PARTS)
+        mixed += (weighted_sum(weights, copies),)
+        squares = tl.fma(mixed[start // BLOCK], mixed[start // BLOCK], squares)
+    norm = tl.rsqrt(tl.sum(squares) / HIDDEN_SIZE + norm_eps)
+    for start in tl.static_range(0, HIDDEN_SIZE, BLOCK):
+        values = tl.load(gain + start + column) * (mixed[start // BLOCK] * norm)
+        tl.store(x + token * HIDDEN_SIZE + start + column, values)
+
+
 def hc_post(launch: Launcher, config: Config, residual: Residual) -> Tensor:
     """Implements `Ops.hc_post`: applies the pending outputs in place -> f32 [T, 4, D]."""
     if residual.outputs:
@@ -94,21 +133,44 @@ def hc_pre(
 ) -> tuple[Tensor, Residual]:
     """Implements `Ops.hc_pre`: returns the input, f16 [T, D], and a residual without mixing."""
     x = launch.empty(len(residual.hidden), config.hidden_size, dtype=torch.float16)
-    _launch(launch, config, residual, (hc.fn, hc.base, hc.scale, hc.gain, x))
-    return x, Residual(residual.hidden)
+    if residual.pre is None:
+        _launch(launch, config, residual, (hc.fn, hc.base, hc.scale, hc.gain, x))
+    else:
+        _launch_delayed(launch, config, residual, hc.gain, x)
+    return x, Residual(residual.hidden, pre=residual.pre)
+
+
+def _update_operands(residual: Residual) -> tuple[Tensor | int, ...]:
+    """Returns each kernel's operands from `hidden` to `second_parts`."""
+    hidden = residual.hidden
+    # The hidden states stand in for a missing operand, of which no part is read.
+    mixing, outputs, parts = hidden, [hidden, hidden], [0, 0]
+    for index, output in enumerate(residual.outputs):
+        assert residual.mixing is not None, "`hc_mixing` must follow `hc_pre`"
+        mixing, outputs[index], parts[index] = residual.mixing, output, output.shape[1]
+    return hidden, mixing, *outputs, *parts
+
+
+def _launch_delayed(
+    launch: Launcher, config: Config, residual: Residual, gain: Tensor, x: Tensor
+) -> None:
+    operands = (*_update_operands(residual), residual.pre, gain, x, config.norm_eps)
+    sizes = {"HIDDEN_SIZE": config.hidden_size, "MAX_PARTS": config.experts_used}
+    clustered = launch.target.hopper_kernels and config.hidden_size == mhc_hopper.DELAYED_SIZE
+    if clustered and len(x) <= BATCH_INVARIANT_TOKENS:
+        kernel, options = mhc_hopper.hc_delayed_cluster_kernel, mhc_hopper.OPTIONS
+    else:
+        block = math.gcd(config.hidden_size, 1024)
+        kernel, options = hc_delayed_kernel, {"BLOCK": block, "num_warps": block // 128}
+    launch(kernel, (len(x),), *operands, **sizes, **options, **launch.registers(128))
 
 
 def _launch(
     launch: Launcher, config: Config, residual: Residual, collapse: tuple[Tensor | None, ...]
 ) -> None:
     """Launches the kernel that suits a step. `collapse` holds its operands from `fn` to `x`."""
-    hidden, tokens = residual.hidden, len(residual.hidden)
-    # The hidden states stand in for a missing operand, of which no part is read.
-    mixing, outputs, parts = hidden, [hidden, hidden], [0, 0]
-    for index, output in enumerate(residual.outputs):
-        assert residual.mixing is not None, "`hc_mixing` must follow `hc_pre`"
-        mixing, outputs[index], parts[index] = residual.mixing, output, output.shape[1]
-    operands = (hidden, mixing, *outputs, *parts, *collapse, config.norm_eps, config.hc_eps)
+    tokens = len(residual.hidden)
+    operands = (*_update_operands(residual), *collapse, config.norm_eps, config.hc_eps)
     sizes = {"HIDDEN_SIZE": config.hidden_size, "MAX_PARTS": config.experts_used}
     clustered = launch.target.hopper_kernels and config.hidden_size == mhc_hopper.HIDDEN_SIZE
     # A larger step fills the GPU without clusters, which would only add work.

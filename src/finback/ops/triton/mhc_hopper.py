@@ -12,11 +12,12 @@ once for each register, so only the second kind may reach an instruction with si
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from finback.ops.triton.mhc_update import load_copies, update_copies, weighted_sum
+from finback.ops.triton.mhc_update import load_copies, load_pre, update_copies, weighted_sum
 from finback.ops.triton.primitives import await_inputs, prefetch, reciprocal
 from finback.ops.triton.primitives_hopper import ptx
 
 HIDDEN_SIZE = 4096
+DELAYED_SIZE = 5120  # V4.1's
 OPTIONS = {"num_ctas": 8, "num_warps": 4}
 
 # Shared memory holds an mbarrier, then for each of 16 sums a row of the cluster's 32 warps' terms.
@@ -183,3 +184,49 @@ def hc_pre_cluster_kernel(
     gram, mixes = totals[:10], totals[10:14]
     weights = _collapse_weights(gram, mixes, bases, pre_scale, norm_eps, hc_eps, HIDDEN_SIZE)
     gl.store(x + token * HIDDEN_SIZE + column, gains * weighted_sum(weights, copies))
+
+
+@gluon.jit(do_not_specialize=["first_parts", "second_parts"])
+def hc_delayed_cluster_kernel(
+    hidden,
+    mixing,
+    first,
+    second,
+    first_parts,
+    second_parts,
+    pre,
+    gain,
+    x,
+    norm_eps,
+    HIDDEN_SIZE: gl.constexpr,
+    MAX_PARTS: gl.constexpr,
+    PDL: gl.constexpr,
+):
+    """Does as `mhc.hc_delayed_kernel`. A block's eighth of D is more than four columns a thread.
+
+    So tensors of columns are [threads, 8], and only some threads have a second four.
+    """
+    token, table = gl.program_id(0).to(gl.int64), _open_exchange()
+    THREADS: gl.constexpr = 1024
+    OWN: gl.constexpr = HIDDEN_SIZE // 8
+    thread = gl.arange(0, THREADS, gl.SliceLayout(1, _layout(1)))[:, None]
+    row = gl.arange(0, THREADS, gl.SliceLayout(1, _layout(8)))[:, None]
+    eight = gl.arange(0, 8, gl.SliceLayout(0, _layout(8)))[None, :]
+    in_block = row % 128 * 4 + (eight // 4 * 512 + eight % 4)
+    column, inside = row // 128 * OWN + in_block, in_block < OWN
+    block = ptx("mov.u32 $0, %cluster_ctarank;", ())
+    prefetch(hidden + (8 * token + block) * (HIDDEN_SIZE // 2), 2 * HIDDEN_SIZE)
+    gains = gl.load(gain + column, inside, 0.0)
+    ptx("barrier.cluster.wait.aligned;", ())
+    await_inputs(PDL)
+
+    outputs, weights = (first, second, first_parts, second_parts), load_pre(pre, token)
+    copies = update_copies(hidden, mixing, outputs, token, column, inside, HIDDEN_SIZE, MAX_PARTS)
+    mixed = weighted_sum(weights, copies)
+    even, odd = gl.split((mixed * mixed).reshape(THREADS, 4, 2))
+    squares, sums = _thread_sum(even + odd), ()
+    for _ in gl.static_range(16):
+        sums += (squares,)
+    norm = gl.rsqrt(_cluster_sums(sums, thread, table)[0] / HIDDEN_SIZE + norm_eps)
+    norm = gl.convert_layout(norm, _layout(8), assert_trivial=True)
+    gl.store(x + token * HIDDEN_SIZE + column, gains * (mixed * norm), inside)

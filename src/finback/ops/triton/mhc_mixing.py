@@ -2,10 +2,8 @@
 
 Nothing needs them until the sub-layer has ended, so in a CUDA graph they are computed beside it.
 `hc_mixes_kernel` is a split-K GEMM of the hidden states with `HyperConnection.fn`, and
-`hc_sinkhorn_kernel` finishes it.
+`hc_sinkhorn_kernel` finishes it. In V4.1 they also find the next sub-layer's pre weights.
 """
-
-import math
 
 import triton
 import triton.language as tl
@@ -87,12 +85,14 @@ def hc_mixes_kernel(
     WARPS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT_K: tl.constexpr,
+    PRE: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Multiplies `hidden`, f32 [T, INPUTS], into partial `sums`, f32 [T, SPLIT_K, SUMS].
 
-    The warps split K further. In each iteration a warp takes DEPTH runs of 32 columns.
+    The warps split K further. In each iteration a warp takes DEPTH runs of 32 columns. PRE is 4 if
+    the sums start with those of the pre weights, and otherwise 0.
     """
     VECTOR: tl.constexpr = 128 // fn.dtype.element_ty.primitive_bitwidth
     # The last tokens come first, since beside the sub-layer they may be in L2 still.
@@ -102,9 +102,9 @@ def hc_mixes_kernel(
     own = thread % 32 // 4 * INPUTS + column
     if PDL:
         if tl.program_id(1) == 0:
-            share: tl.constexpr = MIXES * INPUTS // SPLIT_K
-            prefetch(fn + 4 * INPUTS + split * share, 16 * share // VECTOR)
-    hidden, fn = hidden + first * INPUTS + own, fn + 4 * INPUTS + own
+            share: tl.constexpr = (PRE + MIXES) * INPUTS // SPLIT_K
+            prefetch(fn + (4 - PRE) * INPUTS + split * share, 16 * share // VECTOR)
+    hidden, fn = hidden + first * INPUTS + own, fn + (4 - PRE) * INPUTS + own
     count = (tokens - first).to(tl.int32)
     await_inputs(PDL)
     mixes = tl.zeros((WARPS, SUMS, TOKENS), tl.float32)
@@ -112,7 +112,7 @@ def hc_mixes_kernel(
     for start in range(0, INPUTS // SPLIT_K, 32 * WARPS * DEPTH):
         weights, values = (), ()
         for run in tl.static_range(0, 32 * WARPS * DEPTH, 32 * WARPS):
-            weights += (_load_units(fn + start + run, MIXES, SUMS, INPUTS, VECTOR),)
+            weights += (_load_units(fn + start + run, PRE + MIXES, SUMS, INPUTS, VECTOR),)
             values += (_load_units(hidden + start + run, count, TOKENS, INPUTS, 4),)
         tl.debug_barrier()  # or ptxas issues the loads in several batches, and waits for each
         for i in tl.static_range(DEPTH):
@@ -178,6 +178,7 @@ def hc_sinkhorn_kernel(
     base,
     scale,
     mixing,
+    pre,
     tokens,
     norm_eps,
     hc_eps,
@@ -188,11 +189,17 @@ def hc_sinkhorn_kernel(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Finishes the mixes from their partial sums, and stores `mixing`, f32 [T, 5, 4]."""
+    """Finishes the mixes from their partial sums, and stores `mixing`, f32 [T, 5, 4].
+
+    With `pre`, f32 [T, 4], the sums start with the four that make it.
+    """
+    PRE: tl.constexpr = 0 if pre is None else 4
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     mix = tl.arange(0, SUMS)[None, :]
-    bases = tl.load(base + 4 + mix, mix < MIXES, 0.0)
-    scales = tl.where(mix < 4, tl.load(scale + 1), tl.load(scale + 2))
+    bases = tl.load(base + (4 - PRE) + mix, mix < PRE + MIXES, 0.0)
+    scales = tl.where(mix < PRE + 4, tl.load(scale + 1), tl.load(scale + 2))
+    if pre is not None:
+        scales = tl.where(mix < PRE, tl.load(scale), scales)
     await_inputs(PDL)
     totals = tl.zeros((TOKENS, SUMS), tl.float32)
     for split in tl.static_range(SPLIT_K):
@@ -200,24 +207,29 @@ def hc_sinkhorn_kernel(
     inverse = tl.rsqrt(_column(totals, SUMS - 1) / INPUTS + norm_eps)
     mixes, logits = tl.fma(scales, totals * inverse, bases), ()
     for cell in tl.static_range(16):
-        logits += (_column(mixes, 4 + cell),)
+        logits += (_column(mixes, PRE + 4 + cell),)
     cells, found = _sinkhorn(logits, hc_eps, ROUNDS, PTX), 2 * tl.sigmoid(mixes)
     for cell in tl.static_range(16):
-        found = tl.where(mix == 4 + cell, cells[cell], found)
+        found = tl.where(mix == PRE + 4 + cell, cells[cell], found)
+    if pre is not None:
+        tl.store(pre + token * PRE + mix, found / 2 + hc_eps, (token < tokens) & (mix < PRE))
+        mix = tl.where(mix < PRE, MIXES, mix - PRE)
     tl.store(mixing + token * MIXES + mix, found, (token < tokens) & (mix < MIXES))
 
 
 def hc_mixing(
     launch: Launcher, config: Config, residual: Residual, hc: HyperConnection
 ) -> Residual:
-    """Implements `Ops.hc_mixing`: returns the residual with its mixing, f32 [T, 5, 4]."""
+    """Implements `Ops.hc_mixing`: returns the residual with its mixing, and any new `pre`."""
     hidden, tokens, inputs = residual.hidden, len(residual.hidden), hc.fn.shape[1]
     if tokens <= BATCH_INVARIANT_TOKENS:
         block, depth, splits = 8, 4, 32
     else:
         block, depth, splits = 16, 2, 16 if tokens <= MAX_SHORT_TOKENS else 4
-    splits = math.gcd(splits, inputs // (32 * WARPS * depth))
+    iterations = inputs // (32 * WARPS * depth)
+    splits = max(count for count in range(1, splits + 1) if iterations % count == 0)
     sums, mixing = launch.empty(tokens, splits, SUMS.value), launch.empty(tokens, 5, 4)
+    pre = None if residual.pre is None else launch.empty(tokens, 4)
     launch(
         hc_mixes_kernel,
         (splits, triton.cdiv(tokens, block)),
@@ -230,6 +242,7 @@ def hc_mixing(
         WARPS=WARPS,
         DEPTH=1 if launch.target.rdna else depth,  # more runs would spill there
         SPLIT_K=splits,
+        PRE=0 if pre is None else 4,
         PTX=launch.target.ptx,
         num_warps=WARPS,
         num_stages=1,
@@ -242,6 +255,7 @@ def hc_mixing(
         hc.base,
         hc.scale,
         mixing,
+        pre,
         tokens,
         config.norm_eps,
         config.hc_eps,
@@ -253,4 +267,4 @@ def hc_mixing(
         num_warps=1,
         **launch.registers(168),
     )
-    return Residual(hidden, mixing)
+    return Residual(hidden, mixing, pre=pre)

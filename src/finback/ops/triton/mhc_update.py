@@ -30,6 +30,15 @@ def load_copies(first, mask, HIDDEN_SIZE: tl.constexpr, CACHE: tl.constexpr):
 
 
 @triton.jit
+def load_pre(pre, token):
+    """Loads a token's four delayed pre weights."""
+    weights = ()
+    for copy in tl.static_range(4):
+        weights += (tl.load(pre + 4 * token + copy),)
+    return weights
+
+
+@triton.jit
 def update_copies(
     hidden, mixing, outputs, token, column, mask, HIDDEN_SIZE: tl.constexpr, MAX_PARTS: tl.constexpr
 ):

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from finback.ops import kv_format
 from finback.ops.triton.primitives import (
+    as_words,
     convert_fp8_pair,
     multiply_pairs,
     pick_bytes,
@@ -24,11 +25,26 @@ BAND = FP8_BLOCK  # columns of a KV entry that share a scale; RoPE's columns are
 FP4_BLOCK = tl.constexpr(kv_format.FP4_BLOCK)
 FP4_MAX = tl.constexpr(kv_format.FP4_MAX)
 FP4_FLOOR = tl.constexpr(kv_format.FP4_FLOOR)
+V41_WINDOW_BLOCK = tl.constexpr(kv_format.V41_WINDOW_BLOCK)
+V41_KV_BLOCK = tl.constexpr(kv_format.V41_KV_BLOCK)
+V41_KV_FLOOR = tl.constexpr(kv_format.V41_KV_FLOOR)
 
 
 @triton.jit
 def _power_of_two(biased):
     return (biased << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _nearest(size, LIMIT: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr):
+    """Rounds f32 magnitudes to a small float type. Returns them as f32, and their codes as i32."""
+    size = tl.minimum(size, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    # Adding a number whose last bit is worth one step rounds to nearest, ties to even.
+    binade = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
+    big = _power_of_two(binade + 23 - MANTISSA)
+    size = (size + big) - big
+    halves = (size * 2.0 ** (BIAS - 15)).to(tl.float16).to(tl.uint16, bitcast=True)
+    return size, (halves >> (10 - MANTISSA)).to(tl.int32)
 
 
 @triton.jit
@@ -50,14 +66,9 @@ def _round_blocks(
     least = tl.div_rn(largest, tl.full(largest.shape, LIMIT, tl.float32))
     exponents = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
     size = tl.abs(blocks) * _power_of_two(254 - exponents)[:, :, None]
-    size = tl.minimum(size, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    # Adding a number whose last bit is worth one step rounds to nearest, ties to even.
-    binade = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
-    big = _power_of_two(binade + 23 - MANTISSA)
-    size = (size + big) - big
-    halves = (size * 2.0 ** (BIAS - 15)).to(tl.float16).to(tl.uint16, bitcast=True)
+    size, codes = _nearest(size, LIMIT, MANTISSA, BIAS)
     sign: tl.constexpr = (2 * BIAS + 2) << MANTISSA
-    codes = (halves >> (10 - MANTISSA)).to(tl.int32) + tl.where(blocks < 0, sign, 0)
+    codes += tl.where(blocks < 0, sign, 0)
     values = tl.where(blocks < 0, -size, size) * _power_of_two(exponents)[:, :, None]
     return values.reshape(x.shape), codes.reshape(x.shape), exponents
 
@@ -73,26 +84,32 @@ def round_kv_entry(x, ROPE: tl.constexpr):
 
 
 @triton.jit
+def round_fp8_window(x):
+    """Rounds all of V4.1's window KV to FP8. Returns as `_round_blocks`."""
+    return _round_blocks(x, V41_WINDOW_BLOCK, FP8_FLOOR, FP8_MAX, 3, 7)
+
+
+@triton.jit
 def round_key(x):
     """Rounds indexer keys to FP4. Returns as `_round_blocks`."""
     return _round_blocks(x, FP4_BLOCK, FP4_FLOOR, FP4_MAX, 1, 1)
 
 
 @triton.jit
-def round_queries(x):
-    """Normalises a Hadamard transform, f32 [heads, n], and rounds it as `round_key` would.
+def round_queries(x, FACTOR: tl.constexpr):
+    """Rounds FACTOR times the indexer's queries, f32 [heads, n], as `round_key` would.
 
     Each head is divided by its largest block's scale, so that any query fits f16 and e5m2. Returns
     the quotients, and those scales.
     """
     WIDTH: tl.constexpr = x.shape[1]
     blocks = x.reshape(x.shape[0], WIDTH // FP4_BLOCK, FP4_BLOCK)
-    largest = tl.maximum(tl.max(tl.abs(blocks), 2) * WIDTH**-0.5, FP4_FLOOR)
+    largest = tl.maximum(tl.max(tl.abs(blocks), 2) * FACTOR, FP4_FLOOR)
     # The bits of the least power of two that is at least a sixth of `largest`.
     scales = (largest.to(tl.int32, bitcast=True) + 0x3FFFFF - (2 << 23)) & 0x7F800000
     head_scale = tl.max(scales, 1)
     inverse = ((254 << 23) - head_scale).to(tl.float32, bitcast=True)
-    blocks *= (inverse * WIDTH**-0.5)[:, None, None]
+    blocks *= (inverse * FACTOR)[:, None, None]
     scales = scales.to(tl.float32, bitcast=True) * inverse[:, None]
     binade = (blocks.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     binade = tl.maximum(binade, scales[:, :, None])
@@ -115,14 +132,31 @@ def store_kv_entry(values, exponents, index, x, ROPE: tl.constexpr):
 
 
 @triton.jit
-def store_key(values, exponents, index, x):
-    """Quantises f32 [1, n] into the indexer key at `index` of a pool."""
-    width: tl.constexpr = x.shape[1]
-    _, codes, scales = round_key(x)
+def _store_fp4(values, exponents, index, codes, scales):
+    width: tl.constexpr = codes.numel
     even, odd = codes.reshape(width // 2, 2).split()
     tl.store(values + index * (width // 2) + tl.arange(0, width // 2), even | (odd << 4))
-    blocks: tl.constexpr = width // FP4_BLOCK
+    blocks: tl.constexpr = scales.shape[1]
     tl.store(exponents + index * blocks + tl.arange(0, blocks)[None, :], scales)
+
+
+@triton.jit
+def store_key(values, exponents, index, x):
+    """Quantises f32 [1, n] into the indexer key at `index` of a pool."""
+    _, codes, scales = round_key(x)
+    _store_fp4(values, exponents, index, codes, scales)
+
+
+@triton.jit
+def store_fp4_entry(values, exponents, index, x):
+    """Quantises f32 [1, n] into V4.1's compressed KV entry at `index`, whose scales are FP8."""
+    blocks = x.reshape(1, x.shape[1] // V41_KV_BLOCK, V41_KV_BLOCK)
+    largest = tl.maximum(tl.max(tl.abs(blocks), 2), V41_KV_FLOOR)
+    least = tl.div_rn(largest, tl.full(largest.shape, FP4_MAX, tl.float32))
+    scales, scale_codes = _nearest(least, FP8_MAX, 3, 7)
+    scaled = tl.div_rn(tl.abs(blocks), tl.broadcast_to(scales[:, :, None], blocks.shape))
+    _, codes = _nearest(scaled, FP4_MAX, 1, 1)
+    _store_fp4(values, exponents, index, codes + tl.where(blocks < 0, 8, 0), scale_codes)
 
 
 @triton.jit
@@ -162,6 +196,36 @@ def load_kv_entries(
         bands += (split_pair(pairs, PTX).reshape(index.shape[0], BAND),)
     rotated = (entry + (BANDS - 1) * BAND).to(tl.pointer_type(tl.float16))
     bands += (tl.load(rotated + tl.arange(0, BAND)),)
+    return bands
+
+
+@triton.jit
+def decode_fp4_band(words, scales, word, PTX: tl.constexpr):
+    """Dequantises a band of V4.1's entries, u32 [n, BAND / 8] -> f16 [n, BAND], which is exact.
+
+    `scales` has the band's four in a u32 [n, 1], and `word` is the words' numbers, [1, BAND / 8].
+    """
+    code = (scales >> (word // 2 * 8).to(tl.uint32)) & 127
+    scale = multiply_pairs(code * 0x00800080, 0x5C005C00, PTX)  # 2 ** 8
+    # The eight magnitudes have only an upper byte as f16, so those make a table for `pick_bytes`.
+    table, sizes, pairs = as_words(0x3E3C3800, words), words & 0x77777777, ()
+    for half in tl.static_range(2):
+        signs = pick_bytes(words << 4, words, 0x5140 + 0x2222 * half, PTX) & 0x80808080
+        four = pick_bytes(table, 0x46444240, sizes >> 16 * half, PTX) | signs
+        for two in tl.static_range(2):
+            pairs += (multiply_pairs(pick_bytes(four, 0, 0x1404 + 0x2020 * two, PTX), scale, PTX),)
+    return split_pair(stack(pairs), PTX).reshape(words.shape[0], BAND)
+
+
+@triton.jit
+def load_fp4_entries(values, exponents, index, BANDS: tl.constexpr, PTX: tl.constexpr):
+    """Does as `load_kv_entries`, for V4.1's."""
+    WORDS: tl.constexpr = BAND // 8
+    first, word, bands = index[:, None] * BANDS, tl.arange(0, WORDS)[None, :], ()
+    for band in tl.static_range(BANDS):
+        words = tl.load(values.to(tl.pointer_type(tl.uint32)) + (first + band) * WORDS + word)
+        scales = tl.load(exponents.to(tl.pointer_type(tl.uint32)) + first + band)
+        bands += (decode_fp4_band(words, scales, word, PTX),)
     return bands
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.ops.triton import vectors
+from finback.ops.triton.candidates import count_ranks
 from finback.ops.triton.kv_cache import locate
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
@@ -47,6 +48,8 @@ def topk_kernel(
     rank_stride,
     candidate_stride,
     RATIO: tl.constexpr,
+    OF_BLOCKS: tl.constexpr,
+    AMONG: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -60,7 +63,7 @@ def topk_kernel(
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     position, _, _ = locate(places, token)
-    count = (position + 1) // RATIO
+    count = count_ranks(position, RATIO, OF_BLOCKS, AMONG)
     ranks, candidates = ranks + token * rank_stride, candidates + token * candidate_stride
     topk_indices += token * TOP_K
     done, shortened = count <= TOP_K, count < 0
@@ -98,17 +101,25 @@ def topk_kernel(
 
 
 def select_topk(
-    launch: Launcher, ranks: Tensor, places: Tensor, ratio: int, topk_indices: Tensor
+    launch: Launcher,
+    ranks: Tensor,
+    places: Tensor,
+    ratio: int,
+    topk_indices: Tensor,
+    *,
+    of_blocks: bool = False,
+    among: int = 0,
 ) -> None:
     """Writes the indices of each token's highest ranks, ascending, into i32 [T, top_k].
 
     `ranks` is u32 [T, a multiple of 128], and is overwritten. Past a token's entries it must hold
-    zeros, up to a multiple of 16. Ties go to the lower index.
+    zeros, up to a multiple of 16. Ties go to the lower index. `count_ranks` explains the options.
     """
     tokens, width = ranks.shape
     top_k = topk_indices.shape[1]
+    counts = {"RATIO": ratio, "OF_BLOCKS": of_blocks, "AMONG": among, "TOP_K": top_k}
     if launch.target.hopper_kernels:
-        options = {"RATIO": ratio, "TOP_K": top_k, "num_warps": 16, **launch.registers(64)}
+        options = {**counts, "num_warps": 16, **launch.registers(64)}
         launch(radix_topk_kernel, (tokens,), ranks, places, topk_indices, width, **options)
         return
     padded_top_k = triton.next_power_of_2(top_k)
@@ -122,8 +133,7 @@ def select_topk(
         topk_indices,
         width,
         max_candidates,
-        RATIO=ratio,
-        TOP_K=top_k,
+        **counts,
         BLOCK=FOLD.value * padded_top_k,
-        num_warps=8,
+        num_warps=8 if top_k <= 512 else 16,
     )

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import debug_barrier  # Gluon's own name for it varies by version
 
+from finback.ops.triton.candidates import count_ranks
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.primitives_hopper import ptx
 
@@ -161,6 +162,8 @@ def radix_topk_kernel(
     topk_indices,
     rank_stride,
     RATIO: gl.constexpr,
+    OF_BLOCKS: gl.constexpr,
+    AMONG: gl.constexpr,
     TOP_K: gl.constexpr,
     PDL: gl.constexpr,
 ):
@@ -172,7 +175,7 @@ def radix_topk_kernel(
     BATCH: gl.constexpr = gl.num_warps() * WARP_RANKS
     token = gl.program_id(0).to(gl.int64)
     # The places were written before the step's first kernel.
-    count = (gl.load(places + 4 * token, cache_modifier=".cg") + 1) // RATIO
+    count = count_ranks(gl.load(places + 4 * token, cache_modifier=".cg"), RATIO, OF_BLOCKS, AMONG)
     ranks, topk_indices = ranks + token * rank_stride, topk_indices + token * TOP_K
     table = gl.inline_asm_elementwise(DECLARATION, "=r", [], gl.int32, False, 1)
     _take_counts(table)

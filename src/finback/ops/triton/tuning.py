@@ -166,7 +166,9 @@ def _loop_settings(
     """
     split_tiles = matrices[0].shape[2] // TILE_COLUMNS // splits
     most = products // len(matrices) if target.ptx else MAX_PORTABLE_UNROLL
-    unroll = _power_of_two_dividing(split_tiles, tuned.get("UNROLL", most))
+    # A quarter more is allowed, or V4.1's splits of 5, 9 and 10 tiles could not be unrolled.
+    limit = tuned.get("UNROLL", most) * 5 // 4
+    unroll = max(count for count in range(1, limit + 1) if split_tiles % count == 0)
     depth = tuned.get("DEPTH", queue_words // _tile_words(matrices))
     depth = max(min(depth, unroll, MAX_DEPTH), 1)
     return {"num_stages": 1, "SPLIT_K": splits, "DEPTH": depth, "UNROLL": unroll}
