@@ -12,7 +12,7 @@ from finback.chat.tokenizer import Tokenizer
 from finback.cli.main import main
 from finback.core.errors import DeviceMemoryError, EngineError
 from finback.engine.benchmark import agents, rates, turns
-from finback.ops.interface import Ops
+from finback.ops.interface import Ops, V41Ops
 from finback.profiling import steps
 from finback.profiling.report import Limits, OpTime
 from finback.stage.runner.results import FinalStep
@@ -98,6 +98,17 @@ def test_a_profile_counts_every_op_of_a_split_model(small, capsys):
     assert min(profile["limits"]["cpu"].values()) > 0
     assert "the copies between stages" in profile["left_out"]
     assert [stage["layers"] for stage in profile["steps"][0]["stages"]] == [[0, 1], [2, 3]]
+
+
+def test_a_profile_counts_every_op_of_v41(v41_tiny, capsys):
+    report = json.loads(bench(capsys, v41_tiny, *FLAGS, "--depth", 50, "--profile", "--json"))
+    own = {name for name in vars(V41Ops) if name[0] != "_"}
+    expected = (STEP_OPS | own) - {"compress_kv", "compress_keys", "sum_parts"}
+    decode, config = report["profile"]["steps"][-1], open_checkpoint(v41_tiny).config
+    assert {op["method"] for op in ops_of(decode)} == expected
+    keys = 8 * config.sharing.candidate_blocks
+    per_key = 2 * config.index_heads * config.index_dim
+    assert total(decode, "flops", "indexer_topk_among") == keys * per_key
 
 
 @pytest.mark.gpu

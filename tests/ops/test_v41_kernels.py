@@ -214,7 +214,9 @@ def test_attention_gives_a_token_the_same_bits_alone(twins, spans):
     own = slice(token, token + 1)
     window = Recent(window.fresh[own], window.ring)
     step = replace(step, tokens=step.tokens[own], places=step.places[own])
-    alone = twins.kernels.attend(queries[own], sinks, cos_sin[own], window, paged, chosen[own], step)
+    alone = twins.kernels.attend(
+        queries[own], sinks, cos_sin[own], window, paged, chosen[own], step
+    )
     assert torch.equal(alone, twins.kernels.attend(*operands)[own])
 
 

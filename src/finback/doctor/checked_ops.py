@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
-from finback.ops.interface import Ops
+from finback.core.config import V41, Config, Sharing
+from finback.ops.interface import V41Ops
 from finback.ops.operands import (
     Compressor,
     Experts,
     Held,
     HyperConnection,
     Matrix,
+    NgramHash,
     PagedKV,
     Recent,
     Residual,
@@ -30,7 +31,7 @@ from finback.ops.operands import (
 from finback.ops.reference import experts as reference_experts
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.blocks import Decoder
-from finback.ops.reference.rounding import Codec, Fp4Keys, Fp8Rows
+from finback.ops.reference.rounding import Codec, Fp4Keys, Fp4Rows, Fp8Rows
 
 # The limits of the worst row's relative error. Each is a few times what its roundings explain.
 F32_ERROR = 1e-3
@@ -71,13 +72,17 @@ class CheckedOps:
     """
 
     def __init__(
-        self, kernels: Ops, config: Config, device: torch.device, stored: Callable[[Matrix], Matrix]
+        self,
+        kernels: V41Ops,
+        config: Config,
+        device: torch.device,
+        stored: Callable[[Matrix], Matrix],
     ) -> None:
         self.worst: dict[str, Comparison] = {}  # by op: the one nearest to its limit
         self._kernels = kernels
         self._reference = ReferenceOps(config, device)
         self._decoder = Decoder(device)
-        self._kv_codec = Fp8Rows(config.rope_dim)
+        self._kv_codec = Fp4Rows() if config.architecture == V41 else Fp8Rows(config.rope_dim)
         self._stored = stored
 
     def __getattr__(self, name: str) -> Any:
@@ -91,11 +96,14 @@ class CheckedOps:
         return x, found
 
     def hc_mixing(self, residual: Residual, hc: HyperConnection) -> Residual:
-        _, expected = self._reference.hc_pre(Residual(residual.hidden), hc)
+        _, expected = self._reference.hc_pre(Residual(residual.hidden, pre=residual.pre), hc)
         found = self._kernels.hc_mixing(residual, hc)
         assert found.mixing is not None
         assert expected.mixing is not None
         self._compare("hc_mixing", found.mixing, expected.mixing, F32_ERROR)
+        if expected.pre is not None:
+            assert found.pre is not None
+            self._compare("hc_mixing", found.pre, expected.pre, F32_ERROR)
         return found
 
     def hc_post(self, residual: Residual) -> Tensor:
@@ -129,17 +137,7 @@ class CheckedOps:
     ) -> Tensor:
         expected = self._reference.indexer_topk(queries.float(), weights, cos_sin, keys, step)
         found = self._kernels.indexer_topk(queries, weights, cos_sin, keys, step)
-        visible, top_k = (step.places[:, :1] + 1) // keys.ratio, found.shape[1]
-        listed = torch.arange(top_k, device=found.device) < visible
-        ours = torch.where(listed, found, visible)
-        # Attention trusts the list, so one index out of range or out of order is too many.
-        valid = (ours >= 0) & (ours < visible) & (ours.diff(append=visible) > 0)
-        marks = listed.new_zeros(len(found), step.reach // keys.ratio + 1)
-        marks.scatter_(1, torch.where(valid, ours, visible).long(), True)
-        missed = (listed & ~marks.gather(1, expected.long())).sum(1).max().item()
-        error = missed / top_k if torch.equal(valid, listed) else math.inf
-        self._note(Comparison("indexer_topk", len(found), error, TOP_K_SHARE))
-        return found
+        return self._compare_lists("indexer_topk", found, expected, _visible(keys, step))
 
     def attend(self, queries: Tensor, *operands: Any, causal: bool = True) -> Tensor:
         expected = self._reference.attend(queries.float(), *operands, causal=causal)
@@ -193,6 +191,76 @@ class CheckedOps:
         self._note(Comparison("sample", len(logits), _share(differs), 0.0))
         return found
 
+    # These are V4.1's.
+
+    def pool(self, *operands: Any) -> Tensor:
+        expected = self._reference.pool(*operands)
+        return self._compare("pool", self._kernels.pool(*operands), expected, F32_ERROR)
+
+    def encode_kv(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return self._encode("encode_kv", self._kv_codec, x, gain, cos_sin)
+
+    def encode_keys(self, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        return self._encode("encode_keys", Fp4Keys(), x, gain, cos_sin)
+
+    def store_entries(self, entries: Tensor, paged: PagedKV, step: Step) -> None:
+        copy = _copy_of(paged)
+        self._reference.store_entries(entries, copy, step)
+        self._kernels.store_entries(entries, paged, step)
+        self._note(Comparison("store_entries", len(entries), _share(_differing(paged, copy)), 0.0))
+
+    def indexer_candidates(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        op, operands = "indexer_candidates", (weights, cos_sin, keys, step)
+        expected, expected_candidates = self._reference.indexer_candidates(
+            queries.float(), *operands
+        )
+        found, candidates = self._kernels.indexer_candidates(queries, *operands)
+        visible = _visible(keys, step)
+        blocks = (visible - 1) // Sharing.block_entries + 1
+        self._compare_lists(op, found, expected, visible)
+        self._compare_lists(op, candidates, expected_candidates, blocks)
+        # Later indexers count on the newest block.
+        last = candidates.gather(1, blocks.clamp(max=candidates.shape[1]).long() - 1)
+        self._note(Comparison(op, len(found), _share(last != blocks - 1), 0.0))
+        return found, candidates
+
+    def indexer_topk_among(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cos_sin: Tensor,
+        keys: PagedKV,
+        step: Step,
+        candidates: Tensor,
+    ) -> Tensor:
+        operands = (weights, cos_sin, keys, step, candidates)
+        expected = self._reference.indexer_topk_among(queries.float(), *operands)
+        found = self._kernels.indexer_topk_among(queries, *operands)
+        return self._compare_lists("indexer_topk_among", found, expected, _visible(keys, step))
+
+    def engram_rows(self, tokens: Recent, ngram_hash: NgramHash, step: Step) -> Tensor:
+        found = self._kernels.engram_rows(tokens, ngram_hash, step)
+        differs = found != self._reference.engram_rows(tokens, ngram_hash, step)
+        self._note(Comparison("engram_rows", len(found), _share(differs), 0.0))
+        return found
+
+    def engram_gate(self, hidden: Tensor, kv: Tensor, gain: Tensor) -> Tensor:
+        expected = self._reference.engram_gate(hidden, kv, gain)
+        found = self._kernels.engram_gate(hidden, kv, gain)
+        return self._compare("engram_gate", found, expected, F32_ERROR)
+
+    def _encode(self, op: str, codec: Codec, x: Tensor, gain: Tensor, cos_sin: Tensor) -> Tensor:
+        encoded: list[Tensor] = [
+            getattr(ops, op)(x, gain, cos_sin) for ops in (self._kernels, self._reference)
+        ]
+        found, expected = (
+            codec.decode(*each.tensor_split([len(gain) // 2], 1)) for each in encoded
+        )
+        self._compare_rounded(op, len(x), found, expected, x.numel())
+        return encoded[0]
+
     def _compress(
         self,
         op: str,
@@ -204,10 +272,10 @@ class CheckedOps:
         paged: PagedKV,
         step: Step,
     ) -> None:
-        copy = PagedKV(paged.values.clone(), paged.exponents.clone(), paged.ratio)
+        copy = _copy_of(paged)
         getattr(self._reference, op)(values, gates, compressor, cos_sin, copy, step)
         getattr(self._kernels, op)(values, gates, compressor, cos_sin, paged, step)
-        differs = (paged.values != copy.values).any(2) | (paged.exponents != copy.exponents).any(2)
+        differs = _differing(paged, copy)
         if not differs.any():
             self._note(Comparison(op, len(step.tokens), 0.0, ROUNDED_SHARE))
             return
@@ -216,6 +284,19 @@ class CheckedOps:
         )
         written = len(step.tokens) // paged.ratio * len(compressor.gain)
         self._compare_rounded(op, len(step.tokens), found, expected, written)
+
+    def _compare_lists(self, op: str, found: Tensor, expected: Tensor, visible: Tensor) -> Tensor:
+        """Compare each token's choice among the first `visible` indices, given as [T, 1]."""
+        listed = torch.arange(found.shape[1], device=found.device) < visible
+        ours = torch.where(listed, found, visible)
+        # Kernels trust the list, so one index out of range or out of order is too many.
+        valid = (ours >= 0) & (ours < visible) & (ours.diff(append=visible) > 0)
+        marks = listed.new_zeros(len(found), int(visible.max()) + 1)
+        marks.scatter_(1, torch.where(valid, ours, visible).long(), True)
+        missed = (listed & ~marks.gather(1, expected.long())).sum(1).max().item()
+        error = missed / found.shape[1] if torch.equal(valid, listed) else math.inf
+        self._note(Comparison(op, len(found), error, TOP_K_SHARE))
+        return found
 
     def _compare_rounded(
         self, op: str, num_tokens: int, found: Tensor, expected: Tensor, written: int
@@ -239,7 +320,21 @@ class CheckedOps:
 def _widened(residual: Residual) -> Residual:
     """A residual in f32, which a kernel that works in place leaves as it is."""
     outputs = tuple(output.float() for output in residual.outputs)
-    return Residual(residual.hidden.clone(), residual.mixing, outputs)
+    return replace(residual, hidden=residual.hidden.clone(), outputs=outputs)
+
+
+def _visible(keys: PagedKV, step: Step) -> Tensor:
+    """The number of entries that each token sees, as [T, 1]."""
+    return (step.places[:, :1] + 1) // keys.ratio
+
+
+def _copy_of(paged: PagedKV) -> PagedKV:
+    return PagedKV(paged.values.clone(), paged.exponents.clone(), paged.ratio)
+
+
+def _differing(found: PagedKV, expected: PagedKV) -> Tensor:
+    """Marks the entries in which two pools differ."""
+    return (found.values != expected.values).any(2) | (found.exponents != expected.exponents).any(2)
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

@@ -3,12 +3,12 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, cast, get_args
 
 from finback.core.batch import Batch, Span, pages_for
-from finback.core.config import INDEXED_RATIO, Config
+from finback.core.config import INDEXED_RATIO, Config, Sharing
 from finback.core.errors import FinbackError
 from finback.core.pausable import finish
 from finback.core.placement import Capacity, KernelChoice, KernelSet
@@ -41,7 +41,7 @@ class Scope:
     """How much of a model's work a check covers."""
 
     chunk: int  # it uses the kernels of all steps of up to so many tokens
-    depth: int | None = None  # of its long sequence; by default enough for the indexer to choose
+    depth: int | None = None  # of its long sequence; by default enough for every indexer to choose
     graphs: bool = True
     prompt_graphs: bool = False
 
@@ -111,7 +111,9 @@ def _check(
     config = outline.checkpoint.config
     *smaller, chunk = ops.warm_up_sizes(scope.chunk)
     sizes = [*smaller, smaller[-1] + 1 if smaller else chunk]  # which has the chunk's kernels
-    depth = scope.depth or config.index_top_k * INDEXED_RATIO + config.window
+    choosing = config.index_top_k * INDEXED_RATIO + config.window
+    confined = config.sharing.candidate_blocks * Sharing.block_entries if config.sharing else 0
+    depth = scope.depth or max(choosing, confined)
     ctx = depth + sizes[-1] + sum(sizes)
     capacity = Capacity(ctx=ctx, chunk=sizes[-1], slots=2, pages=2 * pages_for(ctx))
     weights = RandomWeights(outline, ops, keep_stored=True)
@@ -119,13 +121,15 @@ def _check(
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
         checked = CheckedOps(ops, outline.config, lane.device, weights.stored)
         batches = list(_batches(config, sizes, depth, capacity))
-        with runner.through(cast(Ops, checked)):
-            for done, batch in enumerate(batches, start=1):
-                num_tokens = sum(len(span.tokens) for span in batch)
-                finish(runner.launch(batch, weights.hidden(num_tokens))).result()
+        for done, batch in enumerate(batches, start=1):
+            positions = [position for span in batch for position in range(span.start, span.end)]
+            # The reference would take long over the steps that only lead on to the candidates.
+            only_fills = choosing <= batch[0].start and batch[0].end < min(confined, depth)
+            with nullcontext() if only_fills else runner.through(cast(Ops, checked)):
+                finish(runner.launch(batch, weights.hidden(positions))).result()
                 if outline.head:
-                    runner.model.logits(weights.hidden(min(num_tokens, LOGIT_TOKENS)))
-                progress("Checking kernels", done, len(batches))
+                    runner.model.logits(weights.last_hidden(min(len(positions), LOGIT_TOKENS)))
+            progress("Checking kernels", done, len(batches))
         if scope.graphs and lane.cuda_stream is not None:
             release_memory(lane.device)  # the graphs' pool could not use the reference's blocks
             runner.capture(GraphRecorder(), prompt_graphs=scope.prompt_graphs)

@@ -13,19 +13,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finback.core.config import Config
+from finback.core.config import Config, Sharing
 from finback.core.placement import WHOLE, Capacity, Shard
+from finback.model.cuts import carried, token_shape
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.kv_cache import KVCache
 from finback.model.ranks import ALONE
 from finback.model.rope import Rope
-from finback.model.weights import ResidentExperts, RoutedExperts, ShardedExperts, WeightLoader
+from finback.model.v41.forward import transformer_for
+from finback.model.weights import (
+    PendingRows,
+    ResidentExperts,
+    ResidentRows,
+    RoutedExperts,
+    ShardedExperts,
+    WeightLoader,
+)
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix
+from finback.ops.reference.rounding import Fp4Keys, Fp4Rows
 from finback.ops.triton import residency
 from finback.ops.triton.backend import TritonOps
 from finback.weights.checkpoint import Checkpoint, TensorInfo
-from finback.weights.formats import I32
+from finback.weights.formats import F32, I32
 from finback.weights.shards import shard_config
 from finback.weights.synth.fill import fill
 from finback.weights.synth.mixes import MIXES
@@ -34,6 +44,7 @@ from finback.weights.synth.recipes import recipes
 # Both are prime, so that a wrong row or expert is unlikely to hold the same values.
 DISTINCT_BLOCKS = 65_521  # a tensor repeats so many, since making them all would take seconds
 DISTINCT_EXPERTS = 7  # a layer repeats so many, since the reference must decode each one
+DISTINCT_ROWS = 251  # of an Engram table
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,9 @@ class Outline:
             tensors = self.checkpoint.require(range(index, index + 1), embedding=False, head=False)
             of_moe = [each for each in tensors if "ffn" in each.name or "exp" in each.name]
             of_attention = [each for each in tensors if each not in of_moe]
-            kinds.setdefault(f"{spec.attention} {_formats(of_attention)}", index)
+            among = "" if spec.candidates_from is None else " among candidates"
+            picks = " picking candidates" if spec.starts_decoder else ""
+            kinds.setdefault(f"{spec.attention}{among}{picks} {_formats(of_attention)}", index)
             kinds.setdefault(f"{spec.experts} by {spec.routing} {_formats(of_moe)}", index)
         return kinds
 
@@ -98,10 +111,12 @@ class RandomWeights:
         outline, config = self._outline, self._config
         loader = WeightLoader(outline.checkpoint, cast(Ops, self), self._read, outline.shard)
         indices = sorted(set(outline.kinds().values()))
-        layers = [loader.layer(index, self._routed(index)) for index in indices]
+        layers = [loader.layer(index, self._routed(index), self._table()) for index in indices]
         held = range(indices[0], indices[-1] + 1) if indices else range(0)
         kv_cache = KVCache(config, held, capacity, self._device, roundings=True)
-        return Transformer(
+        # Its last layer is followed by the head, wherever the outline ends.
+        build = transformer_for(config, range(outline.layers.start, config.layers), roundings=True)
+        return build(
             ops=self._ops,
             rope=Rope(config, self._device),
             embedding=None,
@@ -115,15 +130,42 @@ class RandomWeights:
         """A packed matrix in a file's order. Expert e is member e % count of the result."""
         return self._stored[packed.data.data_ptr()]
 
-    def hidden(self, num_tokens: int) -> HiddenStates:
-        shape = (num_tokens, self._config.hc_mult, self._config.hidden_size)
-        return HiddenStates(torch.randn(shape, generator=self._source, device=self._device))
+    def hidden(self, positions: Sequence[int]) -> HiddenStates:
+        """What enters the outline's first layer, for tokens at these positions."""
+        config, count, layers = self._config, len(positions), self._outline.layers
+        first = layers.start if layers else config.layers
+        if (parts := carried(config, first)) is None:
+            return HiddenStates(self._normal(count, *token_shape(config, first)))
+        kv = torch.cat(Fp4Rows().encode(self._normal(count, config.head_dim)), dim=1)
+        keys = torch.cat(Fp4Keys().encode(self._normal(count, config.index_dim)), dim=1)
+        # The first entries are a valid top k, and the newest blocks are valid candidates.
+        top_k = torch.arange(parts.top_k, dtype=torch.int32, device=self._device).repeat(count, 1)
+        newest = top_k.new_tensor(positions)[:, None] // Sharing.block_entries
+        candidates = torch.arange(parts.candidates, dtype=torch.int32, device=self._device)
+        candidates = candidates + (newest + 1 - parts.candidates).clamp(min=0)
+        copies, pre = self._normal(count, parts.streams), self._normal(count, parts.pre).sigmoid()
+        every = zip((copies, pre, kv, keys, top_k, candidates), parts, strict=True)
+        return HiddenStates(torch.cat([part.view(torch.float32) for part, n in every if n], dim=1))
+
+    def last_hidden(self, num_tokens: int) -> HiddenStates:
+        """What enters the head."""
+        shape = token_shape(self._config, self._config.layers)
+        return HiddenStates(self._normal(num_tokens, *shape))
 
     def pack(self, matrix: Matrix) -> Matrix:
         return self._kept(self._ops.pack(matrix), matrix)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return self._ops.embed(table, tokens)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._source, device=self._device)
+
+    def _table(self) -> "_RepeatedRows | None":
+        if (engram := self._config.engram) is None:
+            return None
+        data = self._normal(DISTINCT_ROWS, engram.row_values).view(torch.uint8).view(1, -1)
+        return _RepeatedRows(Matrix(F32, (1, DISTINCT_ROWS, engram.row_values), data))
 
     def _kept(self, packed: Matrix, stored: Matrix) -> Matrix:
         if self._keep_stored:
@@ -202,6 +244,13 @@ class RandomWeights:
 
 def _slots(of_experts: Tensor) -> Tensor:
     return torch.nn.functional.pad(of_experts, (0, 1), value=-1).int()
+
+
+class _RepeatedRows(ResidentRows):
+    """An Engram table of any length, in which a few rows repeat."""
+
+    def request(self, ops: Ops, numbers: Tensor, /, *, pauses: bool) -> PendingRows:
+        return super().request(ops, numbers % self.table.shape[1], pauses=pauses)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class TimedSteps:
         largest = max(STEP_SIZES)
         ctx, weights = DEPTH + largest, RandomWeights(outline, self._ops, keep_stored=False)
         self._model = weights.model(Capacity(ctx=ctx, chunk=largest, slots=1, pages=pages_for(ctx)))
-        self._hidden = weights.hidden(largest).values
+        self._hidden = weights.hidden(range(largest)).values
         self._positions = torch.arange(ctx, dtype=torch.int32, device=lane.device)
         self._tokens = self._positions % outline.checkpoint.config.vocab
         self._rings: list[tuple[Tensor, Tensor]] = []  # each with its values at `DEPTH`

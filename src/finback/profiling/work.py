@@ -6,12 +6,14 @@ show up as a smaller share of the limit. Nothing here waits for the device until
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from finback.core.batch import Batch
+from finback.core.config import Sharing
 from finback.model.forward import Transformer
 from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import (
@@ -23,6 +25,7 @@ from finback.ops.operands import (
     Recent,
     Residual,
     Routing,
+    Step,
 )
 
 
@@ -55,14 +58,14 @@ class Formulas:
 
     def hc_pre(self, out: tuple[Tensor, Residual], residual: Residual, hc: HyperConnection) -> Work:
         hidden = self.hc_post(residual.hidden, residual).other_bytes or residual.hidden.nbytes
-        fn = hc.fn[: residual.hidden.shape[1]] if out[1].mixing is None else hc.fn
+        fn = hc.fn[: _rows_for_input(residual)] if out[1].mixing is None else hc.fn
         flops = 2 * len(residual.hidden) * fn.numel()
         return Work("", hidden + out[0].nbytes, flops, fn.nbytes + hc.gain.nbytes)
 
     def hc_mixing(self, out: Residual, residual: Residual, hc: HyperConnection) -> Work:
         if residual.mixing is not None:  # `hc_pre` has done it
             return Work()
-        fn = hc.fn[residual.hidden.shape[1] :]
+        fn = hc.fn[_rows_for_input(residual) :]
         return Work("", residual.hidden.nbytes, 2 * len(residual.hidden) * fn.numel(), fn.nbytes)
 
     def hc_post(self, out: Tensor, residual: Residual) -> Work:
@@ -81,7 +84,7 @@ class Formulas:
     def rms_norm(self, out: Tensor, x: Tensor, gain: Tensor, *_: object) -> Work:
         return Work(other_bytes=x.nbytes + out.nbytes, weights=gain.nbytes)
 
-    window_kv = rms_norm
+    window_kv = encode_kv = encode_keys = rms_norm
 
     def compress_kv(
         self,
@@ -93,9 +96,8 @@ class Formulas:
         kv: PagedKV,
         *_: object,
     ) -> Work:
-        groups = sum(int((lengths % kv.ratio == 0).sum()) for lengths in self._lengths)
         pooled = kv.ratio * (_entry_bytes(values.ring) + _entry_bytes(gates.ring))
-        return Work(other_bytes=groups * (pooled + _paged_entry_bytes(kv)))
+        return Work(other_bytes=self._groups(kv.ratio) * (pooled + _paged_entry_bytes(kv)))
 
     compress_keys = compress_kv
 
@@ -106,16 +108,25 @@ class Formulas:
         weights: Tensor,
         cos_sin: Tensor,
         keys: PagedKV,
-        *_: object,
+        step: Step,
+        candidates: Tensor | None = None,
     ) -> Work:
         moved, pairs = queries.nbytes + weights.nbytes + out.nbytes, 0
         for lengths in self._lengths:
             visible = lengths // keys.ratio
+            if candidates is not None:
+                visible = visible.clip(max=candidates.shape[1] * Sharing.block_entries)
             # A token that sees no more than top_k entries takes them all, and scores none.
             scored = np.where(visible > out.shape[1], visible, 0)
             moved += int(scored[-1]) * _paged_entry_bytes(keys)
             pairs += int(scored.sum())
         return Work("", moved, 2 * pairs * queries.shape[1])
+
+    indexer_topk_among = indexer_topk
+
+    def indexer_candidates(self, out: tuple[Tensor, Tensor], *operands: Any) -> Work:
+        work = self.indexer_topk(out[0], *operands)
+        return replace(work, other_bytes=work.other_bytes + out[1].nbytes)
 
     def attend(
         self,
@@ -174,6 +185,31 @@ class Formulas:
 
     def sample(self, out: Tensor, logits: Tensor, *_: object) -> Work:
         return Work(other_bytes=logits.nbytes + out.nbytes)
+
+    def pool(self, out: Tensor, values: Recent, gates: Recent, ratio: int, *_: object) -> Work:
+        pooled = ratio * (_entry_bytes(values.ring) + _entry_bytes(gates.ring))
+        return Work(other_bytes=self._groups(ratio) * pooled + out.nbytes)
+
+    def store_entries(self, out: None, entries: Tensor, paged: PagedKV, *_: object) -> Work:
+        return Work(other_bytes=2 * self._groups(paged.ratio) * _paged_entry_bytes(paged))
+
+    def engram_rows(self, out: Tensor, tokens: Recent, *_: object) -> Work:
+        return Work(other_bytes=tokens.fresh.nbytes + out.nbytes)
+
+    def engram_gate(self, out: Tensor, hidden: Tensor, kv: Tensor, gain: Tensor) -> Work:
+        return Work(other_bytes=hidden.nbytes + kv.nbytes + out.nbytes, weights=gain.nbytes)
+
+    def as_input(self, out: Tensor, x: Tensor) -> Work:
+        return Work(other_bytes=0 if out is x else x.nbytes + out.nbytes)
+
+    def _groups(self, ratio: int) -> int:
+        """The number of groups of so many tokens that the step completes."""
+        return sum(int((lengths % ratio == 0).sum()) for lengths in self._lengths)
+
+
+def _rows_for_input(residual: Residual) -> int:
+    """The rows of `HyperConnection.fn` that a sub-layer's own input needs: in V4.1, none."""
+    return residual.hidden.shape[1] if residual.pre is None else 0
 
 
 def _roles(model: Transformer) -> dict[int, str]:

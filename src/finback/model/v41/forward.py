@@ -8,7 +8,7 @@ A step that skips the decoder ends where that starts, once it has made the decod
 Nothing here reads a device value on the host, so a stage can capture it in a CUDA graph.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import PAGE_TOKENS
-from finback.core.config import Sharing
+from finback.core.config import V4, Config, Sharing
 from finback.core.pausable import Pausable
-from finback.model.cuts import Carried
+from finback.model.cuts import Carried, carried
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.streams import Streams
 from finback.model.v41.attention import Shared, attention, compress
@@ -137,6 +137,17 @@ class V41Transformer(Transformer):
         """The step, but in the last layer that runs, as one in which no layer may look ahead."""
         last = step.skips_decoder and layer + 1 in self.decoder
         return replace(step, interleaving=Interleaving(wanted=True)) if last else step
+
+
+def transformer_for(
+    config: Config, layers: range, *, roundings: bool
+) -> Callable[..., Transformer]:
+    """The constructor of a stage with these layers, of either architecture."""
+    if config.architecture == V4:
+        return Transformer
+    cuts = (layers.start, layers.stop)
+    inbound, outbound = (carried(config, cut, roundings=roundings) for cut in cuts)
+    return partial(V41Transformer, inbound=inbound, outbound=outbound, decoder=config.decoder)
 
 
 def _own_copy(part: Tensor) -> Tensor:

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from finback.core.config import V41
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import Progress
-from finback.model.cuts import carried
 from finback.model.drafters.footprint import proposed_drafts, tensors_read
 from finback.model.drafters.weights import load_drafter
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
-from finback.model.v41.forward import V41Transformer
+from finback.model.v41.forward import transformer_for
 from finback.model.weights import EngramRows, RoutedExperts, WeightLoader
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
@@ -61,13 +58,7 @@ def load_model(
         head = loader.head() if placement.head else None
     kv_config, kv_layers = checkpoint.kv_cache_layers(placement.layers, head=placement.head)
     kv_cache = KVCache(kv_config, kv_layers, capacity, device, roundings=roundings)
-    build: Callable[..., Transformer] = Transformer
-    if config.architecture == V41:
-        inbound, outbound = (
-            carried(config, cut, roundings=roundings)
-            for cut in (placement.layers.start, placement.layers.stop)
-        )
-        build = partial(V41Transformer, inbound=inbound, outbound=outbound, decoder=config.decoder)
+    build = transformer_for(config, placement.layers, roundings=roundings)
     return build(
         ops=ops,
         rope=Rope(config, device),
