@@ -52,11 +52,13 @@ def test_right_kernels_pass_and_every_op_is_compared(v41_tiny, quick):
     assert {each.op for each in verdict.worst} > {op for op, _ in FAULTS}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layers", [range(1, 3), range(3, 5), range(4, 5), range(5, 5)], ids=str)
 def test_a_stage_after_a_cut_is_given_what_the_cut_carries(v41_tiny, quick, layers):
     assert check(v41_tiny, layers, head=layers.stop == 5).fault is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("op", "change"), FAULTS, ids=[op for op, _ in FAULTS])
 def test_a_wrong_kernel_is_named(v41_tiny, quick, monkeypatch, op, change):
     spoil(monkeypatch, QuickOps, op, change)

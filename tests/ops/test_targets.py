@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import pytest
 
+from finback.core.config import V41
 from finback.ops.triton.launcher import Target
 from support import kernel_facts
-from support.gguf_files import listing, pack, write_hollow
-from support.twins import INTEGER_FORMATS, RARER_FORMATS, kernels_for
+from support.gguf_files import listing, pack, write_hollow, write_hollow_v41
+from support.twins import CHANGED_IN_V41, INTEGER_FORMATS, ONLY_IN_V41, RARER_FORMATS, kernels_for
 
 pytestmark = pytest.mark.compile
 
@@ -89,6 +90,14 @@ def test_every_kernel_compiles(name, tmp_path, pytestconfig):
     assert {kernel.name for kernel in compiled} == expected
     if gpu.target.amd:  # one token is a plain sum, with no padding
         assert {kernel.jobs for kernel in compiled if kernel.name == "gemv_amd_kernel"} == {1, 8}
+
+
+@pytest.mark.parametrize("name", ["sm_86", "sm_90", "gfx1151"])
+def test_what_differs_in_v41_compiles(name, tmp_path):
+    path, gpu = write_hollow_v41(tmp_path / "hollow.gguf", "v41-slice"), GPUS[name]
+    compiled = compiled_by(["support.compile_kernels", "v41", path], gpu)
+    expected = kernels_for(gpu.target, V41) & (ONLY_IN_V41 | CHANGED_IN_V41)
+    assert {kernel.name for kernel in compiled} == expected
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from finback.ops.reference.rounding import Fp4Rows
 from finback.ops.triton import indexer
 from finback.ops.triton.backend import TritonOps
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
-from support.twins import FLASH, TINY, Twins, cases, error
+from support.twins import FLASH, INTERPRETED, TINY, Twins, cases, error
 
 SHARING = Sharing(kv_sources=(1, 2), index_sources=(1, 2), candidate_blocks=2048)
 LAYERS = {"ratios": (0, 2, 1), "norm_eps": 1e-20, "hash_layers": 0}
@@ -45,8 +45,10 @@ SPANS = {
 ON_A_GPU = ["one", "batch", "prompt"]
 
 
-def with_spans(interpreted=("few",), gpu=ON_A_GPU):
-    return pytest.mark.parametrize(("twins", "spans"), cases(interpreted, gpu), indirect=["twins"])
+def with_spans(interpreted=("few",), gpu=ON_A_GPU, long=()):
+    slower = [pytest.param("cpu", each, marks=[INTERPRETED, pytest.mark.long]) for each in long]
+    every = [*cases(interpreted, gpu), *slower]
+    return pytest.mark.parametrize(("twins", "spans"), every, indirect=["twins"])
 
 
 with_ratios = pytest.mark.parametrize("ratio", [1, 2])
@@ -206,7 +208,7 @@ def test_attend(twins, spans, ratio):
     assert error(found, twins.reference.attend(queries.float(), *others)) < 3e-3
 
 
-@with_spans(gpu=["batch"])
+@with_spans([], ["batch"], long=["few"])
 def test_attention_gives_a_token_the_same_bits_alone(twins, spans):
     operands = attention_operands(twins, padded_step(twins, spans), 1)
     queries, sinks, cos_sin, window, paged, chosen, step = operands
@@ -262,7 +264,7 @@ def test_indexer_topk(twins, spans):
         assert_best(found[row], scores)
 
 
-@with_spans(["few", "many"])
+@with_spans(long=["many"])
 def test_topk_in_two_levels(twins, spans, monkeypatch):
     operands = indexer_operands(twins, spans, 1)
     if spans in ("many", "prompt"):  # in three slabs

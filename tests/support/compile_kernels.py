@@ -1,13 +1,14 @@
 """Compiles every kernel that a model uses for a named GPU, on a machine that need not have one.
 
 Run as a script, since Triton settles on compiling or interpreting when it is imported:
-`python -m support.compile_kernels all|sample MODEL BACKEND ARCH WARP_SIZE`.
+`python -m support.compile_kernels all|sample|v41 MODEL BACKEND ARCH WARP_SIZE`.
 """
 
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -27,6 +28,7 @@ from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
 from support.compile_offload import launch_offload_kernels
 from support.kernel_facts import report
+from support.twins import CHANGED_IN_V41, ONLY_IN_V41
 
 CPU = torch.device("cpu")
 FLASH_EXPERTS = 256
@@ -117,21 +119,37 @@ def compile_kernels(path, target):
     return compiled
 
 
-def compile_sample(path, target):
-    """Compiles each kernel's first and last launch, among those with the most operands."""
+def compile_some(path, target, choose):
+    """Compiles those of each kernel's launches that `choose(its name, all of them)` returns."""
     config = open_checkpoint(path).config
     noting = NotingLauncher(Target.named(target.backend, target.arch), CPU)
     rehearse(path, TritonOps(config, CPU, launch=noting), chunk=MAX_SPLIT_K_TOKENS + 1)
     ops = TritonOps(config, CPU, noting.target)
     with keeping_kernels(ops) as compiled:
         for kernel, launches in noting.launches.items():
-            most = max(count_operands(args) for _, args, _ in launches)
-            fullest = [launch for launch in launches if count_operands(launch[1]) == most]
-            for grid, args, options in (fullest[0], fullest[-1]):
+            for grid, args, options in choose(kernel.__name__, launches):
                 ops.launch(kernel, grid, *args, **options)
     return compiled
 
 
+def sample(name, launches):
+    """Chooses the first and the last launch, among those with the most operands."""
+    most = max(count_operands(args) for _, args, _ in launches)
+    fullest = [launch for launch in launches if count_operands(launch[1]) == most]
+    return fullest[0], fullest[-1]
+
+
+def particular_to_v41(name, launches):
+    return launches if name in ONLY_IN_V41 | CHANGED_IN_V41 else ()
+
+
+EXTENTS = {
+    "all": compile_kernels,
+    "sample": partial(compile_some, choose=sample),
+    "v41": partial(compile_some, choose=particular_to_v41),
+}
+
+
 if __name__ == "__main__":
     extent, path, *name = sys.argv[1:]
-    report({"all": compile_kernels, "sample": compile_sample}[extent](path, pretend_to_have(*name)))
+    report(EXTENTS[extent](path, pretend_to_have(*name)))

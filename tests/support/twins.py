@@ -61,6 +61,20 @@ ONLY_IN_V41 = {
     "engram_rows_kernel",
     "engram_gate_kernel",
 }
+CHANGED_IN_V41 = {
+    "attend_kernel",
+    "attend_hopper_kernel",
+    "attend_split_hopper_kernel",
+    "score_kernel",
+    "fused_score_kernel",
+    "fp8_query_kernel",
+    "fp8_score_kernel",
+    "topk_kernel",
+    "radix_topk_kernel",
+    "hc_mixes_kernel",
+    "hc_sinkhorn_kernel",
+    "rms_norm_kernel",
+}
 
 # The `cpu` backend: for this processor, and with only the instructions that others have.
 SIMD_KINDS = ("simd", "simd-avx2", "simd-portable")

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from finback.core.config import V4
 from finback.core.errors import DeviceError
 from finback.core.placement import Graphs, KernelChoice, Placement, Shard, StagePlacement
 from finback.core.progress import Progress
@@ -39,7 +38,7 @@ def with_proven_kernels(
         record = read_record(card)
         # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
         graphs: Graphs = "checked" if check and card.hip else "on"
-        if check and checkpoint.config.architecture == V4:  # the random model is V4's
+        if check:
             chunk = placement.capacity.chunk
             record, replays_rightly = _prove(card, record, checkpoint, stages, chunk, progress)
             graphs = graphs if replays_rightly else "off"

@@ -76,7 +76,8 @@ class Outline:
             tensors = self.checkpoint.require(range(index, index + 1), embedding=False, head=False)
             of_moe = [each for each in tensors if "ffn" in each.name or "exp" in each.name]
             of_attention = [each for each in tensors if each not in of_moe]
-            among = "" if spec.candidates_from is None else " among candidates"
+            confined = spec.attention.has_indexer and spec.candidates_from is not None
+            among = " among candidates" if confined else ""
             picks = " picking candidates" if spec.starts_decoder else ""
             kinds.setdefault(f"{spec.attention}{among}{picks} {_formats(of_attention)}", index)
             kinds.setdefault(f"{spec.experts} by {spec.routing} {_formats(of_moe)}", index)

@@ -7,7 +7,6 @@ from finback.doctor import checks
 from finback.doctor.card_record import Card
 from finback.doctor.install import probe_toolchain, probe_torch
 from finback.hardware.devices import probe
-from finback.ops.backend import TRITON
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.hub.sketch import sketch, yet_to_pull
 
@@ -15,9 +14,7 @@ from finback.weights.hub.sketch import sketch, yet_to_pull
 def shapes_of(model: str) -> Checkpoint:
     """A model's shapes and formats: from its header, or from the catalogue if it is not pulled."""
     name = yet_to_pull(model)
-    checkpoint = sketch(name) if name else open_checkpoint(model)
-    TRITON.check_runs(checkpoint.config)
-    return checkpoint
+    return sketch(name) if name else open_checkpoint(model)
 
 
 def usable_cards(named: Collection[str] = ()) -> list[tuple[Card, str]]:

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from finback.core.config import V4, V41, Architecture, Config
-from finback.core.errors import ModelFileError
+from finback.core.config import V41, Config
 from finback.core.placement import BackendName, Capacity, KernelChoice
 from finback.ops.cpu import footprint as cpu_footprint
 from finback.ops.reference import footprint as reference_footprint
@@ -32,7 +31,6 @@ class Backend:
     """A description of one implementation of `Ops`: its abilities, its memory and its loader."""
 
     name: BackendName
-    architectures: tuple[Architecture, ...] = (V4,)  # for V4.1, its ops are `V41Ops`
     runs_on_gpu: bool
     # Its kernels are compiled for the GPU at load, so the card and the toolchain must allow that.
     gpu_kernels: bool = False
@@ -46,15 +44,8 @@ class Backend:
     # The largest step's memory, given the bytes of the forward pass's own activations.
     scratch_bytes: Callable[[Config, Capacity, int], int]
     # The ops for a model on a device. The flag says whether to apply the roundings.
+    # For V4.1 they are `V41Ops`.
     open: Callable[[Config, torch.device, bool, KernelChoice], BackendOps]
-
-    def check_runs(self, config: Config) -> None:
-        """Refuse a model of an architecture that this backend has no kernels for."""
-        if config.architecture not in self.architectures:
-            raise ModelFileError(
-                f"The {self.name} backend has no kernels for DeepSeek V4.1. "
-                "It can still run, slowly, with --backend reference."
-            )
 
 
 def _open_reference(
@@ -84,7 +75,6 @@ def _open_cpu(
 
 REFERENCE = Backend(
     name="reference",
-    architectures=(V4, V41),
     runs_on_gpu=True,
     can_skip_roundings=True,
     batch_invariant=False,
@@ -94,7 +84,6 @@ REFERENCE = Backend(
 )
 TRITON = Backend(
     name="triton",
-    architectures=(V4, V41),
     runs_on_gpu=True,
     gpu_kernels=True,
     captures_graphs=True,
@@ -106,7 +95,6 @@ TRITON = Backend(
 )
 CPU = Backend(
     name="cpu",
-    architectures=(V4, V41),
     runs_on_gpu=False,
     host_bandwidth=CPU_BANDWIDTH,
     scratch_bytes=cpu_footprint.scratch_bytes,

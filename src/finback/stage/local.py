@@ -65,7 +65,6 @@ class LocalStage:
 
         In a tensor split, it is one shard of the stage, and the other `ranks` must load meanwhile.
         """
-        BACKENDS[placement.backend].check_runs(checkpoint.config)
         needed = checkpoint.require(
             placement.layers, embedding=placement.embedding, head=placement.head
         )
