@@ -66,6 +66,6 @@ def test_on_a_gpu_only_stale_graphs_are_dropped_and_no_bit_changes(
     expected, _ = answer("on")
     assert answer("checked") == (expected, True)
     assert answer("off") == (expected, False)
-    stale_replays(monkeypatch, [1, 12])
+    stale_replays(monkeypatch, [1, 2])
     assert answer("checked") == (expected, False)
-    assert "for steps of 1, 12 tokens" in caplog.text
+    assert "for steps of 1, 2 tokens" in caplog.text

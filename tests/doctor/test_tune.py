@@ -9,6 +9,7 @@ from finback.cli.main import main
 from finback.core.placement import KernelChoice
 from finback.doctor import targets, timed_steps, tuner
 from finback.doctor.card_record import Record, read_record, write_record
+from finback.ops.triton import attention, experts, tuning
 from finback.ops.triton.tunables import table
 from support.planting import CARD, QuickOps
 
@@ -107,6 +108,18 @@ def test_what_was_found_in_time_is_stored(tune, monkeypatch, capsys):
     assert tune("--seconds", "10", attend=["quick"], rms_norm=["quick"]) == 0
     assert len(stored()) == 1
     assert "no time for 1 more" in capsys.readouterr().out
+
+
+def test_every_real_candidate_is_read_back_as_it_was_stored():
+    tables = [
+        value
+        for module in (attention, experts, tuning)
+        for name, value in vars(module).items()
+        if name.endswith("_CANDIDATES")
+    ]
+    settings = {str(n): each for n, each in enumerate(itertools.chain(*tables))}
+    write_record(CARD, Record(KernelChoice("native", settings)))
+    assert read_record(CARD).choice.settings == settings != {}
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_any_timing(tune, capsys):

@@ -115,7 +115,7 @@ def _parse(fields: Any) -> Record:
             (fields.get("format"), fields.get("version")) == (FORMAT, VERSION)
             and kernels in get_args(KernelSet)
             and all(isinstance(each, dict) for each in settings.values())
-            and all(type(value) is int for each in settings.values() for value in each.values())
+            and all(isinstance(n, int) for each in settings.values() for n in each.values())
         ):
             return Record(KernelChoice(kernels, settings), frozenset(map(str, passed)))
     raise ValueError("it is not the record of a card")
