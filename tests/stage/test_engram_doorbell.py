@@ -13,7 +13,6 @@ import torch
 from finback.core.errors import EngineError, ModelFileError
 from finback.core.pausable import finish
 from finback.core.sampling import Sampling
-from finback.ops.backend import Backend
 from finback.ops.interface import CAPTURE_PRIORITY
 from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
@@ -53,7 +52,6 @@ def open_ringing(monkeypatch):
         "finback.ops.triton.kernel_sets.open_ops",
         lambda config, device, _: OnlyTheDoorbellInTriton(config, device),
     )
-    monkeypatch.setattr(Backend, "check_runs", lambda *_: None, raising=False)
     monkeypatch.setattr(doorbell_rows, "MAX_TOKENS", 4)
 
     def open_stage(path, engram_bytes=0):
