@@ -17,12 +17,15 @@ from finback.doctor.kernel_check import Scope, check_kernels
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import residency, tuning
+from finback.ops.triton.backend import TritonOps
+from finback.stage.runner.cuda_graphs import graph_sizes
+from finback.stage.runner.footprint import prompt_graph_sizes
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.hub.sketch import sketch
 from support import interpreter
 from support.gguf_files import listing, pack, write_hollow
 from support.planting import QuickOps, quick_to_interpret, spoil
-from support.twins import INTERPRETED, MATRIX_FORMATS
+from support.twins import FLASH, INTERPRETED, MATRIX_FORMATS
 
 
 def check(path):
@@ -113,6 +116,15 @@ def test_a_rank_of_a_tensor_split_is_checked_at_its_own_shapes(quick, monkeypatc
     assert check_kernels(*operands).fault is None
     spoil(monkeypatch, QuickOps, "sum_parts", louder)
     assert check_kernels(*operands).fault.startswith("sum_parts differs")
+
+
+@pytest.mark.parametrize("chunk", [1, 8, 64, 100, 1024, 2000, 8192])
+def test_a_check_has_every_graph_of_its_load(chunk):
+    ops = TritonOps(FLASH, torch.device("cpu"))
+    largest = kernel_check._step_sizes(ops, chunk)[-1]
+    assert largest <= min(chunk, 3000)
+    assert graph_sizes(largest) == graph_sizes(chunk)
+    assert prompt_graph_sizes(largest) == prompt_graph_sizes(chunk)
 
 
 def test_a_kernel_that_does_not_compile_is_a_fault(tiny, quick, monkeypatch):

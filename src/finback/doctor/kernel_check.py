@@ -22,6 +22,7 @@ from finback.ops.triton.kernel_sets import kernel_sets, open_ops
 from finback.stage.lane import Lane
 from finback.stage.memory import is_out_of_memory, out_of_memory, release_memory
 from finback.stage.runner.cuda_graphs import GraphRecorder
+from finback.stage.runner.footprint import PROMPT_GRAPH_SIZES
 from finback.stage.runner.model_runner import ModelRunner
 from finback.stage.runner.results import LOGIT_TOKENS
 
@@ -109,8 +110,7 @@ def _check(
     outline: Outline, ops: TritonOps, lane: Lane, scope: Scope, progress: Progress
 ) -> Verdict:
     config = outline.checkpoint.config
-    *smaller, chunk = ops.warm_up_sizes(scope.chunk)
-    sizes = [*smaller, smaller[-1] + 1 if smaller else chunk]  # which has the chunk's kernels
+    sizes = _step_sizes(ops, scope.chunk)
     choosing = config.index_top_k * INDEXED_RATIO + config.window
     confined = config.sharing.candidate_blocks * Sharing.block_entries if config.sharing else 0
     depth = scope.depth or max(choosing, confined)
@@ -134,6 +134,12 @@ def _check(
             release_memory(lane.device)  # the graphs' pool could not use the reference's blocks
             runner.capture(GraphRecorder(), prompt_graphs=scope.prompt_graphs)
         return Verdict(None, list(checked.worst.values()), runner.wrong_graphs())
+
+
+def _step_sizes(ops: TritonOps, chunk: int) -> list[int]:
+    """The sizes that use every kernel. The largest need only have a chunk's kernels and graphs."""
+    smaller = ops.warm_up_sizes(chunk)[:-1]
+    return [*smaller, min(chunk, max([*smaller, *PROMPT_GRAPH_SIZES]) + 1)]
 
 
 def _batches(
