@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from finback.core.collector import COLLECTOR_PAUSED
 from finback.stage.runner.footprint import GRAPH_SIZES
 
 Replay = Callable[[], None]
@@ -33,12 +34,17 @@ class GraphRecorder:
 
     @contextmanager
     def capturing(self) -> Iterator[Replay]:
-        """Record the current CUDA stream. Once the block has ended, its result replays it."""
-        graph = torch.cuda.CUDAGraph()
-        # Another model may be running in another thread.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            yield graph.replay
-        finally:
-            graph.capture_end()
-            self._pool = graph.pool()
+        """Record the current CUDA stream. Once the block has ended, its result replays it.
+
+        Freeing any graph inside the block spoils the capture. So the garbage collector is paused,
+        and the name that takes the result must not hold the last reference to an earlier one.
+        """
+        with COLLECTOR_PAUSED:
+            graph = torch.cuda.CUDAGraph()
+            # Another model may be running in another thread.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                yield graph.replay
+            finally:
+                graph.capture_end()
+                self._pool = graph.pool()

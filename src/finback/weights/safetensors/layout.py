@@ -1,12 +1,11 @@
 """The settings, vocabulary and tensors of a folder of safetensors."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from finback.core.collector import COLLECTOR_PAUSED
 from finback.core.config import V41, Config, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.weights.engram import joined_name, with_engram_gates
@@ -74,7 +73,8 @@ class SafetensorsLayout:
 
     def tensors(self) -> dict[str, TensorInfo]:
         entries = (entry for path in self.files for entry in self._entries(path))
-        with _collector_paused(), naming(self._folder):
+        # The collector would search these many small objects for cycles again and again.
+        with COLLECTOR_PAUSED, naming(self._folder):
             tensors = with_engram_gates(assemble(entries, self.absent))
         embedding, head = tensors.get("token_embd.weight"), "output.weight"
         if embedding and self._settings.get("tie_word_embeddings") is True:
@@ -102,21 +102,6 @@ class SafetensorsLayout:
                 f"{allowed[-1]:,}"
             )
         return value
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector while a block makes many small objects.
-
-    It would search them for cycles again and again, and they have none.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _read_index(path: Path) -> dict[str, set[str]]:
