@@ -11,6 +11,7 @@ source keeps a *mirror* of its pages, which is saved and restored under the sour
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from finback.core.batch import PAGE_TOKENS
 from finback.core.config import V4, AttentionSpec, Config
@@ -130,12 +131,13 @@ def grouped_layouts(
     return groups
 
 
+@lru_cache(maxsize=1024)  # a planner asks for the same layers at every size that it tries
 def counted_layouts(
     config: Config, layers: range, *, roundings: bool
-) -> list[tuple[LayerLayout, int]]:
+) -> tuple[tuple[LayerLayout, int], ...]:
     """Each distinct layout among some layers, with the number of layers that have it."""
     groups = grouped_layouts(config, layers, roundings=roundings)
-    return [(layout, len(group)) for layout, group in groups]
+    return tuple((layout, len(group)) for layout, group in groups)
 
 
 def kv_cache_bytes(

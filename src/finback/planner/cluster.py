@@ -209,9 +209,11 @@ def with_sizes_of(own: Options, node: Node) -> Node:
 
 def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
     """Fix the sizes that a node's options leave open, so that a trial plan cannot shrink them."""
+    ctx = wanted_ctx(node.options, checkpoint.config.max_context)
     options = replace(
         node.options,
-        ctx=wanted_ctx(node.options, checkpoint.config.max_context),
+        ctx=ctx,
+        pool_tokens=node.options.pool_tokens or ctx,  # growing it would only take time
         chunk=node.options.chunk or TRIAL_CHUNK,
         max_streams=node.options.max_streams or HYBRID_SLOTS,
     )

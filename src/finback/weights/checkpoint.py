@@ -52,6 +52,10 @@ class Checkpoint:
     _checked: dict[tuple[range, bool, bool], list[TensorInfo]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    # The memo of `shards.shard_tensor`: by name, rank and ranks, the whole tensor and its part.
+    sharded: dict[tuple[str, int, int], tuple[TensorInfo, TensorInfo]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def require(self, layers: range, *, embedding: bool, head: bool) -> list[TensorInfo]:
         """Exactly the tensors that such a stage loads, each checked for its shape and format."""

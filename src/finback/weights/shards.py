@@ -43,7 +43,17 @@ def is_divided(name: str) -> bool:
 
 def shard_tensor(checkpoint: Checkpoint, tensor: TensorInfo, shard: Shard) -> TensorInfo:
     """The part of one of a checkpoint's tensors that a rank holds, which may be all of it."""
-    if shard.ranks == 1 or not (divided := _DIVIDED.fullmatch(tensor.name)):
+    if shard.ranks == 1:
+        return tensor
+    key = tensor.name, shard.rank, shard.ranks  # a planner asks hundreds of times
+    known = checkpoint.sharded.get(key)
+    if known is None or known[0] is not tensor:
+        known = checkpoint.sharded[key] = tensor, _part(checkpoint, tensor, shard)
+    return known[1]
+
+
+def _part(checkpoint: Checkpoint, tensor: TensorInfo, shard: Shard) -> TensorInfo:
+    if not (divided := _DIVIDED.fullmatch(tensor.name)):
         return tensor
     prefix, name = divided.groups("")
     if name == "attn_output_b":
