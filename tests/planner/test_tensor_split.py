@@ -6,8 +6,10 @@ import pytest
 
 from finback.cli.main import main
 from finback.core.errors import DeviceError, OptionError
+from finback.core.placement import LayerRange
 from finback.core.units import GIB
 from finback.hardware.devices import assume
+from finback.planner.cluster import plan_assumed
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.planner.preflight import place_on
@@ -60,6 +62,28 @@ def test_one_group_is_used_if_it_holds_the_model_and_else_all(q2):
         [0, 1, 2, 3],
         [4, 5, 6, 7],
     ]
+
+
+def test_a_group_is_not_crowded_while_another_idles(q2):
+    pairs = Options(tensor_parallel=2)
+    crowded, roomy = (plan(q2, cards(*[name] * 4), pairs) for name in ("l40s", "h200"))
+    assert (numbers(crowded), numbers(roomy)) == ([[0, 1], [2, 3]], [[0, 1]])
+    assert crowded.capacity == roomy.capacity
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_nodes_of_four_l40s_use_every_card_and_fill_the_pool(q2, ranks):
+    machines = dict.fromkeys(("local", "b"), cards(*["l40s"] * 4))
+    placement = plan_assumed(q2, machines, Options(tensor_parallel=ranks), "0:22").placement
+    assert [number for stage in numbers(placement) for number in stage] == [0, 1, 2, 3] * 2
+    assert placement.capacity.pages * 128 == 32 * 131072
+
+
+def test_a_node_leaves_out_unlike_cards_and_busy_ones_and_has_no_more_stages_than_layers(q2):
+    machine = cards("l40s", "rtx3060", "l40s", "l40s", "l40s")
+    options = Options(gpu_vram="45,11,8,45,45")
+    assert numbers(plan(q2, machine, options, LayerRange(23, 43, True))) == [[0], [3], [4]]
+    assert numbers(plan(q2, machine, options, LayerRange(5, 7, False))) == [[0], [3]]
 
 
 def test_the_poorest_rank_sets_the_budget_and_ranks_on_one_card_share_it(q2):

@@ -111,22 +111,40 @@ class _Planner:
         return self.on_devices(devices, f"The layers are split over the devices named, by {basis}.")
 
     def on_groups(self) -> Placement:
-        """Place a tensor split on one group of devices if that holds it, and else on all."""
+        """Place a tensor split on one group if that has room for the whole model, else on all."""
         ranks = self.options.ranks
         names = tensor_split.default_devices(self.hardware, ranks)
+        names = names[: ranks * len(self.layer_range.layers)]
         why = f"{ranks} devices share every layer."
-        if len(names) > ranks and (placement := self._resident(self.devices(names[:ranks]), why)):
+        if len(names) == ranks:
+            return self.on_devices(self.devices(names), why)
+        groups = self.devices(names)
+        if self._shares_model and (placement := self._spread(groups, why)):
             return placement
-        return self.on_devices(self.devices(names), why)
+        if alone := self._resident(self.devices(names[:ranks]), why):
+            return alone if self._has_full_sizes(alone) else self._spread(groups, why) or alone
+        return self.on_devices(groups, why)
 
     def on_best_gpus(self) -> Placement:
         """Place the model on one GPU that holds it, else on several, else on one with offload.
 
-        The CPU is never a fallback for GPUs that are too small.
+        A cluster's node uses all of its like GPUs. The CPU is never a fallback for GPUs that are
+        too small.
         """
         alone = {gpu: self.devices([gpu.device])[0] for gpu in self.hardware.gpus}
         # An integrated GPU may have more memory than a card beside it, but is slower.
         ranked = sorted(alone, key=lambda gpu: (gpu.integrated, -alone[gpu].budget))
+        best = ranked[0]
+        # A cluster was made for its memory, and the node with the least sets every node's pool.
+        twins = [
+            gpu
+            for gpu in ranked[: len(self.layer_range.layers)]
+            if gpu.name == best.name and 2 * alone[gpu].budget > alone[best].budget
+        ]
+        if self._shares_model and len(twins) > 1:
+            why = f"The node's layers are split over its {len(twins)} like GPUs."
+            if placement := self._spread([alone[gpu] for gpu in alone if gpu in twins], why):
+                return placement
         only = "is the only GPU" if len(ranked) == 1 else None
         for gpu in ranked:
             why = f"{gpu.label} {only or 'is the best GPU that holds the model'}."
@@ -134,7 +152,6 @@ class _Planner:
                 return placement
 
         # Try all GPUs of the best kind, less any so small that it would fail or slow the others.
-        best = ranked[0]
         alike = [gpu for gpu in ranked if gpu.integrated == best.integrated]
         fallbacks = []
         for count in range(min(len(alike), len(self.layer_range.layers)), 1, -1):
@@ -152,6 +169,25 @@ class _Planner:
             if not fallbacks:
                 raise
         return max(fallbacks, key=lambda placement: placement.capacity.chunk)
+
+    @property
+    def _shares_model(self) -> bool:
+        """Whether other nodes hold some of the layers."""
+        return len(self.layer_range.layers) < self.checkpoint.config.layers
+
+    def _spread(self, devices: Sequence[DeviceBudget], why: str) -> Placement | None:
+        """Return a placement without offload on more devices than the layers may need, or None."""
+        try:
+            return self._resident(devices, why)
+        except OptionError:  # a drafter leaves too few layers to go round
+            return None
+
+    def _has_full_sizes(self, placement: Placement) -> bool:
+        """Return whether more memory would give a GPU's placement nothing."""
+        full = self._capacity(GPU_DEFAULTS, lambda _: True)
+        if not (self.agreed or self.options.pool_tokens):
+            full = replace(full, pages=full.slots * full.pages)
+        return placement.capacity.covers(full)
 
     def _prefills_well(self, placement: Placement) -> bool:
         """Return whether a placement is resident, or has a chunk large enough for offload."""
