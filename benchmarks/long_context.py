@@ -37,6 +37,8 @@ COMPARED_TOKENS = 8  # that each tier must answer alike
 class Borrowed:
     """A stage that outlives its engine, so that a restart does not cost another load."""
 
+    failure = None
+
     def __init__(self, stage: Stage) -> None:
         self.step, self.peak_bytes = stage.step, stage.peak_bytes
         self.expert_report = stage.expert_report

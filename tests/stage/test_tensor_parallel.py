@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
+import httpx
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from finback.core.placement import Placement, Shard
 from finback.core.sampling import Sampling
 from finback.stage.assemble import open_stages
 from finback.stage.local import LocalStage
-from finback.stage.tensor_parallel import leader, supervisor
+from finback.stage.tensor_parallel import commands, leader, supervisor, watchdog
 from finback.stage.tensor_parallel.exchange import Exchange
 from finback.weights.checkpoint import open_checkpoint
 from support.cluster import ANSWERS, Nodes, answer
@@ -214,6 +215,39 @@ def test_a_lost_rank_fails_the_open_request_by_name(monkeypatch, fault, cause):
 
 
 @pytest.mark.faults
+def test_a_rank_that_lives_but_never_joins_a_step_fails_it_within_seconds(monkeypatch):
+    send = commands.Channel.send
+
+    def losing_launches(self, message, payload=b""):
+        if not isinstance(message, commands.Launch):
+            send(self, message, payload)
+
+    with load_split("demo", 2) as model, ThreadPoolExecutor(1) as reader:
+        [follower] = followers_of(os.getpid())
+        monkeypatch.setattr(watchdog, "STALL_SECONDS", 1.0)
+        monkeypatch.setattr(commands.Channel, "send", losing_launches)
+        with pytest.raises(EngineError, match=r"on cpu, cpu made no progress in \d+ seconds"):
+            reader.submit(list, model.submit(text(9), max_tokens=2)).result(PATIENCE)
+        eventually(lambda: not is_running(follower))
+
+
+@pytest.mark.faults
+def test_an_idle_server_that_loses_a_rank_says_so_and_exits(nodes):
+    flags = ["--devices", "cpu,cpu", "--tensor-parallel", 2, "--port", 0]
+    server = nodes.start("serve", "demo", *flags)
+    url = server.says(r"Serving .* at (http://\S+)")
+    [follower] = followers_of(server.pid)
+    with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http:
+        os.kill(follower, signal.SIGTERM)  # which a service manager may send to every process
+        assert http.post("/v1/completions", json={"prompt": "1", "max_tokens": 2}).is_success
+        assert http.get("/health").is_success
+        os.kill(follower, signal.SIGKILL)
+        eventually(lambda: http.get("/health").status_code == 503)
+        assert "Rank 1 of the tensor split" in http.get("/health").text
+    assert server.status() == 1
+
+
+@pytest.mark.faults
 def test_an_idle_worker_that_loses_a_rank_says_so_and_exits(nodes):
     worker = nodes.worker("demo", "3:output", "--tensor-parallel", 2, devices="cpu,cpu")
     with nodes.load("demo", "0:2"):
@@ -235,7 +269,7 @@ def test_the_self_test_names_the_collective_that_fails(monkeypatch, fault):
         return received
 
     monkeypatch.setattr(Exchange, "all_to_all", faulty)
-    monkeypatch.setattr(leader, "STALL_SECONDS", 5.0)
+    monkeypatch.setattr(leader, "SELF_TEST_SECONDS", 5.0)
     what = "did not finish in 5 seconds" if fault == "hangs" else "delivered 3 wrong values"
     with pytest.raises(
         DeviceError, match=f"rank 0 .*an all-to-all of 4,096 bytes over Gloo {what}"

@@ -81,6 +81,8 @@ class FakeStage:
     A background step lets `lag` later decode steps overtake it, unless it is waited for.
     """
 
+    failure = None
+
     def __init__(self, capacity, *, devices=1, before_step=lambda number: None, poison=None, lag=2):
         self.lag = lag
         self.devices = devices
@@ -259,6 +261,8 @@ def _lost():
 
 class Flaky:
     """Loses its worker at each step in `deaths`. With `repairs`, another is there at once."""
+
+    failure = None
 
     def __init__(self, capacity, deaths, *, repairs=True, deadline=math.inf):
         self.capacity = capacity

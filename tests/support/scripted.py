@@ -42,6 +42,8 @@ class ScriptedStage:
     tokens before it, and pages hold nothing.
     """
 
+    failure = None
+
     def __init__(self, eos):
         self.script = []
         self.served = []

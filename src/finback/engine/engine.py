@@ -91,6 +91,7 @@ class Engine:
         except BaseException:
             stage.close()
             raise
+        self._stage = stage
         self._loop = StepLoop(stage, self._scheduler, inbox, blocking=blocking)
         # Stops an engine that was dropped unclosed, or is still open when Python exits.
         self._finalizer = weakref.finalize(self, self._loop.stop)
@@ -98,13 +99,14 @@ class Engine:
     @property
     def failure(self) -> str | None:
         """Why no request can be served now, or None. During an outage requests still queue."""
-        if self._loop.failure is None and (outage := self._loop.outage):
-            return outage.reason
-        return self._loop.failure
+        if failure := self._loop.failure or self._stage.failure:
+            return failure
+        return outage.reason if (outage := self._loop.outage) else None
 
     @property
     def fatal(self) -> bool:
-        return self._loop.fatal
+        """Whether it can never serve again. An idle loop has not yet learnt of a broken stage."""
+        return self._loop.fatal or self._stage.failure is not None
 
     def stats(self) -> Stats:
         """Read the counters without stopping the engine, so they may be from adjacent steps."""

@@ -85,6 +85,10 @@ class ReplanningCluster:
         self._take_back_at = 0.0
         self._closing = threading.Event()
 
+    @property
+    def failure(self) -> str | None:
+        return cluster.failure if (cluster := self._cluster) else None
+
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:

@@ -109,6 +109,10 @@ class Cluster:
     def disconnect(self) -> None:
         self._registry.disconnect()
 
+    @property
+    def failure(self) -> str | None:
+        return self._pipeline.failure
+
     def peak_bytes(self) -> int:
         return self._pipeline.peak_bytes()
 

@@ -75,6 +75,10 @@ class StageHealth:
 class Stage(Protocol):
     """Some layers of the model, wherever they run: one device, a worker, or a pipeline."""
 
+    @property
+    def failure(self) -> str | None:
+        """Why it is broken for good, which a lost worker is not. From any thread, at once."""
+
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:

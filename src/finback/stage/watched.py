@@ -53,6 +53,10 @@ class WatchedStage:
         self.inner = inner
         self._watch: FileWatch | None = watch
 
+    @property
+    def failure(self) -> str | None:
+        return self.inner.failure
+
     def step(self, batch: Batch, hidden: HiddenStates | None = None, **options: Any) -> StepFuture:
         try:
             if watch := self._watch:

@@ -54,6 +54,10 @@ class Pipeline:
     def stages(self) -> Sequence[Member]:
         return self._stages
 
+    @property
+    def failure(self) -> str | None:
+        return next(filter(None, (stage.failure for stage in self._stages)), None)
+
     def step(
         self, batch: Batch, hidden: HiddenStates | None = None, *, background: bool = False
     ) -> StepFuture:
@@ -100,9 +104,8 @@ class Pipeline:
 
     def check(self) -> None:
         """Raise `EngineError` if a stage has failed, even between steps."""
-        for stage in self._stages:
-            if stage.failure:
-                raise EngineError(stage.failure)
+        if failure := self.failure:
+            raise EngineError(failure)
 
     def peak_bytes(self) -> int:
         """The peak of the fullest device."""

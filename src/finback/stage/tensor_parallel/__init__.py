@@ -8,7 +8,8 @@ about to launch, so that all ranks enter the same collectives in the same order.
 |---|---|
 | `leader.py` | The stage that the pipeline sees |
 | `follower.py` | The program of every other rank |
-| `supervisor.py` | The followers' processes, and noticing that one has died or hangs |
+| `supervisor.py` | The followers' processes, and noticing that one has died or is frozen |
+| `watchdog.py` | Noticing that a step hangs |
 | `commands.py` | What the leader and a follower tell each other |
 | `exchange.py`, `selftest.py` | The collectives, over NCCL, RCCL or Gloo, and their check |
 """

@@ -23,10 +23,10 @@ from finback.core.errors import DeviceError, EngineError
 from finback.core.placement import Shard
 from finback.ops.interface import Ops
 
-STALL_SECONDS = 60.0  # a step that waits so long for another rank has failed
 ABORT_SECONDS = 5.0
 
 _FOREVER = timedelta(days=7)  # the leader judges who is late, so nobody else needs a deadline
+_GLOO_LIMIT = timedelta(seconds=60)  # ends a transfer that an abort has left behind
 _POLL = timedelta(seconds=0.25)
 
 _NCCL_DEFAULTS = {
@@ -49,6 +49,7 @@ class Exchange:
     def __init__(self, shard: Shard, device: torch.device) -> None:
         self.shard = shard
         self.device = device
+        self.waiting = False  # whether a CPU is inside a collective
         self._group: Any = None
 
     @property
@@ -107,10 +108,12 @@ class Exchange:
         if work is None:
             return
         # Gloo does not tell a transfer under way of its peer's death, so this looks for an abort.
-        while self.device.type == "cpu" and not work.is_completed():
+        self.waiting = self.device.type == "cpu"
+        while self.waiting and not work.is_completed():
             self._live_group()
             with suppress(RuntimeError):
                 work.wait(_POLL)
+        self.waiting = False
         work.wait()
 
     def _live_group(self) -> Any:
@@ -132,7 +135,7 @@ def _gloo_group(store: c10d.Store, shard: Shard) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
-    options._timeout = _FOREVER if shard.rank else timedelta(seconds=STALL_SECONDS)
+    options._timeout = _FOREVER if shard.rank else _GLOO_LIMIT
     options._threads = 1
     return gloo(store, shard.rank, shard.ranks, options)
 

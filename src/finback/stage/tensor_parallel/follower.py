@@ -9,6 +9,7 @@ even from inside a collective.
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -142,6 +143,8 @@ def _exit_after(error: Exception, channel: commands.Channel) -> NoReturn:
 
 
 def main(descriptor: str, folder: str, model: str, drafter: str | None = None) -> NoReturn:
+    # systemd and Slurm may signal all of a job's processes, and the leader then drains requests.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.disable(logging.WARNING)  # the leader logs the same
     channel = commands.Channel(int(descriptor))
     inbox = _Inbox(channel, Path(folder))

@@ -28,10 +28,13 @@ from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
 from finback.stage.pipeline.member import StepInputs
 from finback.stage.tensor_parallel import commands
-from finback.stage.tensor_parallel.exchange import STALL_SECONDS, Exchange
+from finback.stage.tensor_parallel.exchange import Exchange
 from finback.stage.tensor_parallel.selftest import SelfTest
 from finback.stage.tensor_parallel.supervisor import TURN_SECONDS, Supervisor
+from finback.stage.tensor_parallel.watchdog import allowance
 from finback.weights.checkpoint import Checkpoint
+
+SELF_TEST_SECONDS = 60.0  # NCCL takes long to start on many GPUs
 
 
 class LeaderStage(LocalStage):
@@ -92,11 +95,17 @@ class LeaderStage(LocalStage):
         supervisor = self._supervisor
         supervisor.check()
         hidden, outcomes = receive()  # if they were lost, the followers never hear of the step
-        with supervisor.together(), supervisor.timing(self.lane):
-            work = self._announce(batch, hidden, outcomes, interleaving)
+        # The head counts as a layer.
+        seconds = allowance(batch, len(self._placement.layers) + 1, pauses=interleaving is not None)
+        timing = partial(supervisor.watchdog.timing, self.lane, batch, seconds)
+        with supervisor.together():
+            for span in batch:  # which may be gigabytes, and so is not timed
+                self._send_restore(span)
+            with timing():
+                work = self._announce(batch, hidden, outcomes, interleaving)
         del hidden  # which the step frees once it has copied them
         while True:
-            with supervisor.together(), supervisor.timing(self.lane):
+            with supervisor.together(), timing():
                 try:
                     next(work)
                 except StopIteration as end:
@@ -140,11 +149,11 @@ class LeaderStage(LocalStage):
 
         self._supervisor.wait_until_past("starting")
         threading.Thread(target=run, name="finback-selftest", daemon=True).start()
-        for _ in range(round(STALL_SECONDS / TURN_SECONDS)):
+        for _ in range(round(SELF_TEST_SECONDS / TURN_SECONDS)):
             if wait([outcome], TURN_SECONDS).done:
                 return outcome.result()
             self._supervisor.check()
-        raise test.failure(f"did not finish in {STALL_SECONDS:.0f} seconds")
+        raise test.failure(f"did not finish in {SELF_TEST_SECONDS:.0f} seconds")
 
     def _announce(
         self,
@@ -154,8 +163,6 @@ class LeaderStage(LocalStage):
         interleaving: Interleaving | None,
     ) -> Pausable[StepFuture]:
         """Give the followers a step with its inputs, and return this rank's own launch of it."""
-        for span in batch:
-            self._send_restore(span)
         if not self.has_head:
             batch = [replace(span, logits_edit=None, late_edit=None) for span in batch]
         launch = commands.Launch(

@@ -12,17 +12,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-
-import torch
 
 from finback.core.errors import DeviceError, DeviceMemoryError, EngineError, FinbackError
-from finback.stage.lane import Lane
 from finback.stage.tensor_parallel.commands import Channel, Command, Failed, Heartbeat
-from finback.stage.tensor_parallel.exchange import STALL_SECONDS, Exchange, follower_variables
+from finback.stage.tensor_parallel.exchange import Exchange, follower_variables
+from finback.stage.tensor_parallel.watchdog import Watchdog
 
 TURN_SECONDS = 0.1
 SILENCE_SECONDS = 8.0
@@ -81,15 +77,6 @@ class _Follower:
         return f"ended with status {status}"
 
 
-@dataclass
-class _Launched:
-    """Work on a GPU that needs the other ranks, from when its inputs are there."""
-
-    begun: torch.cuda.Event
-    ended: torch.cuda.Event | None = None  # None while the host is still launching it
-    seconds: float = 0.0
-
-
 class Supervisor:
     """The followers of one stage. Each of them is given `arguments`."""
 
@@ -97,10 +84,10 @@ class Supervisor:
         self, devices: Sequence[str], exchange: Exchange, arguments: Sequence[str]
     ) -> None:
         self.failure: FinbackError | None = None  # set before anything can yield a junk result
+        self.watchdog = Watchdog(exchange)
         self._devices = devices
         self._exchange = exchange
         self._followers: list[_Follower] = []
-        self._launched: deque[_Launched] = deque()
         self._failed = threading.Event()
         self._failing = threading.Lock()
         self._stopped = threading.Event()
@@ -144,18 +131,6 @@ class Supervisor:
             self.fail(EngineError(f"Rank 0 of the tensor split failed. {error}"), logged=False)
             raise
 
-    @contextmanager
-    def timing(self, lane: Lane) -> Iterator[None]:
-        """Fail the split if a GPU stalls in what the block launches. Gloo has its own deadline."""
-        if (begun := lane.mark()) is None:
-            yield
-            return
-        self._launched.append(launched := _Launched(begun))
-        try:
-            yield
-        finally:
-            launched.ended = lane.mark()
-
     def fail(self, failure: FinbackError, *, logged: bool = True) -> None:
         """End the split, from any thread. The first failure is kept."""
         with self._failing:
@@ -192,18 +167,13 @@ class Supervisor:
                 self.fail(fault)
 
     def _stall(self) -> EngineError | None:
-        launched = self._launched
         try:
-            while launched and launched[0].ended and launched[0].ended.query():
-                launched.popleft()
-            if not (launched and launched[0].begun.query()):
-                return None
+            seconds = self.watchdog.overdue(TURN_SECONDS)
         except RuntimeError as error:
             return EngineError(f"Rank 0 of the tensor split failed. {error}")
-        launched[0].seconds += TURN_SECONDS
-        if launched[0].seconds <= STALL_SECONDS:
+        if seconds is None:
             return None
         return EngineError(
             f"The tensor split on {', '.join(self._devices)} made no progress in "
-            f"{STALL_SECONDS:.0f} seconds, so a GPU or the link between them hangs."
+            f"{seconds:.0f} seconds, so a rank or the link between them hangs."
         )
