@@ -16,7 +16,7 @@ from finback.doctor import kernel_check, random_model
 from finback.doctor.kernel_check import Scope, check_kernels
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.reference.blocks import Decoder
-from finback.ops.triton import residency, tuning
+from finback.ops.triton import transfers, tuning
 from finback.ops.triton.backend import TritonOps
 from finback.stage.runner.cuda_graphs import graph_sizes
 from finback.stage.runner.footprint import prompt_graph_sizes
@@ -156,7 +156,7 @@ def test_random_weights_of_any_format_keep_the_size_of_their_input(tiny, format)
 @pytest.mark.long
 def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
     interpreter.repair(monkeypatch)
-    monkeypatch.setattr(residency, "FETCH_PROGRAMS", 1)
+    monkeypatch.setattr(transfers, "FETCH_PROGRAMS", 1)
     monkeypatch.setattr(tuning, "MAX_SPLITS", 1)  # the interpreter is slow with several warps
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 2)
     plain = quick_to_interpret(open_checkpoint(tiny))

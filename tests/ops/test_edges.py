@@ -26,7 +26,7 @@ from finback.ops.operands import (
     Routing,
     SamplingBatch,
 )
-from finback.ops.triton import handover, host_rows, host_slots, residency
+from finback.ops.triton import handover, host_rows, host_slots, residency, transfers
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.doorbell import ring_with
 from finback.ops.triton.launcher import Launcher, Target
@@ -253,17 +253,17 @@ def check_experts(twins, num_tokens, formats, count):
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
     members, staging = twins.tensor(list(range(count))), residency.Staging(HOT + 1, HOT + 1, count)
     records = stored[0].data.new_zeros(count + 1, sum(each.data.shape[1] for each in stored))
-    pool = residency.pool_over(records, formats, expert_size, hidden_size)
+    pool = transfers.pool_over(records, formats, expert_size, hidden_size)
     residency.plan_prefetch(launch, state, routing.experts[:1], step, HOT, 0.0)
-    residency.fetch(launch, sources, sources, members, pool, state.prefetch, range(1))
+    transfers.fetch(launch, sources, sources, members, pool, state.prefetch, range(1))
     residency.plan_moves(
         launch, state, routing.experts, step, staging, 1, adapts=num_tokens < 65, predicted=True
     )
-    residency.promote(launch, pool, state.prefetch)
-    residency.fetch(launch, sources, sources, members, pool, state.moves, range(count))
+    transfers.promote(launch, pool, state.prefetch)
+    transfers.fetch(launch, sources, sources, members, pool, state.moves, range(count))
     cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots[0]), routing)
     kept_jobs = torch.zeros_like(cached)
-    residency.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
+    transfers.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
     twins.agree(kept_jobs.float(), lambda: found)
     residency.plan_all(launch, state, step, staging, 1)
     residency.count_uses(launch, state, routed, step)

@@ -12,13 +12,11 @@ from finback.ops.triton.residency import (
     Costs,
     Staging,
     count_uses,
-    fetch,
     plan_all,
     plan_moves,
     plan_prefetch,
-    pool_over,
-    promote,
 )
+from finback.ops.triton.transfers import fetch, pool_over, promote
 from finback.weights import formats as stored_as
 from support.residency import EXPERTS, fresh_residency, integers, moves_of
 from support.twins import cases

@@ -3,7 +3,7 @@
 import torch
 
 from finback.ops.operands import Held, Routing, Step
-from finback.ops.triton import doorbell, handover, host_rows, host_slots, residency
+from finback.ops.triton import doorbell, handover, host_rows, host_slots, residency, transfers
 from support.residency import handover_on, reads_on, residency_on
 
 
@@ -25,14 +25,14 @@ def launch_offload_kernels(ops, experts, config):
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)
     formats = [matrix.format for matrix in matrices]
-    pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
-    residency.fetch(launch, [records] * 3, [records] * 3, words, pool, words, range(1))
+    pool = transfers.pool_over(records, formats, config.expert_size, config.hidden_size)
+    transfers.fetch(launch, [records] * 3, [records] * 3, words, pool, words, range(1))
     host_rows.gather_rows(launch, records, words)
-    residency.promote(launch, pool, words)
+    transfers.promote(launch, pool, words)
     x, routing = zeros(1, config.hidden_size).half(), Routing(chosen, chosen.float(), step.places)
     host = handover_on(launch.device, 1, used, config.hidden_size)
     handover.hand_over(launch, host, x, routing, state, 0)
     outputs = ops.moe(x, pool, routing)
     handover.take_back(launch, host, routing, state, outputs)
     ops.sum_parts(outputs, Held(chosen, range(1)))
-    residency.keep_piece(launch, words, chosen, outputs, outputs)
+    transfers.keep_piece(launch, words, chosen, outputs, outputs)

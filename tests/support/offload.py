@@ -7,7 +7,7 @@ import torch
 
 from finback.core.progress import no_progress
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.triton import host_slots, residency
+from finback.ops.triton import host_slots, residency, transfers
 from finback.ops.triton.backend import TritonOps
 from finback.stage import footprint
 from finback.stage.offload import arena, layer, rebalance
@@ -74,7 +74,7 @@ def tiny_steps(monkeypatch, *, large):
         monkeypatch.setattr(module, "MAX_GRAPH_TOKENS", 1)
     monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", large)
     monkeypatch.setattr(arena, "MIN_BYTES", 1)
-    monkeypatch.setattr(residency, "FETCH_PROGRAMS", 2)
+    monkeypatch.setattr(transfers, "FETCH_PROGRAMS", 2)
     monkeypatch.setattr(Loans, "take_back", take_back_after_collecting)
     gc.freeze()  # which keeps those collections short
     try:

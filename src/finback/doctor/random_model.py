@@ -32,7 +32,7 @@ from finback.model.weights import (
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix
 from finback.ops.reference.rounding import Fp4Keys, Fp4Rows
-from finback.ops.triton import residency
+from finback.ops.triton import transfers
 from finback.ops.triton.backend import TritonOps
 from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.formats import F32, I32
@@ -232,12 +232,12 @@ class RandomWeights:
         size = sum(each.data.shape[1] for each in stored)
         records = torch.zeros(DISTINCT_EXPERTS, size, dtype=torch.uint8, device=device)
         formats = [each.format for each in stored]
-        pool = residency.pool_over(records, formats, config.expert_size, config.hidden_size)
+        pool = transfers.pool_over(records, formats, config.expert_size, config.hidden_size)
         on_gpu = device.type == "cuda"
         sources = [each.data.cpu().pin_memory() if on_gpu else each.data for each in stored]
         pairs = [each for expert in distinct for each in (expert, distinct[-1] - expert)]
         moves = torch.tensor([DISTINCT_EXPERTS, *pairs], dtype=torch.int32, device=device)
-        residency.fetch(self._ops.launch, sources, sources, members.int(), pool, moves, distinct)
+        transfers.fetch(self._ops.launch, sources, sources, members.int(), pool, moves, distinct)
         if on_gpu:
             torch.cuda.synchronize(device)  # the sources are about to be freed
         return replace(pool, slots=_slots(distinct[-1] - members))

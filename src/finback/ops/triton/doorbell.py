@@ -22,7 +22,7 @@ BLOCK = 1024  # of a request's numbers for a program
 
 RUNG, LAYER, COUNT = map(tl.constexpr, (doorbell.RUNG, doorbell.LAYER, doorbell.COUNT))
 GAVE_UP, ANSWERED = tl.constexpr(doorbell.GAVE_UP), tl.constexpr(doorbell.ANSWERED)
-NANOSECONDS = tl.constexpr(doorbell.NANOSECONDS)
+NANOSECONDS, FIRST_SPARE = tl.constexpr(doorbell.NANOSECONDS), tl.constexpr(doorbell.FIRST_SPARE)
 # The words on the device.
 RINGS, AWAITED, BROKEN, FINISHED = map(tl.constexpr, range(4))
 

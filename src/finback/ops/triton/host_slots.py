@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.ops.triton.doorbell import Doorbell, ring
+from finback.ops.triton.doorbell import FIRST_SPARE, Doorbell, ring
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.residency import FIRST_SPARE, Residency, first_best
+from finback.ops.triton.residency import Residency, first_best
 
 # An exchange costs as much as many misses, so the newcomer must be used clearly more.
 MIN_RATIO, MIN_LEAD = 1.5, 8.0

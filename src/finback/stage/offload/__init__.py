@@ -2,5 +2,5 @@
 
 `cache` owns a stage's hot and cold experts, `layer` decides when to fetch them, and `source` says
 where they come from. `footprint` and `tiers` divide the GPU's and the host's memory, for the
-planner too. The kernels are in `ops.triton.residency`; see `docs/offload.md`.
+planner too. The kernels are in `ops.triton.residency` and `transfers`; see `docs/offload.md`.
 """

@@ -7,41 +7,30 @@ borrow their staging and scratch from it: `footprint` has the layout, and `loans
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from finback.core.errors import DeviceError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.core.progress import Progress
 from finback.model.weights import RoutedExperts
-from finback.ops.interface import CAPTURE_PRIORITY, Ops
+from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.experts import most_int8_tokens
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import (
-    DECAY,
-    HORIZON_STEPS,
-    NO_ANCHORS,
-    Costs,
-    Residency,
-    Staging,
-    pool_over,
-)
-from finback.stage.lane import SideLane
+from finback.ops.triton.residency import NO_ANCHORS
 from finback.stage.offload.assisted import Assistant
-from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
+from finback.stage.offload.footprint import CacheLayout
 from finback.stage.offload.host import HostExperts, most_used_first
 from finback.stage.offload.layer import CachedExperts, fetches_all, is_small
 from finback.stage.offload.loans import Loans
+from finback.stage.offload.opener import LayerOpener
 from finback.stage.offload.prefetch import min_accuracy
 from finback.stage.offload.profile import faded, read_profile, update_profile
 from finback.stage.offload.rebalance import Rebalancer
-from finback.stage.offload.source import ExpertSource
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.formats import F32
 from finback.weights.identity import layer_identity
@@ -113,20 +102,23 @@ class ExpertCache:
         self._lookups = torch.zeros(len(self._tensors), 4, dtype=torch.int64, device=self._device)
         self._loans, self._launch = Loans(self._layout, memory), launch
         launch.lender = self._loans.scratch
-        copy_lane = SideLane(self._device, priority=CAPTURE_PRIORITY - 1)
         if self._placement.host_embedding:
             self.embedding = self._host.pin_embedding()
         for layer in self._layout.layers:
             uses = faded(stored.get(self._identities.get(layer.number, ""), []))
             self._uses[layer.number] = uses if len(uses) == layer.experts else [0] * layer.experts
-        sources, costs = (
-            self._host.open(self._uses, progress),
-            self._on_device(Costs(), torch.float32),
+        sources = self._host.open(self._uses, progress)
+        opener = LayerOpener(
+            checkpoint=self._checkpoint,
+            layout=self._layout,
+            launch=launch,
+            memory=memory,
+            host=self._host,
+            loans=self._loans,
+            lookups=self._lookups,
         )
-        for row, layer in enumerate(self._layout.layers):
-            self.layers[layer.number] = self._open_layer(
-                row, launch, memory, sources[layer.number], copy_lane, costs
-            )
+        for row, number in enumerate(layer.number for layer in self._layout.layers):
+            self.layers[number] = opener.open(row, sources[number], self._uses[number])
         for number, cached in self.layers.items():
             cached.next_layer = self.layers.get(number + 1)
         self._enable_prefetch(memory)
@@ -146,10 +138,9 @@ class ExpertCache:
             uses, residency = self._uses[number], cached.residency
             ranked = most_used_first(uses)
             slot_of = dict(zip(ranked, reversed(self._layout.hot_slots[number]), strict=False))
-            residency.hot_slot.copy_(
-                self._on_device([slot_of.get(n, -1) for n in range(len(uses))])
-            )
-            moves = self._on_device([len(slot_of), *itertools.chain(*slot_of.items())])
+            slots = [slot_of.get(n, -1) for n in range(len(uses))]
+            residency.hot_slot.copy_(self._integers(slots))
+            moves = self._integers([len(slot_of), *itertools.chain(*slot_of.items())])
             work = (cached.launch, residency, cached.pool, moves, range(len(slot_of)))
             cached.source.fetch_between_steps(*work)
             progress("Loading hot experts", done, len(self.layers))
@@ -223,46 +214,6 @@ class ExpertCache:
             with suppress(RuntimeError):  # after a fault on the GPU nothing is running
                 cached.drain()
 
-    def _open_layer(
-        self,
-        row: int,
-        launch: Launcher,
-        memory: Tensor,
-        source: ExpertSource,
-        copy_lane: SideLane,
-        costs: Tensor,
-    ) -> CachedExperts:
-        config, layout = self._config, self._layout
-        layer = layout.layers[row]
-
-        def staging(even: range, odd: range) -> Staging:
-            first, second = layer.slots_within(even), layer.slots_within(odd)
-            return Staging(first.start, second.start, min(len(first), len(second)))
-
-        small = staging(layout.small_area, layout.small_area)
-        medium, large = (
-            staging(*(layout.large_area(turn, fetches_all=every) for turn in (row, row + 1)))
-            for every in (False, True)
-        )
-        size = layer.expert_bytes
-        records = memory[: len(memory) // size * size].view(-1, size)
-        formats = [tensor.format for tensor in self._tensors[layer.number]]
-        pool = pool_over(records, formats, config.expert_size, config.hidden_size)
-        pieces = cdiv(layer.experts, min(small.room, medium.room))
-        return CachedExperts(
-            launch=launch,
-            pool=replace(pool, limit=config.layer(layer.number).expert_limit),
-            residency=self._empty_residency(row, layer, pieces, costs),
-            experts_used=config.experts_used,
-            most_cold=layer.experts - len(layout.kept_slots(layer)),
-            prefetch_slot=layer.slots_within(layout.prefetch_area(row))[0],
-            small=small,
-            medium=medium,
-            large=large,
-            source=source,
-            copy_lane=copy_lane,
-        )
-
     def _enable_prefetch(self, memory: Tensor) -> None:
         """Turn on prefetch for the pinned layers that route by score and are at least half cold.
 
@@ -282,35 +233,5 @@ class ExpertCache:
             for layer in eligible:
                 self.layers[layer].min_accuracy = needed
 
-    def _empty_residency(
-        self, row: int, layer: OffloadedLayer, pieces: int, costs: Tensor
-    ) -> Residency:
-        assert self._loans is not None
-        assert self._lookups is not None
-        experts, uses = layer.experts, self._uses[layer.number]
-        # Each expert starts at the heat that it would settle at, if it went on being used as often.
-        heat_per_use = self._config.experts_used / (1 - DECAY) / max(sum(uses), 1)
-        recent_per_use = min(self._config.experts_used * HORIZON_STEPS / max(sum(uses), 1), 1)
-        shape = pieces, 4 * cdiv(experts + 1, 4)  # so that kernels are compiled alike for all rows
-        slots = torch.full(shape, -1, dtype=torch.int32, device=self._device)
-        anchored = self._host.tiers[layer.number].anchored
-        return Residency(
-            hot_slot=self._loans.hot_slot[row, :experts],
-            host_slot=self._on_device(self._host.host_slots[layer.number]),
-            heat=self._on_device([heat_per_use * use for use in uses], torch.float32),
-            recent=self._on_device([recent_per_use * use for use in uses], torch.float32),
-            uses=self._on_device(uses, torch.int64),
-            lookups=self._lookups[row],
-            on_cpu=self._on_device([-1] * experts),
-            cpu_seconds=self._on_device([0], torch.float32),
-            costs=costs,
-            slots=slots[:, : experts + 1],
-            moves=self._on_device([0] * (1 + 2 * experts)),
-            prefetch=self._on_device([0, -1, 0, -1]),
-            accuracy=self._on_device([1.0], torch.float32),
-            vacant=self._loans.vacant[row, :experts],
-            anchors=self._layout.hot_slots[layer.number][-anchored] if anchored else NO_ANCHORS,
-        )
-
-    def _on_device(self, values: Sequence[float], dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self._device)
+    def _integers(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)

@@ -29,12 +29,11 @@ from finback.ops.triton.residency import (
     Residency,
     Staging,
     count_uses,
-    keep_piece,
     plan_all,
     plan_moves,
     plan_prefetch,
-    promote,
 )
+from finback.ops.triton.transfers import keep_piece, promote
 from finback.stage.lane import Event, SideLane
 from finback.stage.offload.source import ExpertSource
 

@@ -9,7 +9,8 @@ from finback.ops.operands import Experts
 from finback.ops.triton.doorbell import await_answer
 from finback.ops.triton.host_slots import Reads, ask
 from finback.ops.triton.launcher import Launcher
-from finback.ops.triton.residency import Residency, fetch
+from finback.ops.triton.residency import Residency
+from finback.ops.triton.transfers import fetch
 
 
 @dataclass(frozen=True)
