@@ -46,7 +46,7 @@ def open_tiny(request, tiny):
         monkeypatch.setattr(disk, "SPARE_BYTES", EXPERT_BYTES)  # one expert in each request
         with tiny_steps(monkeypatch, large=len(PROMPT)):
             yield lambda path=tiny, **options: open_stage(
-                path, "cpu", backend="triton", ctx=16, **options
+                path, "cpu", backend="triton", ctx=32, **options
             )
 
 
