@@ -10,11 +10,12 @@ from contextlib import closing
 import pytest
 import torch
 
+from finback.core import cgroups
 from finback.ops import doorbell
 from finback.ops.cpu import read_service
 from finback.ops.cpu.expert_service import ExpertService
 from finback.ops.cpu.read_service import ReadService, StoredMatrix
-from finback.ops.cpu.responders import Responders
+from finback.ops.cpu.responders import Responders, default_threads
 from finback.ops.operands import Experts, Routing
 from finback.weights.direct import BLOCK, DirectReader
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
@@ -106,3 +107,11 @@ def test_reads_fill_their_slots_and_nothing_beside_them(host, tmp_path, offset, 
                 request(bell, layer, count)
                 assert all(torch.equal(pages, model) for pages, model, *_ in models)
     assert bool(slowly) != readable
+
+
+@pytest.mark.parametrize(("quotas", "threads"), [([], 24), ([8, 6], 4), ([1], 1)])
+def test_the_threads_leave_some_of_a_cpu_quota(monkeypatch, quotas, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(48)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 24)
+    monkeypatch.setattr(cgroups, "cpu_quotas", lambda: quotas)
+    assert default_threads() == threads

@@ -64,3 +64,23 @@ def test_the_threads_of_a_core_count_once(tmp_path, monkeypatch):
     name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     lay_out(tmp_path, {name.format(cpu): ("0,2", "1,3")[cpu % 2] for cpu in range(4)})
     assert cores(tmp_path) == 2
+
+
+def quota_of_version_1(quota):
+    return {f"{V2}/cpu/cpu.cfs_quota_us": quota, f"{V2}/cpu/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/box", f"{V2}/box/cpu.max": "max 100000\n"}, 64),
+        ({"proc/self/cgroup": "0::/box/job", f"{V2}/box/cpu.max": "350000 100000\n"}, 4),
+        ({"proc/self/cgroup": "3:cpuset:/\n2:cpu,cpuacct:/box", **quota_of_version_1(50000)}, 1),
+        ({"proc/self/cgroup": "1:cpu:/", **quota_of_version_1(-1)}, 64),
+    ],
+    ids=["no quota", "a parent's quota", "version 1", "no quota under version 1"],
+)
+def test_a_cpu_quota_counts_as_so_many_cores(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    lay_out(tmp_path, files)
+    assert cores(tmp_path) == expected

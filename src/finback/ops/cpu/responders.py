@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from finback.core import cgroups
 from finback.ops import doorbell
 from finback.ops.cpu.arguments import Count, Longs
 from finback.ops.cpu.atomics import acquire, call, increment, libc, release, swap_if
@@ -71,8 +72,11 @@ class Service:
 
 
 def default_threads() -> int:
-    """As many as torch would use, if that leaves some cores for the rest of the process."""
-    cores = len(os.sched_getaffinity(0))
+    """As many as torch would use, if that leaves some cores for the rest of the process.
+
+    Threads that spin through a CPU quota would stop the whole process until its next period.
+    """
+    cores = min([len(os.sched_getaffinity(0)), *cgroups.cpu_quotas()])
     return max(min(torch.get_num_threads(), cores - SPARED_CORES, MAX_THREADS), 1)
 
 
