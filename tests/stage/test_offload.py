@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,6 +205,21 @@ def test_a_profile_keeps_the_layers_of_other_stages_and_models(tmp_path):
     update_profile(path, {"b": [5, 6]})
     assert read_profile(path) == {"a": [1, 2], "b": [5, 6]}
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_two_writers_with_one_process_id_leave_a_whole_profile(tmp_path, caplog):
+    path, write_text = tmp_path / "experts.json", Path.write_text
+
+    def overtaken(file, content):
+        write_text(file, content)
+        monkeypatch.undo()
+        update_profile(path, {"b": [3, 4]})
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Path, "write_text", overtaken)
+        update_profile(path, {"a": [1, 2]})
+    assert read_profile(path)["a"] == [1, 2]
+    assert "not saved" not in caplog.text
 
 
 def test_a_profile_of_the_first_format_opens(tmp_path):

@@ -8,7 +8,7 @@ fills every tier: the GPU, then RAM.
 
 import json
 import logging
-import os
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -73,7 +73,8 @@ def read_profile(path: Path) -> dict[str, list[int]]:
 def update_profile(path: Path, layers: Mapping[str, list[int]]) -> None:
     """Replace these layers' counts and keep the others'. A failure is only logged."""
     target = path.resolve()
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+    # Writers in two threads, or in two containers, can have the same process id.
+    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         document = {
             "format": FORMAT,
