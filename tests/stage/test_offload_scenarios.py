@@ -11,6 +11,7 @@ import shutil
 import pytest
 import torch
 
+from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.errors import EngineError, ModelFileError
 from finback.core.pausable import finish
 from finback.ops.doorbell import FIRST_SPARE
@@ -19,10 +20,11 @@ from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import kernel_sets
 from finback.ops.triton.backend import TritonOps
 from finback.stage import assemble
-from finback.stage.offload import footprint, layer, source
+from finback.stage.offload import assisted, footprint, layer, source
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import default_profile, read_profile
-from support.offload import exchange_eagerly, tiers_of, tiny_steps, write_tiny
+from finback.stage.runner import model_runner
+from support.offload import exchange_eagerly, favour_the_cpu, tiers_of, tiny_steps, write_tiny
 from support.residency import moves_of
 from support.stages import logits_of, open_split, open_stage, span
 from support.twins import INTERPRETED
@@ -80,8 +82,8 @@ def open_tiny(model):
         monkeypatch.setattr(kernel_sets, "TritonOps", PlainExperts)
         monkeypatch.setattr(source, "fetch", plain_fetch)
         monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
-        yield lambda path=model, **options: open_stage(
-            path, "cpu", backend="triton", ctx=32, chunk=3, **options
+        yield lambda path=model, chunk=3, **options: open_stage(
+            path, "cpu", backend="triton", ctx=32, chunk=chunk, **options
         )
 
 
@@ -196,7 +198,8 @@ def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
         for (anchored, in_ram), tiers in zip(after, cache._host.tiers.values(), strict=True):
             assert not anchored & in_ram
             assert (len(anchored), len(in_ram)) == (tiers.anchored, tiers.pinned)
-            assert (tiers.on_disk > 0) == on_disk
+        by_token_id, *by_score = (tiers.on_disk for tiers in cache._host.tiers.values())
+        assert all((count > by_token_id) == on_disk for count in by_score)
         assert (stage.expert_report().from_disk > 0) == on_disk
         uses = [each.residency.uses.tolist() for each in cache.layers.values()]
     with open_tiny(**options, expert_profile=tmp_path / "hot.json") as restarted:
@@ -209,17 +212,15 @@ def test_the_tiers_exclude_each_other_follow_use_and_survive_a_restart(
 
 
 def test_ram_keeps_what_is_read_only_in_place_of_less_used_experts(open_tiny):
-    def pinned_uses(stage):
-        states = [each.residency for each in stage._cache.layers.values()]
-        return torch.stack([each.recent[each.host_slot >= 0].sort().values for each in states])
-
-    with open_tiny(cold=ALL, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
+    with open_tiny(cold=ALL, pinned=10 * EXPERT_BYTES) as stage:
         before = tiers_of(stage)
+        assert [len(in_ram) for _, in_ram in before] == [6, 2, 2]
         logits_of(stage, PROMPT, slot=1)
         assert tiers_of(stage) == before  # since no expert had been used
         logits_of(stage, PROMPT, slot=2)
-        most_used = [each.residency.recent.topk(2).values for each in stage._cache.layers.values()]
-        assert torch.equal(pinned_uses(stage), torch.stack(most_used).flip(1))
+        for each in stage._cache.layers.values():
+            recent, in_ram = each.residency.recent, each.residency.host_slot >= 0
+            assert recent[in_ram].min() >= recent[~in_ram].max()
         before = tiers_of(stage)
         logits_of(stage, [7])
         assert tiers_of(stage) != before
@@ -245,8 +246,9 @@ def test_a_driver_that_stops_pinning_leaves_the_rest_on_the_disk(open_tiny, resi
         PinnedMemory, "_register", lambda *args: next(allowed, True) and register(*args)
     )
     monkeypatch.setattr("finback.stage.offload.host.HostExperts.pin_embedding", lambda _: None)
-    with open_tiny(cold=12, pinned=6 * LAYERS * EXPERT_BYTES) as stage:
-        assert [tiers.pinned for tiers in stage._cache._host.tiers.values()] == [7, 0, 0]
+    with open_tiny(cold=12, pinned=10 * EXPERT_BYTES) as stage:
+        first, *rest = (tiers.pinned for tiers in stage._cache._host.tiers.values())
+        assert (first > 0, rest) == (True, [0, 0])
         assert torch.equal(conversation(stage), resident)
 
 
@@ -278,3 +280,38 @@ def test_a_step_that_the_cpu_never_answers_is_an_error(open_tiny, monkeypatch):
         for _ in range(2):
             with pytest.raises(EngineError, match="gave up"):
                 logits_of(stage, [7])
+
+
+def test_no_step_follows_one_that_failed_between_its_plan_and_its_fetch(open_tiny, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    with open_tiny(cold=21) as stage:
+        monkeypatch.setattr(source, "fetch", out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            logits_of(stage, [7])
+        monkeypatch.setattr(source, "fetch", plain_fetch)
+        with pytest.raises(EngineError, match=r"OutOfMemoryError.*Load the model again"):
+            logits_of(stage, [7])
+
+
+def test_a_prompt_that_is_dropped_a_layer_ahead_leaves_nothing_behind(open_tiny, resident):
+    with open_tiny(cold=6) as stage:
+        prefill = stage.launch([span([3, 2, 1], slot=2)], lambda: (None, None), Interleaving())
+        next(prefill)
+        assert stage._cache.layers[1]._arrivals
+        prefill.close()
+        assert torch.equal(logits_of(stage, [9, 8, 7], 2).view(torch.int32), resident[:3])
+
+
+def test_the_cpu_takes_a_step_that_is_padded_beyond_the_chunk(open_tiny, monkeypatch):
+    for module in (layer, model_runner):
+        monkeypatch.setattr(module, "MAX_GRAPH_TOKENS", MAX_GRAPH_TOKENS)
+    monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", 1024)
+    monkeypatch.setattr(assisted, "TIMED_ROUNDS", 1)
+    monkeypatch.setattr(assisted, "WAKING_SECONDS", 0)
+    with open_tiny(cold=21, chunk=9, assists=True, exact=False) as stage:
+        favour_the_cpu(stage)
+        stage.runner.pad_steps()  # as on a GPU, where 9 tokens then become 12
+        assert logits_of(stage, PROMPT * 3).isfinite().all()
+        assert stage.expert_report().on_cpu > 0

@@ -104,6 +104,11 @@ class SideLane:
         event.record()
         return event
 
+    def drain(self) -> None:
+        """Block until the device has done all that is queued here."""
+        if self._cuda_stream is not None:
+            self._cuda_stream.synchronize()
+
 
 def device_seconds(device: torch.device, work: Callable[[], object], repeats: int = 4) -> float:
     """The device's time for one call of `work`. A GPU's is the mean of `repeats` warm calls."""

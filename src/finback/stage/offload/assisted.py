@@ -13,6 +13,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.config import Config
 from finback.ops import doorbell
 from finback.ops.cpu.expert_service import ExpertService
@@ -49,7 +50,8 @@ class Assistant:
         *,
         exact: bool,
     ) -> None:
-        tokens, used, width = max(max_tokens, TIMED_TOKENS), config.experts_used, config.hidden_size
+        tokens = max(max_tokens, MAX_GRAPH_TOKENS)  # a small step may be padded beyond the chunk
+        used, width = config.experts_used, config.hidden_size
         handover = self._handover = Handover(
             pinned.doorbell(),
             pinned.buffer(tokens, width),

@@ -6,13 +6,13 @@ borrow their staging and scratch from it: `footprint` has the layout, and `loans
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from finback.core.errors import DeviceError
+from finback.core.errors import DeviceError, EngineError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.core.progress import Progress
 from finback.model.weights import RoutedExperts
@@ -76,6 +76,7 @@ class ExpertCache:
         self._launch: Launcher | None = None
         self._uses: dict[int, list[int]] = {}  # as the profile had them
         self._assistant: Assistant | None = None
+        self._failure: str | None = None  # of a step, while it was being launched
         self.layers: dict[int, CachedExperts] = {}
         self.embedding: Matrix | None = None  # if it stays on the host
 
@@ -153,22 +154,21 @@ class ExpertCache:
 
     @contextmanager
     def step(self, num_tokens: int) -> Iterator[None]:
-        """Take an idle loan back, and lend a step what it needs."""
-        assert self._loans is not None
+        """Enclose the launch of a step. It may be dropped at a pause, but must not fail.
+
+        After a failure the tables may name experts that were never fetched, so no step follows.
+        """
         self.check()
-        if self._rebalancer and not self._loans.borrowers:
-            self._rebalancer.before_step(num_tokens)
-        self._loans.take_back()
-        if is_small(num_tokens):
-            yield
-            return
-        staging = self._layout.large_area(1, fetches_all=fetches_all(num_tokens))
-        with self._loans.lending(staging.stop, self._scratch_for(num_tokens)):
-            try:
+        if self._failure:
+            raise EngineError(f"An earlier step failed ({self._failure}). Load the model again.")
+        try:
+            with self._lending(num_tokens):
                 yield
-            except BaseException:
-                self._drain()
-                raise
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):
+                self._failure = repr(error)
+            self._drain()
+            raise
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -208,6 +208,17 @@ class ExpertCache:
         self.layers, self._assistant = {}, None
         self._lookups = self._loans = self._launch = self._rebalancer = self.embedding = None
         self._host.close()
+
+    def _lending(self, num_tokens: int) -> AbstractContextManager[None]:
+        """Exchange the anchors that are due, take an idle loan back, and lend what a step needs."""
+        assert self._loans is not None
+        if self._rebalancer and not self._loans.borrowers:
+            self._rebalancer.before_step(num_tokens)
+        self._loans.take_back()
+        if is_small(num_tokens):
+            return nullcontext()
+        staging = self._layout.large_area(1, fetches_all=fetches_all(num_tokens))
+        return self._loans.lending(staging.stop, self._scratch_for(num_tokens))
 
     def _drain(self) -> None:
         for cached in self.layers.values():

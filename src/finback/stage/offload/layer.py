@@ -117,8 +117,8 @@ class CachedExperts:
 
     def drain(self) -> None:
         """Wait for the fetches that a dropped step has left running, and forget them."""
-        while self._arrivals:
-            self._arrivals.popleft().synchronize()
+        self._arrivals.clear()
+        self.copy_lane.drain()
 
     def _run_small(
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
