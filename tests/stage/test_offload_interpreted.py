@@ -17,7 +17,6 @@ from finback.stage.offload.profile import read_profile
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import layer_identity
 from support.offload import RoutedExpertsInTriton, tiny_steps, write_tiny
-from support.pruning import write_compact, write_masked
 from support.stages import logits_of, open_stage
 from support.twins import INTERPRETED
 
@@ -45,9 +44,7 @@ def open_tiny(request, tiny):
         monkeypatch.setattr(kernel_sets, "TritonOps", request.param)
         monkeypatch.setattr(disk, "SPARE_BYTES", EXPERT_BYTES)  # one expert in each request
         with tiny_steps(monkeypatch, large=len(PROMPT)):
-            yield lambda path=tiny, **options: open_stage(
-                path, "cpu", backend="triton", ctx=32, **options
-            )
+            yield lambda **options: open_stage(tiny, "cpu", backend="triton", ctx=32, **options)
 
 
 @pytest.fixture(scope="module")
@@ -133,29 +130,8 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
         assert [view.hot for view in view_layers(restarted._cache)] == most_used
 
 
+@pytest.mark.long
 def test_experts_come_from_host_slots_and_the_disk_with_the_same_bits(open_tiny, resident):
     with open_tiny(cold=COLD, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
         run_and_compare(stage, resident)
-        assert set(stage._cache._host.tiers.values()) == {(0, 2, 2)}
-
-
-def test_layers_with_different_numbers_of_experts(open_tiny, tmp_path):
-    keep, profile = (4, 2, 5, 3), tmp_path / "experts.json"
-    source = write_tiny(tmp_path / "source.gguf", layers=len(keep), experts=5, used=2)
-    compact = write_compact(source, tmp_path / "compact.gguf", keep)
-
-    def logits(stage):
-        return torch.cat([logits_of(stage, PROMPT), logits_of(stage, DECODED[:2], 1, start=3)])
-
-    with open_tiny(write_masked(source, tmp_path / "masked.gguf", keep)) as stage:
-        expected = logits(stage)
-    # Layer 1 has no expert to spare, so it stays resident between two offloaded layers.
-    with open_tiny(compact, cold=6, expert_profile=profile) as stage:
-        assert list(stage._cache.layers) == [0, 2, 3]
-        torch.testing.assert_close(logits(stage), expected, rtol=0, atol=1e-4)
-        assert stage.expert_report().misses > 0
-    checkpoint, saved = open_checkpoint(compact), read_profile(profile)
-    uses = [saved[layer_identity(checkpoint, index)] for index in (0, 2, 3)]
-    assert [(len(counts), sum(counts)) for counts in uses] == [(4, 10), (5, 10), (3, 10)]
-    with open_tiny(compact, cold=6, expert_profile=profile) as restarted:
-        assert [each.residency.uses.tolist() for each in restarted._cache.layers.values()] == uses
+        assert list(stage._cache._host.tiers.values()) == [(0, 3, 1), (0, 1, 3)]

@@ -24,7 +24,10 @@ from finback.stage.offload import assisted, footprint, layer, source
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.profile import default_profile, read_profile
 from finback.stage.runner import model_runner
+from finback.weights.checkpoint import open_checkpoint
+from finback.weights.identity import layer_identity
 from support.offload import exchange_eagerly, favour_the_cpu, tiers_of, tiny_steps, write_tiny
+from support.pruning import write_compact, write_masked
 from support.residency import moves_of
 from support.stages import logits_of, open_split, open_stage, span
 from support.twins import INTERPRETED
@@ -315,3 +318,25 @@ def test_the_cpu_takes_a_step_that_is_padded_beyond_the_chunk(open_tiny, monkeyp
         stage.runner.pad_steps()  # as on a GPU, where 9 tokens then become 12
         assert logits_of(stage, PROMPT * 3).isfinite().all()
         assert stage.expert_report().on_cpu > 0
+
+
+def test_layers_with_different_numbers_of_experts(open_tiny, tmp_path):
+    keep, profile = (4, 2, 5, 3), tmp_path / "experts.json"
+    whole = write_tiny(tmp_path / "whole.gguf", layers=len(keep), experts=5, used=2)
+    compact = write_compact(whole, tmp_path / "compact.gguf", keep)
+
+    def logits(stage):
+        return torch.cat([logits_of(stage, PROMPT), logits_of(stage, [4, 5], 1, start=3)])
+
+    with open_tiny(write_masked(whole, tmp_path / "masked.gguf", keep)) as stage:
+        expected = logits(stage)
+    # Layer 1 has no expert to spare, so it stays resident between two offloaded layers.
+    with open_tiny(compact, cold=6, expert_profile=profile) as stage:
+        assert list(stage._cache.layers) == [0, 2, 3]
+        torch.testing.assert_close(logits(stage), expected, rtol=0, atol=1e-4)
+        assert stage.expert_report().misses > 0
+    checkpoint, saved = open_checkpoint(compact), read_profile(profile)
+    uses = [saved[layer_identity(checkpoint, index)] for index in (0, 2, 3)]
+    assert [(len(counts), sum(counts)) for counts in uses] == [(4, 10), (5, 10), (3, 10)]
+    with open_tiny(compact, cold=6, expert_profile=profile) as restarted:
+        assert [each.residency.uses.tolist() for each in restarted._cache.layers.values()] == uses
