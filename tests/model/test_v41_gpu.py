@@ -64,7 +64,8 @@ def test_tables_on_the_disk_give_the_same_bits(stage, v41_mini):
 
 
 def test_cuts_change_no_bits(stage, v41_mini):
-    with open_split(v41_mini, ["cuda:0"] * 5, [1, 3, 7, 8], ctx=CTX) as split:
+    cuts = [1, 3, 7, 8]
+    with open_split(v41_mini, ["cuda:0"] * 5, cuts, ctx=CTX, engram_bytes=PINNED) as split:
         for chunk in (150, 7):
             expected = logits_of(stage, text(170), chunk)
             assert torch.equal(logits_of(split, text(170), chunk), expected)

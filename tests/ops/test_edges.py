@@ -94,7 +94,7 @@ class Edges(Twins):
         its top-k and the window hold.
         """
         top_k = self.config.index_top_k
-        block = FOLD.value * triton.next_power_of_2(top_k)
+        block = FOLD * triton.next_power_of_2(top_k)
         past = [4 * (most + 1) - 1 for most in (2 * block, top_k)]
         alone = [pages_for(past[0] + 1) * PAGE_TOKENS - 1, *past, self.config.window]
         step = self.step(

@@ -23,6 +23,7 @@ from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.rounding import Fp4Rows
 from finback.ops.triton import indexer
 from finback.ops.triton.backend import TritonOps
+from finback.ops.triton.topk import select_topk
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
 from support.twins import FLASH, INTERPRETED, TINY, Twins, cases, error
 
@@ -285,6 +286,20 @@ def test_topk_in_two_levels(twins, spans, monkeypatch):
     for row, scores in each_tokens_scores(twins, *later):
         visible = torch.tensor([len(scores)], device=twins.device)
         assert_best(chosen[row], among_candidates(scores[None], visible, candidates[row, None])[0])
+
+
+@pytest.mark.parametrize(("twins", "blocks"), cases([20_001], [131_072]), indirect=["twins"])
+def test_a_selection_of_2048_blocks_is_stable(twins, blocks):
+    """The second token's best ranks all fall in a few columns when they are folded."""
+    number = torch.arange(-(-blocks // 128) * 128, device=twins.device)
+    noise = twins.integers(2**30, len(number))
+    ranks = 1 + torch.stack([noise % 3, noise % 999 + 2**30 * (number % 8192 < 2047)])
+    ranks[:, blocks:] = 0
+    expected = ranks.sort(descending=True, stable=True).indices[:, :2048].sort().values
+    places, found = twins.integers(1, 2, 4) + 8 * blocks - 3, twins.integers(1, 2, 2048)
+    launch, ranks = twins.kernels.launch, ranks.int().view(torch.uint32)
+    select_topk(launch, ranks, places, 1, found, of_blocks=True)
+    assert torch.equal(found.long(), expected)
 
 
 @with_spans(gpu=["prompt"])

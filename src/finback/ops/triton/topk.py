@@ -12,7 +12,8 @@ from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.topk_hopper import radix_topk_kernel
 
-FOLD = tl.constexpr(8)  # a block of `topk_kernel` holds this many times top-k ranks
+FOLD = 8  # a block of `topk_kernel` holds this many times top-k ranks
+MAX_BLOCK = 8192  # a larger one holds half as many, or its registers would spill
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def topk_kernel(
     topk_indices += token * TOP_K
     done, shortened = count <= TOP_K, count < 0
     if done:
-        entry = tl.arange(0, BLOCK // FOLD)
+        entry = tl.arange(0, triton.next_power_of_2(TOP_K))
         tl.store(topk_indices + entry, entry, mask=entry < count)
     while not done:
         maxima = _load_ranks(ranks, 0, count, BLOCK)
@@ -123,7 +124,8 @@ def select_topk(
         launch(radix_topk_kernel, (tokens,), ranks, places, topk_indices, width, **options)
         return
     padded_top_k = triton.next_power_of_2(top_k)
-    max_candidates = triton.cdiv(width // FOLD.value + 2 * padded_top_k, 128) * 128
+    fold = FOLD if FOLD * padded_top_k <= MAX_BLOCK else FOLD // 2
+    max_candidates = triton.cdiv(width // fold + 2 * padded_top_k, 128) * 128
     launch(
         topk_kernel,
         (tokens,),
@@ -134,6 +136,6 @@ def select_topk(
         width,
         max_candidates,
         **counts,
-        BLOCK=FOLD.value * padded_top_k,
+        BLOCK=fold * padded_top_k,
         num_warps=8 if top_k <= 512 else 16,
     )
