@@ -36,7 +36,7 @@ test-long: .venv/.test
 test-newest: .venv/.test $(NEWEST)/.triton
 	PYTHONPATH=$(abspath $(NEWEST)) $(PYTEST) --sample -m "not gpu" \
 		tests/ops/test_targets.py tests/ops/test_edges.py tests/ops/test_amd.py \
-		-k "(every_kernel and sm_90) or cpu-7- or cpu-129- or overrun or same_bits"
+		-k "(every_kernel and sm_90) or cpu-7- or cpu-129-linear or cpu-65-shared or overrun or same_bits"
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -m slow

@@ -95,7 +95,7 @@ def keeping_kernels(ops):
         yield compiled
 
 
-def rehearse(path, ops, chunk):
+def rehearse(path, ops, chunk, *, short_turn=False):
     """Makes every launch of a model's load and of its steps, resident and offloaded."""
     checkpoint = open_checkpoint(path)
     config, capacity = checkpoint.config, Capacity(ctx=4096, chunk=chunk, slots=2, pages=32)
@@ -107,15 +107,16 @@ def rehearse(path, ops, chunk):
     ModelRunner(model, config, capacity, Lane("cpu")).rehearse(ops.warm_up_sizes(chunk))
     for layer, _ in model.layers[-2:]:
         launch_offload_kernels(ops, layer.routed.experts, config)
-    return model
+    # The short turn takes long to compile, so a sample has it only where it brings its own kernel.
+    if short_turn or ops.launch.target.hopper_kernels:
+        compile_short_turn(ops, model.layers[-2][0].routed.experts, config)
 
 
 def compile_kernels(path, target):
     config = open_checkpoint(path).config
     ops = TritonOps(config, CPU, Target.named(target.backend, target.arch))
     with keeping_kernels(ops) as compiled:
-        layer, _ = rehearse(path, ops, chunk=3000).layers[-2]
-        compile_short_turn(ops, layer.routed.experts, config)
+        rehearse(path, ops, chunk=3000, short_turn=True)
     return compiled
 
 

@@ -141,7 +141,8 @@ def kernels_in_source(pattern="*.py"):
 
 def kernels_for(target, architecture=V4):
     """Returns the names of the kernels that Flash uses on a target."""
-    unused = REPLACED_ON_HOPPER if target.hopper_kernels else kernels_in_source("*_hopper.py")
+    only_on_hopper = kernels_in_source("*_hopper.py") | {"divide_kernel"}
+    unused = REPLACED_ON_HOPPER if target.hopper_kernels else only_on_hopper
     for_cublas = set() if target.ptx else {"unpack_kernel"}
     of_others = REPLACED_ON_AMD if target.amd else kernels_in_source("*_amd.py")
     of_other_model = ONLY_IN_V41 if architecture == V4 else ONLY_IN_V4
