@@ -33,6 +33,8 @@ SNAPSHOT_BYTES = 138 * 1024  # about, for each layer
 
 
 class IdleStage:
+    failure = None
+
     def __init__(self, scale: float) -> None:
         self.page_bytes = {layer: int(size * scale) for layer, size in enumerate(PAGE_BYTES)}
         self.snapshot_bytes = dict.fromkeys(self.page_bytes, int(SNAPSHOT_BYTES * scale))

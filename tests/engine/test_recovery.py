@@ -137,3 +137,13 @@ def test_a_fault_in_the_engine_itself_still_ends_every_request(monkeypatch):
             with pytest.raises(EngineError, match="do not balance"):
                 in_background(ids, generation).result(PATIENCE)
         assert stage.closed.wait(PATIENCE)
+
+
+def test_a_stage_that_breaks_while_idle_is_the_engines_failure_even_after_closing():
+    stage = FakeStage(CAPACITY)
+    with closing(Engine(stage, CAPACITY, vocab=VOCAB, eos=EOS)) as engine:
+        assert (engine.fatal, engine.failure) == (False, None)
+        stage.failure = "It broke."
+        assert (engine.fatal, engine.failure) == (True, "It broke.")
+    stage.failure = None
+    assert (engine.fatal, engine.failure) == (True, "It broke.")

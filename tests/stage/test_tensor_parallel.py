@@ -245,6 +245,7 @@ def test_an_idle_server_that_loses_a_rank_says_so_and_exits(nodes):
         eventually(lambda: http.get("/health").status_code == 503)
         assert "Rank 1 of the tensor split" in http.get("/health").text
     assert server.status() == 1
+    assert "Rank 1 of the tensor split" in server.log.splitlines()[-1]
 
 
 @pytest.mark.faults

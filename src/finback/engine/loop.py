@@ -98,7 +98,7 @@ class StepLoop:
         self, stage: Stage, scheduler: Scheduler, inbox: Inbox, *, blocking: bool = False
     ) -> None:
         self.failure: str | None = None  # why no more requests are taken
-        self.fatal = False  # whether that is because a step failed
+        self.fatal = False  # whether that is because a step or the stage failed
         self.prefilled_tokens = self.sampled_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0
         self._stage = stage
@@ -155,6 +155,8 @@ class StepLoop:
         failure = "The model has been closed."
         try:
             self._serve()
+            if broken := self._stage.failure:  # it broke while idle, and closing may hide that
+                failure, self.fatal = broken, True
         except Exception as error:
             failure = f"The engine stopped after a failed step: {type(error).__name__}: {error}"
             self.fatal = True
