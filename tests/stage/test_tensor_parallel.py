@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from finback.core.errors import DeviceError, EngineError, LinkError
 from finback.core.placement import Placement, Shard
 from finback.core.sampling import Sampling
 from finback.stage.assemble import open_stages
+from finback.stage.engram.tables import EngramTables
 from finback.stage.local import LocalStage
 from finback.stage.tensor_parallel import commands, leader, supervisor, watchdog
 from finback.stage.tensor_parallel.exchange import Exchange
@@ -187,6 +189,9 @@ def test_ranks_stay_in_step_through_pauses_and_edits_until_one_dies():
         with pytest.raises(LinkError):
             abandoned.result()
         assert sampled_after(stage, text(9), 3) == expected
+
+        with patch.object(EngramTables, "check", side_effect=EngineError("No rows came.")):
+            assert stage.failure == "No rows came."
 
         os.kill(*followers_of(os.getpid()), signal.SIGKILL)
         eventually(lambda: not stage.health()[0].alive)
