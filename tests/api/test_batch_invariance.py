@@ -82,6 +82,8 @@ def test_a_request_that_arrives_while_31_others_decode_gets_what_it_gets_alone(
     finally:
         for other in others:
             other.cancel()
+        for other in others:
+            list(other)  # or the next test could see their last steps
     assert (OTHERS + 1, 64 if drafting else OTHERS + 1) in steps
 
 

@@ -20,7 +20,7 @@ from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from finback.weights.synth.presets import PRESETS
 
-STEP_OPS = {name for name in vars(Ops) if name[0] != "_"} - {"pack", "fork_join"}
+STEP_OPS = {name for name in vars(Ops) if name[0] != "_"} - {"pack", "fork_join", "sum_parts"}
 SMALL = replace(PRESETS["mini"], layers=4, hidden_size=256, heads=4, index_heads=4, index_top_k=8)
 ON_CPU = {"devices": ["cpu"], "backend": "reference", "ctx": 1024}
 FLAGS = ["--devices", "cpu", "--backend", "reference", "--ctx", "1024"]

@@ -74,7 +74,8 @@ def test_flags_reach_the_model_in_any_spelling(session):
     }
     cluster |= {"secret_file": "key", "worker_grace": 5, "dist_activation_bits": 16}
     unnamed = dict.fromkeys(["kv_ram", "kv_disk_dir", "kv_disk_space_mb", "speculation", "draft"])
-    unnamed["prefix_cache"] = True
+    unnamed |= {"pool_tokens": None, "tensor_parallel": None, "replan": False}
+    unnamed |= {"prefix_cache": True, "graphs": True, "kernel_check": True}
     assert session.loaded == ("m.gguf", sizes | places | budgets | cluster | unnamed)
     assert session.prompts[0].endswith("Brief.<｜User｜>Ça va?<｜Assistant｜></think>")
     sampling = session.stage.served[0].sampling

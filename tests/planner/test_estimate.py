@@ -177,7 +177,7 @@ def test_a_prompts_chunks_overlap_on_separate_devices_only(q2):
     [
         ("cuda:0=rtx3090 cpu=40 disk=0.5", {}, "disk", "twice the RAM"),
         ("cuda:0=rtx3090", {}, "bus", "twice the GPU memory"),
-        ("cuda:0=rtx3090 cores=16", {}, "cpu", "twice the GPU memory"),
+        ("cuda:0=rtx3090 bus=12", {}, "cpu", "twice the GPU memory"),
         ("cuda:0=h200", {"gpu_vram": 24}, "bus", "leaving out --gpu-vram"),
         ("cuda:0=rtx5090", {"pinned_ram": 1}, "page_cache", "leaving out --pinned-ram"),
         ("cuda:0=dgxspark", {}, "gpu", "GPU memory twice as fast"),

@@ -84,7 +84,8 @@ def test_status_does_not_wait_for_the_expert_report():
         with Pause() as pause:
             server.stage.expert_report = lambda: pause.hold() or ExpertReport(hits=3, misses=1)
             server.model.placement = replace(server.model.placement, stages=(hybrid,))
-            assert experts() == {"hot": 5, "cold": 7, "hits": 0, "misses": 0, "hit_rate": None}
+            counts = dict.fromkeys(["hits", "misses", "on_cpu", "from_disk"], 0)
+            assert experts() == {"hot": 5, "cold": 7, **counts, "hit_rate": None}
             pause.wait()
         assert eventually(lambda: experts()["hit_rate"]) == 0.75
         assert scrape(server)["expert_misses_total"] == 1

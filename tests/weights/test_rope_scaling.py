@@ -3,14 +3,14 @@
 import pytest
 
 from finback.core.errors import ModelFileError
-from finback.weights.safetensors.config import MODEL_TYPE, translate
+from finback.weights.safetensors.config import translate
 
 STRETCH = {"factor": 16, "original_max_position_embeddings": 65536}
 YARN = STRETCH | {"beta_fast": 32, "beta_slow": 1}
 
 
 def read(**settings):
-    return translate({"model_type": MODEL_TYPE, **settings}).metadata
+    return translate({"model_type": "deepseek_v4", **settings}).metadata
 
 
 @pytest.mark.parametrize("kind", [{}, {"type": None}, {"rope_type": None, "type": "yarn"}])

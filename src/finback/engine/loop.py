@@ -106,7 +106,7 @@ class StepLoop:
         self._replanner = stage if isinstance(stage, Replannable) else None
         self._scheduler = scheduler
         self._blocking = blocking
-        self._active_at = time.monotonic()  # when it last had a request
+        self._active_at = time.perf_counter()  # when it last had a request
         self._decodes: deque[_Step] = deque()  # in flight, oldest first
         self._prompts: deque[_Step] = deque()
         self._deferred: _Step | None = None  # a prompt step that is delivered and not committed
@@ -191,7 +191,7 @@ class StepLoop:
                     return
                 busy = True
             if busy or self._open:
-                self._active_at = time.monotonic()
+                self._active_at = time.perf_counter()
             elif self._replanner and (self.outage or self._replan_due()):
                 self._scheduler.start_over(())
                 if not self._outlast_outage():
@@ -306,7 +306,7 @@ class StepLoop:
         return False
 
     def _replan_due(self) -> bool:
-        idle_seconds = 0.0 if self._open else time.monotonic() - self._active_at
+        idle_seconds = 0.0 if self._open else time.perf_counter() - self._active_at
         return self._replanner is not None and self._replanner.replan_due(idle_seconds)
 
     def _read_inbox(self, *, wait: bool) -> bool:
