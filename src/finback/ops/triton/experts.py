@@ -140,7 +140,9 @@ class RoutedExperts:
             tuned = launch.tunables(f"expert gemv {matrices}, for {blocks}", GEMV_CANDIDATES)
             # One token's few programs fill the GPU only if each leaf has a warp of its own.
             leaves = tuned.get("leaves", 1 if tokens == 1 else 2)
-            unroll = tuned.get("unroll", 8 if compact else 1)
+            # V4.1's ten iterations would spill as eight and a remainder.
+            whole = min(max(by.k_tiles // 4, 8), 10)
+            unroll = tuned.get("unroll", whole if compact else 1)
             launch(
                 expert_gemv_kernel,
                 (len(jobs.experts), by.bands // ((2 if by.up else 4) * leaves)),
