@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from finback.ops.operands import Experts, Matrix
 from finback.ops.triton import tiles
@@ -49,7 +50,10 @@ def _fetch_matrix(
         slot = tl.load(move + 1).to(tl.int64)
         if (member != -1) & (slot >= 0):
             stored = source + member * BANDS * WORDS
-            if member < 0:
+            if is_hip():  # its compiler fails on a choice between pointers, but not integers
+                spare = (spares + (FIRST_SPARE - member) * BANDS * WORDS).to(tl.int64)
+                stored = tl.where(member < 0, spare, stored.to(tl.int64)).to(source.dtype)
+            elif member < 0:
                 stored = spares + (FIRST_SPARE - member) * BANDS * WORDS
             stored += band * WORDS
             # A warp that straddled cache lines would ask the bus for parts of each twice.
