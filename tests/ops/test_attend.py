@@ -96,6 +96,24 @@ def test_attend_to_large_values(twins, spans):
     assert_as_reference(twins, operands)
 
 
+@pytest.mark.parametrize(("twins", "spans"), cases([], ["one", "deep-prefill"]), indirect=["twins"])
+def test_attend_to_faint_blocks(twins, spans):
+    """Only the compressed KV has anything in the first block, whose scale is subnormal in f16."""
+    operands = operands_for(twins, twins.step(SPANS[spans]), 4)
+    window, paged = operands["window"], operands["compressed"]
+    entries = twins.kv_codec.decode(paged.values, paged.exponents)
+    entries[..., :64] = 2**-7 * entries[..., :64].abs().clamp(max=1)
+    window.fresh[:, :64], window.ring[..., :64] = 0, 0
+    operands["compressed"] = PagedKV(*twins.kv_codec.encode(entries), paged.ratio)
+    queries, *others = operands.values()
+    outputs = (
+        twins.kernels.attend(queries, *others),
+        twins.reference.attend(queries.float(), *others),
+    )
+    found, expected = (each.view(-1, twins.config.head_dim)[:, :64] for each in outputs)
+    assert error(found, expected) < 5e-3
+
+
 def rows_of(operands, rows):
     """Returns the operands of a step that holds only the given rows."""
     step, window, topk_indices = (operands[name] for name in ("step", "window", "topk_indices"))

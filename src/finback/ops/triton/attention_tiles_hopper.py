@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from finback.ops.triton.primitives import split_pair
 from finback.ops.triton.primitives_hopper import copy_async
-from finback.ops.triton.rounding import BAND, decode_fp4_band, scale_pair
+from finback.ops.triton.rounding import BAND, decode_fp4_band, faint_scale_pair
 
 HEADS = gl.constexpr(64)
 HEAD_DIM = gl.constexpr(512)
@@ -111,7 +111,7 @@ def store_band(tile, words, exponents, band: gl.constexpr, FP4: gl.constexpr):
     elif band == BANDS - 1:
         values = split_pair(words, True)
     else:
-        scale = scale_pair((exponents >> 8 * band).to(gl.int32) & 255)
+        scale = faint_scale_pair((exponents >> 8 * band).to(gl.int32) & 255, True)
         low, high = gl.inline_asm_elementwise(
             "{.reg .b16 a, b; .reg .b32 c, d; mov.b32 {a, b}, $2;"
             " cvt.rn.f16x2.e4m3x2 c, a; cvt.rn.f16x2.e4m3x2 d, b;"

@@ -166,12 +166,18 @@ def scale_pair(exponent):
 
 
 @triton.jit
+def faint_scale_pair(exponent, PTX: tl.constexpr):
+    """As `scale_pair`, but down to 2 ** -24: a faint block's scale is subnormal in f16."""
+    return twice(_power_of_two(exponent), PTX)
+
+
+@triton.jit
 def _fp8_pairs(words, exponent, FP8: tl.constexpr, PTX: tl.constexpr):
     """Dequantises the four e4m3 codes of each word into two scaled f16 pairs."""
     pairs = ()
     for half in tl.static_range(2):
-        if FP8:  # a faint block's scale is subnormal in f16, where `scale_pair` would give zero
-            scale = twice(_power_of_two(exponent), PTX)
+        if FP8:
+            scale = faint_scale_pair(exponent, PTX)
             pairs += (multiply_pairs(convert_fp8_pair(words, half), scale, PTX),)
         else:
             raised = pick_bytes(words, 0, 0x1404 + 0x2020 * half, PTX)
