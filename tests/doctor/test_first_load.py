@@ -166,6 +166,24 @@ def test_doctor_moves_a_card_to_its_fallback_and_back(tiny, opened, monkeypatch,
     assert read_record(CARD).choice.kernels == "native"
 
 
+def test_loads_stop_after_a_fault_that_only_doctor_reaches(tiny, opened, monkeypatch):
+    with monkeypatch.context() as patch:
+        plant(patch, lambda choice: True)
+        assert main(["doctor", "--kernels", str(tiny)]) == 1
+    with pytest.raises(DeviceError, match="found no right kernels on Test card: attend differs"):
+        load(tiny)
+
+    assert main(["doctor", "--kernels", str(tiny)]) == 0
+    assert read_record(CARD) == Record()
+
+
+def test_a_like_gpu_that_passes_undoes_no_fallback(tiny, opened, monkeypatch):
+    monkeypatch.setattr(targets, "usable_cards", lambda: [(CARD, "cpu")] * 2)
+    plant(monkeypatch, lambda choice: len(opened) == 1)
+    assert main(["doctor", "--kernels", str(tiny)]) == 1
+    assert read_record(CARD).choice.kernels == "generic"
+
+
 @pytest.mark.long
 def test_doctor_makes_loads_check_graphs_that_it_found_wrong(tiny, opened, monkeypatch, capsys):
     load(tiny)

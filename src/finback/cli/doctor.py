@@ -52,7 +52,9 @@ def _findings(model: str | None) -> Iterator[Finding]:
     checkpoint, cards = shapes_of(model), usable_cards()
     if not cards:
         yield Finding("No GPU can run the kernels, so none were compared with their references.")
+    seen = set()
     for card, device in cards:
         from finback.doctor.examine_kernels import examine_kernels  # imports Triton
 
-        yield from examine_kernels(checkpoint, card, device, progress_bars)
+        yield from examine_kernels(checkpoint, card, device, progress_bars, afresh=card not in seen)
+        seen.add(card)

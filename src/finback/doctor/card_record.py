@@ -66,9 +66,10 @@ class Record:
 
     choice: KernelChoice = field(default_factory=KernelChoice)
     passed: frozenset[str] = frozenset()
+    fault: str = ""  # of the last fallback, if the full check found no right kernels
 
     def choosing(self, choice: KernelChoice) -> "Record":
-        return self if choice == self.choice else Record(choice)
+        return self if choice == self.choice else Record(choice, fault=self.fault)
 
     def passing(self, *checks: str) -> "Record":
         return replace(self, passed=self.passed.union(checks))
@@ -92,10 +93,11 @@ def read_record(card: Card) -> Record:
 def write_record(card: Card, record: Record) -> None:
     """Replace a card's record in one step. Raises `OSError`."""
     fields = {"format": FORMAT, "version": VERSION, "card": asdict(card), **asdict(record.choice)}
+    fields |= {"passed": sorted(record.passed), "fault": record.fault}
     partial = card.path.with_suffix(f".{os.getpid()}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
-        partial.write_text(json.dumps(fields | {"passed": sorted(record.passed)}, indent=1))
+        partial.write_text(json.dumps(fields, indent=1))
         partial.replace(card.path)
     finally:
         partial.unlink(missing_ok=True)
@@ -114,8 +116,9 @@ def _parse(fields: Any) -> Record:
         case {"kernels": kernels, "settings": dict(settings), "passed": list(passed)} if (
             (fields.get("format"), fields.get("version")) == (FORMAT, VERSION)
             and kernels in get_args(KernelSet)
+            and isinstance(fault := fields.get("fault", ""), str)
             and all(isinstance(each, dict) for each in settings.values())
             and all(isinstance(n, int) for each in settings.values() for n in each.values())
         ):
-            return Record(KernelChoice(kernels, settings), frozenset(map(str, passed)))
+            return Record(KernelChoice(kernels, settings), frozenset(map(str, passed)), fault)
     raise ValueError("it is not the record of a card")

@@ -21,12 +21,17 @@ ProgressBars = Callable[[], AbstractContextManager[Progress]]
 
 
 def examine_kernels(
-    checkpoint: Checkpoint, card: Card, device: str, bars: ProgressBars
+    checkpoint: Checkpoint, card: Card, device: str, bars: ProgressBars, *, afresh: bool
 ) -> Iterator[Finding]:
-    """Check a card's own kernels and then their fallbacks, and give loads the first that pass."""
+    """Check a card's own kernels and then their fallbacks, and give loads the first that pass.
+
+    Like GPUs share a record, so only the first starts `afresh`. The rest undo none of its findings.
+    """
     record, outline = read_record(card), Outline.whole(checkpoint)
     where = f"{device} ({card.name})"
-    for choice in fallbacks("native", record.choice, device):
+    if afresh:
+        record = replace(record, fault="")
+    for choice in fallbacks("native" if afresh else record.choice.kernels, record.choice, device):
         with bars() as progress:
             verdict = _check(outline, device, choice, progress)
         if not verdict.fault:
@@ -36,7 +41,7 @@ def examine_kernels(
             "Please report this output. Loads will take the first kernels below that pass.",
         )
     else:
-        remember(card, Record())  # so that loads check again, and stop
+        remember(card, Record(fault=str(verdict.fault)))
         yield Finding(f"{where} has no right kernels.", "Run slowly, with --backend reference.")
         return
 
@@ -44,7 +49,7 @@ def examine_kernels(
         yield Finding(f"{each.op}: error {each.error:.2g}, of at most {each.limit:.2g}")
     yield Finding(f"{where}: {choice} match their references")
     if verdict.wrong_graphs:
-        remember(card, Record(choice))
+        remember(card, Record(choice, fault=record.fault))
         summary = f"{where}: {describe_wrong(verdict.wrong_graphs)}."
         yield Finding(summary, "Pass --no-graphs, and please report this output.")
     else:

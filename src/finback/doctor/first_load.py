@@ -68,6 +68,11 @@ def _prove(
     from finback.doctor.kernel_check import Scope, check_kernels, fallbacks  # these import Triton
     from finback.doctor.random_model import Outline
 
+    if record.fault:  # the short check may not reach it
+        raise DeviceError(
+            f"`finback doctor --kernels` found no right kernels on {card.name}: {record.fault}. "
+            "Run it again once that is mended, or run slowly, with --backend reference."
+        )
     faults: list[str] = []
     ranks = [(stage, device) for stage in stages for device in stage.devices]
     for choice in fallbacks(record.choice.kernels, record.choice, stages[0].device):
