@@ -62,7 +62,9 @@ def dense_block_size(launch: Launcher, matrices: Sequence[Matrix], tokens: int) 
     small = size // GEMV_JOBS * bands * _max_splits(launch.target, matrices) <= WAVE_WARPS
     if small or size == GEMV_JOBS or launch.target.amd:  # no MMA rounds as a plain sum does
         return GEMV_JOBS
-    agree = launch.target.mmas_agree or launch.tunables(f"dense blocks of {size}", MMAS_CANDIDATES)
+    # `tune` compares bits only for the formats of its model, so the setting holds only for those.
+    name = f"dense blocks of {size} in {'+'.join(matrix.format.name for matrix in matrices)}"
+    agree = launch.target.mmas_agree or launch.tunables(name, MMAS_CANDIDATES)
     return size if agree else GEMV_JOBS
 
 
