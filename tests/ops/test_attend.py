@@ -96,10 +96,10 @@ def test_attend_to_large_values(twins, spans):
     assert_as_reference(twins, operands)
 
 
-@pytest.mark.parametrize(("twins", "spans"), cases([], ["one", "deep-prefill"]), indirect=["twins"])
-def test_attend_to_faint_blocks(twins, spans):
+@pytest.mark.parametrize(("twins", "span"), cases([], [(8191, 1), (2000, 400)]), indirect=["twins"])
+def test_attend_to_faint_blocks(twins, span):
     """Only the compressed KV has anything in the first block, whose scale is subnormal in f16."""
-    operands = operands_for(twins, twins.step(SPANS[spans]), 4)
+    operands = operands_for(twins, twins.step([span]), 4)
     window, paged = operands["window"], operands["compressed"]
     entries = twins.kv_codec.decode(paged.values, paged.exponents)
     entries[..., :64] = 2**-7 * entries[..., :64].abs().clamp(max=1)

@@ -31,6 +31,7 @@ from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.doorbell import ring_with
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
+from finback.ops.triton.routing import divide_by_jobs
 from finback.ops.triton.topk import FOLD
 from finback.weights.formats import F16, IQ2_XXS, Q2_K, Q8_0
 from support.residency import handover_on, reads_on, residency_on
@@ -266,6 +267,8 @@ def check_experts(twins, num_tokens, formats, count):
     transfers.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
     twins.agree(kept_jobs.float(), lambda: found)
     residency.plan_all(launch, state, step, staging, 1)
+    if launch.target.hopper_kernels:  # which `moe` uses only among many more experts
+        divide_by_jobs(launch, plain, routing, 4)
     residency.count_uses(launch, state, routed, step)
     state.host_slot[-1] = -1
     host_slots.ask(launch, reads, state, twins.tensor([1, count - 1, 0]), range(2), 0, in_step=True)
