@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,22 @@ class Target:
         )
 
 
+class CompilePool(ThreadPoolExecutor):
+    """Threads that compile kernels, and try a kernel once more if Triton's front end fails.
+
+    On several threads it has refused a sound kernel, rarely and not twice. A load would take that
+    for a fault of the card's kernels. A real error comes again at once.
+    """
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def compile_kernel() -> Any:
+            with suppress(triton.CompilationError):
+                return fn(*args, **kwargs)
+            return fn(*args, **kwargs)
+
+        return super().submit(compile_kernel)
+
+
 class Launcher:
     """Launches kernels and allocates their scratch on one device, or only compiles them."""
 
@@ -101,7 +117,7 @@ class Launcher:
     def compiling(self, progress: Progress) -> Iterator[None]:
         """Makes each launch inside only queue its kernel's compilation, which uses all cores."""
         with (
-            ThreadPoolExecutor(os.cpu_count(), "finback-compile") as threads,
+            CompilePool(os.cpu_count(), "finback-compile") as threads,
             # If the mode raised an error itself it would stay on, and fail every later model.
             triton.AsyncCompileMode(threads, ignore_errors=True) as queued,
         ):
