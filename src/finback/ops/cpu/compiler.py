@@ -73,11 +73,6 @@ def _optimised(source: Source, constants: Mapping[str, Any], target: Target, mac
     return module
 
 
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(home, "finback", "kernels")
-
-
 class Compiler:
     """The JIT compiler for one target, and its disk cache. It owns the code that it has loaded."""
 

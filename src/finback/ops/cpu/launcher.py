@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from finback.core.progress import Progress
-from finback.ops.cpu.compiler import Compiler, Source, cache_folder, passings
+from finback.core.user_input import cache_folder
+from finback.ops.cpu.compiler import Compiler, Source, passings
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.team import team_entry
 from finback.ops.cpu.writer import ENTRY
@@ -26,7 +27,7 @@ class Launcher:
     """The registry of a backend's kernels, which lets it compile them all before the first step."""
 
     def __init__(self, target: Target | None = None) -> None:
-        self.compiler = Compiler(target or Target.host(), cache_folder())
+        self.compiler = Compiler(target or Target.host(), cache_folder() / "kernels")
         self.kernels: dict[tuple[Any, ...], Kernel] = {}
         self._in_team = team_entry()
 

@@ -100,9 +100,10 @@ class CachedExperts:
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
         """Fetch the misses or hand them to the CPU, and run the MoE."""
-        outputs = (self._run_small if is_small(len(x)) else self._run_larger)(
-            ops, x, routing, step, predict
-        )
+        if is_small(len(x)):
+            outputs = self._run_small(ops, x, routing, step, predict)
+        else:
+            outputs = self._run_larger(ops, x, routing, step)
         if self.assistance and self._most_cpu_jobs(len(x)):
             take_back(self.launch, self.assistance.handover, routing, self.residency, outputs)
         return outputs
@@ -130,9 +131,7 @@ class CachedExperts:
             self._run_piece(ops, x, routing, piece, outputs)
         return outputs
 
-    def _run_larger(
-        self, ops: Ops, x: Tensor, routing: Routing, step: Step, _: ExpertPredictor
-    ) -> Tensor:
+    def _run_larger(self, ops: Ops, x: Tensor, routing: Routing, step: Step) -> Tensor:
         if not self._arrivals:
             self._start(routing.experts, step)
         self._hand_over(x, routing)

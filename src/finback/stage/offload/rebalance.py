@@ -7,8 +7,6 @@ exchange a few anchored experts that have cooled for others. The host waits for 
 import itertools
 from collections.abc import Sequence
 
-import torch
-
 from finback.ops.triton.host_slots import plan_exchanges
 from finback.stage.offload.layer import CachedExperts, fetches_all
 
@@ -23,7 +21,7 @@ class Rebalancer:
         self._layers = layers
         self._turns = itertools.cycle(layers)
         self._steps = 0
-        self._cooled = torch.zeros_like(layers[0].residency.moves[:1]).repeat(1 + 2 * MAX_EXCHANGES)
+        self._cooled = layers[0].residency.moves.new_zeros(1 + 2 * MAX_EXCHANGES)
         self._exchange(layers[0])  # which compiles its kernels
 
     def before_step(self, num_tokens: int) -> None:
