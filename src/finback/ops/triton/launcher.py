@@ -1,14 +1,18 @@
 """What the kernels need to know of a GPU, and the one place that launches them."""
 
+import ast
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
+from triton.runtime.jit import JITCallable
 
 from finback.core.progress import Progress
 from finback.ops.triton.tunables import Tunables
@@ -61,20 +65,24 @@ class Target:
         )
 
 
-class CompilePool(ThreadPoolExecutor):
-    """Threads that compile kernels, and try a kernel once more if Triton's front end fails.
+def _parse_one_at_a_time() -> None:
+    """Puts a lock around Triton's parser, which every compiling thread calls.
 
-    On several threads it has refused a sound kernel, rarely and not twice. A load would take that
-    for a fault of the card's kernels. A real error comes again at once.
+    Before 3.11.8, Python's `ast.parse` fails if a garbage collection inside it lets another thread
+    in (gh-106905). A load would take that for a fault of the card's kernels, and remember it.
     """
+    parse, parsing = JITCallable.parse, threading.Lock()
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        def compile_kernel() -> Any:
-            with suppress(triton.CompilationError):
-                return fn(*args, **kwargs)
-            return fn(*args, **kwargs)
+    def parse_alone(function: JITCallable) -> ast.Module:
+        with parsing:
+            tree: ast.Module = parse(function)
+        return tree
 
-        return super().submit(compile_kernel)
+    JITCallable.parse = parse_alone
+
+
+if sys.version_info < (3, 11, 8):
+    _parse_one_at_a_time()
 
 
 class Launcher:
@@ -117,7 +125,7 @@ class Launcher:
     def compiling(self, progress: Progress) -> Iterator[None]:
         """Makes each launch inside only queue its kernel's compilation, which uses all cores."""
         with (
-            CompilePool(os.cpu_count(), "finback-compile") as threads,
+            ThreadPoolExecutor(os.cpu_count(), "finback-compile") as threads,
             # If the mode raised an error itself it would stay on, and fail every later model.
             triton.AsyncCompileMode(threads, ignore_errors=True) as queued,
         ):
