@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from support.caching import Cached, finished, text
-from support.fake_stage import FakeStage
+from support.fake_stage import FakeStage, Flaky, Gate
 
 LEAD = 256  # with which the regular snapshots are 4,096 apart
 
@@ -31,6 +31,11 @@ class Skipping(FakeStage):
         return super()._run(span, number)
 
 
+class LosingAWorker(Flaky):
+    def resume(self):
+        self.inner = Skipping(self.capacity, devices=2)
+
+
 def engine(**options):
     return Cached(stage=partial(Skipping, devices=2), devices=2, decoder_lead=LEAD, **options)
 
@@ -49,6 +54,32 @@ def test_a_prompt_that_one_step_holds_is_not_split():
     with engine() as cached:
         cached.ask(text(0, 512))
         assert [len(batch[0].tokens) for batch in cached.stage.prompt_steps] == [512]
+
+
+@pytest.mark.parametrize(("shared", "reused"), [(2100, 0), (2200, 0), (2310, 2304), (3000, 2944)])
+def test_a_newcomer_gets_a_snapshot_only_where_one_can_still_be_exact(shared, reused):
+    """It comes when the first prompt has skipped the decoder up to 2,048."""
+    prompt, gate = text(0, 4000), Gate(3)
+    with Cached(stage=partial(Skipping, before_step=gate), decoder_lead=LEAD) as cached:
+        first = cached.submit(prompt)
+        gate.wait()
+        second = cached.submit(prompt[:shared] + text(1, 9))
+        gate.open()
+        finished(first)
+        assert finished(second).cached_tokens == reused
+
+
+@pytest.mark.parametrize(("death", "resumed"), [(4, 0), (15, 4096)])
+def test_after_a_lost_worker_a_prompt_resumes_from_its_last_snapshot(death, resumed):
+    def stage(capacity):
+        losing = LosingAWorker(capacity, {death})
+        losing.resume()
+        return losing
+
+    with Cached(stage=stage, devices=2, decoder_lead=LEAD) as cached:
+        cached.ask(text(0, 8000), 3)
+        assert cached.stage.batches[death - 1][0].skips_decoder
+        assert cached.stage.inner.batches[0][0].start == resumed
 
 
 @pytest.mark.parametrize("seed", range(4))

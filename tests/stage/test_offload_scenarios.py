@@ -26,7 +26,14 @@ from finback.stage.offload.profile import default_profile, read_profile
 from finback.stage.runner import model_runner
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import layer_identity
-from support.offload import exchange_eagerly, favour_the_cpu, tiers_of, tiny_steps, write_tiny
+from support.offload import (
+    exchange_eagerly,
+    favour_the_cpu,
+    tiers_of,
+    tiny_steps,
+    write_tiny,
+    write_tiny_v41,
+)
 from support.pruning import write_compact, write_masked
 from support.residency import moves_of
 from support.stages import logits_of, open_split, open_stage, span
@@ -129,6 +136,41 @@ def test_a_prompt_borrows_hot_slots_while_decodes_go_on(open_tiny, resident, col
         assert not loans.outstanding
         assert hot_count(stage) + int((loans.vacant >= 0).sum()) == ALL - cold
         assert hot_count(stage) > at_pauses[0][0]
+
+
+@pytest.fixture(scope="module")
+def v41(tmp_path_factory):
+    return write_tiny_v41(tmp_path_factory.mktemp("models") / "v41.gguf", EXPERTS)
+
+
+def skipping_conversation(stage):
+    """Two steps skip the decoder. Another slot decodes after each, and in the second's pauses."""
+    logits = [logits_of(stage, [9])]
+    for start, interleaving in [(0, None), (3, Interleaving(wanted=True))]:
+        batch = [span(PROMPT, start, slot=1, skips_decoder=True)]
+        for _ in stage.launch(batch, lambda: (None, None), interleaving):
+            logits.append(logits_of(stage, [8], start=len(logits)))
+        logits.append(logits_of(stage, [7], start=len(logits)))
+    assert len(logits) == 5  # so it paused after the encoder's layers alone
+    logits.append(logits_of(stage, [4, 5, 6, 7], 3, start=6, slot=1))
+    assert all(each.isfinite().all() for each in logits)
+    return torch.cat(logits).view(torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("cold", "pinned"),
+    [(8, 2**40), pytest.param(28, 12 * EXPERT_BYTES, marks=pytest.mark.long)],
+    ids=["whole-layers", "pieces-and-disk"],
+)
+def test_a_prompt_that_skips_the_decoder_leaves_it_no_fetch(open_tiny, v41, cold, pinned):
+    """A layer would take such a fetch for its next step's. Engram's rows come from the disk."""
+    with open_tiny(v41) as stage:
+        expected = skipping_conversation(stage)
+    with open_tiny(v41, cold=cold, pinned=pinned) as stage:
+        assert torch.equal(skipping_conversation(stage), expected)
+        report = stage.expert_report()
+    assert report.hits + report.misses == 6 * 4 * 2  # each decode has planned in every layer
+    assert (report.from_disk > 0) == (cold == 28)
 
 
 def test_what_is_allocated_between_steps_is_never_borrowed(open_tiny):

@@ -142,6 +142,21 @@ def test_a_skipped_decoder_is_exact_again_after_its_lead(v41_tiny, split):
             assert_close(ours[layer].view("<f4"), array.view("<f4"))
 
 
+def test_a_span_that_skips_may_share_its_step_with_one_that_needs_the_decoder(v41_tiny):
+    """Each of its steps ends inside a pair of tokens."""
+    skipping, other = text(140 + V41_LEAD, seed=1), text(9, seed=2)
+    with open_stage(v41_tiny, ctx=512, roundings=False) as stage:
+        alone = [logits_of(stage, tokens) for tokens in (skipping, other)]
+        poison(stage)
+        stage.step([span(skipping[:71], skips_decoder=True)]).result()
+        mixed = [
+            span(skipping[71:139], 71, skips_decoder=True),
+            span(other, slot=1, wants_logits=True),
+        ]
+        assert_close(stage.step(mixed).result()[1].logits, alone[1])
+        assert_close(logits_of(stage, skipping[139:], start=139)[-2:], alone[0][-2:])
+
+
 @pytest.mark.long
 def test_a_long_prompt_runs_the_decoder_only_before_its_snapshots_and_its_end(
     v41_tiny, monkeypatch

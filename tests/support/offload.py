@@ -18,6 +18,7 @@ from finback.weights.gguf.metadata import ARCHITECTURE, read_config
 from finback.weights.synth.mixes import Mix, Rule
 from finback.weights.synth.presets import Preset, describe
 from finback.weights.synth.recipes import recipes
+from finback.weights.synth.v41 import V41Preset, describe_v41, v41_config, v41_recipes
 from finback.weights.synth.writer import write_recipes
 from support import interpreter
 
@@ -56,6 +57,21 @@ def write_tiny(path, layers, experts, used=1, format=F16):
     metadata[f"{ARCHITECTURE}.expert_used_count"] = used
     metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
     tensors = recipes(read_config(metadata, preset.vocab), mix)
+    write_recipes(path, metadata, tensors, experts, 0, no_progress)
+    return path
+
+
+def write_tiny_v41(path, experts, format=F16):
+    """Two layers of encoder, the second with Engram, and two of decoder, with a window of 2."""
+    preset = V41Preset(
+        ratios=(2, 2, 1, 1), kv_sources=(0, 2), index_sources=(0, 2, 3), engram_layers=(1,),
+        hidden_size=128, vocab=288, heads=1, q_rank=128, out_rank=128, out_groups=1,
+        experts=experts, expert_size=128, index_heads=16, engram_heads=2, buckets=50,
+    )  # fmt: skip
+    changes = {"head_dim": 128, "sliding_window": 2, "num_experts_per_tok": 2}
+    metadata = describe_v41(preset) | {f"deepseek41.{k}": v for k, v in changes.items()}
+    mix = Mix(1, (Rule("_exps", format), Rule("", F16)))
+    tensors = v41_recipes(v41_config(metadata, preset.vocab), mix)
     write_recipes(path, metadata, tensors, experts, 0, no_progress)
     return path
 
