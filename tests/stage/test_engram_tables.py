@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.errors import ModelFileError
 from finback.stage.engram import aio, reader
 from finback.stage.engram.cache import RowCache
@@ -19,6 +21,7 @@ from finback.weights.convert.stored import JoinedRows, Mxfp8Rows
 from finback.weights.formats import FP8_ROW
 from finback.weights.tensors import Extent, TensorInfo, TensorReader
 from support.stages import capacity_for, logits_of, place_layers
+from support.waiting import PATIENCE
 
 
 def open_with(path, engram_bytes):
@@ -52,7 +55,7 @@ def test_scattered_rows_are_read_from_every_kind_of_table(tmp_path, monkeypatch,
         monkeypatch.setattr(reader, "SECTOR", 8)
     elif system == "without queues":
         monkeypatch.setattr(aio, "_CALLS", {})
-    random, path, count = np.random.default_rng(0), tmp_path / "table", 700
+    random, path, count = np.random.default_rng(0), tmp_path / "table", reader.OWN_ROWS + 52
     path.write_bytes(random.bytes(40 + count * 264))  # it ends inside a sector
     whole = Extent(path, 40, count * 264)
     apart = JoinedRows(whole.part(0, count * 256), whole.part(count * 256, count * 8))
@@ -60,9 +63,20 @@ def test_scattered_rows_are_read_from_every_kind_of_table(tmp_path, monkeypatch,
         table = TensorInfo("table", FP8_ROW, (count, 256), (source,))
         with TensorReader() as plain, RowReader([table]) as rows:
             stored = plain.read(table).reshape(count, -1)
-            for numbers in ([count - 1, 0, 5], random.permutation(count)):
+            for numbers in ([count - 1, 0, 5], *map(random.permutation, (700, count))):
                 assert np.array_equal(rows.read_rows(table, np.int32(numbers)), stored[numbers])
     assert ("read one by one" in caplog.text) == (system == "without queues")
+
+
+def test_a_decode_steps_rows_do_not_queue_behind_a_prompts(v41_tiny):
+    table, _ = open_checkpoint(v41_tiny).require_tables(range(5))
+    numbers, prompt_read = np.zeros(MAX_GRAPH_TOKENS * 24, np.int32), threading.Event()
+    with RowReader([table]) as rows:
+        prompts = [rows._threads.submit(prompt_read.wait, PATIENCE) for _ in range(reader.THREADS)]
+        rows.read_rows(table, numbers)
+        overtook = not any(each.done() for each in prompts)
+        prompt_read.set()
+    assert overtook
 
 
 def test_tables_in_ram_and_on_the_disk_give_the_same_bits(v41_tiny):

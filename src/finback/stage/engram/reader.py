@@ -16,6 +16,7 @@ from finback.weights.tensors import Bytes, Extent, TensorInfo
 
 THREADS = 4  # for a prompt's rows, each with a queue
 QUEUES = THREADS + 2  # so that a decode need not wait for a prompt's
+OWN_ROWS = 8 * DEPTH  # as many as any decode step has, which their caller reads itself
 SECTOR = 512  # most disks allow direct reads of so few bytes
 
 _log = logging.getLogger(__name__)
@@ -72,8 +73,9 @@ class RowReader(DirectReader):
         """Read some of the equal runs that follow one another from `first` on."""
         out = np.empty((len(numbers), first.size), np.uint8)
         offsets = first.offset + numbers.astype(np.int64) * first.size
-        if len(numbers) <= DEPTH and self._queues:
-            self._read_batch(first, offsets, out)
+        if len(numbers) <= OWN_ROWS and self._queues:
+            for at in range(0, len(numbers), DEPTH):
+                self._read_batch(first, offsets[at:][:DEPTH], out[at:][:DEPTH])
             return out
         size = DEPTH if self._queues else -(-len(numbers) // THREADS)
         batches = [
