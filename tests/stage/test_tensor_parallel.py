@@ -75,9 +75,14 @@ def test_ranks_meet_the_goldens(mini_q2, ranks, backend, flavour, limits):
 
 
 @pytest.mark.long
-def test_ranks_meet_the_goldens_of_v41(v41_mini):
+def test_ranks_meet_the_goldens_of_v41_and_get_time_to_read_its_rows(v41_mini):
     with open_ranks(v41_mini, 2, roundings=False) as stage:
         check_golden(stage, "v41-mini", "plain", F32_PLAIN, [None])
+        timer, batch = stage.stages[0]._supervisor.watchdog, [span(text(10))]
+        with patch.object(timer, "timing", wraps=timer.timing) as timing:
+            stage.step(batch).result()
+    extra = timing.call_args.args[2] - watchdog.allowance(batch, 11, pauses=False)
+    assert extra == pytest.approx(10 * 2 * 12 / 10_000)  # all tokens' and ranks' rows
 
 
 @pytest.mark.gpu

@@ -43,6 +43,7 @@ class EngramTables:
         self._placement = placement
         self._device = torch.device(placement.device)
         self._reads_host = BACKENDS[placement.backend].can_offload  # by its kernels, if pinned
+        self.disk_rows = 0  # the most that one token reads from the disk, once they are open
         self._doorbells: list[DoorbellRows] = []
         self._owned = ExitStack()
 
@@ -83,6 +84,7 @@ class EngramTables:
     def _on_disk(self, ops: Ops) -> list[EngramRows]:
         own, tables = self._owned.enter_context, self._tables
         reader = own(RowReader(tables))
+        self.disk_rows = sum(len(spec.primes) for spec in self._specs)
         # A decode's requests must not queue behind those of a prompt that it overtakes.
         askers = own(ThreadPoolExecutor(2 * len(tables), "finback-engram"))
         budget = self._placement.engram_bytes // len(tables)

@@ -95,8 +95,12 @@ class LeaderStage(LocalStage):
         supervisor = self._supervisor
         supervisor.check()
         hidden, outcomes = receive()  # if they were lost, the followers never hear of the step
-        # The head counts as a layer.
-        seconds = allowance(batch, len(self._placement.layers) + 1, pauses=interleaving is not None)
+        seconds = allowance(
+            batch,
+            len(self._placement.layers) + 1,  # the head counts as a layer
+            pauses=interleaving is not None,
+            disk_rows=self._tables.disk_rows * len(self._placement.devices),
+        )
         timing = partial(supervisor.watchdog.timing, self.lane, batch, seconds)
         with supervisor.together():
             for span in batch:  # which may be gigabytes, and so is not timed

@@ -24,18 +24,23 @@ STALL_SECONDS = 8.0
 _SECONDS_A_TOKEN_AND_LAYER = 2e-4
 _DOUBLING_DEPTH = 2**17  # at which the indexer adds as much again
 _SECONDS_A_RESTORED_TOKEN = 1e-5
+_SECONDS_A_DISK_ROW = 1e-4  # of Engram's, on a slow SSD
 # Nothing bounds a CPU's speed, but the other ranks have about as much to do as this one.
 _WAITING_A_CPU_SECOND = 4
 
 
-def allowance(batch: Batch, layers: int, *, pauses: bool) -> float:
-    """The seconds that one piece of a step may take. One that `pauses` does so after each layer."""
+def allowance(batch: Batch, layers: int, *, pauses: bool, disk_rows: int = 0) -> float:
+    """The seconds that one piece of a step may take. One that `pauses` does so after each layer.
+
+    A piece may wait for all of the step's Engram rows, of which the ranks read `disk_rows` a token.
+    """
     tokens = sum(len(span.tokens) for span in batch)
     unbroken = min(tokens, PROMPT_GRAPH_SIZES[-1]) if pauses else tokens  # a graph has no pauses
     depth = max((span.end for span in batch), default=0)
     work = max(tokens, unbroken * layers) * (1 + depth / _DOUBLING_DEPTH)
     restored = sum(span.start for span in batch if span.restore)
-    return STALL_SECONDS + work * _SECONDS_A_TOKEN_AND_LAYER + restored * _SECONDS_A_RESTORED_TOKEN
+    reading = restored * _SECONDS_A_RESTORED_TOKEN + tokens * disk_rows * _SECONDS_A_DISK_ROW
+    return STALL_SECONDS + work * _SECONDS_A_TOKEN_AND_LAYER + reading
 
 
 @dataclass
