@@ -14,9 +14,11 @@ from finback.planner.cluster import cheapest
 from finback.planner.memory.budgets import HOST_OVERHEAD
 from finback.planner.options import Options
 from finback.planner.plan import plan
-from finback.planner.report.estimate import estimate_speed
+from finback.planner.report import estimate
+from finback.planner.report.estimate import estimate_speed, skipped_tokens
 from finback.stage.watched import needs_files
 from finback.weights.hub.sketch import sketch
+from support.caching import Cached, text
 
 TABLES = 202_758_032_400
 
@@ -67,6 +69,32 @@ def test_tables_on_the_disk_slow_the_estimates_and_are_named_in_them(flash):
     assert on_disk.decode.rate < in_ram.decode.rate
     assert on_disk.prefill.rate < in_ram.prefill.rate
     assert ["disk" in " ".join(each.assumptions) for each in (on_disk, in_ram)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chunk"), [(9000, 4096), (4096, 4096), (3900, 2048), (4097, 4096), (3500, 512)]
+)
+def test_the_estimate_skips_the_tokens_that_the_engine_does(flash, prompt, chunk):
+    with Cached(chunk=chunk, decoder_lead=flash.config.decoder_lead) as cached:
+        cached.ask(text(0, prompt))
+    skipped = sum(len(span.tokens) for [span] in cached.stage.batches if span.skips_decoder)
+    assert skipped_tokens(flash.config, prompt, chunk) == skipped
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gain"),
+    [((200,), 1.84), ((24,), 1.69), ((96, 96), 1.15)],
+    ids=["whole", "offloaded", "a GPU for the decoder"],
+)
+def test_skipping_the_decoder_raises_the_estimate_of_prefill(flash, monkeypatch, gpus, gain):
+    """Half of the layers for 92% of the tokens give 1.85. Idling a GPU gains little."""
+    hardware = machine(1024, *gpus)
+    placement = plan(flash, hardware, Options())
+    skipping = estimate_speed(flash, {LOCAL: hardware}, placement)
+    monkeypatch.setattr(estimate, "skipped_tokens", lambda *_: 0)
+    full = estimate_speed(flash, {LOCAL: hardware}, placement)
+    assert skipping.prefill.rate / full.prefill.rate == pytest.approx(gain, abs=0.05)
+    assert skipping.assumptions[-1].endswith("32,768 tokens of which 30,080 skip the decoder")
 
 
 def test_of_equally_even_cuts_the_lightest_is_taken(flash):

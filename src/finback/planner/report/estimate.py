@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from finback.core.batch import PAGE_TOKENS
+from finback.core.config import Config
 from finback.core.placement import Placement, StagePlacement
 from finback.core.units import GB
 from finback.hardware.devices import Hardware
@@ -22,6 +24,7 @@ from finback.planner.report.stage_time import (
 from finback.weights.checkpoint import Checkpoint
 
 PROMPT_TOKENS = 8192  # of the prompt whose prefill is estimated
+SKIPPING_PROMPT_TOKENS = 32768  # for V4.1, which skips nothing of a prompt that one chunk holds
 MIN_GAIN = 1.1  # a smaller one is within the estimate's error, and is not suggested
 
 _Stages = Sequence[tuple[StagePlacement, Rates]]
@@ -44,6 +47,21 @@ class Estimate:
     assumptions: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class _Chunks:
+    """So many equal chunks of a prompt, with the time of one on each device and link in turn."""
+
+    count: int
+    parts: list[Times]
+
+    def through(self, which: slice) -> Times:
+        """The first passes through all of some parts, and the others at the slowest's pace."""
+        parts = self.parts[which]
+        pace = max(parts, key=_seconds)
+        later = {resource: (self.count - 1) * seconds for resource, seconds in pace.items()}
+        return _total([*parts, later])
+
+
 def estimate_speed(
     checkpoint: Checkpoint,
     nodes: Mapping[str, Hardware],
@@ -61,12 +79,30 @@ def estimate_speed(
     config, capacity, work = checkpoint.config, placement.capacity, Workload.of(checkpoint)
     decode = _decode(work, stages)
     hidden_bytes = config.hc_mult * config.hidden_size * activation_bits // 8
-    prompt = min(PROMPT_TOKENS, capacity.ctx)
-    return Estimate(
-        decode=decode,
-        prefill=_prefill(work, stages, prompt, capacity.chunk, hidden_bytes),
-        assumptions=_assumptions(work, stages),
-    )
+    prompt = min(SKIPPING_PROMPT_TOKENS if config.decoder else PROMPT_TOKENS, capacity.ctx)
+    skipped = skipped_tokens(config, prompt, capacity.chunk)
+    whole = _chunks(work, stages, prompt - skipped, capacity.chunk, hidden_bytes)
+    assumptions = _assumptions(work, stages)
+    if skipped:
+        first = _chunks(work, stages, skipped, capacity.chunk, hidden_bytes, config.decoder.start)
+        times = _in_turn(first, whole)
+        assumptions += (f"a prompt of {prompt:,} tokens of which {skipped:,} skip the decoder",)
+    else:
+        times = whole.through(slice(None))
+    return Estimate(decode=decode, prefill=_speed(prompt, times), assumptions=assumptions)
+
+
+def skipped_tokens(config: Config, prompt: int, chunk: int) -> int:
+    """Count a lone prompt's tokens that skip the decoder, if its only snapshot is its last page's.
+
+    This follows `engine/decoder_skip.py`.
+    """
+    lead = config.decoder_lead
+    skippable = (prompt - 1) // PAGE_TOKENS * PAGE_TOKENS - lead
+    if not lead or prompt <= chunk or skippable < 0:
+        return 0
+    rest = skippable % chunk
+    return skippable if rest >= lead // 2 else skippable - rest
 
 
 def token_seconds(work: Workload, hardware: Hardware, stage: StagePlacement) -> float:
@@ -86,22 +122,44 @@ def _decode(work: Workload, stages: _Stages) -> Speed:
     return _speed(1, _total([*parts, {"network": crossings * calibration.CROSSING_SECONDS}]))
 
 
-def _prefill(work: Workload, stages: _Stages, prompt: int, chunk: int, hidden_bytes: int) -> Speed:
-    """The first chunk passes through every device, and the others follow at the slowest's pace."""
-    chunks = -(-prompt // chunk)
-    tokens = prompt // chunks
-    by_device: dict[str, list[Times]] = defaultdict(list)
-    for stage, rates in stages:
-        by_device[stage.label].append(chunk_times(work, rates, stage, tokens))
-    links: list[Times] = [
-        {"network": tokens * hidden_bytes / calibration.NETWORK_BANDWIDTH}
-        for (before, _), (after, _) in pairwise(stages)
-        if before.node != after.node and after.layers
-    ]
-    parts = [*map(_total, by_device.values()), *links]
-    pace = max(parts, key=lambda times: sum(times.values()))
-    later = {resource: (chunks - 1) * seconds for resource, seconds in pace.items()}
-    return _speed(chunks * tokens, _total([*parts, later]))
+def _chunks(
+    work: Workload,
+    stages: _Stages,
+    tokens: int,
+    chunk: int,
+    hidden_bytes: int,
+    end: int | None = None,
+) -> _Chunks:
+    """Divide some tokens into equal chunks, which run the layers before `end`, or all."""
+    count = -(-tokens // chunk)
+    size = tokens / count
+    parts: dict[str | int, Times] = {}
+    for index, (stage, rates) in enumerate(stages):
+        if index and stage.layers and stage.node != stages[index - 1][0].node:
+            parts[index] = {"network": size * hidden_bytes / calibration.NETWORK_BANDWIDTH}
+        times = chunk_times(work, rates, stage if end is None else _up_to(stage, end), size)
+        parts[stage.label] = _total([parts.get(stage.label, {}), times])
+    return _Chunks(count, list(parts.values()))
+
+
+def _up_to(stage: StagePlacement, end: int) -> StagePlacement:
+    """Return the stage without its layers from `end` on."""
+    layers = stage.layers[: max(end - stage.layers.start, 0)]
+    unpinned = stage.unpinned_layers * len(layers) // max(len(stage.layers), 1)
+    return replace(stage, layers=layers, unpinned_layers=unpinned)
+
+
+def _in_turn(first: _Chunks, second: _Chunks) -> Times:
+    """The second chunks take up each part when the first have left it. One part sets the end."""
+    handovers = (
+        _total([first.through(slice(index + 1)), second.through(slice(index, None))])
+        for index in range(len(first.parts))
+    )
+    return max(handovers, key=_seconds)
+
+
+def _seconds(times: Times) -> float:
+    return sum(times.values())
 
 
 def _total(parts: Iterable[Times]) -> Times:
@@ -113,7 +171,7 @@ def _total(parts: Iterable[Times]) -> Times:
 
 
 def _speed(tokens: int, times: Times) -> Speed:
-    return Speed(tokens / sum(times.values()), slowest(times))
+    return Speed(tokens / _seconds(times), slowest(times))
 
 
 def _assumptions(work: Workload, stages: _Stages) -> tuple[str, ...]:

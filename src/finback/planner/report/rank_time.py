@@ -25,7 +25,7 @@ def busiest_share(used: int, ranks: int) -> float:
     return sum(1 - ways(used, ranks, most) / every for most in range(used)) / used
 
 
-def exchange_seconds(ranks: int, tokens: int, hidden_size: int, bus: float) -> float:
+def exchange_seconds(ranks: int, tokens: float, hidden_size: int, bus: float) -> float:
     """The time of one layer's exchanges, on a `bus` of so many bytes a second."""
     sent = 2 * (ranks - 1) / ranks * 4 * tokens * hidden_size
     moving = sent / (calibration.EXCHANGE_REACHED * bus) if tokens > 1 else 0

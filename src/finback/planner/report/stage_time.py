@@ -132,7 +132,7 @@ def decode_times(work: Workload, rates: Rates, stage: StagePlacement) -> Times:
     return times
 
 
-def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: int) -> Times:
+def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: float) -> Times:
     """Estimate the time of one chunk of a prompt, which fetches each cold expert that it uses."""
     work = work.of_rank(len(stage.devices))
     touched = work.routed_bytes * (1 - (1 - work.used) ** tokens)
@@ -164,7 +164,7 @@ def slowest(times: Times) -> Resource:
     return max(times, key=times.__getitem__)
 
 
-def _exchanges(work: Workload, rates: Rates, stage: StagePlacement, tokens: int) -> Times:
+def _exchanges(work: Workload, rates: Rates, stage: StagePlacement, tokens: float) -> Times:
     if not stage.peers:
         return {}
     seconds = exchange_seconds(len(stage.devices), tokens, work.hidden_size, rates.bus)
