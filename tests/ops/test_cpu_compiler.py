@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -86,6 +88,25 @@ def test_only_the_users_own_file_of_that_very_kernel_is_run(folder, monkeypatch)
     else:
         os.chown(path, 1, -1)
     assert compile_rms_norm() == 1
+
+
+COLLECTED_IN_A_CYCLE = """
+import gc
+from finback.ops.cpu import kv_entries
+from finback.ops.cpu.launcher import Launcher
+
+launcher = Launcher()
+launcher.kernel(kv_entries.rms_norm, eps=0.0).load()
+launcher.itself = launcher
+del launcher
+gc.collect()
+"""
+
+
+def test_kernels_may_be_freed_by_the_garbage_collector(folder):
+    """A failed model ends that way. glibc fills what is freed, so that any later use crashes."""
+    environment = os.environ | {"MALLOC_PERTURB_": "165"}
+    subprocess.run([sys.executable, "-c", COLLECTED_IN_A_CYCLE], env=environment, check=True)
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder, caplog):

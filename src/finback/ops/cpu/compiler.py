@@ -5,7 +5,8 @@ import logging
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,25 @@ def passings(source: Source) -> list[Passing]:
 
 def llvm_ir(source: Source, constants: Mapping[str, Any], target: Target) -> str:
     """A kernel's LLVM IR as the code generator gets it, for debugging."""
-    return str(_optimised(source, constants, target, target.machine()))
+    with _optimised(source, constants, target, target.machine()) as module:
+        return str(module)
 
 
 def assembly(source: Source, constants: Mapping[str, Any], target: Target) -> str:
     """A kernel's assembly for any target, which need not be this machine."""
     machine = target.machine()
-    return str(machine.emit_assembly(_optimised(source, constants, target, machine)))
+    with _optimised(source, constants, target, machine) as module:
+        return str(machine.emit_assembly(module))
 
 
-def _optimised(source: Source, constants: Mapping[str, Any], target: Target, machine: Any) -> Any:
-    """Traces a kernel, and returns its verified and optimised LLVM module."""
+@contextmanager
+def _optimised(
+    source: Source, constants: Mapping[str, Any], target: Target, machine: Any
+) -> Iterator[Any]:
+    """Traces a kernel, and yields its verified and optimised LLVM module.
+
+    A module must be freed before its context, an order that the garbage collector does not keep.
+    """
     k, operands = Writer(target), []
     word = 2  # The first two words count the items.
     for passing in passings(source):
@@ -63,14 +72,14 @@ def _optimised(source: Source, constants: Mapping[str, Any], target: Target, mac
     with k.each_item() as item:
         source(k, item, *operands, **constants)
     k.module.data_layout = str(machine.target_data)
-    module = binding.parse_assembly(str(k.module), binding.create_context())
-    module.verify()
     # Kernels are written as vectors already. More passes only take longer and reorder their loads.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-    return module
+    with binding.create_context() as own, binding.parse_assembly(str(k.module), own) as module:
+        module.verify()
+        passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+        yield module
 
 
 class Compiler:
@@ -90,9 +99,10 @@ class Compiler:
         path, machine = self._path(source, constants), self.target.machine()
         code = _read(path)
         if code is None:
-            code = machine.emit_object(_optimised(source, constants, self.target, machine))
+            with _optimised(source, constants, self.target, machine) as module:
+                code = machine.emit_object(module)
             self._save(path, code)
-        empty = binding.parse_assembly("", binding.create_context())
+        empty = binding.parse_assembly("")  # in the global context, which outlasts every engine
         # llvmlite's own memory manager keeps code and constants close, as their addressing needs.
         engine = binding.create_mcjit_compiler(empty, machine, use_lmm=True)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
