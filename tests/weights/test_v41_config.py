@@ -39,6 +39,14 @@ def test_synth_writes_the_bytes_of_the_independent_generator(v41_mini, tmp_path)
     assert sha256(path) == RESIZED
 
 
+def test_synth_makes_distinct_experts_when_they_outnumber_a_matrixs_blocks(tmp_path):
+    path = tmp_path / "model.gguf"
+    assert main(["synth", "v41-mini", str(path), "--experts", "384"]) == 0
+    gates, _, _ = open_checkpoint(path).routed_experts(0)
+    with TensorReader() as reader:
+        assert len({expert.tobytes() for expert in reader.read(gates).reshape(384, -1)}) == 384
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -84,6 +92,15 @@ def test_engrams_gate_is_the_product_of_its_stored_gains(v41_mini):
     with TensorReader() as reader:
         gate = reader.read(open_checkpoint(v41_mini).tensors["blk.4.engram_gate.weight"])
     assert np.array_equal(gate.view("<f4"), q * k)
+
+
+def test_the_padding_is_a_class_in_antirezs_keys_and_a_token_in_llama_cpps(v41_mini):
+    """Token 2 has class 2 in the published files, which would hide a mix-up of the two."""
+    metadata = dict(read_header(v41_mini).metadata)
+    classes = metadata["deepseek41.engram.token_map"][::-1]
+    keys, _ = translate_keys(metadata | {"deepseek41.engram.token_map": classes})
+    assert keys["deepseek41.engram.pad_token_id"] == 1021
+    assert read_config(keys, 1024).engram.pad_class == 2
 
 
 def test_another_table_is_another_layer(v41_mini, tmp_path):

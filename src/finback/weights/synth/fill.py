@@ -108,7 +108,8 @@ def _fill_experts(out: Bytes, recipe: Recipe, bits: np.random.PCG64) -> None:
     """Fill a layer's experts as distinct windows on one pool of blocks, at memory speed."""
     matrices = out.reshape(recipe.shape[0], -1, recipe.format.block_bytes)
     experts, count, _ = matrices.shape
-    pool, step = _random_blocks(recipe, bits, 2 * count), count // experts
+    starts = max(count, experts)  # a small matrix may have fewer blocks than there are experts
+    pool, step = _random_blocks(recipe, bits, starts + count), starts // experts
     for expert, sampled in enumerate(bits.random_raw(experts).tolist()):
         first = expert * step + sampled % step
         matrices[expert] = pool[first : first + count]
