@@ -14,7 +14,7 @@ from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.engram import token_classes
-from finback.weights.formats import FORMATS, IQ1_M, IQ1_S, IQ2_XXS, IQ4_NL, MXFP8, Q5_K, Q6_K
+from finback.weights.formats import FORMATS, IQ1_M, IQ1_S, IQ2_XXS, IQ4_NL, MXFP4, MXFP8, Q5_K, Q6_K
 from finback.weights.hub.catalog import MODELS
 from finback.weights.hub.sketch import sketch
 from support.gguf_files import I8, pack, write_hollow, write_hollow_parts
@@ -94,6 +94,25 @@ def test_antirezs_file(listings, antirez):
     assert formats_of(antirez) == formats_of(sketch("v41-q2"))
     published, known = read(listings, "gguf-antirez-q2"), MODELS["v41-q2"]
     assert (known.source.pattern, known.nbytes) == (published["file"], published["file_size"])
+
+
+def test_antirezs_parts(gguf_of, antirez, tmp_path):
+    """As in the published set, the alignment is 32, and each table is alone in a part."""
+    keys, tensors = gguf_of("antirez-q2")
+    del keys["general.alignment"]
+    tensors |= {name: (MXFP4, shape) for name, (_, shape) in tensors.items() if "_exps" in name}
+    cuts = [400, len(tensors) - 2, len(tensors) - 1]
+    paths = write_hollow_parts(tmp_path / "model.gguf", keys, tensors, cuts)
+    checkpoint = open_checkpoint(paths[-1])
+    assert checkpoint.config == antirez.config
+    assert_resolves_and_plans(checkpoint, unused="exp_probs_b_vl")
+    assert formats_of(checkpoint) == formats_of(sketch("v41-mxfp4"))
+    assert [table.path for table in checkpoint.require_tables(range(40))] == paths[-2:]
+
+    paths[-1].unlink()  # llama.cpp's joint table cannot stand in for it
+    write_hollow(tmp_path / "engram.gguf", {}, pack({TABLE: (IQ4_NL, (768_022_850, 256))}))
+    with pytest.raises(ModelFileError, match=r"00004-of-00004.*does not exist.*one folder\.$"):
+        open_checkpoint(paths[0])
 
 
 @pytest.mark.parametrize("table_format", [IQ4_NL, Q5_K, Q6_K, MXFP8], ids=lambda each: each.name)

@@ -13,6 +13,7 @@ from finback.weights.family import is_drafter
 from finback.weights.faults import check_is_file, naming
 from finback.weights.gguf.header import Header, read_header
 from finback.weights.gguf.metadata import ARCHITECTURE
+from finback.weights.gguf.v41_antirez import is_antirez_layout
 from finback.weights.gguf.v41_llama_cpp import holds_only_the_table, is_table_file
 
 MAX_PARTS = 1024
@@ -106,9 +107,10 @@ def _is_shared_table(path: Path) -> bool:
 
 
 def _lacks_only_the_table(parts: Sequence[Part]) -> bool:
+    """Whether a V4.1 lacks only llama.cpp's joint table. antirez's last part has one of two."""
     metadata = parts[0].header.metadata if parts else {}
-    is_one_short = metadata.get("split.tensors.count") == len(_tensor_names(parts)) + 1
-    return metadata.get("general.architecture") == V41 and is_one_short
+    is_joint = metadata.get("general.architecture") == V41 and not is_antirez_layout(metadata)
+    return is_joint and metadata.get("split.tensors.count") == len(_tensor_names(parts)) + 1
 
 
 def _table_near(last: Path) -> Path:
