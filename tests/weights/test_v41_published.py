@@ -6,11 +6,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from finback.core.errors import ModelFileError
 from finback.hardware.devices import assume
+from finback.ops.operands import NgramHash, Recent, Step
+from finback.ops.reference.engram import engram_rows
 from finback.planner.options import Options
 from finback.planner.plan import plan
+from finback.stage.engram.reader import RowReader
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.engram import token_classes
@@ -127,6 +131,41 @@ def test_llama_cpps_layout(gguf_of, antirez, tmp_path, table_format):
     (run,) = table.stored(0, table.nbytes)
     assert run.size == table_format.nbytes((384_016_682, 256))
     assert run.offset + run.size == paths[-1].stat().st_size
+
+
+def rows_after(tokens, engram, table):
+    """The rows of one table that the last of a sequence's first tokens reads."""
+    with torch.device("cpu"):
+        primes, tokens = torch.tensor(table.primes), torch.tensor(tokens)
+        constants = torch.tensor(table.multipliers), primes, primes.cumsum(0) - primes
+        ngram_hash = NgramHash(torch.tensor(engram.token_map), engram.pad_class, *constants)
+        places = torch.tensor([[position, 0, 0, len(tokens)] for position in range(len(tokens))])
+        step = Step(tokens, places, torch.zeros(1, 1), reach=len(tokens))
+        recent = Recent(tokens.float()[:, None], torch.zeros(1, 3, 1))
+        return engram_rows(recent, ngram_hash, step)[-1].numpy()
+
+
+def test_the_published_constants_name_the_right_bytes_of_a_whole_table(gguf_of, tmp_path):
+    """A small model's offsets fit in 32 bits, so only the true size can show that these do not."""
+    keys, tensors = gguf_of("llamacpp")
+    path = write_hollow(tmp_path / "model.gguf", keys, pack(tensors))
+    checkpoint, size = open_checkpoint(path), IQ4_NL.nbytes((256,))
+    start, engram = path.stat().st_size - 768_022_850 * size, checkpoint.config.engram
+    examples = [  # a table's first row in the joint one, and the rows of columns 0, 8 and 23
+        (0, [4_463_097, 143_421_909, 383_377_333]),
+        (384_006_168, [1_850_933, 128_508_451, 371_789_926]),
+    ]
+    tables = checkpoint.require_tables(range(40))
+    for spec, table, (first, expected) in zip(engram.tables, tables, examples, strict=True):
+        rows = rows_after([0, 671, 6102, 294, 8760], engram, spec)[[0, 8, 23]]
+        assert rows.tolist() == expected
+        planted = np.random.default_rng(first).integers(0, 256, (3, size), np.uint8)
+        with path.open("r+b") as file:
+            for row, data in zip(expected, planted, strict=True):
+                file.seek(start + (first + row) * size)
+                file.write(data)
+        with RowReader([table]) as reader:
+            assert np.array_equal(reader.read_rows(table, rows), planted)
 
 
 def test_deepseeks_safetensors(listings, antirez, tmp_path):
