@@ -8,7 +8,6 @@ import gc
 import weakref
 from contextlib import closing
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +19,9 @@ from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.sampling import Sampling
 from finback.core.units import GIB, MIB
 from finback.hardware.devices import assume
+from finback.model.cuts import token_shape
 from finback.model.footprint import activation_bytes
+from finback.model.forward import HiddenStates
 from finback.ops.backend import BACKENDS
 from finback.planner.memory.budgets import GPU_OVERHEAD
 from finback.planner.memory.pinning import routed_bytes
@@ -31,6 +32,7 @@ from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import PRESETS, write_synthetic
+from finback.weights.synth.v41 import V41_PRESETS
 from support.stages import capacity_for, open_stage, span, text
 
 GPU_SIZES = {"ctx": 8192, "chunk": 4096, "max_streams": 4}
@@ -72,11 +74,16 @@ def shapes(tmp_path_factory):
     presets = {
         "queries": replace(small, hidden_size=1024, heads=64),
         "experts": replace(small, hidden_size=2048, heads=16),
-    }
+        # A token's activations are a quarter as wide as in V4.1 Flash.
+        "v41": replace(
+            V41_PRESETS["v41-slice"], hidden_size=1280, heads=16, expert_size=512, index_heads=16,
+            engram_heads=2, index_top_k=128, candidate_blocks=512, vocab=1024, q_rank=256,
+            out_rank=256, out_groups=2, experts=8, buckets=100,
+        ),
+    }  # fmt: skip
     folder = tmp_path_factory.mktemp("shapes")
-    with mock.patch.dict(PRESETS, presets):
-        for name in presets:
-            write_synthetic(folder / name, name)
+    for name, preset in presets.items():
+        write_synthetic(folder / name, preset)
     return folder
 
 
@@ -92,7 +99,7 @@ def skip_triton_launches(monkeypatch):
     monkeypatch.setattr(launcher, "empty", zeros)
 
 
-@pytest.mark.parametrize("shape", ["queries", "experts"])
+@pytest.mark.parametrize("shape", ["queries", "experts", "v41"])
 @pytest.mark.parametrize(("backend", "tokens"), [("cpu", 128), ("triton", 1024)])
 def test_a_steps_tensors_fit_the_estimate_of_activations(
     shapes, shape, backend, tokens, monkeypatch
@@ -103,7 +110,8 @@ def test_a_steps_tensors_fit_the_estimate_of_activations(
     with open_stage(shapes / shape, ctx=tokens, backend=backend) as stage, LiveTensors() as used:
         stage.step([span(text(tokens))]).result()
     config = open_checkpoint(shapes / shape).config
-    estimate = activation_bytes(config, tokens, BACKENDS[backend].input_bytes)
+    alone = shape == "v41"  # whose cuts cost too much to leave in, and have a test of their own
+    estimate = activation_bytes(config, tokens, BACKENDS[backend].input_bytes, alone=alone)
     assert estimate / 2 < used.peak <= estimate
 
 
@@ -115,7 +123,7 @@ def test_a_deep_step_of_v41_fits_the_references_estimate(v41_tiny, monkeypatch):
     assert estimate / 4 < used.peak <= estimate
 
 
-@pytest.mark.parametrize("shape", ["queries", "experts"])
+@pytest.mark.parametrize("shape", ["queries", "experts", "v41"])
 @pytest.mark.parametrize("tokens", [300, 1024])
 def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, monkeypatch):
     """The garbage collector is off, since a cycle that held some scratch would prolong the loan."""
@@ -139,6 +147,21 @@ def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, m
     assert used.peak <= footprint.kernels(capacity) - footprint.borrowed(capacity) - fixed
 
 
+@pytest.mark.parametrize("cold", [0, 12], ids=["resident", "hybrid"])
+@pytest.mark.parametrize("layers", [range(1, 3), range(3, 4), range(3, 5)], ids=str)
+def test_a_step_between_cuts_of_v41_fits_its_plan(shapes, layers, cold, monkeypatch):
+    skip_triton_launches(monkeypatch)
+    capacity, cold = capacity_for(1024), min(cold, 2 * len(layers))
+    with open_stage(shapes / "v41", layers=layers, backend="triton", cold=cold) as stage:
+        footprint = stage._footprint
+        shape = token_shape(footprint.checkpoint.config, layers.start)
+        with LiveTensors() as used:
+            entering = HiddenStates(torch.zeros(1024, *shape, device="cpu"))
+            stage.step([span(text(1024))], entering).result()
+        assert not cold or stage._cache._loans.arena.overflows == 0
+    assert used.peak <= footprint.kernels(capacity) - (footprint.borrowed(capacity) if cold else 0)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
     checkpoint, slots, ctx = open_checkpoint(shapes / "queries"), 2, 2 * PAGE_TOKENS
@@ -157,14 +180,6 @@ def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
         for start in range(0, ctx, PAGE_TOKENS):
             stage.step(largest_step(start)).result()
     footprint = StageFootprint.of(checkpoint, placed)
-    print(
-        "PLAN",
-        loaded,
-        footprint.kv_cache(capacity),
-        used.peak,
-        footprint.step(capacity),
-        placed.bytes,
-    )
     assert used.peak - loaded <= footprint.step(capacity)
     assert used.peak <= placed.bytes
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.placement import WHOLE, Capacity, Shard, StagePlacement
 from finback.model.drafters.footprint import drafting_bytes, tap_bytes, tensors_read
-from finback.model.footprint import activation_bytes
+from finback.model.footprint import activation_bytes, torch_bytes
 from finback.model.kv_layout import kv_cache_bytes
 from finback.ops.backend import BACKENDS, Backend
 from finback.stage.kv_transfer.footprint import piece_bytes, transfer_bytes
@@ -108,14 +108,13 @@ class StageFootprint:
     def borrowed(self, capacity: Capacity) -> int:
         """The part of `step` that an expert cache provides, which is most of the kernels' scratch.
 
-        torch allocates the rest: what comes from or goes to another stage, the embedding's rows,
-        and what is made of the logits.
+        torch allocates the rest: what comes from or goes to another stage, the rows of the
+        embedding and of Engram, and what is made of the logits.
         """
         if capacity.chunk <= MAX_GRAPH_TOKENS:
             return 0
-        config = self.checkpoint.config
-        copies = 2 if self.embedding and self.head else config.hc_mult
-        by_torch = 4 * copies * config.hidden_size * capacity.chunk
+        alone = self.embedding and self.head
+        by_torch = torch_bytes(self.checkpoint.config, capacity.chunk, alone=alone)
         return self.kernels(capacity) - self.kernels(replace(capacity, chunk=0)) - by_torch
 
     def kernels(self, capacity: Capacity) -> int:

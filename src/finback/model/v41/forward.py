@@ -116,8 +116,8 @@ class V41Transformer(Transformer):
         """Mix the copies for the head, or pack all that the layers after the cut need."""
         copies, pre = streams.settle(), streams.residual.pre
         assert pre is not None
-        if self.outbound is None:
-            return HiddenStates((pre[..., None] * copies).sum(1))
+        if self.outbound is None:  # in place, since no plan has room for a second set of copies
+            return HiddenStates(copies.mul_(pre[..., None]).sum(1))
         parts = copies.flatten(1), pre, shared.kv, shared.keys, shared.top_k, shared.candidates
         wanted = [part for part, words in zip(parts, self.outbound, strict=True) if words]
         return HiddenStates(torch.cat([_as_words(part) for part in wanted], dim=1))
