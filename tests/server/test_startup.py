@@ -1,5 +1,6 @@
 """The server while its model loads, and when it is short of descriptors or of a log's reader."""
 
+import asyncio
 import fcntl
 import re
 import signal
@@ -175,6 +176,17 @@ def test_silent_connections_cannot_use_up_the_descriptors():
         _, log = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0
     assert "Too many open files" not in log
+
+
+def test_the_backlog_stays_long_while_asyncio_takes_the_socket():
+    async def connect_before_any_is_accepted(listener):
+        async with await asyncio.start_server(print, sock=listener, backlog=1):
+            with ExitStack() as stack:
+                for _ in range(50):
+                    stack.enter_context(socket.create_connection(listener.getsockname(), PATIENCE))
+
+    with listen("127.0.0.1", 0) as listener:
+        asyncio.run(connect_before_any_is_accepted(listener))
 
 
 def fill_the_log(process, url):

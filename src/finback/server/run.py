@@ -78,6 +78,13 @@ def _serve_model(server: "Server", running: Future[None], model: Model, url: str
         raise EngineError(model.failure)
 
 
+class _Listener(socket.socket):
+    """A socket with a long backlog, which asyncio would cut to the number it accepts at once."""
+
+    def listen(self, backlog: int = 0, /) -> None:
+        super().listen(_BACKLOG)
+
+
 def listen(host: str, port: int) -> socket.socket:
     """Open the listening socket. Connections wait in its backlog until a server takes it."""
     if not 0 <= port <= 65535:
@@ -86,7 +93,7 @@ def listen(host: str, port: int) -> socket.socket:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # IPv4 first, since most clients that are given "localhost" try only that.
         family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        bound = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise OptionError(
@@ -94,6 +101,7 @@ def listen(host: str, port: int) -> socket.socket:
                 "or any free one with --port 0."
             ) from None
         raise OptionError(f"Cannot listen on {host!r}, port {port}: {error}") from None
+    listener = _Listener(fileno=bound.detach())
     # Connections inherit this. Without it, a token waits until the last is acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -139,12 +147,6 @@ class Server(uvicorn.Server):
         """Start serving a model that has loaded. The server may be running already."""
         self._admission = Admission(model, self.settings)
         self.app.open(self._admission)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        # asyncio has one number for the kernel's backlog and for how many it accepts at once.
-        for listener in sockets or []:
-            listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Start draining at the first SIGTERM, and leave any other signal to uvicorn.
