@@ -7,13 +7,13 @@ torch, Triton and source of the kernels, which its name sums up. Losing it costs
 import hashlib
 import json
 import logging
-import os
 import platform
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from finback import ops
+from finback.core.files import replacing
 from finback.core.placement import KernelChoice, KernelSet
 from finback.core.user_input import cache_folder
 from finback.doctor.install import probe_drivers
@@ -94,13 +94,9 @@ def write_record(card: Card, record: Record) -> None:
     """Replace a card's record in one step. Raises `OSError`."""
     fields = {"format": FORMAT, "version": VERSION, "card": asdict(card), **asdict(record.choice)}
     fields |= {"passed": sorted(record.passed), "fault": record.fault}
-    partial = card.path.with_suffix(f".{os.getpid()}.partial")
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    card.path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(card.path) as partial:
         partial.write_text(json.dumps(fields, indent=1))
-        partial.replace(card.path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def remember(card: Card, record: Record) -> None:

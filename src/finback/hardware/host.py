@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from finback.core import cgroups
+from finback.core.files import text_or_empty
 
 
 def available_bytes(root: Path = Path("/")) -> int:
@@ -12,7 +13,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
     The limits of cgroups count. On other systems the result is all of the RAM.
     """
-    if match := re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo")):
+    if match := re.search(r"MemAvailable: *(\d+) kB", text_or_empty(root / "proc/meminfo")):
         return min([int(match[1]) * 1024, *cgroups.memory_rooms(root)])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -25,7 +26,7 @@ def bytes_held_in_ram(file: Path, root: Path = Path("/")) -> int:
     status = file.stat()
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
     mount = rf"^\d+ \d+ {device} .* - (?:tmpfs|ramfs) "
-    in_ram = re.search(mount, _read(root / "proc/self/mountinfo"), re.MULTILINE)
+    in_ram = re.search(mount, text_or_empty(root / "proc/self/mountinfo"), re.MULTILINE)
     return status.st_size if in_ram else 0
 
 
@@ -34,12 +35,6 @@ def cores(root: Path = Path("/")) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    allowed = {_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
+    cpus = os.sched_getaffinity(0)
+    allowed = {text_or_empty(root / siblings.format(cpu)) or cpu for cpu in cpus}
     return min([len(allowed), *cgroups.cpu_quotas(root)])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

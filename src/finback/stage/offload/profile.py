@@ -8,11 +8,11 @@ fills every tier: the GPU, then RAM.
 
 import json
 import logging
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from finback.core.errors import OptionError
+from finback.core.files import replacing
 from finback.core.user_input import cache_folder
 
 FORMAT = "finback-expert-profile"
@@ -73,19 +73,14 @@ def read_profile(path: Path) -> dict[str, list[int]]:
 def update_profile(path: Path, layers: Mapping[str, list[int]]) -> None:
     """Replace these layers' counts and keep the others'. A failure is only logged."""
     target = path.resolve()
-    # Writers in two threads, or in two containers, can have the same process id.
-    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         document = {
             "format": FORMAT,
             "version": VERSION,
             "layers": {**read_profile(path), **layers},
         }
-        try:
+        with replacing(target) as partial:
             partial.write_text(json.dumps(document))
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, OptionError) as error:
         _log.warning("The expert profile was not saved: %s", error)
 

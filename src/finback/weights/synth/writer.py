@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from finback.core.errors import ModelFileError, OptionError
+from finback.core.files import replacing
 from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
 from finback.core.user_input import expand_home
@@ -139,13 +140,9 @@ def _mapped_output(path: Path, size: int) -> Iterator[Bytes]:
                 f"Cannot write {path}: the model takes {format_bytes(size)}, "
                 f"and its disk has {format_bytes(free)} free."
             )
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        try:
+        with replacing(target) as partial:
             mapping = np.memmap(partial, np.uint8, "w+", shape=size)
             yield np.asarray(mapping)
             mapping.flush()
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelFileError(f"Cannot write {path}: {error.strerror}.") from None
