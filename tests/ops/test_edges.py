@@ -264,7 +264,7 @@ def check_experts(twins, num_tokens, formats, count):
     transfers.fetch(launch, sources, sources, members, pool, state.moves, range(count))
     cached = ops.moe(x, replace(pool, limit=10.0, slots=state.slots[0]), routing)
     kept_jobs = torch.zeros_like(cached)
-    transfers.keep_piece(launch, state.slots[0], routing.experts, cached, kept_jobs)
+    transfers.keep_tranche(launch, state.slots[0], routing.experts, cached, kept_jobs)
     twins.agree(kept_jobs.float(), lambda: found)
     residency.plan_all(launch, state, step, staging, 1)
     if launch.target.hopper_kernels:  # which `moe` uses only among many more experts

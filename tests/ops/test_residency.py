@@ -22,22 +22,22 @@ from support.residency import EXPERTS, fresh_residency, integers, moves_of
 from support.twins import cases
 
 STAGING, PREFETCH = 100, 99
-ONE_PIECE = Staging(STAGING, STAGING, EXPERTS)
+ONE_TRANCHE = Staging(STAGING, STAGING, EXPERTS)
 
 
-def plan(twins, residency, chosen, *, padding=0, likely=None, staging=ONE_PIECE, **options):
+def plan(twins, residency, chosen, *, padding=0, likely=None, staging=ONE_TRANCHE, **options):
     step = twins.step([(0, len(chosen or [0]))])
     step.places[len(step.places) - padding :, 3] = PADDING_END
     chosen = chosen and integers(twins, chosen)
     launch = twins.kernels.launch
     if likely:
         plan_prefetch(launch, residency, integers(twins, [likely]), step, PREFETCH, 0.9)
-    pieces = -(-EXPERTS // staging.room)
+    tranches = -(-EXPERTS // staging.room)
     options = {"adapts": True, "predicted": bool(likely), **options}
     if chosen is None:
-        plan_all(launch, residency, step, staging, pieces)
+        plan_all(launch, residency, step, staging, tranches)
     else:
-        plan_moves(launch, residency, chosen, step, staging, pieces, **options)
+        plan_moves(launch, residency, chosen, step, staging, tranches, **options)
     return moves_of(residency.moves)
 
 
@@ -103,7 +103,7 @@ def test_a_prefetch_changes_only_how_its_expert_arrives(twins, hot):
 
 
 @pytest.mark.parametrize(("twins", "room"), cases([1, 3], [1, 3]), indirect=["twins"])
-def test_each_wanted_expert_is_in_exactly_one_piece(twins, room):
+def test_each_wanted_expert_is_in_exactly_one_tranche(twins, room):
     residency, contents = fresh_residency(twins, 3), {n: n for n in range(3)}
     for number in range(8):
         chosen = twins.integers(EXPERTS, 1 + number, 2).tolist() if number % 3 else None
@@ -113,8 +113,8 @@ def test_each_wanted_expert_is_in_exactly_one_piece(twins, room):
         fetched, early, staged, won = residency.prefetch.tolist()
         contents |= {staged: early, won: early} if fetched and likely else {}
         wanted, computed = {expert for row in chosen or [range(EXPERTS)] for expert in row}, []
-        for piece, slots in enumerate(residency.slots[: EXPERTS // room].tolist()):
-            contents |= {slot: expert for expert, slot in moves[piece * room :][:room]}
+        for tranche, slots in enumerate(residency.slots[: EXPERTS // room].tolist()):
+            contents |= {slot: expert for expert, slot in moves[tranche * room :][:room]}
             computed += [expert for expert in wanted if slots[expert] >= 0]
             assert all(contents[slots[expert]] == expert for expert in wanted if slots[expert] >= 0)
         assert sorted(computed) == sorted(wanted)

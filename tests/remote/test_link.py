@@ -50,7 +50,7 @@ def links():
         joining = in_background(join, far, WORKER)
         receiver, sender = join(near, COORDINATOR), joining.result(PATIENCE)
     heard = SimpleQueue()
-    receiver.max_payload_bytes = 3 * link.PIECE_BYTES
+    receiver.max_payload_bytes = 3 * link.FRAGMENT_BYTES
     receiver.listen(lambda *frame: heard.put(frame), lambda: heard.put(receiver.lost))
     with closing(receiver), closing(sender):
         yield sender, lambda: heard.get(timeout=PATIENCE)
@@ -65,7 +65,7 @@ def test_frames_of_every_size_arrive_whole_and_in_order(links):
         (0, edge),
         (0, edge + 1),
         (2**21, 0),
-        (9, 2 * link.PIECE_BYTES + 5),
+        (9, 2 * link.FRAGMENT_BYTES + 5),
     ]
     frames = [
         (
@@ -85,7 +85,7 @@ def test_frames_of_every_size_arrive_whole_and_in_order(links):
 def test_a_frame_beyond_the_agreed_size_ends_the_link(links):
     sender, hear = links
     with pytest.raises(LinkError):
-        sender.send(ADMITTED, np.zeros(3 * link.PIECE_BYTES + 1, np.uint8))
+        sender.send(ADMITTED, np.zeros(3 * link.FRAGMENT_BYTES + 1, np.uint8))
     assert "announced a frame" in hear()
 
 

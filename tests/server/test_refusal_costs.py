@@ -128,7 +128,7 @@ PARTS = [EMPTY] * (MAX_PARTS + 1)
         [{"type": "additional_tools", "tools": [{"type": "namespace", "tools": PARTS}]}],
     ],
 )
-def test_countless_pieces_are_refused_whatever_the_context(turns):
+def test_countless_parts_are_refused_whatever_the_context(turns):
     with pytest.raises(ContextLengthError, match="may have"):
         check_turns(turns, TokenLimit.of_context(2**20))
 

@@ -119,20 +119,20 @@ def test_a_stream_that_is_left_keeps_the_items_that_it_finished():
 
 
 @pytest.mark.parametrize(
-    ("summary", "summary_pieces", "content_pieces"),
+    ("summary", "summary_deltas", "content_deltas"),
     [(None, ["ab"], ["a", "b"]), ("auto", ["a", "b"], ["ab"]), ("none", [], ["a", "b"])],
 )
-def test_reasoning_is_also_a_summary(server, summary, summary_pieces, content_pieces):
+def test_reasoning_is_also_a_summary(server, summary, summary_deltas, content_deltas):
     server.says("ab</think>c")
     events = server.events(ROUTE, {"input": "Hi", "reasoning": {"summary": summary}})
 
-    def pieces(kind):
+    def deltas(kind):
         return [event["delta"] for event in events if event["type"] == f"response.{kind}.delta"]
 
-    assert pieces("reasoning_summary_text") == summary_pieces
-    assert pieces("reasoning_text") == content_pieces
+    assert deltas("reasoning_summary_text") == summary_deltas
+    assert deltas("reasoning_text") == content_deltas
     parts = events[-1]["response"]["output"][0]["summary"]
-    assert "".join(part["text"] for part in parts) == "".join(summary_pieces)
+    assert "".join(part["text"] for part in parts) == "".join(summary_deltas)
 
 
 def test_truncation_drops_the_oldest_turns_and_seldom(server):

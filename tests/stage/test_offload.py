@@ -83,9 +83,11 @@ def test_hybrid_stages_compose_with_a_split(mini_q2, resident):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cold", [21, 70])
-def test_small_pieces_and_borrowed_scratch_give_the_same_bits(mini_q2, resident, cold, monkeypatch):
+def test_small_tranches_and_borrowed_scratch_give_the_same_bits(
+    mini_q2, resident, cold, monkeypatch
+):
     monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
-    monkeypatch.setattr(footprint, "PIECE_EXPERTS", 3)
+    monkeypatch.setattr(footprint, "TRANCHE_EXPERTS", 3)
     monkeypatch.setattr(arena, "MIN_BYTES", 1)
     with open_stage(mini_q2, GPU, ctx=1280, cold=cold) as stage:
         assert a_b_a(stage) == resident

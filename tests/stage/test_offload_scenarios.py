@@ -1,4 +1,4 @@
-"""Loans, pieces and tiers through long sequences of steps, bit for bit against a resident stage.
+"""Loans, tranches and tiers through long sequences of steps, bit for bit against a resident stage.
 
 The planning kernels, the cache's buffer, the files and their reads are real. Plain torch stands in
 for the two kernels that take the interpreter's time, which `test_offload_interpreted.py` runs.
@@ -123,7 +123,7 @@ def hot_count(stage):
 
 
 @pytest.mark.parametrize("pinned", [2**40, 0], ids=["pinned", "unpinned"])
-@pytest.mark.parametrize("cold", [6, 21], ids=["whole-layers", "pieces"])
+@pytest.mark.parametrize("cold", [6, 21], ids=["whole-layers", "tranches"])
 def test_a_prompt_borrows_hot_slots_while_decodes_go_on(open_tiny, resident, cold, pinned):
     with open_tiny(cold=cold, pinned=pinned) as stage:
         loans, first, at_pauses = stage._cache._loans, stage._cache.layers[0], []
@@ -160,7 +160,7 @@ def skipping_conversation(stage):
 @pytest.mark.parametrize(
     ("cold", "pinned"),
     [(8, 2**40), pytest.param(28, 12 * EXPERT_BYTES, marks=pytest.mark.long)],
-    ids=["whole-layers", "pieces-and-disk"],
+    ids=["whole-layers", "tranches-and-disk"],
 )
 def test_a_prompt_that_skips_the_decoder_leaves_it_no_fetch(open_tiny, v41, cold, pinned):
     """A layer would take such a fetch for its next step's. Engram's rows come from the disk."""
@@ -183,7 +183,7 @@ def test_what_is_allocated_between_steps_is_never_borrowed(open_tiny):
         assert not 0 <= scratch.data_ptr() - buffer.data_ptr() < buffer.nbytes()
 
 
-def test_a_small_steps_misses_come_in_pieces(open_tiny, monkeypatch):
+def test_a_small_steps_misses_come_in_tranches(open_tiny, monkeypatch):
     monkeypatch.setattr(layer, "MAX_GRAPH_TOKENS", 3)
     monkeypatch.setattr(layer, "MIN_FETCH_ALL_TOKENS", 4)
     with open_tiny() as whole, open_tiny(cold=21) as stage:
@@ -208,7 +208,7 @@ def test_hidden_states_that_outlive_their_step_keep_the_loan(open_tiny):
 @pytest.fixture
 def eager_rebalancing(monkeypatch):
     """Prompts borrow little, so that some hot slots are kept, and any lead earns an exchange."""
-    monkeypatch.setattr(footprint, "PIECE_EXPERTS", 2)
+    monkeypatch.setattr(footprint, "TRANCHE_EXPERTS", 2)
     monkeypatch.setattr(footprint.CacheLayout, "_area_bytes", 2 * EXPERT_BYTES)
     exchange_eagerly(monkeypatch)
 

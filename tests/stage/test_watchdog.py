@@ -32,7 +32,7 @@ def launched(gpu, *batches):
     return watchdog
 
 
-def test_each_piece_is_timed_from_when_the_gpu_has_its_inputs():
+def test_each_burst_is_timed_from_when_the_gpu_has_its_inputs():
     gpu = Gpu()
     watchdog = launched(gpu, step(1), step(1))
     assert watchdog.overdue(100) is None

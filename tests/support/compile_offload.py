@@ -35,4 +35,4 @@ def launch_offload_kernels(ops, experts, config):
     outputs = ops.moe(x, pool, routing)
     handover.take_back(launch, host, routing, state, outputs)
     ops.sum_parts(outputs, Held(chosen, range(1)))
-    transfers.keep_piece(launch, words, chosen, outputs, outputs)
+    transfers.keep_tranche(launch, words, chosen, outputs, outputs)

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self, SupportsIndex, TypedDict, Unpack
 
 from finback.api.demands import ResponseFormat, ToolChoice, reply_rules
-from finback.api.stream import Stream, reply_pieces, text_pieces
+from finback.api.stream import Stream, reply_deltas, text_deltas
 from finback.chat.constraint import CompiledRules
 from finback.chat.decoding import Stop, TextDecoder
 from finback.chat.parser import ReplyParser
@@ -212,7 +212,7 @@ class Model:
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, markers=True)
         generation = self.submit(prompt, **options)
-        return Stream(generation, text_pieces(generation, decoder))
+        return Stream(generation, text_deltas(generation, decoder))
 
     def chat(
         self,
@@ -248,7 +248,7 @@ class Model:
         parser = ReplyParser(self.tokenizer, prompt, stop, one_call=rules.one_call)
         options.setdefault("top_p", prompt.top_p)
         generation = self.submit(prompt.tokens, constraint=constraint, **options)
-        return Stream(generation, reply_pieces(generation, parser))
+        return Stream(generation, reply_deltas(generation, parser))
 
     def logits(self, token_ids: Iterable[SupportsIndex], chunk: int | None = None) -> Tensor:
         """Run a fresh sequence, at most `chunk` tokens a step: f32 [n, vocab] on the CPU."""

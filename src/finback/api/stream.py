@@ -15,40 +15,40 @@ from finback.chat.parser import ReplyParser
 from finback.chat.reply import Delta, ReplyEnd
 from finback.engine.generation import Generation
 
-Piece = TypeVar("Piece")
+Item = TypeVar("Item")
 StreamEnd = ReplyEnd | Literal["cancelled"]
 
 
-class Stream(Generic[Piece]):
-    """A streamed answer, read piece by piece with `for` or `async for`.
+class Stream(Generic[Item]):
+    """A streamed answer, whose text or deltas are read with `for` or `async for`.
 
     Closing it, dropping it, or cancelling the task that waits for it stops the work.
     """
 
     def __init__(
-        self, generation: Generation, pieces: Generator[Piece | None, None, StreamEnd]
+        self, generation: Generation, items: Generator[Item | None, None, StreamEnd]
     ) -> None:
         self.generation = generation  # has the token counts and times
         self.finish_reason: StreamEnd | None = None  # set when iteration ends
-        self._pieces = pieces
+        self._items = items
         # A generator that was never started runs no cleanup of its own.
         weakref.finalize(self, generation.cancel).atexit = False
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Piece:
-        piece = None
-        while piece is None:
-            piece = self._advance()
-        return piece
+    def __next__(self) -> Item:
+        item = None
+        while item is None:
+            item = self._advance()
+        return item
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Piece:
+    async def __anext__(self) -> Item:
         try:
-            while (piece := self._advance()) is None:
+            while (item := self._advance()) is None:
                 await self.generation.ready()
         except StopIteration:
             raise StopAsyncIteration from None
@@ -56,13 +56,13 @@ class Stream(Generic[Piece]):
             self.finish_reason = "cancelled"
             self.close()
             raise
-        return piece
+        return item
 
     def close(self) -> None:
         self.generation.cancel()
-        if inspect.getgeneratorstate(self._pieces) != inspect.GEN_CLOSED:
+        if inspect.getgeneratorstate(self._items) != inspect.GEN_CLOSED:
             self.finish_reason = self.finish_reason or "cancelled"
-        self._pieces.close()
+        self._items.close()
 
     async def aclose(self) -> None:
         self.close()
@@ -79,15 +79,15 @@ class Stream(Generic[Piece]):
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    def _advance(self) -> Piece | None:
+    def _advance(self) -> Item | None:
         try:
-            return next(self._pieces)
+            return next(self._items)
         except StopIteration as end:
             self.finish_reason = self.finish_reason or end.value
             raise
 
 
-def text_pieces(
+def text_deltas(
     generation: Generation, decoder: TextDecoder
 ) -> Generator[str | None, None, StreamEnd]:
     with generation:
@@ -106,7 +106,7 @@ def text_pieces(
     return generation.finish_reason
 
 
-def reply_pieces(
+def reply_deltas(
     generation: Generation, parser: ReplyParser
 ) -> Generator[Delta | None, None, StreamEnd]:
     with generation:

@@ -37,7 +37,7 @@ class Ended:
 
 
 CallEvent = Began | str | Ended
-"""A call begins, gains a piece of its JSON between the braces, or ends."""
+"""A call begins, gains some of its JSON between the braces, or ends."""
 
 
 def read_calls(

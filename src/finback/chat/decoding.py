@@ -1,6 +1,6 @@
-"""Incremental detokenization: sampled tokens as pieces of text that are never taken back.
+"""Incremental detokenization: sampled tokens as text that is never taken back.
 
-The pieces therefore hold no half of a character, and nothing that may start a stop string.
+So half of a character is held back, as is whatever may start a stop string.
 """
 
 import codecs

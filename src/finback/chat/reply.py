@@ -27,7 +27,7 @@ class CallStart:
 @dataclass(frozen=True)
 class CallArguments:
     index: int
-    text: str  # the next piece of a JSON object
+    text: str  # the next characters of a JSON object
 
 
 Delta = Reasoning | Content | CallStart | CallArguments
@@ -65,7 +65,7 @@ class Reply:
         return cls(
             "".join(reasoning),
             "".join(content),
-            tuple(ToolCall(call.id, call.name, "".join(pieces)) for call, pieces in calls),
+            tuple(ToolCall(call.id, call.name, "".join(texts)) for call, texts in calls),
         )
 
     def message(self) -> dict[str, Any]:

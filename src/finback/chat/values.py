@@ -104,7 +104,7 @@ class ValueReader:
         self._tools = tools
 
     def read(self, start: int, write: Callable[[str], None]) -> Reading[Value]:
-        """Read the value at `start`, and pass each piece to `write` once it is certain."""
+        """Read the value at `start`, and pass its text to `write` as that becomes certain."""
         value = yield from self._read(start, write)
         if self._holds_bare_structure(value.text):
             raise UnreadableError

@@ -24,8 +24,8 @@ class Corpus:
         self.tokens = 0
         self._store = store
         self._bos = tokenizer.vocabulary.bos
-        for piece in _pieces(name):
-            ids = tokenizer.encode(piece, markers=False)[: limit and limit - self.tokens]
+        for excerpt in _excerpts(name):
+            ids = tokenizer.encode(excerpt, markers=False)[: limit and limit - self.tokens]
             try:
                 store.write(array(_ID, ids))
                 store.flush()
@@ -45,8 +45,8 @@ class Corpus:
             yield [self._bos, *array(_ID, stored)]
 
 
-def _pieces(name: str) -> Iterator[str]:
-    """Read a file in pieces that end where the tokenizer cuts anyway, with LF for each line end."""
+def _excerpts(name: str) -> Iterator[str]:
+    """Read a file in excerpts that end where the tokenizer cuts anyway, with LF line ends."""
     try:
         with expand_home(name).open("rb") as raw:
             encoding = wide_encoding(raw.peek()) or "utf-8-sig"

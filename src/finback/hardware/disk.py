@@ -9,7 +9,7 @@ from pathlib import Path
 
 from finback.core.units import MIB
 
-PIECE_BYTES = 2 * MIB  # about one matrix of an expert
+READ_BYTES = 2 * MIB  # about one matrix of an expert
 READERS = 8
 SECONDS = 0.25
 
@@ -25,14 +25,14 @@ def read_bandwidth(file: Path) -> float | None:
         return None
     try:
         status = os.fstat(descriptor)
-        pieces = status.st_size // PIECE_BYTES
+        places = status.st_size // READ_BYTES
         # The holes of a sparse file are read without the disk.
-        if pieces < READERS or 512 * status.st_blocks < status.st_size // 2:
+        if places < READERS or 512 * status.st_blocks < status.st_size // 2:
             return None
         begun = time.perf_counter()
         with ThreadPoolExecutor(READERS, "finback-disk") as threads:
             reads = [
-                threads.submit(_read_until, descriptor, pieces, begun + SECONDS)
+                threads.submit(_read_until, descriptor, places, begun + SECONDS)
                 for _ in range(READERS)
             ]
         return sum(read.result() for read in reads) / (time.perf_counter() - begun) or None
@@ -42,11 +42,11 @@ def read_bandwidth(file: Path) -> float | None:
         os.close(descriptor)
 
 
-def _read_until(descriptor: int, pieces: int, deadline: float) -> int:
-    """Read pieces from anywhere in the file, at least one, and return their size."""
+def _read_until(descriptor: int, places: int, deadline: float) -> int:
+    """Read from random places in the file, at least once, and return the bytes read."""
     choose, done = random.Random(), 0
-    with mmap.mmap(-1, PIECE_BYTES) as buffer:  # direct reads need aligned memory
+    with mmap.mmap(-1, READ_BYTES) as buffer:  # direct reads need aligned memory
         while True:
-            done += os.preadv(descriptor, [buffer], choose.randrange(pieces) * PIECE_BYTES)
+            done += os.preadv(descriptor, [buffer], choose.randrange(places) * READ_BYTES)
             if time.perf_counter() >= deadline:
                 return done

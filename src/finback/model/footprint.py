@@ -6,19 +6,19 @@ _DECODING_BYTES = 11  # the most that a value of an Engram row takes while torch
 
 
 def activation_bytes(
-    config: Config, tokens: int, input_bytes: int, *, pieces: bool = False, alone: bool = False
+    config: Config, tokens: int, input_bytes: int, *, tranches: bool = False, alone: bool = False
 ) -> int:
     """An upper estimate of one step's activations, with room for fragmentation.
 
     `input_bytes` is the size of one value of a GEMM's input, which depends on the backend. With
-    `pieces`, expert offload may hold a second set of the experts' outputs, where the queries were.
+    `tranches`, expert offload may hold a second set of experts' outputs, where the queries were.
     Unless the stage is `alone`, the next step's hidden states are on their way to or from it.
     """
     hidden = 4 * config.hc_mult * config.hidden_size
     queries = input_bytes * config.heads * config.head_dim
     expert_outputs = 4 * (config.experts_used + 1) * config.hidden_size
     passing = 3 * queries
-    if pieces:  # this backend's peak is in one sub-layer or the other, and never their sum
+    if tranches:  # this backend's peak is in one sub-layer or the other, and never their sum
         activated = input_bytes * config.experts_used * config.expert_size
         passing = max(passing - expert_outputs, expert_outputs + 2 * activated)
     if config.engram:  # its rows as an input, in two orders, and its keys and its value

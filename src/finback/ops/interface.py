@@ -163,7 +163,7 @@ class Ops(Protocol):
         """Sample token ids: f32 [rows, vocab] -> i32 [rows], or -1 for a row with NaN or inf."""
 
     def fork_join(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-        """Run two independent pieces of work, at once if the backend can. Nests two deep."""
+        """Run two independent functions, at once if the backend can. Nests two deep."""
 
 
 class V41Ops(Ops, Protocol):

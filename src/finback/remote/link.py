@@ -1,9 +1,9 @@
 """Frames over a Gloo group of two ranks, with heartbeats. A link is never repaired, only replaced.
 
 A frame is a message and a payload. A small one crosses as one Gloo message; for a large one, a
-header is followed by pieces of sizes that both ends know, since Gloo aborts a process whose buffer
-is too short. Every wait has a deadline, because a transfer under way is not told of its peer's
-death; and any deadline that passes closes the group.
+header is followed by fragments of sizes that both ends know, since Gloo aborts a process whose
+buffer is too short. Every wait has a deadline, because a transfer under way is not told of its
+peer's death; and any deadline that passes closes the group.
 """
 
 import struct
@@ -28,11 +28,11 @@ NO_PAYLOAD: Payload = np.empty(0, np.uint8)
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 INLINE_BYTES = MIB
-PIECE_BYTES = 4 * MIB
+FRAGMENT_BYTES = 4 * MIB
 MAX_MESSAGE_BYTES = 64 * MIB
 
 _HEADER = struct.Struct("<QQ")  # the sizes of the message and the payload; zeros are a heartbeat
-_FRAMES, _PIECES, _UNUSED = range(3)  # tags
+_FRAMES, _FRAGMENTS, _UNUSED = range(3)  # tags
 
 
 class Link:
@@ -99,8 +99,8 @@ class Link:
             text, payload = body[:text_size], body[text_size : text_size + payload_size].copy()
         else:
             text, payload = np.empty(text_size, np.uint8), np.empty(payload_size, np.uint8)
-            for piece in _pieces(text, payload):
-                self._transfer("recv", piece, _PIECES)
+            for fragment in _fragments(text, payload):
+                self._transfer("recv", fragment, _FRAGMENTS)
         return decode(text.tobytes()), payload
 
     def drop(self, reason: str) -> None:
@@ -138,8 +138,8 @@ class Link:
             self._transfer("send", frame[: _HEADER.size + size], _FRAMES)
         else:
             self._transfer("send", frame[: _HEADER.size], _FRAMES)
-            for piece in _pieces(text.copy(), payload):  # torch wants it writable
-                self._transfer("send", piece, _PIECES)
+            for fragment in _fragments(text.copy(), payload):  # torch wants it writable
+                self._transfer("send", fragment, _FRAGMENTS)
 
     def _transfer(self, direction: str, data: Payload, tag: int) -> None:
         if (group := self._group) is not None:
@@ -157,7 +157,7 @@ class Link:
         raise LinkError(self.lost)
 
 
-def _pieces(*parts: Payload) -> Iterator[Payload]:
+def _fragments(*parts: Payload) -> Iterator[Payload]:
     for part in parts:
-        for start in range(0, len(part), PIECE_BYTES):
-            yield part[start : start + PIECE_BYTES]
+        for start in range(0, len(part), FRAGMENT_BYTES):
+            yield part[start : start + FRAGMENT_BYTES]

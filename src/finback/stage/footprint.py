@@ -124,7 +124,7 @@ class StageFootprint:
             config,
             capacity.chunk,
             backend.input_bytes,
-            pieces=backend.can_offload,
+            tranches=backend.can_offload,
             alone=backend.can_offload and self.embedding and self.head,
         )
         return backend.scratch_bytes(config, capacity, activations)

@@ -103,7 +103,7 @@ class TensorInfo:
                 yield from source.inputs(_covering(source, first, count))
 
     def source_ranges(self, start: int, size: int) -> Iterator[tuple[Source, int, int]]:
-        """Cut a range of the tensor's bytes into (source, start in that source, size) pieces."""
+        """Yield (source, start in that source, size) for a range of the tensor's bytes."""
         if not 0 <= start <= start + size <= self.nbytes:
             raise ValueError(f"{self.name} has no {size} bytes from {start} on")
         each = self.nbytes // len(self.sources)

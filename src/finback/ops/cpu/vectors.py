@@ -103,8 +103,8 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
             for a, b in pairs
             for half in (zipped[:simd_width], zipped[simd_width:])
         ]
-    pieces = count // simd_width
-    return [concatenate(rows[at : at + pieces]) for at in range(0, count, pieces)]
+    joined = count // simd_width
+    return [concatenate(rows[at : at + joined]) for at in range(0, count, joined)]
 
 
 def add_outer_products(

@@ -1,8 +1,8 @@
 """Hopper's GEMM for routed experts with integer weights, on f16 inputs, in Gluon.
 
 `gemm_kernel` is its portable twin, and `gemm.py` defines the terms. That kernel waits for each
-product before it unpacks more weights, and multiplies whole blocks. This one converts each *piece*
-of a tile, which is half of its K, while the tensor cores still have the piece before. It
+product before it unpacks more weights, and multiplies whole blocks. This one converts each half
+of a tile's K, a `k_half`, while the tensor cores still have the half before. It
 multiplies only as many columns as its block's jobs need.
 
 A program takes one block through some *rounds*, in each of which a warp has two bands: the same one
@@ -96,10 +96,10 @@ def _prefetch_weights(bands, number, SHAPE: gl.constexpr, CODEC: gl.constexpr, O
 
 
 @gluon.jit
-def _piece_of(units, piece: gl.constexpr, CODEC: gl.constexpr):
-    """Dequantises one piece of each warp's tile -> f16 [128, 64], in operand order."""
-    upper = dequantize(units[0], CODEC, True)[8 * piece : 8 * piece + 8]
-    lower = dequantize(units[1], CODEC, True)[8 * piece : 8 * piece + 8]
+def _k_half_of(units, k_half: gl.constexpr, CODEC: gl.constexpr):
+    """Dequantises one half of each warp's tile -> f16 [128, 64], in operand order."""
+    upper = dequantize(units[0], CODEC, True)[8 * k_half : 8 * k_half + 8]
+    lower = dequantize(units[1], CODEC, True)[8 * k_half : 8 * k_half + 8]
     # Without PTX the compiler sees that the halves are joined again, and copies nothing.
     values = split_pair(stack(upper + lower), False).reshape(8, 8, 4, 2, 8, 2)
     return values.permute(0, 3, 1, 4, 2, 5).reshape(128, 64)
@@ -147,11 +147,11 @@ def _add_products(
     values,
     inputs,
     number,
-    piece: gl.constexpr,
+    k_half: gl.constexpr,
     ASYNC: gl.constexpr,
     SHAPE: gl.constexpr,
 ):
-    """Starts to add one piece's products to each part's sums, and waits for those before them.
+    """Starts to add one half's products to each part's sums, and waits for those before them.
 
     Returns the sums, and the operands that their products hold on to, as `held` were for the last.
     """
@@ -159,7 +159,7 @@ def _add_products(
     for part in gl.static_range(len(inputs)):
         left = gl.convert_layout(values, held[part].type.layout, assert_trivial=True)
         right = inputs[part][0].index(number & (SHAPE.stages - 1))
-        right = right.slice(64 * piece, 64, 1).permute((1, 0))
+        right = right.slice(64 * k_half, 64, 1).permute((1, 0))
         if ASYNC:
             added += (hopper.warpgroup_mma(left, right, sums[part], is_async=True),)
         else:
@@ -214,12 +214,12 @@ def _multiply(
                 units = decode_tiles(
                     current[band], first + odd, thread, tables[band], OTHER if band else CODEC, True
                 )
-                for piece in gl.static_range(2):
-                    values = _piece_of(units, piece, OTHER if band else CODEC)
-                    if band == 0 and piece == 0 and odd % SHAPE.fetched == 0:
+                for k_half in gl.static_range(2):
+                    values = _k_half_of(units, k_half, OTHER if band else CODEC)
+                    if band == 0 and k_half == 0 and odd % SHAPE.fetched == 0:
                         _advance_inputs(inputs, number + odd, SHAPE)
                     sums, held = _add_products(
-                        sums, held, values, inputs, number + odd, piece, ASYNC, SHAPE
+                        sums, held, values, inputs, number + odd, k_half, ASYNC, SHAPE
                     )
                 updated += (sums,)
             acc = updated

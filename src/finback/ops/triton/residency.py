@@ -1,7 +1,7 @@
 """Kernels of expert offload that plan which experts move to which expert slots.
 
 A hot expert has a *hot slot*, which it keeps between steps. A cold one borrows a *staging slot* for
-one *piece* of a step: as many of its moves as a staging area holds. The kernels run inside CUDA
+one *tranche* of a step: as many of its moves as a staging area holds. The kernels run inside CUDA
 graphs, so a miss needs no round trip to the host. Those of `transfers.py` carry the plans out.
 """
 
@@ -38,11 +38,11 @@ FETCHING, STARTING, PER_EXPERT, PER_JOB, SLOWDOWN = map(tl.constexpr, range(len(
 
 
 class Staging(NamedTuple):
-    """The expert slots that a step's pieces take turns in."""
+    """The expert slots that a step's tranches take turns in."""
 
-    even: int  # the first slot of pieces 0, 2, ...
+    even: int  # the first slot of tranches 0, 2, ...
     odd: int
-    room: int  # the slots of a piece
+    room: int  # the slots of a tranche
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Residency:
     on_cpu: Tensor  # i32 [experts]: the host slots of those that the CPU computes, among -1s
     cpu_seconds: Tensor  # f32 [1]: what those should take, or 0 if there are none
     costs: Tensor  # f32: the `Costs`, which all layers share
-    slots: Tensor  # i32 [pieces, experts + 1]: each piece's `Experts.slots`; the first has the hits
+    slots: Tensor  # i32 [tranches, experts + 1]: each one's `Experts.slots`; the first has hits
     moves: Tensor  # i32 [1 + 2 * experts]: a count, then that many pairs of expert and expert slot
     prefetch: Tensor  # i32 [4]: like `moves`, with 0 or 1; then the hot slot it won, or -1
     accuracy: Tensor  # f32 [1]: the share of recent predictions that were right, fetched or not
@@ -107,7 +107,7 @@ def _cpu_costs(costs, able, wanted):
 
 @triton.jit(
     do_not_specialize=[
-        *("tokens", "even", "odd", "room", "pieces"),
+        *("tokens", "even", "odd", "room", "tranches"),
         *("anchors", "adapts", "predicted", "most_cpu_jobs"),
     ]
 )
@@ -132,7 +132,7 @@ def plan_kernel(
     even,
     odd,
     room,
-    pieces,
+    tranches,
     anchors,
     adapts,
     predicted,
@@ -179,14 +179,14 @@ def plan_kernel(
 
     current, count, won = hot_slots, tl.full((), 0, tl.int32), tl.full((), -1, tl.int32)
     vacancies = tl.load(vacant + expert, mask=real, other=-1)
-    piece_of, admissions = tl.zeros((BLOCK,), tl.int32), tl.full((), 0, tl.int32)
+    tranche_of, admissions = tl.zeros((BLOCK,), tl.int32), tl.full((), 0, tl.int32)
     for _ in range(misses):
         hottest, incoming = first_best(missing, worth, expert)
         missing &= expert != incoming
         evictable = (hot_slots >= 0) & (hot_slots < anchors) & (wanted == 0)
         coolest, outgoing = first_best(evictable, -worth, expert)
         free = tl.max(vacancies)  # the last one is the least often lent
-        # A larger step only fills vacancies, and with its first piece, which is sent at once.
+        # A larger step only fills vacancies, and with its first tranche, which is sent at once.
         admitted = tl.where(
             adapting, (free >= 0) | (-coolest < hottest), (free >= 0) & (count < room)
         )
@@ -210,7 +210,7 @@ def plan_kernel(
             late = incoming != early
             won = tl.where(admitted & (incoming == early), slot, won)
             current = tl.where(expert == incoming, tl.where(late, slot, early_slot), current)
-            piece_of = tl.where((expert == incoming) & late, count // room, piece_of)
+            tranche_of = tl.where((expert == incoming) & late, count // room, tranche_of)
             tl.store(moves + 1 + 2 * count, incoming, mask=late)
             tl.store(moves + 2 + 2 * count, slot, mask=late)
             count += late.to(tl.int32)
@@ -219,9 +219,9 @@ def plan_kernel(
     tl.store(cpu_seconds, tl.where(handed > 0, starting + tl.sum(cpu_costs * able), 0.0))
     tl.store(moves, count)
     tl.store(prefetch + 3, won)
-    for piece in range(pieces):
-        row = slots + piece * SLOTS_STRIDE
-        tl.store(row + expert, tl.where(piece_of == piece, current, -1), mask=real)
+    for tranche in range(tranches):
+        row = slots + tranche * SLOTS_STRIDE
+        tl.store(row + expert, tl.where(tranche_of == tranche, current, -1), mask=real)
     tl.debug_barrier()
     tl.store(hot_slot + expert, hot_slots, mask=real)
     tl.store(vacant + expert, vacancies, mask=real)
@@ -241,7 +241,7 @@ def plan_kernel(
         tl.store(lookups + field, counted)
 
 
-@triton.jit(do_not_specialize=["even", "odd", "room", "pieces"])
+@triton.jit(do_not_specialize=["even", "odd", "room", "tranches"])
 def plan_all_kernel(
     places,
     hot_slot,
@@ -251,7 +251,7 @@ def plan_all_kernel(
     even,
     odd,
     room,
-    pieces,
+    tranches,
     EXPERTS: tl.constexpr,
     SLOTS_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -269,10 +269,10 @@ def plan_all_kernel(
     tl.store(moves + 1 + 2 * move, expert, mask=cold)
     tl.store(moves + 2 + 2 * move, staged, mask=cold)
     tl.store(on_cpu + expert, -1, mask=real)
-    current, piece_of = tl.where(cold, staged, hot_slots), tl.where(cold, move // room, 0)
-    for piece in range(pieces):
-        row = slots + piece * SLOTS_STRIDE
-        tl.store(row + expert, tl.where(piece_of == piece, current, -1), mask=real)
+    current, tranche_of = tl.where(cold, staged, hot_slots), tl.where(cold, move // room, 0)
+    for tranche in range(tranches):
+        row = slots + tranche * SLOTS_STRIDE
+        tl.store(row + expert, tl.where(tranche_of == tranche, current, -1), mask=real)
 
 
 @triton.jit(do_not_specialize=["jobs"])
@@ -330,7 +330,7 @@ def plan_moves(
     chosen: Tensor,
     step: Step,
     staging: Staging,
-    pieces: int,
+    tranches: int,
     *,
     adapts: bool,
     predicted: bool = False,
@@ -339,12 +339,12 @@ def plan_moves(
     """Give an expert slot to each cold expert in `chosen` [T, used].
 
     A miss takes a vacant hot slot, or when the step adapts, that of a cooler expert that the step
-    does not use. Any other miss borrows a staging slot. The `pieces` must hold every miss. If
+    does not use. Any other miss borrows a staging slot. The `tranches` must hold every miss. If
     `plan_prefetch` ran for this step, the expert that it moves is used where it lands, in the first
-    piece, and `promote` must follow. A pinned miss with at most `most_cpu_jobs` may instead be left
-    to the CPU, and then has no expert slot.
+    tranche, and `promote` must follow. A pinned miss with at most `most_cpu_jobs` may instead be
+    left to the CPU, and then has no expert slot.
     """
-    assert 0 < pieces <= len(residency.slots)
+    assert 0 < tranches <= len(residency.slots)
     experts = len(residency.hot_slot)
     launch(
         plan_kernel,
@@ -367,7 +367,7 @@ def plan_moves(
         residency.vacant,
         len(chosen),
         *staging,
-        pieces,
+        tranches,
         residency.anchors,
         int(adapts),
         int(predicted),
@@ -383,10 +383,10 @@ def plan_moves(
 
 
 def plan_all(
-    launch: Launcher, residency: Residency, step: Step, staging: Staging, pieces: int
+    launch: Launcher, residency: Residency, step: Step, staging: Staging, tranches: int
 ) -> None:
     """Give a staging slot to every cold expert, unless the step is all padding."""
-    assert 0 < pieces <= len(residency.slots)
+    assert 0 < tranches <= len(residency.slots)
     experts = len(residency.hot_slot)
     launch(
         plan_all_kernel,
@@ -397,7 +397,7 @@ def plan_all(
         residency.slots,
         residency.moves,
         *staging,
-        pieces,
+        tranches,
         EXPERTS=experts,
         SLOTS_STRIDE=residency.slots.stride(0),
         BLOCK=triton.next_power_of_2(experts),

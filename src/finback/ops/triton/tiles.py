@@ -5,7 +5,7 @@ the registers of a tensor-core operand: thread 4g + t of a warp holds columns 32
 rows g and g + 8. We call those 32 values a *unit*. Every format has a scale for each unit or half
 of one, so a thread decodes its two units from coalesced loads, with no traffic between threads.
 
-A tile's *body* is some *pieces* of 4 u32 words for each thread, then perhaps single words or bytes.
+A tile's *body* is some *quads* of 4 u32 words for each thread, then perhaps single words or bytes.
 The scales that a format keeps for each super-block of 256 values are its *headers*, which follow
 the last body of the matrix.
 """

@@ -1,6 +1,6 @@
 """Kernels of expert offload that carry out the plans of `residency.py`.
 
-They fetch experts over the bus, copy them between expert slots, and join the outputs of pieces.
+They fetch experts over the bus, copy them between expert slots, and join the outputs of tranches.
 """
 
 from collections.abc import Sequence
@@ -110,7 +110,7 @@ def promote_kernel(records, prefetch, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 
 
 @triton.jit
-def keep_piece_kernel(
+def keep_tranche_kernel(
     slots, chosen, computed, outputs, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     await_inputs(PDL)
@@ -161,13 +161,13 @@ def fetch(
     )
 
 
-def keep_piece(
+def keep_tranche(
     launch: Launcher, slots: Tensor, chosen: Tensor, computed: Tensor, outputs: Tensor
 ) -> None:
     """Copy the jobs whose experts have `slots` from `computed` to `outputs`, [T, used, D]."""
     width = outputs.shape[2]
     options = {"WIDTH": width, "BLOCK": triton.next_power_of_2(width)}
-    launch(keep_piece_kernel, (chosen.numel(),), slots, chosen, computed, outputs, **options)
+    launch(keep_tranche_kernel, (chosen.numel(),), slots, chosen, computed, outputs, **options)
 
 
 def promote(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`. A whole answer is the join of the pieces that a stream sends."""
+"""`POST /v1/chat/completions`. A whole answer is the join of what a stream would send."""
 
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -14,7 +14,7 @@ from finback.server.openai.chat_request import ChatRequest
 from finback.server.openai.choices import deliver_choices
 from finback.server.openai.logprobs import chat_logprob
 from finback.server.protocol.counting import check_turns
-from finback.server.protocol.turn import Piece, Turn, start_turns
+from finback.server.protocol.turn import Increment, Turn, start_turns
 
 
 @parses_body
@@ -64,31 +64,31 @@ class _Choice:
         return self._turn.reasoning_tokens
 
     async def whole(self) -> Document:
-        pieces = [piece async for piece in self._pieces()]
-        reply = Reply.join(delta for piece in pieces for delta in piece.deltas)
+        increments = [increment async for increment in self._increments()]
+        reply = Reply.join(delta for increment in increments for delta in increment.deltas)
         return {
             "message": {**reply.message(), "refusal": None},
-            "logprobs": _logprobs(pieces) if self._logprobs else None,
+            "logprobs": _logprobs(increments) if self._logprobs else None,
             "finish_reason": self._turn.parser.finish_reason,
         }
 
     async def chunks(self) -> AsyncIterator[Document]:
         yield _chunk({"role": "assistant", "content": ""})
-        async for piece in self._pieces():
-            deltas = [_wire_delta(delta) for delta in piece.deltas]
-            if piece.logprob:
-                yield _chunk(deltas.pop(0) if deltas else {}, _logprobs([piece]))
+        async for increment in self._increments():
+            deltas = [_wire_delta(delta) for delta in increment.deltas]
+            if increment.logprob:
+                yield _chunk(deltas.pop(0) if deltas else {}, _logprobs([increment]))
             for delta in deltas:
                 yield _chunk(delta)
         yield _chunk({}, finish_reason=self._turn.parser.finish_reason)
 
-    async def _pieces(self) -> AsyncIterator[Piece]:
-        async for piece in self._turn.pieces():
+    async def _increments(self) -> AsyncIterator[Increment]:
+        async for increment in self._turn.increments():
             if self._hides_reasoning:
-                deltas: list[Delta] = [d for d in piece.deltas if not isinstance(d, Reasoning)]
-                yield Piece(deltas, None if piece.is_reasoning else piece.logprob)
+                deltas: list[Delta] = [d for d in increment.deltas if not isinstance(d, Reasoning)]
+                yield Increment(deltas, None if increment.is_reasoning else increment.logprob)
             else:
-                yield piece
+                yield increment
 
 
 def _chunk(
@@ -110,11 +110,11 @@ def _wire_delta(delta: Delta) -> Document:
             return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
 
 
-def _logprobs(pieces: Iterable[Piece]) -> Document:
+def _logprobs(increments: Iterable[Increment]) -> Document:
     """Return a choice's `logprobs`, with the reasoning's tokens apart as in DeepSeek's API."""
     lists: dict[str, list[dict[str, Any]]] = {"content": []}
-    for piece in pieces:
-        if piece.logprob:
-            name = "reasoning_content" if piece.is_reasoning else "content"
-            lists.setdefault(name, []).append(piece.logprob)
+    for increment in increments:
+        if increment.logprob:
+            name = "reasoning_content" if increment.is_reasoning else "content"
+            lists.setdefault(name, []).append(increment.logprob)
     return {**lists, "refusal": None}

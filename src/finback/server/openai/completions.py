@@ -113,7 +113,7 @@ def _encoded(job: Job, prompts: Sequence[str | list[int]], suffix: str) -> list[
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Increment:
     text: str
     tokens: Sequence[Token] = ()
     offsets: Sequence[int] = ()  # of each token in the choice's text, in characters
@@ -160,17 +160,19 @@ class _Choice:
         return self._generation.cached_tokens
 
     async def whole(self) -> Document:
-        return await run_in_threadpool(self._document, [piece async for piece in self._pieces()])
+        return await run_in_threadpool(
+            self._document, [increment async for increment in self._increments()]
+        )
 
     async def chunks(self) -> AsyncIterator[Document]:
         # A chunk for every token, even one with no text yet: load generators time the chunks.
-        async for piece in self._pieces():
-            if len(piece.tokens) > 1:  # an echo, whose tables can take seconds
-                yield await run_in_threadpool(self._document, [piece])
+        async for increment in self._increments():
+            if len(increment.tokens) > 1:  # an echo, whose tables can take seconds
+                yield await run_in_threadpool(self._document, [increment])
             else:
-                yield self._document([piece])
+                yield self._document([increment])
 
-    async def _pieces(self) -> AsyncIterator[_Piece]:
+    async def _increments(self) -> AsyncIterator[_Increment]:
         decoder, at_eos = self._decoder, False
         with self._generation as generation:
             async for token in self._tokens():
@@ -180,14 +182,14 @@ class _Choice:
                     break
                 self.completion_tokens += 1
                 at_eos = token.id == self._listed_eos
-                yield self._piece("" if at_eos else decoder.push(token.id), [token])
+                yield self._increment("" if at_eos else decoder.push(token.id), [token])
                 if at_eos or decoder.stopped:
                     break
             else:
                 self.completion_tokens = generation.completion_tokens
         rest = decoder.finish()
         stopped = at_eos or decoder.stopped or generation.finish_reason == "stop"
-        yield _Piece(rest, finish_reason="stop" if stopped else "length")
+        yield _Increment(rest, finish_reason="stop" if stopped else "length")
 
     async def _tokens(self) -> AsyncIterator[Token]:
         try:
@@ -198,27 +200,27 @@ class _Choice:
                 raise
             raise self._rules.failure from None  # the request's pattern is at fault
 
-    def _echo(self) -> _Piece:
+    def _echo(self) -> _Increment:
         text = self._tokenizer.decode(self._prompt)
-        piece = self._piece(text, [Token(self._prompt[0]), *self._generation.prompt_scores])
+        increment = self._increment(text, [Token(self._prompt[0]), *self._generation.prompt_scores])
         self._length, self._offset_decoder = len(text), utf8_decoder()
-        return piece
+        return increment
 
-    def _piece(self, text: str, tokens: Sequence[Token]) -> _Piece:
+    def _increment(self, text: str, tokens: Sequence[Token]) -> _Increment:
         offsets = []
         for token in tokens:
             offsets.append(self._length)
             self._length += len(self._offset_decoder.decode(self._tokenizer.token_bytes(token.id)))
-        return _Piece(text, tokens, offsets)
+        return _Increment(text, tokens, offsets)
 
-    def _document(self, pieces: Sequence[_Piece]) -> Document:
+    def _document(self, increments: Sequence[_Increment]) -> Document:
         logprobs = None
         if self._request.logprobs is not None:
-            tokens = [token for piece in pieces for token in piece.tokens]
-            offsets = [offset for piece in pieces for offset in piece.offsets]
+            tokens = [token for increment in increments for token in increment.tokens]
+            offsets = [offset for increment in increments for offset in increment.offsets]
             logprobs = completion_logprobs(self._tokenizer, tokens, offsets)
         return {
-            "text": "".join(piece.text for piece in pieces),
+            "text": "".join(increment.text for increment in increments),
             "logprobs": logprobs,
-            "finish_reason": pieces[-1].finish_reason,
+            "finish_reason": increments[-1].finish_reason,
         }

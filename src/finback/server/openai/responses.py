@@ -91,7 +91,7 @@ class _Answer:
 
     Some clients read only a reasoning item's content and some only its summary, so both hold the
     text. One of them streams and the other follows whole, or a client that reads both would show
-    their pieces interleaved.
+    their deltas interleaved.
     """
 
     def __init__(

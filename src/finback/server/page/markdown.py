@@ -1,4 +1,4 @@
-"""Renders Markdown as the page's elements, in pieces that follow a growing answer."""
+"""Renders Markdown as the page's elements, a little at a time as an answer grows."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""`POST /page/markdown`: parses a piece of an answer for the page. It never reaches the model."""
+"""`POST /page/markdown`: parses some of an answer for the page. It never reaches the model."""
 
 from fastapi import Response
 from fastapi.responses import JSONResponse

@@ -19,12 +19,12 @@ class Block:
     kind: Kind
     call_id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)  # of content, if asked for
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(self.texts)
 
     def arguments(self) -> dict[str, Any] | None:
         """Parse a call's arguments.
@@ -60,10 +60,10 @@ async def block_changes(turn: Turn) -> AsyncIterator[Opened | Grew | Closed]:
     """Group a turn's deltas into blocks, and yield each opening, growth and closing."""
     block: Block | None = None
     unplaced: list[dict[str, Any]] = []  # logprobs of tokens whose text is still held back
-    async for piece in turn.pieces():
-        if piece.logprob and not piece.is_reasoning:
-            unplaced.append(piece.logprob)
-        for delta in piece.deltas:
+    async for increment in turn.increments():
+        if increment.logprob and not increment.is_reasoning:
+            unplaced.append(increment.logprob)
+        for delta in increment.deltas:
             index = 0 if block is None else block.index + 1
             opened = None
             match delta:
@@ -82,7 +82,7 @@ async def block_changes(turn: Turn) -> AsyncIterator[Opened | Grew | Closed]:
             if isinstance(delta, Reasoning | Content | CallArguments):
                 logprobs = unplaced if isinstance(delta, Content) else []
                 unplaced = []
-                block.pieces.append(delta.text)
+                block.texts.append(delta.text)
                 block.logprobs += logprobs
                 yield Grew(block, delta.text, logprobs)
     if block is not None:

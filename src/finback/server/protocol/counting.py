@@ -35,7 +35,7 @@ def counting_limit(job: Job, size: int) -> TokenLimit:
 
 
 def check_turns(turns: object, limit: TokenLimit) -> None:
-    """Refuse a history with too many pieces or plainly too many tokens, in any protocol's raw JSON.
+    """Refuse a history with too many parts or plainly too many tokens, in any protocol's raw JSON.
 
     Validating a tiny message takes a hundred times its size. What is malformed counts as nothing.
     """
@@ -65,28 +65,28 @@ def check_turns(turns: object, limit: TokenLimit) -> None:
                     _count_tokens(part, tally)
 
 
-def _count_tokens(piece: dict[str, object], tally: Tally) -> None:
-    kind, text = piece.get("type"), piece.get("text")
+def _count_tokens(item: dict[str, object], tally: Tally) -> None:
+    kind, text = item.get("type"), item.get("text")
     if kind in _CALLS_AND_RESULTS:
         tally.add(tokens=3)  # for its tags
-        if kind == "tool_result" and not holds_parts(piece.get("content")):
-            tally.add_value(piece.get("content"))
+        if kind == "tool_result" and not holds_parts(item.get("content")):
+            tally.add_value(item.get("content"))
     elif kind in _TEXTS and isinstance(text, str) and text and not text.isspace():
         # A blank line or a marker follows each text, and only punctuation shares a token with it.
         tally.add(tokens=2 if text[-1].isalnum() else 1)
 
 
-def _count_parts(pieces: list[Any], enough: int) -> int:
-    """Count pieces and all the parts within them, no further than just past `enough`."""
-    count = len(pieces)
-    for piece in pieces:
+def _count_parts(items: list[Any], enough: int) -> int:
+    """Count items and all the parts within them, no further than just past `enough`."""
+    count = len(items)
+    for item in items:
         if count > enough:
             break
-        if not isinstance(piece, dict):
+        if not isinstance(item, dict):
             continue
-        is_result = piece.get("role") in ("tool", "function") or piece.get("type") == "tool_result"
-        for key in _LISTS_OF_PARTS & piece.keys():
-            inner = piece[key]
+        is_result = item.get("role") in ("tool", "function") or item.get("type") == "tool_result"
+        for key in _LISTS_OF_PARTS & item.keys():
+            inner = item[key]
             if key == "source" and isinstance(inner, dict):
                 inner = inner.get("content")
             # A result that is plain JSON becomes one text, however long its list.

@@ -20,7 +20,7 @@ LogprobFormat = Callable[[Tokenizer, Token], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Increment:
     """What one token added to the reply."""
 
     deltas: list[Delta]
@@ -48,13 +48,13 @@ class Turn:
         self._format_logprob = format_logprob
         self._generation = generation
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """Yield a piece for each sampled token, then one with whatever the parser held back."""
+    async def increments(self) -> AsyncIterator[Increment]:
+        """Yield an increment for each sampled token, then one with what the parser held back."""
         parser = self.parser
         with self._generation as generation:
             try:
                 async for token in generation:
-                    yield self._piece(token)
+                    yield self._increment(token)
                     if parser.stopped:
                         break
                 else:
@@ -64,9 +64,9 @@ class Turn:
                     raise
                 raise self._rules.failure from None  # the request's schema is at fault
         self.cached_tokens = generation.cached_tokens
-        yield Piece(parser.finish(cut_off=generation.finish_reason == "length"))
+        yield Increment(parser.finish(cut_off=generation.finish_reason == "length"))
 
-    def _piece(self, token: Token) -> Piece:
+    def _increment(self, token: Token) -> Increment:
         is_reasoning = self.parser.thinking
         self.completion_tokens += 1
         if is_reasoning:
@@ -74,7 +74,7 @@ class Turn:
         logprob = None
         if token.logprob is not None and self._format_logprob is not None:
             logprob = self._format_logprob(self._rules.tokenizer, token)
-        return Piece(self.parser.push(token.id), logprob, is_reasoning)
+        return Increment(self.parser.push(token.id), logprob, is_reasoning)
 
 
 def start_turns(

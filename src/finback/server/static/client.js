@@ -71,8 +71,8 @@ async function* lines(body) {
   const read = () => reader.read().catch(failWith(BROKEN));
   let rest = "";
   for (let part = await read(); !part.done; part = await read()) {
-    const pieces = (rest + part.value).split("\n");
-    rest = pieces.pop();
-    yield* pieces;
+    const complete = (rest + part.value).split("\n");
+    rest = complete.pop();
+    yield* complete;
   }
 }

@@ -15,7 +15,7 @@ from torch import Tensor
 from finback.weights import bus_errors
 from finback.weights.tensors import TensorInfo, TensorReader, cut_short
 
-PIECE_BYTES = 8 * 2**20
+READ_BYTES = 8 * 2**20
 READERS = 16
 LARGE_BYTES = 64 * 2**20  # the hole that a smaller tensor leaves is soon filled by others
 
@@ -61,7 +61,7 @@ class _Mapper:
 
 
 class _Uploader:
-    """Reads for a GPU, in large pieces through a few pinned buffers.
+    """Reads for a GPU, with large reads through a few pinned buffers.
 
     Copying to a GPU from a mapping crawls on network file systems and stalls on Strix Halo.
     """
@@ -75,7 +75,7 @@ class _Uploader:
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(READERS):
             self._buffers.put(
-                torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                torch.empty(READ_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             )
 
     def read(self, tensor: TensorInfo) -> Tensor:
@@ -86,19 +86,19 @@ class _Uploader:
         cuda_stream = torch.cuda.current_stream(self._device)
 
         def upload(start: int) -> None:
-            piece, buffer = data[start : start + PIECE_BYTES], self._buffers.get()
+            target, buffer = data[start : start + READ_BYTES], self._buffers.get()
             try:
-                self._files.read_into(buffer.numpy()[: len(piece)], tensor, start)
+                self._files.read_into(buffer.numpy()[: len(target)], tensor, start)
                 # The device first, or leaving the block would open a context on the first GPU.
                 with torch.cuda.device(self._device), torch.cuda.stream(cuda_stream):
-                    piece.copy_(buffer[: len(piece)], non_blocking=True)
+                    target.copy_(buffer[: len(target)], non_blocking=True)
                     copied = cuda_stream.record_event()
                 copied.synchronize()
             finally:
                 self._buffers.put(buffer)
 
-        list(self._threads.map(upload, range(0, tensor.nbytes, PIECE_BYTES)))
-        # Piece by piece, the large pages of the cache that straddle two pieces would stay.
+        list(self._threads.map(upload, range(0, tensor.nbytes, READ_BYTES)))
+        # After each read, the large pages of the cache that straddle two reads would stay.
         if self._evicts:
             self._files.evict(tensor)
         return data
@@ -131,6 +131,6 @@ def fill(data: Tensor, tensor: TensorInfo, files: TensorReader, threads: Executo
     out = data.numpy()
 
     def read(start: int) -> None:
-        files.read_into(out[start : start + PIECE_BYTES], tensor, start)
+        files.read_into(out[start : start + READ_BYTES], tensor, start)
 
-    list(threads.map(read, range(0, tensor.nbytes, PIECE_BYTES)))
+    list(threads.map(read, range(0, tensor.nbytes, READ_BYTES)))

@@ -19,8 +19,8 @@ from finback.core.config import Config
 from finback.weights.checkpoint import Checkpoint
 
 BYTES_MAPPED = 512  # of pinned host memory, by each byte of a GPU's page tables
-STAGED_TOKENS = 4  # a small step of up to so many tokens always stages its misses in one piece
-PIECE_EXPERTS = 48  # enough for a staging area to keep the bus busy while another is computed
+STAGED_TOKENS = 4  # a small step of up to so many tokens always stages its misses in one tranche
+TRANCHE_EXPERTS = 48  # enough for a staging area to keep the bus busy while another is computed
 
 
 class OffloadedLayer(NamedTuple):
@@ -68,8 +68,8 @@ class CacheLayout:
         return range(start, start + self._room(experts))
 
     def large_area(self, turn: int, *, fetches_all: bool) -> range:
-        """One of the two areas that the pieces of a larger step take turns in."""
-        most = self._area_bytes if fetches_all else self._room(PIECE_EXPERTS)
+        """One of the two areas that the tranches of a larger step take turns in."""
+        most = self._area_bytes if fetches_all else self._room(TRANCHE_EXPERTS)
         return _nth(turn % 2, min(self._area_bytes, most))
 
     @cached_property
@@ -104,7 +104,7 @@ class CacheLayout:
         spare = self.nbytes - self.scratch_bytes
         most = spare // (2 * self._unit) * self._unit
         if not self.whole_layers:
-            most = min(most, self._room(PIECE_EXPERTS))
+            most = min(most, self._room(TRANCHE_EXPERTS))
         size = 0
         while True:  # a larger area borrows more slots, whose experts it must then hold too
             lent = self._staging_end(size) + self.scratch_bytes

@@ -6,8 +6,8 @@
 | Medium | The misses | While it has the GPU's bits | Fills its vacancies |
 | Large | Every cold expert, from the layer's start or a layer ahead | No | No |
 
-Misses that outnumber a staging area's slots come in *pieces*. The MoE runs once for each piece, on
-that piece's experts alone. A job's result does not depend on the others', so no bit changes.
+Misses that outnumber a staging area's slots come in *tranches*. The MoE runs once for each, on
+that tranche's experts alone. A job's result does not depend on the others', so no bit changes.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from finback.ops.triton.residency import (
     plan_moves,
     plan_prefetch,
 )
-from finback.ops.triton.transfers import keep_piece, promote
+from finback.ops.triton.transfers import keep_tranche, promote
 from finback.stage.lane import Event, SideLane
 from finback.stage.offload.source import ExpertSource
 
@@ -68,7 +68,7 @@ class CachedExperts:
     experts_used: int
     most_cold: int  # of its experts at once: all but those in the hot slots that are never lent
     prefetch_slot: int
-    small: Staging  # one area, which a step's pieces use one after another
+    small: Staging  # one area, which a step's tranches use one after another
     medium: Staging  # two areas; the next layer starts in the other
     large: Staging
     source: ExpertSource
@@ -77,7 +77,7 @@ class CachedExperts:
     min_accuracy: float | None = None  # of predictions, for a prefetch to pay; None: predict none
     assistance: Assistance | None = None
     _planned: Event | None = field(default=None, init=False)  # on the copy lane
-    _arrivals: deque[Event] = field(default_factory=deque, init=False)  # of pieces on their way
+    _arrivals: deque[Event] = field(default_factory=deque, init=False)  # of tranches on their way
     _predicted_for: Step | None = field(default=None, init=False)
 
     def prepare(self, router: Router, step: Step) -> None:
@@ -89,7 +89,7 @@ class CachedExperts:
             # A decode between the two layers would take the staging area that this fills.
             if (
                 following
-                and self._pieces(num_tokens) == following._pieces(num_tokens) == 1
+                and self._tranches(num_tokens) == following._tranches(num_tokens) == 1
                 and (step.interleaving is None or step.interleaving.look_ahead())
             ):
                 following._start(None, step)
@@ -108,9 +108,9 @@ class CachedExperts:
             take_back(self.launch, self.assistance.handover, routing, self.residency, outputs)
         return outputs
 
-    def experts_of(self, piece: int) -> Experts:
-        """The pool, with the table of the experts that one piece computes."""
-        return replace(self.pool, slots=self.residency.slots[piece])
+    def experts_of(self, tranche: int) -> Experts:
+        """The pool, with the table of the experts that one tranche computes."""
+        return replace(self.pool, slots=self.residency.slots[tranche])
 
     def pinned_experts(self) -> list[int]:
         """The experts that have host slots. This waits for the device."""
@@ -124,23 +124,23 @@ class CachedExperts:
     def _run_small(
         self, ops: Ops, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> Tensor:
-        self._fetch_first_piece(x, routing, step, predict)
-        outputs = self._run_piece(ops, x, routing, 0, None)
-        for piece in range(1, self._pieces(len(x))):
-            self._fetch_piece(piece, len(x))
-            self._run_piece(ops, x, routing, piece, outputs)
+        self._fetch_first_tranche(x, routing, step, predict)
+        outputs = self._run_tranche(ops, x, routing, 0, None)
+        for tranche in range(1, self._tranches(len(x))):
+            self._fetch_tranche(tranche, len(x))
+            self._run_tranche(ops, x, routing, tranche, outputs)
         return outputs
 
     def _run_larger(self, ops: Ops, x: Tensor, routing: Routing, step: Step) -> Tensor:
         if not self._arrivals:
             self._start(routing.experts, step)
         self._hand_over(x, routing)
-        outputs, pieces = None, self._pieces(len(x))
-        for piece in range(pieces):
+        outputs, tranches = None, self._tranches(len(x))
+        for tranche in range(tranches):
             self._arrivals.popleft().wait()
-            outputs = self._run_piece(ops, x, routing, piece, outputs)
-            if piece + 2 < pieces:  # it takes the area of the piece that was just queued
-                self._send(piece + 2, len(x))
+            outputs = self._run_tranche(ops, x, routing, tranche, outputs)
+            if tranche + 2 < tranches:  # it takes the area of the tranche that was just queued
+                self._send(tranche + 2, len(x))
         count_uses(self.launch, self.residency, routing.experts, step)
         assert outputs is not None
         return outputs
@@ -148,7 +148,7 @@ class CachedExperts:
     def _plan(self, chosen: Tensor | None, step: Step, *, predicted: bool = False) -> None:
         """Give each of the `chosen` experts, or without any every expert, a slot or the CPU."""
         num_tokens, adapts = len(step.tokens), is_small(len(step.tokens))
-        room = self._staging(num_tokens), self._pieces(num_tokens)
+        room = self._staging(num_tokens), self._tranches(num_tokens)
         if chosen is None:
             plan_all(self.launch, self.residency, step, *room)
             return
@@ -177,10 +177,10 @@ class CachedExperts:
             return 0
         return self.assistance.most_jobs(num_tokens)
 
-    def _fetch_piece(self, piece: int, num_tokens: int) -> None:
-        """Carry out one piece of the planned moves, on the current CUDA stream."""
+    def _fetch_tranche(self, tranche: int, num_tokens: int) -> None:
+        """Carry out one tranche of the planned moves, on the current CUDA stream."""
         room = self._staging(num_tokens).room
-        only = range(self._most_misses(num_tokens))[piece * room : (piece + 1) * room]
+        only = range(self._most_misses(num_tokens))[tranche * room : (tranche + 1) * room]
         self.source.fetch(self.launch, self.residency, self.pool, self.residency.moves, only)
 
     def _staging(self, num_tokens: int) -> Staging:
@@ -193,21 +193,21 @@ class CachedExperts:
             return self.most_cold
         return min(self.most_cold, num_tokens * self.experts_used)
 
-    def _pieces(self, num_tokens: int) -> int:
+    def _tranches(self, num_tokens: int) -> int:
         return math.ceil(self._most_misses(num_tokens) / self._staging(num_tokens).room)
 
-    def _run_piece(
-        self, ops: Ops, x: Tensor, routing: Routing, piece: int, outputs: Tensor | None
+    def _run_tranche(
+        self, ops: Ops, x: Tensor, routing: Routing, tranche: int, outputs: Tensor | None
     ) -> Tensor:
-        """Compute a piece's jobs into `outputs`. The first has the hits too, and makes them."""
-        computed = ops.moe(x, self.experts_of(piece), routing)
+        """Compute a tranche's jobs into `outputs`. The first has the hits too, and makes them."""
+        computed = ops.moe(x, self.experts_of(tranche), routing)
         if outputs is None:
             return computed
-        keep_piece(self.launch, self.residency.slots[piece], routing.experts, computed, outputs)
+        keep_tranche(self.launch, self.residency.slots[tranche], routing.experts, computed, outputs)
         return outputs
 
     def _start(self, chosen: Tensor | None, step: Step, *, by_token_id: bool = False) -> None:
-        """Plan on the copy lane, and send a piece to each staging area."""
+        """Plan on the copy lane, and send a tranche to each staging area."""
         num_tokens = len(step.tokens)
         # The fork waits for the last layer that used the same staging areas: it is queued.
         with self.copy_lane.fork():
@@ -215,18 +215,18 @@ class CachedExperts:
                 chosen = chosen.index_select(0, step.tokens)
             self._plan(chosen, step)
             self._planned = self.copy_lane.mark()
-        for piece in range(1 if is_small(num_tokens) else min(self._pieces(num_tokens), 2)):
-            self._send(piece, num_tokens)
+        for tranche in range(1 if is_small(num_tokens) else min(self._tranches(num_tokens), 2)):
+            self._send(tranche, num_tokens)
 
-    def _send(self, piece: int, num_tokens: int) -> None:
+    def _send(self, tranche: int, num_tokens: int) -> None:
         with self.copy_lane.fork():
-            self._fetch_piece(piece, num_tokens)
+            self._fetch_tranche(tranche, num_tokens)
             self._arrivals.append(self.copy_lane.mark())
 
-    def _fetch_first_piece(
+    def _fetch_first_tranche(
         self, x: Tensor, routing: Routing, step: Step, predict: ExpertPredictor
     ) -> None:
-        """Bring a small step's first piece, and start the next layer's prefetch."""
+        """Bring a small step's first tranche, and start the next layer's prefetch."""
         predicted, self._predicted_for = self._predicted_for is step, None
         early_fetch = self._arrivals.popleft() if self._arrivals else None
         next_layer = self.next_layer
@@ -246,7 +246,7 @@ class CachedExperts:
                     next_layer._plan_prefetch(predict(), step)
                 ready = self.copy_lane.mark()
         if early_fetch is None:
-            self._fetch_piece(0, len(step.tokens))
+            self._fetch_tranche(0, len(step.tokens))
         else:
             early_fetch.wait()
         if next_layer:

@@ -64,11 +64,11 @@ class LayerOpener:
         records = memory[: len(memory) // size * size].view(-1, size)
         formats = [tensor.format for tensor in self._checkpoint.routed_experts(layer.number)]
         pool = pool_over(records, formats, config.expert_size, config.hidden_size)
-        pieces = cdiv(layer.experts, min(small.room, medium.room))
+        tranches = cdiv(layer.experts, min(small.room, medium.room))
         return CachedExperts(
             launch=self._launch,
             pool=replace(pool, limit=config.layer(layer.number).expert_limit),
-            residency=self._empty_residency(row, uses, pieces),
+            residency=self._empty_residency(row, uses, tranches),
             experts_used=config.experts_used,
             most_cold=layer.experts - len(layout.kept_slots(layer)),
             prefetch_slot=layer.slots_within(layout.prefetch_area(row))[0],
@@ -79,13 +79,16 @@ class LayerOpener:
             copy_lane=self._copy_lane,
         )
 
-    def _empty_residency(self, row: int, uses: Sequence[int], pieces: int) -> Residency:
+    def _empty_residency(self, row: int, uses: Sequence[int], tranches: int) -> Residency:
         layer = self._layout.layers[row]
         experts = layer.experts
         # Each expert starts at the heat that it would settle at, if it went on being used as often.
         heat_per_use = self._config.experts_used / (1 - DECAY) / max(sum(uses), 1)
         recent_per_use = min(self._config.experts_used * HORIZON_STEPS / max(sum(uses), 1), 1)
-        shape = pieces, 4 * cdiv(experts + 1, 4)  # so that kernels are compiled alike for all rows
+        shape = (
+            tranches,
+            4 * cdiv(experts + 1, 4),
+        )  # so that kernels are compiled alike for all rows
         slots = torch.full(shape, -1, dtype=torch.int32, device=self._device)
         anchored = self._host.tiers[layer.number].anchored
         return Residency(

@@ -1,6 +1,6 @@
 """Notices a step that hangs while every rank's process lives and sends its heartbeats.
 
-A step is launched in *pieces*, from one pause to the next. Each gets a few seconds, and more in
+A step is launched in *bursts*, from one pause to the next. Each gets a few seconds, and more in
 proportion to its work, since ending a split that was only slow is worse than noticing late.
 """
 
@@ -30,9 +30,9 @@ _WAITING_A_CPU_SECOND = 4
 
 
 def allowance(batch: Batch, layers: int, *, pauses: bool, disk_rows: int = 0) -> float:
-    """The seconds that one piece of a step may take. One that `pauses` does so after each layer.
+    """The seconds that one burst of a step may take. One that `pauses` does so after each layer.
 
-    A piece may wait for all of the step's Engram rows, of which the ranks read `disk_rows` a token.
+    A burst may wait for all of the step's Engram rows, of which the ranks read `disk_rows` a token.
     """
     tokens = sum(len(span.tokens) for span in batch)
     unbroken = min(tokens, PROMPT_GRAPH_SIZES[-1]) if pauses else tokens  # a graph has no pauses
@@ -44,7 +44,7 @@ def allowance(batch: Batch, layers: int, *, pauses: bool, disk_rows: int = 0) ->
 
 
 @dataclass
-class _Piece:
+class _Burst:
     """Work that needs the other ranks, from when its inputs are there. A CPU's has no events."""
 
     allowed: float
@@ -60,36 +60,36 @@ class _Piece:
 
 
 class Watchdog:
-    """Times the leader's pieces. The lane's thread launches them, and the supervisor's looks."""
+    """Times the leader's bursts. The lane's thread launches them, and the supervisor's looks."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._pieces: deque[_Piece] = deque()
+        self._bursts: deque[_Burst] = deque()
 
     @contextmanager
     def timing(self, lane: Lane, batch: Batch, seconds: float) -> Iterator[None]:
         """Give so many seconds to what the block launches of a step."""
-        piece = _Piece(seconds, [span.late_edit for span in batch if span.late_edit], lane.mark())
-        self._pieces.append(piece)
+        burst = _Burst(seconds, [span.late_edit for span in batch if span.late_edit], lane.mark())
+        self._bursts.append(burst)
         try:
             yield
         finally:
-            piece.ended = lane.mark()
-            piece.launched = True
+            burst.ended = lane.mark()
+            burst.launched = True
 
     def overdue(self, elapsed: float) -> float | None:
-        """Count `elapsed` seconds against the oldest piece. Returns its total if that is too long.
+        """Count `elapsed` seconds against the oldest burst. Returns its total if that is too long.
 
         Waiting for an earlier stage, or for a logits edit from the engine, is no rank's fault.
         """
-        pieces = self._pieces
-        while pieces and pieces[0].done:
-            pieces.popleft()
-        if not pieces or not all(edit.done() for edit in pieces[0].edits):
+        bursts = self._bursts
+        while bursts and bursts[0].done:
+            bursts.popleft()
+        if not bursts or not all(edit.done() for edit in bursts[0].edits):
             return None
-        piece = pieces[0]
-        if piece.begun is None and not self._exchange.waiting:
-            piece.allowed += _WAITING_A_CPU_SECOND * elapsed
-        elif piece.begun is None or piece.begun.query():
-            piece.seconds += elapsed
-        return piece.seconds if piece.seconds > piece.allowed else None
+        burst = bursts[0]
+        if burst.begun is None and not self._exchange.waiting:
+            burst.allowed += _WAITING_A_CPU_SECOND * elapsed
+        elif burst.begun is None or burst.begun.query():
+            burst.seconds += elapsed
+        return burst.seconds if burst.seconds > burst.allowed else None

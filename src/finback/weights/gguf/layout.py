@@ -102,13 +102,13 @@ def _locate_all(part: Part, engram: Engram | None) -> dict[str, TensorInfo]:
             )
         offset = part.header.data_start + entry.offset
         extent = Extent(part.path, offset, stored.nbytes(entry.shape))
-        pieces = [(entry.name, entry.shape, extent)]
+        members = [(entry.name, entry.shape, extent)]
         if engram and entry.name == JOINT_TABLE:
-            pieces = list(split_table(entry, stored, extent, engram))
-        for name, shape, piece in pieces:
+            members = list(split_table(entry, stored, extent, engram))
+        for name, shape, place in members:
             if name in tensors:
                 raise ModelFileError(f"tensor {name!r:.80} appears twice")
-            fmt, source = _presented(stored, shape, piece)
+            fmt, source = _presented(stored, shape, place)
             tensors[name] = TensorInfo(name, fmt, shape, (source,))
         extents.append((extent, entry.name))
     check_extents(extents, part.header.file_bytes)

@@ -137,8 +137,8 @@ def _append_range(remote: RemoteFile, file: BinaryIO, received: Callable[[int], 
         hf_raise_for_status(response)
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # a mirror that ignores ranges
             file.truncate(file.seek(0))
-        for piece in response.iter_bytes():
-            file.write(piece)
+        for data in response.iter_bytes():
+            file.write(data)
             file.flush()
             received(file.tell())
             if file.tell() > remote.nbytes:
@@ -152,7 +152,7 @@ def _is_intact(remote: RemoteFile, file: BinaryIO, verified: Callable[[int], Non
     checksum = remote.blob.name
     digest = hashlib.sha256() if len(checksum) == 64 else hashlib.sha1(b"blob %d\0" % remote.nbytes)
     file.seek(0)
-    while piece := file.read(4 * MIB):
-        digest.update(piece)
+    while data := file.read(4 * MIB):
+        digest.update(data)
         verified(file.tell())
     return digest.hexdigest() == checksum

@@ -35,10 +35,10 @@ _Matrix = tuple[Format, tuple[int, ...], Source]
 def assemble(entries: Iterable[Entry], absent: Mapping[str, object]) -> dict[str, TensorInfo]:
     """Join stored entries into tensors, by their GGUF names.
 
-    Tensors that are `absent` are left out, though other files may hold pieces of them.
+    Tensors that are `absent` are left out, though other files may hold some of their experts.
     """
     held = defaultdict[Role, dict[int | None, Entry]](dict)  # by expert
-    for role, expert, entry in _pieces(entries):
+    for role, expert, entry in _stored_matrices(entries):
         if (other := held[role].setdefault(expert, entry)) is not entry:
             _refuse(entry, f"is also in {other.extent.path.name}, as {other.name!r:.80}")
     return {
@@ -54,7 +54,7 @@ def unfused(name: str) -> list[str]:
     return [name.replace("gate_up", half) for half in ("gate", "up")]
 
 
-def _pieces(entries: Iterable[Entry]) -> Iterator[tuple[Role, int | None, Entry]]:
+def _stored_matrices(entries: Iterable[Entry]) -> Iterator[tuple[Role, int | None, Entry]]:
     """Each stored matrix that the model uses, with the number of its expert."""
     for entry in entries:
         name, expert = split_expert(entry.name)
@@ -78,8 +78,8 @@ def _unstacked(role: Role, entry: Entry) -> Iterator[tuple[Role, int, Entry]]:
     for index in range(experts * len(names)):
         expert, half = divmod(index, len(names))
         extent = entry.extent.part(index * size, size)
-        piece = Entry(entry.name, entry.dtype, (rows // len(names), columns), extent)
-        yield Role(names[half], role.is_scale), expert, piece
+        matrix = Entry(entry.name, entry.dtype, (rows // len(names), columns), extent)
+        yield Role(names[half], role.is_scale), expert, matrix
 
 
 def _tensor(

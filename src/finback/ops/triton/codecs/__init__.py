@@ -5,7 +5,7 @@ row; its tile's `body` and the matrix's `headers`, as u32; `tile`; `thread`, 0 t
 warp; and `half`, which is 0 for the thread's row g and 1 for its row g + 8.
 
 A decoder loads nothing but its `table`, so that a kernel can issue every load early. It takes, for
-each thread: `loaded`, its pieces and then its single words of the body; `extras`, the words that
+each thread: `loaded`, its quads and then its single words of the body; `extras`, the words that
 the format's `load_extras` gave; and `tile`, `thread` and `half`. It returns that half's unit.
 
 A float format's unit is 16 f16 pairs. An integer format's is exact, and has five parts:

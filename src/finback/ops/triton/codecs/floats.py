@@ -37,7 +37,7 @@ def _within(bits, limit: tl.constexpr):
 
 @triton.jit
 def _place(body, thread, half, word: tl.constexpr, WORDS: tl.constexpr):
-    """Returns the address of one word of a unit whose WORDS words fill whole pieces."""
+    """Returns the address of one word of a unit whose WORDS words fill whole quads."""
     return body + 128 * (WORDS // 4 * half + word // 4) + 4 * thread + word % 4
 
 

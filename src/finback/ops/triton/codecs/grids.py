@@ -138,7 +138,7 @@ def _iq3_codes(
 
 @triton.jit
 def _store_two(body, thread, half, first, second):
-    """Stores a unit's two words in a tile's first piece."""
+    """Stores a unit's two words in a tile's first quad."""
     tl.store(body + 4 * thread + 2 * half, first)
     tl.store(body + 4 * thread + 2 * half + 1, second)
 
