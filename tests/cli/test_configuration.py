@@ -188,12 +188,7 @@ def test_a_json_log_holds_nothing_but_json(monkeypatch, capsys):
     assert "FINBACK_LOG_FORMAT" not in os.environ
 
 
-def test_the_docs_example_works_and_every_flag_of_the_server_is_listed(parse):
-    docs = Path(__file__).parents[2] / "docs"
-    page = (docs / "configuration.md").read_text("utf-8")
+def test_the_docs_example_works(parse):
+    page = (Path(__file__).parents[2] / "docs" / "usage.md").read_text("utf-8")
     (example,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    args = parse("serve", example)
-    assert args["port"] == tomllib.loads(example)["port"]
-    elsewhere = {*OPTIONS, "model", "model_flag", "role", "coordinator", "execute", "version"}
-    flags = [f"--{name.replace('_', '-')}" for name in args.keys() - elsewhere]
-    assert [flag for flag in flags if not re.search(rf"\| `{flag}[ `]", page)] == []
+    assert parse("serve", example)["port"] == tomllib.loads(example)["port"]

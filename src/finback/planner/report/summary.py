@@ -90,7 +90,7 @@ class Report:
         times = "twice" if len(self.replicas) == 2 else f"{len(self.replicas)} times"
         return (
             f"The model fits {times}: {', '.join(others)} and {last}. For many users, serve a "
-            "replica on each with --devices, behind the router in docs/replicas.md."
+            "replica on each with --devices, behind the router in docs/deploy.md."
         )
 
     def _cache(self) -> str:
