@@ -8,7 +8,17 @@ import torch
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import V41_LOW_PRECISION, against_golden, load_golden
-from support.stages import capacity_for, logits_of, open_split, place_layers, span, text
+from support.offload import favour_the_cpu
+from support.stages import (
+    capacity_for,
+    logits_of,
+    open_split,
+    open_stage,
+    place_layers,
+    sampled_after,
+    span,
+    text,
+)
 from support.v41_layouts import llama_cpp_keys, llama_cpp_tensors, write_tensors
 
 pytestmark = pytest.mark.gpu
@@ -69,6 +79,25 @@ def test_cuts_change_no_bits(stage, v41_mini):
         for chunk in (150, 7):
             expected = logits_of(stage, text(170), chunk)
             assert torch.equal(logits_of(split, text(170), chunk), expected)
+
+
+@pytest.mark.parametrize("pinned", [2**40, 6_000_000], ids=["ram", "disk"])
+def test_offload_and_the_cpus_help_change_no_bits(v41_mini, pinned):
+    """Engram's rows come from the disk, so its doorbells ring beside the experts'."""
+
+    def answers(stage):
+        cuts = [(1200, 1100), (14, 5)]
+        chunked = [logits_of(stage, text(count), size)[-4:].tolist() for count, size in cuts]
+        return chunked, sampled_after(stage, text(40), 20)
+
+    with open_stage(v41_mini, "cuda:0", ctx=1280) as whole:
+        expected = answers(whole)
+    with open_stage(v41_mini, "cuda:0", ctx=1280, cold=90, pinned=pinned, assists=True) as hybrid:
+        favour_the_cpu(hybrid)
+        assert answers(hybrid) == expected
+        report = hybrid.expert_report()
+    assert 0 < report.on_cpu < report.misses
+    assert (report.from_disk > 0) == (pinned < 2**40)
 
 
 def test_llama_cpps_layout_has_the_goldens_logits(v41_mini, tmp_path):

@@ -42,7 +42,7 @@ from finback.ops.triton import (
     shared_entries,
     tiles,
 )
-from finback.ops.triton.indexer_hopper import Scoring
+from finback.ops.triton.indexer_inputs import Scoring
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.vectors import hadamard_signs

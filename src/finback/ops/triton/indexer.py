@@ -14,7 +14,7 @@ from torch import Tensor
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
-from finback.ops.triton import indexer_hopper, vectors
+from finback.ops.triton import indexer_hopper, indexer_queries_hopper, vectors
 from finback.ops.triton.candidates import (
     BLOCK_ENTRIES,
     count_ranks,
@@ -23,7 +23,7 @@ from finback.ops.triton.candidates import (
     rank_blocks,
 )
 from finback.ops.triton.footprint import INDEX_SCORE_BYTES
-from finback.ops.triton.indexer_hopper import HALF, INDEX_DIM, Scoring
+from finback.ops.triton.indexer_inputs import HALF, INDEX_DIM, Scoring
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import (
@@ -179,7 +179,8 @@ def indexer_topk(
     slab = triton.cdiv(tokens, slabs)
     ranks = launch.empty(slab, width, dtype=torch.uint32)
     topk_indices = launch.empty(tokens, config.index_top_k, dtype=torch.int32)
-    in_fp8 = launch.target.hopper_kernels and config.index_heads <= indexer_hopper.HEADS.value
+    heads_fit = config.index_heads <= indexer_queries_hopper.HEADS.value
+    in_fp8 = launch.target.hopper_kernels and heads_fit
     score_slab = indexer_hopper.score if in_fp8 else score
     for first in range(0, tokens, slab):
         own, own_ranks = slice(first, first + slab), ranks[: tokens - first]

@@ -5,8 +5,6 @@ queries go through the FP8 tensor cores as they are. Keys lie along M, where the
 stays in registers. A token gets the same ranks from either way of scoring, in any step.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 from torch import Tensor
@@ -21,135 +19,29 @@ from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.candidates import BLOCK_ENTRIES, count_ranks, locate_blocks
+from finback.ops.triton.indexer_inputs import INDEX_DIM, Scoring
+from finback.ops.triton.indexer_queries_hopper import (
+    HEADS,
+    await_copies,
+    fetch_query,
+    fetch_signs,
+    round_query,
+)
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.primitives_hopper import copy_async
-from finback.ops.triton.rounding import round_queries
 
-INDEX_DIM = gl.constexpr(128)
-HALF = gl.constexpr(64)  # RoPE rotates a head's second half
-HEADS = gl.constexpr(64)  # fewer are padded with zeros
 WARP_KEYS = gl.constexpr(32)  # a warp takes so many at a time: a page of V4's, or a part of V4.1's
 KEYS = gl.constexpr(128)  # and a program has four warps
 GROUP = gl.constexpr(8)  # the tokens of a prompt that share a program
 
-SMS = 132
 PROGRAMS_AN_SM = 3  # so that one multiplies while the others sum their heads
 REGISTERS = 168  # the most that let so many programs share an SM
 
 FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 PAGES = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
-F16_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 FP8_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))
-
-
-class Scoring(NamedTuple):
-    """The first arguments of the kernels that score, here and in `indexer.py`."""
-
-    queries: Tensor  # f16 [T, heads * INDEX_DIM]
-    weights: Tensor  # f32 [T, heads]
-    cos_sin: Tensor
-    signs: Tensor | None  # the Hadamard matrix, if the model has that transform
-    candidates: Tensor | None = None  # i32 [T, blocks]: the only blocks to score
-
-    @property
-    def among(self) -> int:
-        return 0 if self.candidates is None else self.candidates.shape[1]
-
-
-@gluon.jit
-def _fetch_signs(signs):
-    """Starts to copy the Hadamard matrix of half a head to shared memory."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    row = gl.arange(0, HALF, gl.SliceLayout(1, layout))[:, None]
-    column = gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
-    shared = gl.allocate_shared_memory(gl.float16, [HALF, HALF], gl.NVMMASharedLayout(128, 16))
-    copy_async(shared, signs + row * INDEX_DIM + column)
-    async_copy.commit_group()
-    return shared
-
-
-@gluon.jit
-def _await_copies():
-    """Waits until the tensor cores can read what every thread has copied to shared memory."""
-    async_copy.wait_group(0)
-    hopper.fence_async_shared()
-    debug_barrier()
-
-
-@gluon.jit
-def _transform(x, signs, sums):
-    """Starts to add the Hadamard transform of f16 [HEADS, HALF] to `sums`.
-
-    A thread's 16 adjacent columns are dealt out as the tensor cores want them. That permutes the
-    bits of a column's number, so the transform comes out permuted in the same way.
-    """
-    x = x.reshape(HEADS, 4, 8, 2).permute(0, 2, 1, 3).reshape(HEADS, HALF)
-    x = gl.convert_layout(x, gl.DotOperandLayout(0, F16_PRODUCT, 2), assert_trivial=True)
-    return hopper.warpgroup_mma(x, signs, sums, is_async=True)
-
-
-@gluon.jit
-def _fetch_query(queries, weights, cos_sin, token, USED_HEADS: gl.constexpr):
-    """Loads both halves of a token's heads, its cosines and sines, and the `weights` given."""
-    layout: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [0, 4], [0, 8], [8, 0]],
-        [[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]],
-        [[16, 0], [32, 0]],
-        [],
-        [HEADS, HALF],
-    )
-    head = gl.arange(0, HEADS, gl.SliceLayout(1, layout))
-    column = gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
-    place = queries + token * (USED_HEADS * INDEX_DIM) + (head[:, None] * INDEX_DIM + column)
-    plain = gl.load(place, mask=head[:, None] < USED_HEADS, other=0.0)
-    rotated = gl.load(place + HALF, mask=head[:, None] < USED_HEADS, other=0.0)
-    turns = gl.load(cos_sin + token * HALF + column)
-    return plain, rotated, turns, gl.load(weights + head, mask=head < USED_HEADS, other=0.0)
-
-
-@gluon.jit
-def _rotate(half, turns):
-    """Applies RoPE to f16 [HEADS, HALF] -> f32."""
-    turns, _ = gl.broadcast(turns, half)
-    x, y = gl.split(half.to(gl.float32).reshape(HEADS, HALF // 2, 2))
-    cos, sin = gl.split(turns.reshape(HEADS, HALF // 2, 2))
-    return gl.join(gl.fma(x, cos, -y * sin), gl.fma(x, sin, y * cos)).reshape(HEADS, HALF)
-
-
-@gluon.jit
-def _hadamard(plain, rotated, turns, signs):
-    """Applies RoPE and the unnormalised Hadamard transform -> f32 [HEADS, INDEX_DIM]."""
-    # The Hadamard transform of (a, b) is (Ha + Hb, Ha - Hb), and only b needs two f16 terms.
-    zeros = gl.zeros([HEADS, HALF], gl.float32, F16_PRODUCT)
-    a = _transform(plain, signs, zeros)
-    # Halved, so that a rotation of the largest f16 values stays finite in f16.
-    rotated = _rotate(rotated, turns * 0.5)
-    high = rotated.to(gl.float16)
-    low = (rotated - high.to(gl.float32)).to(gl.float16)
-    b = _transform(high, signs, _transform(low, signs, zeros))
-    a, b = hopper.warpgroup_mma_wait(0, deps=[a, b])
-    query = gl.join(a + 2 * b, a - 2 * b).reshape(HEADS, 8, 4, 2, 2).permute(0, 4, 2, 1, 3)
-    return query.reshape(HEADS, INDEX_DIM)
-
-
-@gluon.jit
-def _round_query(fetched, signs, USED_HEADS: gl.constexpr):
-    """Returns a token's heads as e5m2 [HEADS, INDEX_DIM], and their weights with all scales.
-
-    Columns are in the order of `_decode_keys`.
-    """
-    plain, rotated, turns, weight = fetched
-    if signs is None:
-        rotated = gl.convert_layout(_rotate(rotated, turns), plain.type.layout, assert_trivial=True)
-        halves = gl.join(plain.to(gl.float32), rotated)
-        query, scale = round_queries(halves.permute(0, 2, 1).reshape(HEADS, INDEX_DIM), 1.0)
-    else:
-        query, scale = round_queries(_hadamard(plain, rotated, turns, signs), INDEX_DIM**-0.5)
-    query = query.reshape(HEADS, 4, 8, 4).permute(0, 2, 1, 3).reshape(HEADS, INDEX_DIM)
-    scale = gl.convert_layout(scale, weight.type.layout, assert_trivial=True)
-    return query.to(gl.float8e5), weight * (INDEX_DIM * USED_HEADS) ** -0.5 * scale
 
 
 @gluon.jit
@@ -347,14 +239,14 @@ def fused_score_kernel(
         position = visible * RATIO - 1  # as if the candidates were all the keys
     page = _find_pages(pages, candidates, own_first, visible, PAGE_KEYS)
     if signs is not None:
-        signs = _fetch_signs(signs)
-        _await_copies()
+        signs = fetch_signs(signs)
+        await_copies()
     await_inputs(PDL and not AMONG)
 
-    query = _fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
+    query = fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
     fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
     debug_barrier()  # or ptxas would put off loading the keys until the query is rounded
-    query, weight = _round_query(query, signs, USED_HEADS)
+    query, weight = round_query(query, signs, USED_HEADS)
     own_query, own_weight = _allocate_queries(1)
     own_query.index(0).store(query)
     own_weight.index(0).store(weight)
@@ -389,11 +281,11 @@ def fp8_query_kernel(
     if (gl.load(places + 4 * token) + 1) // RATIO <= TOP_K:
         return
     if signs is not None:
-        signs = _fetch_signs(signs)
-    query = _fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
+        signs = fetch_signs(signs)
+    query = fetch_query(queries, weights + token * weight_stride, cos_sin, token, USED_HEADS)
     if signs is not None:
-        _await_copies()
-    query, weight = _round_query(query, signs, USED_HEADS)
+        await_copies()
+    query, weight = round_query(query, signs, USED_HEADS)
     query = gl.convert_layout(query, BYTE_ROWS)
     gl.store(fp8_queries + slab_token * (HEADS * INDEX_DIM) + _query_bytes(), query)
     gl.store(scaled_weights + slab_token * HEADS + gl.arange(0, HEADS, weight.type.layout), weight)
@@ -443,7 +335,7 @@ def fp8_score_kernel(
         source = scaled_weights + (group + token) * HEADS + gl.arange(0, HEADS, FLAT)
         copy_async(weights.index(token), source)
     async_copy.commit_group()
-    _await_copies()
+    await_copies()
 
     while start < GROUP:  # once for each span
         position, slot = gl.load(places + 4 * start), gl.load(places + 4 * start + 1)
@@ -479,7 +371,8 @@ def score(
     # Tokens with candidates of their own have no keys to share.
     if len(step.places) <= BATCH_INVARIANT_TOKENS or inputs.among:
         # Every program rounds its query again, so only many tokens gain by sharing an SM.
-        programs = SMS * (1 if tokens <= 8 else 2 if tokens <= 32 else PROGRAMS_AN_SM)
+        sharing = 1 if tokens <= 8 else 2 if tokens <= 32 else PROGRAMS_AN_SM
+        programs = launch.multiprocessors * sharing
         grid = (tokens, min(width // KEYS.value, max(programs // tokens, 1)))
         operands = (*inputs, *paging, ranks, first_token, table_stride, weight_stride, width)
         options |= {"USED_HEADS": used_heads, "AMONG": inputs.among, "PAGE_KEYS": page_keys}
@@ -494,17 +387,17 @@ def score(
     operands = (*inputs[:-1], step.places, *rounded, first_token, weight_stride)
     launch(fp8_query_kernel, (tokens,), *operands, USED_HEADS=used_heads, **options)
     groups = triton.cdiv(tokens, GROUP.value)
-    grid = (_key_splits(groups, width, len(step.places)), groups)
+    wave = launch.multiprocessors * PROGRAMS_AN_SM
+    grid = (_key_splits(wave, groups, width, len(step.places)), groups)
     operands = (*rounded, *paging, ranks, first_token, tokens, table_stride, width)
     launch(fp8_score_kernel, grid, *operands, PAGE_KEYS=page_keys, **options)
 
 
-def _key_splits(groups: int, width: int, step_tokens: int) -> int:
+def _key_splits(wave: int, groups: int, width: int, step_tokens: int) -> int:
     """Returns how many programs divide the keys of each group of tokens.
 
-    They fill the GPU once. A long step, whose `width` is not a graph's upper bound, gets many waves
-    of programs with 16 blocks of keys or more, so that the last wave's idle SMs cost little.
+    They fill the GPU once, with a `wave`. A long step, whose `width` is not a graph's upper bound,
+    gets many waves of programs with 16 blocks of keys or more, so that the last costs little.
     """
-    wave = SMS * PROGRAMS_AN_SM
     waves = 2 * ((step_tokens - 1) // 1024)
     return max(1, wave // groups, min(waves * wave // groups, width // (16 * KEYS.value)))
