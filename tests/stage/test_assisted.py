@@ -58,9 +58,9 @@ def test_the_cpu_helps_in_turns_and_decodes_with_the_same_bits(open_tiny, pinned
 
 
 def test_a_cpu_that_rounds_differently_is_found_out_and_left_idle(open_tiny, monkeypatch, caplog):
-    moe = experts.RoutedExperts.moe
+    moe = experts.RoutedMoe.moe
     monkeypatch.setattr(
-        experts.RoutedExperts,
+        experts.RoutedMoe,
         "moe",
         lambda *args: moe(*args).nextafter(torch.tensor(0.0, device="cpu")),
     )

@@ -56,7 +56,7 @@ ONLY_IN_V41 = {
     "pool_kernel",
     "encode_kernel",
     "store_entries_kernel",
-    "rank_blocks_kernel",
+    "score_blocks_kernel",
     "number_entries_kernel",
     "engram_rows_kernel",
     "engram_gate_kernel",

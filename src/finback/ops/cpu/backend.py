@@ -243,8 +243,8 @@ class CpuOps:
         segments = math.ceil(most / indexer.SEGMENT) if max_keys > config.index_top_k else 0
         held = min(total, INDEXED_TOKENS)
         prepared = empty(held, indexer.prepared_values(config, self._target))
-        ranks = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
-        scoring, among = (keys, step, ranks, segments), (candidates, listed)
+        ordinals = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
+        scoring, among = (keys, step, ordinals, segments), (candidates, listed)
         for first in range(0, total, held):
             num_tokens = min(held, total - first)
             if segments:

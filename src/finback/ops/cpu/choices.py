@@ -8,10 +8,10 @@ from finback.ops.cpu.values import Pointer, Value, f32, i32, u32
 from finback.ops.cpu.vectors import (
     exp,
     first_highest,
-    highest_rank,
+    highest_ordinal,
     log,
     log1p,
-    rank,
+    ordinal,
     simd_width_for,
 )
 from finback.ops.cpu.writer import Writer
@@ -36,7 +36,7 @@ def route(
     The layer has `count` experts.
     """
     used, simd_width = config.experts_used, simd_width_for(k, count)
-    scores, ranks, chosen = k.scratch(f32, count), k.scratch(u32, count), experts + token * used
+    scores, ordinals, chosen = k.scratch(f32, count), k.scratch(u32, count), experts + token * used
     for at in k.range(0, count, simd_width):
         x = logits[token][at, simd_width]
         scores[at] = k.sqrt(x.at_least(0) + log1p(k, exp(k, -abs(x))))
@@ -44,10 +44,12 @@ def route(
         chosen[0] = table[k.index(token_ids[token]) * used, used]
     with k.when(hashed.equals(0)):
         for at in k.range(0, count, simd_width):
-            ranks[at] = rank(scores[at, simd_width] + bias[at, simd_width]).at_least(1)
+            ordinals[at] = ordinal(scores[at, simd_width] + bias[at, simd_width]).at_least(1)
         for choice in k.range(0, used):
-            chosen[choice] = first_highest(k, count, simd_width, lambda at: ranks[at, simd_width])
-            ranks[chosen[choice]] = k.constant(0, u32)
+            chosen[choice] = first_highest(
+                k, count, simd_width, lambda at: ordinals[at, simd_width]
+            )
+            ordinals[chosen[choice]] = k.constant(0, u32)
     # The tiny term only matters when every chosen score has underflowed.
     total = k.variable(k.constant(1e-20))
     for choice in k.range(0, used):
@@ -77,7 +79,7 @@ def sample(
     for at in k.range(0, vocab, simd_width):
         worst.value = worst.value.at_least(abs(x[at, simd_width]).view(i32))
     is_finite = worst.value.max() < 0x7F800000
-    best = first_highest(k, vocab, simd_width, lambda at: rank(x[at, simd_width]))
+    best = first_highest(k, vocab, simd_width, lambda at: ordinal(x[at, simd_width]))
     token_ids[row] = is_finite.where(best, -1)
 
     with k.when(is_finite & (temperature > 0)):
@@ -95,8 +97,10 @@ def sample(
             bits = _scramble(_scramble(ids ^ first) ^ second)
             tail = ((bits.to(f32) + 0.5) * 2.0**-32).at_most(1 - 2.0**-24)
             noisy = scaled[at, simd_width] - log(k, -log1p(k, -tail))
-            is_kept = (rank(scaled[at, simd_width]) >= least) & (weights[at, simd_width] >= min_p)
-            return rank(is_kept.where(noisy, -math.inf))
+            is_kept = (ordinal(scaled[at, simd_width]) >= least) & (
+                weights[at, simd_width] >= min_p
+            )
+            return ordinal(is_kept.where(noisy, -math.inf))
 
         token_ids[row] = first_highest(k, vocab, simd_width, perturbed)
 
@@ -104,22 +108,22 @@ def sample(
 def _threshold(
     k: Writer, scaled: Pointer, weights: Pointer, vocab: int, top_k: Value, top_p: Value
 ) -> Value:
-    """The lowest rank of a logit that top-k, and then top-p, keep."""
+    """The lowest ordinal of a logit that top-k, and then top-p, keep."""
     simd_width, least = simd_width_for(k, vocab), k.variable(k.constant(0, u32))
 
     def total_from(threshold: Value, *, weighted: bool) -> Value:
         total = k.variable(k.zeros(simd_width))
         for at in k.range(0, vocab, simd_width):
             amounts = weights[at, simd_width] if weighted else k.constant(1)
-            total.value += (rank(scaled[at, simd_width]) >= threshold).where(amounts, 0)
+            total.value += (ordinal(scaled[at, simd_width]) >= threshold).where(amounts, 0)
         return total.value.sum()
 
     with k.when((top_k > 0) & (top_k < vocab)):
-        least.value = highest_rank(k, lambda t: total_from(t, weighted=False) >= top_k.to(f32))
+        least.value = highest_ordinal(k, lambda t: total_from(t, weighted=False) >= top_k.to(f32))
     with k.when(top_p < 1):
         wanted = top_p * total_from(least.value, weighted=True)
-        found = highest_rank(k, lambda t: total_from(t, weighted=True) >= wanted)
-        least.value = found.at_most(rank(k.constant(0)))  # the best token always stays
+        found = highest_ordinal(k, lambda t: total_from(t, weighted=True) >= wanted)
+        least.value = found.at_most(ordinal(k.constant(0)))  # the best token always stays
     return least.value
 
 

@@ -13,7 +13,7 @@ from finback.ops.cpu.attention import dot_keys, head_block
 from finback.ops.cpu.rounding import read_key, write_key
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.values import Pointer, Value, concatenate, f32, i32, u8, u32
-from finback.ops.cpu.vectors import hadamard, highest_rank, rank, rope
+from finback.ops.cpu.vectors import hadamard, highest_ordinal, ordinal, rope
 from finback.ops.cpu.writer import Writer
 from finback.ops.kv_format import index_key_bytes
 
@@ -103,14 +103,14 @@ def score_keys(
     prepared: FloatRows,
     keys: Paged,
     step: Places,
-    ranks: Integers,
+    ordinals: Integers,
     segments: Count,
     candidates: Integers,
     listed: Count,
     *,
     config: Config,
 ) -> None:
-    """Scores one segment of a token's eligible keys, and writes the `rank` of each score."""
+    """Scores one segment of a token's eligible keys, and writes the `ordinal` of each score."""
     index, start = item // segments, item % segments * SEGMENT
     place, unroll = step.place(first_token + index), k.target.registers // 4
     dim, heads = config.index_dim, head_block(config.index_heads, k.target)
@@ -129,7 +129,7 @@ def score_keys(
                 for total, dots in zip(sums, dot_keys(k, block, heads, some, dim), strict=True):
                     total.value = k.fma(dots.at_least(0), block[dim * heads, heads], total.value)
             scores = concatenate([total.value.sum() for total in sums])
-            ranks.view(u32)[index * segments * SEGMENT + first] = rank(scores)
+            ordinals.view(u32)[index * segments * SEGMENT + first] = ordinal(scores)
 
 
 def select_topk(
@@ -138,7 +138,7 @@ def select_topk(
     first_token: Count,
     keys: Paged,
     step: Places,
-    ranks: Integers,
+    ordinals: Integers,
     segments: Count,
     candidates: Integers,
     listed: Count,
@@ -149,7 +149,7 @@ def select_topk(
     """Lists a token's `top_k` best keys in ascending order. Ties go to the earlier key."""
     token = first_token + index
     visible, out = keys.visible(step.place(token)), chosen + token * top_k
-    own = ranks.view(u32) + index * segments * SEGMENT
+    own = ordinals.view(u32) + index * segments * SEGMENT
     eligible = _Eligible(k, visible, candidates + token * listed, listed)
     for at in k.range(0, top_k):
         out[at] = at.to(i32)
@@ -163,16 +163,16 @@ def select_candidates(
     first_token: Count,
     keys: Paged,
     step: Places,
-    ranks: Integers,
+    ordinals: Integers,
     segments: Count,
     candidates: Integers,
     *,
     count: int,
 ) -> None:
-    """Lists the `count` blocks with a token's best keys, always with its newest. Spoils `ranks`."""
+    """Lists the `count` blocks with a token's best keys, its newest too. Spoils `ordinals`."""
     token = first_token + index
     blocks = (keys.visible(step.place(token)) + (BLOCK - 1)) // BLOCK
-    own, out = ranks.view(u32) + index * segments * SEGMENT, candidates + token * count
+    own, out = ordinals.view(u32) + index * segments * SEGMENT, candidates + token * count
     for at in k.range(0, count):
         out[at] = at.to(i32)
     with k.when(blocks > count):  # They hold more than a top k, so the token has scores.
@@ -183,24 +183,29 @@ def select_candidates(
 
 
 def _list_best(
-    k: Writer, ranks: Pointer, size: Value, top: int, out: Pointer, name: Callable[[Value], Value]
+    k: Writer,
+    ordinals: Pointer,
+    size: Value,
+    top: int,
+    out: Pointer,
+    name: Callable[[Value], Value],
 ) -> None:
-    """Lists by `name` the `top` highest of `size` ranks, in their order. Ties go to the first."""
+    """Lists by `name` the `top` highest of `size` ordinals, in order. Ties go to the first."""
 
     def count_from(least: Value) -> Value:
         counts = {
             simd_width: k.variable(k.zeros(simd_width, i32)) for simd_width in (k.simd_width, 1)
         }
         for at, simd_width in k.sweep(0, size):
-            counts[simd_width].value += (ranks[at, simd_width] >= least).to(i32)
+            counts[simd_width].value += (ordinals[at, simd_width] >= least).to(i32)
         return counts[k.simd_width].value.sum() + counts[1].value[0]
 
-    least = highest_rank(k, lambda trial: count_from(trial) >= top)
+    least = highest_ordinal(k, lambda trial: count_from(trial) >= top)
     above = least.equals(2**32 - 1).where(0, count_from(least + 1))
     ties, kept = k.variable(top - above), k.variable(k.index(0))
     for at in k.range(0, size):
-        takes_tie = ranks[at].equals(least) & (ties.value > 0)
-        with k.when((ranks[at] > least) | takes_tie):
+        takes_tie = ordinals[at].equals(least) & (ties.value > 0)
+        with k.when((ordinals[at] > least) | takes_tie):
             out[kept.value] = name(at).to(i32)
             kept.value += 1
             ties.value -= takes_tie.to(i32)

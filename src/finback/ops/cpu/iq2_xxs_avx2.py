@@ -48,14 +48,14 @@ class Block:
 
 
 def _magnitudes(k: Writer, block: Pointer) -> list[Value]:
-    """Looks up each point's two-bit ranks with scalar loads, and turns them into magnitudes.
+    """Looks up each point's two-bit levels with scalar loads, and turns them into magnitudes.
 
-    There is a table for each of a unit's four points. It has the point's first four ranks in that
+    There is a table for each of a unit's four points. It has the point's first four levels in that
     byte of the low word, and the others in that byte of the high word.
     """
-    levels, ranks = np.unique(grid(IQ2_XXS), return_inverse=True)
+    magnitudes, levels = np.unique(grid(IQ2_XXS), return_inverse=True)
     shifts = np.array([0, 2, 4, 6, 32, 34, 36, 38], np.uint64)
-    packed = (ranks.reshape(256, 8).astype(np.uint64) << shifts).sum(1, dtype=np.uint64)
+    packed = (levels.reshape(256, 8).astype(np.uint64) << shifts).sum(1, dtype=np.uint64)
     tables = k.table(b"".join((packed << np.uint64(8 * n)).tobytes() for n in range(4)), u64)
     units = []
     for unit in range(8):
@@ -64,9 +64,9 @@ def _magnitudes(k: Writer, block: Pointer) -> list[Value]:
     # In this order, no word crosses between the halves of a register.
     words = concatenate([concatenate(units[at : at + 2]) for at in (0, 4, 2, 6)]).view(u32)
     lows = (0, 2, 8, 10, 4, 6, 12, 14)
-    by_rank = [*map(int, levels), 0]
+    by_level = [*map(int, magnitudes), 0]
     return [
-        look_up(k, [by_rank[nibble >> shift & 3] for nibble in range(16)], nibbles.view(u8))
+        look_up(k, [by_level[nibble >> shift & 3] for nibble in range(16)], nibbles.view(u8))
         for plane in (words[lows], words[(low + 1 for low in lows)])
         for nibbles in (plane & 0x0F0F0F0F, plane >> 4 & 0x0F0F0F0F)
         for shift in (0, 2)

@@ -123,13 +123,13 @@ def add_outer_products(
     return [total.value for total in totals]
 
 
-def rank(x: Value) -> Value:
-    """Maps f32 to a u32 sort key of the same order. Unlike floats, ranks order NaN too."""
+def ordinal(x: Value) -> Value:
+    """Maps f32 to a u32 of the same order. Unlike floats, ordinals order NaN too."""
     bits = (x + 0).view(i32)  # the sum makes both zeros one
     return (bits ^ ((bits >> 31) | -(2**31))).view(u32)
 
 
-def highest_rank(k: Writer, is_enough: Callable[[Value], Value]) -> Value:
+def highest_ordinal(k: Writer, is_enough: Callable[[Value], Value]) -> Value:
     """Bisects for the highest u32 that `is_enough`, which must also hold for all below it."""
     found = k.variable(k.constant(0, u32))
     for place in k.range(0, 32):
@@ -138,11 +138,13 @@ def highest_rank(k: Writer, is_enough: Callable[[Value], Value]) -> Value:
     return found.value
 
 
-def first_highest(k: Writer, count: int, simd_width: int, ranks: Callable[[Value], Value]) -> Value:
-    """The argmax of `count` ranks as i32, taking the first of ties. `ranks(i)` loads a vector."""
+def first_highest(
+    k: Writer, count: int, simd_width: int, ordinals: Callable[[Value], Value]
+) -> Value:
+    """The first argmax of `count` ordinals, as i32. `ordinals(i)` loads a vector."""
     best, places = k.variable(k.zeros(simd_width, u32)), k.variable(k.zeros(simd_width, i32))
     for at in k.range(0, count, simd_width):
-        found = ranks(at)
+        found = ordinals(at)
         places.value = (found > best.value).where(at.to(i32), places.value)
         best.value = best.value.at_least(found)
     indices = places.value + range(simd_width)

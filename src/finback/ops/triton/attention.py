@@ -5,8 +5,8 @@ over the attention sink, the window KV and the compressed KV. When tokens are fe
 split a token's KV entries (split-KV, as in FlashDecoding), and a second kernel merges their partial
 results. The splits depend on the layer alone, which gives batch invariance.
 
-A `row` is one head of one token. Queries, KV entries and accumulators are held as tuples of *bands*
-of 64 columns. RoPE applies to the last band only.
+A `row` is one head of one token. Queries, KV entries and accumulators are held as tuples of
+*strips* of 64 columns. RoPE applies to the last strip only.
 
 On Hopper, two Gluon kernels stand in for `attend_kernel`: one with splits, and one without.
 """
@@ -38,7 +38,7 @@ from finback.ops.triton.attention_prefill_hopper import attend_hopper_kernel
 from finback.ops.triton.kv_cache import pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs, discard
-from finback.ops.triton.rounding import BAND, load_fp4_entries, load_kv_entries
+from finback.ops.triton.rounding import STRIP, load_fp4_entries, load_kv_entries
 from finback.ops.triton.tunables import table
 
 SPLITS = 10  # On Hopper, each tile of the window and of a top-512 then has its own.
@@ -54,9 +54,9 @@ TOKEN_THRESHOLDS = (*HEAD_BLOCKS_OF_ALL, *HEAD_BLOCKS_OF_TOP_K, BATCH_INVARIANT_
 
 
 @triton.jit
-def _quarters(band):
-    """Cuts a band's columns into a batch of four: f16 [rows, BAND] -> [4, rows, BAND / 4]."""
-    return band.reshape(band.shape[0], 4, BAND // 4).permute(1, 0, 2)
+def _quarters(strip):
+    """Cuts a strip's columns into a batch of four: f16 [rows, STRIP] -> [4, rows, STRIP / 4]."""
+    return strip.reshape(strip.shape[0], 4, STRIP // 4).permute(1, 0, 2)
 
 
 @triton.jit
@@ -64,13 +64,13 @@ def _scores(query, kv, RDNA: tl.constexpr):
     """Returns the dot products of the heads and the KV entries, f32 [heads, entries]."""
     if RDNA:  # whole, the query would take all of a warp's registers, so each has a quarter
         sums = tl.zeros((4, query[0].shape[0], kv[0].shape[0]), tl.float32)
-        for band in tl.static_range(len(kv)):
-            sums = tl.dot(_quarters(query[band]), _quarters(kv[band]).permute(0, 2, 1), sums)
+        for strip in tl.static_range(len(kv)):
+            sums = tl.dot(_quarters(query[strip]), _quarters(kv[strip]).permute(0, 2, 1), sums)
         return tl.sum(sums, 0)
     else:
         scores = tl.dot(query[0], kv[0].T)
-        for band in tl.static_range(1, len(kv)):
-            scores = tl.dot(query[band], kv[band].T, scores)
+        for strip in tl.static_range(1, len(kv)):
+            scores = tl.dot(query[strip], kv[strip].T, scores)
         return scores
 
 
@@ -78,40 +78,40 @@ def _scores(query, kv, RDNA: tl.constexpr):
 def _softmax_update(query, scale, kv, present, running_max, total, acc, RDNA: tl.constexpr):
     """Adds one tile of KV entries to an online softmax in base 2.
 
-    Returns the new maximum and denominator, each f32 [heads], and the bands of the accumulator.
+    Returns the new maximum and denominator, each f32 [heads], and the strips of the accumulator.
     """
     scores = _scores(query, kv, RDNA)
     scores = tl.where(present[None, :], scores * scale[:, None], float("-inf"))
     new_max = tl.maximum(running_max, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
     halves, updated = weights.to(tl.float16), ()
-    for band in tl.static_range(len(kv)):
-        updated += (tl.dot(halves, kv[band], acc[band] * decay[:, None]),)
+    for strip in tl.static_range(len(kv)):
+        updated += (tl.dot(halves, kv[strip], acc[strip] * decay[:, None]),)
     return new_max, total * decay + tl.sum(weights, 1), updated
 
 
 @triton.jit
-def _load_query(first, cos_sin, token, eps, BANDS: tl.constexpr, NORM: tl.constexpr):
-    """Returns a query's f16 bands after RoPE, and a factor for each head's scores.
+def _load_query(first, cos_sin, token, eps, STRIPS: tl.constexpr, NORM: tl.constexpr):
+    """Returns a query's f16 strips after RoPE, and a factor for each head's scores.
 
     The factor combines any RMS norm of the query, the softmax scale and the change to base 2.
     """
     query, squares = (), tl.zeros(first.shape, tl.float32)
-    for band in tl.static_range(BANDS):
-        values = tl.load(first + band * BAND)
+    for strip in tl.static_range(STRIPS):
+        values = tl.load(first + strip * STRIP)
         squares += values.to(tl.float32) * values.to(tl.float32)
-        if band == BANDS - 1:
-            values = vectors.rotate(values.to(tl.float32), cos_sin, token, 1, BAND).to(tl.float16)
+        if strip == STRIPS - 1:
+            values = vectors.rotate(values.to(tl.float32), cos_sin, token, 1, STRIP).to(tl.float16)
         query += (values,)
     if NORM:
-        return query, tl.rsqrt(tl.sum(squares, 1) + eps * BANDS * BAND) * LOG2_E
+        return query, tl.rsqrt(tl.sum(squares, 1) + eps * STRIPS * STRIP) * LOG2_E
     else:
-        return query, tl.full((first.shape[0],), (BANDS * BAND) ** -0.5 * LOG2_E, tl.float32)
+        return query, tl.full((first.shape[0],), (STRIPS * STRIP) ** -0.5 * LOG2_E, tl.float32)
 
 
 @triton.jit
-def _pool_indices(sources, token, rank, count, pages, SHAPE: tl.constexpr):
-    entry = listed_entries(sources, token, rank, count, SHAPE)
+def _pool_indices(sources, token, nth, count, pages, SHAPE: tl.constexpr):
+    entry = listed_entries(sources, token, nth, count, SHAPE)
     return pool_index(pages, entry, True, SHAPE.page_entries)
 
 
@@ -145,10 +145,10 @@ def attend_kernel(
     HEADS: tl.constexpr = SHAPE.heads
     HEAD_DIM: tl.constexpr = SHAPE.head_dim
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    BANDS: tl.constexpr = HEAD_DIM // BAND
+    STRIPS: tl.constexpr = HEAD_DIM // STRIP
     token, split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % HEAD_BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    column, is_head, tile = tl.arange(0, BAND)[None, :], head < HEADS, tl.arange(0, ENTRIES)
+    column, is_head, tile = tl.arange(0, STRIP)[None, :], head < HEADS, tl.arange(0, ENTRIES)
     running_max = tl.load(sinks + head, mask=is_head, other=0.0) * LOG2_E
     place = locate_token(sources, token)
     window_length, count = count_entries(place, SHAPE)
@@ -161,17 +161,17 @@ def attend_kernel(
         first_listed = (split + SPLITS - WINDOW_TILES % SPLITS) % SPLITS * ENTRIES
         stored = _pool_indices(sources, token, first_listed + tile, count, pages, SHAPE)
     first_query = queries + row * HEAD_DIM + column
-    query, scale = _load_query(first_query, cos_sin, token, eps, BANDS, SHAPE.query_norm)
+    query, scale = _load_query(first_query, cos_sin, token, eps, STRIPS, SHAPE.query_norm)
 
     # The first split starts from the sink, which adds to the denominator and has no value.
     running_max = tl.where(split == 0, running_max, -1e30)
     total, acc = tl.zeros((HEAD_BLOCK,), tl.float32) + (split == 0), ()
-    for _ in tl.static_range(BANDS):
-        acc += (tl.zeros((HEAD_BLOCK, BAND), tl.float32),)
+    for _ in tl.static_range(STRIPS):
+        acc += (tl.zeros((HEAD_BLOCK, STRIP), tl.float32),)
     for first in range(split * ENTRIES, window_length, SPLITS * ENTRIES):
         source, kv = window_addresses(sources, token, place, first + tile, window_length, SHAPE), ()
-        for band in tl.static_range(BANDS):
-            kv += (tl.load(source + band * BAND + column),)
+        for strip in tl.static_range(STRIPS):
+            kv += (tl.load(source + strip * STRIP + column),)
         present = first + tile < window_length
         running_max, total, acc = _softmax_update(
             query, scale, kv, present, running_max, total, acc, RDNA
@@ -180,9 +180,9 @@ def attend_kernel(
     if SHAPE.ratio:
         for first in range(first_listed, count, SPLITS * ENTRIES):
             if SHAPE.fp4:
-                kv = load_fp4_entries(sources.pool, sources.exponents, stored, BANDS, PTX)
+                kv = load_fp4_entries(sources.pool, sources.exponents, stored, STRIPS, PTX)
             else:
-                kv = load_kv_entries(sources.pool, sources.exponents, stored, BANDS, FP8, PTX)
+                kv = load_kv_entries(sources.pool, sources.exponents, stored, STRIPS, FP8, PTX)
             # Indices are found a tile ahead, since each takes two dependent loads.
             stored = _pool_indices(
                 sources, token, first + SPLITS * ENTRIES + tile, count, pages, SHAPE
@@ -196,11 +196,11 @@ def attend_kernel(
     partial = row * SPLITS + split
     if SPLITS > 1:
         tl.store(lse + partial, (running_max + tl.log2(total))[:, None], is_head[:, None])
-    for band in tl.static_range(BANDS):
-        values = acc[band] * (1 / total[:, None])
-        if SPLITS == 1 and band == BANDS - 1:
-            values = vectors.rotate(values, cos_sin, token, -1, BAND)
-        tl.store(out + partial * HEAD_DIM + band * BAND + column, values, mask=is_head[:, None])
+    for strip in tl.static_range(STRIPS):
+        values = acc[strip] * (1 / total[:, None])
+        if SPLITS == 1 and strip == STRIPS - 1:
+            values = vectors.rotate(values, cos_sin, token, -1, STRIP)
+        tl.store(out + partial * HEAD_DIM + strip * STRIP + column, values, mask=is_head[:, None])
 
 
 @triton.jit
@@ -220,10 +220,10 @@ def merge_splits_kernel(
     """Merges one token's and head's split-KV results by their log-sum-exps, and undoes RoPE."""
     HEAD_DIM: tl.constexpr = SHAPE.head_dim
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_DIM)
-    token, rotated = row // SHAPE.heads, column - (HEAD_DIM - BAND)
+    token, rotated = row // SHAPE.heads, column - (HEAD_DIM - STRIP)
     unrotated = (1 - column % 2).to(tl.float32)  # cosines of 1 and sines of 0
     factors = tl.load(
-        cos_sin + token * BAND + rotated, rotated >= 0, unrotated, cache_modifier=".cg"
+        cos_sin + token * STRIP + rotated, rotated >= 0, unrotated, cache_modifier=".cg"
     )
     _, count = count_entries(locate_token(sources, token), SHAPE)
     tiles = WINDOW_TILES + tl.cdiv(count, ENTRIES)
@@ -419,7 +419,7 @@ def _attend_on_hopper(
         (min(len(out), launch.multiprocessors),),
         blocks(inputs.queries, shape.heads, shape.head_dim),
         blocks(inputs.sources.fresh, hopper.TILE.value, shape.head_dim),
-        blocks(out, shape.heads, BAND.value),
+        blocks(out, shape.heads, STRIP.value),
         *inputs,
         inputs.table_stride,
         len(out),

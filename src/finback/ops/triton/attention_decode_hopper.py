@@ -23,10 +23,10 @@ from finback.ops.triton.attention_inputs import (
     window_addresses,
 )
 from finback.ops.triton.attention_tiles_hopper import (
-    BANDS,
     HEAD_DIM,
     HEADS,
     PLAIN,
+    STRIPS,
     SWIZZLED,
     TILE,
     copy_window,
@@ -38,10 +38,10 @@ from finback.ops.triton.attention_tiles_hopper import (
     pool_indices,
     rotate,
     rows_layout,
-    store_band,
+    store_strip,
 )
 from finback.ops.triton.primitives import await_inputs, prefetch
-from finback.ops.triton.rounding import BAND, V41_KV_BLOCK
+from finback.ops.triton.rounding import STRIP, V41_KV_BLOCK
 
 PREFETCHED_PAGES = gl.constexpr(128)  # the longest context whose whole pool is worth prefetching
 
@@ -59,7 +59,7 @@ def _copy_window_again(tile, sources, token, place, first, length, SHAPE: gl.con
 
 
 @gluon.jit
-def _await_copies():
+def _finish_copies():
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -67,8 +67,8 @@ def _await_copies():
 @gluon.jit
 def _prefetch_pool(sources, pages, position, first, STRIDE: gl.constexpr, SHAPE: gl.constexpr):
     """Prefetches every STRIDE-th page of a short context, before its top k are known."""
-    ENTRY_BYTES: gl.constexpr = HEAD_DIM // 2 if SHAPE.fp4 else HEAD_DIM + BAND
-    BLOCKS: gl.constexpr = HEAD_DIM // V41_KV_BLOCK if SHAPE.fp4 else BANDS
+    ENTRY_BYTES: gl.constexpr = HEAD_DIM // 2 if SHAPE.fp4 else HEAD_DIM + STRIP
+    BLOCKS: gl.constexpr = HEAD_DIM // V41_KV_BLOCK if SHAPE.fp4 else STRIPS
     last = position // (SHAPE.ratio * SHAPE.page_entries)
     if last < PREFETCHED_PAGES:
         found = ()
@@ -83,28 +83,28 @@ def _prefetch_pool(sources, pages, position, first, STRIDE: gl.constexpr, SHAPE:
 
 @gluon.jit
 def _store_compressed(tile, loaded, FP4: gl.constexpr):
-    bands, exponents = loaded
-    for band in gl.static_range(BANDS):
-        store_band(tile, bands[band], exponents, band, FP4)
+    strips, exponents = loaded
+    for strip in gl.static_range(STRIPS):
+        store_strip(tile, strips[strip], exponents, strip, FP4)
 
 
 @gluon.jit
 def _load_query(first):
-    bands = ()
-    for band in gl.static_range(BANDS):
-        bands += (gl.load(first + band * BAND),)
-    return bands
+    strips = ()
+    for strip in gl.static_range(STRIPS):
+        strips += (gl.load(first + strip * STRIP),)
+    return strips
 
 
 @gluon.jit
-def _store_query(query, bands, cos, sin):
-    """Stores the queries after RoPE, and returns their squares summed over the bands."""
-    squares = gl.zeros_like(bands[0], dtype=gl.float32)
-    for band in gl.static_range(BANDS):
-        values = bands[band].to(gl.float32)
+def _store_query(query, strips, cos, sin):
+    """Stores the queries after RoPE, and returns their squares summed over the strips."""
+    squares = gl.zeros_like(strips[0], dtype=gl.float32)
+    for strip in gl.static_range(STRIPS):
+        values = strips[strip].to(gl.float32)
         squares = gl.fma(values, values, squares)
-        stored = rotate(values, cos, sin).to(gl.float16) if band == BANDS - 1 else bands[band]
-        query.slice(band * BAND, BAND, dim=1).store(stored)
+        stored = rotate(values, cos, sin).to(gl.float16) if strip == STRIPS - 1 else strips[strip]
+        query.slice(strip * STRIP, STRIP, dim=1).store(stored)
     return gl.sum(squares, 1)
 
 
@@ -178,7 +178,7 @@ def attend_split_hopper_kernel(
     inverses = gl.allocate_shared_memory(gl.float32, (HEAD_BLOCK,), PLAIN)
     token, number = (gl.program_id(0) // HEAD_BLOCKS).to(gl.int64), gl.program_id(1)
     head = gl.program_id(0) % HEAD_BLOCKS * HEAD_BLOCK + gl.arange(0, HEAD_BLOCK, BY_ROW)
-    row, column = token * HEADS + head, gl.arange(0, BAND, gl.SliceLayout(0, ROWS))[None, :]
+    row, column = token * HEADS + head, gl.arange(0, STRIP, gl.SliceLayout(0, ROWS))[None, :]
     first_query = queries + row[:, None] * HEAD_DIM + column
     sink = gl.load(sinks + head) * LOG2_E
     cos, sin = load_cos_sin(cos_sin, token, pairs_of(first_query))
@@ -188,8 +188,8 @@ def attend_split_hopper_kernel(
     if number >= tiles:
         return
     pages = sources.page_table + place[1] * table_stride
-    # Tile `number` holds the compressed KV entries of ranks number * TILE + rank.
-    rank = gl.arange(0, TILE, entries_layout(WARPS)) - WINDOW_TILES * TILE
+    # Tile `number` holds entries number * TILE + nth of the list of compressed KV.
+    nth = gl.arange(0, TILE, entries_layout(WARPS)) - WINDOW_TILES * TILE
     following = tiles if ONE_TILE else _following(number, tiles, SPLITS)
 
     # The first tile and the queries go to shared memory, each as early as it may be read.
@@ -197,12 +197,12 @@ def attend_split_hopper_kernel(
         # This step's own entries may not be written yet, and are copied again.
         age = number * TILE + gl.arange(0, TILE, BY_ROW)
         copy_window(tile, window_addresses(sources, token, place, age, length, SHAPE))
-        _await_copies()
+        _finish_copies()
         await_inputs(PDL)
-        bands = _load_query(first_query)
+        strips = _load_query(first_query)
         _copy_window_again(tile, sources, token, place, number * TILE, length, SHAPE)
-        squares = _store_query(query, bands, cos, sin)
-        _await_copies()
+        squares = _store_query(query, strips, cos, sin)
+        _finish_copies()
     elif SHAPE.top_k:
         if not IN_TURN:
             first = (number - WINDOW_TILES) * HEAD_BLOCKS + gl.program_id(0) % HEAD_BLOCKS
@@ -210,14 +210,14 @@ def attend_split_hopper_kernel(
                 sources, pages, place[0], first, (SPLITS - WINDOW_TILES) * HEAD_BLOCKS, SHAPE
             )
         await_inputs(PDL)
-        entry = listed_entries(sources, token, number * TILE + rank, count, SHAPE)
-        bands = _load_query(first_query)
+        entry = listed_entries(sources, token, number * TILE + nth, count, SHAPE)
+        strips = _load_query(first_query)
         index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
         loaded = load_compressed(sources, index, True, SHAPE.fp4)
-        squares = _store_query(query, bands, cos, sin)
+        squares = _store_query(query, strips, cos, sin)
         _store_compressed(tile, loaded, SHAPE.fp4)
     else:
-        entry = listed_entries(sources, token, number * TILE + rank, count, SHAPE)
+        entry = listed_entries(sources, token, number * TILE + nth, count, SHAPE)
         index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
         if gl.minimum((number + 1 - WINDOW_TILES) * TILE, count) > place[2] // SHAPE.ratio:
             await_inputs(PDL)  # this step completes one of the tile's entries
@@ -225,7 +225,7 @@ def attend_split_hopper_kernel(
         await_inputs(PDL)
         squares = _store_query(query, _load_query(first_query), cos, sin)
     if not ONE_TILE:
-        next_entry = listed_entries(sources, token, following * TILE + rank, count, SHAPE)
+        next_entry = listed_entries(sources, token, following * TILE + nth, count, SHAPE)
     if SHAPE.query_norm:
         scale = gl.rsqrt(squares + eps * HEAD_DIM) * LOG2_E
     else:
@@ -261,7 +261,7 @@ def attend_split_hopper_kernel(
             next_index = pool_indices(next_page, next_entry, SHAPE)
             ahead = load_compressed(sources, next_index, following < tiles, SHAPE.fp4)
             after = _following(following, tiles, SPLITS)
-            next_entry = listed_entries(sources, token, after * TILE + rank, count, SHAPE)
+            next_entry = listed_entries(sources, token, after * TILE + nth, count, SHAPE)
         values, by_entry = kv.permute((1, 0)), weights.permute((1, 0))
         if ONE_EACH:
             acc = hopper.warpgroup_mma(values, by_entry, gl.zeros_like(acc), use_acc=False)

@@ -89,12 +89,12 @@ def window_addresses(sources, token, place, age, length, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def listed_entries(sources, token, rank, count, SHAPE: tl.constexpr):
-    """Maps ranks in a token's list of compressed KV entries to those entries' numbers.
+def listed_entries(sources, token, nth, count, SHAPE: tl.constexpr):
+    """Returns the numbers of the `nth` entries in a token's list of compressed KV entries.
 
-    The list is its `topk_indices`, or else all visible entries. Ranks past `count` repeat its last.
+    The list is its `topk_indices`, or else all visible entries. Nths past `count` repeat its last.
     """
-    rank = tl.maximum(tl.minimum(rank, count - 1), 0)
+    nth = tl.maximum(tl.minimum(nth, count - 1), 0)
     if SHAPE.top_k:
-        rank = tl.load(sources.topk_indices + token * SHAPE.top_k + rank, mask=count > 0, other=0)
-    return rank
+        nth = tl.load(sources.topk_indices + token * SHAPE.top_k + nth, mask=count > 0, other=0)
+    return nth

@@ -29,28 +29,28 @@ from finback.ops.triton.attention_inputs import (
     window_addresses,
 )
 from finback.ops.triton.attention_tiles_hopper import (
-    BANDS,
     HEAD_DIM,
     HEADS,
     PLAIN,
+    STRIPS,
     SWIZZLED,
     TILE,
     copy_window,
     entries_layout,
-    load_band,
     load_compressed,
     load_cos_sin,
     load_exponents,
     load_pages,
+    load_strip,
     pairs_of,
     pool_indices,
     rotate,
     rows_layout,
-    store_band,
+    store_strip,
 )
 from finback.ops.triton.primitives import await_inputs, prefetch
 from finback.ops.triton.primitives_hopper import copy_async, copy_by_tma, store_by_tma
-from finback.ops.triton.rounding import BAND
+from finback.ops.triton.rounding import STRIP
 
 STAGES = gl.constexpr(2)
 # A token's RoPE factors are needed until it is stored, when `_weigh` may be three tokens on.
@@ -65,7 +65,7 @@ class Stages(NamedTuple):
     kv: Any  # f16 [STAGES, TILE, HEAD_DIM]
     weights: Any  # f16 [STAGES, HEADS, TILE]
     factors: Any  # f32 [2 * STAGES, HEADS]: the decay of earlier sums, and the denominators
-    rotations: Any  # f32 [2 * ROTATIONS, BAND / 2]: a token's cosines, and its sines
+    rotations: Any  # f32 [2 * ROTATIONS, STRIP / 2]: a token's cosines, and its sines
     filled: Any
     weighed: Any
     emptied: Any
@@ -85,14 +85,14 @@ def _halves(x):
 
 
 @gluon.jit
-def _copy_rotated_band(tile, sources, index):
-    """Starts to copy the last band of the entries at `index`, which the pool holds as f16."""
+def _copy_rotated_strip(tile, sources, index):
+    """Starts to copy the last strip of the entries at `index`, which the pool holds as f16."""
     HALVES: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
-    first = sources.pool + index[:, None] * (HEAD_DIM + BAND) + HEAD_DIM - BAND
+    first = sources.pool + index[:, None] * (HEAD_DIM + STRIP) + HEAD_DIM - STRIP
     first = gl.convert_layout(first.to(gl.pointer_type(gl.float16)), HALVES, assert_trivial=True)
     copy_async(
-        tile.slice(HEAD_DIM - BAND, BAND, dim=1),
-        gl.multiple_of(first, (16, 16)) + gl.arange(0, BAND, gl.SliceLayout(0, HALVES))[None, :],
+        tile.slice(HEAD_DIM - STRIP, STRIP, dim=1),
+        gl.multiple_of(first, (16, 16)) + gl.arange(0, STRIP, gl.SliceLayout(0, HALVES))[None, :],
     )
 
 
@@ -100,17 +100,17 @@ def _copy_rotated_band(tile, sources, index):
 def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
     """Fills the stages with each token's window KV, and then its compressed KV."""
     FP4: gl.constexpr = SHAPE.fp4
-    CODED_BANDS: gl.constexpr = BANDS if FP4 else BANDS - 1
+    CODED_STRIPS: gl.constexpr = STRIPS if FP4 else STRIPS - 1
     kv, filled, emptied = stages.kv, stages.filled, stages.emptied
-    rank, seen = gl.arange(0, TILE, entries_layout(4)), 0
+    nth, seen = gl.arange(0, TILE, entries_layout(4)), 0
     for number in range(gl.program_id(0), tokens, gl.num_programs(0)):
         token = gl.cast(number, gl.int64)
         place = locate_token(sources, token)
         position, slot, start, _ = place
         window_length, count = count_entries(place, SHAPE)
         if SHAPE.ratio:
-            entry = listed_entries(sources, token, rank, count, SHAPE)
-            next_entry = listed_entries(sources, token, TILE + rank, count, SHAPE)
+            entry = listed_entries(sources, token, nth, count, SHAPE)
+            next_entry = listed_entries(sources, token, TILE + nth, count, SHAPE)
 
         for first in range(0, window_length, TILE):
             stage, oldest = seen % STAGES, newest_position(place, SHAPE) - first - (TILE - 1)
@@ -134,22 +134,22 @@ def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
             # An entry takes three dependent loads, which run one, two and three tiles ahead.
             index = pool_indices(load_pages(pages, entry, SHAPE), entry, SHAPE)
             entry, page = next_entry, load_pages(pages, next_entry, SHAPE)
-            next_entry = listed_entries(sources, token, 2 * TILE + rank, count, SHAPE)
-            bands, exponents = load_compressed(sources, index, count > 0, FP4, CODED_BANDS)
+            next_entry = listed_entries(sources, token, 2 * TILE + nth, count, SHAPE)
+            strips, exponents = load_compressed(sources, index, count > 0, FP4, CODED_STRIPS)
             for first in range(0, count, TILE):
                 stage, more = seen % STAGES, first + TILE < count
                 mbarrier.wait(emptied.index(stage), (seen // STAGES & 1) ^ 1)
                 if not FP4:
-                    _copy_rotated_band(kv.index(stage), sources, index)
+                    _copy_rotated_strip(kv.index(stage), sources, index)
                     async_copy.mbarrier_arrive(filled.index(stage))
                 index, following = pool_indices(page, entry, SHAPE), ()
-                for band in gl.static_range(CODED_BANDS):
-                    store_band(kv.index(stage), bands[band], exponents, band, FP4)
-                    following += (load_band(sources, index, more, band, FP4),)
+                for strip in gl.static_range(CODED_STRIPS):
+                    store_strip(kv.index(stage), strips[strip], exponents, strip, FP4)
+                    following += (load_strip(sources, index, more, strip, FP4),)
                 _signal(filled.index(stage))
-                bands, exponents = following, load_exponents(sources, index, more, FP4)
+                strips, exponents = following, load_exponents(sources, index, more, FP4)
                 entry, page = next_entry, load_pages(pages, next_entry, SHAPE)
-                next_entry = listed_entries(sources, token, first + 3 * TILE + rank, count, SHAPE)
+                next_entry = listed_entries(sources, token, first + 3 * TILE + nth, count, SHAPE)
                 seen += 1
 
 
@@ -166,18 +166,18 @@ def _multiply(query, keys):
 
 
 @gluon.jit
-def _rotate(band, rotations, done, SIGN: gl.constexpr):
-    """Applies RoPE to a band of the program's token number `done`, or undoes it (SIGN -1)."""
-    first, pair = 2 * (done % ROTATIONS), pairs_of(band)
+def _rotate(strip, rotations, done, SIGN: gl.constexpr):
+    """Applies RoPE to a strip of the program's token number `done`, or undoes it (SIGN -1)."""
+    first, pair = 2 * (done % ROTATIONS), pairs_of(strip)
     cos = rotations.index(first).load(pair.type.layout)
     sin = rotations.index(first + 1).load(pair.type.layout)
-    return rotate(band, cos, SIGN * sin)
+    return rotate(strip, cos, SIGN * sin)
 
 
 @gluon.jit
 def _prepare_query(query, rotations, done, eps, NORM: gl.constexpr):
     """Applies RoPE to the queries, and returns a factor for each head's scores."""
-    rotated = query.slice(HEAD_DIM - BAND, BAND, dim=1)
+    rotated = query.slice(HEAD_DIM - STRIP, STRIP, dim=1)
     rotated.store(_rotate(rotated.load(SCORES).to(gl.float32), rotations, done, 1).to(gl.float16))
     hopper.fence_async_shared()
     tl.debug_barrier()
@@ -205,7 +205,7 @@ def _weigh(
     zeros = gl.zeros((HEADS, TILE), gl.float32, SCORES)
     _request_query(descriptor, query, arrived, gl.program_id(0), True)
     # A token's small inputs are loaded a token ahead, as loads wait long behind the large copies.
-    pair = gl.arange(0, BAND // 2, gl.BlockedLayout([1], [32], [4], [0]))
+    pair = gl.arange(0, STRIP // 2, gl.BlockedLayout([1], [32], [4], [0]))
     cos, sin = load_cos_sin(cos_sin, gl.program_id(0), pair)
     place, seen, done = locate_token(sources, gl.program_id(0)), 0, 0
     for token in range(gl.program_id(0), tokens, gl.num_programs(0)):
@@ -289,17 +289,17 @@ def _accumulate(stages, staging, out, sources, tokens, SHAPE: gl.constexpr, FIRS
             seen += 1
 
         inverse = (1 / total)[:, None]
-        bands = _halves(left * inverse) + _halves(right * inverse)
-        for band in gl.static_range(len(bands)):
-            values = bands[band]
-            if FIRST + band * BAND == HEAD_DIM - BAND:
+        strips = _halves(left * inverse) + _halves(right * inverse)
+        for strip in gl.static_range(len(strips)):
+            values = strips[strip]
+            if FIRST + strip * STRIP == HEAD_DIM - STRIP:
                 values = _rotate(values, rotations, done, -1)
             tma.store_wait(0)
             tl.debug_barrier()
             staging.store(values.to(gl.float16))
             hopper.fence_async_shared()
             tl.debug_barrier()
-            store_by_tma(out, [token * HEADS, FIRST + band * BAND], staging)
+            store_by_tma(out, [token * HEADS, FIRST + strip * STRIP], staging)
         done += 1
     tma.store_wait(0)
 
@@ -320,14 +320,14 @@ def attend_hopper_kernel(
     """Attends for every `num_programs`-th token.
 
     The first three arguments are TMA descriptors: of a token's `queries`, of a tile of the step's
-    window KV, and of a band of a token's result, f16 [T * HEADS, HEAD_DIM].
+    window KV, and of a strip of a token's result, f16 [T * HEADS, HEAD_DIM].
     """
     query = gl.allocate_shared_memory(gl.float16, (HEADS, HEAD_DIM), SWIZZLED)
-    staging = gl.allocate_shared_memory(gl.float16, (2, HEADS, BAND), SWIZZLED)
+    staging = gl.allocate_shared_memory(gl.float16, (2, HEADS, STRIP), SWIZZLED)
     kv = gl.allocate_shared_memory(gl.float16, (STAGES, TILE, HEAD_DIM), SWIZZLED)
     weights = gl.allocate_shared_memory(gl.float16, (STAGES, HEADS, TILE), SWIZZLED)
     factors = gl.allocate_shared_memory(gl.float32, (2 * STAGES, HEADS), PLAIN)
-    rotations = gl.allocate_shared_memory(gl.float32, (2 * ROTATIONS, BAND // 2), PLAIN)
+    rotations = gl.allocate_shared_memory(gl.float32, (2 * ROTATIONS, STRIP // 2), PLAIN)
     arrived, filled = _barriers(1, 1).index(0), _barriers(STAGES, 1)
     weighed, emptied = _barriers(STAGES, 1), _barriers(STAGES, 2)
     hopper.fence_async_shared()

@@ -9,12 +9,12 @@ from triton.experimental.gluon import language as gl
 
 from finback.ops.triton.primitives import split_pair
 from finback.ops.triton.primitives_hopper import copy_async
-from finback.ops.triton.rounding import BAND, decode_fp4_band, faint_scale_pair
+from finback.ops.triton.rounding import STRIP, decode_fp4_strip, faint_scale_pair
 
 HEADS = gl.constexpr(64)
 HEAD_DIM = gl.constexpr(512)
 HEADS_AND_DIM = (HEADS.value, HEAD_DIM.value)  # other models get the portable kernel
-BANDS = gl.constexpr(HEAD_DIM // BAND)
+STRIPS = gl.constexpr(HEAD_DIM // STRIP)
 TILE = gl.constexpr(64)  # KV entries
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
@@ -35,7 +35,7 @@ def entries_layout(warps):
 
 @gluon.jit
 def _for_fp4(index):
-    """Lays entries out as [n, 1], so that each of 4 threads takes a block of every FP4 band."""
+    """Lays entries out as [n, 1], so that each of 4 threads takes a block of every FP4 strip."""
     layout: gl.constexpr = gl.BlockedLayout([1, 2], [8, 4], [gl.num_warps(), 1], [1, 0])
     return gl.convert_layout(index, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
 
@@ -46,22 +46,22 @@ def _word_numbers(like, WORDS: gl.constexpr):
 
 
 @gluon.jit
-def pairs_of(band):
-    """Returns the numbers of a band's pairs of columns, laid out as `rotate` needs its factors."""
-    even, _ = band.reshape(band.shape[0], BAND // 2, 2).split()
-    return gl.arange(0, BAND // 2, gl.SliceLayout(0, even.type.layout))
+def pairs_of(strip):
+    """Returns the numbers of a strip's pairs of columns, laid out as `rotate` needs its factors."""
+    even, _ = strip.reshape(strip.shape[0], STRIP // 2, 2).split()
+    return gl.arange(0, STRIP // 2, gl.SliceLayout(0, even.type.layout))
 
 
 @gluon.jit
 def load_cos_sin(cos_sin, token, pair):
-    first = cos_sin + token * BAND + 2 * pair
+    first = cos_sin + token * STRIP + 2 * pair
     return gl.load(first, cache_modifier=".cg"), gl.load(first + 1, cache_modifier=".cg")
 
 
 @gluon.jit
 def rotate(x, cos, sin):
-    """Applies RoPE to a band, f32 [heads, BAND]."""
-    a, b = x.reshape(x.shape[0], BAND // 2, 2).split()
+    """Applies RoPE to a strip, f32 [heads, STRIP]."""
+    a, b = x.reshape(x.shape[0], STRIP // 2, 2).split()
     cos, sin = cos[None, :], sin[None, :]
     rotated = gl.join(gl.fma(a, cos, -(b * sin)), gl.fma(a, sin, b * cos)).reshape(x.shape)
     return gl.convert_layout(rotated, x.type.layout, assert_trivial=True)
@@ -78,12 +78,12 @@ def copy_window(tile, addresses):
 def load_exponents(sources, index, wanted, FP4: gl.constexpr):
     """Returns the exponents of the compressed KV entries at `index` in the pool, as u64 [n, 1].
 
-    For FP4 it returns a tuple of such words, each with the scales of two bands.
+    For FP4 it returns a tuple of such words, each with the scales of two strips.
     """
     exponents = sources.exponents.to(gl.pointer_type(gl.uint64))
     if FP4:
-        first, loaded = exponents + _for_fp4(index) * (BANDS // 2), ()
-        for two in gl.static_range(BANDS // 2):
+        first, loaded = exponents + _for_fp4(index) * (STRIPS // 2), ()
+        for two in gl.static_range(STRIPS // 2):
             loaded += (gl.load(first + two, mask=wanted, cache_modifier=".cg"),)
         return loaded
     else:
@@ -91,27 +91,27 @@ def load_exponents(sources, index, wanted, FP4: gl.constexpr):
 
 
 @gluon.jit
-def load_band(sources, index, wanted, band: gl.constexpr, FP4: gl.constexpr):
-    """Returns a band of the entries at `index` as words of codes, or for FP8's last of f16."""
+def load_strip(sources, index, wanted, strip: gl.constexpr, FP4: gl.constexpr):
+    """Returns a strip of the entries at `index` as words of codes, or for FP8's last of f16."""
     if FP4:
-        first = sources.pool + _for_fp4(index) * (HEAD_DIM // 2) + band * (BAND // 2)
-        word = _word_numbers(first, BAND // 8)
+        first = sources.pool + _for_fp4(index) * (HEAD_DIM // 2) + strip * (STRIP // 2)
+        word = _word_numbers(first, STRIP // 8)
     else:
-        first = sources.pool + index[:, None] * (HEAD_DIM + BAND) + band * BAND
-        word = _word_numbers(first, BAND // 2 if band == BANDS - 1 else BAND // 4)
+        first = sources.pool + index[:, None] * (HEAD_DIM + STRIP) + strip * STRIP
+        word = _word_numbers(first, STRIP // 2 if strip == STRIPS - 1 else STRIP // 4)
     return gl.load(first.to(gl.pointer_type(gl.uint32)) + word, mask=wanted, cache_modifier=".cg")
 
 
 @gluon.jit
-def store_band(tile, words, exponents, band: gl.constexpr, FP4: gl.constexpr):
-    """Dequantises one band into a tile."""
+def store_strip(tile, words, exponents, strip: gl.constexpr, FP4: gl.constexpr):
+    """Dequantises one strip into a tile."""
     if FP4:
-        scales = (exponents[band // 2] >> 32 * (band % 2)).to(gl.uint32)
-        values = decode_fp4_band(words, scales, _word_numbers(words, BAND // 8), True)
-    elif band == BANDS - 1:
+        scales = (exponents[strip // 2] >> 32 * (strip % 2)).to(gl.uint32)
+        values = decode_fp4_strip(words, scales, _word_numbers(words, STRIP // 8), True)
+    elif strip == STRIPS - 1:
         values = split_pair(words, True)
     else:
-        scale = faint_scale_pair((exponents >> 8 * band).to(gl.int32) & 255, True)
+        scale = faint_scale_pair((exponents >> 8 * strip).to(gl.int32) & 255, True)
         low, high = gl.inline_asm_elementwise(
             "{.reg .b16 a, b; .reg .b32 c, d; mov.b32 {a, b}, $2;"
             " cvt.rn.f16x2.e4m3x2 c, a; cvt.rn.f16x2.e4m3x2 d, b;"
@@ -123,16 +123,16 @@ def store_band(tile, words, exponents, band: gl.constexpr, FP4: gl.constexpr):
             pack=1,
         )
         values = split_pair(gl.join(low, high), True)
-    tile.slice(band * BAND, BAND, dim=1).store(values.reshape(TILE, BAND))
+    tile.slice(strip * STRIP, STRIP, dim=1).store(values.reshape(TILE, STRIP))
 
 
 @gluon.jit
-def load_compressed(sources, index, wanted, FP4: gl.constexpr, COUNT: gl.constexpr = BANDS):
-    """Returns the first COUNT bands of the entries at `index`, and their exponents, if `wanted`."""
-    exponents, bands = load_exponents(sources, index, wanted, FP4), ()
-    for band in gl.static_range(COUNT):
-        bands += (load_band(sources, index, wanted, band, FP4),)
-    return bands, exponents
+def load_compressed(sources, index, wanted, FP4: gl.constexpr, COUNT: gl.constexpr = STRIPS):
+    """Loads the first COUNT strips of the entries at `index`, and their exponents, if `wanted`."""
+    exponents, strips = load_exponents(sources, index, wanted, FP4), ()
+    for strip in gl.static_range(COUNT):
+        strips += (load_strip(sources, index, wanted, strip, FP4),)
+    return strips, exponents
 
 
 @gluon.jit

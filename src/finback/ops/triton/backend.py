@@ -64,7 +64,7 @@ class TritonOps:
         self._config = config
         self.launch = launch or Launcher(target or Target.of(device), device)
         self._matrices = Matrices(self.launch)
-        self._routed = experts.RoutedExperts(self.launch, self._matrices)
+        self._routed = experts.RoutedMoe(self.launch, self._matrices)
         self._decoder = Decoder(device)
         transforms = config.architecture == V4
         self._key_signs = hadamard_signs(config.index_dim, device) if transforms else None

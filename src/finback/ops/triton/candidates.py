@@ -1,6 +1,6 @@
 """V4.1's top-k in two levels: one indexer picks blocks of entries, and later ones choose in them.
 
-Both levels select as `topk.py` does. The first selects from each block's best rank. The second
+Both levels select as `topk.py` does. The first selects from each block's best ordinal. The second
 scores only a token's *candidates*, as if they were all of its keys, and then renumbers its choice.
 The candidates ascend and end with the newest block, so only their last can be partly visible.
 """
@@ -15,13 +15,13 @@ from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 
 BLOCK_ENTRIES = tl.constexpr(Sharing.block_entries)
-BLOCKS = tl.constexpr(128)  # that a program ranks at a time
-BEST_RANK = tl.constexpr(0xFFFFFFFE)  # that `vectors.ordered` can give
+BLOCKS = tl.constexpr(128)  # that a program scores at a time
+BEST_ORDINAL = tl.constexpr(0xFFFFFFFE)  # that `vectors.ordered` can give
 
 
 @triton.jit
-def count_ranks(position, RATIO: tl.constexpr, OF_BLOCKS: tl.constexpr, AMONG: tl.constexpr):
-    """Returns how many ranks the token at a position selects from.
+def count_ordinals(position, RATIO: tl.constexpr, OF_BLOCKS: tl.constexpr, AMONG: tl.constexpr):
+    """Returns how many ordinals the token at a position selects from.
 
     They are those of its visible entries, OF_BLOCKS of them, or of those AMONG so many blocks.
     """
@@ -43,30 +43,30 @@ def locate_blocks(pages, listed, PAGE_ENTRIES: tl.constexpr):
 
 
 @triton.jit
-def rank_blocks_kernel(
-    ranks,
+def score_blocks_kernel(
+    ordinals,
     places,
     best,
-    rank_stride,
+    ordinal_stride,
     best_stride,
     RATIO: tl.constexpr,
     WANTED: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Gives each of a token's blocks its entries' best rank, and the newest the best of all.
+    """Gives each of a token's blocks its entries' best ordinal, and the newest the best of all.
 
     The programs along the grid's second axis divide the blocks. A token that sees no more than
     WANTED of them is skipped.
     """
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
-    count = count_ranks(tl.load(places + 4 * token), RATIO, True, 0)
+    count = count_ordinals(tl.load(places + 4 * token), RATIO, True, 0)
     if count > WANTED:
         for first in range(tl.program_id(1) * BLOCKS, count, tl.num_programs(1) * BLOCKS):
             block = first + tl.arange(0, BLOCKS)
             entry = block[:, None] * BLOCK_ENTRIES + tl.arange(0, BLOCK_ENTRIES)
-            own = tl.load(ranks + token * rank_stride + entry, block[:, None] < count, 0)
-            highest = tl.where(block == count - 1, BEST_RANK, tl.max(own, 1))
+            own = tl.load(ordinals + token * ordinal_stride + entry, block[:, None] < count, 0)
+            highest = tl.where(block == count - 1, BEST_ORDINAL, tl.max(own, 1))
             tl.store(best + token * best_stride + block, highest)
 
 
@@ -84,7 +84,7 @@ def number_entries_kernel(
     """Turns the places that a token chose among its candidates' entries into their numbers."""
     await_inputs(PDL)
     token, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    count = count_ranks(tl.load(places + 4 * token), RATIO, False, AMONG)
+    count = count_ordinals(tl.load(places + 4 * token), RATIO, False, AMONG)
     listed = index < tl.minimum(count, TOP_K)
     place = tl.load(chosen + token * TOP_K + index, listed, 0)
     block = tl.load(candidates + token * AMONG + place // BLOCK_ENTRIES, listed, 0)
@@ -92,14 +92,16 @@ def number_entries_kernel(
     tl.store(chosen + token * TOP_K + index, block * BLOCK_ENTRIES + place % BLOCK_ENTRIES, listed)
 
 
-def rank_blocks(launch: Launcher, ranks: Tensor, places: Tensor, ratio: int, wanted: int) -> Tensor:
-    """Maps the ranks of entries to those of their blocks, both as `select_topk` takes them."""
-    tokens, width = ranks.shape
+def score_blocks(
+    launch: Launcher, ordinals: Tensor, places: Tensor, ratio: int, wanted: int
+) -> Tensor:
+    """Maps the ordinals of entries to those of their blocks, both as `select_topk` takes them."""
+    tokens, width = ordinals.shape
     parts = triton.cdiv(width, BLOCKS.value * BLOCK_ENTRIES.value)
     best = launch.empty(tokens, parts * BLOCKS.value, dtype=torch.uint32)
     grid = (tokens, min(parts, triton.cdiv(256, tokens)))
-    operands = (ranks, places, best, width, best.shape[1])
-    launch(rank_blocks_kernel, grid, *operands, RATIO=ratio, WANTED=wanted)
+    operands = (ordinals, places, best, width, best.shape[1])
+    launch(score_blocks_kernel, grid, *operands, RATIO=ratio, WANTED=wanted)
     return best
 
 

@@ -38,7 +38,7 @@ class GemvShape(NamedTuple):
 
 
 @triton.jit
-def _locate(start, leaf: tl.constexpr, SHAPE: tl.constexpr):
+def _leaf_tile(start, leaf: tl.constexpr, SHAPE: tl.constexpr):
     """Returns each warp's tile of a leaf among the four from `start` on, and whether it exists.
 
     The tile's place along K comes as two terms, of which the second is the same in all threads.
@@ -62,7 +62,7 @@ def _load_weights(
     PTX: tl.constexpr,
 ):
     """Loads each warp's tile of both bands. With one matrix, the second band is the next one."""
-    own, skip, _ = _locate(start, leaf, SHAPE)
+    own, skip, _ = _leaf_tile(start, leaf, SHAPE)
     tile, thread = first + own, tl.arange(0, THREADS) % 32
     NEXT: tl.constexpr = SHAPE.k_tiles if len(matrices) == 1 else 0
     return (
@@ -100,7 +100,7 @@ def _multiply(
     for start in tl.range(0, K_TILES, 4, loop_unroll_factor=SHAPE.unroll):
         updated = ()
         for leaf in tl.static_range(LEAVES):
-            own, skip, present = _locate(start, leaf, SHAPE)
+            own, skip, present = _leaf_tile(start, leaf, SHAPE)
             unit, inputs, current = 4 * own + thread % 4, (), loaded
             for job in tl.static_range(COUNT):
                 codes, header = rows[job] + 8 * unit, rows[job] + 32 * K_TILES + 2 * unit

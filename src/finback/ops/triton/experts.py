@@ -90,7 +90,7 @@ class _Projection:
 
 
 @dataclass(frozen=True)
-class RoutedExperts:
+class RoutedMoe:
     """The MoE op for routed experts, on one device."""
 
     launch: Launcher

@@ -57,8 +57,8 @@ def hand_over_kernel(
 ):
     await_inputs(PDL)
     if tl.load(cpu_seconds) > 0:
-        token, rank, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
-        job, real = token * USED + rank, rank < USED
+        token, nth, column = tl.program_id(0), tl.arange(0, USED_BLOCK), tl.arange(0, BLOCK)
+        job, real = token * USED + nth, nth < USED
         expert = tl.load(chosen + job, mask=real, other=0)
         member = tl.load(on_cpu + expert, mask=real & is_live(places, token), other=-1)
         tl.store(host_members + job, member, mask=real)

@@ -1,7 +1,7 @@
 """The lightning indexer: scores every visible key, and selects the top-k compressed KV entries.
 
 Scores are summed over heads in registers, so no [T, heads, keys] tensor exists. They are stored as
-*ranks*: u32 values in the same order as the f32 scores (see `vectors.ordered`).
+*ordinals*: u32 values in the same order as the f32 scores (see `vectors.ordered`).
 
 V4.1 has no Hadamard transform, so its `signs` are None. `candidates.py` explains its two levels.
 """
@@ -17,10 +17,10 @@ from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import indexer_hopper, indexer_queries_hopper, vectors
 from finback.ops.triton.candidates import (
     BLOCK_ENTRIES,
-    count_ranks,
+    count_ordinals,
     locate_blocks,
     number_entries,
-    rank_blocks,
+    score_blocks,
 )
 from finback.ops.triton.footprint import INDEX_SCORE_BYTES
 from finback.ops.triton.indexer_inputs import HALF, INDEX_DIM, Scoring
@@ -101,11 +101,11 @@ def score_kernel(
     exponents,
     places,
     page_table,
-    ranks,
+    ordinals,
     first_token,
     table_stride,
     weight_stride,
-    rank_stride,
+    ordinal_stride,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     RATIO: tl.constexpr,
@@ -116,11 +116,11 @@ def score_kernel(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Scores one token's visible keys into `ranks`, u32 [slab tokens, rank_stride].
+    """Scores one token's visible keys into `ordinals`, u32 [slab tokens, ordinal_stride].
 
     A score is the weighted sum over heads of relu(query · key). The programs along the grid's
     second axis divide the keys. A token that sees no more than TOP_K keys is skipped. With
-    `candidates`, i32 [T, AMONG], it scores only their keys, into adjacent ranks.
+    `candidates`, i32 [T, AMONG], it scores only their keys, into adjacent ordinals.
     """
     RUN_KEYS: tl.constexpr = BLOCK_ENTRIES if AMONG else PAGE_ENTRIES
     # The places and the page table were written before the step's first kernel.
@@ -128,7 +128,7 @@ def score_kernel(
     token = first_token + slab_token
     position = tl.load(places + 4 * token, cache_modifier=".cg")
     slot = tl.load(places + 4 * token + 1, cache_modifier=".cg")
-    visible, own_first = count_ranks(position, RATIO, False, AMONG), tl.program_id(1) * KEYS
+    visible, own_first = count_ordinals(position, RATIO, False, AMONG), tl.program_id(1) * KEYS
     if (visible <= TOP_K) | (own_first >= visible):
         if own_first == 0:  # the next kernel counts on this one to have waited
             await_inputs(PDL)
@@ -154,8 +154,8 @@ def score_kernel(
         run = _find_runs(pages, candidates, first + 2 * stride, visible, KEYS, PAGE_ENTRIES)
         score = tl.sum(tl.maximum(tl.dot(keys, query.T), 0.0) * weight[None, :], 1)
         entry = first + tl.arange(0, KEYS)
-        rank = tl.where(entry < visible, vectors.ordered(score), 0)
-        tl.store(ranks + slab_token * rank_stride + entry, rank)
+        ordinal = tl.where(entry < visible, vectors.ordered(score), 0)
+        tl.store(ordinals + slab_token * ordinal_stride + entry, ordinal)
 
 
 def indexer_topk(
@@ -177,20 +177,20 @@ def indexer_topk(
     width = (most_keys // KEY_BLOCK + 1) * KEY_BLOCK
     slabs = triton.cdiv(tokens, max(1, MAX_SLAB_SCORES // width))
     slab = triton.cdiv(tokens, slabs)
-    ranks = launch.empty(slab, width, dtype=torch.uint32)
+    ordinals = launch.empty(slab, width, dtype=torch.uint32)
     topk_indices = launch.empty(tokens, config.index_top_k, dtype=torch.int32)
     heads_fit = config.index_heads <= indexer_queries_hopper.HEADS.value
     in_fp8 = launch.target.hopper_kernels and heads_fit
     score_slab = indexer_hopper.score if in_fp8 else score
     for first in range(0, tokens, slab):
-        own, own_ranks = slice(first, first + slab), ranks[: tokens - first]
+        own, own_ordinals = slice(first, first + slab), ordinals[: tokens - first]
         places = step.places[own]
-        score_slab(launch, config, inputs, keys, step, first, own_ranks)
-        if picked is not None:  # first, since selecting overwrites the ranks
-            best = rank_blocks(launch, own_ranks, places, keys.ratio, picked.shape[1])
+        score_slab(launch, config, inputs, keys, step, first, own_ordinals)
+        if picked is not None:  # first, since selecting overwrites the ordinals
+            best = score_blocks(launch, own_ordinals, places, keys.ratio, picked.shape[1])
             select_topk(launch, best, places, keys.ratio, picked[own], of_blocks=True)
             del best  # or two slabs' would exist at once
-        select_topk(launch, own_ranks, places, keys.ratio, topk_indices[own], among=inputs.among)
+        select_topk(launch, own_ordinals, places, keys.ratio, topk_indices[own], among=inputs.among)
     if inputs.candidates is not None:
         number_entries(launch, topk_indices, inputs.candidates, step.places, keys.ratio)
     return topk_indices
@@ -203,10 +203,10 @@ def score(
     keys: PagedKV,
     step: Step,
     first_token: int,
-    ranks: Tensor,
+    ordinals: Tensor,
 ) -> None:
-    """Scores the slab of tokens from `first_token` on into `ranks`, as `select_topk` takes them."""
-    tokens, width = ranks.shape
+    """Scores the slab of tokens from `first_token` on into `ordinals`, for `select_topk`."""
+    tokens, width = ordinals.shape
     launch(
         score_kernel,
         (tokens, min(width // KEY_BLOCK, triton.cdiv(256, tokens))),
@@ -215,7 +215,7 @@ def score(
         keys.exponents,
         step.places,
         step.page_table,
-        ranks,
+        ordinals,
         first_token,
         step.page_table.stride(0),
         inputs.weights.stride(0),

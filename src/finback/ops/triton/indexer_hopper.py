@@ -2,7 +2,7 @@
 
 An FP4 value times its block's scale is exact in e5m2, which has the exponents of f16. So keys and
 queries go through the FP8 tensor cores as they are. Keys lie along M, where the sum over heads
-stays in registers. A token gets the same ranks from either way of scoring, in any step.
+stays in registers. A token gets the same ordinals from either way of scoring, in any step.
 """
 
 import torch
@@ -18,7 +18,7 @@ from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
-from finback.ops.triton.candidates import BLOCK_ENTRIES, count_ranks, locate_blocks
+from finback.ops.triton.candidates import BLOCK_ENTRIES, count_ordinals, locate_blocks
 from finback.ops.triton.indexer_inputs import INDEX_DIM, Scoring
 from finback.ops.triton.indexer_queries_hopper import (
     HEADS,
@@ -149,12 +149,12 @@ def _sum_heads(terms):
 
 @gluon.jit
 def _score_span(
-    queries, weights, start, stop, position, fetched, pool, exponents, pages, candidates, ranks,
-    rank_stride, own_first, stride, RATIO: gl.constexpr, PAGE_KEYS: gl.constexpr,
+    queries, weights, start, stop, position, fetched, pool, exponents, pages, candidates, ordinals,
+    ordinal_stride, own_first, stride, RATIO: gl.constexpr, PAGE_KEYS: gl.constexpr,
 ):  # fmt: skip
     """Scores a program's keys for the adjacent tokens from `start` to `stop` of shared memory.
 
-    `position` and `ranks` are the first token's, and `fetched` holds the keys at `own_first`.
+    `position` and `ordinals` are the first token's, and `fetched` holds the keys at `own_first`.
     """
     visible = (position + stop - start) // RATIO
     page = _find_pages(pages, candidates, own_first + stride, visible, PAGE_KEYS)
@@ -163,7 +163,7 @@ def _score_span(
         if first + stride < visible:
             fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
             page = _find_pages(pages, candidates, first + 2 * stride, visible, PAGE_KEYS)
-        row = ranks + first
+        row = ordinals + first
         for token in range(start, stop):
             query = queries.index(token).permute((1, 0))
             dots = gl.zeros([KEYS, HEADS], gl.float32, FP8_PRODUCT)
@@ -175,7 +175,7 @@ def _score_span(
             key = gl.arange(0, KEYS, score.type.layout)
             seen = RATIO * (first + key + 1) <= position + 1 + token - start
             gl.store(row + key, gl.where(seen, vectors.ordered(score), 0))
-            row += rank_stride
+            row += ordinal_stride
 
 
 @gluon.jit
@@ -205,11 +205,11 @@ def fused_score_kernel(
     exponents,
     places,
     page_table,
-    ranks,
+    ordinals,
     first_token,
     table_stride,
     weight_stride,
-    rank_stride,
+    ordinal_stride,
     USED_HEADS: gl.constexpr,
     AMONG: gl.constexpr,
     PAGE_KEYS: gl.constexpr,
@@ -220,14 +220,14 @@ def fused_score_kernel(
     """Rounds one token's query and scores its keys, with the bits of the two kernels below.
 
     The programs along the grid's second axis divide the keys. With `candidates`, i32 [T, AMONG], it
-    scores only their keys, into adjacent ranks.
+    scores only their keys, into adjacent ordinals.
     """
     # The places and the page table were written before the step's first kernel.
     slab_token = gl.program_id(0).to(gl.int64)
     token = first_token + slab_token
     position = gl.load(places + 4 * token, cache_modifier=".cg")
     slot = gl.load(places + 4 * token + 1, cache_modifier=".cg")
-    visible, own_first = count_ranks(position, RATIO, False, AMONG), gl.program_id(1) * KEYS
+    visible, own_first = count_ordinals(position, RATIO, False, AMONG), gl.program_id(1) * KEYS
     if (visible <= TOP_K) | (own_first >= visible):
         if own_first == 0:  # the next kernel counts on this one to have waited
             await_inputs(PDL)
@@ -254,7 +254,7 @@ def fused_score_kernel(
     debug_barrier()
     _score_span(
         own_query, own_weight, 0, 1, position, fetched, pool, exponents, pages, candidates,
-        ranks + slab_token * rank_stride, rank_stride, own_first, stride, RATIO, PAGE_KEYS,
+        ordinals + slab_token * ordinal_stride, ordinal_stride, own_first, stride, RATIO, PAGE_KEYS,
     )  # fmt: skip
 
 
@@ -299,11 +299,11 @@ def fp8_score_kernel(
     exponents,
     places,
     page_table,
-    ranks,
+    ordinals,
     first_token,
     slab_tokens,
     table_stride,
-    rank_stride,
+    ordinal_stride,
     PAGE_KEYS: gl.constexpr,
     RATIO: gl.constexpr,
     TOP_K: gl.constexpr,
@@ -345,8 +345,8 @@ def fp8_score_kernel(
         fetched = _fetch_keys(pool, exponents, page, PAGE_KEYS)
         _score_span(
             queries, weights, start, stop, position, fetched, pool, exponents, pages, None,
-            ranks + (group + start).to(gl.int64) * rank_stride, rank_stride, own_first, stride,
-            RATIO, PAGE_KEYS,
+            ordinals + (group + start).to(gl.int64) * ordinal_stride, ordinal_stride, own_first,
+            stride, RATIO, PAGE_KEYS,
         )  # fmt: skip
         pending &= member >= stop
         start = gl.min(gl.where(pending, member, GROUP), 0)
@@ -359,12 +359,12 @@ def score(
     keys: PagedKV,
     step: Step,
     first_token: int,
-    ranks: Tensor,
+    ordinals: Tensor,
 ) -> None:
     """Does as `indexer.score`, for up to HEADS heads."""
     page_keys = keys.values.shape[1]
     assert page_keys % WARP_KEYS.value == 0
-    (tokens, width), weight_stride = ranks.shape, inputs.weights.stride(0)
+    (tokens, width), weight_stride = ordinals.shape, inputs.weights.stride(0)
     paging = (keys.values, keys.exponents, step.places, step.page_table)
     table_stride, used_heads = step.page_table.stride(0), config.index_heads
     options = {"RATIO": keys.ratio, "TOP_K": config.index_top_k, **launch.registers(REGISTERS)}
@@ -374,7 +374,7 @@ def score(
         sharing = 1 if tokens <= 8 else 2 if tokens <= 32 else PROGRAMS_AN_SM
         programs = launch.multiprocessors * sharing
         grid = (tokens, min(width // KEYS.value, max(programs // tokens, 1)))
-        operands = (*inputs, *paging, ranks, first_token, table_stride, weight_stride, width)
+        operands = (*inputs, *paging, ordinals, first_token, table_stride, weight_stride, width)
         options |= {"USED_HEADS": used_heads, "AMONG": inputs.among, "PAGE_KEYS": page_keys}
         launch(fused_score_kernel, grid, *operands, **options)
         return
@@ -389,7 +389,7 @@ def score(
     groups = triton.cdiv(tokens, GROUP.value)
     wave = launch.multiprocessors * PROGRAMS_AN_SM
     grid = (_key_splits(wave, groups, width, len(step.places)), groups)
-    operands = (*rounded, *paging, ranks, first_token, tokens, table_stride, width)
+    operands = (*rounded, *paging, ordinals, first_token, tokens, table_stride, width)
     launch(fp8_score_kernel, grid, *operands, PAGE_KEYS=page_keys, **options)
 
 

@@ -88,8 +88,8 @@ def prefetch_plan_kernel(
 ):
     await_inputs(PDL)
     first_cold = tl.full((), -1, tl.int32)
-    for rank in tl.static_range(USED):
-        expert = tl.load(likely + rank)
+    for nth in tl.static_range(USED):
+        expert = tl.load(likely + nth)
         pinned_only = (tl.load(hot_slot + expert) < 0) & (tl.load(host_slot + expert) >= 0)
         first_cold = tl.where((first_cold < 0) & pinned_only, expert, first_cold)
     first_cold = tl.where(is_live(places, 0), first_cold, -1)
@@ -159,8 +159,8 @@ def plan_kernel(
     wanted = tl.zeros((BLOCK,), tl.int32)
     for token in range(tokens):
         counts = is_live(places, token)
-        for rank in tl.static_range(USED):
-            wanted += ((expert == tl.load(chosen + token * USED + rank)) & counts).to(tl.int32)
+        for nth in tl.static_range(USED):
+            wanted += ((expert == tl.load(chosen + token * USED + nth)) & counts).to(tl.int32)
     hot_slots = tl.load(hot_slot + expert, mask=real, other=-1)
     host_slots = tl.load(host_slot + expert, mask=real, other=-1)
     heats = tl.load(heat + expert, mask=real, other=0.0) * decay + wanted

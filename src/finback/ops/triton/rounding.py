@@ -21,7 +21,7 @@ from finback.ops.triton.primitives import (
 FP8_BLOCK = tl.constexpr(kv_format.FP8_BLOCK)
 FP8_MAX = tl.constexpr(kv_format.FP8_MAX)
 FP8_FLOOR = tl.constexpr(kv_format.FP8_FLOOR)
-BAND = FP8_BLOCK  # columns of a KV entry that share a scale; RoPE's columns are one band too
+STRIP = FP8_BLOCK  # columns of a KV entry that share a scale; RoPE's columns are one strip too
 FP4_BLOCK = tl.constexpr(kv_format.FP4_BLOCK)
 FP4_MAX = tl.constexpr(kv_format.FP4_MAX)
 FP4_FLOOR = tl.constexpr(kv_format.FP4_FLOOR)
@@ -188,28 +188,28 @@ def _fp8_pairs(words, exponent, FP8: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def load_kv_entries(
-    values, exponents, index, BANDS: tl.constexpr, FP8: tl.constexpr, PTX: tl.constexpr
+    values, exponents, index, STRIPS: tl.constexpr, FP8: tl.constexpr, PTX: tl.constexpr
 ):
-    """Loads and dequantises n compressed KV entries -> a tuple of bands, each f16 [n, BAND]."""
-    entry, bands = values + index[:, None] * ((BANDS + 1) * BAND), ()
-    for band in tl.static_range(BANDS - 1):
-        words = (entry + band * BAND).to(tl.pointer_type(tl.uint32)) + tl.arange(0, BAND // 4)
+    """Loads and dequantises n compressed KV entries -> a tuple of strips, each f16 [n, STRIP]."""
+    entry, strips = values + index[:, None] * ((STRIPS + 1) * STRIP), ()
+    for strip in tl.static_range(STRIPS - 1):
+        words = (entry + strip * STRIP).to(tl.pointer_type(tl.uint32)) + tl.arange(0, STRIP // 4)
         # Two exponents at a time. Given a load of single bytes, Triton 3.6 lays a `tl.dot`'s
         # operands out 32 deep, and miscomputes one over only 16 entries.
-        two = exponents.to(tl.pointer_type(tl.uint16)) + index * (BANDS // 2) + band // 2
-        exponent = (tl.load(two).to(tl.int32) >> 8 * (band % 2)) & 255
+        two = exponents.to(tl.pointer_type(tl.uint16)) + index * (STRIPS // 2) + strip // 2
+        exponent = (tl.load(two).to(tl.int32) >> 8 * (strip % 2)) & 255
         pairs = _fp8_pairs(tl.load(words), exponent[:, None], FP8, PTX)
-        bands += (split_pair(pairs, PTX).reshape(index.shape[0], BAND),)
-    rotated = (entry + (BANDS - 1) * BAND).to(tl.pointer_type(tl.float16))
-    bands += (tl.load(rotated + tl.arange(0, BAND)),)
-    return bands
+        strips += (split_pair(pairs, PTX).reshape(index.shape[0], STRIP),)
+    rotated = (entry + (STRIPS - 1) * STRIP).to(tl.pointer_type(tl.float16))
+    strips += (tl.load(rotated + tl.arange(0, STRIP)),)
+    return strips
 
 
 @triton.jit
-def decode_fp4_band(words, scales, word, PTX: tl.constexpr):
-    """Dequantises a band of V4.1's entries, u32 [n, BAND / 8] -> f16 [n, BAND], which is exact.
+def decode_fp4_strip(words, scales, word, PTX: tl.constexpr):
+    """Dequantises a strip of V4.1's entries, u32 [n, STRIP / 8] -> f16 [n, STRIP], which is exact.
 
-    `scales` has the band's four in a u32 [n, 1], and `word` is the words' numbers, [1, BAND / 8].
+    `scales` has the strip's four in a u32 [n, 1], and `word` is the words' numbers, [1, STRIP / 8].
     """
     code = (scales >> (word // 2 * 8).to(tl.uint32)) & 127
     scale = multiply_pairs(code * 0x00800080, 0x5C005C00, PTX)  # 2 ** 8
@@ -220,19 +220,19 @@ def decode_fp4_band(words, scales, word, PTX: tl.constexpr):
         four = pick_bytes(table, 0x46444240, sizes >> 16 * half, PTX) | signs
         for two in tl.static_range(2):
             pairs += (multiply_pairs(pick_bytes(four, 0, 0x1404 + 0x2020 * two, PTX), scale, PTX),)
-    return split_pair(stack(pairs), PTX).reshape(words.shape[0], BAND)
+    return split_pair(stack(pairs), PTX).reshape(words.shape[0], STRIP)
 
 
 @triton.jit
-def load_fp4_entries(values, exponents, index, BANDS: tl.constexpr, PTX: tl.constexpr):
+def load_fp4_entries(values, exponents, index, STRIPS: tl.constexpr, PTX: tl.constexpr):
     """Does as `load_kv_entries`, for V4.1's."""
-    WORDS: tl.constexpr = BAND // 8
-    first, word, bands = index[:, None] * BANDS, tl.arange(0, WORDS)[None, :], ()
-    for band in tl.static_range(BANDS):
-        words = tl.load(values.to(tl.pointer_type(tl.uint32)) + (first + band) * WORDS + word)
-        scales = tl.load(exponents.to(tl.pointer_type(tl.uint32)) + first + band)
-        bands += (decode_fp4_band(words, scales, word, PTX),)
-    return bands
+    WORDS: tl.constexpr = STRIP // 8
+    first, word, strips = index[:, None] * STRIPS, tl.arange(0, WORDS)[None, :], ()
+    for strip in tl.static_range(STRIPS):
+        words = tl.load(values.to(tl.pointer_type(tl.uint32)) + (first + strip) * WORDS + word)
+        scales = tl.load(exponents.to(tl.pointer_type(tl.uint32)) + first + strip)
+        strips += (decode_fp4_strip(words, scales, word, PTX),)
+    return strips
 
 
 @triton.jit

@@ -59,12 +59,12 @@ def route_kernel(
     else:
         scores = _score(tl.load(logits + expert, mask=expert < EXPERTS, other=0.0))
         # On integers, even NaN scores yield distinct experts that exist.
-        ranks = tl.where(expert < EXPERTS, vectors.ordered(scores + biases), 0)
+        ordinals = tl.where(expert < EXPERTS, vectors.ordered(scores + biases), 0)
         chosen = tl.zeros((USED_BLOCK,), tl.int32)
         for i in tl.static_range(USED):
-            best = tl.min(tl.where(ranks == tl.max(ranks), expert, EXPERT_BLOCK))
+            best = tl.min(tl.where(ordinals == tl.max(ordinals), expert, EXPERT_BLOCK))
             chosen = tl.where(choice == i, best, chosen)
-            ranks = tl.where(expert == best, 0, ranks)
+            ordinals = tl.where(expert == best, 0, ordinals)
     routing_weights = tl.where(choice < USED, _score(tl.load(logits + chosen)), 0.0)
     routing_weights = scale * routing_weights / (tl.sum(routing_weights) + 1e-20)
     tl.store(experts + token * USED + choice, chosen, mask=choice < USED)

@@ -52,7 +52,7 @@ def _gumbel_noise(token, integers):
 
 
 @triton.jit
-def _candidate(score, token):
+def _contender(score, token):
     """Packs a score and a token into a positive i64, larger for a better score or else a lower id.
 
     So 0 can stand for no token.
@@ -61,8 +61,8 @@ def _candidate(score, token):
 
 
 @triton.jit
-def _token_of(candidate):
-    return (candidate & MAX_TOKEN).to(tl.int32) ^ MAX_TOKEN
+def _token_of(contender):
+    return (contender & MAX_TOKEN).to(tl.int32) ^ MAX_TOKEN
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _masses(values, counted, highest, temperature):
 
 @triton.jit
 def _top_k_mass(logits, top_k, highest, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """Returns the mass that top-k keeps, after bisecting for its rank (see `vectors.ordered`)."""
+    """Returns the mass that top-k keeps, by bisecting for its ordinal (see `vectors.ordered`)."""
     low, high = tl.full((), 0, tl.uint32), vectors.ordered(highest) + 1
     kept, probe = tl.full((), VOCAB, tl.int32), vectors.first_probe(low, high)
     while (high - low > 1) & (kept > top_k):
@@ -141,7 +141,7 @@ def gumbel_records_kernel(
     RECORDS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Stores each part's own chain of records, as candidates in i64 [rows, parts, RECORDS].
+    """Stores each part's own chain of records, as contenders in i64 [rows, parts, RECORDS].
 
     Without top-k and top-p only the first is needed. A row that is not finite has none.
     """
@@ -158,14 +158,14 @@ def gumbel_records_kernel(
         if temperature != 0:
             noisy = scores + _gumbel_noise(token, integers)
             scores = tl.where(tl.exp(scores) >= min_p, noisy, float("-inf"))
-        candidates = tl.where(scores > MIN_SCORE, _candidate(scores, token), 0)
-        record = tl.max(candidates)
+        contenders = tl.where(scores > MIN_SCORE, _contender(scores, token), 0)
+        record = tl.max(contenders)
         chain = tl.where(index == 0, record, chain)
         if has_top_k | has_top_p:
             found = 1
             while (record > 0) & (found < RECORDS):
                 logit = tl.load(logits + _token_of(record))
-                record = tl.max(tl.where(values > logit, candidates, 0))
+                record = tl.max(tl.where(values > logit, contenders, 0))
                 chain = tl.where(index == found, record, chain)
                 found += 1
     tl.store(part_records + (row * PARTS + part) * RECORDS + index, chain)
@@ -204,24 +204,24 @@ def weigh_records_kernel(
             token, values = _load_logits(logits, part * BLOCK, VOCAB, BLOCK)
             masses = _masses(values, token < VOCAB, highest, tl.load(floats))
             every = tl.arange(0, PADDED * RECORDS)
-            candidates = tl.load(
+            contenders = tl.load(
                 part_records + row * PARTS * RECORDS + every, mask=every < PARTS * RECORDS, other=0
             )
-            present = candidates > 0
+            present = contenders > 0
             their_logits = tl.load(
-                logits + tl.where(present, _token_of(candidates), 0), mask=present, other=0.0
+                logits + tl.where(present, _token_of(contenders), 0), mask=present, other=0.0
             )
 
             index, chain = tl.arange(0, RECORDS), tl.zeros((RECORDS,), tl.int64)
             mass, count = tl.zeros((RECORDS,), tl.float32), tl.zeros((RECORDS,), tl.int32)
-            record, found = tl.max(candidates), 0
+            record, found = tl.max(contenders), 0
             while (record > 0) & (found < RECORDS):
                 logit = tl.load(logits + _token_of(record))
                 above, here = values > logit, index == found
                 chain = tl.where(here, record, chain)
                 mass = tl.where(here, tl.sum(tl.where(above, masses, 0.0)), mass)
                 count = tl.where(here, tl.sum(above.to(tl.int32)), count)
-                record = tl.max(tl.where(their_logits > logit, candidates, 0))
+                record = tl.max(tl.where(their_logits > logit, contenders, 0))
                 found += 1
 
             own = row * PARTS + part

@@ -1,7 +1,7 @@
 """The indexer's top-k on Hopper: a radix select, in Gluon. `topk.topk_kernel` is its twin.
 
-It counts digits with atomics in shared memory, which only inline PTX can express. Ranks are read a
-*batch* at a time, of which each warp takes 512 adjacent ones. Other tensors are [warps, 32], with
+It counts digits with atomics in shared memory, which only inline PTX can express. Ordinals are read
+a *sweep* at a time, of which each warp takes 512 adjacent ones. Other tensors are [warps, 32], with
 one value for each thread.
 """
 
@@ -9,15 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import debug_barrier  # Gluon's own name for it varies by version
 
-from finback.ops.triton.candidates import count_ranks
+from finback.ops.triton.candidates import count_ordinals
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.primitives_hopper import ptx
 
 DIGIT_BITS = gl.constexpr(11)
 BINS = gl.constexpr(2**11)
-WARP_RANKS = gl.constexpr(512)
+WARP_ORDINALS = gl.constexpr(512)
 
-# Shared memory holds the histogram and a bin for all other ranks, and then these, in bytes.
+# Shared memory holds the histogram and a bin for all other ordinals, and then these, in bytes.
 FOUND = gl.constexpr(4 * (BINS + 1))
 WARP_TOTALS = gl.constexpr(4 * (BINS + 32))
 # Whole kilobytes, or Triton's own shared memory after it would lose its alignment.
@@ -45,11 +45,11 @@ def _for_each_thread(x):
 
 
 @gluon.jit
-def _load_batch(ranks, first, count):
-    """Loads whole vectors of 16 ranks from `first` on, with zeros past `count`."""
-    warp, column = _grid(WARP_RANKS, 4)
-    entry = warp * WARP_RANKS + column
-    return gl.load(ranks + first + entry, mask=entry < gl.cdiv(count, 16) * 16 - first, other=0)
+def _load_sweep(ordinals, first, count):
+    """Loads whole vectors of 16 ordinals from `first` on, with zeros past `count`."""
+    warp, column = _grid(WARP_ORDINALS, 4)
+    entry = warp * WARP_ORDINALS + column
+    return gl.load(ordinals + first + entry, mask=entry < gl.cdiv(count, 16) * 16 - first, other=0)
 
 
 @gluon.jit
@@ -108,8 +108,8 @@ def _find_bin(table, wanted):
 
 @gluon.jit
 def _as_bits(marks):
-    """Turns a batch of booleans into a bit mask for each thread, of 16 adjacent entries."""
-    _, column = _grid(WARP_RANKS, 4)
+    """Turns a sweep of booleans into a bit mask for each thread, of 16 adjacent entries."""
+    _, column = _grid(WARP_ORDINALS, 4)
     # A thread holds four adjacent entries of each quarter of its warp's.
     bits = gl.where(marks, 1 << (column // 128 * 4 + column % 4), 0)
     bits = _for_each_thread(gl.sum(gl.sum(bits.reshape(gl.num_warps(), 4, 32, 4), 3), 1))
@@ -157,10 +157,10 @@ def _store_entries(out, first, mask):
 
 @gluon.jit(do_not_specialize_on_alignment=["topk_indices"])
 def radix_topk_kernel(
-    ranks,
+    ordinals,
     places,
     topk_indices,
-    rank_stride,
+    ordinal_stride,
     RATIO: gl.constexpr,
     OF_BLOCKS: gl.constexpr,
     AMONG: gl.constexpr,
@@ -169,14 +169,16 @@ def radix_topk_kernel(
 ):
     """Selects one token's top-k entries.
 
-    Each round counts the next digit of the ranks that match the threshold so far. Two rounds
+    Each round counts the next digit of the ordinals that match the threshold so far. Two rounds
     usually part the winners from the rest, and three fix all 32 bits.
     """
-    BATCH: gl.constexpr = gl.num_warps() * WARP_RANKS
+    SWEEP: gl.constexpr = gl.num_warps() * WARP_ORDINALS
     token = gl.program_id(0).to(gl.int64)
     # The places were written before the step's first kernel.
-    count = count_ranks(gl.load(places + 4 * token, cache_modifier=".cg"), RATIO, OF_BLOCKS, AMONG)
-    ranks, topk_indices = ranks + token * rank_stride, topk_indices + token * TOP_K
+    count = count_ordinals(
+        gl.load(places + 4 * token, cache_modifier=".cg"), RATIO, OF_BLOCKS, AMONG
+    )
+    ordinals, topk_indices = ordinals + token * ordinal_stride, topk_indices + token * TOP_K
     table = gl.inline_asm_elementwise(DECLARATION, "=r", [], gl.int32, False, 1)
     _take_counts(table)
     debug_barrier()
@@ -184,43 +186,45 @@ def radix_topk_kernel(
     thread = 32 * warp + lane
     # This scalar differs between warps, so a branch on it must hold no barrier.
     code: gl.constexpr = "mov.u32 $0, %tid.x; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
-    warp_first = gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1) * (WARP_RANKS // 32)
+    warp_first = gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1) * (
+        WARP_ORDINALS // 32
+    )
     await_inputs(PDL)
     if count <= TOP_K:
         for first in range(0, count, 32 * gl.num_warps()):
             gl.store(topk_indices + first + thread, first + thread, mask=first + thread < count)
         return
 
-    held = _load_batch(ranks, 0, count)  # the first batch stays in registers
-    # Digits count down from `highest`, so that the best ranks fall in the first bins.
+    held = _load_sweep(ordinals, 0, count)  # the first sweep stays in registers
+    # Digits count down from `highest`, so that the best ordinals fall in the first bins.
     highest, shift = gl.to_tensor(0xFFFFFFFF), gl.to_tensor(32).to(gl.uint32)
     wanted, parted = gl.to_tensor(TOP_K), gl.to_tensor(False)
     while (shift > 0) & ~parted:
         shift -= gl.minimum(shift, DIGIT_BITS)
-        batch = held
-        for first in range(warp_first, count, BATCH):
-            digits = gl.minimum((highest - batch) >> shift, BINS)
-            if first + BATCH < count:
-                batch = _load_batch(ranks, first - warp_first + BATCH, count)
+        sweep = held
+        for first in range(warp_first, count, SWEEP):
+            digits = gl.minimum((highest - sweep) >> shift, BINS)
+            if first + SWEEP < count:
+                sweep = _load_sweep(ordinals, first - warp_first + SWEEP, count)
             ptx("red.shared.add.u32 [$1], 1;", (table + 4 * digits.to(gl.int32),))
         debug_barrier()
         digit, wanted, parted = _find_bin(table, wanted)
         highest -= digit.to(gl.uint32) << shift
 
     threshold, listed, tied = highest >> shift << shift, gl.zeros_like(warp), gl.zeros_like(warp)
-    batch = held
-    for first in range(0, count, BATCH):
+    sweep = held
+    for first in range(0, count, SWEEP):
         winners = gl.zeros_like(thread)
         if first + warp_first < count:
-            winners = _as_bits(batch >= threshold)
+            winners = _as_bits(sweep >= threshold)
         if not parted:  # only the first ties at the threshold win
-            ties = _as_bits(batch == threshold)
+            ties = _as_bits(sweep == threshold)
             before, total = _prefix_sums(table, _count_bits(ties))
             winners ^= ties ^ _first_bits(ties, wanted - tied - before)
             tied += total
             debug_barrier()
-        if first + BATCH < count:
-            batch = _load_batch(ranks, first + BATCH, count)
+        if first + SWEEP < count:
+            sweep = _load_sweep(ordinals, first + SWEEP, count)
         before, total = _prefix_sums(table, _count_bits(winners))
         _store_entries(topk_indices + (listed + before), first + 16 * thread, winners)
         listed += total

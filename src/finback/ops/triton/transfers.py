@@ -83,8 +83,8 @@ def fetch_kernel(
     first,
     stop,
     SCRATCH_WORDS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HIDDEN: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    EXPERT_SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
     GATE: tl.constexpr,
     UP: tl.constexpr,
@@ -94,9 +94,9 @@ def fetch_kernel(
     await_inputs(PDL)
     scratch += tl.program_id(0) * SCRATCH_WORDS
     task = (scratch, moves, members, first, tl.minimum(stop, tl.load(moves)))
-    _fetch_matrix(sources[0], spares[0], pools[0], *task, HIDDEN, WIDTH, STRIDE, GATE)
-    _fetch_matrix(sources[1], spares[1], pools[1], *task, HIDDEN, WIDTH, STRIDE, UP)
-    _fetch_matrix(sources[2], spares[2], pools[2], *task, WIDTH, HIDDEN, STRIDE, DOWN)
+    _fetch_matrix(sources[0], spares[0], pools[0], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, GATE)
+    _fetch_matrix(sources[1], spares[1], pools[1], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, UP)
+    _fetch_matrix(sources[2], spares[2], pools[2], *task, HIDDEN_SIZE, EXPERT_SIZE, STRIDE, DOWN)
 
 
 @triton.jit
@@ -150,8 +150,8 @@ def fetch(
         only.start,
         only.stop,
         SCRATCH_WORDS=band_words,
-        WIDTH=pool.gate.shape[2],
-        HIDDEN=pool.gate.shape[1],
+        HIDDEN_SIZE=pool.gate.shape[2],
+        EXPERT_SIZE=pool.gate.shape[1],
         STRIDE=pool.gate.data.stride(0) // 4,
         GATE=gate,
         UP=up,
@@ -179,9 +179,12 @@ def promote(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:
     launch(promote_kernel, grid, records, prefetch, STRIDE=stride, BLOCK=block, num_warps=8)
 
 
-def pool_over(records: Tensor, formats: Sequence[Format], hidden: int, width: int) -> Experts:
+def pool_over(
+    records: Tensor, formats: Sequence[Format], expert_size: int, hidden_size: int
+) -> Experts:
     """A pool whose gate, up and down are views of u8 [expert slots, an expert's bytes]."""
-    shapes = list(zip(formats, [(hidden, width), (hidden, width), (width, hidden)], strict=True))
+    inward = (expert_size, hidden_size)
+    shapes = list(zip(formats, [inward, inward, inward[::-1]], strict=True))
     parts = records.split_with_sizes([format.nbytes(shape) for format, shape in shapes], dim=1)
     gate, up, down = (
         Matrix(format, (len(records), *shape), part)

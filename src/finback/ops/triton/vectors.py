@@ -57,9 +57,9 @@ def hadamard(x, signs):
 
 @triton.jit
 def ordered(x):
-    """Maps f32 to its *rank*: a u32 that sorts in the same order.
+    """Maps f32 to its *ordinal*: a u32 that sorts in the same order.
 
-    Ranks avoid both ends of the range, so that 0 can mean "absent" and adding 1 cannot overflow.
+    Ordinals avoid both ends of the range, so that 0 can mean "absent" and adding 1 cannot overflow.
     """
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     flipped = (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
@@ -68,7 +68,7 @@ def ordered(x):
 
 @triton.jit
 def first_probe(low, high):
-    """Returns the first rank to try in a bisection for a top-k or top-p threshold.
+    """Returns the first ordinal to try in a bisection for a top-k or top-p threshold.
 
     It lies near `high`, since the threshold is seldom more than 16 times below the highest value.
     """

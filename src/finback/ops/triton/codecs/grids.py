@@ -37,13 +37,13 @@ _IQ3_S_MAGNITUDES = tl.constexpr((0x07050301, 0x0F0D0B09))
 def tables() -> NDArray[np.uint32]:
     """Builds these formats' lookup tables, which open the codebook: a word for each grid point.
 
-    The word has a nibble for each of the point's values: the rank of its magnitude in the grid.
+    The word has a nibble for each of the point's values: the level of its magnitude in the grid.
     """
     words = np.zeros(TABLE_WORDS, np.uint32)
     for format, codec in CODECS.items():
         points = grid(format)
-        ranks = np.searchsorted(np.unique(points), points)
-        nibbles = ranks << 4 * np.arange(points.shape[1])
+        levels = np.searchsorted(np.unique(points), points)
+        nibbles = levels << 4 * np.arange(points.shape[1])
         words[codec.table_start :][: codec.table_words] = nibbles.sum(1)
     return words
 
@@ -98,7 +98,7 @@ def _odd_fraction(nibble, DIVISOR: tl.constexpr, PTX: tl.constexpr):
 
 
 @triton.jit
-def _ranks(table, points, pages, point: tl.constexpr, BITS: tl.constexpr):
+def _levels(table, points, pages, point: tl.constexpr, BITS: tl.constexpr):
     """Looks up one of a unit's grid points, whose index has its low byte in `points`.
 
     `pages` has the BITS bits of each point's index above that byte.
@@ -111,12 +111,12 @@ def _ranks(table, points, pages, point: tl.constexpr, BITS: tl.constexpr):
 @triton.jit
 def _iq2_codes(table, thread, points, pages, signs, BITS: tl.constexpr, PTX: tl.constexpr):
     """Returns an IQ2 unit's codes and its palette."""
-    # These are 8, 25 and 43. No rank picks the top byte, but unless that differs between threads,
+    # These are 8, 25 and 43. No level picks the top byte, but unless that differs between threads,
     # ptxas keeps the word in a uniform register and copies it for every use.
     magnitudes, selectors, codes = 0x002B1908 | (thread.to(tl.uint32) << 24), (), ()
     for octet in tl.static_range(4):
         moved = signs << (2 - octet) if octet < 3 else signs >> 1
-        eight = mask_and_set(moved, 0x44444444, _ranks(table, (points,), pages, octet, BITS), PTX)
+        eight = mask_and_set(moved, 0x44444444, _levels(table, (points,), pages, octet, BITS), PTX)
         selectors += (eight, upper_half(eight, PTX))
     for four in tl.static_range(8):
         codes += (pick_bytes(magnitudes, 0x00D5E7F8, selectors[four], PTX),)
@@ -130,8 +130,8 @@ def _iq3_codes(
     """Returns an IQ3 unit's codes. MAGNITUDES is the grid's eight, as the bytes of two words."""
     smaller, codes = as_words(MAGNITUDES[0], signs), ()
     for four in tl.static_range(8):
-        ranks = _ranks(table, points, pages, four, BITS)
-        magnitudes = pick_bytes(smaller, MAGNITUDES[1], ranks, PTX)
+        levels = _levels(table, points, pages, four, BITS)
+        magnitudes = pick_bytes(smaller, MAGNITUDES[1], levels, PTX)
         codes += (negate_bytes(magnitudes, signs >> (4 * (four % 2) + four // 2)),)
     return codes
 
