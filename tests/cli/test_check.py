@@ -10,8 +10,9 @@ import pytest
 
 import finback
 from finback.chat.prompt import encode_chat
-from finback.cli.answers import read_cases
+from finback.cli.inputs import file_text
 from finback.cli.main import main
+from finback.evaluation.recorded import read_cases
 from finback.weights.checkpoint import DEMO_PATH, open_checkpoint
 from support.gguf_files import listing, pack, write_hollow
 from support.layouts import random_model, write_gguf, write_official
@@ -156,11 +157,12 @@ def test_a_changed_token_is_one_disagreement(check, recorded, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_answers_saved_on_windows_read_the_same(recorded, tmp_path, encoding):
     vocabulary = open_checkpoint("demo").vocabulary
-    plain = read_cases(str(write_answers(tmp_path, recorded)), vocabulary)
-    assert (
-        read_cases(str(write_answers(tmp_path, recorded, encoding, "\r\n\r\n")), vocabulary)
-        == plain
-    )
+
+    def cases(*form):
+        name = str(write_answers(tmp_path, recorded, *form))
+        return read_cases(name, file_text("--answers", name, 2**20), vocabulary)
+
+    assert cases(encoding, "\r\n\r\n") == cases()
 
 
 @pytest.mark.parametrize(
@@ -201,6 +203,6 @@ def test_a_file_that_holds_no_answers_is_refused(check, tmp_path, content, cause
 def test_deepseeks_recorded_answers_parse_and_render(vectors):
     """Reading checks each prompt's billed length, and that each answer's ids spell its text."""
     path = vectors / "official-api/continuations-0731.jsonl"
-    cases = read_cases(str(path), real_vocabulary())
+    cases = read_cases(str(path), path.read_text("utf-8"), real_vocabulary())
     assert len(cases) == 100
     assert sum(case.answer[-1] == 1 for case in cases) == path.read_text().count('"stop"')

@@ -136,7 +136,9 @@ def short_sessions(monkeypatch):
 @pytest.mark.parametrize(("depth", "cached", "steps"), [(512, 512, 4), (600, 512, 5), (9, 0, 4)])
 def test_every_turn_is_fresh_and_follows_a_cached_history(step_clock, depth, cached, steps):
     with recording() as (submit, asked):
-        assert turns.History(submit, VOCAB, depth).measure(200) == turns.Turn(depth, 200, steps)
+        assert turns.History(submit, VOCAB, depth).measure(200) == turns.TurnLatency(
+            depth, 200, steps
+        )
     assert [each.generation.cached_tokens for each in asked[1:]] == [cached] * 6
     assert len({tuple(each.prompt[depth:]) for each in asked[1:]}) == 6
 

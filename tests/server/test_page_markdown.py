@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.server.page import route
-from finback.server.page.markdown import render
+from finback.server.web_ui import route
+from finback.server.web_ui.markdown import render
 
 LINK = 'title="{0}" target="_blank" rel="noopener noreferrer"'
 MARKDOWN = {

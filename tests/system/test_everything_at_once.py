@@ -222,7 +222,7 @@ class Game:
 
 def assert_all_given_back(model):
     eventually(
-        lambda: not model._engine._scheduler.cache._residencies
+        lambda: not model._engine._scheduler.cache._tenancies
     )  # a cancelled step may be running
     model._engine.free_cached_pages()
     stats = model.stats()

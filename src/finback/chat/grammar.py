@@ -7,8 +7,8 @@ a rule for each property. Whatever cannot be enforced is refused.
 import json
 from collections.abc import Iterator, Mapping
 
+from finback.chat.call_forms import CallForm, call_forms
 from finback.chat.markup import Kind, Spellings
-from finback.chat.parameters import Signature, signatures
 from finback.chat.schema import ANNOTATIONS, Schema, bare, check_size, respelled, standalone
 from finback.core.errors import RequestError
 
@@ -91,14 +91,14 @@ class _Values:
         check_size(schema)
         names: dict[str, str] = {}  # a `$ref` has its meaning only within one tool
         return [
-            " ".join(self._arguments(signature, schema, names, mark))
-            for signature in signatures(tool, schema)
+            " ".join(self._arguments(form, schema, names, mark))
+            for form in call_forms(tool, schema)
         ]
 
     def _arguments(
-        self, signature: Signature, root: Schema, names: dict[str, str], mark: str
+        self, form: CallForm, root: Schema, names: dict[str, str], mark: str
     ) -> Iterator[str]:
-        for name, schema in signature.properties.items():
+        for name, schema in form.properties.items():
             self._grow(check_size({name: schema}))
             value = respelled(bare(schema), strict=True)
             key = json.dumps(value)
@@ -111,7 +111,7 @@ class _Values:
             spellings.append(f'{_JSON_OPENING} {names[key]} "</"')
             opening = _literal(f'{self._word} name="{name}" string="')
             rule = f'"<" {mark} {opening} ({" | ".join(spellings)}) {mark} "{self._word}>\\n"'
-            yield rule if name in signature.required else f"({rule})?"
+            yield rule if name in form.required else f"({rule})?"
 
     def _grow(self, values: int) -> None:
         self._size += values

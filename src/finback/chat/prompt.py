@@ -82,8 +82,8 @@ def _encode(
     tokens: list[int] = []
     passages = []
     encoded: dict[str, list[int]] = {}  # most passages are the same few tags
-    spans = pairwise([*markers, (len(text), len(text))])
-    plains = [text[end:following] for (_, end), (following, _) in spans]
+    neighbours = pairwise([*markers, (len(text), len(text))])
+    plains = [text[end:following] for (_, end), (following, _) in neighbours]
     if limit is not None:
         limit.check_sample(plains, partial(tokenizer.encode, markers=False))
     for (start, end), plain in zip(markers, plains, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-MAX_STEPS = 2_000
+MAX_VISITS = 2_000
 """The most subschemas that one question visits. References can multiply them without bound."""
 
 MAX_DEPTH = 32
@@ -66,7 +66,7 @@ class Signature:
 
     def __init__(self, schema: object) -> None:
         self._root = schema
-        self._steps = 0
+        self._visits = 0
         self._known_types: dict[int, frozenset[str]] = {}
         try:
             self._shapes = self._shapes_of(schema, 0)
@@ -100,7 +100,7 @@ class Signature:
         return shape.is_open
 
     def _shapes_of(self, node: object, depth: int) -> list[_Shape]:
-        self._step(depth)
+        self._visit(depth)
         if not isinstance(node, Mapping):
             return [_Shape()]
         properties = node.get("properties")
@@ -122,7 +122,7 @@ class Signature:
 
     def _types(self, node: object) -> frozenset[str]:
         if id(node) not in self._known_types:  # the shapes keep each node alive
-            self._steps = 0
+            self._visits = 0
             try:
                 self._known_types[id(node)] = self._types_of(node, 0)
             except _TooLargeError:
@@ -130,7 +130,7 @@ class Signature:
         return self._known_types[id(node)]
 
     def _types_of(self, node: object, depth: int) -> frozenset[str]:
-        self._step(depth)
+        self._visit(depth)
         if not isinstance(node, Mapping):
             return ANY_TYPE
         named = _list(node.get("type")) or [node.get("type")]
@@ -157,9 +157,9 @@ class Signature:
             parts.append([target])
         return [options for options in parts if options]
 
-    def _step(self, depth: int) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS or depth > MAX_DEPTH:
+    def _visit(self, depth: int) -> None:
+        self._visits += 1
+        if self._visits > MAX_VISITS or depth > MAX_DEPTH:
             raise _TooLargeError
 
 

@@ -38,8 +38,8 @@ class _Results:
     first_token_s: float | None
     peak: int
     experts: ExpertReport
-    runs: list[rates.Run]
-    turns: list[turns.Turn]
+    runs: list[rates.Rates]
+    turns: list[turns.TurnLatency]
     agents: agents.AgentRun | None
 
     def as_json(self) -> dict[str, object]:
@@ -177,7 +177,7 @@ def _measure(model: Model, args: argparse.Namespace, load_s: float) -> _Results:
     )
 
 
-def _measure_turns(model: Model, depths: list[int], lengths: list[int]) -> list[turns.Turn]:
+def _measure_turns(model: Model, depths: list[int], lengths: list[int]) -> list[turns.TurnLatency]:
     measured = []
     for depth in depths:
         note(f"Measuring turns at depth {depth} ...")

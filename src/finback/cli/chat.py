@@ -7,7 +7,7 @@ import re
 import sys
 from contextlib import suppress
 
-from finback.cli.conversation import Conversation, add_answer_flags
+from finback.cli.conversation import TerminalChat, add_answer_flags
 from finback.cli.flags import add_model_flags, load_model
 from finback.cli.inputs import typed_text
 from finback.cli.terminal import note, show
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    conversation = Conversation(args)
+    conversation = TerminalChat(args)
     with suppress(ImportError):
         importlib.import_module("readline")  # gives `input` line editing and a history
     if isinstance(sys.stdin, io.TextIOWrapper):

@@ -15,18 +15,20 @@ from finback.cli.flags import (
     load_model,
     model_path,
 )
+from finback.cli.inputs import file_text
 from finback.cli.terminal import log_line, progress_bars, show
 from finback.core.errors import ModelFileError, OptionError
-from finback.core.units import format_bytes
+from finback.core.units import MIB, format_bytes
 from finback.core.user_input import path_name
 
 if TYPE_CHECKING:
     from finback.api import Model
-    from finback.cli.answers import Case
+    from finback.evaluation.recorded import Case
     from finback.weights.checkpoint import Checkpoint
     from finback.weights.tensors import TensorInfo
 
 DEFAULT_AGREEMENT = 50  # percent
+MAX_ANSWERS_BYTES = 64 * MIB
 MIN_RUN_CTX = 2048  # holds any short question with its reply
 
 
@@ -68,9 +70,10 @@ def execute(args: argparse.Namespace) -> int:
     checkpoint = with_drafter(open_checkpoint(model_path(args)), args.draft)
     cases = []
     if args.answers is not None:
-        from finback.cli.answers import read_cases
+        from finback.evaluation.recorded import read_cases
 
-        cases = read_cases(args.answers, checkpoint.vocabulary)
+        text = file_text("--answers", args.answers, MAX_ANSWERS_BYTES)
+        cases = read_cases(args.answers, text, checkpoint.vocabulary)
     layers = checkpoint.declared_layers()
     tensors = checkpoint.require_declared()
     show(_description(checkpoint, layers, tensors))
@@ -153,44 +156,44 @@ def _check_values(checkpoint: Checkpoint, tensors: Sequence[TensorInfo]) -> None
 
 
 def _check_running(args: argparse.Namespace, checkpoint: Checkpoint, cases: Sequence[Case]) -> int:
-    from finback.evaluation.report import Outcome, bug_report
+    from finback.evaluation.report import CheckResult, bug_report
     from finback.evaluation.trial import Trial
 
-    outcomes = []
+    results = []
     with load_model(args) as model:
         if cases:
             try:
                 _check_answers(model, cases, args.min_agreement)
             except ModelFileError as error:  # the other checks may tell its causes apart
-                outcomes.append(Outcome("answers", "FAULT", str(error)))
+                results.append(CheckResult("answers", "FAULT", str(error)))
         with progress_bars() as progress:
-            for outcome in Trial(checkpoint, model, progress).run_and_close():
-                outcomes.append(outcome)
-                if outcome.status == "FAULT":  # the rest may take minutes
-                    log_line(str(outcome), "yellow")
-    report = bug_report(checkpoint, model.placement, outcomes)
+            for result in Trial(checkpoint, model, progress).run_and_close():
+                results.append(result)
+                if result.status == "FAULT":  # the rest may take minutes
+                    log_line(str(result), "yellow")
+    report = bug_report(checkpoint, model.placement, results)
     show(f"\nThe report, which can be pasted into a bug:\n\n{report}\n")
-    return int(any(outcome.status == "FAULT" for outcome in outcomes))
+    return int(any(result.status == "FAULT" for result in results))
 
 
 def _check_answers(model: Model, cases: Sequence[Case], min_agreement: float) -> None:
-    from finback.cli.answers import replay
+    from finback.evaluation.recorded import score_cases
 
     with progress_bars() as progress:
-        replays, decode = replay(model, cases, progress), model.tokenizer.decode
-    for each in replays:
+        scored, decode = score_cases(model, cases, progress), model.tokenizer.decode
+    for each in scored:
         if misses := each.misses:
             recorded, chosen = (decode([ids[misses[0]]]) for ids in (each.case.answer, each.chosen))
             show(
                 f"differs   {each.case.name!r:.60} at {len(misses)} of {len(each.chosen)} tokens, "
                 f"first at {misses[0]}: recorded {recorded!r}, chose {chosen!r}\n"
             )
-    total = sum(len(each.chosen) for each in replays)
-    agreed = total - sum(len(each.misses) for each in replays)
-    flawless = [each for each in replays if not each.misses]
+    total = sum(len(each.chosen) for each in scored)
+    agreed = total - sum(len(each.misses) for each in scored)
+    flawless = [each for each in scored if not each.misses]
     show(
         f"answers   top-1 agreement {agreed / total:.1%}: {agreed:,} of {total:,} tokens, "
-        f"and {len(flawless)} of {len(replays)} answers throughout\n"
+        f"and {len(flawless)} of {len(scored)} answers throughout\n"
     )
     if 100 * agreed < min_agreement * total:
         raise ModelFileError(

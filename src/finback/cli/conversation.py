@@ -58,7 +58,7 @@ def _effort(text: str) -> object:
     return _EFFORTS[text]
 
 
-class Conversation:
+class TerminalChat:
     """The turns of one chat so far, with the flags that shape each answer."""
 
     def __init__(self, args: argparse.Namespace) -> None:

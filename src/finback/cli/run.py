@@ -7,7 +7,7 @@ import argparse
 import os
 import stat
 
-from finback.cli.conversation import Conversation, add_answer_flags
+from finback.cli.conversation import TerminalChat, add_answer_flags
 from finback.cli.flags import add_model_flags, load_model
 from finback.cli.inputs import piped_text, typed_text
 from finback.cli.terminal import note
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    conversation = Conversation(args)
+    conversation = TerminalChat(args)
     prompt = piped_text() if args.prompt is None else typed_text("-p", args.prompt)
     if not prompt.strip():
         raise OptionError('There is no prompt. Pass -p "TEXT", or pipe text to stdin.')

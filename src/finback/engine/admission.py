@@ -108,7 +108,9 @@ class SlotAdmission:
 
     def _weakest(self, sequences: list[Sequence]) -> Sequence:
         """Choose whom to preempt: the last in priority, of the largest group, and the youngest."""
-        return max(reversed(sequences), key=lambda each: (each.rank, self._held[each.group_key]))
+        return max(
+            reversed(sequences), key=lambda each: (each.precedence, self._held[each.group_key])
+        )
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)

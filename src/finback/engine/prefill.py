@@ -1,8 +1,8 @@
 """Chunked prefill: how the prompts that have slots divide the tokens of a prompt step.
 
-Prompts are read one after another, which serves each sooner than reading all side by side. Groups
-go round-robin, a prompt at a time, and lower priority values go first. Prompts shorter than the one
-being read may overtake it with half of each step, so it holds up nobody for long.
+Prompts are prefilled one after another, which serves each sooner than doing all side by side.
+Groups go round-robin, a prompt at a time, and lower priority values go first. Prompts shorter than
+the current one may overtake it with half of each step, so it holds up nobody for long.
 """
 
 from collections import Counter
@@ -10,17 +10,17 @@ from collections.abc import Hashable
 
 from finback.engine.sequence import Sequence
 
-MAX_OUTRANKED = 8
+MAX_OVERRULED = 8
 """After so many steps in which priorities overruled the line's order, one step ignores them."""
 
 
 class PromptLine:
-    """The order in which running sequences have their prompts read."""
+    """The order in which running sequences are prefilled."""
 
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
         self._line: list[Sequence] = []
-        self._outranked = 0
+        self._overruled = 0
 
     def divide(self, prompts: list[Sequence]) -> dict[Sequence, int]:
         """Return the number of tokens that each of `prompts` gets in the next step, if any."""
@@ -43,13 +43,13 @@ class PromptLine:
         for sequence in self._line:
             place[sequence] = seen[sequence.group_key]
             seen[sequence.group_key] += 1
-        order = sorted(self._line, key=lambda each: (each.rank, place[each]))
+        order = sorted(self._line, key=lambda each: (each.precedence, place[each]))
         if order[0] is self._line[0]:
-            self._outranked = 0
-        elif self._outranked < MAX_OUTRANKED:
-            self._outranked += 1
+            self._overruled = 0
+        elif self._overruled < MAX_OVERRULED:
+            self._overruled += 1
         else:
-            self._outranked = 0
+            self._overruled = 0
             order.sort(key=lambda each: each is not self._line[0])
 
         first = order[0]

@@ -43,8 +43,8 @@ class Sequence:
         return self if self.group is None else self.group
 
     @property
-    def rank(self) -> tuple[bool, int]:
-        """Its claim to be served, of which the lowest is the strongest."""
+    def precedence(self) -> tuple[bool, int]:
+        """The sequence's claim to be served. The lowest is the strongest."""
         return not self.overdue, self.priority
 
     @property

@@ -1,1 +1,4 @@
-"""Judges a model's output: `finback check --run` in `trial`, and `finback eval` in `scores`."""
+"""Judges a model's output.
+
+`trial.py` is `finback check --run`, `recorded.py` is `check --answers`, and `scores.py` is `eval`.
+"""

@@ -16,7 +16,7 @@ Status = Literal["ok", "FAULT", "skipped"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     """The result of one check of a running model."""
 
     name: str
@@ -28,10 +28,10 @@ class Outcome:
         return f"{self.status:<9} {self.name}: {self.detail}"
 
 
-def verdict(outcomes: Sequence[Outcome]) -> str:
+def verdict(results: Sequence[CheckResult]) -> str:
     """Say whether the model can be trusted here, and if not, where to look."""
-    faults = [each for each in outcomes if each.status == "FAULT"]
-    skipped = ", ".join(each.name for each in outcomes if each.status == "skipped")
+    faults = [each for each in results if each.status == "FAULT"]
+    skipped = ", ".join(each.name for each in results if each.status == "skipped")
     if not faults:
         return f"PASSED, without these checks: {skipped}." if skipped else "PASSED."
     if any(fault.blames_engine for fault in faults):
@@ -42,8 +42,8 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def bug_report(checkpoint: Checkpoint, placement: Placement, outcomes: Sequence[Outcome]) -> str:
-    """The model, the software, the placement and the outcomes, with no path or host's name."""
+def bug_report(checkpoint: Checkpoint, placement: Placement, results: Sequence[CheckResult]) -> str:
+    """The model, the software, the placement and the results, with no path or host's name."""
     size = format_bytes(sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
     experts = {t.format.name for t in checkpoint.tensors.values() if len(t.shape) == 3}
     drafter = f", drafter {checkpoint.drafter.design.kind}" if checkpoint.drafter else ""
@@ -53,8 +53,8 @@ def bug_report(checkpoint: Checkpoint, placement: Placement, outcomes: Sequence[
         f"software  {_software()}",
         f"sizes     --ctx {sizes.ctx} --chunk {sizes.chunk} --max-streams {sizes.slots}",
         *(f"stage     {_stage(stage)}" for stage in placement.stages),
-        *map(str, outcomes),
-        f"verdict   {verdict(outcomes)}",
+        *map(str, results),
+        f"verdict   {verdict(results)}",
     ]
     return "\n".join(lines)
 

@@ -21,7 +21,7 @@ from finback.evaluation.expert_order import ExpertOrder
 from finback.evaluation.questions import Question, exam_for
 from finback.evaluation.reference import Peak, run_reference
 from finback.evaluation.replies import Attempt, ask, logprob_gap
-from finback.evaluation.report import Outcome, Status
+from finback.evaluation.report import CheckResult, Status
 from finback.ops.backend import BACKENDS
 from finback.weights.checkpoint import Checkpoint
 
@@ -46,13 +46,13 @@ class Trial:
         self._right = 0  # answers so far
         self._cold: Attempt | None = None  # at the buried fact
 
-    def run_and_close(self) -> Iterator[Outcome]:
-        """Yield each check's outcome. The model is closed midway, to give the reference room."""
+    def run_and_close(self) -> Iterator[CheckResult]:
+        """Yield each check's result. The model is closed midway, to give the reference room."""
         yield _expert_order(self._checkpoint)
         for topic, questions in itertools.groupby(self._exam.questions, lambda each: each.topic):
             yield _guarded(topic, partial(self._answers, topic, list(questions)))
             if not self._right:  # it would ramble to the limit of every reply, slowly on a CPU
-                yield Outcome("other questions", "skipped", "the first were all wrong")
+                yield CheckResult("other questions", "skipped", "the first were all wrong")
                 break
         yield _guarded("recall", self._recall)
         yield _guarded("cache", self._cache)
@@ -60,7 +60,7 @@ class Trial:
         self._model.close()
         yield from self._against_reference()
 
-    def _answers(self, topic: str, questions: Sequence[Question]) -> Outcome:
+    def _answers(self, topic: str, questions: Sequence[Question]) -> CheckResult:
         wrong = []
         for question in questions:
             everything = self._exam.questions
@@ -69,9 +69,9 @@ class Trial:
                 wrong.append(attempt)
         self._right += len(questions) - len(wrong)
         detail = f"{len(questions) - len(wrong)} of {len(questions)} right"
-        return Outcome(topic, _status(not wrong), detail + (_miss(wrong[0]) if wrong else ""))
+        return CheckResult(topic, _status(not wrong), detail + (_miss(wrong[0]) if wrong else ""))
 
-    def _recall(self) -> Outcome:
+    def _recall(self) -> CheckResult:
         buried, model = self._exam.buried, self._model
         distance = min(buried.distance, model.ctx - RECALL_ROOM)
         self._progress(f"Reading {distance:,} tokens", 0, 1)
@@ -81,36 +81,38 @@ class Trial:
         detail = f"a fact {distance:,} tokens back"
         if distance < buried.distance:
             detail += ", which is all that --ctx allows"
-        return Outcome("recall", _status(cold.right), detail + ("" if cold.right else _miss(cold)))
+        return CheckResult(
+            "recall", _status(cold.right), detail + ("" if cold.right else _miss(cold))
+        )
 
-    def _cache(self) -> Outcome:
+    def _cache(self) -> CheckResult:
         if self._model.placement.cache_bytes is None:
-            return Outcome("cache", "skipped", "the prefix cache is off")
+            return CheckResult("cache", "skipped", "the prefix cache is off")
         if not (cold := self._cold) or not cold.tokens:
-            return Outcome("cache", "skipped", "the cold run gave no reply")
+            return CheckResult("cache", "skipped", "the cold run gave no reply")
         cached = ask(self._model, cold.question, self._salt, MAX_LOGPROBS)
         if not cached.cached_tokens:
-            return Outcome("cache", "skipped", "the prefix cache had no room for the prompt")
+            return CheckResult("cache", "skipped", "the prefix cache had no room for the prompt")
         detail = f"resumed at token {cached.cached_tokens:,}"
         if cold.right and not cached.right:
-            return Outcome("cache", "FAULT", detail + _miss(cached), blames_engine=True)
+            return CheckResult("cache", "FAULT", detail + _miss(cached), blames_engine=True)
         if not cached.tokens:
-            return Outcome("cache", "skipped", "the cached run gave no reply")
+            return CheckResult("cache", "skipped", "the cached run gave no reply")
         gap = logprob_gap(cold, cached)
         detail += f", log-probabilities {gap:.3f} from the cold run's"
         close = gap <= self._exam.max_logprob_gap
-        return Outcome("cache", _status(close), detail, blames_engine=True)
+        return CheckResult("cache", _status(close), detail, blames_engine=True)
 
-    def _chunks(self) -> Outcome:
+    def _chunks(self) -> CheckResult:
         large = min(len(self._probe), self._model.placement.capacity.chunk)
         small = min(SMALL_STEP, max(large // 2, 1))
         for size in (large, small):
             self._logits[size] = Logits.of(self._model.logits(self._probe, size))
         found = Agreement.between(self._logits[small], self._logits[large])
         detail = f"steps of {small} against steps of {large}, {found}"
-        return Outcome("chunks", _status(found.close), detail, blames_engine=True)
+        return CheckResult("chunks", _status(found.close), detail, blames_engine=True)
 
-    def _against_reference(self) -> list[Outcome]:
+    def _against_reference(self) -> list[CheckResult]:
         checkpoint, placement = self._checkpoint, self._model.placement
         if not checkpoint.holds(range(checkpoint.config.layers), embedding=True, head=True):
             return _without_reference("the reference needs every layer in this node's files")
@@ -120,40 +122,40 @@ class Trial:
             return _without_reference(f"the reference failed: {error!s:.200}")
         return [self._kernels(expected), self._headroom(peak)]
 
-    def _kernels(self, expected: Logits) -> Outcome:
+    def _kernels(self, expected: Logits) -> CheckResult:
         if not self._logits:
-            return Outcome("kernels", "skipped", "the model gave no logits")
+            return CheckResult("kernels", "skipped", "the model gave no logits")
         found = {size: Agreement.between(each, expected) for size, each in self._logits.items()}
         size = max(found, key=lambda size: (not found[size].close, found[size].median))
         detail = f"steps of {size} against the reference, {found[size]}"
-        return Outcome("kernels", _status(found[size].close), detail, blames_engine=True)
+        return CheckResult("kernels", _status(found[size].close), detail, blames_engine=True)
 
-    def _headroom(self, peak: Peak) -> Outcome:
+    def _headroom(self, peak: Peak) -> CheckResult:
         share = peak.value / F16_MAX
         detail = f"the largest activation is {peak.value:.4g}, {share:.2%} of the limit"
         uses_f16 = any(BACKENDS[s.backend].input_bytes == 2 for s in self._model.placement.stages)
-        return Outcome("f16", _status(share <= 1 or not uses_f16), f"{detail}, at {peak.place}")
+        return CheckResult("f16", _status(share <= 1 or not uses_f16), f"{detail}, at {peak.place}")
 
 
-def _expert_order(checkpoint: Checkpoint) -> Outcome:
+def _expert_order(checkpoint: Checkpoint) -> CheckResult:
     found = ExpertOrder.of(checkpoint)
     if found.swapped:
         pairs = ", and of ".join(f"layers {a} and {b}" for a, b in found.swapped)
-        return Outcome("experts", "FAULT", f"the routed experts of {pairs} seem to be swapped")
+        return CheckResult("experts", "FAULT", f"the routed experts of {pairs} seem to be swapped")
     detail = f"those of {found.in_place} of {found.layers} layers are clearly in place"
-    return Outcome("experts", "ok" if found.in_place else "skipped", detail)
+    return CheckResult("experts", "ok" if found.in_place else "skipped", detail)
 
 
-def _without_reference(cause: str) -> list[Outcome]:
-    return [Outcome(name, "skipped", cause) for name in ("kernels", "f16")]
+def _without_reference(cause: str) -> list[CheckResult]:
+    return [CheckResult(name, "skipped", cause) for name in ("kernels", "f16")]
 
 
-def _guarded(name: str, check: Callable[[], Outcome]) -> Outcome:
+def _guarded(name: str, check: Callable[[], CheckResult]) -> CheckResult:
     """Run a check. A request that fails is a fault, and belongs in the report."""
     try:
         return check()
     except EngineError as error:
-        return Outcome(name, "FAULT", str(error))
+        return CheckResult(name, "FAULT", str(error))
 
 
 def _status(passed: bool) -> Status:

@@ -15,18 +15,18 @@ from finback.server.http.access_log import ID_HEADERS, AccessLog
 from finback.server.http.admission import Admission, try_later
 from finback.server.http.connections import WORKING, Connections
 from finback.server.http.delivery import Document
-from finback.server.http.endpoint import JOB, Endpoint
+from finback.server.http.endpoint import TICKET, Endpoint
 from finback.server.http.failure import FAILURE, Failure
 from finback.server.http.guard import Guard
 from finback.server.http.refusal import refusal
 from finback.server.http.uploads import Uploads
 from finback.server.metrics import Metrics
 from finback.server.openapi import openapi_document
-from finback.server.page import Page
 from finback.server.routes import api_routes, canonical_path
 from finback.server.settings import Settings
 from finback.server.startup import Startup
-from finback.server.status import ExpertWatch, loading_status, status
+from finback.server.status import ExpertPoller, loading_status, status
+from finback.server.web_ui import WebUI
 
 View = Callable[[Request], Response]
 """A route that answers from memory on the event loop, so it is quick on a busy server."""
@@ -43,14 +43,14 @@ class App:
         self.connections = Connections(settings)
         self._settings = settings
         self._uploads = Uploads(settings)
-        page = Page()
-        self._page: dict[str, View] = dict.fromkeys(
-            page.paths, lambda request: page.response(request.scope["path"])
+        web_ui = WebUI()
+        self._web_views: dict[str, View] = dict.fromkeys(
+            web_ui.paths, lambda request: web_ui.response(request.scope["path"])
         )
         self._early_views: dict[str, View] = {
             "/health": self._health_while_loading,
             "/status": lambda _: JSONResponse(loading_status(self.startup.loading)),
-            **self._page,
+            **self._web_views,
         }
         self._early_routes = _router(self._early_views, [])
         self._api_routes = api_routes()
@@ -58,7 +58,7 @@ class App:
         counted = {*self._early_views, "/metrics", "/openapi.json", "/v1/models", *api_paths}
         self._metrics = Metrics(self.connections, self._uploads, routes=counted)
 
-        public = {"/health", *page.paths}
+        public = {"/health", *web_ui.paths}
         app: ASGIApp = Guard(self._route, settings, public=public, on_loopback=on_loopback)
         if settings.cors_origins:  # outside the guard, since a preflight carries no key
             app = CORSMiddleware(
@@ -76,9 +76,9 @@ class App:
         # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
         model.tokenizer.token_trie  # noqa: B018
         model.tokenizer.format.check_effort(self._settings.defaults.effort)
-        card, experts = _model_card(admission.name, model.ctx), ExpertWatch(model)
+        card, experts = _model_card(admission.name, model.ctx), ExpertPoller(model)
         schema = openapi_document(self._api_routes, keyed=bool(self._settings.keys))
-        self._metrics.watch(admission, experts)
+        self._metrics.add_model(admission, experts)
         views: dict[str, View] = {
             "/health": lambda _: self._health(admission.unavailable),
             "/metrics": lambda _: self._metrics.response(),
@@ -86,7 +86,7 @@ class App:
             "/status": lambda _: JSONResponse(status(admission, experts.latest())),
             "/v1/models": lambda _: JSONResponse(_model_list(card)),
             "/v1/models/{name:path}": lambda _: JSONResponse(card),
-            **self._page,
+            **self._web_views,
         }
         endpoints = [
             Route(api.path, Endpoint(admission, self._uploads, api.handler), methods=[api.method])
@@ -141,7 +141,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if (
         isinstance(error, HTTPException)
         and error.status_code in (404, 405)
-        and JOB not in request.scope
+        and TICKET not in request.scope
     ):
         request.scope[FAILURE] = Failure("no_route")
         detail = f"{error.detail}: there is no route {request.method} {path}"
@@ -171,5 +171,5 @@ def _model_card(name: str, ctx: int) -> Document:
 
 
 def _model_list(card: Document) -> Document:
-    page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-    return {"object": "list", "data": [card], **page}
+    paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    return {"object": "list", "data": [card], **paging}

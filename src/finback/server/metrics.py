@@ -20,7 +20,7 @@ from finback.server.http.access_log import Record
 from finback.server.http.admission import Admission
 from finback.server.http.connections import Connections
 from finback.server.http.uploads import Uploads
-from finback.server.status import ExpertWatch, stages_with_health
+from finback.server.status import ExpertPoller, stages_with_health
 
 _WAITS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_GAPS_S = (0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1)
@@ -52,7 +52,7 @@ class Metrics:
         self._first_token = histogram("first_token", "From arrival to the first token.", _WAITS_S)
         self._token_gap = histogram("token_gap", "A request's mean time a token.", _TOKEN_GAPS_S)
 
-    def watch(self, admission: Admission, experts: ExpertWatch) -> None:
+    def add_model(self, admission: Admission, experts: ExpertPoller) -> None:
         """Add the series of a model that has loaded."""
         self._registry.register(_Readings(admission, experts))
         self._registry.register(_Stages(admission.model))
@@ -139,7 +139,7 @@ class _Stages(Collector):
 class _Readings(Collector):
     """A collector of the values that are kept elsewhere, which it reads at each scrape."""
 
-    def __init__(self, admission: Admission, experts: ExpertWatch) -> None:
+    def __init__(self, admission: Admission, experts: ExpertPoller) -> None:
         self._admission = admission
         self._experts = experts
 

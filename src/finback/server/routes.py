@@ -1,4 +1,4 @@
-"""The routes whose handlers get a `Job`, and the other paths under which clients look for them."""
+"""The routes whose handlers get a `Ticket`, and the other paths where clients look for them."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ from finback.server.openai.response_store import ResponseStore
 from finback.server.openai.responses import response
 from finback.server.openai.responses_request import ResponsesRequest
 from finback.server.openai.responses_stored import delete_response, get_response
-from finback.server.page.route import markdown
 from finback.server.protocol.fields import Fields
 from finback.server.tokens import (
     DetokenizeRequest,
@@ -24,6 +23,7 @@ from finback.server.tokens import (
     tokenize,
     tokenizer_info,
 )
+from finback.server.web_ui.route import markdown
 
 _OTHER_BASE = re.compile(
     r"(?:/beta)?(?=/(?:chat/completions|completions|models|responses|messages)(?:/|\Z))"

@@ -12,7 +12,7 @@ _POLL_S = 0.05
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadProgress:
     """The load's current task and its progress. `total` is 0 where that is unknown."""
 
     task: str = "Opening the model"
@@ -29,7 +29,7 @@ class Startup:
     """The hand-over from the thread that loads the model to the requests that wait for it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.loading = Loading()
+        self.loading = LoadProgress()
         self.routes: ASGIApp | None = None  # the loaded model's
         self.abandoned = False
         self._settings = settings
@@ -37,7 +37,7 @@ class Startup:
 
     def report(self, task: str, done: int, total: int) -> None:
         """Note the load's progress. This is its `Progress` callback."""
-        self.loading = Loading(task, done, total)
+        self.loading = LoadProgress(task, done, total)
 
     async def wait(self) -> None:
         """Wait a while for the load to end, unless too many requests do already.

@@ -11,7 +11,7 @@ from finback.core.errors import FinbackError
 from finback.core.placement import ExpertReport, StagePlacement
 from finback.engine.engine import Stats
 from finback.server.http.admission import Admission
-from finback.server.startup import Loading
+from finback.server.startup import LoadProgress
 
 if TYPE_CHECKING:
     from finback.stage.interface import StageHealth
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _EXPERTS_EVERY_S = 5
 
 
-class ExpertWatch:
+class ExpertPoller:
     """The latest hits and misses of expert offload, refreshed in the background.
 
     Taking a report waits for the device, so readers get the last one while a thread takes the next.
@@ -76,7 +76,7 @@ def status(admission: Admission, experts: ExpertReport) -> dict[str, Any]:
     }
 
 
-def loading_status(loading: Loading) -> dict[str, Any]:
+def loading_status(loading: LoadProgress) -> dict[str, Any]:
     """Return the status before there is a model. It has the same keys, with empty values."""
     experts = ExpertReport()
     return {

@@ -4,12 +4,12 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from finback.core.errors import RequestError
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.errors import FieldError
 from finback.server.openai.chat_request import ChatRequest
 from finback.server.protocol.counting import MAX_COUNTED_TOKENS, check_turns, counting_limit
-from finback.server.protocol.fields import Fields, Items
+from finback.server.protocol.fields import Array, Fields
 
 
 class TokenizeRequest(Fields):
@@ -21,44 +21,44 @@ class TokenizeRequest(Fields):
 class DetokenizeRequest(Fields):
     """The body of `POST /detokenize`."""
 
-    tokens: Items[int]
+    tokens: Array[int]
 
 
 @parses_body
-def tokenize(job: Job, body: bytes) -> Response:
+def tokenize(ticket: Ticket, body: bytes) -> Response:
     """Return the ids that `/v1/completions` or `/v1/chat/completions` would give the model."""
-    document, limit = read_json(body, job.ctx), counting_limit(job, len(body))
+    document, limit = read_json(body, ticket.ctx), counting_limit(ticket, len(body))
     is_chat = document.get("messages") is not None
     if is_chat == (document.get("prompt") is not None):
         raise RequestError("Give either prompt or messages.")
     if is_chat:
         check_turns(document["messages"], limit)
-        conversation = ChatRequest.read(document).conversation().with_defaults(job.defaults)
-        tokens = conversation.prompt(job.tokenizer, limit).tokens
+        conversation = ChatRequest.read(document).conversation().with_defaults(ticket.defaults)
+        tokens = conversation.prompt(ticket.tokenizer, limit).tokens
     else:
-        tokens = job.tokenizer.encode_within(
+        tokens = ticket.tokenizer.encode_within(
             TokenizeRequest.read(document).prompt, limit, markers=True
         )
-    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": job.ctx})
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": ticket.ctx})
 
 
 @parses_body
-def detokenize(job: Job, body: bytes) -> Response:
-    document, most = read_json(body, job.ctx), max(job.ctx, MAX_COUNTED_TOKENS)
+def detokenize(ticket: Ticket, body: bytes) -> Response:
+    document, most = read_json(body, ticket.ctx), max(ticket.ctx, MAX_COUNTED_TOKENS)
     if isinstance(given := document.get("tokens"), list) and len(given) > most:
         raise FieldError("tokens", f"tokens may have at most {most} ids, not {len(given)}.")
     tokens = DetokenizeRequest.read(document).tokens
-    return JSONResponse({"prompt": job.tokenizer.decode(tokens)})
+    return JSONResponse({"prompt": ticket.tokenizer.decode(tokens)})
 
 
-def tokenizer_info(job: Job, body: bytes) -> Response:
+def tokenizer_info(ticket: Ticket, body: bytes) -> Response:
     return JSONResponse(
         {
-            "bos_token": job.tokenizer.decode([job.vocabulary.bos]),
-            "eos_token": job.tokenizer.decode([job.vocabulary.eos]),
+            "bos_token": ticket.tokenizer.decode([ticket.vocabulary.bos]),
+            "eos_token": ticket.tokenizer.decode([ticket.vocabulary.eos]),
             "add_bos_token": False,
             "add_eos_token": False,
-            "model_max_length": job.ctx,
-            "vocab_size": len(job.vocabulary.tokens),
+            "model_max_length": ticket.ctx,
+            "vocab_size": len(ticket.vocabulary.tokens),
         }
     )

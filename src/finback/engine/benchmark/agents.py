@@ -1,8 +1,8 @@
 """Measures latency and throughput while several coding agents work at once.
 
 Each agent follows a seeded script: it appends a tool's result to its history, waits for the reply,
-appends that too, and goes on at once. The histories are read before the clock starts, because a
-real agent has built its own up turn by turn, and so never waits for all of it.
+appends that too, and goes on at once. The histories are prefilled before the clock starts,
+because a real agent has built its own up turn by turn, and so never waits for all of it.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class AgentRun:
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _ReplyTimes:
     """When a turn was submitted, and when each token of its reply came."""
 
     began: float
@@ -87,11 +87,11 @@ def check_fits(capacity: Capacity, scripts: Sequence[Script]) -> None:
 
 
 def measure(submit: Submit, vocab: int, scripts: Sequence[Script]) -> AgentRun:
-    """Read the agents' histories, and then time all of their turns together."""
+    """Prefill the agents' histories, and then time all of their turns together."""
     agents = [_Agent(submit, vocab, script) for script in scripts]
     drain([submit_chat(submit, agent.tokens, max_tokens=1, seed=0) for agent in agents])
 
-    async def work_together() -> list[list[_Reply]]:
+    async def work_together() -> list[list[_ReplyTimes]]:
         return await asyncio.gather(*(agent.work() for agent in agents))
 
     replies = [reply for session in asyncio.run(work_together()) for reply in session]
@@ -117,7 +117,7 @@ class _Agent:
         self._rng = random.Random(script.number)
         self.tokens = new_history(self._rng, vocab, script.history)
 
-    async def work(self) -> list[_Reply]:
+    async def work(self) -> list[_ReplyTimes]:
         replies, seed = [], self._script.number
         for result, reply in self._script.turns:
             computed = len(self.tokens) - 1  # a reply's last token was never an input
@@ -126,7 +126,7 @@ class _Agent:
             with submit_chat(self._submit, prompt, max_tokens=reply, seed=seed) as generation:
                 self.tokens = prompt + [token.id async for token in generation]
             check_cached(generation, computed)
-            replies.append(_Reply(began, generation.sampled_at))
+            replies.append(_ReplyTimes(began, generation.sampled_at))
         return replies
 
 

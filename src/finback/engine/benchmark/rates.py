@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 DECODE_TOKENS = 128
 WARM_UP_TOKENS = 4
 SHORT_PROMPT_TOKENS = 16
-PROMPT_TOKENS_A_DECODE = 128  # about the fewest that a GPU reads for each decode step beside them
+PROMPT_TOKENS_A_DECODE = 128  # about the fewest that a GPU prefills for each decode step
 MAX_STEPS_APART = 8  # by which steps in flight may make the sequences' counts of tokens differ
 
 
 @dataclass(frozen=True)
-class Run:
+class Rates:
     """The measured rates for one prompt length and one number of concurrent sequences."""
 
     depth: int
@@ -78,7 +78,7 @@ def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
         )
 
 
-def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int) -> Run:
+def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int) -> Rates:
     """Warm up, then prefill `depth` random tokens for each sequence and decode them together."""
     check_fits(capacity, depth, num_seqs)
     rng = random.Random()  # unseeded, since the prefix cache may hold any earlier run's prompts
@@ -112,7 +112,7 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
             f"Some of the {num_seqs} streams ran out of room before the others were timed, so no "
             f"rate holds. Raise --ctx, which is {capacity.ctx}."
         )
-    return Run(
+    return Rates(
         depth=depth,
         streams=num_seqs,
         prefill_tok_s=depth * num_seqs / (prefilled - generations[0].submitted_at),

@@ -22,7 +22,7 @@ UNIQUE_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnLatency:
     """The median TTFT of `tokens` new tokens after a cached history of `depth`."""
 
     depth: int
@@ -31,7 +31,7 @@ class Turn:
 
 
 class History:
-    """A history of random tokens, which is read into the prefix cache when it is made."""
+    """A history of random tokens, which is prefilled into the prefix cache when it is made."""
 
     def __init__(self, submit: Submit, vocab: int, depth: int) -> None:
         self._submit = submit
@@ -53,11 +53,11 @@ class History:
         check_cached(generation, len(self._tokens))
         return began, generation.sampled_at[0]
 
-    def measure(self, tokens: int) -> Turn:
+    def measure(self, tokens: int) -> TurnLatency:
         """Warm up with one turn of this length, and take the median of several more."""
         self.run_turn(tokens)
         turns = [self.run_turn(tokens) for _ in range(TIMED_TURNS)]
-        return Turn(len(self._tokens), tokens, median(end - began for began, end in turns))
+        return TurnLatency(len(self._tokens), tokens, median(end - began for began, end in turns))
 
 
 def context_tokens(depth: int, tokens: int) -> int:

@@ -44,10 +44,10 @@ class Disk:
         except OSError as error:
             self._pause(error)
 
-    def add(self, tips: Iterable[Entry], pinned: Collection[Entry], *, last: bool) -> list[Entry]:
+    def add(self, tips: Iterable[Entry], locked: Collection[Entry], *, last: bool) -> list[Entry]:
         """Queue a write for each entry on the paths to `tips` that has no file.
 
-        Returns the entries whose files were evicted to make room, which are never `pinned` ones.
+        Returns the entries whose files were evicted to make room, which are never `locked` ones.
         What a slow or failing disk cannot take now is left out, unless this is the `last` chance.
         """
         backlog = sum(self._filed[entry].size for entry in self._writes)
@@ -60,7 +60,7 @@ class Disk:
             size = files.max_bytes(header, kv_bytes(entry.pages) + kv_bytes(entry.snapshot))
             self._file(entry, File(self.folder.file_name(entry.name), size, header.has_snapshot))
             backlog += size
-        evicted = self._trim(pinned)
+        evicted = self._trim(locked)
         for entry, header in new.items():
             if entry.file:
                 assert entry.pages is not None
@@ -128,7 +128,7 @@ class Disk:
         entry.file = self._filed[entry] = file
         self.bytes += file.size
 
-    def _trim(self, pinned: Collection[Entry]) -> list[Entry]:
+    def _trim(self, locked: Collection[Entry]) -> list[Entry]:
         """Delete files until the folder is within its budget, foreign ones first.
 
         Returns the entries that have lost their files.
@@ -149,7 +149,7 @@ class Disk:
         for entry in self._ranking.order(self._filed):
             if excess <= 0:
                 break
-            if entry not in pinned:
+            if entry not in locked:
                 excess -= self._filed[entry].size
                 self.remove(entry)
                 evicted.append(entry)

@@ -11,7 +11,7 @@ from finback.engine.cache.tree import TOKEN, Divergence, Entry, common_length, p
 
 
 @dataclass(eq=False, kw_only=True)
-class Residency:
+class Tenancy:
     """The prefix cache's record of one stay of a sequence in a slot.
 
     It lasts from admission until the sequence has left the slot and its last save has been
@@ -20,10 +20,10 @@ class Residency:
 
     stamp: int  # the ranking's clock at admission
     base: Entry  # the entry that the sequence resumed from
-    anchor: Entry  # the parent of its next save
+    next_parent: Entry  # of its next save
     latest: Entry  # its newest committed entry, or `base`
     num_computed: int  # the end of its last planned span
-    marks: set[int]  # positions to save at, besides the regular ones
+    save_at: set[int]  # positions, besides the regular ones
     exact_from: int = 0  # no snapshot can be taken before this, since spans skipped the decoder
     running: bool = True  # it still has its slot
     awaited: set[int] = field(default_factory=set)  # positions that others wait for it to reach
@@ -33,9 +33,9 @@ class Residency:
     arriving: dict[Entry, tuple[int, ...]] = field(default_factory=dict)
 
     def will_save(self, position: int) -> bool:
-        """Whether the sequence will save a snapshot at `position`, once that is in `marks`."""
+        """Whether the sequence will save a snapshot at `position`, once that is in `save_at`."""
         ahead = position > self.num_computed and position >= self.exact_from
-        return self.running and not self.anchor.dropped and ahead
+        return self.running and not self.next_parent.dropped and ahead
 
 
 class CacheHandle:
@@ -49,10 +49,10 @@ class CacheHandle:
         self.salt = salt
         self.tokens = tokens
         self.prompt_tokens = len(tokens)
-        self.residency: Residency | None = None  # the latest
+        self.tenancy: Tenancy | None = None  # the latest
         self.shared: dict[CacheHandle, int] = {}  # results of `shared_prefix`, while it waits
         # The sequence that this one last waited for, and the position that it has to reach.
-        self.leader: tuple[Residency, int] | None = None
+        self.waits_for: tuple[Tenancy, int] | None = None
         # The first admission sets these two, so that resuming after a preemption is not a hit.
         self.cached_tokens = 0
         self.divergence: Divergence | None = None
@@ -70,10 +70,10 @@ class CacheHandle:
 
         It is None if no sequence waits for this one.
         """
-        if self.residency is None:
+        if self.tenancy is None:
             return None
-        computed = self.residency.num_computed
-        ahead = [end - computed for end in self.residency.awaited if end > computed]
+        computed = self.tenancy.num_computed
+        ahead = [end - computed for end in self.tenancy.awaited if end > computed]
         return min(ahead, default=None)
 
     def shared_prefix(self, other: CacheHandle) -> int:

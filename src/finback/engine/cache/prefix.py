@@ -23,7 +23,7 @@ from itertools import islice
 from finback.core.batch import PAGE_TOKENS, Span, SpanResult, pages_for
 from finback.core.saved_kv import PageContents, Restore, SavedKV
 from finback.engine.cache import tree
-from finback.engine.cache.handle import CacheHandle, Residency, page_start
+from finback.engine.cache.handle import CacheHandle, Tenancy, page_start
 from finback.engine.cache.ranking import INTERVAL
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.store import Store
@@ -69,8 +69,8 @@ class PrefixCache:
         self._on_disk_read = on_disk_read
         self._cached_tokens = 0
         self._pool = pool
-        self._residencies: dict[CacheHandle, Residency] = {}
-        self._reader: CacheHandle | None = None  # the sequence whose prefix is pinned for a read
+        self._tenancies: dict[CacheHandle, Tenancy] = {}
+        self._reader: CacheHandle | None = None  # the sequence whose prefix is locked for a read
 
     def stats(self) -> CacheStats:
         return CacheStats(
@@ -115,23 +115,23 @@ class PrefixCache:
         """
         if cache_handle is None:
             return self._store.root
-        if cache_handle.leader:  # checking it first spares a search of the tree at every step
-            leader, position = cache_handle.leader
-            if leader.will_save(position):
+        if cache_handle.waits_for:  # checking it first spares a search of the tree at every step
+            saver, position = cache_handle.waits_for
+            if saver.will_save(position):
                 return None
         base = tree.resume_point(self._store.root, cache_handle.packed, cache_handle.salt)
-        for other, residency in self._residencies.items():
+        for other, tenancy in self._tenancies.items():
             shared = cache_handle.shared_prefix(other)
-            if shared > base.end and residency.will_save(shared):
-                cache_handle.leader = residency, shared
-                residency.marks.add(shared)
-                residency.awaited.add(shared)
+            if shared > base.end and tenancy.will_save(shared):
+                cache_handle.waits_for = tenancy, shared
+                tenancy.save_at.add(shared)
+                tenancy.awaited.add(shared)
                 return None
-            if residency.arriving and not residency.arriving.keys().isdisjoint(base.path()):
+            if tenancy.arriving and not tenancy.arriving.keys().isdisjoint(base.path()):
                 # The other sequence's first span brings those pages into the pool.
-                residency.awaited.add(residency.num_computed + 1)
+                tenancy.awaited.add(tenancy.num_computed + 1)
                 return None
-            in_flight = any(base.end < entry.end <= shared for entry in residency.pending)
+            in_flight = any(base.end < entry.end <= shared for entry in tenancy.pending)
             if other is cache_handle or in_flight:
                 return None
         return base
@@ -156,79 +156,84 @@ class PrefixCache:
     def admit(
         self, cache_handle: CacheHandle, base: Entry, waiting: Iterable[CacheHandle]
     ) -> tuple[int, ...]:
-        """Start a sequence's residency at `base`, and return the pages for all of its tokens.
+        """Start a sequence's tenancy at `base`, and return the pages for all of its tokens.
 
         The pages up to `base` may be shared with other sequences. The sequence will save a snapshot
         where it parts from each of the `waiting` ones.
         """
         pages, arriving = self._gather_pages(base, pages_for(len(cache_handle.tokens)))
         divergence = tree.find_divergence(self._store.root, cache_handle.packed, cache_handle.salt)
-        if cache_handle.residency is None:
+        if cache_handle.tenancy is None:
             cache_handle.cached_tokens, cache_handle.divergence = base.end, divergence
             self._cached_tokens += base.end
-        marks = {
+        save_at = {
             page_start(cache_handle.prompt_tokens - 1),
             *(other.shared_prefix(cache_handle) for other in waiting),
         }
         if divergence:
-            marks.add(page_start(divergence.position))
+            save_at.add(page_start(divergence.position))
 
         stamp = base.wanted = self._store.touch(base)
         self._store.ranking.promised[stamp] = len(cache_handle.tokens)
         base.provisional = False
-        residency = Residency(
-            stamp=stamp, base=base, anchor=base, latest=base, num_computed=base.end, marks=marks
+        tenancy = Tenancy(
+            stamp=stamp,
+            base=base,
+            next_parent=base,
+            latest=base,
+            num_computed=base.end,
+            save_at=save_at,
         )
         if base.end:
             contents = [PageContents(to, each.pages or {}) for each, to in arriving.items()]
-            residency.restore, residency.arriving = Restore(contents, base.snapshot), arriving
-        cache_handle.residency = self._residencies[cache_handle] = residency
+            tenancy.restore, tenancy.arriving = Restore(contents, base.snapshot), arriving
+        cache_handle.tenancy = self._tenancies[cache_handle] = tenancy
         self.stop_waiting(cache_handle)
         return pages
 
     def stop_waiting(self, cache_handle: CacheHandle) -> None:
         """Forget what a sequence was waiting for, and cancel its reads from disk."""
-        cache_handle.shared, cache_handle.leader = {}, None
+        cache_handle.shared, cache_handle.waits_for = {}, None
         if self._reader is cache_handle:
             self._reader = None
-            self._store.unpin()
+            self._store.unlock()
 
     def next_snapshot(self, cache_handle: CacheHandle, position: int) -> int:
         """The first position after this one at which a running sequence must be able to save."""
         regular = position - position % self._interval + self._interval
-        marks = self._residencies[cache_handle].marks
-        return min([regular, *(mark for mark in marks if mark > position)])
+        save_at = self._tenancies[cache_handle].save_at
+        return min([regular, *(end for end in save_at if end > position)])
 
     def plan(self, cache_handle: CacheHandle, span: Span) -> Span:
         """Return `span` with its restore and its saves added. The span must then be launched."""
-        residency = self._residencies[cache_handle]
-        restore, residency.restore = residency.restore, None
-        residency.num_computed = span.end
-        while residency.arriving:
-            self._store.keep_pages(*residency.arriving.popitem())
+        tenancy = self._tenancies[cache_handle]
+        restore, tenancy.restore = tenancy.restore, None
+        tenancy.num_computed = span.end
+        while tenancy.arriving:
+            self._store.keep_pages(*tenancy.arriving.popitem())
         if span.skips_decoder:
-            residency.exact_from = span.end + self._decoder_lead
-        after, last = max(span.start, residency.exact_from - 1), page_start(span.end)
-        if last <= after or residency.anchor.dropped:
+            tenancy.exact_from = span.end + self._decoder_lead
+        after, last = max(span.start, tenancy.exact_from - 1), page_start(span.end)
+        if last <= after or tenancy.next_parent.dropped:
             return replace(span, restore=restore) if restore else span
 
-        lasting = {end for end in residency.marks if after < end <= last}
+        lasting = {end for end in tenancy.save_at if after < end <= last}
         lasting.update(range(last - last % INTERVAL, after, -INTERVAL))
         saves = []
         for end in sorted(lasting | {last}):
-            start = residency.anchor.end
+            start = tenancy.next_parent.end
             entry = Entry(
-                parent=residency.anchor,
+                parent=tenancy.next_parent,
                 end=end,
                 salt=cache_handle.salt,
-                used=residency.stamp,
+                used=tenancy.stamp,
                 provisional=end not in lasting,
             )
             self._store.keep_pages(entry, span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS])
-            residency.pending.append(entry)
+            tenancy.pending.append(entry)
             saves.append((start, end))
             if end in lasting:
-                residency.anchor = entry
+                tenancy.next_parent = entry
         return replace(span, restore=restore, saves=tuple(saves))
 
     def commit(
@@ -248,16 +253,16 @@ class PrefixCache:
 
     def release(self, cache_handle: CacheHandle) -> None:
         """Note that a sequence has left its slot. Its spans in flight must still be committed."""
-        residency = self._residencies[cache_handle]
-        residency.running, residency.restore, residency.arriving = False, None, {}
-        self._finish(cache_handle, residency)
+        tenancy = self._tenancies[cache_handle]
+        tenancy.running, tenancy.restore, tenancy.arriving = False, None, {}
+        self._finish(cache_handle, tenancy)
 
     def start_over(self) -> None:
         """Forget the pool's contents and the saves in flight. No sequence may have a slot."""
-        for cache_handle, residency in list(self._residencies.items()):
-            while residency.pending:
-                self._store.drop(residency.pending.pop())
-            self._finish(cache_handle, residency)
+        for cache_handle, tenancy in list(self._tenancies.items()):
+            while tenancy.pending:
+                self._store.drop(tenancy.pending.pop())
+            self._finish(cache_handle, tenancy)
         self._store.forget_pool()
 
     def close(self) -> None:
@@ -269,29 +274,29 @@ class PrefixCache:
         self, cache_handle: CacheHandle, saves: Sequence[SavedKV], accepted: int
     ) -> None:
         """Fill the oldest pending entries with `saves`, and put the valid ones in the tree."""
-        residency = self._residencies[cache_handle]
+        tenancy = self._tenancies[cache_handle]
         for saved in saves:
-            entry = residency.pending.popleft()
+            entry = tenancy.pending.popleft()
             assert entry.parent is not None
             if entry.dropped or entry.parent.dropped or entry.end > accepted:
                 self._store.drop(entry)
-                if residency.anchor is entry and entry.end > accepted:  # a later span saves it
-                    residency.anchor = entry.parent
+                if tenancy.next_parent is entry and entry.end > accepted:  # a later span saves it
+                    tenancy.next_parent = entry.parent
                 continue
             self._store.add(entry, tree.pack(cache_handle.tokens[entry.start : entry.end]), saved)
-            if entry.end in residency.marks:
+            if entry.end in tenancy.save_at:
                 entry.wanted = entry.used
-            if residency.latest.provisional:
-                self._store.drop(residency.latest)
-            residency.latest = entry
+            if tenancy.latest.provisional:
+                self._store.drop(tenancy.latest)
+            tenancy.latest = entry
             if not entry.provisional:
                 self._store.persist([entry])
-        self._finish(cache_handle, residency)
+        self._finish(cache_handle, tenancy)
 
     def _validate(self, cache_handle: CacheHandle) -> None:
         """Mark the entries behind a sequence as good, since they have led to finite logits."""
-        assert cache_handle.residency is not None
-        entry = cache_handle.residency.latest
+        assert cache_handle.tenancy is not None
+        entry = cache_handle.tenancy.latest
         while entry.parent and not entry.validated:
             entry.validated = True
             entry = entry.parent
@@ -302,10 +307,10 @@ class PrefixCache:
         The fault may lie in what it saved, in the snapshot that it resumed from, or further back,
         in a part of a cancelled prompt that no logits have been seen from.
         """
-        assert cache_handle.residency is not None
-        residency = cache_handle.residency
-        for entry in [residency.base, *residency.latest.path(), *residency.pending]:
-            if entry.parent and (entry.end >= residency.base.end or not entry.validated):
+        assert cache_handle.tenancy is not None
+        tenancy = cache_handle.tenancy
+        for entry in [tenancy.base, *tenancy.latest.path(), *tenancy.pending]:
+            if entry.parent and (entry.end >= tenancy.base.end or not entry.validated):
                 self._store.drop(entry)
 
     def _gather_pages(
@@ -327,22 +332,22 @@ class PrefixCache:
         prefix = tuple(page for entry in path for page in entry.pool_pages or arriving[entry])
         return prefix + tuple(fresh), arriving
 
-    def _finish(self, cache_handle: CacheHandle, residency: Residency) -> None:
-        """End a residency if it has no slot and no save in flight, and keep its last entry."""
-        if not (residency.running or residency.pending):
-            del self._residencies[cache_handle]
-            del self._store.ranking.promised[residency.stamp]
-            tip = self._without_twin(residency.latest)
+    def _finish(self, cache_handle: CacheHandle, tenancy: Tenancy) -> None:
+        """End a tenancy if it has no slot and no save in flight, and keep its last entry."""
+        if not (tenancy.running or tenancy.pending):
+            del self._tenancies[cache_handle]
+            del self._store.ranking.promised[tenancy.stamp]
+            tip = self._without_duplicate(tenancy.latest)
             if not tip.dropped:
                 tip.provisional = False
                 stamp = self._store.touch(tip)
                 for entry in tip.path():
-                    if entry is residency.base or entry.end in residency.marks:
+                    if entry is tenancy.base or entry.end in tenancy.save_at:
                         entry.wanted = stamp
                 self._store.persist([tip])
         self._store.trim()
 
-    def _without_twin(self, entry: Entry) -> Entry:
+    def _without_duplicate(self, entry: Entry) -> Entry:
         """Drop a provisional `entry` in favour of an equal sibling, and return the one that stays.
 
         A retry often ends as an earlier request did, and then needs no entry of its own.

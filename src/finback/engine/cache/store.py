@@ -30,7 +30,7 @@ class Store:
         self._pooled: dict[Entry, None] = {}  # an ordered set, so that eviction is repeatable
         self._hosted: dict[Entry, int] = {}  # each entry's bytes in host memory
         self._reads: dict[tuple[Entry, Part], Future[ByLayer]] = {}
-        self._pinned: set[Entry] = set()  # the prefix that a request is waiting to resume from
+        self._locked: set[Entry] = set()  # the prefix that a request is waiting to resume from
         self._disk = Disk(settings.disk, self.root, self.ranking) if settings.disk else None
         self.persist([])  # the budget may be smaller than the last process's
 
@@ -116,7 +116,7 @@ class Store:
         for entry, snapshot_only in self.ranking.order_with_thinning(self._hosted):
             if self.host_bytes <= self._budget - self._budget // SLACK:
                 return
-            if entry.dropped or entry in self._pinned:
+            if entry.dropped or entry in self._locked:
                 continue
             if snapshot_only:
                 self._host(entry, entry.pages, None)
@@ -145,7 +145,7 @@ class Store:
     def persist(self, tips: Iterable[Entry], *, last: bool = False) -> None:
         """Queue writes for `tips` and their ancestors, if there is a disk tier. See `Disk.add`."""
         if self._disk:
-            self._drop_unheld(self._disk.add(tips, self._pinned, last=last))
+            self._drop_unheld(self._disk.add(tips, self._locked, last=last))
 
     def touch(self, tip: Entry) -> int:
         """Count `tip` and its ancestors as used now. Returns their new stamp."""
@@ -170,21 +170,21 @@ class Store:
     def fetch(
         self, tip: Entry, missing: Iterable[tuple[Entry, Part]], on_read: Callable[[], None]
     ) -> None:
-        """Start reading the `missing` parts, and pin the path to `tip` against eviction.
+        """Start reading the `missing` parts, and lock the path to `tip` against eviction.
 
         No other read may be under way. `on_read` is called as each read ends, on any thread.
         """
         assert self._disk is not None
-        self._pinned = set(tip.path())
+        self._locked = set(tip.path())
         self._reads = {each: self._disk.read(*each) for each in missing}
         for read in self._reads.values():
             read.add_done_callback(lambda _: on_read())
 
-    def unpin(self) -> None:
+    def unlock(self) -> None:
         """Cancel the reads that `fetch` started, and let their entries be evicted again."""
         for read in self._reads.values():
             read.cancel()
-        self._reads, self._pinned = {}, set()
+        self._reads, self._locked = {}, set()
 
     def poll(self) -> None:
         """Take in what the disk's threads have finished."""
@@ -205,7 +205,7 @@ class Store:
 
     def close(self) -> None:
         """Write what has no file yet, and free the host tier."""
-        self.unpin()
+        self.unlock()
         if self._disk:
             self.poll()
             self.persist([entry for entry in self._hosted if entry.file is None], last=True)

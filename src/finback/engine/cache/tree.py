@@ -53,7 +53,7 @@ class Entry:
     validated: bool = False  # a token has been sampled from logits that depend on it
 
     used: int = 0  # the stamp of the last request that passed through it
-    wanted: int = 0  # the stamp of the last request that resumed from it, or marked its end
+    wanted: int = 0  # the stamp of the last request that resumed from it, or chose to save its end
 
     # These are its copies. It has `pages` or a `file` from its commit until it is dropped.
     pool_pages: tuple[int, ...] = ()

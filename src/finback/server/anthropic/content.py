@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from finback.chat.history import UNREADABLE, result_parts
-from finback.server.protocol.fields import Fields, Items, if_text, if_unknown
+from finback.server.protocol.fields import Array, Fields, if_text, if_unknown
 from finback.server.protocol.shapes import paragraphs
 
 AS_BLOCKS = if_text(lambda text: [{"type": "text", "text": text}])
@@ -30,7 +30,7 @@ class Unreadable(Fields):
 
 
 _Passages = Annotated[
-    Items[
+    Array[
         Annotated[
             Text | Unreadable, Field(discriminator="type"), if_unknown({"text"}, "unreadable")
         ]
@@ -68,8 +68,8 @@ class _SearchResult(Fields):
 
 class _BrowserState(Fields):
     type: Literal["browser_state"]
-    tabs: Items[dict[str, Any]] = Field(default_factory=list)
-    state_changes: Items[dict[str, Any]] = Field(default_factory=list)
+    tabs: Array[dict[str, Any]] = Field(default_factory=list)
+    state_changes: Array[dict[str, Any]] = Field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -120,7 +120,7 @@ class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        Items[
+        Array[
             Annotated[
                 Shown,
                 Field(discriminator="type"),

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 
 from finback.chat.length import TokenLimit
 from finback.server.anthropic.messages_request import MessagesRequest
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import anthropic_error
@@ -21,10 +21,10 @@ _SIGNATURE = "finback"  # clients drop a thinking block without one; nothing che
 
 
 @parses_body
-def message(job: Job, body: bytes) -> Response:
-    request = _read(job, body, job.limit)
-    (turn,) = start_turns(job, request.conversation(job.tokenizer.format), request)
-    answer = _Answer(job.name, turn, request.max_tokens)
+def message(ticket: Ticket, body: bytes) -> Response:
+    request = _read(ticket, body, ticket.limit)
+    (turn,) = start_turns(ticket, request.conversation(ticket.tokenizer.format), request)
+    answer = _Answer(ticket.name, turn, request.max_tokens)
     if not request.stream:
         return WholeResponse(answer.whole)
     return EventStream(
@@ -35,18 +35,18 @@ def message(job: Job, body: bytes) -> Response:
 
 
 @parses_body
-def count_tokens(job: Job, body: bytes) -> Response:
-    limit = counting_limit(job, len(body))
-    request = _read(job, body, limit)
-    conversation = request.conversation(job.tokenizer.format).with_defaults(job.defaults)
-    prompt = conversation.prompt(job.tokenizer, limit)
+def count_tokens(ticket: Ticket, body: bytes) -> Response:
+    limit = counting_limit(ticket, len(body))
+    request = _read(ticket, body, limit)
+    conversation = request.conversation(ticket.tokenizer.format).with_defaults(ticket.defaults)
+    prompt = conversation.prompt(ticket.tokenizer, limit)
     return JSONResponse({"input_tokens": len(prompt.tokens)})
 
 
-def _read(job: Job, body: bytes, limit: TokenLimit) -> MessagesRequest:
-    document = read_json(body, job.ctx)
+def _read(ticket: Ticket, body: bytes, limit: TokenLimit) -> MessagesRequest:
+    document = read_json(body, ticket.ctx)
     check_turns(document.get("messages"), limit)
-    return MessagesRequest.read(document).with_defaults(job.defaults)
+    return MessagesRequest.read(document).with_defaults(ticket.defaults)
 
 
 class _Answer:

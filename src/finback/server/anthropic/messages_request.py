@@ -23,7 +23,7 @@ from finback.server.anthropic.content import (
 from finback.server.http.errors import FieldError
 from finback.server.protocol.conversation import Conversation, ToolMode, tool_call
 from finback.server.protocol.counting import FEW_PARTS, FEW_TOOLS
-from finback.server.protocol.fields import Fields, Items, Unsupported
+from finback.server.protocol.fields import Array, Fields, Unsupported
 from finback.server.protocol.sampling import GenerationFields
 from finback.server.protocol.shapes import (
     AS_THINKING,
@@ -42,7 +42,7 @@ _TOOL_MODES: MappingProxyType[str, ToolMode] = MappingProxyType(
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Block], AS_BLOCKS] = Field(default_factory=list)
+    content: Annotated[Array[Block], AS_BLOCKS] = Field(default_factory=list)
     # Of a system message:
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: OutputConfig = OutputConfig()
@@ -91,7 +91,7 @@ class _Tool(Fields):
     name: str
     description: str = ""
     input_schema: dict[str, Any] = Field(default_factory=dict)
-    input_examples: Items[dict[str, Any]] = Field(default_factory=list)
+    input_examples: Array[dict[str, Any]] = Field(default_factory=list)
     strict: bool = False
 
     def function(self) -> Function:
@@ -150,9 +150,9 @@ class MessagesRequest(GenerationFields):
         }
     )
 
-    messages: Items[_Message] = Field(min_length=1)
-    system: Annotated[Items[Text], AS_BLOCKS, FEW_PARTS] = Field(default_factory=list)
-    tools: Annotated[Items[_Tool], FEW_TOOLS] = Field(default_factory=list)
+    messages: Array[_Message] = Field(min_length=1)
+    system: Annotated[Array[Text], AS_BLOCKS, FEW_PARTS] = Field(default_factory=list)
+    tools: Annotated[Array[_Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: Annotated[_Thinking | None, AS_THINKING] = None
     output_config: OutputConfig = OutputConfig()

@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from finback.chat.divergence import explain_divergence
-from finback.server.http.admission import Job
-from finback.server.http.endpoint import JOB
+from finback.server.http.admission import Ticket
+from finback.server.http.endpoint import TICKET
 from finback.server.http.failure import FAILURE, Failure
 from finback.server.http.guard import KEY_NAME
 from finback.server.http.timings import Timings
@@ -113,8 +113,8 @@ def _request_id(scope: Scope) -> str:
 
 
 def _record(scope: Scope, request_id: str, status: int, begun: float) -> Record:
-    job: Job | None = scope.get(JOB)
-    timings = Timings.of(job.generations if job else [])
+    ticket: Ticket | None = scope.get(TICKET)
+    timings = Timings.of(ticket.generations if ticket else [])
     failure: Failure | None = scope.get(FAILURE)
     if failure is None and status == CLIENT_LEFT:
         failure = Failure("client_left")
@@ -133,19 +133,19 @@ def _record(scope: Scope, request_id: str, status: int, begun: float) -> Record:
         completion_tokens=timings.completion_tokens,
         first_token_s=None if first_at is None else first_at - begun,
         decode_tok_s=timings.decode_tok_s,
-        divergence=_divergence(job) if job else None,
+        divergence=_divergence(ticket) if ticket else None,
     )
 
 
-def _divergence(job: Job) -> str | None:
+def _divergence(ticket: Ticket) -> str | None:
     """Describe where the request's first prompt diverged from the cached one, if it did."""
-    if not job.generations:
+    if not ticket.generations:
         return None
-    first = job.generations[0]
+    first = ticket.generations[0]
     position, instead = first.departure, first.cached_instead
     if position is None or not instead:  # a cancelled request may be starting just now
         return None
     place = f"left the cached prompt at token {position}"
-    if job.prompt is None:
+    if ticket.prompt is None:
         return place
-    return f"{place} {explain_divergence(job.tokenizer, job.prompt, position, instead)}"
+    return f"{place} {explain_divergence(ticket.tokenizer, ticket.prompt, position, instead)}"

@@ -1,6 +1,6 @@
 """The one way from a route to the engine, and the limit on how many requests may be open.
 
-A handler gets a `Job` in place of the `Model`, and submits through it as often as it needs. The
+A handler gets a `Ticket` in place of the `Model`, and submits through it as often as it needs. The
 request is admitted or refused as a whole, before its prompt is tokenized. When its response has
 ended, however that came about, all that it submitted is cancelled.
 """
@@ -73,7 +73,7 @@ class Admission:
             self._open -= 1
 
 
-class Job:
+class Ticket:
     """One HTTP request's handle on the model, which tracks its generations to cancel them."""
 
     def __init__(self, admission: Admission, key_name: str = "") -> None:
@@ -90,7 +90,7 @@ class Job:
         self.prompt: Prompt | None = None  # a chat's prompt, for the access log
         self._admission = admission
         self._admitted = False
-        self._group = object()  # not the job itself, which the engine would then keep alive
+        self._group = object()  # not the ticket itself, which the engine would then keep alive
 
     def admit(self) -> None:
         """Count the request as open. A full queue raises a 429, and a failed server a 503."""

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from finback.chat.json_text import depth, punctuation, without_lone_surrogates
 from finback.chat.length import OversizeError
 from finback.core.errors import RequestError
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 
 MAX_BYTES = 32 * 2**20  # four times a million token ids
 MAX_NESTING = 100
@@ -45,16 +45,18 @@ def _check_size(size: int) -> None:
         raise HTTPException(413, f"A request's body may have at most {MAX_BYTES // 2**20} MiB.")
 
 
-def parses_body(handler: Callable[[Job, bytes], Response]) -> Callable[[Job, bytes], Response]:
+def parses_body(
+    handler: Callable[[Ticket, bytes], Response],
+) -> Callable[[Ticket, bytes], Response]:
     """Wrap a route's handler so that at most one large body is in memory as Python objects."""
 
     @wraps(handler)
-    def handle(job: Job, body: bytes) -> Response:
+    def handle(ticket: Ticket, body: bytes) -> Response:
         if len(body) <= LARGE_BYTES:
-            return handler(job, body)
-        with job.large_body_lock:
+            return handler(ticket, body)
+        with ticket.large_body_lock:
             try:
-                return handler(job, body)
+                return handler(ticket, body)
             except (RequestError, HTTPException) as error:
                 # Its frames hold the parsed body, and would until the refusal has been sent.
                 error.__context__ = None

@@ -1,7 +1,7 @@
 """Delivers an answer, whole or as server-sent events.
 
 A response ends as soon as its client leaves, also while the request is queued and nothing is being
-written. Its `Job` then cancels the work.
+written. Its `Ticket` then cancels the work.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Runs a route's handler with a `Job` that lasts exactly as long as the response."""
+"""Runs a route's handler with a `Ticket` that lasts exactly as long as the response."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
 from finback.core.errors import RequestError
-from finback.server.http.admission import Admission, Job
+from finback.server.http.admission import Admission, Ticket
 from finback.server.http.body import read_body
 from finback.server.http.connections import WORKING
 from finback.server.http.guard import KEY_NAME
@@ -17,11 +17,11 @@ from finback.server.http.uploads import Uploads
 Handler = Callable[..., Response]
 """A function that validates a body and submits its work, off the event loop.
 
-It gets the `Job`, the body's bytes, and the parameters of its path as keywords.
+It gets the `Ticket`, the body's bytes, and the parameters of its path as keywords.
 """
 
-JOB = "finback.job"
-"""The key under which a request's scope holds its `Job`, for the log and the metrics."""
+TICKET = "finback.ticket"
+"""The key under which a request's scope holds its `Ticket`, for the log and the metrics."""
 
 
 class Endpoint:
@@ -33,23 +33,23 @@ class Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = Job(self._admission, scope.get(KEY_NAME, ""))
-        scope[JOB] = job
+        ticket = Ticket(self._admission, scope.get(KEY_NAME, ""))
+        scope[TICKET] = ticket
         scope[WORKING] = True
         try:
-            response = await self._handle(job, scope, receive)
+            response = await self._handle(ticket, scope, receive)
             await response(scope, receive, _yielding(send))
         finally:
-            job.close()
+            ticket.close()
 
-    async def _handle(self, job: Job, scope: Scope, receive: Receive) -> Response:
+    async def _handle(self, ticket: Ticket, scope: Scope, receive: Receive) -> Response:
         """Read the body and run the handler. The body is let go before a long response starts."""
         if scope["method"] == "GET" and Request(scope).query_params.get("stream") == "true":
             raise RequestError("What is stored cannot be streamed again. Get it without `stream`.")
         with self._uploads.hold(scope, receive) as bounded:
             body = await read_body(Request(scope, bounded))
             # A long prompt takes seconds to tokenize, and other streams must flow meanwhile.
-            return await run_in_threadpool(self._handler, job, body, **scope["path_params"])
+            return await run_in_threadpool(self._handler, ticket, body, **scope["path_params"])
 
 
 def _yielding(send: Send) -> Send:

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Response
 
 from finback.chat.reply import CallArguments, CallStart, Content, Delta, Reasoning, Reply
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document
 from finback.server.http.errors import FieldError
@@ -18,15 +18,15 @@ from finback.server.protocol.turn import Increment, Turn, start_turns
 
 
 @parses_body
-def chat_completion(job: Job, body: bytes) -> Response:
-    document = read_json(body, job.ctx)
-    check_turns(document.get("messages"), job.limit)
-    request = ChatRequest.read(document).with_defaults(job.defaults)
+def chat_completion(ticket: Ticket, body: bytes) -> Response:
+    document = read_json(body, ticket.ctx)
+    check_turns(document.get("messages"), ticket.limit)
+    request = ChatRequest.read(document).with_defaults(ticket.defaults)
     if request.top_logprobs and not request.logprobs:
         raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
     turns = start_turns(
-        job,
+        ticket,
         request.conversation(),
         request,
         count=request.n,
@@ -34,7 +34,7 @@ def chat_completion(job: Job, body: bytes) -> Response:
         format_logprob=chat_logprob,
     )
     return deliver_choices(
-        job,
+        ticket,
         [_Choice(turn, request) for turn in turns],
         request,
         prompt_tokens=turns[0].prompt_tokens,

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from finback.core.sampling import MAX_LOGPROBS
 from finback.server.protocol.conversation import Conversation, Verbosity
 from finback.server.protocol.counting import FEW_TOOLS
-from finback.server.protocol.fields import Fields, Items, Unsupported, if_text
+from finback.server.protocol.fields import Array, Fields, Unsupported, if_text
 from finback.server.protocol.sampling import ChoiceFields
 from finback.server.protocol.shapes import (
     AS_REASONING,
@@ -121,8 +121,8 @@ class ChatRequest(ChoiceFields):
         }
     )
 
-    messages: Items[dict[str, Any]]
-    tools: Annotated[Items[_Tool], FEW_TOOLS] = Field(default_factory=list)
+    messages: Array[dict[str, Any]]
+    tools: Annotated[Array[_Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )

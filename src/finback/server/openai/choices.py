@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from fastapi import Response
 
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.delivery import (
     Document,
     EventStream,
@@ -38,7 +38,7 @@ class Choice(Protocol):
 
 
 def deliver_choices(
-    job: Job,
+    ticket: Ticket,
     choices: Sequence[Choice],
     fields: ChoiceFields,
     *,
@@ -57,7 +57,7 @@ def deliver_choices(
         "id": f"{id_prefix}-{secrets.token_hex(12)}",
         "object": kind,
         "created": int(time.time()),
-        "model": job.name,
+        "model": ticket.name,
     }
     if fields.stream_options.include_usage:
         head["usage"] = None  # until the last chunk
@@ -82,7 +82,7 @@ def deliver_choices(
         # Read side by side, since it is the reader that stops a choice at its stop string.
         ended = dict([pair async for pair in _merged([_once(choice) for choice in choices])])
         listed = [{"index": index, **ended[index]} for index in range(len(choices))]
-        return {**head, "choices": listed, "usage": usage(), "timings": job.timings()}
+        return {**head, "choices": listed, "usage": usage(), "timings": ticket.timings()}
 
     async def events() -> AsyncIterator[str]:
         echoed = set()
@@ -92,14 +92,14 @@ def deliver_choices(
             if chunk["finish_reason"] is not None:
                 unfinished -= 1
             if not unfinished and not fields.stream_options.include_usage:
-                document["timings"] = job.timings()
+                document["timings"] = ticket.timings()
             if echo and index not in echoed:
                 echoed.add(index)
                 yield await long_data_event(document)
             else:
                 yield data_event(document)
         if fields.stream_options.include_usage:
-            yield data_event({**head, "choices": [], "usage": usage(), "timings": job.timings()})
+            yield data_event({**head, "choices": [], "usage": usage(), "timings": ticket.timings()})
         yield "data: [DONE]\n\n"
 
     if not fields.stream:

@@ -15,7 +15,7 @@ from finback.chat.infill import infill_prompt
 from finback.chat.prompt import Prompt
 from finback.core.errors import ContextLengthError, EngineError
 from finback.core.sampling import MAX_LOGPROBS, Token
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import parses_body, read_json
 from finback.server.http.delivery import Document
 from finback.server.http.errors import FieldError
@@ -58,10 +58,10 @@ def _is_prompt(value: object) -> bool:
 
 
 @parses_body
-def completion(job: Job, body: bytes) -> Response:
-    document = read_json(body, job.ctx)
-    _check_id_counts(document.get("prompt"), job.ctx)
-    request = CompletionRequest.read(document).with_defaults(job.defaults)
+def completion(ticket: Ticket, body: bytes) -> Response:
+    document = read_json(body, ticket.ctx)
+    _check_id_counts(document.get("prompt"), ticket.ctx)
+    request = CompletionRequest.read(document).with_defaults(ticket.defaults)
     if request.suffix and request.echo:
         raise FieldError("suffix", "suffix cannot go with echo.")
     if request.max_tokens == 0 and not request.echo:
@@ -72,14 +72,18 @@ def completion(job: Job, body: bytes) -> Response:
             f"The number of prompts times n may be {MAX_CHOICES} at most. "
             "Each string in a list is a prompt, and token ids are numbers.",
         )
-    job.admit()
-    prompts = _encoded(job, request.prompt, request.suffix)
+    ticket.admit()
+    prompts = _encoded(ticket, request.prompt, request.suffix)
     rules = CompiledRules(
-        job.tokenizer, Prompt([], thinking=False, tools=False), Rules(regex=request.regex())
+        ticket.tokenizer, Prompt([], thinking=False, tools=False), Rules(regex=request.regex())
     )
     return deliver_choices(
-        job,
-        [_Choice(job, request, rules, prompt, at) for prompt in prompts for at in range(request.n)],
+        ticket,
+        [
+            _Choice(ticket, request, rules, prompt, at)
+            for prompt in prompts
+            for at in range(request.n)
+        ],
         request,
         prompt_tokens=sum(map(len, prompts)),
         id_prefix="cmpl",
@@ -96,19 +100,19 @@ def _check_id_counts(prompt: object, ctx: int) -> None:
                 raise ContextLengthError(len(ids), ctx)
 
 
-def _encoded(job: Job, prompts: Sequence[str | list[int]], suffix: str) -> list[list[int]]:
+def _encoded(ticket: Ticket, prompts: Sequence[str | list[int]], suffix: str) -> list[list[int]]:
     """Return each prompt's ids. The longest goes first, as the likeliest to be refused."""
     encoded = {}
-    after = job.tokenizer.encode_within(suffix, job.limit, markers=False)
+    after = ticket.tokenizer.encode_within(suffix, ticket.limit, markers=False)
     for index, prompt in sorted(enumerate(prompts), key=lambda pair: -len(pair[1])):
         if isinstance(prompt, str):
             # Around a hole, the text is a file's, and a marker in it would move the hole.
-            tokens = job.tokenizer.encode_within(prompt, job.limit, markers=not suffix)
+            tokens = ticket.tokenizer.encode_within(prompt, ticket.limit, markers=not suffix)
         else:
             tokens = prompt
-        encoded[index] = infill_prompt(job.tokenizer, tokens, after) if suffix else tokens
-        if len(encoded[index]) >= job.ctx:
-            raise ContextLengthError(len(encoded[index]), job.ctx)
+        encoded[index] = infill_prompt(ticket.tokenizer, tokens, after) if suffix else tokens
+        if len(encoded[index]) >= ticket.ctx:
+            raise ContextLengthError(len(encoded[index]), ticket.ctx)
     return [encoded[index] for index in range(len(prompts))]
 
 
@@ -125,7 +129,7 @@ class _Choice:
 
     def __init__(
         self,
-        job: Job,
+        ticket: Ticket,
         request: CompletionRequest,
         rules: CompiledRules,
         prompt: list[int],
@@ -135,19 +139,21 @@ class _Choice:
         self._request = request
         self._rules = rules
         self._prompt = prompt
-        self._tokenizer = job.tokenizer
-        self._decoder = TextDecoder(job.tokenizer, request.stop, min_tokens=request.min_tokens)
+        self._tokenizer = ticket.tokenizer
+        self._decoder = TextDecoder(ticket.tokenizer, request.stop, min_tokens=request.min_tokens)
         self._length = 0  # of the text so far, with nothing held back for stop strings
         self._offset_decoder = utf8_decoder()
         # Scorers drop the last entry of an echo as the sampled one. If that token ends the
         # sequence it must be listed all the same, and the engine yields it only under ignore_eos.
-        self._listed_eos = job.vocabulary.eos if request.echo and not request.ignore_eos else None
+        self._listed_eos = (
+            ticket.vocabulary.eos if request.echo and not request.ignore_eos else None
+        )
         changes = {
             "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
             "ignore_eos": request.ignore_eos or request.echo,
         }
         self._generation = request.model_copy(update=changes).submit(
-            job,
+            ticket,
             prompt,
             choice=choice,
             logprobs=request.logprobs,

@@ -13,7 +13,7 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 
 from finback.core.errors import RequestError
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import LARGE_BYTES, parses_body, read_json
 from finback.server.http.delivery import Document, EventStream, WholeResponse, named_event
 from finback.server.http.errors import openai_error
@@ -29,27 +29,27 @@ from finback.server.protocol.counting import check_turns, counting_limit
 from finback.server.protocol.turn import Turn, start_turns
 
 
-def response(store: ResponseStore, job: Job, body: bytes) -> Response:
-    return parses_body(partial(_response, store))(job, body)
+def response(store: ResponseStore, ticket: Ticket, body: bytes) -> Response:
+    return parses_body(partial(_response, store))(ticket, body)
 
 
-def _response(store: ResponseStore, job: Job, body: bytes) -> Response:
-    document = read_json(body, job.ctx)
+def _response(store: ResponseStore, ticket: Ticket, body: bytes) -> Response:
+    document = read_json(body, ticket.ctx)
     previous = document.get("previous_response_id")
-    history = conversation_so_far(store, job, previous) if isinstance(previous, str) else []
+    history = conversation_so_far(store, ticket, previous) if isinstance(previous, str) else []
     size = len(body) + sum(map(len, history))
     # A long history is parsed as a large body is, whose lock `parses_body` holds already.
-    with job.large_body_lock if len(body) <= LARGE_BYTES < size else nullcontext():
-        request, items = _read(store, job, document, history, size)
+    with ticket.large_body_lock if len(body) <= LARGE_BYTES < size else nullcontext():
+        request, items = _read(store, ticket, document, history, size)
         (turn,) = start_turns(
-            job,
-            request.conversation(job.tokenizer.format),
+            ticket,
+            request.conversation(ticket.tokenizer.format),
             request,
             logprobs=request.logprobs,
             format_logprob=chat_logprob,
         )
-        keeper = Keeper(store, job, items) if request.store else None
-    answer = _Answer(job.name, request, document, turn, keeper)
+        keeper = Keeper(store, ticket, items) if request.store else None
+    answer = _Answer(ticket.name, request, document, turn, keeper)
     # A router learns from this header which replica has the stored response.
     headers = {"x-response-id": answer.id} if keeper else {}
     if not request.stream:
@@ -61,7 +61,7 @@ def _response(store: ResponseStore, job: Job, body: bytes) -> Response:
 
 
 def _read(
-    store: ResponseStore, job: Job, document: Document, history: list[bytes], size: int
+    store: ResponseStore, ticket: Ticket, document: Document, history: list[bytes], size: int
 ) -> tuple[ResponsesRequest, list[Any]]:
     """Return the request with all the input that the model is shown, and that input as JSON."""
     own = document.get("input")
@@ -70,19 +70,19 @@ def _read(
     elif own is None and history:
         own = []
     if isinstance(own, list):
-        own = resolved(store, job, own, size)
-    earlier = [item for part in history for item in read_json(part, job.ctx)["items"]]
+        own = resolved(store, ticket, own, size)
+    earlier = [item for part in history for item in read_json(part, ticket.ctx)["items"]]
     items = earlier + own if isinstance(own, list) else earlier
     may_truncate = document.get("truncation") == "auto"
-    check_turns(items, counting_limit(job, size) if may_truncate else job.limit)
+    check_turns(items, counting_limit(ticket, size) if may_truncate else ticket.limit)
     # The request's own items are checked alone, so that an error gives the index that was sent.
-    request = ResponsesRequest.read({**document, "input": own}).with_defaults(job.defaults)
+    request = ResponsesRequest.read({**document, "input": own}).with_defaults(ticket.defaults)
     check_readable(request.input)
     request = request.with_input(StoredItems.read({"items": earlier}).items + request.input)
     if not may_truncate:
         return request, items
-    job.admit()
-    kept = kept_items(job, request)
+    ticket.admit()
+    kept = kept_items(ticket, request)
     return request.with_input([request.input[at] for at in kept]), [items[at] for at in kept]
 
 

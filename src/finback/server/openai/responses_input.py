@@ -11,7 +11,7 @@ from finback.chat.history import UNREADABLE
 from finback.server.http.errors import FieldError
 from finback.server.openai.responses_tools import CUSTOM_ARGUMENT, Tool, full_name, functions
 from finback.server.protocol.conversation import tool_call
-from finback.server.protocol.fields import Fields, Items, if_text, if_unknown
+from finback.server.protocol.fields import Array, Fields, if_text, if_unknown
 
 _TextType = Literal[
     "encrypted_content",  # which Codex fills with plain text for models other than OpenAI's
@@ -44,7 +44,7 @@ _Part = Annotated[
     if_unknown(get_args(_TextType), "attachment"),
     if_text(lambda text: {"type": "input_text", "text": text}),
 ]
-_Parts = Annotated[Items[_Part], if_text(lambda text: [{"type": "input_text", "text": text}])]
+_Parts = Annotated[Array[_Part], if_text(lambda text: [{"type": "input_text", "text": text}])]
 
 
 class _Message(Fields):
@@ -97,7 +97,7 @@ class _MoreTools(Fields):
 
     type: Literal["additional_tools", "tool_search_output"]
     call_id: str | None = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Array[Tool] = Field(default_factory=list)
 
 
 class _Other(Fields):

@@ -12,7 +12,7 @@ from finback.server.openai.responses_input import Item, added_tools, chat_messag
 from finback.server.openai.responses_tools import Tool, functions
 from finback.server.protocol.conversation import Conversation, Verbosity
 from finback.server.protocol.counting import FEW_TOOLS
-from finback.server.protocol.fields import Fields, Items, Unsupported, if_text
+from finback.server.protocol.fields import Array, Fields, Unsupported, if_text
 from finback.server.protocol.sampling import GenerationFields
 from finback.server.protocol.shapes import AS_REASONING, Format, Reasoning
 
@@ -41,7 +41,7 @@ class _TextOptions(Fields):
 class StoredItems(Fields):
     """The items of a stored response, which a request continues."""
 
-    items: Items[Item]
+    items: Array[Item]
 
 
 class ResponsesRequest(GenerationFields):
@@ -75,19 +75,19 @@ class ResponsesRequest(GenerationFields):
         }
     )
 
-    input: Annotated[Items[Item], if_text(lambda text: [{"role": "user", "content": text}])]
+    input: Annotated[Array[Item], if_text(lambda text: [{"role": "user", "content": text}])]
     previous_response_id: str | None = None
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     instructions: str | None = None
-    tools: Annotated[Items[Tool], FEW_TOOLS] = Field(default_factory=list)
+    tools: Annotated[Array[Tool], FEW_TOOLS] = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, if_text(lambda mode: {"type": mode})] = _ToolChoice(
         type="auto"
     )
     parallel_tool_calls: bool = True
     reasoning: Annotated[_Reasoning, AS_REASONING] = _Reasoning()
     text: _TextOptions = _TextOptions()
-    include: Items[str] = Field(default_factory=list)
+    include: Array[str] = Field(default_factory=list)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
     @property

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic_core import from_json, to_json
 from starlette.exceptions import HTTPException
 
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import MAX_BYTES
 from finback.server.http.delivery import Document
 from finback.server.http.errors import FieldError, NotFoundError
@@ -23,15 +23,17 @@ _ITEM_ID = re.compile(r"[a-z]+_(?P<stem>[0-9a-f]{24})[0-9]+")
 _WHY = "It was deleted, not stored, or dropped for room or by a restart."
 
 
-def get_response(store: ResponseStore, job: Job, body: bytes, response_id: str) -> Response:
-    stored = store.get(job.key_name, response_id)
+def get_response(store: ResponseStore, ticket: Ticket, body: bytes, response_id: str) -> Response:
+    stored = store.get(ticket.key_name, response_id)
     if stored is None:
         raise _no_response(response_id)
     return Response(unpacked(stored.response), media_type="application/json")
 
 
-def delete_response(store: ResponseStore, job: Job, body: bytes, response_id: str) -> Response:
-    if not store.delete(job.key_name, response_id):
+def delete_response(
+    store: ResponseStore, ticket: Ticket, body: bytes, response_id: str
+) -> Response:
+    if not store.delete(ticket.key_name, response_id):
         raise _no_response(response_id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
@@ -40,16 +42,16 @@ def _no_response(response_id: str) -> NotFoundError:
     return NotFoundError("response_id", f"Response with id {response_id!r} not found. {_WHY}")
 
 
-def conversation_so_far(store: ResponseStore, job: Job, response_id: str) -> list[bytes]:
+def conversation_so_far(store: ResponseStore, ticket: Ticket, response_id: str) -> list[bytes]:
     """Return the JSON of a stored response's input and that of its output."""
-    stored = store.get(job.key_name, response_id)
+    stored = store.get(ticket.key_name, response_id)
     if stored is None:
         message = f"Previous response with id {response_id!r} not found. {_WHY}"
         raise FieldError("previous_response_id", message, code="previous_response_not_found")
     return [unpacked(stored.input), unpacked(stored.output)]
 
 
-def resolved(store: ResponseStore, job: Job, items: list[Any], size: int) -> list[Any]:
+def resolved(store: ResponseStore, ticket: Ticket, items: list[Any], size: int) -> list[Any]:
     """Return raw input items, with each reference replaced by the output item that it names.
 
     `size` is the request's bytes so far. What it refers to counts towards the limit of a body.
@@ -64,7 +66,7 @@ def resolved(store: ResponseStore, job: Job, items: list[Any], size: int) -> lis
         if not isinstance(item_id, str):
             raise FieldError(f"input.{at}.id", f"input.{at}: an item_reference needs an id.")
         if item_id not in known:
-            output = _output_with(store, job, item_id)
+            output = _output_with(store, ticket, item_id)
             known |= {each["id"]: each for each in from_json(output)["items"]}
             size += len(output)
         else:
@@ -83,10 +85,10 @@ def _is_reference(item: object) -> bool:
     return is_bare_id or item.get("type") == "item_reference"
 
 
-def _output_with(store: ResponseStore, job: Job, item_id: str) -> bytes:
+def _output_with(store: ResponseStore, ticket: Ticket, item_id: str) -> bytes:
     """Return the JSON of the output to which an item would belong. It is empty if that is gone."""
     match = _ITEM_ID.fullmatch(item_id)
-    stored = store.get(job.key_name, f"resp_{match['stem']}") if match else None
+    stored = store.get(ticket.key_name, f"resp_{match['stem']}") if match else None
     return b'{"items": []}' if stored is None else unpacked(stored.output)
 
 
@@ -101,9 +103,9 @@ def _check_size(size: int) -> None:
 class Keeper:
     """Stores one response when it ends. Until then it holds the input only in packed form."""
 
-    def __init__(self, store: ResponseStore, job: Job, items: list[Any]) -> None:
+    def __init__(self, store: ResponseStore, ticket: Ticket, items: list[Any]) -> None:
         self._store = store
-        self._owner = job.key_name
+        self._owner = ticket.key_name
         self._input = packed({"items": items})
 
     def keep(self, response: Document) -> None:

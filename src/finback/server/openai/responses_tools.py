@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finback.server.protocol.fields import Fields, Items
+from finback.server.protocol.fields import Array, Fields
 from finback.server.protocol.shapes import Function, paragraphs
 
 CUSTOM_ARGUMENT = "input"
@@ -46,7 +46,7 @@ class _Namespace(Fields):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: Items[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
+    tools: Array[Annotated[_FunctionTool | _CustomTool, Field(discriminator="type")]]
 
     def members(self) -> Iterator[_FunctionTool | _CustomTool]:
         """Yield the namespace's tools.

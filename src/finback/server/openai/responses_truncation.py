@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from finback.chat.length import TokenLimit
 from finback.core.errors import ContextLengthError
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.openai.responses_input import Item, role_of
 from finback.server.openai.responses_request import ResponsesRequest
 
@@ -17,7 +17,7 @@ _KEPT_SHARE = 3 / 4
 leaves room for several more turns."""
 
 
-def kept_items(job: Job, request: ResponsesRequest) -> Sequence[int]:
+def kept_items(ticket: Ticket, request: ResponsesRequest) -> Sequence[int]:
     """Return the indices of the input items that the model is shown.
 
     If no cut is enough, this makes the deepest, and the prompt may still be refused.
@@ -26,19 +26,19 @@ def kept_items(job: Job, request: ResponsesRequest) -> Sequence[int]:
 
     def fits(indices: Sequence[int], tokens: int) -> bool:
         shortened = request.with_input([items[at] for at in indices])
-        conversation = shortened.conversation(job.tokenizer.format)
+        conversation = shortened.conversation(ticket.tokenizer.format)
         try:
-            limit = TokenLimit(tokens, job.ctx)
-            conversation.with_defaults(job.defaults).prompt(job.tokenizer, limit)
+            limit = TokenLimit(tokens, ticket.ctx)
+            conversation.with_defaults(ticket.defaults).prompt(ticket.tokenizer, limit)
         except ContextLengthError:
             return False
         return True
 
     everything, cuts = range(len(items)), _cuts(items)
-    answer = min(request.max_tokens or job.ctx, int(job.ctx * _ANSWER_SHARE))
-    if not cuts or fits(everything, job.ctx - answer):
+    answer = min(request.max_tokens or ticket.ctx, int(ticket.ctx * _ANSWER_SHARE))
+    if not cuts or fits(everything, ticket.ctx - answer):
         return everything
-    target = int(job.ctx * _KEPT_SHARE)
+    target = int(ticket.ctx * _KEPT_SHARE)
     first = bisect_left(cuts, True, key=lambda cut: fits(_after(items, cut), target))
     return _after(items, cuts[min(first, len(cuts) - 1)])
 

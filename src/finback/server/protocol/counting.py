@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from finback.chat.history import holds_parts
 from finback.chat.length import OversizeError, Tally, TokenLimit
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import LARGE_BYTES
 
 MAX_COUNTED_TOKENS = 2**20
@@ -24,14 +24,14 @@ _TEXTS = ("text", "input_text", "output_text")
 _CALLS_AND_RESULTS = ("function_call", "function_call_output", "tool_use", "tool_result")
 
 
-def counting_limit(job: Job, size: int) -> TokenLimit:
+def counting_limit(ticket: Ticket, size: int) -> TokenLimit:
     """Return how far to count a request of `size` bytes. A large one must fit the context.
 
     Clients ask by how much a text is too long, so a smaller body is counted beyond the context.
     """
     if size > LARGE_BYTES:
-        return job.limit
-    return TokenLimit(max(job.limit.tokens, MAX_COUNTED_TOKENS), job.ctx)
+        return ticket.limit
+    return TokenLimit(max(ticket.limit.tokens, MAX_COUNTED_TOKENS), ticket.ctx)
 
 
 def check_turns(turns: object, limit: TokenLimit) -> None:

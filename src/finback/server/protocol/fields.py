@@ -29,7 +29,7 @@ A field of a nested object is named by its path, as in `reasoning.mode`.
 
 _Item = TypeVar("_Item")
 
-Items = Annotated[list[_Item], FailFast()]
+Array = Annotated[list[_Item], FailFast()]
 """A list in a request. Pydantic's own would describe every one of a million bad items."""
 
 NO_LIMIT = BeforeValidator(lambda limit: None if limit == -1 else limit)

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from finback.server.http.errors import FieldError
-from finback.server.protocol.fields import Fields, Items
+from finback.server.protocol.fields import Array, Fields
 
 MAX_PATTERN_LENGTH = 2**14
 """The most characters in a regular expression, or in all the choices together."""
@@ -14,7 +14,7 @@ MAX_PATTERN_LENGTH = 2**14
 MAX_OPTIONS = 1024
 
 _Regex = Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)]
-_Choices = Annotated[Items[str], Field(min_length=1, max_length=MAX_OPTIONS)]
+_Choices = Annotated[Array[str], Field(min_length=1, max_length=MAX_OPTIONS)]
 
 # Python's `re.escape` would also escape whitespace, which llguidance's dialect does not take.
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$#&~-]")

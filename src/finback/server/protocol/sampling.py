@@ -8,8 +8,8 @@ from pydantic import AliasChoices, Field, field_validator
 
 from finback.core.sampling import Constraint
 from finback.engine.generation import Generation
-from finback.server.http.admission import Job
-from finback.server.protocol.fields import NO_LIMIT, Fields, Items, Unsupported, if_text
+from finback.server.http.admission import Ticket
+from finback.server.protocol.fields import NO_LIMIT, Array, Fields, Unsupported, if_text
 from finback.server.protocol.patterns import PatternFields
 from finback.server.settings import Defaults
 
@@ -88,11 +88,11 @@ class GenerationFields(PatternFields):
     ] = Field(default_factory=dict)
     seed: int | None = None
     stop: Annotated[
-        Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Array[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
         Field(max_length=MAX_STOPS),
         if_text(lambda stop: [stop]),
     ] = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
-    stop_token_ids: Items[int] = Field(default_factory=list, max_length=MAX_STOP_TOKENS)
+    stop_token_ids: Array[int] = Field(default_factory=list, max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower is served first
@@ -124,7 +124,7 @@ class GenerationFields(PatternFields):
 
     def submit(
         self,
-        job: Job,
+        ticket: Ticket,
         prompt: Sequence[int],
         *,
         choice: int,
@@ -137,12 +137,12 @@ class GenerationFields(PatternFields):
 
         A given seed is offset by `choice`, so that the answers to one prompt differ.
         """
-        return job.submit(
+        return ticket.submit(
             prompt,
             max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
             temperature=self.temperature,
-            top_k=min(max(self.top_k, 0), len(job.vocabulary.tokens)),
+            top_k=min(max(self.top_k, 0), len(ticket.vocabulary.tokens)),
             top_p=default_top_p if self.top_p is None else self.top_p,
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,

@@ -11,7 +11,7 @@ from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import ContextLengthError, EngineError
 from finback.core.sampling import Token
 from finback.engine.generation import Generation
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.protocol.conversation import Conversation
 from finback.server.protocol.sampling import GenerationFields
 
@@ -78,7 +78,7 @@ class Turn:
 
 
 def start_turns(
-    job: Job,
+    ticket: Ticket,
     conversation: Conversation,
     fields: GenerationFields,
     *,
@@ -87,24 +87,24 @@ def start_turns(
     format_logprob: LogprobFormat | None = None,
 ) -> list[Turn]:
     """Encode a conversation, compile its rules, and submit `count` generations of it."""
-    job.admit()
-    conversation = conversation.with_defaults(job.defaults)
-    prompt = job.prompt = conversation.prompt(job.tokenizer, job.limit)
-    if len(prompt.tokens) >= job.ctx:  # which the engine would find only after the compiling
-        raise ContextLengthError(len(prompt.tokens), job.ctx)
+    ticket.admit()
+    conversation = conversation.with_defaults(ticket.defaults)
+    prompt = ticket.prompt = conversation.prompt(ticket.tokenizer, ticket.limit)
+    if len(prompt.tokens) >= ticket.ctx:  # which the engine would find only after the compiling
+        raise ContextLengthError(len(prompt.tokens), ticket.ctx)
     rules = conversation.rules(fields.regex())
-    compiled = CompiledRules(job.tokenizer, prompt, rules)
+    compiled = CompiledRules(ticket.tokenizer, prompt, rules)
     turns = []
     for choice in range(count):
         parser = ReplyParser(
-            job.tokenizer,
+            ticket.tokenizer,
             prompt,
             fields.stop,
             one_call=rules.one_call,
             min_tokens=fields.min_tokens,
         )
         generation = fields.submit(
-            job,
+            ticket,
             prompt.tokens,
             choice=choice,
             logprobs=logprobs,

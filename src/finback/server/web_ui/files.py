@@ -32,7 +32,7 @@ _HEADERS = MappingProxyType(
 )
 
 
-class Page:
+class WebUI:
     """The static files of the chat and status page, held in memory by their URL paths."""
 
     def __init__(self) -> None:

@@ -1,5 +1,5 @@
 """The server's side of the web page: its files, and the route that parses its Markdown."""
 
-from finback.server.page.files import Page
+from finback.server.web_ui.files import WebUI
 
-__all__ = ["Page"]
+__all__ = ["WebUI"]

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from markdown_it.tree import SyntaxTreeNode
 
-from finback.server.page.dialect import CLOSERS, DISPLAYED, check_time, parse
-from finback.server.page.formulas import formula
-from finback.server.page.nodes import Node, element
+from finback.server.web_ui.dialect import CLOSERS, DISPLAYED, check_time, parse
+from finback.server.web_ui.formulas import formula
+from finback.server.web_ui.nodes import Node, element
 
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
 @dataclass(frozen=True)
-class Rendering:
+class RenderedBlocks:
     """A text's blocks, and how many of them no further text could change.
 
     The page keeps those, and leaves their lines out of its next request.
@@ -25,7 +25,7 @@ class Rendering:
     settled_lines: int
 
 
-def render(text: str, max_cpu_s: float) -> Rendering:
+def render(text: str, max_cpu_s: float) -> RenderedBlocks:
     """Render a text, or raise `TimeoutError` if that takes this thread over `max_cpu_s`."""
     deadline = time.thread_time() + max_cpu_s
     blocks = SyntaxTreeNode(parse(text, deadline)).children
@@ -36,7 +36,7 @@ def render(text: str, max_cpu_s: float) -> Rendering:
         # A line that is still growing may yet join the block before it, as "2" does a list.
         if 0 < first < len(lines) - 1 and not lines[first - 1].strip(" \t"):
             settled_blocks, settled_lines = index, first
-    return Rendering(_nodes(blocks, deadline), settled_blocks, settled_lines)
+    return RenderedBlocks(_nodes(blocks, deadline), settled_blocks, settled_lines)
 
 
 def _nodes(sources: list[SyntaxTreeNode], deadline: float) -> list[Node]:

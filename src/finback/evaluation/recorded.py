@@ -14,17 +14,13 @@ from pydantic import BaseModel, ValidationError
 
 from finback.chat.prompt import encode_chat
 from finback.chat.tokenizer import Tokenizer
-from finback.cli.inputs import file_text
 from finback.core.config import Vocabulary
 from finback.core.errors import OptionError, RequestError
 from finback.core.progress import Progress
 from finback.core.sampling import Token
-from finback.core.units import MIB
 
 if TYPE_CHECKING:
     from finback.api import Model
-
-MAX_BYTES = 64 * MIB
 
 
 class _Record(BaseModel, strict=True):
@@ -48,7 +44,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Replay:
+class ScoredCase:
     """A case, and what the model would have chosen at each position of its answer."""
 
     case: Case
@@ -60,10 +56,10 @@ class Replay:
         return [index for index, (chosen, recorded) in pairs if chosen != recorded]
 
 
-def read_cases(name: str, vocabulary: Vocabulary) -> list[Case]:
-    """Read the cases in a file of JSON lines. This needs no weights, so it precedes the load."""
+def read_cases(name: str, text: str, vocabulary: Vocabulary) -> list[Case]:
+    """Parse the JSON lines of the file `name`. This needs no weights, so it precedes the load."""
     tokenizer, cases = Tokenizer(vocabulary), []
-    for number, line in enumerate(file_text("--answers", name, MAX_BYTES).split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
         try:
@@ -79,12 +75,12 @@ def read_cases(name: str, vocabulary: Vocabulary) -> list[Case]:
     return cases
 
 
-def replay(model: Model, cases: Sequence[Case], progress: Progress) -> list[Replay]:
+def score_cases(model: Model, cases: Sequence[Case], progress: Progress) -> list[ScoredCase]:
     longest = max(cases, key=lambda case: len(case.prompt) + len(case.answer))
     needed = len(longest.prompt) + len(longest.answer) + 1
     if needed > model.ctx:
         raise OptionError(f"{longest.name} needs --ctx {needed}, and the context is {model.ctx}.")
-    replays: list[Replay] = []
+    scored: list[ScoredCase] = []
     with ExitStack() as running:
         generations = [
             running.enter_context(
@@ -93,11 +89,11 @@ def replay(model: Model, cases: Sequence[Case], progress: Progress) -> list[Repl
             for case in cases
         ]
         for case, generation in zip(cases, generations, strict=True):
-            progress("Replaying answers", len(replays), len(cases))
+            progress("Replaying answers", len(scored), len(cases))
             list(generation)  # the scores are whole once it has ended
             scores = generation.prompt_scores[-len(case.answer) :]
-            replays.append(Replay(case, [_best(score) for score in scores]))
-    return replays
+            scored.append(ScoredCase(case, [_best(score) for score in scores]))
+    return scored
 
 
 def _best(score: Token) -> int:

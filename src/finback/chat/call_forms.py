@@ -22,15 +22,15 @@ _KEYWORDS = frozenset(
 
 
 @dataclass(frozen=True)
-class Signature:
+class CallForm:
     """One way to call a tool: its parameters' schemas in order, and those that it must give."""
 
     properties: Mapping[str, Any]
     required: frozenset[str]
     allowed: frozenset[str] | None = None  # if the schema rules out the names that it lacks
 
-    def merged(self, other: "Signature") -> "Signature":
-        """Return the signature of the calls that fit both."""
+    def merged(self, other: "CallForm") -> "CallForm":
+        """Return the form of the calls that fit both."""
         allowed = self.allowed if other.allowed is None else other.allowed
         if self.allowed is not None and other.allowed is not None:
             allowed = self.allowed & other.allowed
@@ -42,9 +42,9 @@ class Signature:
         kept = {
             name: each for name, each in properties.items() if allowed is None or name in allowed
         }
-        return Signature(kept, self.required | other.required, allowed)
+        return CallForm(kept, self.required | other.required, allowed)
 
-    def excludes(self, other: "Signature") -> bool:
+    def excludes(self, other: "CallForm") -> bool:
         """Whether it is evident that no call with these parameters also fits `other`."""
         if not other.required <= self.properties.keys():
             return True
@@ -67,16 +67,16 @@ def _choices(schema: object) -> set[str] | None:
     return None
 
 
-def signatures(tool: str, schema: Schema) -> list[Signature]:
+def call_forms(tool: str, schema: Schema) -> list[CallForm]:
     """Return the ways to call a tool, or refuse a schema that cannot be enforced."""
     reader = _Reader(tool, schema)
     found = reader.read(schema)
     if not found:
         raise reader.refusal("nothing can satisfy it")
-    for signature in found:
-        if not signature.required <= signature.properties.keys():
+    for form in found:
+        if not form.required <= form.properties.keys():
             raise reader.refusal("'required' must list names from 'properties'")
-        for name in signature.properties:
+        for name in form.properties:
             if not can_spell(name):
                 raise reader.refusal(f"a call has no way to spell the name {name!r}")
     return found
@@ -93,7 +93,7 @@ class _Reader:
     def refusal(self, cause: str) -> RequestError:
         return RequestError(f"Cannot enforce the parameters of the tool {self._tool!r}: {cause}.")
 
-    def read(self, schema: object) -> list[Signature]:
+    def read(self, schema: object) -> list[CallForm]:
         self._count(1)
         if not isinstance(schema, Mapping):
             raise self.refusal("it must describe an object by its properties")
@@ -111,7 +111,7 @@ class _Reader:
                 raise self.refusal("a call could fit two options of its 'oneOf'")
         return found
 
-    def _own(self, schema: Schema) -> Signature:
+    def _own(self, schema: Schema) -> CallForm:
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         if unknown := sorted(schema.keys() - _KEYWORDS - ANNOTATIONS):
             raise self.refusal(f"its top level has {unknown[0]!r}")
@@ -120,9 +120,7 @@ class _Reader:
         if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
             raise self.refusal("'required' must list names from 'properties'")
         is_open = schema.get("additionalProperties", True) in (True, {})
-        return Signature(
-            properties, frozenset(required), None if is_open else frozenset(properties)
-        )
+        return CallForm(properties, frozenset(required), None if is_open else frozenset(properties))
 
     def _listed(self, schema: Schema, keyword: str) -> list[object]:
         parts = schema.get(keyword, [])
@@ -130,7 +128,7 @@ class _Reader:
             raise self.refusal(f"{keyword!r} must be a list")
         return parts
 
-    def _combined(self, these: list[Signature], those: list[Signature]) -> list[Signature]:
+    def _combined(self, these: list[CallForm], those: list[CallForm]) -> list[CallForm]:
         self._count(len(these) * len(those))
         return [one.merged(other) for one in these for other in those]
 

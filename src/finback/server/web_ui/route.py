@@ -5,10 +5,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from finback.core.errors import RequestError
-from finback.server.http.admission import Job
+from finback.server.http.admission import Ticket
 from finback.server.http.body import read_json
-from finback.server.page.markdown import render
 from finback.server.protocol.fields import Fields
+from finback.server.web_ui.markdown import render
 
 MAX_BYTES = 2**18
 MAX_CPU_S = 1.0
@@ -18,7 +18,7 @@ class _Text(Fields):
     text: str
 
 
-def markdown(job: Job, body: bytes) -> Response:
+def markdown(ticket: Ticket, body: bytes) -> Response:
     """Parse Markdown into the elements that the page shows. Only the page should call this."""
     if len(body) > MAX_BYTES:
         raise HTTPException(413, f"Markdown may have at most {MAX_BYTES // 2**10} KiB.")

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from latex2mathml.converter import convert_to_element
 
-from finback.server.page.nodes import Element, Node, element
+from finback.server.web_ui.nodes import Element, Node, element
 
 MAX_LENGTH = 4096
 
