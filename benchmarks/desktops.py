@@ -26,10 +26,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from internals import stage_of
 from placements import DEPTH, greedy, watching_memory
 
 import finback
-from finback.api.model import stage_of
 from finback.core.batch import Span, pages_for
 from finback.core.config import Config
 from finback.core.sampling import Sampling

@@ -17,6 +17,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from internals import free_cached_pages
+
 from finback.core.placement import Placement
 from finback.core.sampling import Sampling
 from finback.core.units import GIB
@@ -73,7 +75,7 @@ class Bench:
         return generation, [token.id for token in generation]
 
     def empty_pool(self) -> None:
-        self._engine.free_cached_pages()
+        free_cached_pages(self._engine)
         assert self._engine.stats().cached_pages == 0
 
     def restart(self) -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import finback
-from finback.engine.benchmark import measure
+from finback.engine.benchmark.rates import measure
 
 PLACEMENTS: dict[str, dict[str, Any]] = {
     "whole": {},

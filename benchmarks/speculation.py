@@ -24,6 +24,7 @@ from statistics import median
 from typing import Any
 
 from gpu_time import Interval, tracing
+from internals import Steered, speculate
 
 import finback
 from finback.core.batch import MAX_DRAFTS
@@ -109,7 +110,7 @@ class Bench:
         self, speculation: Speculation | None, count: int, sampling: Sampling = GREEDY
     ) -> tuple[list[int], list[float]]:
         """The prompt with its answer, and when each token of the answer came."""
-        self.engine.speculation = speculation
+        speculate(self.engine, speculation)
         generation = self.engine.submit(self._prompt, sampling, max_tokens=count, ignore_eos=True)
         return self._prompt + [token.id for token in generation], generation.sampled_at
 
@@ -122,7 +123,7 @@ class Bench:
 
     def step_ms(self, drafts: int, proposed: int = 0) -> float:
         """The median time from one step's result to the next."""
-        forced = Speculation(host_drafter=Wrong, forced=drafts, proposed=proposed)
+        forced = Steered(host_drafter=Wrong, forced=drafts, proposed=proposed)
         times = self.times(forced, STEPS + 2 + drafts)[: STEPS + 1]
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))
 
@@ -149,7 +150,7 @@ def measure_costs(bench: Bench, proposed: int) -> None:
     plain, wrong, before = [], [], bench.engine.stats()
     for _ in range(REPEATS):
         plain.append(bench.rate(None))
-        wrong.append(bench.rate(Speculation(host_drafter=Wrong, proposed=proposed)))
+        wrong.append(bench.rate(Steered(host_drafter=Wrong, proposed=proposed)))
     after, plain_ms = bench.engine.stats(), 1000 / median(plain)
     report(kind="plain", tok_s=median(plain), step_ms=plain_ms, drafter_observes=bool(proposed))
     report(
@@ -179,7 +180,7 @@ def measure_simulated(bench: Bench, proposed: int) -> None:
     plain = (TOKENS - 1) / (times[measured][-1] - times[measured][0])
     for period in [each for each in SIMULATED_TOKENS_A_STEP if each <= 1 + proposed]:
         rigged = partial(Rigged, text=text, period=period, vocab=bench.engine.vocab)
-        speculation = Speculation(host_drafter=rigged, forced=proposed, proposed=proposed)
+        speculation = Steered(host_drafter=rigged, forced=proposed, proposed=proposed)
         found, times = bench.answer(speculation, count, sampling)
         steps = sorted(set(times[measured]))  # a step's tokens all have its time
         tokens, seconds = sum(steps[0] < at <= steps[-1] for at in times), steps[-1] - steps[0]
@@ -194,9 +195,9 @@ def measure_simulated(bench: Bench, proposed: int) -> None:
 
 
 def measure_busy(bench: Bench, proposed: int) -> None:
-    cases = [("ngram", Speculation(host_drafter=Wrong, forced=drafts)) for drafts in BUSY_DRAFTS]
+    cases = [("ngram", Steered(host_drafter=Wrong, forced=drafts)) for drafts in BUSY_DRAFTS]
     if proposed:
-        forced = Speculation(host_drafter=Silent, forced=proposed, proposed=proposed)
+        forced = Steered(host_drafter=Silent, forced=proposed, proposed=proposed)
         cases.append(("model", forced))
     untraced = []
     for _, speculation in cases:

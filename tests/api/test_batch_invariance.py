@@ -7,10 +7,9 @@ import torch
 
 import finback
 from finback.core.sampling import MAX_LOGPROBS
-from finback.engine.speculation.settings import Speculation
 from finback.stage.local import LocalStage
 from finback.stage.runner.logits import Logprobs
-from support.speculating import knowing, speculate
+from support.speculating import Steered, knowing, speculate
 from support.stages import CPU, GPU, text
 
 OTHERS = 31
@@ -68,7 +67,7 @@ def test_a_request_that_arrives_while_31_others_decode_gets_what_it_gets_alone(
     assert max(spans for spans, _ in steps) == 1
 
     if drafting:
-        speculate(model, Speculation(host_drafter=lambda _: Guessing(), forced=1))
+        speculate(model, Steered(host_drafter=lambda _: Guessing(), forced=1))
     others = [model.submit(text(1 + n % 5, seed=n), seed=n, **OPTIONS) for n in range(OTHERS)]
     try:
         for other in others:

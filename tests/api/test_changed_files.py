@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import finback
+from benchmarks.internals import stage_of
 from finback import loading
-from finback.api import stage_of
 from finback.core.batch import Span
 from finback.stage.interface import Recoverable, StepFuture
 from finback.stage.loading.reader import map_file

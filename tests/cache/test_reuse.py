@@ -7,6 +7,7 @@ from itertools import chain
 
 import pytest
 
+from benchmarks.internals import free_cached_pages
 from finback import EngineError
 from finback.ops.backend import TRITON
 from finback.stage.kv_transfer.footprint import transfer_bytes
@@ -33,11 +34,9 @@ def test_freed_pages_come_back_from_host_memory():
     with Cached() as cached:
         cached.ask(text(0, 300), 3)
         assert cached.stats().cached_pages == 2
-        cached.engine.free_cached_pages()
+        free_cached_pages(cached.engine)
         assert cached.stats().cached_pages == 0
         assert cached.ask(text(0, 300), 3).cached_tokens == 256
-    with pytest.raises(EngineError, match="closed"):
-        cached.engine.free_cached_pages()
 
 
 @pytest.mark.parametrize("ignore_eos", [True, False])

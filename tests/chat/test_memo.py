@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import deepseek_recipe
 import pytest
@@ -38,12 +39,14 @@ class Spy:
 @settings(max_examples=300)
 @given(text=st.lists(st.sampled_from(FRAGMENTS), min_size=20).map("".join))
 def test_cutting_at_every_chance_changes_no_token(encode, text):
-    memo = EncodingMemo(encode, markers=["</think>"], stride=0)
-    assert memo(text) == memo(text) == encode(text)
+    memo = EncodingMemo(encode, markers=["</think>"])
+    with mock.patch("finback.chat.memo.MIN_STRETCH", 1):
+        assert memo(text) == memo(text) == encode(text)
 
 
-def test_only_the_changed_end_of_a_document_is_encoded_again():
-    memo = EncodingMemo(spy := Spy(), stride=500)
+def test_only_the_changed_end_of_a_document_is_encoded_again(monkeypatch):
+    monkeypatch.setattr("finback.chat.memo.MIN_STRETCH", 500)
+    memo = EncodingMemo(spy := Spy())
     document = "".join(PARAGRAPHS)
     memo(f"{document}Why?").clear()  # the list is the caller's own
     assert memo(f"{document}How?") == list(f"{document}How?".encode())
@@ -51,14 +54,16 @@ def test_only_the_changed_end_of_a_document_is_encoded_again():
 
 
 @pytest.mark.parametrize("unit", ["word ", "слово ", "a,b", "12-", "杭州。", "aGk9"])
-def test_one_long_line_is_encoded_only_as_far_as_is_wanted(unit):
-    memo = EncodingMemo(spy := Spy(), stride=100)
+def test_one_long_line_is_encoded_only_as_far_as_is_wanted(unit, monkeypatch):
+    monkeypatch.setattr("finback.chat.memo.MIN_STRETCH", 100)
+    memo = EncodingMemo(spy := Spy())
     assert 500 < len(memo(unit * 100_000, enough=500)) < 1000
     assert max(map(len, spy.seen)) < 110
 
 
-def test_the_least_recently_used_text_is_forgotten():
-    memo = EncodingMemo(spy := Spy(), budget=12_000)  # room for two paragraphs
+def test_the_least_recently_used_text_is_forgotten(monkeypatch):
+    monkeypatch.setattr("finback.chat.memo.BUDGET_BYTES", 12_000)  # room for two paragraphs
+    memo = EncodingMemo(spy := Spy())
     a, b, c, *_ = PARAGRAPHS
     too_long = a * 3
     for text in (a, b, a, c, too_long, a, c, b):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pytest
 
-from finback.engine.benchmark import process_age
+from finback.engine.benchmark.rates import process_age
 from finback.weights.synth import PRESETS, write_synthetic
 
 FINBACK = [sys.executable, "-m", "finback"]

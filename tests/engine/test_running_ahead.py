@@ -10,10 +10,9 @@ import pytest
 from finback import EngineError
 from finback.core.batch import LAST_PROPOSED, PAGE_TOKENS
 from finback.engine.logits_processor import LogitsProcessor
-from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
 from support.fake_stage import VOCAB, FakeStage, Flaky, Gate, alone
-from support.speculating import ACCURACIES, blurred, knowing
+from support.speculating import ACCURACIES, Steered, blurred, knowing, speculate
 
 
 class Parity:
@@ -112,7 +111,7 @@ def test_late_edits_through_preemptions_drafts_and_lost_workers(seed):
     asked = [(kind, text(n, 100)) for n, kind in enumerate(["plain", "mask", "penalty"] * 2)]
     texts = [p + alone(p, 0, 170, processor=processor_for(kind)) for kind, p in asked]
     with Cached(stage=lambda capacity: Flaky(capacity, deaths), **sizes) as cached:
-        cached.engine.speculation = knowing(texts, 0.8, VOCAB, forced=[None, 3][seed % 3 == 0])
+        speculate(cached.engine, knowing(texts, 0.8, VOCAB, forced=[None, 3][seed % 3 == 0]))
         for generation in [submit(cached, kind, prompt, 170) for kind, prompt in asked]:
             finished(generation)
     assert late_edits(cached.stage) or seed % 3 == 0
@@ -127,11 +126,9 @@ def test_forced_verifications_run_ahead_except_at_page_boundaries(source, accura
     with Cached(devices=devices) as cached:
         cached.stage.drafter = lambda known, _: blurred(alone(known, 0, 5), accuracy, VOCAB, rng)
         if source == "host":
-            cached.engine.speculation = knowing(
-                [prompt + alone(prompt, 0, 320)], accuracy, VOCAB, 5
-            )
+            speculate(cached.engine, knowing([prompt + alone(prompt, 0, 320)], accuracy, VOCAB, 5))
         else:
-            cached.engine.speculation = Speculation(proposed=5, forced=5)
+            speculate(cached.engine, Steered(proposed=5, forced=5))
         cached.ask(prompt, 300)
         stats = cached.stats()
         assert cached.ask([*prompt, *alone(prompt, 0, 300)]).cached_tokens == 256
@@ -147,14 +144,14 @@ def test_forced_verifications_run_ahead_except_at_page_boundaries(source, accura
 def test_logits_that_are_not_finite_fail_a_request_that_runs_ahead_of_its_verification():
     prompt, gate = [13, *text(0, 8)], Gate(step=4)
     with Cached(before_step=gate) as cached:
-        cached.engine.speculation = knowing([prompt + alone(prompt, 0, 99)], 0, VOCAB)
+        speculate(cached.engine, knowing([prompt + alone(prompt, 0, 99)], 0, VOCAB))
         generation = cached.submit(prompt, 99)
         gate.wait()
         cached.stage.poison = 13
         gate.open()
         with pytest.raises(EngineError, match="position 18 are NaN"):
             list(generation)
-        cached.engine.speculation = None
+        speculate(cached.engine, None)
         cached.ask(text(1, 9), 5)
 
 
@@ -164,7 +161,7 @@ def test_edits_that_change_only_now_and_then_are_exact_under_drafts(kind, accura
     prompt = text(kind, 60)
     whole = prompt + alone(prompt, 0, 200, processor=processor_for(kind))
     with Cached() as cached:
-        cached.engine.speculation = knowing([whole], accuracy, VOCAB)
+        speculate(cached.engine, knowing([whole], accuracy, VOCAB))
         finished(submit(cached, kind, prompt, 200))
         assert (cached.stats().accepted_tokens > 0) == (accuracy > 0)
     behind_drafts = any(span.rewinds for span in chain(*cached.stage.decode_steps))

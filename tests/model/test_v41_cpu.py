@@ -5,13 +5,12 @@ import torch
 
 import finback
 from finback.core.sampling import Sampling
-from finback.engine.speculation.settings import Speculation
 from finback.ops.cpu import launcher
 from finback.ops.cpu.compiler import Compiler
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth.drafters import write_synthetic_drafter
 from support.golden import V41_LOW_PRECISION, against_golden, load_golden
-from support.speculating import speculate
+from support.speculating import Steered, speculate
 from support.stages import logits_of, open_split, open_stage, span, text
 from support.v41_layouts import llama_cpp_keys, llama_cpp_tensors, write_tensors
 
@@ -103,6 +102,6 @@ def test_its_drafter_changes_no_bit_of_an_answer(v41_mini, tmp_path):
             generation = model.submit(text(100), max_tokens=5, temperature=0, logprobs=0)
             return [(token.id, token.logprob) for token in generation]
 
-        drafted = answer(Speculation(proposed=5, forced=5))
+        drafted = answer(Steered(proposed=5, forced=5))
         assert model.stats().drafted_tokens > 0
         assert answer(None) == drafted

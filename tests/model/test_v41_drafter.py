@@ -5,7 +5,6 @@ import torch
 
 import finback
 from finback.core.errors import ModelFileError, OptionError
-from finback.engine.speculation.settings import Speculation
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import open_drafter
 from finback.weights.identity import drafter_identity
@@ -13,7 +12,7 @@ from finback.weights.synth.drafters import write_synthetic_drafter
 from support.drafter_files import DFLASH, read_gguf, renamed, write_gguf
 from support.drafting import Pair
 from support.golden import load_golden
-from support.speculating import speculate
+from support.speculating import Steered, speculate
 from support.stages import text
 
 
@@ -90,6 +89,6 @@ def test_drafts_change_no_answer_after_a_skipped_decoder_and_a_cut(v41_mini, dsp
             tokens = list(generation)
             return [token.id for token in tokens], [token.logprob for token in tokens]
 
-        tokens, logprobs = answer(Speculation(proposed=5, forced=5))
+        tokens, logprobs = answer(Steered(proposed=5, forced=5))
         assert model.stats().drafted_tokens > 0
         assert answer(None) == (tokens, pytest.approx(logprobs, abs=2e-4))

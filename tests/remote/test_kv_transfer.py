@@ -17,6 +17,7 @@ from finback.remote.messages import Assignment, RestorePiece
 from finback.remote.node import ThisNode
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import part_identities
+from finback.weights.watch import FileWatch
 from support.saved import assert_same, resumed, saved_by
 from support.stages import logits_of, open_stage, span
 
@@ -35,7 +36,7 @@ def test_workers_save_and_restore_what_one_stage_does(nodes):
     count = 700
     sizes = {"ctx": 128 * (count + 1), "chunk": 256}
     options = Options(devices=["cpu"], layers="0:0", listen=nodes.address, **sizes)
-    _, cluster = open_cluster(ThisNode(DEMO, options), no_progress)
+    _, cluster = open_cluster(ThisNode(DEMO, options), no_progress, FileWatch(DEMO))
     try:
         assert cluster.weights == part_identities(DEMO)
         assert torch.equal(resumed(cluster, expected, TOKENS[128:131], slot=1), logits)

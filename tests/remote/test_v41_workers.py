@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import finback
+from benchmarks.internals import free_cached_pages
 from finback.core.placement import LayerRange
 from finback.model.forward import HiddenStates
 from finback.remote.hidden import HiddenCodec
@@ -25,7 +26,7 @@ def behaviour(model):
         generation = model.submit(PROMPT, max_tokens=3, seed=1, logprobs=2, ignore_eos=True)
         answers.append((list(generation), generation.cached_tokens))
         list(model.submit([7] * 5, max_tokens=1))
-        model._engine.free_cached_pages()
+        free_cached_pages(model)
     assert [cached for _, cached in answers] == [0, 256]
     return answers
 

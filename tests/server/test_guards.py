@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
+from finback.chat import json_text
 from finback.server.app import App
 from finback.server.http import body
 from finback.server.http.admission import Admission
@@ -140,4 +141,4 @@ def containers(inner):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.recursive(AWKWARD, containers, max_leaves=6))
 def test_brackets_in_strings_are_not_nesting(value):
-    assert body.nesting(json.dumps(value).encode()) == depth(value)
+    assert json_text.depth(json_text.punctuation(json.dumps(value).encode())) == depth(value)

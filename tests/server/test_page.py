@@ -372,7 +372,7 @@ def test_a_reader_who_scrolls_up_is_left_there(page, server):
 
 
 def test_a_load_shows_its_progress(page):
-    server = Server(Settings())
+    server = Server(Settings(), on_loopback=True)
     with listen("127.0.0.1", 0) as listener, scripted_model(small_vocabulary())[0] as model:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

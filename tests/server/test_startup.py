@@ -17,6 +17,7 @@ import httpx
 import pytest
 
 from finback.cli.log_queue import MAX_QUEUED_BYTES
+from finback.server.keys import Keys
 from finback.server.run import Server, listen, url_of
 from finback.server.settings import Settings
 from support.scripted import scripted_model
@@ -28,7 +29,7 @@ from support.waiting import PATIENCE, eventually
 @contextmanager
 def unloaded(**settings):
     """Yields a server in this process that has no model yet, and a client."""
-    server = Server(Settings(**settings))
+    server = Server(Settings(**settings), on_loopback=True)
     with listen("127.0.0.1", 0) as listener, closing(Clients(url_of(listener))) as clients:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -70,7 +71,7 @@ def test_each_route_during_the_load_and_after_it():
 
 
 def test_the_key_guards_the_load_too():
-    with unloaded(api_key="sesame") as (server, http):
+    with unloaded(keys=Keys(["sesame"])) as (server, http):
         server.app.startup.report("Loading weights on box-7", 1, 4)
         health = http.get("/health")
         assert health.status_code == 503

@@ -15,7 +15,6 @@ from finback.core.sampling import Sampling
 from finback.core.saved_kv import PageContents, Restore
 from finback.engine.engine import Engine
 from finback.engine.logits_processor import LogitsProcessor
-from finback.engine.speculation.settings import Speculation
 from finback.stage.assemble import open_stages
 from finback.stage.runner.outcomes import Outcomes
 from finback.weights.checkpoint import open_checkpoint
@@ -24,7 +23,7 @@ from finback.weights.synth.drafters import write_synthetic_drafter
 from finback.weights.synth.presets import PRESETS
 from support.drafter_files import write_official
 from support.drafting import Pair
-from support.speculating import check_every_drafter, knowing, speculate
+from support.speculating import Steered, check_every_drafter, knowing, speculate
 from support.stages import CPU, GPU, capacity_for, place_layers, span, text
 
 SIZES = {"ctx": 256, "chunk": 128, "max_streams": 4}
@@ -70,7 +69,7 @@ def test_hybrid(mini_q2, mini_drafters, pinned):
     opened = open_on(checkpoint, "cuda:0", cold_experts=50, pinned_bytes=pinned)
     with finback.Model("mini", checkpoint.vocabulary, *opened) as model:
         plain = check_every_drafter(model, PROMPT, 18, temperature=0, logprobs=2)
-        speculate(model, Speculation(proposed=5, forced=7))
+        speculate(model, Steered(proposed=5, forced=7))
         options = {"max_tokens": 18, "temperature": 0, "logprobs": 2, "ignore_eos": True}
         assert list(model.submit(PROMPT, **options)) == plain
 
@@ -123,7 +122,7 @@ def test_spans_that_run_ahead_give_the_tokens_of_those_that_wait(mini_q2, mini_d
             ask = partial(engine.submit, PROMPT[:9], Sampling(seed=1, logprobs=2), ignore_eos=True)
             processor = LogitsProcessor(constraint=Phases(), frequency_penalty=0.5, vocab=1024)
             masked = list(ask(max_tokens=8, logits_processor=processor))
-            engine.speculation = None if blocking else Speculation(proposed=5, forced=2)
+            speculate(engine, None if blocking else Steered(proposed=5, forced=2))
             return (masked, list(ask(max_tokens=12))), spans
 
     ahead, spans = answers(blocking=False)
@@ -137,7 +136,7 @@ def misfit(model):
     prompt, ids, trials = PROMPT[:2], [10, 11, 12], 90
     options = {"temperature": 4.0, "logit_bias": dict.fromkeys(ids, 100), "ignore_eos": True}
     speculate(
-        model, Speculation(host_drafter=lambda _: SimpleNamespace(draft=lambda n: [10]), forced=1)
+        model, Steered(host_drafter=lambda _: SimpleNamespace(draft=lambda n: [10]), forced=1)
     )
     observed = torch.zeros(3, 3, device="cpu")
     for seed in range(trials):
@@ -177,7 +176,7 @@ def test_a_model_drafter_in_a_split_and_in_the_cache(
     with finback.load(mini_q2, devices=[device], speculation=False, **sizes) as model:
         plain = [list(model.submit(prompt, **options)) for _ in range(2)]
     with finback.load(mini_q2, devices=[device] * 2, draft=mini_drafters[kind], **sizes) as model:
-        speculate(model, replace(model._engine.speculation, forced=7))
+        speculate(model, Steered(proposed=model._engine.speculation.proposed, forced=7))
         for cached, expected in zip((0, 128), plain, strict=True):
             generation = model.submit(prompt, **options)
             assert list(generation) == expected
@@ -199,7 +198,7 @@ def test_a_checkpoints_drafter_with_more_experts_than_the_model(
             monkeypatch.delattr("finback.ops.cpu.compiler.Compiler.load")
         speculate(model, None)
         plain = list(model.submit(PROMPT[:9], **options))
-        speculate(model, Speculation(proposed=3, forced=3))
+        speculate(model, Steered(proposed=3, forced=3))
         assert list(model.submit(PROMPT[:9], **options)) == plain
         assert model.stats().drafted_tokens > 8
 

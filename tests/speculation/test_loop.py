@@ -15,7 +15,7 @@ from finback.engine.speculation.ngram import INDEXED_AT_ONCE, NgramDrafter
 from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
 from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone
-from support.speculating import ACCURACIES, blurred, knowing
+from support.speculating import ACCURACIES, blurred, knowing, speculate
 from support.waiting import eventually
 
 
@@ -32,7 +32,7 @@ def test_random_traffic_with_preemption_and_a_cache(seed, accuracy):
     texts = [whole(prompt, 384) for prompt, _ in asked]
     sizes = {"slots": rng.choice([1, 3, 12]), "pages": rng.choice([3, 5, 40])}
     with Cached(ctx=384, chunk=rng.choice([5, 64]), devices=1 + seed % 2, **sizes) as cached:
-        cached.engine.speculation = knowing(texts, accuracy, VOCAB)
+        speculate(cached.engine, knowing(texts, accuracy, VOCAB))
         for generation in [cached.submit(prompt, count) for prompt, count in asked]:
             finished(generation)
         for (prompt, count), full in zip(asked, texts, strict=True):  # from what they saved
@@ -51,7 +51,7 @@ def test_random_traffic_with_preemption_and_a_cache(seed, accuracy):
 def test_several_sequences_all_draft_and_fill_a_step_to_64_tokens(num_seqs, largest):
     prompts, gate = [text(n, 3) for n in range(num_seqs)], Gate()
     with Cached(slots=num_seqs, before_step=gate) as cached:
-        cached.engine.speculation = knowing([whole(each, 100) for each in prompts], 1, VOCAB)
+        speculate(cached.engine, knowing([whole(each, 100) for each in prompts], 1, VOCAB))
         generations = [cached.submit(prompt, 100) for prompt in prompts]
         gate.open()
         for generation in generations:
@@ -73,7 +73,7 @@ def test_a_snapshot_inside_a_verification_counts_only_if_accepted(
     prompt = next(p for p in prompts if len(alone(p, 0, 8, ignore_eos=False)) == reply_tokens)
     full = whole(prompt, 40)
     with Cached() as cached:
-        cached.engine.speculation = knowing([full], ACCURACIES[drafts], VOCAB)
+        speculate(cached.engine, knowing([full], ACCURACIES[drafts], VOCAB))
         assert cached.ask(prompt, 40, ignore_eos=False).finish_reason == "stop"
         _prefill, (verification,) = cached.stage.batches
         assert (verification.drafts, verification.saves) == (7, ((0, 128),))
@@ -85,7 +85,7 @@ def test_a_reply_that_goes_on_past_rejected_drafts_is_cached(accuracy):
     prompt = text(0, 122)
     full = whole(prompt, 40)
     with Cached() as cached:
-        cached.engine.speculation = knowing([full], accuracy, VOCAB)
+        speculate(cached.engine, knowing([full], accuracy, VOCAB))
         cached.ask(prompt, 40)
         assert any(span.drafts and span.saves for (span,) in cached.stage.batches)
         assert cached.ask(full[:140], 5).cached_tokens == 128
@@ -94,7 +94,7 @@ def test_a_reply_that_goes_on_past_rejected_drafts_is_cached(accuracy):
 def test_an_end_among_accepted_drafts_ends_the_answer():
     prompts = [text(seed, 9) for seed in range(12)]
     with Cached() as cached:
-        cached.engine.speculation = knowing([whole(each, 300) for each in prompts], 1, VOCAB)
+        speculate(cached.engine, knowing([whole(each, 300) for each in prompts], 1, VOCAB))
         generations = [cached.ask(prompt, 300, ignore_eos=False) for prompt in prompts]
         assert sum(each.finish_reason == "stop" for each in generations) > 8
         assert cached.stats().sampled_tokens == sum(g.completion_tokens for g in generations)
@@ -103,7 +103,7 @@ def test_an_end_among_accepted_drafts_ends_the_answer():
 def test_a_worker_lost_during_verifications():
     prompts = [text(seed, 100 + seed) for seed in range(3)]
     with Cached(stage=lambda capacity: Flaky(capacity, {5, 9, 20}), devices=2) as cached:
-        cached.engine.speculation = knowing([whole(each, 200) for each in prompts], 0.8, VOCAB)
+        speculate(cached.engine, knowing([whole(each, 200) for each in prompts], 0.8, VOCAB))
         for generation in [cached.submit(prompt, 200) for prompt in prompts]:
             finished(generation)
         assert cached.stage.steps > 20

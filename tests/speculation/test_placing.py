@@ -1,7 +1,5 @@
 """Where a drafter goes: in the plan, on workers, and in `finback check`."""
 
-from dataclasses import replace
-
 import pytest
 
 import finback
@@ -16,7 +14,7 @@ from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import with_drafter
 from finback.weights.synth.drafters import write_synthetic_drafter
 from support.cluster import Nodes
-from support.speculating import check_every_drafter, speculate
+from support.speculating import Steered, check_every_drafter, speculate
 from support.stages import text
 from support.waiting import PATIENCE
 
@@ -97,7 +95,7 @@ def test_across_a_link(mini_q2, mini_drafters, nodes, kind, own, theirs):
     """With the drafter on the worker, and beside a head that has no layers."""
     nodes.worker(mini_q2, theirs, "--draft", mini_drafters[kind])
     with nodes.load(mini_q2, own, draft=mini_drafters[kind], **SIZES) as model:
-        drafter, prompt = replace(model._engine.speculation, forced=7), text(117)
+        drafter, prompt = Steered(proposed=model._engine.speculation.proposed, forced=7), text(117)
         plain = check_every_drafter(model, prompt, 18, temperature=0, logprobs=2)
         speculate(model, drafter)
         before, options = model.stats(), {"temperature": 0, "logprobs": 2, "ignore_eos": True}

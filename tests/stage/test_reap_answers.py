@@ -10,13 +10,12 @@ import torch
 import finback
 from finback.cli.main import main
 from finback.engine.benchmark import rates
-from finback.engine.speculation.settings import Speculation
 from finback.profiling import steps
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import write_synthetic
 from support.cluster import Nodes
 from support.pruning import write_compact, write_masked
-from support.speculating import speculate
+from support.speculating import Steered, speculate
 from support.stages import logits_of, open_split, open_stage, sampled_after, text
 
 REPORT = Path(__file__).parents[1] / "data" / "reports" / "reap-compact.json"
@@ -84,7 +83,7 @@ def test_a_worker(compact, expected, tmp_path):
 def test_an_unpruned_drafter(compact, masked, mini_drafters, kind):
     def answer(path):
         with finback.load(path, devices=["cpu"], draft=mini_drafters[kind], **SIZES) as model:
-            speculate(model, Speculation(proposed=3, forced=3))
+            speculate(model, Steered(proposed=3, forced=3))
             tokens = list(model.submit(TOKENS, max_tokens=8, seed=2, logprobs=1, ignore_eos=True))
             assert model.stats().drafted_tokens > 8
             return tokens

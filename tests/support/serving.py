@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 import httpx
 import openai
 
+from finback.server.keys import Keys
 from finback.server.run import Server, listen, url_of
 from finback.server.settings import Settings
 from support.scripted import scripted_model
@@ -92,7 +93,9 @@ class Scripted(Clients):
 def server_thread(model, api_key=None, **settings):
     """Serve `model` from this process, and close it afterwards. Yields the URL."""
     with model, listen("127.0.0.1", 0) as listener:
-        server = Server(Settings(api_key=api_key, linger_s=math.inf, **settings))
+        if api_key is not None:
+            settings["keys"] = Keys([api_key])
+        server = Server(Settings(linger_s=math.inf, **settings), on_loopback=True)
         server.open(model)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -2,8 +2,8 @@
 
 import random
 
+from benchmarks.internals import Steered, speculate
 from finback.core.batch import MAX_DRAFTS
-from finback.engine.speculation.settings import Speculation
 
 ACCURACIES = {"right": 1.0, "wrong": 0.0, "random": 0.6}
 
@@ -25,15 +25,11 @@ class Oracle:
 
 
 def knowing(texts, accuracy, vocab, forced=MAX_DRAFTS, **settings):
-    return Speculation(
+    return Steered(
         host_drafter=lambda tokens: Oracle(tokens, texts, accuracy, vocab),
         forced=forced,
         **settings,
     )
-
-
-def speculate(model, speculation):
-    model._engine.speculation = speculation
 
 
 def check_every_drafter(model, prompt, count, **options):

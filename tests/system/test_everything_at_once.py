@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import finback
+from benchmarks.internals import free_cached_pages
 from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS
 from finback.core.units import GIB, MIB
 from finback.engine.cache.disk import Disk
@@ -35,7 +36,7 @@ from support.scripts import (
     write_model,
     write_v41_model,
 )
-from support.speculating import ACCURACIES, knowing, speculate
+from support.speculating import ACCURACIES, Steered, knowing, speculate
 from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="counts what /proc lists")
@@ -141,7 +142,7 @@ class Game:
             self.seen["shared"] += restored * PAGE_TOKENS < span.start
 
     def _submit(self, script):
-        drafters = [None, Speculation(), Speculation(forced=MAX_DRAFTS)]  # the last two look up
+        drafters = [None, Speculation(), Steered(forced=MAX_DRAFTS)]  # the last two look up
         for accuracy in ACCURACIES.values():
             drafters.append(knowing([script.text], accuracy, VOCAB, self._rng.randint(1, 4)))
         speculate(self._model, self._rng.choice(drafters))
@@ -167,7 +168,7 @@ class Game:
         script = self._rng.choice(self._scripts)
         self._submit(script)
         self._judge_all()
-        self._model._engine.free_cached_pages()
+        free_cached_pages(self._model)
         self._submit(script)
 
     def _give_up(self):
@@ -224,7 +225,7 @@ def assert_all_given_back(model):
     eventually(
         lambda: not model._engine._scheduler.cache._tenancies
     )  # a cancelled step may be running
-    model._engine.free_cached_pages()
+    free_cached_pages(model)
     stats = model.stats()
     assert (stats.waiting, stats.used_slots, stats.used_pages, stats.cached_pages) == (0, 0, 0, 0)
     assert stats.pages * PAGE_TOKENS == model.ctx

@@ -1,7 +1,7 @@
 """The Python API: a `Model`, and the `Stream` of one of its answers."""
 
-from finback.api.model import Model, TextOptions, read_logits, stage_of
+from finback.api.model import Model, TextOptions
 from finback.api.stream import Stream
 from finback.engine.generation import Generation
 
-__all__ = ["Generation", "Model", "Stream", "TextOptions", "read_logits", "stage_of"]
+__all__ = ["Generation", "Model", "Stream", "TextOptions"]

@@ -26,10 +26,8 @@ from finback.engine.cache.settings import CacheSettings
 from finback.engine.engine import Engine, Stats
 from finback.engine.generation import FORKED, Generation
 from finback.engine.logits_processor import LogitsProcessor, checked_stop_tokens
-from finback.engine.request import LogitsReader
 from finback.engine.speculation.settings import Speculation
 from finback.stage.interface import Replannable, Stage, StageHealth
-from finback.stage.watched import WatchedStage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,7 +97,7 @@ class Model:
         return self._replanner.placement if self._replanner else self._placement
 
     @placement.setter
-    def placement(self, placement: Placement) -> None:
+    def placement(self, placement: Placement) -> None:  # a plain attribute in release 0.1
         self._placement = placement
 
     @property
@@ -301,14 +299,3 @@ class Model:
     def _refuse_fork(self) -> None:
         if self._forked:
             raise EngineError(FORKED)
-
-
-def stage_of(model: Model) -> Stage:
-    """Return a model's stage, for the profile to step. This is not part of the public interface."""
-    stage = model._stage
-    return stage.inner if isinstance(stage, WatchedStage) else stage
-
-
-def read_logits(model: Model, token_ids: Sequence[int], chunk: int, read: LogitsReader) -> None:
-    """Stream what `Model.logits` returns, by steps. This is not part of the public interface."""
-    model._engine.read_logits(token_ids, chunk, read)

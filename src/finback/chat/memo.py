@@ -23,6 +23,7 @@ _ANY_CUT = re.compile(
     r"|(?<=[\u4e00-\u9fa5\u3040-\u30ff])(?=[^\u4e00-\u9fa5\u3040-\u30ff])"
 )
 
+MIN_STRETCH = 4096
 MAX_STRETCH = 2**15
 """The most characters that are encoded at once. The encoder takes a hundred times their size."""
 
@@ -39,22 +40,13 @@ def last_cut(text: str) -> int:
 class EncodingMemo:
     """A thread-safe LRU cache in front of a tokenizer's `encode`.
 
-    Text is remembered in stretches of `stride` characters or more, so that a long document is
-    not encoded again for each question that follows it. No cut falls inside one of `markers`.
+    Text is remembered in stretches of `MIN_STRETCH` characters or more, so that a long document
+    is not encoded again for each question that follows it. No cut falls inside one of `markers`.
     """
 
-    def __init__(
-        self,
-        encode: Callable[[str], list[int]],
-        *,
-        markers: Iterable[str] = (),
-        budget: int = BUDGET_BYTES,
-        stride: int = 4096,
-    ) -> None:
+    def __init__(self, encode: Callable[[str], list[int]], *, markers: Iterable[str] = ()) -> None:
         self._encode = encode
         self._joined = {marker[at : at + 2] for marker in markers for at in range(len(marker) - 1)}
-        self._budget = budget
-        self._stride = stride
         # Each text's tokens, and the bytes that its entry takes.
         self._entries: OrderedDict[str, tuple[array[int], int]] = OrderedDict()
         self._bytes = 0
@@ -71,7 +63,7 @@ class EncodingMemo:
             if in_run and self._lookup(text[start:stop]):
                 end = None
             else:
-                end = next(self._cuts(text, start + max(self._stride, 1), stop), None)
+                end = next(self._cuts(text, start + MIN_STRETCH, stop), None)
             in_run = end is None and stop < len(text)
             stretch = text[start : end or stop]
             found, length = self._settled(stretch) if in_run else (self._of(stretch), len(stretch))
@@ -99,7 +91,7 @@ class EncodingMemo:
         """
         if start >= len(text):
             return
-        lines = _LINE_CUT.finditer(text, start, min(start + 3 * self._stride, stop))
+        lines = _LINE_CUT.finditer(text, start, min(start + 3 * MIN_STRETCH, stop))
         for match in chain(lines, _ANY_CUT.finditer(text, start, stop)):
             if text[match.start() - 1 : match.start() + 1] not in self._joined:
                 yield match.start()
@@ -118,10 +110,10 @@ class EncodingMemo:
         tokens = array("i", self._encode(text))  # the slow part, so outside the entries' lock
         size = sys.getsizeof(text) + sys.getsizeof(tokens) + _ENTRY_BYTES
         with self._lock:
-            if size <= self._budget and text not in self._entries:
+            if size <= BUDGET_BYTES and text not in self._entries:
                 self._entries[text] = (tokens, size)
                 self._bytes += size
-                while self._bytes > self._budget:
+                while self._bytes > BUDGET_BYTES:
                     _, (_, freed) = self._entries.popitem(last=False)
                     self._bytes -= freed
         return tokens

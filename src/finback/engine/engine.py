@@ -82,7 +82,7 @@ class Engine:
             raise ValueError(f"the page pool cannot hold one full sequence: {capacity}")
         self.capacity = capacity
         self.vocab = vocab
-        self.speculation = speculation  # a request keeps the value that it was submitted under
+        self.speculation = speculation
         self._eos = eos
         self._caches = cache is not None
         inbox = Inbox()
@@ -205,10 +205,6 @@ class Engine:
         sequence = Sequence(tokens=tokens, limit=len(tokens), chunk=chunk, sampling=None)
         with self._start(sequence, read_logits=read).generation as generation:
             next(generation, None)  # no tokens come, so this waits for the end
-
-    def free_cached_pages(self) -> None:
-        """Free the pages that only the prefix cache holds, as a crowd of requests would."""
-        self._loop.free_cached_pages()
 
     def close(self) -> None:
         """Fail the open requests, wait for the step under way and free the stage."""

@@ -51,18 +51,11 @@ class _Cancel:
     generation: Generation
 
 
-@dataclass(frozen=True)
-class _FreePages:
-    """A message that has the prefix cache give up its idle pages, and then sets `done`."""
-
-    done: threading.Event
-
-
 class _Wake:
     """A message that something the scheduler was waiting for has happened."""
 
 
-class Inbox(SimpleQueue[Request | _Cancel | _FreePages | _Wake | None]):
+class Inbox(SimpleQueue[Request | _Cancel | _Wake | None]):
     """The queue by which other threads reach the step loop. None stops the loop."""
 
     def wake(self) -> None:
@@ -129,16 +122,11 @@ class StepLoop:
     def _max_ahead(self) -> int:
         return 0 if self._blocking else self._scheduler.devices
 
-    def submit(self, message: Request | _FreePages) -> None:
+    def submit(self, request: Request) -> None:
         with self._submit_lock:
             if self.failure is not None:
                 raise EngineError(self.failure)
-            self._inbox.put(message)
-
-    def free_cached_pages(self) -> None:
-        done = threading.Event()
-        self.submit(_FreePages(done))
-        done.wait()
+            self._inbox.put(request)
 
     def cancel(self, generation: Generation) -> None:
         self._inbox.put(_Cancel(generation))
@@ -324,9 +312,6 @@ class StepLoop:
                     self._scheduler.add(sequence)
                 case _Cancel(generation) if generation in self._sequences:
                     self._end(self._sequences[generation], "cancelled")
-                case _FreePages(done):
-                    self._cache.free_idle_pages()
-                    done.set()
                 case None:
                     return False
         return True

@@ -13,7 +13,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from finback.api import Model, read_logits
+from finback.api import Model
+from finback.api.private import read_logits
 from finback.core.errors import EngineError
 from finback.core.progress import Progress
 from finback.evaluation.corpus import Corpus

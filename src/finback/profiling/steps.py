@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import cast
 
-from finback.api import Model, stage_of
+from finback.api import Model
+from finback.api.private import take_stage
 from finback.core.batch import Batch, Span, pages_for
 from finback.core.errors import DeviceMemoryError
 from finback.core.sampling import Sampling
@@ -30,7 +31,7 @@ DECODE_STEPS = 9
 def profile_and_close(model: Model, depths: Sequence[int], seq_counts: Sequence[int]) -> Profile:
     """Profile each depth with each number of sequences, then close the model.
 
-    The model must be idle and all in this process, and each pair must pass `benchmark.check_fits`.
+    The model must be idle and all in this process, and each pair must pass `rates.check_fits`.
     """
     try:
         with model:
@@ -50,7 +51,7 @@ class _Driver:
     """Feeds a model's stages with steps of random tokens, in place of the engine."""
 
     def __init__(self, model: Model) -> None:
-        self._stage = stage_of(model)
+        self._stage = take_stage(model)
         members = self._stage.stages if isinstance(self._stage, Pipeline) else [self._stage]
         self._members = [member for member in members if isinstance(member, LocalStage)]
         if len(self._members) != sum(len(stage.devices) for stage in model.placement.stages):

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 
 def open_cluster(
-    node: ThisNode, progress: Progress, watch: FileWatch | None = None
+    node: ThisNode, progress: Progress, watch: FileWatch
 ) -> tuple[Placement, Cluster | ReplanningCluster]:
     """Start a cluster with `node` as its coordinator, and wait until every worker is ready.
 
@@ -60,7 +60,6 @@ def open_cluster(
             node, registry, plan, peers, progress, lambda: _pause(spawned)
         )
         if options.replan:
-            assert watch is not None
             first_cut = sorted(plan.layer_ranges, key=lambda each: each.start) if own else []
             cluster = ReplanningCluster(node, here, first_cut, registry, watch, formed)
         for worker in spawned:

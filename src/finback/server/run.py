@@ -120,7 +120,7 @@ class Server(uvicorn.Server):
     It closes the model as it stops, so that each open request ends with an error of its own.
     """
 
-    def __init__(self, settings: Settings, *, on_loopback: bool = True) -> None:
+    def __init__(self, settings: Settings, *, on_loopback: bool) -> None:
         self.app = App(settings, on_loopback=on_loopback)
         self.settings = settings
         self._admission: Admission | None = None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from finback.core.errors import OptionError
@@ -39,7 +39,6 @@ class Settings:
     """The server's own options: who may connect, how many may wait, how long, and how it stops."""
 
     keys: Keys = field(default_factory=Keys)
-    api_key: InitVar[str | None] = None  # short for `keys` of just this one
     tls: "SSLContext | None" = None
     alias: str | None = None  # the model's name in replies
     defaults: Defaults = Defaults()
@@ -64,9 +63,7 @@ class Settings:
     def max_connections(self) -> int:
         return self.max_queue + self.spare_connections
 
-    def __post_init__(self, api_key: str | None) -> None:
-        if api_key is not None:
-            object.__setattr__(self, "keys", Keys([api_key]))
+    def __post_init__(self) -> None:
         if self.alias is not None and not (self.alias.strip() and self.alias.isprintable()):
             raise OptionError(f"--alias must be printable and not empty, not {self.alias!r}.")
         for host in self.allowed_hosts:

@@ -87,10 +87,6 @@ class PrefixCache:
         """
         return self._store.allocate(count)
 
-    def free_idle_pages(self) -> None:
-        """Evict from the pool the pages of every entry that no running sequence needs there."""
-        self._store.reclaim(self._pool.size)
-
     def poll(self) -> None:
         """Take in the disk reads and failed writes that have ended. Call it before admissions."""
         self._store.poll()

@@ -5,7 +5,6 @@ stage fills in its proposal. But the host drafter must then be right about the u
 while its drafts look worth more than overlap scheduling, all decodes wait for the read together.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -54,22 +53,26 @@ class DraftController:
 
         Returns None if a step in flight must be read first.
         """
-        num_seqs = len(decodes)
         # A step with drafts stays small and batch invariant, so they change no answer.
-        room = min(BATCH_INVARIANT_TOKENS, MAX_GRAPH_TOKENS, self._chunk) - num_seqs
+        room = min(BATCH_INVARIANT_TOKENS, MAX_GRAPH_TOKENS, self._chunk) - len(decodes)
         draft_states = {
             each: each.draft_state for each in decodes if each.draft_state and each.max_drafts > 0
         }
         if room <= 0 or not draft_states:
             return DraftPlan()
-        if any(draft_state.settings.forced is not None for draft_state in draft_states.values()):
-            return _forced(draft_states, room)
+        return self._choose(decodes, draft_states, room)
+
+    def _choose(
+        self, decodes: list[Sequence], draft_states: Mapping[Sequence, DraftState], room: int
+    ) -> DraftPlan | None:
+        """Choose up to `room` drafts among the sequences that can draft, as `plan` describes."""
+        num_seqs = len(decodes)
         if not self._costs.knows(num_seqs):
             return DraftPlan()
 
         proposing, probing = self._proposers(draft_states, num_seqs, room)
-        offers = {each: _offer(each, draft_state) for each, draft_state in draft_states.items()}
-        accept_probs = {each: offer[1] for each, offer in offers.items()}
+        offers = {each: offer(each, draft_state) for each, draft_state in draft_states.items()}
+        accept_probs = {each: probs for each, (_, probs) in offers.items()}
         speed, counts = self._allot(accept_probs, num_seqs, room, bool(proposing))
         if any(each.progress.unread for each in draft_states):
             expected = {
@@ -144,7 +147,7 @@ class DraftController:
         return best, counts
 
 
-def _offer(sequence: Sequence, draft_state: DraftState) -> tuple[list[int], list[float]]:
+def offer(sequence: Sequence, draft_state: DraftState) -> tuple[list[int], list[float]]:
     """The drafts that a sequence's next span could have now, and their `accept_probs`."""
     unread = sequence.progress.unread
     if unread and sequence.edit_follows_tokens:  # they would stop the next span from running ahead
@@ -159,22 +162,3 @@ def _expected_accept_probs(sequence: Sequence, draft_state: DraftState) -> list[
         return draft_state.offer()[1]
     proposed = draft_state.proposal_accept_probs() if sequence.progress.proposing else []
     return max(draft_state.host_accept_probs(), proposed, key=sum)
-
-
-def _forced(draft_states: Mapping[Sequence, DraftState], room: int) -> DraftPlan | None:
-    """Plan the number of drafts that `Speculation.forced` asks for, as far as `room` allows.
-
-    Returns None if a sequence could have drafts only once its step in flight has been read.
-    """
-    drafts: dict[Sequence, list[int]] = {}
-    for each, draft_state in draft_states.items():
-        if each.edit_follows_tokens and each.progress.unread:
-            return None
-        even_part = math.ceil(room / (len(draft_states) - len(drafts)))
-        count = min(draft_state.settings.forced or 0, each.max_drafts, even_part)
-        drafts[each] = _offer(each, draft_state)[0][:count]
-        room -= len(drafts[each])
-    proposing = [
-        each for each, draft_state in draft_states.items() if draft_state.settings.proposed
-    ]
-    return DraftPlan(drafts, frozenset(proposing[:MAX_PROPOSING]))

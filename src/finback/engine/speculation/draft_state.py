@@ -33,7 +33,7 @@ class _AcceptRates:
 class DraftState:
     """One sequence's two sources of drafts, and the acceptance rates that each has shown.
 
-    The host drafter (n-gram lookup by default) drafts on demand. The model drafter runs on the last
+    The host drafter, an n-gram lookup, drafts on demand. The model drafter runs on the last
     stage, and its drafts come back with a step's result as a *proposal*. A list of `accept_probs`
     has, for each draft, the probability that it and all before it are accepted.
     """

@@ -101,8 +101,3 @@ def _check_shape(marks: bytes, ctx: int | None) -> None:
     ):
         if count > most:
             raise OversizeError(ctx, f"The request has {count} {what}, and may have {most}.")
-
-
-def nesting(text: bytes) -> int:
-    """Return the depth of a JSON text."""
-    return depth(punctuation(text))

@@ -52,13 +52,12 @@ class ResponseStore:
     """
 
     def __init__(self) -> None:
-        self._max_bytes = MAX_STORED_BYTES
         self._accounts: dict[str, _Account] = {}
         self._size = 0
         self._lock = threading.Lock()
 
     def put(self, owner: str, response_id: str, stored: Stored) -> None:
-        if stored.size > self._max_bytes:  # it would push out all the others, and then itself
+        if stored.size > MAX_STORED_BYTES:  # it would push out all the others, and then itself
             return
         with self._lock:
             self._remove(owner, response_id)
@@ -66,7 +65,7 @@ class ResponseStore:
             account.responses[response_id] = stored
             account.size += stored.size
             self._size += stored.size
-            while self._size > self._max_bytes:
+            while self._size > MAX_STORED_BYTES:
                 largest = max(self._accounts, key=lambda name: self._accounts[name].size)
                 self._remove(largest, next(iter(self._accounts[largest].responses)))
 
