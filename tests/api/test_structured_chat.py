@@ -5,6 +5,7 @@ import json
 import pytest
 
 import finback
+from finback.api.rules import reply_rules
 from support.dsml import WEATHER
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -36,6 +37,13 @@ def as_json(schema, **fields):
 def test_the_answer_fits_its_schema(model):
     reply = finback.Reply.join(chat(model, response_format=as_json(SCHEMA, strict=True)))
     assert json.loads(reply.content) in ({"city": "Oslo"}, {"city": "Rome"})
+
+
+@pytest.mark.parametrize(("own", "shown"), [(None, "A city."), ("Big.", "A city.\n\nBig.")])
+def test_a_formats_description_goes_before_its_schemas_own(own, shown):
+    apart = as_json({**SCHEMA, "description": own}, description="A city.")
+    rules = reply_rules(apart, None, [])
+    assert rules.schema == {**SCHEMA, "description": shown}
 
 
 def test_json_object_starts_an_object_and_text_is_free(model):

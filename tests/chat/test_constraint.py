@@ -7,12 +7,13 @@ import jsonschema
 import numpy as np
 import pytest
 
-from finback.chat.constraint import CompiledRules, Rules
+from finback.chat.constraint import CompiledRules
 from finback.chat.formats import CHAT_FORMATS
 from finback.chat.grammar import block_rules
 from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Prompt
 from finback.chat.reply import Reply
+from finback.chat.rules import Rules
 from finback.core.config import V4
 from finback.core.errors import RequestError
 from support.dsml import block, respelled

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self, SupportsIndex, TypedDict, Unpack
 
-from finback.api.demands import ResponseFormat, ToolChoice, reply_rules
+from finback.api.rules import ResponseFormat, ToolChoice, reply_rules
 from finback.api.stream import Stream, reply_deltas, text_deltas
 from finback.chat.constraint import CompiledRules
 from finback.chat.decoding import Stop, TextDecoder
@@ -238,10 +238,7 @@ class Model:
             effort=effort,
             schema=rules.schema,
         )
-        if (rules.must_call or rules.schema is not None) and messages[-1].get("prefix"):
-            raise RequestError(
-                "A message that is being continued cannot be held to a format or a tool_choice."
-            )
+        rules.check(messages)
         constraint = CompiledRules(self.tokenizer, prompt, rules).start()
         parser = ReplyParser(self.tokenizer, prompt, stop, one_call=rules.one_call)
         options.setdefault("top_p", prompt.top_p)

@@ -12,6 +12,6 @@
 `formats.py` says how V4's format and V4.1's differ, and `Tokenizer.format` which one applies.
 `history.py` respells what clients send, and `length.py` refuses a prompt that is far too long.
 Text that is not a chat goes through `TextDecoder` (decoding.py) in the same way.
-`CompiledRules` (constraint.py) gives the token masks of structured output.
+`CompiledRules` (constraint.py) turns a request's `Rules` (rules.py) into token masks.
 `explain_divergence` (divergence.py) says where and why a prompt missed the prefix cache.
 """

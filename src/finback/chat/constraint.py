@@ -6,9 +6,8 @@ matcher, for which llguidance bounds the work and releases the GIL.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -16,26 +15,13 @@ from finback.chat.grammar import answer_grammar, block_grammar, block_rules
 from finback.chat.markup import DSML
 from finback.chat.patterns import counted_strings, rehearse
 from finback.chat.prompt import Prompt
+from finback.chat.rules import Rules
 from finback.chat.schema import Schema, respelled
 from finback.chat.tokenizer import Tokenizer
-from finback.core.errors import RequestError
+from finback.core.errors import EngineError, RequestError
 
 MAX_REHEARSALS = 32
 """The most patterns that are tried for one request. The others can still fail in the reply."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """What a request demands of its reply: a schema or pattern, tool calls or a thinking budget."""
-
-    schema: Schema | None = None  # the content must be JSON that fits this
-    strict_schema: bool = True  # if not, what cannot be enforced of `schema` is passed over
-    regex: str | None = None  # the content must match this as a whole; not with a schema or tools
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # each callable tool's parameters
-    strict: frozenset[str] = frozenset()  # the tools whose arguments must fit
-    must_call: bool = False
-    one_call: bool = False
-    thinking_budget: int | None = None  # the most tokens of reasoning
 
 
 class CompiledRules:
@@ -71,6 +57,16 @@ class CompiledRules:
         """Return a fresh constraint for one generation, or None if any reply would do."""
         is_free = self.answer is None and self.block is None and self.budget is None
         return None if is_free else ReplyConstraint(self)
+
+    @contextmanager
+    def taking_blame(self) -> Iterator[None]:
+        """Wrap the reading of a reply, so that rules that fail in it are the request's error."""
+        try:
+            yield
+        except EngineError:
+            if self.failure is None:
+                raise
+            raise self.failure from None
 
     def _compile_regex(self, regex: str) -> LLMatcher:
         is_counted = any(counted_strings({"pattern": regex}))

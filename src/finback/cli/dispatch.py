@@ -29,18 +29,15 @@ from finback.cli.configuration import Configuration
 from finback.cli.log_format import service_log
 from finback.cli.terminal import LogHandler, show
 from finback.core.errors import FinbackError
+from finback.core.version import installed_version
 
 COMMANDS = (run, chat, serve, worker, plan, bench, pull, check, eval, synth, doctor, tune)
 
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata  # slow to import, so only when asked
-
-        try:
-            show(f"{metadata.version('finback')}\n")
-        except metadata.PackageNotFoundError:
-            show("unknown: running from a source tree that is not installed\n")
+        version = installed_version() or "unknown: running from a source tree that is not installed"
+        show(f"{version}\n")
         parser.exit()
 
 

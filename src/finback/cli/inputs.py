@@ -3,7 +3,8 @@
 import sys
 
 from finback.core.errors import OptionError
-from finback.core.user_input import decode_text, expand_home, plain_text
+from finback.core.text_files import decode_text, plain_text
+from finback.core.user_input import expand_home
 
 
 def typed_text(source: str, text: str) -> str:

@@ -48,6 +48,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def page_start(position: int) -> int:
+    """Round `position` down to a page boundary."""
+    return position - position % PAGE_TOKENS
+
+
 @dataclass(frozen=True)
 class LogitsEdit:
     """Changes to the logits before sampling. Reported log-probabilities do not include them.

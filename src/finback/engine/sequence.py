@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS, LogitsEdit
+from finback.core.batch import MAX_DRAFTS, PAGE_TOKENS, LogitsEdit, page_start
 from finback.core.sampling import Sampling
-from finback.engine.cache.handle import CacheHandle, page_start
+from finback.engine.cache.handle import CacheHandle
 from finback.engine.progress import SequenceProgress
 from finback.engine.speculation.draft_state import DraftState
 

@@ -8,7 +8,8 @@ from typing import IO
 from finback.chat.memo import last_cut
 from finback.chat.tokenizer import Tokenizer
 from finback.core.errors import OptionError
-from finback.core.user_input import expand_home, wide_encoding
+from finback.core.text_files import wide_encoding
+from finback.core.user_input import expand_home
 
 BLOCK_CHARACTERS = 2**18
 _ID = "I"  # the typecode of a stored token id

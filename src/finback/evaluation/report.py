@@ -3,11 +3,11 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Literal
 
 from finback.core.placement import LOCAL, Placement, StagePlacement
 from finback.core.units import format_bytes
+from finback.core.version import installed_version
 from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
 from finback.ops.backend import BACKENDS
 from finback.weights.checkpoint import Checkpoint
@@ -60,12 +60,8 @@ def bug_report(checkpoint: Checkpoint, placement: Placement, results: Sequence[C
 
 
 def _software() -> str:
-    try:
-        version = metadata.version("finback")
-    except metadata.PackageNotFoundError:
-        version = "from source"
     versions = {
-        "finback": version,
+        "finback": installed_version() or "from source",
         "torch": probe_torch().version,
         "Triton": probe_toolchain().triton_version,
         "NVIDIA driver": probe_drivers().nvidia_version,

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from finback.core.errors import ClusterError
+from finback.core.network import is_loopback
 from finback.core.placement import LOCAL, LayerRange, Placement
 from finback.core.progress import Progress
 from finback.planner.cluster import Node, plan_cluster
@@ -17,7 +18,7 @@ from finback.planner.options import Options
 from finback.planner.preflight import place
 from finback.remote.admission import spell
 from finback.remote.forming import form
-from finback.remote.listener import Listener, is_loopback, listen_on
+from finback.remote.listener import Listener, listen_on
 from finback.remote.node import ThisNode
 from finback.remote.registry import WorkerRegistry
 from finback.remote.replanning import ReplanningCluster

@@ -1,12 +1,12 @@
 """The coordinator's listening socket. Each caller gets a thread, so a slow one holds up nobody."""
 
-import ipaddress
 import logging
 import socket
 import threading
 from contextlib import suppress
 
 from finback.core.errors import FinbackError, OptionError
+from finback.core.network import resolve
 from finback.core.user_input import Address
 from finback.remote.handshake import COORDINATOR, Handshake
 from finback.remote.messages import Hello
@@ -20,24 +20,13 @@ _log = logging.getLogger(__name__)
 
 def listen_on(address: Address) -> socket.socket:
     try:
-        family, place = resolve(address)
+        family, place = resolve(*address)
         return socket.create_server(place, family=family)
     except (OSError, UnicodeError) as error:
         raise OptionError(
             f"Cannot listen for workers on {address[0]}, port {address[1]}: {error}. "
             "Choose another address with --listen."
         ) from None
-
-
-def resolve(address: Address) -> tuple[socket.AddressFamily, Address]:
-    """Resolve a host, preferring IPv4 so that both ends agree on a name such as "localhost"."""
-    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return family, (str(place[0]), int(place[1]))
-
-
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback
 
 
 class Listener:

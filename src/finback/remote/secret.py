@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from finback.core.errors import OptionError
-from finback.core.user_input import expand_home, wide_encoding
+from finback.core.text_files import wide_encoding
+from finback.core.user_input import expand_home
 from finback.planner.options import DEFAULT_SECRET_FILE
 
 MIN_BYTES = 32  # whoever sees a join can try secrets offline, so a password will not do

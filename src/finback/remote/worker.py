@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from finback.core.errors import ClusterError, EngineError, FinbackError, LinkError
+from finback.core.network import is_loopback, resolve
 from finback.core.placement import LayerRange, Placement
 from finback.core.progress import Progress
 from finback.core.user_input import Address
@@ -18,7 +19,6 @@ from finback.planner.layer_ranges import parse_layer_range
 from finback.planner.report.summary import Report
 from finback.remote.handshake import DIAL_SECONDS, WORKER, Handshake
 from finback.remote.link import Link
-from finback.remote.listener import is_loopback, resolve
 from finback.remote.messages import (
     Assignment,
     Failed,
@@ -105,10 +105,10 @@ class Worker:
             time.sleep(RETRY_SECONDS)
 
     def _dial(self) -> Link:
-        _, address = resolve(self._coordinator)
-        path = secret_path(self._node.options.secret_file, loopback=is_loopback(address[0]))
+        _, (host, port, *_) = resolve(*self._coordinator)
+        path = secret_path(self._node.options.secret_file, loopback=is_loopback(host))
         secret = read_secret(path)
-        with socket.create_connection(address, DIAL_SECONDS) as connection:
+        with socket.create_connection((host, port), DIAL_SECONDS) as connection:
             if connection.getsockname() == connection.getpeername():  # TCP can dial itself
                 raise LinkError("nobody is listening")
             handshake = Handshake(connection, WORKER, secret)

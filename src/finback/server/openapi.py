@@ -1,13 +1,13 @@
 """`GET /openapi.json`: the routes, with the schemas of the models that validate their bodies."""
 
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 from starlette.routing import compile_path
 
+from finback.core.version import installed_version
 from finback.server.protocol.fields import if_text
 from finback.server.routes import ApiRoute
 
@@ -87,7 +87,7 @@ def openapi_document(routes: Sequence[ApiRoute], *, keyed: bool) -> dict[str, An
         paths.setdefault(path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "finback", "version": _version()},
+        "info": {"title": "finback", "version": installed_version() or "unknown"},
         "paths": paths,
         "components": {
             "schemas": {**schemas["$defs"], "Error": _ERROR},
@@ -111,10 +111,3 @@ def _operation(path: str, summary: str) -> dict[str, Any]:
             "default": {"description": "An error, in the route's protocol", "content": error},
         },
     }
-
-
-def _version() -> str:
-    try:
-        return metadata.version("finback")
-    except metadata.PackageNotFoundError:  # a source tree that is not installed
-        return "unknown"

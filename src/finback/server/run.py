@@ -23,11 +23,11 @@ import uvicorn
 
 from finback.api import Model
 from finback.core.errors import EngineError, OptionError
+from finback.core.network import is_loopback, resolve
 from finback.core.progress import Progress
 from finback.server.app import App
 from finback.server.http.admission import Admission
 from finback.server.http.connections import MAX_HEADER_BYTES, Connection, raise_descriptor_limit
-from finback.server.http.guard import is_loopback
 from finback.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -90,9 +90,7 @@ def listen(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise OptionError(f"--port must be between 0 and 65535, not {port}.")
     try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        # IPv4 first, since most clients that are given "localhost" try only that.
-        family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
+        family, address = resolve(host, port)
         bound = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING
 
-from finback.core.batch import PAGE_TOKENS
+from finback.core.batch import page_start
 from finback.core.errors import EngineError, OptionError
 from finback.core.placement import Capacity
 from finback.engine.benchmark.requests import Submit, drain
@@ -89,7 +89,7 @@ def submit_chat(submit: Submit, prompt: list[int], *, max_tokens: int, seed: int
 
 def check_cached(generation: Generation, computed: int) -> None:
     """Fail unless the prefix cache served every whole page of `computed` earlier tokens."""
-    expected = computed - computed % PAGE_TOKENS
+    expected = page_start(computed)
     if generation.cached_tokens < expected:
         raise EngineError(
             f"The prefix cache had only {generation.cached_tokens} of a history's {expected} "

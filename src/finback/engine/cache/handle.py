@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 
-from finback.core.batch import PAGE_TOKENS
+from finback.core.batch import page_start
 from finback.core.saved_kv import Restore
 from finback.engine.cache.tree import TOKEN, Divergence, Entry, common_length, pack
 
@@ -84,8 +84,3 @@ class CacheHandle:
             common = common_length(self.packed, other.packed)
             self.shared[other] = page_start(min(common, len(self.tokens) - 1))
         return self.shared[other]
-
-
-def page_start(position: int) -> int:
-    """Round `position` down to a page boundary."""
-    return position - position % PAGE_TOKENS

@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from finback.core.batch import PAGE_TOKENS, Span, SpanResult, pages_for
+from finback.core.batch import PAGE_TOKENS, Span, SpanResult, page_start, pages_for
 from finback.core.saved_kv import PageContents, Restore, SavedKV
 from finback.engine.cache import tree
-from finback.engine.cache.handle import CacheHandle, Tenancy, page_start
+from finback.engine.cache.handle import CacheHandle, Tenancy
 from finback.engine.cache.ranking import INTERVAL
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.store import Store

@@ -4,7 +4,6 @@ Any site that the user visits can make the browser send requests to loopback: di
 `Origin` gives away, or under its own name pointed at 127.0.0.1, which its `Host` gives away.
 """
 
-import ipaddress
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -12,18 +11,12 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from finback.core.network import is_loopback
 from finback.server.http.refusal import refusal
 from finback.server.settings import Settings
 
 KEY_NAME = "finback.key_name"
 """The key under which a request's scope holds the name of its API key."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Guard:

@@ -9,11 +9,12 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, field_validator
 
-from finback.chat.constraint import CompiledRules, Rules
+from finback.chat.constraint import CompiledRules
 from finback.chat.decoding import TextDecoder, utf8_decoder
 from finback.chat.infill import infill_prompt
 from finback.chat.prompt import Prompt
-from finback.core.errors import ContextLengthError, EngineError
+from finback.chat.rules import Rules
+from finback.core.errors import ContextLengthError
 from finback.core.sampling import MAX_LOGPROBS, Token
 from finback.server.http.admission import Ticket
 from finback.server.http.body import parses_body, read_json
@@ -180,8 +181,8 @@ class _Choice:
 
     async def _increments(self) -> AsyncIterator[_Increment]:
         decoder, at_eos = self._decoder, False
-        with self._generation as generation:
-            async for token in self._tokens():
+        with self._generation as generation, self._rules.taking_blame():
+            async for token in generation:
                 if self._request.echo and not self.completion_tokens:
                     yield await run_in_threadpool(self._echo)
                 if self._request.max_tokens == 0:
@@ -196,15 +197,6 @@ class _Choice:
         rest = decoder.finish()
         stopped = at_eos or decoder.stopped or generation.finish_reason == "stop"
         yield _Increment(rest, finish_reason="stop" if stopped else "length")
-
-    async def _tokens(self) -> AsyncIterator[Token]:
-        try:
-            async for token in self._generation:
-                yield token
-        except EngineError:
-            if self._rules.failure is None:
-                raise
-            raise self._rules.failure from None  # the request's pattern is at fault
 
     def _echo(self) -> _Increment:
         text = self._tokenizer.decode(self._prompt)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, Literal, Self, cast
 
-from finback.chat.constraint import Rules
 from finback.chat.length import TokenLimit
 from finback.chat.prompt import Message, Prompt, encode_chat
+from finback.chat.rules import Rules, ToolChoiceError
 from finback.chat.schema import Schema
 from finback.chat.tokenizer import Tokenizer
-from finback.core.errors import RequestError
 from finback.server.http.errors import FieldError
 from finback.server.protocol.shapes import Effort, Function
 from finback.server.settings import Defaults
@@ -74,30 +73,24 @@ class Conversation:
 
     def rules(self, regex: str | None = None) -> Rules:
         """Return what structured output must enforce on the reply."""
-        callable_tools = [tool for tool in self._offered if self.named_tool in (None, tool.name)]
-        must_call = self.tool_mode == "required" or self.named_tool is not None
-        if must_call and not callable_tools:
-            wanted = "a tool" if self.named_tool is None else repr(self.named_tool)
-            raise FieldError("tool_choice", f"tool_choice asks for {wanted}, which tools lacks.")
-        if regex is not None and (self.schema is not None or callable_tools):
-            raise RequestError(
-                "A regular expression or a list of choices cannot go with a format or with tools."
-            )
-        has_format = self.schema is not None or regex is not None
-        if (must_call or has_format) and self.messages[-1].get("prefix"):
-            raise RequestError(
-                "A message that is being continued cannot be held to a format or a tool_choice."
-            )
-        return Rules(
+        rules = Rules(
             schema=self.schema,
             strict_schema=self.strict_schema,
             regex=regex,
-            tools={tool.name: tool.parameters for tool in callable_tools},
-            strict=frozenset(tool.name for tool in callable_tools if tool.strict),
-            must_call=must_call,
-            one_call=self.named_tool is not None or not self.parallel_calls,
+            one_call=not self.parallel_calls,
             thinking_budget=self.thinking_budget,
         )
+        try:
+            rules = rules.with_tools(
+                {tool.name: tool.parameters for tool in self._offered},
+                {tool.name for tool in self._offered if tool.strict},
+                required=self.tool_mode == "required",
+                named=self.named_tool,
+            )
+        except ToolChoiceError as error:
+            raise FieldError("tool_choice", str(error)) from None
+        rules.check(self.messages)
+        return rules
 
     @property
     def _offered(self) -> Sequence[Function]:

@@ -13,6 +13,7 @@ from pydantic import (
 
 from finback.chat.formats import EFFORT_NUMBERS
 from finback.chat.recipe import ANY_OBJECT
+from finback.chat.rules import described
 from finback.chat.schema import Schema
 from finback.server.protocol.fields import NO_LIMIT, Fields
 
@@ -84,17 +85,10 @@ class Format(Fields):
 
     @property
     def enforced(self) -> Schema | None:
-        """The JSON schema that the answer must fit, or None for free text.
-
-        The prompt shows only the schema, so the format's description goes inside it.
-        """
+        """The JSON schema that the answer must fit, or None for free text."""
         if self.json_schema is None:
             return ANY_OBJECT if self.type == "json_object" else None
-        if not self.description:
-            return self.json_schema
-        own = self.json_schema.get("description")
-        own = own if isinstance(own, str) else ""
-        return {**self.json_schema, "description": paragraphs(self.description, own)}
+        return described(self.json_schema, self.description)
 
 
 class Reasoning(Fields):

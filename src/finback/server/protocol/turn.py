@@ -8,7 +8,7 @@ from finback.chat.constraint import CompiledRules
 from finback.chat.parser import ReplyParser
 from finback.chat.reply import Delta
 from finback.chat.tokenizer import Tokenizer
-from finback.core.errors import ContextLengthError, EngineError
+from finback.core.errors import ContextLengthError
 from finback.core.sampling import Token
 from finback.engine.generation import Generation
 from finback.server.http.admission import Ticket
@@ -51,18 +51,13 @@ class Turn:
     async def increments(self) -> AsyncIterator[Increment]:
         """Yield an increment for each sampled token, then one with what the parser held back."""
         parser = self.parser
-        with self._generation as generation:
-            try:
-                async for token in generation:
-                    yield self._increment(token)
-                    if parser.stopped:
-                        break
-                else:
-                    self.completion_tokens = generation.completion_tokens
-            except EngineError:
-                if self._rules.failure is None:
-                    raise
-                raise self._rules.failure from None  # the request's schema is at fault
+        with self._generation as generation, self._rules.taking_blame():
+            async for token in generation:
+                yield self._increment(token)
+                if parser.stopped:
+                    break
+            else:
+                self.completion_tokens = generation.completion_tokens
         self.cached_tokens = generation.cached_tokens
         yield Increment(parser.finish(cut_off=generation.finish_reason == "length"))
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from finback.chat.constraint import Rules
 from finback.chat.history import renderable_tools
 from finback.chat.length import Tally
 from finback.chat.prompt import Tool
 from finback.chat.recipe import ANY_OBJECT
+from finback.chat.rules import Rules, described
 from finback.chat.schema import Schema
 from finback.core.errors import RequestError
 
@@ -24,23 +24,11 @@ def reply_rules(
     schema, strict_schema = _answer_schema(response_format)
     named = _named_tool(tool_choice)
     functions = renderable_tools(tools, Tally(None, 1))
-    callable_tools = {
-        name: function["parameters"]
-        for name, function in functions.items()
-        if named in (None, name)
-    }
-    must_call = tool_choice == "required" or named is not None
-    if must_call and not callable_tools:
-        wanted = "a tool" if named is None else repr(named)
-        raise RequestError(f"tool_choice asks for {wanted}, which tools lacks.")
-    strict = {tool["function"]["name"] for tool in tools if tool["function"].get("strict")}
-    return Rules(
-        schema=schema,
-        strict_schema=strict_schema,
-        tools=callable_tools,
-        strict=frozenset(strict & callable_tools.keys()),
-        must_call=must_call,
-        one_call=named is not None,
+    return Rules(schema=schema, strict_schema=strict_schema).with_tools(
+        {name: function["parameters"] for name, function in functions.items()},
+        {tool["function"]["name"] for tool in tools if tool["function"].get("strict")},
+        required=tool_choice == "required",
+        named=named,
     )
 
 
@@ -52,10 +40,7 @@ def _answer_schema(response_format: ResponseFormat | None) -> tuple[Schema | Non
         case {"type": "json_object"}:
             return ANY_OBJECT, False
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as named}:
-            if description := named.get("description"):  # the prompt shows only the schema
-                both = f"{description}\n\n{schema.get('description', '')}"
-                schema = {**schema, "description": both.strip()}
-            return schema, bool(named.get("strict"))
+            return described(schema, named.get("description") or ""), bool(named.get("strict"))
     raise RequestError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": SCHEMA}}.'
