@@ -1,14 +1,13 @@
 """Saved KV cache as frames of one piece each, and back. What arrives is checked."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import numpy as np
 
 from finback.core.batch import Batch, Span
 from finback.core.config import Config
 from finback.core.errors import LinkError
-from finback.core.saved_kv import ByLayer, PageContents, Restore, SavedKV
+from finback.core.saved_kv import ByLayer, SavedKV
 from finback.remote.link import Payload
 from finback.remote.messages import Assignment, RestorePiece, SavedPiece
 from finback.stage.kv_transfer.layout import Columns, SavedLayout
@@ -20,11 +19,8 @@ class KVCodec:
     """Packs and unpacks one worker's saves and restores."""
 
     def __init__(self, config: Config, assignment: Assignment) -> None:
-        layer_range, blocks = (
-            assignment.layer_range,
-            assignment.drafter_blocks,
-        )  # those have only a window
-        config = config.with_window_layers(blocks)
+        layer_range, blocks = assignment.layer_range, assignment.drafter_blocks
+        config = config.with_window_layers(blocks)  # a drafter's blocks have only a window
         layers = range(layer_range.start, layer_range.stop + blocks)
         self.layout = SavedLayout(config, layers, roundings=assignment.roundings)
         self._capacity = assignment.capacity
@@ -32,33 +28,21 @@ class KVCodec:
     def pack_restores(
         self, batch: Batch, *, background: bool = False
     ) -> Iterator[tuple[RestorePiece, Payload]]:
-        """The frames of a batch's restores. A bad save or restore stops here, not on the worker."""
+        """Yield a batch's restores as frames. A bad span stops here, and not on the worker."""
         layout = self.layout
         for span in batch:
             layout.check(span, self._capacity.pages)
         for span in batch:
-            restore = span.restore or Restore()
-            message = partial(
-                RestorePiece, slot=span.slot, position=span.start, background=background
-            )
-            for parts in layout.regroup(restore.contents):
-                pages = [page for part in parts for page in part.pages]
-                piece = np.empty((len(pages), layout.pages.total), np.uint8)
-                layout.pack_pages(parts, piece)
-                yield message(pages=pages), piece.ravel()
-            if restore.snapshot is not None:
-                yield message(pages=[]), _packed(layout.snapshot, restore.snapshot)
+            for pages, piece in layout.pack_restore(span.restore) if span.restore else ():
+                message = RestorePiece(
+                    slot=span.slot, position=span.start, pages=pages, background=background
+                )
+                yield message, piece
 
     def unpack_restore(self, message: RestorePiece, payload: Payload) -> Span:
-        """One piece of a restore, as a span of no tokens."""
-        layout, pages = self.layout, message.pages
-        if pages:
-            layers = layout.pages.split(_shaped(payload, len(pages), layout.pages.total))
-            restore = Restore([PageContents(pages, layers)])
-        else:
-            restore = Restore(
-                snapshot=layout.snapshot.split(_shaped(payload, layout.snapshot.total))
-            )
+        """Turn one piece of a restore into a span of no tokens."""
+        piece = _shaped(payload, *self.layout.piece_shape(message.pages))
+        restore = self.layout.unpack_restore(message.pages, piece)
         span = Span(slot=message.slot, start=message.position, tokens=(), pages=(), restore=restore)
         self.check(span)
         return span

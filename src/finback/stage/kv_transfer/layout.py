@@ -10,7 +10,7 @@ import numpy as np
 
 from finback.core.batch import PAGE_TOKENS, Span
 from finback.core.config import Config
-from finback.core.saved_kv import ByLayer, Bytes, PageContents, SavedKV
+from finback.core.saved_kv import ByLayer, Bytes, PageContents, Restore, SavedKV
 from finback.model.kv_layout import grouped_layouts
 from finback.stage.kv_transfer.footprint import piece_bytes
 
@@ -90,6 +90,29 @@ class SavedLayout:
     def pack_pages(self, parts: Sequence[PageContents], piece: Bytes) -> None:
         for part, stop in zip(parts, accumulate(len(part.pages) for part in parts), strict=True):
             self.pages.pack(part.layers, piece[stop - len(part.pages) : stop])
+
+    def pack_restore(self, restore: Restore) -> Iterator[tuple[list[int], Bytes]]:
+        """Yield a restore's pieces, flat, each with its pages. The snapshot's has none."""
+        for parts in self.regroup(restore.contents):
+            pages = [page for part in parts for page in part.pages]
+            piece = np.empty((len(pages), self.pages.total), np.uint8)
+            self.pack_pages(parts, piece)
+            yield pages, piece.ravel()
+        if restore.snapshot is not None:
+            snapshot = np.empty(self.snapshot.total, np.uint8)
+            self.snapshot.pack(restore.snapshot, snapshot)
+            yield [], snapshot
+
+    def piece_shape(self, pages: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the piece of a restore that holds these pages, or with none the snapshot."""
+        return (len(pages), self.pages.total) if pages else (self.snapshot.total,)
+
+    def unpack_restore(self, pages: Sequence[int], piece: Bytes) -> Restore:
+        """Turn one of the pieces that `pack_restore` yields into a restore of its own."""
+        piece = piece.reshape(self.piece_shape(pages))
+        if pages:
+            return Restore([PageContents(pages, self.pages.split(piece))])
+        return Restore(snapshot=self.snapshot.split(piece))
 
     def check(self, span: Span, pool_pages: int) -> None:
         """Raise `ValueError` if a span's saves or its restore do not fit these layers."""

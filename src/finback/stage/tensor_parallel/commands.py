@@ -14,7 +14,6 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from finback.core.batch import Batch, LogitsEdit, Span
 from finback.core.placement import Capacity
-from finback.core.saved_kv import PageContents, Restore
 from finback.core.span_bytes import pack_spans, unpack_spans
 from finback.stage.kv_transfer.layout import SavedLayout
 
@@ -144,24 +143,11 @@ class SpanCodec:
 
 def pack_restore(span: Span, layout: SavedLayout) -> Iterator[tuple[RestorePiece, bytes]]:
     """The pieces of a span's restore, if it has one."""
-    restore = span.restore or Restore()
-    for parts in layout.regroup(restore.contents):
-        pages = [page for part in parts for page in part.pages]
-        piece = np.empty((len(pages), layout.pages.total), np.uint8)
-        layout.pack_pages(parts, piece)
+    for pages, piece in layout.pack_restore(span.restore) if span.restore else ():
         yield RestorePiece(slot=span.slot, position=span.start, pages=pages), piece.tobytes()
-    if restore.snapshot is not None:
-        snapshot = np.empty(layout.snapshot.total, np.uint8)
-        layout.snapshot.pack(restore.snapshot, snapshot)
-        yield RestorePiece(slot=span.slot, position=span.start, pages=[]), snapshot.tobytes()
 
 
 def unpack_restore(piece: RestorePiece, payload: bytes, layout: SavedLayout) -> Span:
     """One piece of a restore, as a span of no tokens."""
-    data = np.frombuffer(payload, np.uint8)
-    if piece.pages:
-        layers = layout.pages.split(data.reshape(len(piece.pages), -1))
-        restore = Restore([PageContents(piece.pages, layers)])
-    else:
-        restore = Restore(snapshot=layout.snapshot.split(data))
+    restore = layout.unpack_restore(piece.pages, np.frombuffer(payload, np.uint8))
     return Span(slot=piece.slot, start=piece.position, tokens=(), pages=(), restore=restore)
