@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -82,13 +82,15 @@ def test_status_does_not_wait_for_the_expert_report():
             return server.http.get("/status").json()["experts"]
 
         with Pause() as pause:
-            server.stage.expert_report = lambda: pause.hold() or ExpertReport(hits=3, misses=1)
+            report = ExpertReport(hits=9, misses=3, on_cpu=2, from_disk=1)
+            server.stage.expert_report = lambda: pause.hold() or report
             server.model.placement = replace(server.model.placement, stages=(hybrid,))
             counts = dict.fromkeys(["hits", "misses", "on_cpu", "from_disk"], 0)
             assert experts() == {"hot": 5, "cold": 7, **counts, "hit_rate": None}
             pause.wait()
         assert eventually(lambda: experts()["hit_rate"]) == 0.75
-        assert scrape(server)["expert_misses_total"] == 1
+        assert experts() == {**asdict(report), "hot": 5, "cold": 7, "hit_rate": 0.75}
+        assert scrape(server)["expert_misses_total"] == 3
 
 
 def test_the_cause_of_a_failure_needs_the_key():

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from finback.api import Model
@@ -42,11 +42,10 @@ class ExpertPoller:
         ):
             self._due = time.monotonic() + _EXPERTS_EVERY_S
             self._refreshing = asyncio.get_running_loop().run_in_executor(None, self._refresh)
-        return ExpertReport(
+        return replace(
+            self._report,
             hot=sum(stage.hot_experts for stage in stages),
             cold=sum(stage.cold_experts for stage in stages),
-            hits=self._report.hits,
-            misses=self._report.misses,
         )
 
     def _refresh(self) -> None:
