@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 import finback
-from finback.cli import conversation
+from finback.cli import terminal_chat
 from finback.cli.main import main
 from support.scripted import scripted_model
 from support.vocabularies import small_vocabulary
@@ -114,7 +114,7 @@ def test_ctrl_c_in_a_chat_stops_only_that_answer(session, monkeypatch):
         if len(shown) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(conversation, "show", interrupt_once)
+    monkeypatch.setattr(terminal_chat, "show", interrupt_once)
     session.run("chat", "m.gguf", "--no-think", says="Yes.", stdin=b"one\ntwo\n")
     assert "".join(shown) == "YYes.\n"
     assert "one" not in session.prompts[1]

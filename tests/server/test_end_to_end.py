@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import finback
-from finback.server.run import listen
+from finback.server.http.listening import listen
 from support.serving import Clients, serve_command, server_process, server_thread
 from support.waiting import PATIENCE
 

@@ -10,7 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from finback.core.placement import ExpertReport, StagePlacement
-from finback.server.run import Server, listen, url_of
+from finback.server.http.listening import listen, url_of
+from finback.server.run import Server
 from finback.server.settings import Settings
 from finback.stage.interface import StageHealth
 from support.cluster import Nodes

@@ -17,8 +17,9 @@ import httpx
 import pytest
 
 from finback.cli.log_queue import MAX_QUEUED_BYTES
+from finback.server.http.listening import listen, url_of
 from finback.server.keys import Keys
-from finback.server.run import Server, listen, url_of
+from finback.server.run import Server
 from finback.server.settings import Settings
 from support.scripted import scripted_model
 from support.serving import Clients, serve_command

@@ -12,8 +12,9 @@ from contextlib import closing, contextmanager
 import httpx
 import openai
 
+from finback.server.http.listening import listen, url_of
 from finback.server.keys import Keys
-from finback.server.run import Server, listen, url_of
+from finback.server.run import Server
 from finback.server.settings import Settings
 from support.scripted import scripted_model
 from support.vocabularies import small_vocabulary

@@ -7,10 +7,11 @@ import re
 import sys
 from contextlib import suppress
 
-from finback.cli.conversation import TerminalChat, add_answer_flags
+from finback.cli.answer_flags import add_answer_flags
 from finback.cli.flags import add_model_flags, load_model
 from finback.cli.inputs import typed_text
 from finback.cli.terminal import note, show
+from finback.cli.terminal_chat import TerminalChat
 from finback.core.errors import OptionError, RequestError
 
 HINT = "Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves."

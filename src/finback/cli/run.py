@@ -7,10 +7,11 @@ import argparse
 import os
 import stat
 
-from finback.cli.conversation import TerminalChat, add_answer_flags
+from finback.cli.answer_flags import add_answer_flags
 from finback.cli.flags import add_model_flags, load_model
 from finback.cli.inputs import piped_text, typed_text
 from finback.cli.terminal import note
+from finback.cli.terminal_chat import TerminalChat
 from finback.core.errors import OptionError
 
 

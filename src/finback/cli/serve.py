@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import finback
 from finback.cli import worker
+from finback.cli.answer_flags import add_thinking_flags
 from finback.cli.configuration import add_config_flag
-from finback.cli.conversation import add_thinking_flags
 from finback.cli.flags import (
     LOADING_FLAGS,
     add_coordinator_flag,

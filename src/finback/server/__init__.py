@@ -1,6 +1,6 @@
 """The HTTP server in front of a `Model`. It knows no tensors, and shows a placement only as data.
 
-`run.py` opens the socket and runs uvicorn on the ASGI app that `app.py` assembles.
+`run.py` opens the socket (`http/listening.py`), and runs uvicorn on the ASGI app of `app.py`.
 `http/connections.py` bounds the connections, and `startup.py` stands in until the model has loaded.
 A chat request then goes in through these files:
 
@@ -27,6 +27,6 @@ loop:
 
 `openai/completions.py` has no template and no parser, so it goes straight to
 `protocol/sampling.py`. `http/errors.py` formats an exception from any step for the client, and
-`http/failure.py` for the log. `tokens.py`, `status.py`, `metrics.py`, `openapi.py` and `web_ui/`
-serve the routes that generate nothing. Nothing in `http/` imports a route.
+`http/failure.py` for the log. `tokens.py`, `models.py`, `status.py`, `metrics.py`, `openapi.py`
+and `web_ui/` serve the routes that generate nothing. Nothing in `http/` imports a route.
 """

@@ -1,7 +1,6 @@
 """Assembles the ASGI app: the routes, the guard in front of them and the access log around all."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,13 +13,13 @@ from finback.core.errors import FinbackError
 from finback.server.http.access_log import ID_HEADERS, AccessLog
 from finback.server.http.admission import Admission, try_later
 from finback.server.http.connections import WORKING, Connections
-from finback.server.http.delivery import Document
 from finback.server.http.endpoint import TICKET, Endpoint
 from finback.server.http.failure import FAILURE, Failure
 from finback.server.http.guard import Guard
 from finback.server.http.refusal import refusal
 from finback.server.http.uploads import Uploads
 from finback.server.metrics import Metrics
+from finback.server.models import model_card, model_list
 from finback.server.openapi import openapi_document
 from finback.server.routes import api_routes, canonical_path
 from finback.server.settings import Settings
@@ -76,7 +75,7 @@ class App:
         # Built now, so that a damaged vocabulary fails the start and no stream waits for the GIL.
         model.tokenizer.token_trie  # noqa: B018
         model.tokenizer.format.check_effort(self._settings.defaults.effort)
-        card, experts = _model_card(admission.name, model.ctx), ExpertPoller(model)
+        card, experts = model_card(admission.name, model.ctx), ExpertPoller(model)
         schema = openapi_document(self._api_routes, keyed=bool(self._settings.keys))
         self._metrics.add_model(admission, experts)
         views: dict[str, View] = {
@@ -84,7 +83,7 @@ class App:
             "/metrics": lambda _: self._metrics.response(),
             "/openapi.json": lambda _: JSONResponse(schema),
             "/status": lambda _: JSONResponse(status(admission, experts.latest())),
-            "/v1/models": lambda _: JSONResponse(_model_list(card)),
+            "/v1/models": lambda _: JSONResponse(model_list(card)),
             "/v1/models/{name:path}": lambda _: JSONResponse(card),
             **self._web_views,
         }
@@ -147,29 +146,3 @@ async def _on_error(request: Request, error: Exception) -> Response:
         detail = f"{error.detail}: there is no route {request.method} {path}"
         error = HTTPException(error.status_code, detail, error.headers)
     return refusal(request.scope, error)
-
-
-def _model_card(name: str, ctx: int) -> Document:
-    """Describe the model for `/v1/models`, with both OpenAI's and Anthropic's fields."""
-    created = datetime.now(UTC).replace(microsecond=0)
-    return {
-        "id": name,
-        # OpenAI's
-        "object": "model",
-        "created": int(created.timestamp()),
-        "owned_by": "finback",
-        # Anthropic's
-        "type": "model",
-        "created_at": created.isoformat(),
-        "display_name": name,
-        "lifecycle": "active",
-        "max_input_tokens": ctx,
-        # Other clients look for the context under vLLM's name or under OpenRouter's.
-        "max_model_len": ctx,
-        "context_length": ctx,
-    }
-
-
-def _model_list(card: Document) -> Document:
-    paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-    return {"object": "list", "data": [card], **paging}

@@ -5,7 +5,6 @@ main thread, since only that one can be interrupted by Ctrl-C.
 """
 
 import asyncio
-import errno
 import logging
 import math
 import signal
@@ -23,17 +22,17 @@ import uvicorn
 
 from finback.api import Model
 from finback.core.errors import EngineError, OptionError
-from finback.core.network import is_loopback, resolve
+from finback.core.network import is_loopback
 from finback.core.progress import Progress
 from finback.server.app import App
 from finback.server.http.admission import Admission
 from finback.server.http.connections import MAX_HEADER_BYTES, Connection, raise_descriptor_limit
+from finback.server.http.listening import listen, url_of
 from finback.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_S = 5  # for clients to read their last bytes
-_BACKLOG = 2048
 _ACCEPTS_AT_ONCE = 8  # each takes a descriptor before the limit on connections sees it
 
 
@@ -76,38 +75,6 @@ def _serve_model(server: "Server", running: Future[None], model: Model, url: str
         signal.signal(signal.SIGTERM, previous)
     if model.fatal:
         raise EngineError(model.failure)
-
-
-class _Listener(socket.socket):
-    """A socket with a long backlog, which asyncio would cut to the number it accepts at once."""
-
-    def listen(self, backlog: int = 0, /) -> None:
-        super().listen(_BACKLOG)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Open the listening socket. Connections wait in its backlog until a server takes it."""
-    if not 0 <= port <= 65535:
-        raise OptionError(f"--port must be between 0 and 65535, not {port}.")
-    try:
-        family, address = resolve(host, port)
-        bound = socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise OptionError(
-                f"Port {port} on {host} is in use. Choose another with --port, "
-                "or any free one with --port 0."
-            ) from None
-        raise OptionError(f"Cannot listen on {host!r}, port {port}: {error}") from None
-    listener = _Listener(fileno=bound.detach())
-    # Connections inherit this. Without it, a token waits until the last is acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def url_of(listener: socket.socket, scheme: str = "http") -> str:
-    host, port, *_ = listener.getsockname()
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class Server(uvicorn.Server):
