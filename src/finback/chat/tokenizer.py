@@ -91,6 +91,7 @@ class Tokenizer:
         return spelling.encode() if spelling in self._markers else spelled_bytes(spelling)
 
     def marker_id(self, spelling: str) -> int | None:
+        """Return a marker's token id, or None if the vocabulary has no such marker."""
         return self._markers.get(spelling)
 
     @cached_property

@@ -126,7 +126,7 @@ class Span:
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether it depends on what its slot's last span sampled."""
+        """Whether the span depends on what its slot's last span sampled."""
         return LAST_SAMPLED in self.tokens[:1]
 
     @property

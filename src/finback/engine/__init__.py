@@ -5,4 +5,7 @@
    `stage/__init__.py` follows them from there.
 3. `request.py` hands each result's tokens to the `Generation` in `generation.py`, which the caller
    reads.
+
+A step is *launched* when a stage is given it, and *read* when the loop has waited for its result.
+In between, it is *in flight* or *unread*.
 """

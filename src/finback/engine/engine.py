@@ -105,7 +105,7 @@ class Engine:
 
     @property
     def fatal(self) -> bool:
-        """Whether it can never serve again. An idle loop has not yet learnt of a broken stage."""
+        """Whether the engine can never serve again, which an idle loop may not have learnt yet."""
         return self._loop.fatal or self._stage.failure is not None
 
     def stats(self) -> Stats:

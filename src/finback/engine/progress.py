@@ -21,7 +21,7 @@ class SequenceProgress:
 
     @property
     def in_prompt_step(self) -> bool:
-        """Whether a prompt step of it is unread, which later decode steps may overtake."""
+        """Whether the sequence is in an unread prompt step, which decode steps may overtake."""
         return bool(self.unread) and not self.decoding
 
     @property

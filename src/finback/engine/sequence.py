@@ -39,7 +39,7 @@ class Sequence:
 
     @property
     def group_key(self) -> Hashable:
-        """What it has in common with the sequences that count as one with it."""
+        """The key of the sequence's group, whose members count as one when slots are shared."""
         return self if self.group is None else self.group
 
     @property
@@ -65,19 +65,19 @@ class Sequence:
 
     @property
     def needs_page(self) -> bool:
-        """Whether its next decode is certain to lie beyond its pages."""
+        """Whether the sequence's next decode is certain to lie beyond its pages."""
         beyond = len(self.pages) * PAGE_TOKENS < self.length < self.limit
         return beyond and self.progress.decoding and not self.progress.verifying
 
     @property
     def can_decode(self) -> bool:
-        """Whether it has a token left to sample, a page for it, and room in flight."""
+        """Whether the sequence has a token left to sample, a page for it, and room in flight."""
         room = len(self.progress.unread) < MAX_UNREAD and self.length < self.limit
         return room and self.progress.decoding and not self.needs_page
 
     @property
     def must_be_read(self) -> bool:
-        """Whether its next decode cannot be planned before its verification in flight is read.
+        """Whether the verification in flight must be read before the next decode is planned.
 
         The host drops accepted drafts after a change of the logits edit, and the device cannot know
         that. Saves are planned at the host's positions, so neither span may reach a page boundary.
@@ -89,7 +89,7 @@ class Sequence:
 
     @property
     def max_drafts(self) -> int:
-        """The most drafts that its next span may verify."""
+        """The most drafts that the sequence's next span may verify."""
         count = min(MAX_DRAFTS, self.limit - self.length - 1)
         return min(count, self._room_in_page) if self.progress.verifying else count
 

@@ -64,7 +64,7 @@ class KVCodec:
         )
 
     def places(self, saved: Iterable[tuple[SavedKV, ...]]) -> Iterator[Place]:
-        """The pieces of a step's saves, in the order in which they cross."""
+        """Yield where each piece of a step's saves belongs, in the order in which they cross."""
         layout = self.layout
         for each in (each for of_span in saved for each in of_span):
             count = len(next(iter(each.pages.values())))

@@ -75,7 +75,7 @@ class Peer:
 
     @property
     def standing_by(self) -> bool:
-        """Whether it has joined, and waits to be assigned layers."""
+        """Whether the worker has joined, and waits to be assigned layers."""
         return self.layer_range is None and not self.link.lost
 
     @property

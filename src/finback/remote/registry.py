@@ -119,9 +119,7 @@ class WorkerRegistry:
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
             worker_slot = self._slot_for(layer_range)
             if worker_slot:
-                self._update_outage(
-                    worker_slot.peer
-                )  # its predecessor's thread may not have got to that
+                self._update_outage(worker_slot.peer)  # the lost link's thread may be late
                 worker_slot.peer = peer
                 worker_slot.replacements += 1
                 self._update_outage(peer)

@@ -57,7 +57,7 @@ def pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
 
 
 def ample_pool_tokens(depth: int, num_seqs: int, chunk: int) -> int:
-    """The same, with room for the head start that decoding between a chunk's layers gives."""
+    """`pool_tokens`, with room for the head start that decoding between a chunk's layers gives."""
     return pool_tokens(depth, num_seqs, min(chunk, PROMPT_TOKENS_A_DECODE + num_seqs))
 
 

@@ -1,8 +1,9 @@
 """Cached sequences, as a tree of stretches of tokens, and how a prompt is found in it.
 
-An entry is the pages since its parent and the snapshot at its end, as one step saved them. Its
-bytes never change, and they were computed from exactly its parent's. So entries are not split or
-merged: a sequence that branches inside one makes a sibling, which repeats some of its tokens.
+A *cache entry* is the pages since its parent and the snapshot at its end, as one step saved them.
+It is a node of SGLang's radix tree, except that its bytes never change, and were computed from
+exactly its parent's. So entries are not split or merged: a sequence that branches inside one makes
+a sibling, which repeats some of its tokens.
 
 An entry belongs to one cache salt, as do all below it. A search sees only those of its own salt.
 """
@@ -103,6 +104,7 @@ def kv_bytes(layers: ByLayer | None) -> int:
 
 
 def pack(tokens: ArrayLike) -> bytes:
+    """Return token ids as `Packed` bytes."""
     return np.array(tokens, TOKEN).tobytes()
 
 

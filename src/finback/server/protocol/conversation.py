@@ -98,4 +98,5 @@ class Conversation:
 
 
 def tool_call(call_id: str, name: str, arguments: object) -> Mapping[str, Any]:
+    """Spell a call as an assistant's message holds it in Chat Completions."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -105,6 +105,8 @@ class Reasoning(Fields):
 
 
 class OutputConfig(Fields):
+    """Anthropic's `output_config`: how hard to think, and the answer's format."""
+
     effort: Effort | None = None
     format: Format | None = None
 
