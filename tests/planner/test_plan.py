@@ -123,7 +123,10 @@ def test_a_named_pool_is_kept_and_a_hybrid_pays_for_it_with_hot_experts(flash):
 
 @pytest.mark.parametrize("tokens", [1000, 300_000])
 def test_a_named_pool_holds_on_every_node_and_bounds_the_default_context(flash, tokens):
-    held = LayerRange(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
+    held = (
+        LayerRange(30, 43, True),
+        Capacity(ctx=131072, chunk=8192, slots=32, pages=1500, prompt_steps=3),
+    )
     for loaded in (None, held):
         nodes = [
             Node(name="local", hardware=machine(140), options=Options(pool_tokens=tokens)),
@@ -566,7 +569,10 @@ def test_nodes_that_are_nearly_alike_get_even_ranges(flash):
 
 
 def test_a_worker_keeps_the_layers_and_the_pool_that_it_holds(flash):
-    held = LayerRange(30, 43, True), Capacity(ctx=131072, chunk=8192, slots=32, pages=1500)
+    held = (
+        LayerRange(30, 43, True),
+        Capacity(ctx=131072, chunk=8192, slots=32, pages=1500, prompt_steps=3),
+    )
     found = cluster(flash, machine(140), machine(140), loaded=held)
     assert (found.layer_ranges[1], found.report.placement.capacity) == held
 

@@ -35,7 +35,7 @@ def test_the_pool_gives_way_to_the_lost_layers_and_the_other_sizes_stay(q2):
     assert [layer for stage in after.stages for layer in stage.layers] == list(range(43))
     assert not any(stage.hybrid for stage in after.stages)
     assert after.capacity.pages < before.pages
-    assert replace(after.capacity, pages=before.pages) == before
+    assert replace(after.capacity, pages=before.pages, prompt_steps=before.prompt_steps) == before
 
 
 def test_a_node_gets_only_what_its_files_hold(q2):

@@ -9,10 +9,12 @@ import socket
 import sys
 import time
 from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from threading import Event, Thread
 
 import finback
 from finback.cli.main import main
+from finback.remote.handshake import COORDINATOR, WORKER, Handshake
 from finback.stage.local import LocalStage
 from support.waiting import PATIENCE, eventually
 
@@ -54,6 +56,24 @@ def answer(model, question, **options):
     messages = [{"role": "user", "content": question}]
     options = {"temperature": 0, "thinking": False, "max_tokens": 64, **options}
     return finback.Reply.join(model.chat(messages, **options)).content
+
+
+@contextmanager
+def linked():
+    """Yields the coordinator's end of a link within this process, and the worker's."""
+
+    def open_link(connection, rank):
+        return Handshake(connection, rank, b"").open_link()
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as far,
+        listener.accept()[0] as near,
+    ):
+        joining = in_background(open_link, far, WORKER)
+        ends = open_link(near, COORDINATOR), joining.result(PATIENCE)
+    with closing(ends[0]), closing(ends[1]):
+        yield ends
 
 
 class Process:

@@ -61,6 +61,7 @@ class Capacity:
     chunk: int  # the most tokens in a step, and so the size of chunked prefill
     slots: int  # the most sequences running at once
     pages: int  # of the paged KV cache, which all sequences share; at least `ctx` tokens
+    prompt_steps: int = 0  # in a cluster, the most that are in flight; 0 outside one
 
     def covers(self, other: Capacity) -> bool:
         """Return whether each of these sizes is at least as large as the other's."""
@@ -110,6 +111,7 @@ class StagePlacement:
     cpu_assists: bool = False  # whether the CPU computes some of the misses
     exact_assist: bool = True  # whether it does so only where it has the GPU's bits
     engram_bytes: int = 0  # of host memory: for its Engram tables, or if less a cache of their rows
+    transit_bytes: int = 0  # of host memory, on a node's first stage: for chunks between nodes
 
     graphs: Graphs = "on"  # whether steps replay CUDA graphs, if the backend can capture them
     kernels: KernelSet = "native"

@@ -193,14 +193,15 @@ class StepLoop:
             self._commit_deferred()
         scheduler.update()
         new_decode = self._launch(background=False)
-        new_prompt = len(prompts) <= self._max_ahead and self._launch(background=True)
+        max_prompts = min(self._max_ahead + 1, scheduler.max_prompt_steps)
+        new_prompt = len(prompts) < max_prompts and self._launch(background=True)
         decoding = new_decode or bool(decodes)
         busy = decoding or new_prompt or bool(prompts)
         # With nothing to launch, only a result can let the scheduler go on.
         if len(decodes) > (self._max_ahead if new_decode else 0):
             self._read_oldest(decodes)
         if prompts:
-            more_to_launch = decoding or (new_prompt and len(prompts) <= self._max_ahead)
+            more_to_launch = decoding or (new_prompt and len(prompts) < max_prompts)
             if not more_to_launch or prompts[0].future.done():
                 self._read_oldest(prompts)
         return busy

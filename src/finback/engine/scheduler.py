@@ -57,6 +57,7 @@ class Scheduler:
         )
         self.controller = DraftController(capacity.chunk)
         self.devices = devices
+        self.max_prompt_steps = capacity.prompt_steps or math.inf  # that every node has room for
         self._admission = SlotAdmission(capacity.slots, self.pool, self.cache)
         self._prompts = PromptLine(capacity.chunk)
         self._skip = DecoderSkip(decoder_lead, self.cache)
@@ -103,6 +104,7 @@ class Scheduler:
         """Take up a new placement's pool, devices and prefix cache, straight after `start_over`."""
         self.pool.reset(placement.capacity.pages)
         self.devices = len({stage.label for stage in placement.stages})
+        self.max_prompt_steps = placement.capacity.prompt_steps or math.inf
         self.cache.set_budget(placement.cache_bytes or 0)
 
     def update(self) -> None:

@@ -120,15 +120,16 @@ def plan_ranges(
     checkpoint.require(own.layers, embedding=True, head=own.head)
     checkpoint = with_stand_ins(checkpoint)
     pairs = list(zip(nodes, layer_ranges, strict=True))
-    offers = [astuple(_plan_node(checkpoint, *pair).capacity) for pair in pairs]
-    ctx, chunk, slots, pages = map(min, zip(*offers, strict=True))
-    capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
+    steps = _prompt_steps(nodes)
+    offers = [astuple(_plan_node(checkpoint, *pair, steps).capacity) for pair in pairs]
+    ctx, chunk, slots, pages, _ = map(min, zip(*offers, strict=True))
+    capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages, prompt_steps=steps)
     for node, layer_range in pairs:  # a few more spare pages are not worth loading a worker again
         if node.loaded and node.loaded[0] == layer_range and not node.options.pool_tokens:
             smaller = replace(capacity, pages=min(capacity.pages, node.loaded[1].pages))
             capacity = smaller if node.loaded[1].covers(smaller) else capacity
     parts = [
-        (node.name, _plan_node(checkpoint, node, layer_range, capacity))
+        (node.name, _plan_node(checkpoint, node, layer_range, steps, capacity))
         for node, layer_range in pairs
     ]
     placement = join_placements(parts, why)
@@ -139,11 +140,26 @@ def plan_ranges(
     return ClusterPlan(tuple(layer_ranges), Report(placement, estimate), parts[0][1])
 
 
+def _prompt_steps(nodes: Sequence[Node]) -> int:
+    """Return enough prompt steps for one on each device that may get a stage, and the next."""
+    if len(nodes) == 1:  # a coordinator that has lost all of its workers
+        return 0
+    return 1 + sum(
+        max(len(node.options.named_devices or node.hardware.gpus) // node.options.ranks, 1)
+        for node in nodes
+    )
+
+
 def _plan_node(
-    checkpoint: Checkpoint, node: Node, layer_range: LayerRange, capacity: Capacity | None = None
+    checkpoint: Checkpoint,
+    node: Node,
+    layer_range: LayerRange,
+    prompt_steps: int,
+    capacity: Capacity | None = None,
 ) -> Placement:
+    hardware, options = node.hardware, node.options
     try:
-        return plan(checkpoint, node.hardware, node.options, layer_range, capacity)
+        return plan(checkpoint, hardware, options, layer_range, capacity, prompt_steps=prompt_steps)
     except (DeviceError, OptionError) as error:
         raise type(error)(
             f"On {_display_name(node.name)}, with layers {layer_range}: {error}"
@@ -172,7 +188,7 @@ def _fastest_ranges(checkpoint: Checkpoint, nodes: Sequence[Node]) -> list[Layer
         raise OptionError(f"{len(nodes)} nodes cannot share only {layers} layers.")
     # Left free, the sizes would shrink to nothing to fit one more layer on the fastest node.
     for trial in ([_with_useful_sizes(checkpoint, node) for node in nodes], nodes):
-        costs = [node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(trial)]
+        costs = [node_costs(checkpoint, trial, index) for index in range(len(nodes))]
         if counts := best_counts(costs, layers, crossings=_crossing_seconds(checkpoint)):
             break
     else:  # an even split, whose plan then says which node is too small
@@ -220,18 +236,19 @@ def _with_useful_sizes(checkpoint: Checkpoint, node: Node) -> Node:
     return replace(node, options=options)
 
 
-def node_costs(checkpoint: Checkpoint, node: Node, index: int, nodes: int) -> _Costs:
+def node_costs(checkpoint: Checkpoint, nodes: Sequence[Node], index: int) -> _Costs:
     """Estimate a node's time for a token, at each number of layers that it can hold.
 
     Layers are much alike in size, so a node in the middle is tried on the middle ones.
     """
     layers, costs = checkpoint.config.layers, {}
     work = Workload.of(checkpoint)
-    for count in range(1, layers - nodes + 2):
-        start = (layers - count) * index // max(nodes - 1, 1)
-        layer_range = LayerRange(start, start + count, index == nodes - 1)
+    node, last, steps = nodes[index], len(nodes) - 1, _prompt_steps(nodes)
+    for count in range(1, layers - last + 1):
+        start = (layers - count) * index // max(last, 1)
+        layer_range = LayerRange(start, start + count, index == last)
         with suppress(DeviceError, OptionError):
-            stages = plan(checkpoint, node.hardware, node.options, layer_range).stages
+            stages = _plan_node(checkpoint, node, layer_range, steps).stages
             seconds = sum(token_seconds(work, node.hardware, stage) for stage in stages)
             costs[count] = seconds, any(stage.hybrid for stage in stages)
     return costs

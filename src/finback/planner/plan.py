@@ -20,7 +20,7 @@ from finback.hardware.devices import Hardware
 from finback.model.cuts import cut_bytes
 from finback.planner import cuts, tensor_split
 from finback.planner.memory import pinning
-from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget
+from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget, host_left
 from finback.planner.memory.capacity import (
     MIN_DEFAULT_CHUNK,
     DefaultSizes,
@@ -31,6 +31,7 @@ from finback.planner.memory.demand import DeviceDemand, StageDemand, group_by_de
 from finback.planner.memory.engram import with_engram_memory
 from finback.planner.memory.pool import with_spare_pages
 from finback.planner.memory.prefix_cache import cache_bytes
+from finback.planner.memory.transit import Transit
 from finback.planner.options import Options
 from finback.planner.report import explain
 from finback.stage.footprint import StageFootprint
@@ -41,6 +42,7 @@ from finback.weights.shards import shard_tensor
 GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32)
 CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8)
 HYBRID_SLOTS = 8
+TRANSIT_SHARE = 1 / 2  # of the host's RAM, above which chunks between nodes shrink the default
 
 # Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk.
 SMALL_HYBRID_CHUNK = 4096
@@ -55,8 +57,13 @@ def plan(
     options: Options,
     layer_range: LayerRange | None = None,
     capacity: Capacity | None = None,
+    *,
+    prompt_steps: int = 0,
 ) -> Placement:
-    """Place a model, or a cluster node's `layer_range` within the agreed `capacity`."""
+    """Place a model, or a cluster node's `layer_range` within the agreed `capacity`.
+
+    A node that is to offer a capacity is told only its cluster's `prompt_steps`.
+    """
     config = checkpoint.config
     if capacity:
         options = replace(
@@ -67,9 +74,8 @@ def plan(
             f"ctx is {options.ctx:,}, and this model's context is at most "
             f"{config.max_context:,} tokens."
         )
-    planner = _Planner(
-        checkpoint, hardware, options, layer_range or LayerRange(0, config.layers, True), capacity
-    )
+    layer_range = layer_range or LayerRange(0, config.layers, True)
+    planner = _Planner(checkpoint, hardware, options, layer_range, capacity, prompt_steps)
     if named := options.named_devices:
         placement = planner.on_named(named)
     elif options.ranks > 1:
@@ -96,6 +102,7 @@ class _Planner:
     options: Options
     layer_range: LayerRange
     agreed: Capacity | None
+    prompt_steps: int
 
     def devices(self, names: Sequence[str]) -> list[DeviceBudget]:
         """Return a budget for each device, or in a tensor split for each stage's devices."""
@@ -200,7 +207,7 @@ class _Planner:
 
     def _resident(self, devices: Sequence[DeviceBudget], why: str) -> Placement | None:
         """Return a placement without offload, on the cut that allows the largest sizes, or None."""
-        defaults = _defaults(devices)
+        defaults = self._defaults(devices)
         found = []
         for demands in self._cuts(devices):
 
@@ -223,7 +230,7 @@ class _Planner:
 
         Spare memory goes to hot experts, so by default the KV cache's pool holds one context.
         """
-        defaults = replace(_defaults(devices), slots=HYBRID_SLOTS)
+        defaults = replace(self._defaults(devices), slots=HYBRID_SLOTS)
         refusals = []
         for demands in self._cuts(devices):
             capacity = self._hybrid_capacity(demands, defaults)
@@ -254,6 +261,27 @@ class _Planner:
             capacity = choose_capacity(options, defaults, min(capacity.ctx, SMALL_HYBRID_CTX), fits)
         return grow_chunk(capacity, min(defaults.chunk, capacity.slots * capacity.ctx), fits)
 
+    def _defaults(self, devices: Sequence[DeviceBudget]) -> DefaultSizes:
+        """Return the default sizes, with a chunk that the host has room for between nodes."""
+        sizes = GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
+        sizes = replace(sizes, prompt_steps=self.prompt_steps)
+        transit, room = self._transit(devices), self._host_left(devices)
+        while sizes.chunk > MIN_DEFAULT_CHUNK:
+            if transit.bytes(self._capacity(sizes, lambda _: True)) <= TRANSIT_SHARE * room:
+                break
+            sizes = replace(sizes, chunk=sizes.chunk // 2)
+        return sizes
+
+    def _transit(self, devices: Sequence[DeviceBudget]) -> Transit:
+        on_gpu = any(device.gpu for device in devices)
+        config = self.checkpoint.config
+        return Transit.of(config, self.layer_range, self.options, drives_gpus=on_gpu)
+
+    def _host_left(self, devices: Sequence[DeviceBudget]) -> int:
+        on_gpu = any(device.gpu for device in devices)
+        processes = 1 + sum(len(device.peers) for device in devices)
+        return host_left(self.hardware, self.options, drives_gpus=on_gpu, processes=processes)
+
     def _capacity(self, defaults: DefaultSizes, fits: Callable[[Capacity], bool]) -> Capacity:
         max_context = self.checkpoint.config.max_context
         return self.agreed or choose_capacity(self.options, defaults, max_context, fits)
@@ -279,8 +307,9 @@ class _Planner:
                 lightest = cuts.lightest(choices[0], budgets, carried)
                 if lightest != choices[0]:
                     choices.insert(0, lightest)
+        transit = self._transit(devices)
         return [
-            group_by_device(self._stage_demands(devices, self._keep_taps_with_head(cut)))
+            group_by_device(self._stage_demands(devices, self._keep_taps_with_head(cut)), transit)
             for cut in choices
         ]
 
@@ -381,6 +410,7 @@ class _Planner:
             for stage, cold in zip(demand.stages, demand.cold_experts(capacity), strict=True)
         ]
         unpinned.sort(key=lambda stage: stage.layers.start)
+        unpinned[0] = replace(unpinned[0], transit_bytes=self._transit_bytes(demands, capacity))
         if self.hardware.model_in_ram:  # then the plan counts on pinning being free
             unpinned = [replace(stage, pin_copies=False) for stage in unpinned]
         unpinned = [_with_assistance(checkpoint, stage, options) for stage in unpinned]
@@ -390,13 +420,18 @@ class _Planner:
         if checkpoint.drafter and stages[-1].head:
             size = format_bytes(checkpoint.drafter.nbytes)
             sentences.append(f"The drafter, of {size}, is on {stages[-1].device}.")
+        if in_transit := stages[0].transit_bytes:
+            sentences.append(f"Chunks between nodes take up to {format_bytes(in_transit)} of RAM.")
         if pinnable := pinning.pinnable_bytes(checkpoint, stages):
             sentences.append(explain.pinning(stages, pinnable, room, options))
         return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
 
-
-def _defaults(devices: Sequence[DeviceBudget]) -> DefaultSizes:
-    return GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
+    def _transit_bytes(self, demands: list[DeviceDemand], capacity: Capacity) -> int:
+        """Return the host RAM for chunks between nodes, or raise a `DeviceError` if it is short."""
+        needed = demands[0].transit.bytes(capacity)
+        if needed > (room := self._host_left([demand.device for demand in demands])):
+            raise DeviceError(explain.transit_refusal(needed, room, capacity, self.options))
+        return needed
 
 
 def _with_assistance(

@@ -77,7 +77,7 @@ def _counts(
     def in_files(index: int, wanted: range) -> bool:
         return survivors[index].layers.issuperset(wanted)
 
-    costs = [node_costs(checkpoint, node, i, len(nodes)) for i, node in enumerate(nodes)]
+    costs = [node_costs(checkpoint, nodes, index) for index in range(len(nodes))]
     if counts := best_counts(costs, layers, in_files):
         return counts
     # The square root makes one large excess cheaper than two small ones.

@@ -1,6 +1,7 @@
 """Hidden states as a frame's payload, and back."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -31,19 +32,27 @@ class HiddenCodec:
     def pack(self, hidden: HiddenStates) -> Payload:
         if not self._narrowed:
             return as_bytes(hidden.values)
-        first, rest = hidden.values.flatten(1).tensor_split([self._narrowed], dim=1)
-        parts = first.bfloat16().view(torch.uint8), rest.view(torch.uint8)
-        return as_bytes(torch.cat(parts, dim=1))
+        payload = np.empty(len(hidden.values) * self.token_bytes, np.uint8)
+        for packed, whole in self._parts(payload, hidden.values):
+            packed.copy_(whole)
+        return payload
 
     def unpack(self, payload: Payload, num_tokens: int) -> HiddenStates:
         shape = (num_tokens, *self._shape)
         if not self._narrowed:
             return HiddenStates(as_tensor(payload, shape))
         _check_size(payload, num_tokens * self.token_bytes, shape)
-        rows = torch.from_numpy(payload.reshape(num_tokens, -1))
-        first, rest = rows.tensor_split([2 * self._narrowed], dim=1)
-        parts = first.view(torch.bfloat16).float(), rest.view(torch.float32)
-        return HiddenStates(torch.cat(parts, dim=1).view(shape))
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        for packed, whole in self._parts(payload, values):
+            whole.copy_(packed)
+        return HiddenStates(values)
+
+    def _parts(self, payload: Payload, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair views of the narrowed and the exact words, so that no third copy is needed."""
+        rows = torch.from_numpy(payload.reshape(len(values), -1))
+        narrowed, exact = rows.tensor_split([2 * self._narrowed], dim=1)
+        packed = narrowed.view(torch.bfloat16), exact.view(torch.float32)
+        return zip(packed, values.flatten(1).tensor_split([self._narrowed], dim=1), strict=True)
 
 
 # Between two GPUs' steps the host's caches are cold, and each call of torch costs a token 20 µs.

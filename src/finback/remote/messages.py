@@ -21,7 +21,7 @@ from finback.hardware.devices import Hardware
 from finback.planner.options import REPORTED_BY_WORKERS, Options
 from finback.weights.drafters.opening import MAX_BLOCKS
 
-PROTOCOL = 16
+PROTOCOL = 17
 """The protocol's version. Raise it when a message, a type in one, or a step's result changes."""
 
 

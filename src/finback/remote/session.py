@@ -9,6 +9,8 @@ import math
 import os
 import threading
 import time
+from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -30,6 +32,7 @@ from finback.remote.messages import (
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.pipeline.boundary import Transfer
+from finback.stage.pipeline.footprint import MAX_TRANSFERS
 from finback.stage.pipeline.lane_worker import Handoff
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.watch import FileWatch
@@ -64,13 +67,14 @@ class Session:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._inbox: SimpleQueue[Assignment | StepFuture | Exception] = SimpleQueue()
-        self._background: SimpleQueue[StepFuture | None] = SimpleQueue()
+        self._background: SimpleQueue[tuple[StepFuture, Future[None]] | None] = SimpleQueue()
         self._running: tuple[Pipeline, StepCodec] | None = None
         self._watch: FileWatch | None = None
         self._assigned = False
-        self._queueing = threading.Lock()  # guards the next two, and the pipeline's order
+        self._queueing = threading.Lock()  # guards the next three, and the pipeline's order
         self._announced: _Announced | None = None
         self._unanswered = 0  # foreground steps that have been queued
+        self._answered: deque[Future[None]] = deque(maxlen=MAX_TRANSFERS)  # the last in background
         self._answerer: threading.Thread | None = None
         self._over = threading.Event()  # set once no thread waits for a step
         link.listen(self._take, self._on_lost)
@@ -121,12 +125,16 @@ class Session:
             self._queue_ahead()
 
     def _answer_background(self, codec: StepCodec) -> None:
-        try:
-            while step := self._background.get():
-                self._answer(step, codec, background=True)
-                del step  # this frees the KV cache that it saved, before the next wait
-        except Exception as error:
-            self._inbox.put(error)
+        """Wait for every step, even on a lost link, so that none is left for the next session."""
+        while queued := self._background.get():
+            step, answered = queued
+            try:
+                with suppress(LinkError):  # the link's thread reports it
+                    self._answer(step, codec, background=True)
+            except Exception as error:
+                self._inbox.put(error)
+            del step, queued  # this frees its hidden states and the KV cache that it saved
+            answered.set_result(None)
 
     def _answer(self, step: StepFuture, codec: StepCodec, *, background: bool) -> None:
         try:
@@ -182,14 +190,17 @@ class Session:
         assert self._running is not None
         step.queued, background = True, step.background
         outcomes = step.outcomes if any(span.runs_ahead for span in step.batch) else None
+        # On a slow link the outputs would otherwise gather, and from a GPU they are pinned.
+        room = self._answered[0] if len(self._answered) == MAX_TRANSFERS else None
         future = self._running[0].step_ahead(
-            step.batch, step.hidden, outcomes, background=background
+            step.batch, step.hidden, outcomes, background=background, room=room
         )
         self._await_answer(future, background)
 
     def _await_answer(self, step: StepFuture, background: bool) -> None:
         if background:
-            self._background.put(step)
+            self._answered.append(Future())
+            self._background.put((step, self._answered[-1]))
         else:
             self._unanswered += 1
             self._inbox.put(step)

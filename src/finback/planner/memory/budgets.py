@@ -67,6 +67,12 @@ def process_bytes(options: Options, *, drives_gpus: bool) -> int:
     return 0 if options.host_limit is None else CPU_OVERHEAD
 
 
+def host_left(hardware: Hardware, options: Options, *, drives_gpus: bool, processes: int) -> int:
+    """Return the host's budget, less what a node's processes themselves take."""
+    taken = processes * process_bytes(options, drives_gpus=drives_gpus)
+    return max(host_budget(hardware, options) - taken, 0)
+
+
 def budget_devices(
     names: Sequence[str], hardware: Hardware, options: Options
 ) -> list[DeviceBudget]:
@@ -80,7 +86,7 @@ def budget_devices(
             f"{format_bytes(process)}."
         )
     followers = len(names) - len(names) // options.ranks
-    host = max(host_budget(hardware, options) - process * (1 + followers), 0)
+    host = host_left(hardware, options, drives_gpus=bool(gpus), processes=1 + followers)
     unified = len([gpu for gpu in gpus.values() if gpu.unified])
     # The CPU maps its weights, so beside a unified GPU it needs only a small part.
     for_cpu = 0

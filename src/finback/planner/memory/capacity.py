@@ -24,6 +24,7 @@ class DefaultSizes:
 
     chunk: int
     slots: int
+    prompt_steps: int = 0  # which a cluster has fixed
 
 
 def wanted_ctx(options: Options, max_context: int) -> int:
@@ -41,7 +42,9 @@ def choose_capacity(
     ctx = wanted_ctx(options, max_context)
     pages = pages_for(options.pool_tokens or ctx)
     for chunk, slots in _shrinking_sizes(options, defaults, ctx):
-        capacity = Capacity(ctx=ctx, chunk=chunk, slots=slots, pages=pages)
+        capacity = Capacity(
+            ctx=ctx, chunk=chunk, slots=slots, pages=pages, prompt_steps=defaults.prompt_steps
+        )
         if fits(capacity):
             return capacity
     if options.ctx:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from finback.core.placement import Capacity, Shard
 from finback.planner.memory.budgets import DeviceBudget
+from finback.planner.memory.transit import Transit
 from finback.stage.footprint import StageFootprint
 from finback.stage.offload.footprint import spread_evenly
 from finback.weights.checkpoint import Checkpoint
@@ -90,6 +91,7 @@ class DeviceDemand:
 
     device: DeviceBudget
     stages: Sequence[StageDemand]
+    transit: Transit  # of the whole node
 
     @cached_property
     def resident_weights(self) -> int:
@@ -101,9 +103,18 @@ class DeviceDemand:
         """The bytes of weights on the device when as many experts as possible are offloaded."""
         return sum(stage.weights(sum(stage.max_cold)) for stage in self.stages)
 
+    def working_bytes(self, capacity: Capacity) -> int:
+        """Return the bytes of the stages' KV cache and scratch."""
+        return sum(stage.working_bytes(capacity) for stage in self.stages)
+
+    def transit_bytes(self, capacity: Capacity) -> int:
+        """Return what chunks between nodes take from a device whose memory is the host's."""
+        shares_ram = self.device.gpu is None or self.device.unified
+        return self.transit.bytes(capacity) if shares_ram else 0
+
     def room(self, capacity: Capacity) -> int:
-        """Return the bytes that the KV cache and the scratch leave for weights."""
-        return self.device.budget - sum(stage.working_bytes(capacity) for stage in self.stages)
+        """Return the bytes that are left for weights."""
+        return self.device.budget - self.working_bytes(capacity) - self.transit_bytes(capacity)
 
     def with_prompt_graphs(self, capacity: Capacity) -> "DeviceDemand":
         """Add the CUDA graphs of short prompts to every stage, if they fit beside all experts."""
@@ -140,10 +151,10 @@ class DeviceDemand:
         return [sum(itertools.islice(by_layer, len(stage.max_cold))) for stage in self.stages]
 
 
-def group_by_device(stages: Sequence[StageDemand]) -> list[DeviceDemand]:
+def group_by_device(stages: Sequence[StageDemand], transit: Transit) -> list[DeviceDemand]:
     """Group the stages by their device, in the order in which the devices first appear."""
     devices = dict.fromkeys(stage.device for stage in stages)
     return [
-        DeviceDemand(device, [stage for stage in stages if stage.device == device])
+        DeviceDemand(device, [stage for stage in stages if stage.device == device], transit)
         for device in devices
     ]

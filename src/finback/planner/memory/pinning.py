@@ -63,6 +63,7 @@ def host_taken(
     if any(stage.host_embedding for stage in stages):
         taken += checkpoint.tensors[EMBEDDING].nbytes
     taken += sum(stage.engram_bytes * len(stage.devices) for stage in stages)
+    taken += sum(stage.transit_bytes for stage in stages)
     process = process_bytes(options, drives_gpus=devices != {"cpu"})
     processes = 1 + sum(len(stage.peers) for stage in stages)
     return taken + processes * process + GPU_OVERHEAD * len(unified)

@@ -21,7 +21,8 @@ def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity:
     own = [stage for stage in stages if stage.layers in layers]
     who = f"Each of {', '.join((device.name, *device.peers))}" if device.peers else device.name
     used = sum(stage.bytes for stage in own)
-    weights = used - (device.budget - demand.room(capacity))
+    weights = used - demand.working_bytes(capacity)
+    used += demand.transit_bytes(capacity)
     text = (
         f"{who} takes {format_bytes(used)} of {format_bytes(device.budget)} "
         f"({_breakdown(demand, weights, capacity)})."
@@ -53,6 +54,16 @@ def pinning(stages: Sequence[StagePlacement], pinnable: int, room: int, options:
     return (
         f"The host pins only {format_bytes(pinned)} of {format_bytes(pinnable)} of experts, "
         f"because {cause}. The least used are read from the file, which is slower."
+    )
+
+
+def transit_refusal(needed: int, room: int, capacity: Capacity, options: Options) -> str:
+    """Say that the host cannot hold the chunks between nodes, and what would help."""
+    more = "free some RAM" if options.host_limit is None else "raise --host-ram"
+    return (
+        f"Chunks of {capacity.chunk:,} tokens take {format_bytes(needed)} of RAM on their way "
+        f"between nodes, and {format_bytes(room)} is available. What would help: lower the "
+        f"coordinator's --chunk; {more}."
     )
 
 
@@ -118,5 +129,6 @@ def _breakdown(demand: DeviceDemand, weights: int, capacity: Capacity) -> str:
         "weights": weights,
         "state": sum(stage.footprint.kv_cache(capacity) for stage in demand.stages),
         "scratch": sum(stage.scratch(capacity) for stage in demand.stages),
+        "chunks between nodes": demand.transit_bytes(capacity),
     }
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)

@@ -17,11 +17,10 @@ from finback.model.forward import HiddenStates
 from finback.ops.operands import Interleaving
 from finback.stage.interface import PendingSaves, StepFuture
 from finback.stage.pipeline.boundary import Boundary, Transfer
+from finback.stage.pipeline.footprint import MAX_TRANSFERS
 from finback.stage.pipeline.gate import MAX_BYTES, Gate
 from finback.stage.pipeline.lane_queue import LaneQueue
 from finback.stage.pipeline.member import Member
-
-MAX_TRANSFERS = 2  # of prompts, waiting for the next lane; bounds the memory that they take
 
 
 @dataclass(frozen=True)
@@ -78,25 +77,30 @@ class LaneWorker:
         self._queue = LaneQueue(self.lane)
         self._prompts: deque[Future[None]] = deque(maxlen=MAX_TRANSFERS)
 
+    @property
+    def room(self) -> Future[None] | None:
+        """What another prompt's transfer to this lane must wait for, if anything."""
+        return self._prompts[0] if len(self._prompts) == MAX_TRANSFERS else None
+
     def submit(
         self,
         batch: Batch,
         step: InFlight,
         hidden: Handoff | None,
         outcomes: Handoff | None,
-        following: "LaneWorker | None",
+        room: Future[None] | None,
         *,
         background: bool,
     ) -> Handoff:
-        """Queue this lane's part of a step."""
+        """Queue this lane's part of a step. A background step waits for `room` for its product."""
         handoff, num_tokens = Handoff(), sum(len(span.tokens) for span in batch)
         sources = [hidden, None if self.has_head else outcomes]
         receive = partial(self._receive, step, num_tokens, sources)
         launch = partial(self._launch, batch, step, receive, handoff)
         if background:
             after: list[Future[Any]] = [hidden.product] if hidden else []
-            if following and self.lane.cuda_stream and len(following._prompts) == MAX_TRANSFERS:
-                after.append(following._prompts[0])
+            if room:
+                after.append(room)
             launched = self._queue.submit_background(launch, after)
             self._prompts.append(launched)
         else:

@@ -68,9 +68,18 @@ class Pipeline:
         return self.step_ahead(batch, entering, None, background=background)
 
     def step_ahead(
-        self, batch: Batch, hidden: Handoff | None, outcomes: Handoff | None, *, background: bool
+        self,
+        batch: Batch,
+        hidden: Handoff | None,
+        outcomes: Handoff | None,
+        *,
+        background: bool,
+        room: Future[None] | None = None,
     ) -> StepFuture:
-        """Launch a step whose inputs may be yet to come. `outcomes` are from a head elsewhere."""
+        """Launch a step whose inputs may be yet to come. `outcomes` are from a head elsewhere.
+
+        The last lane starts a background step only once the caller has `room` for its output.
+        """
         if self._closed:
             raise EngineError("The model is closed.")
         last = self._workers[-1]
@@ -79,9 +88,11 @@ class Pipeline:
             # The head's table after one step also holds the outcomes of all earlier ones.
             outcomes = max(sources, key=lambda source: source[0])[1] if sources else None
         step = InFlight()
-        for worker, following in itertools.zip_longest(self._workers, self._workers[1:]):
-            hidden = worker.submit(batch, step, hidden, outcomes, following, background=background)
-        assert hidden is not None
+        for worker, following in itertools.pairwise(self._workers):
+            # Only a GPU's transfers are held back. A worker needs a step for each of its devices.
+            taken = following.room if worker.lane.cuda_stream else None
+            hidden = worker.submit(batch, step, hidden, outcomes, taken, background=background)
+        hidden = last.submit(batch, step, hidden, outcomes, room, background=background)
         if last.shares_outcomes and not background:
             source = next(self._steps), hidden
             self._last_sampled |= {span.slot: source for span in batch if span.sampling}
