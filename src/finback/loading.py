@@ -24,7 +24,7 @@ from finback.planner.options import (
     Gibibytes,
     Options,
 )
-from finback.planner.preflight import load_or_replan, place
+from finback.planner.preflight import load_or_plan_again, place
 from finback.stage.interface import Stage
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.watched import watched
@@ -135,7 +135,7 @@ def _load_here(
             progress=progress,
         )
 
-    placement, stage = load_or_replan(
+    placement, stage = load_or_plan_again(
         start, report.placement, lambda: place(checkpoint, options).placement
     )
     return placement, stage, lambda: part_identities(checkpoint)

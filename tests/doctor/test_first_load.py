@@ -14,7 +14,7 @@ from finback.core.errors import DeviceError
 from finback.core.placement import KernelChoice
 from finback.doctor import examine, examine_kernels, kernel_check, random_model, targets
 from finback.doctor.card_record import Card, Record, read_record, write_record
-from finback.doctor.kernel_check import Scope
+from finback.doctor.kernel_check import Coverage
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.triton import kernel_sets, kv_entries
 from finback.ops.triton.launcher import Target
@@ -49,8 +49,8 @@ def opened(card, monkeypatch, decode_once):
     monkeypatch.setattr(Target, "of", lambda device: Target.named("cuda", 90))
     monkeypatch.setattr(kernel_sets, "open_ops", QuickOps)
     monkeypatch.setattr(kernel_check, "open_ops", open_to_check)
-    monkeypatch.setattr(kernel_check, "Scope", lambda **fields: Scope(depth=1, **fields))
-    monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=2, depth=1))
+    monkeypatch.setattr(kernel_check, "Coverage", lambda **fields: Coverage(depth=1, **fields))
+    monkeypatch.setattr(examine_kernels, "FULL_COVERAGE", Coverage(chunk=2, depth=1))
     monkeypatch.setattr(RandomWeights, "_fetched", RandomWeights._resident)
     monkeypatch.setattr(examine_kernels, "offload_faults", lambda *_: [("gpu", None)])
     return choices
@@ -224,7 +224,7 @@ def test_doctor_finds_a_wrong_triton_kernel(tiny, card, monkeypatch, capsys):
     interpreter.repair(monkeypatch)
     checkpoint = quick_to_interpret(targets.shapes_of(str(tiny)))
     monkeypatch.setattr(targets, "shapes_of", lambda model: checkpoint)
-    monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=1, depth=1))
+    monkeypatch.setattr(examine_kernels, "FULL_COVERAGE", Coverage(chunk=1, depth=1))
     monkeypatch.setattr(Outline, "whole", lambda model: Outline(model, range(1), head=False))
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 1)
     monkeypatch.setattr(kv_entries, "rms_norm_kernel", copying_kernel)

@@ -13,7 +13,7 @@ import torch
 from finback.core.placement import KernelChoice, Shard
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check, random_model
-from finback.doctor.kernel_check import Scope, check_kernels
+from finback.doctor.kernel_check import Coverage, check_kernels
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import transfers, tuning
@@ -30,7 +30,7 @@ from support.twins import FLASH, INTERPRETED, MATRIX_FORMATS
 
 def check(path):
     outline = Outline.whole(open_checkpoint(path))
-    return check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=128), no_progress)
+    return check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=128), no_progress)
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_kernel_that_is_wrong_in_one_size_of_step_is_found(tiny, quick, monkey
 
 def test_a_rank_of_a_tensor_split_is_checked_at_its_own_shapes(quick, monkeypatch):
     outline = Outline(open_checkpoint("demo"), range(1), shard=Shard(0, 2))
-    operands = (outline, "cpu", KernelChoice(), Scope(chunk=4, depth=1), no_progress)
+    operands = (outline, "cpu", KernelChoice(), Coverage(chunk=4, depth=1), no_progress)
     assert check_kernels(*operands).fault is None
     spoil(monkeypatch, QuickOps, "sum_parts", louder)
     assert check_kernels(*operands).fault.startswith("sum_parts differs")
@@ -161,7 +161,7 @@ def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 2)
     plain = quick_to_interpret(open_checkpoint(tiny))
     outline = Outline(plain, range(1), head=False, offloaded=True)
-    verdict = check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=1, depth=1), no_progress)
+    verdict = check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=1, depth=1), no_progress)
     assert verdict.fault is None
     assert 0 < max(each.error / each.limit for each in verdict.worst if each.limit) < 0.5
 

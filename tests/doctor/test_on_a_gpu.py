@@ -6,7 +6,7 @@ import finback
 from finback.cli.main import main
 from finback.doctor import examine_kernels, offload_check
 from finback.doctor.card_record import Card, read_record
-from finback.doctor.kernel_check import Scope
+from finback.doctor.kernel_check import Coverage
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.stage.offload.layer import CachedExperts
@@ -53,7 +53,7 @@ def test_the_first_load_does_without_stale_graphs(mini_q2, monkeypatch, caplog):
 
 
 def test_doctor_reports_each_fault(mini_q2, monkeypatch, capsys):
-    monkeypatch.setattr(examine_kernels, "FULL_SCOPE", Scope(chunk=CHUNK))
+    monkeypatch.setattr(examine_kernels, "FULL_COVERAGE", Coverage(chunk=CHUNK))
     plant_in_the_native_kernels(monkeypatch)
     stale_replays(monkeypatch, [2])
     monkeypatch.setattr(offload_check, "PRESET", PRESETS["mini"])

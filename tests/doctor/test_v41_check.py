@@ -8,7 +8,7 @@ import torch
 from finback.core.placement import KernelChoice
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check
-from finback.doctor.kernel_check import Scope, check_kernels
+from finback.doctor.kernel_check import Coverage, check_kernels
 from finback.doctor.random_model import Outline
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.hub.sketch import sketch
@@ -17,7 +17,7 @@ from support.planting import QuickOps, spoil
 
 def check(path, layers=range(5), head=True):
     outline = Outline(open_checkpoint(path), layers, head)
-    return check_kernels(outline, "cpu", KernelChoice(), Scope(chunk=32), no_progress)
+    return check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=32), no_progress)
 
 
 @pytest.fixture
@@ -72,8 +72,8 @@ def test_the_first_layer_of_each_kind_stands_for_the_rest():
 
 @pytest.mark.gpu
 def test_the_kernels_pass_on_a_gpu(v41_mini):
-    outline, scope = Outline.whole(open_checkpoint(v41_mini)), Scope(chunk=128)
-    verdict = check_kernels(outline, "cuda:0", KernelChoice(), scope, no_progress)
+    outline, coverage = Outline.whole(open_checkpoint(v41_mini)), Coverage(chunk=128)
+    verdict = check_kernels(outline, "cuda:0", KernelChoice(), coverage, no_progress)
     print(*verdict.worst, sep="\n")
     assert verdict.fault is None
     assert not verdict.wrong_graphs

@@ -6,7 +6,7 @@ import torch
 from finback.model.kv_layout import SPARE_POSITIONS
 from finback.ops.operands import Compressor, PagedKV, Recent
 from finback.ops.reference.attention import index_scores
-from finback.ops.reference.rounding import Fp4Keys, Fp8Rows, rounded
+from finback.ops.reference.rounding import Fp4Keys, Fp8Entries, rounded
 from finback.ops.triton.topk import select_topk
 from support.twins import cases, error
 
@@ -165,4 +165,4 @@ def test_fp4_rounds_ties_to_even():
 def test_fp8_scale_doubles_only_past_the_limit():
     row = torch.zeros(2, 128, device="cpu")
     row[:, 0] = torch.tensor([448, 448.001], device="cpu")
-    assert Fp8Rows(64).encode(row)[1][:, 0].tolist() == [127, 128]
+    assert Fp8Entries(64).encode(row)[1][:, 0].tolist() == [127, 128]

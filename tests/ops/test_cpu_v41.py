@@ -13,7 +13,7 @@ from finback.ops.cpu.target import Target
 from finback.ops.cpu.v41 import CpuV41Ops
 from finback.ops.operands import PADDING_END, HyperConnection, NgramHash, Recent, Residual
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.reference.rounding import Fp4Rows
+from finback.ops.reference.rounding import Fp4Entries
 from support.twins import TINY, Twins, error, simd_ops
 
 BLOCKS = 5
@@ -40,7 +40,7 @@ OTHER_PROCESSORS = [pytest.param(k, marks=pytest.mark.long) for k in ("simd-avx2
 def twins(request):
     twins = Twins(request.param)
     twins.config, twins.kernels = CONFIG, kernels_for(request.param)
-    twins.reference, twins.kv_codec = ReferenceOps(CONFIG, twins.device), Fp4Rows()
+    twins.reference, twins.kv_codec = ReferenceOps(CONFIG, twins.device), Fp4Entries()
     return twins
 
 

@@ -20,7 +20,7 @@ from finback.ops.operands import (
 )
 from finback.ops.reference.attention import among_candidates, block_scores, index_scores
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.reference.rounding import Fp4Rows
+from finback.ops.reference.rounding import Fp4Entries
 from finback.ops.triton import indexer
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.topk import select_topk
@@ -60,7 +60,7 @@ def twins(request):
     twins = Twins(request.param)
     twins.config = V41_TINY if request.param == "cpu" else V41_FLASH
     twins.kernels = TritonOps(twins.config, twins.device, twins.kernels.launch.target)
-    twins.reference, twins.kv_codec = ReferenceOps(twins.config, twins.device), Fp4Rows()
+    twins.reference, twins.kv_codec = ReferenceOps(twins.config, twins.device), Fp4Entries()
     return twins
 
 

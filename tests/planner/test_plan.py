@@ -276,7 +276,7 @@ def test_short_ram_is_pinned_nearly_in_full(flash, host, options, pinned_gib, di
     placement = plan(flash, machine(24, **host), Options(**options))
     [stage] = placement.stages
     assert stage.pinned_bytes == pytest.approx(pinned_gib * GIB, abs=0.05 * GIB)
-    assert (stage.direct_reads, stage.stages_whole_layers) == (direct, False)
+    assert (stage.direct_reads, stage.whole_layer_staging) == (direct, False)
     assert (stage.disk_experts > 0) == (direct and "in_ram_gib" not in host)
     assert "slower" in placement.reason
 

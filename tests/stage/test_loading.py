@@ -7,7 +7,7 @@ from finback.core.progress import no_progress
 from finback.core.units import MIB
 from finback.ops.triton.backend import TritonOps
 from finback.stage.lane import Lane
-from finback.stage.loading.weights import load_model
+from finback.stage.loading.weights import load_transformer
 from finback.stage.memory import release_memory
 from finback.weights.checkpoint import open_checkpoint
 from support.stages import capacity_for, place_layers
@@ -26,6 +26,6 @@ def test_state_pins_no_block_that_a_large_matrix_passed_through(slice_q2):
     capacity, before = capacity_for(131072, slots=8, chunk=512), stranded_bytes(lane.device)
     with lane.current():
         ops = TritonOps(checkpoint.config, lane.device)
-        model = load_model(checkpoint, placement, capacity, ops, no_progress)
+        model = load_transformer(checkpoint, placement, capacity, ops, no_progress)
     assert stranded_bytes(lane.device) - before < 128 * MIB
     del model

@@ -23,7 +23,7 @@ from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import MAX_SPLIT_K_TOKENS
 from finback.stage.lane import Lane
-from finback.stage.loading.weights import load_model
+from finback.stage.loading.weights import load_transformer
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
 from support.compile_offload import launch_offload_kernels
@@ -103,7 +103,7 @@ def rehearse(path, ops, chunk, *, short_turn=False):
         device="cpu", layers=range(config.layers), embedding=True, head=True, backend="triton",
         bytes=0, budget=0,
     )  # fmt: skip
-    model = load_model(checkpoint, placement, capacity, ops, no_progress)
+    model = load_transformer(checkpoint, placement, capacity, ops, no_progress)
     ModelRunner(model, config, capacity, Lane("cpu")).rehearse(ops.warm_up_sizes(chunk))
     for layer, _ in model.layers[-2:]:
         launch_offload_kernels(ops, layer.routed.experts, config)

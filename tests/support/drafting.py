@@ -14,7 +14,7 @@ from finback.model.kv_cache import KVCache
 from finback.ops.operands import PADDING_END, SamplingBatch, Step
 from finback.ops.reference.backend import ReferenceOps
 from finback.stage.loading.reader import open_reader
-from finback.stage.loading.weights import load_model
+from finback.stage.loading.weights import load_transformer
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import open_drafter
 from support.stages import capacity_for, place_layers
@@ -47,7 +47,7 @@ class Pair:
         checkpoint, self.device = open_checkpoint(model), torch.device(device)
         self.config, roundings = checkpoint.config, backend is not plain_reference
         placement = place_layers(checkpoint, device, layers or range(self.config.layers))
-        self.model = load_model(
+        self.model = load_transformer(
             checkpoint,
             replace(placement, embedding=True),
             CAPACITY,

@@ -18,7 +18,7 @@ from finback.doctor.random_model import Outline
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.stage.lane import Lane
-from finback.stage.loading.weights import load_model
+from finback.stage.loading.weights import load_transformer
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
 from support.compile_kernels import AbsentDriver
@@ -40,7 +40,7 @@ def launched_by(work, config):
 def load(checkpoint, chunk, ops):
     capacity = Capacity(ctx=4096, chunk=chunk, slots=2, pages=32)
     placement = place_layers(checkpoint, "cpu", range(checkpoint.config.layers))
-    model = load_model(checkpoint, placement, capacity, ops, no_progress)
+    model = load_transformer(checkpoint, placement, capacity, ops, no_progress)
     ModelRunner(model, checkpoint.config, capacity, Lane("cpu")).rehearse(ops.warm_up_sizes(chunk))
 
 
@@ -50,9 +50,9 @@ def check(checkpoint, chunk, ops):
         mock.patch.object(kernel_check, "open_ops", return_value=ops),
         mock.patch.object(kernel_check, "CheckedOps", return_value=ops),
     ):
-        scope = kernel_check.Scope(chunk=chunk, depth=1)
+        coverage = kernel_check.Coverage(chunk=chunk, depth=1)
         outline = Outline.whole(checkpoint)
-        verdict = kernel_check.check_kernels(outline, "cpu", KernelChoice(), scope, no_progress)
+        verdict = kernel_check.check_kernels(outline, "cpu", KernelChoice(), coverage, no_progress)
     assert verdict.fault is None, verdict.fault
 
 

@@ -14,7 +14,7 @@ from finback.core.config import V4, Config
 from finback.model.rope import Rope
 from finback.ops.operands import Matrix, PagedKV, Recent, Step
 from finback.ops.reference.backend import ReferenceOps
-from finback.ops.reference.rounding import Fp4Keys, Fp8Rows
+from finback.ops.reference.rounding import Fp4Keys, Fp8Entries
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.weights import formats
@@ -209,7 +209,7 @@ class Twins:
             self.kernels = TritonOps(self.config, self.device, target)
             self.input_dtype = torch.float16
         self.reference = ReferenceOps(self.config, self.device)
-        self.kv_codec, self.key_codec = Fp8Rows(self.config.rope_dim), Fp4Keys()
+        self.kv_codec, self.key_codec = Fp8Entries(self.config.rope_dim), Fp4Keys()
         self._source = {"generator": torch.Generator(device).manual_seed(0), "device": device}
 
     def normal(self, *shape):

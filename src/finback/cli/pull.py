@@ -15,7 +15,7 @@ from finback.core.units import format_bytes
 if TYPE_CHECKING:
     from finback.core.placement import Placement
     from finback.hardware.devices import Hardware
-    from finback.weights.hub.catalog import Source
+    from finback.weights.hub.catalog import RepoPattern
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +91,7 @@ def _hardware(assumed: list[str]) -> Hardware:
     return with_assumed_rates(hardware, assumed)
 
 
-def _pulled(source: Source) -> str:
+def _pulled(source: RepoPattern) -> str:
     from finback.weights.hub.cache import find_cached
 
     try:

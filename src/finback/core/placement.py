@@ -105,7 +105,7 @@ class StagePlacement:
     unpinned_layers: int = 0  # layers whose cold experts are read through the page cache instead
     pin_copies: bool = True  # whether RAM has room for copies, should the file refuse pinning
     direct_reads: bool = False  # whether experts that are not pinned bypass the page cache
-    stages_whole_layers: bool = True  # if not, a prompt borrows fewer hot slots, which spares RAM
+    whole_layer_staging: bool = True  # if not, a prompt borrows fewer hot slots, which spares RAM
     host_embedding: bool = False  # whether a hybrid reads the embedding's rows over the bus
     prompt_graphs: bool = False  # whether short prompts replay CUDA graphs too, which takes memory
     cpu_assists: bool = False  # whether the CPU computes some of the misses

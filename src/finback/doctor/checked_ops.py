@@ -31,7 +31,7 @@ from finback.ops.operands import (
 from finback.ops.reference import experts as reference_experts
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.reference.blocks import Decoder
-from finback.ops.reference.rounding import Codec, Fp4Keys, Fp4Rows, Fp8Rows
+from finback.ops.reference.rounding import Codec, Fp4Entries, Fp4Keys, Fp8Entries
 
 # The limits of the worst row's relative error. Each is a few times what its roundings explain.
 F32_ERROR = 1e-3
@@ -82,7 +82,7 @@ class CheckedOps:
         self._kernels = kernels
         self._reference = ReferenceOps(config, device)
         self._decoder = Decoder(device)
-        self._kv_codec = Fp4Rows() if config.architecture == V41 else Fp8Rows(config.rope_dim)
+        self._kv_codec = Fp4Entries() if config.architecture == V41 else Fp8Entries(config.rope_dim)
         self._stored = stored
 
     def __getattr__(self, name: str) -> Any:

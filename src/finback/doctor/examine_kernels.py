@@ -8,13 +8,13 @@ from finback.core.placement import Graphs, KernelChoice
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, read_record, remember
 from finback.doctor.checks import Finding
-from finback.doctor.kernel_check import Scope, Verdict, check_kernels, fallbacks
+from finback.doctor.kernel_check import Coverage, Verdict, check_kernels, fallbacks
 from finback.doctor.offload_check import offload_faults
 from finback.doctor.random_model import Outline
 from finback.stage.runner.graph_check import describe_wrong
 from finback.weights.checkpoint import Checkpoint
 
-FULL_SCOPE = Scope(chunk=8192, depth=32_768, prompt_graphs=True)
+FULL_COVERAGE = Coverage(chunk=8192, depth=32_768, prompt_graphs=True)
 
 ProgressBars = Callable[[], AbstractContextManager[Progress]]
 """Shows progress within a block, so that findings can be printed between two blocks."""
@@ -68,9 +68,11 @@ def examine_kernels(
 
 def _check(outline: Outline, device: str, choice: KernelChoice, progress: Progress) -> Verdict:
     """Check with the experts on the GPU, and again with them fetched into an expert cache."""
-    verdict = check_kernels(outline, device, choice, FULL_SCOPE, progress)
+    verdict = check_kernels(outline, device, choice, FULL_COVERAGE, progress)
     if verdict.fault:
         return verdict
     offloaded = replace(outline, head=False, offloaded=True)
-    scope = replace(FULL_SCOPE, depth=1, graphs=False)
-    return replace(verdict, fault=check_kernels(offloaded, device, choice, scope, progress).fault)
+    coverage = replace(FULL_COVERAGE, depth=1, graphs=False)
+    return replace(
+        verdict, fault=check_kernels(offloaded, device, choice, coverage, progress).fault
+    )

@@ -65,7 +65,11 @@ def _prove(
 
     Also returns whether every graph that it compared was right.
     """
-    from finback.doctor.kernel_check import Scope, check_kernels, fallbacks  # these import Triton
+    from finback.doctor.kernel_check import (  # these import Triton
+        Coverage,
+        check_kernels,
+        fallbacks,
+    )
     from finback.doctor.random_model import Outline
 
     if record.fault:  # the short check may not reach it
@@ -83,10 +87,10 @@ def _prove(
             shard = Shard(0, len(stage.devices))  # all ranks run the first one's choice
             outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid, shard)
             replays = stage.graphs != "off" and not card.hip
-            scope = Scope(chunk=chunk, graphs=replays, prompt_graphs=stage.prompt_graphs)
-            if (name := digest(Card.of(device), outline.describe(), scope)) in tried.passed:
+            coverage = Coverage(chunk=chunk, graphs=replays, prompt_graphs=stage.prompt_graphs)
+            if (name := digest(Card.of(device), outline.describe(), coverage)) in tried.passed:
                 continue
-            verdict = check_kernels(outline, device, choice, scope, progress)
+            verdict = check_kernels(outline, device, choice, coverage, progress)
             if verdict.fault:
                 faults.append(verdict.fault)
                 break

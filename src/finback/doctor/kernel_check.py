@@ -38,7 +38,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scope:
+class Coverage:
     """How much of a model's work a check covers."""
 
     chunk: int  # it uses the kernels of all steps of up to so many tokens
@@ -67,14 +67,14 @@ def fallbacks(first: KernelSet, stored: KernelChoice, device: str) -> Iterator[K
 
 
 def check_kernels(
-    outline: Outline, device: str, choice: KernelChoice, scope: Scope, progress: Progress
+    outline: Outline, device: str, choice: KernelChoice, coverage: Coverage, progress: Progress
 ) -> Verdict:
     """Check a choice of kernels on a device, and leave no memory taken there."""
 
     def check(lane: Lane) -> Verdict:
         try:
             ops = open_ops(outline.config, lane.device, choice)
-            return _check(outline, ops, lane, scope, progress)
+            return _check(outline, ops, lane, coverage, progress)
         except MismatchError as error:
             return Verdict(str(error))
         except Exception as error:  # from Triton, its compilers or the driver
@@ -82,10 +82,10 @@ def check_kernels(
                 raise
             return Verdict(f"a kernel failed with {summary_of(error)}")
 
-    return on_device(device, check)
+    return on_own_lane(device, check)
 
 
-def on_device(device: str, work: Callable[[Lane], Result]) -> Result:
+def on_own_lane(device: str, work: Callable[[Lane], Result]) -> Result:
     """Do some work on a lane of its own, and give its memory back afterwards."""
     lane, results = Lane(device), []
     try:
@@ -107,13 +107,13 @@ def summary_of(error: Exception) -> str:
 
 
 def _check(
-    outline: Outline, ops: TritonOps, lane: Lane, scope: Scope, progress: Progress
+    outline: Outline, ops: TritonOps, lane: Lane, coverage: Coverage, progress: Progress
 ) -> Verdict:
     config = outline.checkpoint.config
-    sizes = _step_sizes(ops, scope.chunk)
+    sizes = _step_sizes(ops, coverage.chunk)
     choosing = config.index_top_k * INDEXED_RATIO + config.window
     confined = config.sharing.candidate_blocks * Sharing.block_entries if config.sharing else 0
-    depth = scope.depth or max(choosing, confined)
+    depth = coverage.depth or max(choosing, confined)
     ctx = depth + sizes[-1] + sum(sizes)
     capacity = Capacity(ctx=ctx, chunk=sizes[-1], slots=2, pages=2 * pages_for(ctx))
     weights = RandomWeights(outline, ops, keep_stored=True)
@@ -130,9 +130,9 @@ def _check(
                 if outline.head:
                     runner.model.logits(weights.last_hidden(min(len(positions), LOGIT_TOKENS)))
             progress("Checking kernels", done, len(batches))
-        if scope.graphs and lane.cuda_stream is not None:
+        if coverage.graphs and lane.cuda_stream is not None:
             release_memory(lane.device)  # the graphs' pool could not use the reference's blocks
-            runner.capture(GraphRecorder(), prompt_graphs=scope.prompt_graphs)
+            runner.capture(GraphRecorder(), prompt_graphs=coverage.prompt_graphs)
         return Verdict(None, list(checked.worst.values()), runner.wrong_graphs())
 
 

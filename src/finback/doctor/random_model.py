@@ -31,7 +31,7 @@ from finback.model.weights import (
 )
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix
-from finback.ops.reference.rounding import Fp4Keys, Fp4Rows
+from finback.ops.reference.rounding import Fp4Entries, Fp4Keys
 from finback.ops.triton import transfers
 from finback.ops.triton.backend import TritonOps
 from finback.weights.checkpoint import Checkpoint, TensorInfo
@@ -137,14 +137,14 @@ class RandomWeights:
         first = layers.start if layers else config.layers
         if (parts := carried(config, first)) is None:
             return HiddenStates(self._normal(count, *token_shape(config, first)))
-        kv = torch.cat(Fp4Rows().encode(self._normal(count, config.head_dim)), dim=1)
+        kv = torch.cat(Fp4Entries().encode(self._normal(count, config.head_dim)), dim=1)
         keys = torch.cat(Fp4Keys().encode(self._normal(count, config.index_dim)), dim=1)
         # The first entries are a valid top k, and the newest blocks are valid candidates.
         top_k = torch.arange(parts.top_k, dtype=torch.int32, device=self._device).repeat(count, 1)
         newest = top_k.new_tensor(positions)[:, None] // Sharing.block_entries
         candidates = torch.arange(parts.candidates, dtype=torch.int32, device=self._device)
         candidates = candidates + (newest + 1 - parts.candidates).clamp(min=0)
-        copies, pre = self._normal(count, parts.streams), self._normal(count, parts.pre).sigmoid()
+        copies, pre = self._normal(count, parts.copies), self._normal(count, parts.pre).sigmoid()
         every = zip((copies, pre, kv, keys, top_k, candidates), parts, strict=True)
         return HiddenStates(torch.cat([part.view(torch.float32) for part, n in every if n], dim=1))
 

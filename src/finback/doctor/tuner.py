@@ -17,7 +17,7 @@ from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import KernelChoice
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, read_record, write_record
-from finback.doctor.kernel_check import on_device, summary_of
+from finback.doctor.kernel_check import on_own_lane, summary_of
 from finback.doctor.random_model import Outline
 from finback.doctor.timed_steps import Chosen, Prepared, TimedSteps
 from finback.ops.triton.tunables import Candidates, Settings
@@ -58,7 +58,7 @@ def tune_and_store(
         steps = TimedSteps(Outline.whole(checkpoint), kernels, lane)
         return _Search(steps, progress).run(lambda: monotonic() >= deadline)
 
-    tuned = on_device(device, search)
+    tuned = on_own_lane(device, search)
     kept = {name: each for name, each in record.choice.settings.items() if name not in tuned.tried}
     _store(card, record.choosing(KernelChoice(kernels, {**kept, **tuned.chosen})))
     return tuned

@@ -15,8 +15,8 @@ _BRANDS = re.compile(r"nvidia|geforce|amd|radeon|graphics|generation|workstation
 
 
 @dataclass(frozen=True)
-class Card:
-    """A kind of GPU. One that is sold in two sizes has the larger."""
+class CardSpec:
+    """The published figures of a kind of GPU. One that is sold in two sizes has the larger."""
 
     name: str
     architecture: str
@@ -40,34 +40,34 @@ class Card:
 
 
 _CARDS = (
-    Card("RTX 3060", "sm_86", 12, 360, 25, PCIE_4_X16),
-    Card("RTX 3080", "sm_86", 12, 912, 61, PCIE_4_X16),
-    Card("RTX 3080 Ti", "sm_86", 12, 912, 68, PCIE_4_X16),
-    Card("RTX 3090", "sm_86", 24, 936, 71, PCIE_4_X16),
-    Card("RTX 3090 Ti", "sm_86", 24, 1008, 80, PCIE_4_X16),
-    Card("RTX 4060 Ti", "sm_89", 16, 288, 44, PCIE_4_X8),
-    Card("RTX 4070", "sm_89", 12, 504, 58, PCIE_4_X16),
-    Card("RTX 4070 Super", "sm_89", 12, 504, 71, PCIE_4_X16),
-    Card("RTX 4070 Ti", "sm_89", 12, 504, 80, PCIE_4_X16),
-    Card("RTX 4070 Ti Super", "sm_89", 16, 672, 88, PCIE_4_X16),
-    Card("RTX 4080", "sm_89", 16, 717, 97, PCIE_4_X16),
-    Card("RTX 4080 Super", "sm_89", 16, 736, 104, PCIE_4_X16),
-    Card("RTX 4090", "sm_89", 24, 1008, 165, PCIE_4_X16),
-    Card("RTX 5060 Ti", "sm_120", 16, 448, 48, PCIE_5_X8),
-    Card("RTX 5070", "sm_120", 12, 672, 62, PCIE_5_X16),
-    Card("RTX 5070 Ti", "sm_120", 16, 896, 88, PCIE_5_X16),
-    Card("RTX 5080", "sm_120", 16, 960, 113, PCIE_5_X16),
-    Card("RTX 5090", "sm_120", 32, 1792, 210, PCIE_5_X16),
-    Card("RTX A6000", "sm_86", 48, 768, 155, PCIE_4_X16),
-    Card("RTX 6000 Ada", "sm_89", 48, 960, 364, PCIE_4_X16),
-    Card("RTX PRO 6000", "sm_120", 96, 1792, 504, PCIE_5_X16, ("RTX PRO 6000 Blackwell",)),
-    Card("L40S", "sm_89", 45, 864, 366, PCIE_4_X16),
-    Card("A100", "sm_80", 80, 2039, 312, PCIE_4_X16, ("A100-SXM4-80GB",)),
-    Card("H100", "sm_90", 79, 3352, 989, PCIE_5_X16, ("H100 80GB HBM3",)),
-    Card("H200", "sm_90", 139, 4800, 989, PCIE_5_X16),
-    Card("RX 7900 XTX", "gfx1100", 24, 960, 123, PCIE_4_X16),
-    Card("DGX Spark", "sm_121", 122, 273, 125, None, ("GB10",)),
-    Card("Strix Halo", "gfx1151", 120, 256, 59, None, ("8060S",)),
+    CardSpec("RTX 3060", "sm_86", 12, 360, 25, PCIE_4_X16),
+    CardSpec("RTX 3080", "sm_86", 12, 912, 61, PCIE_4_X16),
+    CardSpec("RTX 3080 Ti", "sm_86", 12, 912, 68, PCIE_4_X16),
+    CardSpec("RTX 3090", "sm_86", 24, 936, 71, PCIE_4_X16),
+    CardSpec("RTX 3090 Ti", "sm_86", 24, 1008, 80, PCIE_4_X16),
+    CardSpec("RTX 4060 Ti", "sm_89", 16, 288, 44, PCIE_4_X8),
+    CardSpec("RTX 4070", "sm_89", 12, 504, 58, PCIE_4_X16),
+    CardSpec("RTX 4070 Super", "sm_89", 12, 504, 71, PCIE_4_X16),
+    CardSpec("RTX 4070 Ti", "sm_89", 12, 504, 80, PCIE_4_X16),
+    CardSpec("RTX 4070 Ti Super", "sm_89", 16, 672, 88, PCIE_4_X16),
+    CardSpec("RTX 4080", "sm_89", 16, 717, 97, PCIE_4_X16),
+    CardSpec("RTX 4080 Super", "sm_89", 16, 736, 104, PCIE_4_X16),
+    CardSpec("RTX 4090", "sm_89", 24, 1008, 165, PCIE_4_X16),
+    CardSpec("RTX 5060 Ti", "sm_120", 16, 448, 48, PCIE_5_X8),
+    CardSpec("RTX 5070", "sm_120", 12, 672, 62, PCIE_5_X16),
+    CardSpec("RTX 5070 Ti", "sm_120", 16, 896, 88, PCIE_5_X16),
+    CardSpec("RTX 5080", "sm_120", 16, 960, 113, PCIE_5_X16),
+    CardSpec("RTX 5090", "sm_120", 32, 1792, 210, PCIE_5_X16),
+    CardSpec("RTX A6000", "sm_86", 48, 768, 155, PCIE_4_X16),
+    CardSpec("RTX 6000 Ada", "sm_89", 48, 960, 364, PCIE_4_X16),
+    CardSpec("RTX PRO 6000", "sm_120", 96, 1792, 504, PCIE_5_X16, ("RTX PRO 6000 Blackwell",)),
+    CardSpec("L40S", "sm_89", 45, 864, 366, PCIE_4_X16),
+    CardSpec("A100", "sm_80", 80, 2039, 312, PCIE_4_X16, ("A100-SXM4-80GB",)),
+    CardSpec("H100", "sm_90", 79, 3352, 989, PCIE_5_X16, ("H100 80GB HBM3",)),
+    CardSpec("H200", "sm_90", 139, 4800, 989, PCIE_5_X16),
+    CardSpec("RX 7900 XTX", "gfx1100", 24, 960, 123, PCIE_4_X16),
+    CardSpec("DGX Spark", "sm_121", 122, 273, 125, None, ("GB10",)),
+    CardSpec("Strix Halo", "gfx1151", 120, 256, 59, None, ("8060S",)),
 )
 
 
@@ -75,12 +75,12 @@ def _plain(name: str) -> str:
     return _BRANDS.sub("", name.lower())
 
 
-CARDS: Mapping[str, Card] = {_plain(card.name): card for card in _CARDS}
+CARDS: Mapping[str, CardSpec] = {_plain(card.name): card for card in _CARDS}
 """Each card by the name that `--assume` takes."""
 
 _BY_ANY_NAME = {**CARDS, **{_plain(alias): card for card in _CARDS for alias in card.aliases}}
 
 
-def find_card(name: str) -> Card | None:
+def find_card(name: str) -> CardSpec | None:
     """Return the card that a user or a driver names. A laptop's GPU is not its namesake."""
     return _BY_ANY_NAME.get(_plain(name))

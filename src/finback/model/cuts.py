@@ -15,7 +15,7 @@ from finback.ops.kv_format import compressed_kv_bytes, index_key_bytes
 class Carried(NamedTuple):
     """The 32-bit words of each part of a token's row, at a cut inside V4.1. A part may have 0."""
 
-    streams: int
+    copies: int
     pre: int
     kv: int  # the compressed KV entry that the token completed, which the later stage keeps too
     key: int  # that entry's indexer key
@@ -36,7 +36,7 @@ def carried(config: Config, layer: int, *, roundings: bool = True) -> Carried | 
     )
     picked = borrows and spec.kv_from == config.sharing.kv_sources[-1]
     return Carried(
-        streams=config.hc_mult * config.hidden_size,
+        copies=config.hc_mult * config.hidden_size,
         pre=config.hc_mult,
         kv=sum(compressed_kv_bytes(config, roundings)) // 4 if borrows else 0,
         key=sum(index_key_bytes(config, roundings)) // 4 if borrows else 0,
@@ -62,4 +62,4 @@ def cut_bytes(config: Config, layer: int) -> int:
 def exact_words(config: Config, layer: int, *, roundings: bool = True) -> int:
     """How many words at the end of a token's row are no hidden state, and must not be rounded."""
     parts = carried(config, layer, roundings=roundings)
-    return sum(parts) - parts.streams if parts else 0
+    return sum(parts) - parts.copies if parts else 0

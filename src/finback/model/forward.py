@@ -14,10 +14,10 @@ from torch import Tensor
 from finback.core.pausable import Pausable, finish
 from finback.model.attention import attention
 from finback.model.kv_cache import KVCache, LayerCache
+from finback.model.mhc import Mhc, Sublayer
 from finback.model.moe import mixture_of_experts, predict_experts
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
-from finback.model.streams import Streams, Sublayer
 from finback.model.weights import Head, Layer
 from finback.ops.interface import Ops
 from finback.ops.operands import HyperConnection, Matrix, Residual, Step
@@ -64,7 +64,7 @@ class Transformer:
         tapped: list[Tensor] = []
         if not self.layers:  # The stage has only the head.
             return hidden, tapped
-        ops, streams = self.ops, Streams(self.ops, self.ranks, Residual(hidden.values))
+        ops, mhc = self.ops, Mhc(self.ops, self.ranks, Residual(hidden.values))
         cos_sin = self.rope.cos_sin(step.places[:, 0])
         for layer, cache in self.layers:
             layer.routed.prepare(layer.router, step)
@@ -73,12 +73,12 @@ class Transformer:
             attend = partial(
                 attention, ops, weights=layer.attention, cache=cache, cos_sin=angles, step=step
             )
-            streams.through(layer.hc_attn, attend)
-            streams.through(layer.hc_ffn, self._experts(layer, streams, step))
+            mhc.through(layer.hc_attn, attend)
+            mhc.through(layer.hc_ffn, self._experts(layer, mhc, step))
             if layer.index in taps:
-                tapped.append(streams.settle().mean(1))
+                tapped.append(mhc.settle().mean(1))
             yield
-        return HiddenStates(streams.settle()), tapped
+        return HiddenStates(mhc.settle()), tapped
 
     def logits(self, hidden: HiddenStates) -> Tensor:
         """The head's logits for the last layer's hidden states, as f32 [tokens, vocab]."""
@@ -91,12 +91,12 @@ class Transformer:
         """The columns of `forward`'s result that are the same on every run."""
         return hidden.values
 
-    def _experts(self, layer: Layer, streams: Streams, step: Step) -> Sublayer:
+    def _experts(self, layer: Layer, mhc: Mhc, step: Step) -> Sublayer:
         """A layer's MoE, with a predictor for the next layer's that only expert offload calls."""
 
         def predict() -> Tensor:
             first, _ = self.layers[0]
             following, _ = self.layers[layer.index + 1 - first.index]
-            return predict_experts(self.ops, streams.residual, following, step)
+            return predict_experts(self.ops, mhc.residual, following, step)
 
         return partial(mixture_of_experts, self.ops, layer=layer, step=step, predict=predict)

@@ -69,7 +69,7 @@ class Indexer:
 
 
 @dataclass(frozen=True)
-class Source:
+class KVSource:
     """The weights by which a V4.1 layer makes compressed KV entries, and keys from those."""
 
     norm: Tensor  # f32 [head_dim]
@@ -88,7 +88,7 @@ class Attention:
     # Those that it has of the compressor's wkv and wgate, the indexer's two, and weights_proj.
     compressor_inputs: FusedLinear
     compressor: Compressor | None  # in V4
-    source: Source | None  # in V4.1
+    source: KVSource | None  # in V4.1
     indexer: Indexer | None
     sinks: Tensor  # f32 [heads]
     wo_a: Matrix  # [out_groups, out_rank, heads * head_dim / out_groups]
@@ -157,7 +157,7 @@ class ResidentRows:
 
 
 @dataclass(frozen=True)
-class Engram:
+class EngramWeights:
     """The weights of the Engram lookup before a layer."""
 
     ngram_hash: NgramHash
@@ -172,7 +172,7 @@ class Layer:
 
     index: int
     spec: LayerSpec
-    engram: Engram | None
+    engram: EngramWeights | None
     hc_attn: HyperConnection
     attention: Attention
     hc_ffn: HyperConnection
@@ -235,7 +235,7 @@ class WeightLoader:
             return self._hyper_connection("output_hc", "output_norm")
         return self._vector("output_norm")
 
-    def _engram(self, prefix: str, spec: EngramTable, table: EngramRows | None) -> Engram:
+    def _engram(self, prefix: str, spec: EngramTable, table: EngramRows | None) -> EngramWeights:
         engram = self._config.engram
         assert engram is not None
         gate = self._floats(self._stored(prefix + "engram_gate.weight"))
@@ -248,7 +248,7 @@ class WeightLoader:
             offsets=integers([0, *accumulate(spec.primes[:-1])]),
         )
         table = table or ResidentRows(self._stored(prefix + ENGRAM_TABLE))
-        return Engram(ngram_hash, table, self._matrix(prefix + "engram_kv"), gate)
+        return EngramWeights(ngram_hash, table, self._matrix(prefix + "engram_kv"), gate)
 
     def _attention(self, prefix: str, spec: AttentionSpec) -> Attention:
         compressor_inputs: list[str] = []
@@ -261,7 +261,7 @@ class WeightLoader:
             if v4:
                 compressor = self._compressor(prefix + "attn_compressor", spec.ratio)
             else:
-                source = Source(
+                source = KVSource(
                     norm=self._vector(prefix + "attn_compressor_norm"),
                     wk=self._matrix(prefix + "indexer.attn_k"),
                     k_norm=self._vector(prefix + "indexer.k_norm"),

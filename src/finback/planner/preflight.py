@@ -63,15 +63,15 @@ def place_on(checkpoint: Checkpoint, hardware: Hardware, options: Options) -> Re
     return Report(placement, estimate, upgrades, replicas=replicas)
 
 
-def load_or_replan(
-    load: Callable[[Placement], Loaded], placement: Placement, replan: Callable[[], Placement]
+def load_or_plan_again(
+    load: Callable[[Placement], Loaded], placement: Placement, plan_again: Callable[[], Placement]
 ) -> Loaded:
     """Load a placement, and plan once more if another program has taken the memory meanwhile."""
     try:
         return load(placement)
     except DeviceMemoryError:
         pass  # measure again only once the traceback has let go of what it holds
-    placement = replan()
+    placement = plan_again()
     _log.warning("Memory ran out while loading. Planned again: %s", placement.reason)
     return load(placement)
 

@@ -10,7 +10,7 @@ from finback.doctor.first_load import with_proven_kernels
 from finback.hardware.bandwidth import with_bandwidths
 from finback.hardware.devices import Hardware, probe
 from finback.planner.options import Options
-from finback.planner.preflight import load_or_replan, place, usable
+from finback.planner.preflight import load_or_plan_again, place, usable
 from finback.stage.assemble import opening
 from finback.stage.local import LocalStage
 from finback.weights.checkpoint import Checkpoint
@@ -62,4 +62,4 @@ class ThisNode:
             ) as stages:
                 return adopt(placement, stages)
 
-        return load_or_replan(start, planned or plan(), plan)
+        return load_or_plan_again(start, planned or plan(), plan)

@@ -33,7 +33,7 @@ from finback.remote.messages import (
 )
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
-from finback.stage.pipeline.member import StepInputs
+from finback.stage.pipeline.interface import StepInputs
 
 STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
 PAUSE_SECONDS = 0.005

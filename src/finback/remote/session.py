@@ -33,7 +33,7 @@ from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.pipeline.boundary import Transfer
 from finback.stage.pipeline.footprint import MAX_TRANSFERS
-from finback.stage.pipeline.lane_worker import Handoff
+from finback.stage.pipeline.lane_stages import Handoff
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.watch import FileWatch
 

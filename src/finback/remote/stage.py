@@ -12,8 +12,8 @@ from finback.remote.registry import WorkerRegistry, WorkerSlot
 from finback.stage.interface import Outage, StageHealth, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.pipeline.lane_worker import Shapes
-from finback.stage.pipeline.member import Member, StepInputs
+from finback.stage.pipeline.interface import PipelineStage, StepInputs
+from finback.stage.pipeline.lane_stages import Shapes
 from finback.stage.pipeline.pipeline import Pipeline
 
 
@@ -81,7 +81,7 @@ class Cluster:
         shapes: Shapes,
     ) -> None:
         before = len(local) - 1 if own_head else len(local)
-        members: list[Member] = [*local[:before], *remote, *local[before:]]
+        members: list[PipelineStage] = [*local[:before], *remote, *local[before:]]
         self.services = ExitStack()
         self.weights = registry.weights  # the identity of each part of the model
         self._pipeline = Pipeline(members, shapes=shapes)

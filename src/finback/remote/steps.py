@@ -26,7 +26,7 @@ from finback.remote.hidden import HiddenCodec, as_bytes, as_tensor
 from finback.remote.kv_transfer import KVCodec
 from finback.remote.link import MAX_MESSAGE_BYTES, NO_PAYLOAD, Payload
 from finback.remote.messages import Assignment, StepInput, StepReply, StepRequest
-from finback.stage.pipeline.lane_worker import Shapes
+from finback.stage.pipeline.lane_stages import Shapes
 from finback.stage.runner.footprint import OUTCOME_COLUMNS
 from finback.stage.runner.outcomes import (
     PROPOSAL,

@@ -22,7 +22,7 @@ from finback.stage.runner.footprint import (
     GRAPH_SIZES,
     PROMPT_GRAPH_SNAPSHOTS,
     prompt_graph_sizes,
-    table_bytes,
+    slot_table_bytes,
 )
 from finback.stage.tensor_parallel.footprint import exchange_bytes
 from finback.weights.checkpoint import Checkpoint, TensorInfo
@@ -39,7 +39,7 @@ class StageFootprint:
     embedding: bool
     head: bool
     roundings: bool = True
-    stages_whole_layers: bool = True
+    whole_layer_staging: bool = True
     host_embedding: bool = False  # whether a stage that offloads leaves the embedding on the host
     shard: Shard = WHOLE  # in a tensor split; no rank takes more than the first
 
@@ -51,7 +51,7 @@ class StageFootprint:
             layers=placement.layers,
             embedding=placement.embedding,
             head=placement.head,
-            stages_whole_layers=placement.stages_whole_layers,
+            whole_layer_staging=placement.whole_layer_staging,
             host_embedding=placement.host_embedding,
             shard=Shard(0, len(placement.devices)),
         )
@@ -102,7 +102,7 @@ class StageFootprint:
             offloaded_layers(self.checkpoint, self.layers, cold_experts),
             self.checkpoint.config.experts_used,
             self.borrowed(capacity) if capacity else 0,
-            self.stages_whole_layers,
+            self.whole_layer_staging,
         )
 
     def borrowed(self, capacity: Capacity) -> int:
@@ -133,7 +133,7 @@ class StageFootprint:
         """The KV cache with its page table."""
         config, layers = self.checkpoint.kv_cache_layers(self.layers, head=self.head)
         cache = kv_cache_bytes(config, layers, capacity, roundings=self.roundings)
-        return cache + table_bytes(capacity)
+        return cache + slot_table_bytes(capacity)
 
     def step(self, capacity: Capacity) -> int:
         """An upper estimate of what the largest step allocates when it is launched directly."""

@@ -25,7 +25,7 @@ from finback.stage.engram.tables import EngramTables
 from finback.stage.footprint import StageFootprint
 from finback.stage.interface import StepFuture
 from finback.stage.lane import Lane
-from finback.stage.loading.weights import load_model, load_proposer
+from finback.stage.loading.weights import load_proposer, load_transformer
 from finback.stage.memory import (
     is_out_of_memory,
     out_of_memory,
@@ -33,7 +33,7 @@ from finback.stage.memory import (
     release_memory,
     reserve,
 )
-from finback.stage.pipeline.member import StepInputs
+from finback.stage.pipeline.interface import StepInputs
 from finback.stage.runner.cuda_graphs import GraphRecorder
 from finback.stage.runner.graph_check import warn_of_wrong
 from finback.stage.runner.model_runner import ModelRunner
@@ -208,7 +208,7 @@ class LocalStage:
             )
             offloaded = self._cache.attach(ops, capacity.chunk, progress)
         embedding = self._cache.embedding if self._cache else None
-        model = load_model(
+        model = load_transformer(
             checkpoint,
             placement,
             capacity,

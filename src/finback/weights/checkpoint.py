@@ -112,7 +112,7 @@ class Checkpoint:
         return range(held[0], held[-1] + 1) if held else every
 
     def require_declared(self) -> list[TensorInfo]:
-        """Every tensor that the files are meant to hold, checked. A missing shard is a fault."""
+        """Every tensor that the files are meant to hold, checked. A missing file is a fault."""
         layers = self.declared_layers()
         whole = len(layers) == self.config.layers
         weights = self.require(

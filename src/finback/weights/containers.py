@@ -59,11 +59,11 @@ def open_layout(path: Path) -> Layout:
 
 
 def _open_folder(folder: Path) -> Layout:
-    shards, files = _with_suffix(folder, ".safetensors"), _with_suffix(folder, ".gguf")
-    if shards and (not files or (folder / CONFIG).exists()):
-        return SafetensorsLayout(folder, shards)
-    if files:
-        return GgufLayout(read_folder(files))
+    safetensors, ggufs = _with_suffix(folder, ".safetensors"), _with_suffix(folder, ".gguf")
+    if safetensors and (not ggufs or (folder / CONFIG).exists()):
+        return SafetensorsLayout(folder, safetensors)
+    if ggufs:
+        return GgufLayout(read_folder(ggufs))
     below = sorted({file.parent.name for file in folder.glob("*/*.gguf")})
     hint = f". Name one of the folders in it, such as {below[0]!r}" if below else ""
     raise ModelFileError(f"this is a folder with no .gguf or .safetensors file in it{hint}")

@@ -21,7 +21,7 @@ SAMPLE_BYTES = 256
 SAMPLES_PER_TENSOR = 8  # a stack of experts has one sample for each expert instead
 
 # What these types were decoded to before they had kernels, in a tensor of over 2**24 values.
-_FIRST_STAND_INS = {IQ1_S: Q6_K, IQ1_M: Q6_K, IQ4_NL: Q8_0}
+_FIRST_DECODED_TO = {IQ1_S: Q6_K, IQ1_M: Q6_K, IQ4_NL: Q8_0}
 
 _CONFIG, _EMBEDDING, _HEAD = "the hyper-parameters", "the embedding", "the head"
 
@@ -168,8 +168,8 @@ def _identity(tensors: list[TensorInfo], prefix: str = "") -> str:
 def _as_first_keyed(tensor: TensorInfo) -> TensorInfo:
     """The tensor as users' disk caches are keyed by it, though its type has gained a kernel."""
     match tensor.sources:
-        case [Extent() as blocks] if tensor.format in _FIRST_STAND_INS:
-            fmt = _FIRST_STAND_INS[tensor.format] if math.prod(tensor.shape) > 2**24 else F32
+        case [Extent() as blocks] if tensor.format in _FIRST_DECODED_TO:
+            fmt = _FIRST_DECODED_TO[tensor.format] if math.prod(tensor.shape) > 2**24 else F32
             return replace(tensor, format=fmt, sources=(Decoded(blocks, tensor.format, fmt),))
     return tensor
 

@@ -37,7 +37,7 @@ def shard_config(config: Config, shard: Shard) -> Config:
 
 
 def is_divided(name: str) -> bool:
-    """Whether a tensor split divides the tensor of this name, and does not mirror it."""
+    """Whether a tensor split divides the tensor of this name. If not, each rank holds it whole."""
     return _DIVIDED.fullmatch(name) is not None
 
 
@@ -84,7 +84,7 @@ def _rows(tensor: TensorInfo, rows: range) -> TensorInfo:
             sources = (stored.units(rows, each),)
         case [computed]:
             row_bytes = tensor.format.nbytes(tensor.shape[-1:]) if shape[1:] else each
-            sources = (_Cut(computed, rows.start * each, row_bytes, range(row_bytes)),)
+            sources = (_RowParts(computed, rows.start * each, row_bytes, range(row_bytes)),)
         case by_expert:
             sources = by_expert[rows.start : rows.stop]
     return replace(tensor, shape=shape, sources=sources)
@@ -97,12 +97,12 @@ def _columns(matrix: TensorInfo, columns: range, shard: Shard) -> TensorInfo:
         raise _indivisible(shard, f"that would cut the {format.name} blocks of {matrix.name}")
     [source] = matrix.sources
     kept = range(format.nbytes((columns.start,)), format.nbytes((columns.stop,)))
-    cut = _Cut(source, 0, format.nbytes(matrix.shape[1:]), kept)
-    return replace(matrix, shape=(matrix.shape[0], len(columns)), sources=(cut,))
+    parts = _RowParts(source, 0, format.nbytes(matrix.shape[1:]), kept)
+    return replace(matrix, shape=(matrix.shape[0], len(columns)), sources=(parts,))
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _RowParts:
     """A `Conversion` that keeps the same bytes of each of another source's rows."""
 
     whole: Source

@@ -8,13 +8,13 @@ position. So a rejected draft never reaches a later hash, and a snapshot resumes
 from dataclasses import replace
 
 from finback.model.kv_cache import LayerCache, show_to_snapshots
-from finback.model.streams import Streams
-from finback.model.weights import Engram, PendingRows
+from finback.model.mhc import Mhc
+from finback.model.weights import EngramWeights, PendingRows
 from finback.ops.interface import V41Ops
 from finback.ops.operands import Recent, Step
 
 
-def request_rows(ops: V41Ops, weights: Engram, cache: LayerCache, step: Step) -> PendingRows:
+def request_rows(ops: V41Ops, weights: EngramWeights, cache: LayerCache, step: Step) -> PendingRows:
     """Hash the step's n-grams, start reading their rows, and remember the step's tokens."""
     assert cache.tokens is not None
     tokens = Recent(step.tokens.float()[:, None], cache.tokens)
@@ -24,8 +24,8 @@ def request_rows(ops: V41Ops, weights: Engram, cache: LayerCache, step: Step) ->
     return weights.table.request(ops, rows.flatten(), pauses=step.interleaving is not None)
 
 
-def add_engram(ops: V41Ops, streams: Streams, weights: Engram, rows: PendingRows) -> None:
+def add_engram(ops: V41Ops, mhc: Mhc, weights: EngramWeights, rows: PendingRows) -> None:
     """Project a token's rows to a key for each mHC copy and a value, and add the gated value."""
-    hidden = streams.settle()
+    hidden = mhc.settle()
     kv = ops.linear(ops.as_input(rows().view(len(hidden), -1)), weights.wkv)
-    streams.residual = replace(streams.residual, hidden=ops.engram_gate(hidden, kv, weights.gate))
+    mhc.residual = replace(mhc.residual, hidden=ops.engram_gate(hidden, kv, weights.gate))

@@ -20,7 +20,7 @@ from finback.core.config import V4, Config, Sharing
 from finback.core.pausable import Pausable
 from finback.model.cuts import Carried, carried
 from finback.model.forward import HiddenStates, Transformer
-from finback.model.streams import Streams
+from finback.model.mhc import Mhc
 from finback.model.v41.attention import Shared, attention, compress
 from finback.model.v41.engram import add_engram, request_rows
 from finback.ops.interface import V41Ops
@@ -53,28 +53,28 @@ class V41Transformer(Transformer):
             for layer, cache in self.layers
             if layer.engram
         }
-        streams, shared = self._enter(hidden, step)
+        mhc, shared = self._enter(hidden, step)
         cos_sin = self.rope.cos_sin(step.places[:, 0])
         for layer, cache in self.layers:
             angles = cos_sin[layer.spec.attention.ratio]
             if layer.engram:
-                add_engram(ops, streams, layer.engram, rows.pop(layer.index))
+                add_engram(ops, mhc, layer.engram, rows.pop(layer.index))
             if step.skips_decoder and layer.index in self.decoder:
                 if layer.spec.starts_decoder:
-                    x = streams.read(layer.hc_attn)
+                    x = mhc.read(layer.hc_attn)
                     compress(ops, x, layer.attention, cache, shared, angles, step)
-                return self._leave_early(streams, shared), tapped
+                return self._leave_early(mhc, shared), tapped
             if layer.index in taps:
-                tapped.append(streams.settle().mean(1))
+                tapped.append(mhc.settle().mean(1))
             layer.routed.prepare(layer.router, self._for_offload(layer.index, step))
 
             attend = partial(
                 attention, ops, layer=layer, cache=cache, shared=shared, cos_sin=angles, step=step
             )
-            streams.through(layer.hc_attn, attend)
-            streams.through(layer.hc_ffn, self._experts(layer, streams, step))
+            mhc.through(layer.hc_attn, attend)
+            mhc.through(layer.hc_ffn, self._experts(layer, mhc, step))
             yield
-        return self._leave(streams, shared), tapped
+        return self._leave(mhc, shared), tapped
 
     def logits(self, hidden: HiddenStates) -> Tensor:
         """The head's logits for the mixed copies [tokens, D], as f32 [tokens, vocab]."""
@@ -89,13 +89,13 @@ class V41Transformer(Transformer):
             return hidden.values
         return hidden.values[:, : sum(parts) - parts.top_k - parts.candidates]
 
-    def _enter(self, hidden: HiddenStates, step: Step) -> tuple[Streams, Shared]:
+    def _enter(self, hidden: HiddenStates, step: Step) -> tuple[Mhc, Shared]:
         """Take up the embeddings, or all that the layers before the cut have left."""
         values, shared = hidden.values, Shared()
         if self.inbound is None:
             pre = values.new_zeros(values.shape[:2])
             pre[:, 0] = 1
-            return Streams(self.ops, self.ranks, Residual(values, pre=pre)), shared
+            return Mhc(self.ops, self.ranks, Residual(values, pre=pre)), shared
 
         copies, pre, kv, keys, top_k, candidates = values.split_with_sizes(self.inbound, dim=1)
         if self.inbound.kv:
@@ -110,11 +110,11 @@ class V41Transformer(Transformer):
             blocks = entries // Sharing.block_entries
             shared.candidates = candidates.view(torch.int32).clamp(0, blocks - 1)
         copies = _own_copy(copies).view(len(values), self.inbound.pre, -1)
-        return Streams(self.ops, self.ranks, Residual(copies, pre=_own_copy(pre))), shared
+        return Mhc(self.ops, self.ranks, Residual(copies, pre=_own_copy(pre))), shared
 
-    def _leave(self, streams: Streams, shared: Shared) -> HiddenStates:
+    def _leave(self, mhc: Mhc, shared: Shared) -> HiddenStates:
         """Mix the copies for the head, or pack all that the layers after the cut need."""
-        copies, pre = streams.settle(), streams.residual.pre
+        copies, pre = mhc.settle(), mhc.residual.pre
         assert pre is not None
         if self.outbound is None:  # in place, since no plan has room for a second set of copies
             return HiddenStates(copies.mul_(pre[..., None]).sum(1))
@@ -122,9 +122,9 @@ class V41Transformer(Transformer):
         wanted = [part for part, words in zip(parts, self.outbound, strict=True) if words]
         return HiddenStates(torch.cat([_as_words(part) for part in wanted], dim=1))
 
-    def _leave_early(self, streams: Streams, shared: Shared) -> HiddenStates:
+    def _leave_early(self, mhc: Mhc, shared: Shared) -> HiddenStates:
         """Pack only the entries and keys, which later stages mirror. The rest is zeros."""
-        copies = streams.residual.hidden
+        copies = mhc.residual.hidden
         if self.outbound is None:
             return HiddenStates(copies.new_zeros(len(copies), copies.shape[2]))
         values = copies.new_zeros(len(copies), sum(self.outbound))

@@ -28,8 +28,8 @@ STRIP = 32  # outputs in an item of `gemm`'s work; `gemv` takes a multiple
 TILE = 4  # rows that share decoded weights in registers
 PANEL_WORDS = 1024  # 32-bit words of each output's weights in a panel
 PREFETCH_BYTES = 4096
-STREAMS = 4  # places that are read at once where memory is the limit: one leaves the bus part idle
-MAX_STRIP_BYTES = MIB // 2  # a stream takes some kilobytes to reach its speed
+CURSORS = 4  # places that are read at once where memory is the limit: one leaves the bus part idle
+MAX_STRIP_BYTES = MIB // 2  # a cursor takes some kilobytes to reach its speed
 MIN_ITEMS = 16  # for each thread, so that all end at nearly the same time
 
 
@@ -96,17 +96,17 @@ def gemv(
     work, chunk_bytes = _Item.of(item, data, jobs, outputs, strip), format.nbytes((chunk,))
     chunks, summing = inputs // chunk, IntegerSums if format in INTEGER_DECODERS else FloatSums
     tiled = (work.count + 1) // TILE * TILE  # a tile is worth it for three rows
-    lone_streams = STREAMS if chunk_bytes >= chunk else 1  # fewer bits are bound by decoding
-    for size, streams, first, stop in ((TILE, 1, 0, tiled), (1, lone_streams, tiled, work.count)):
-        # On Zen, explicit prefetches only disturb the processor's own of several streams.
-        prefetched = 0 if streams > 1 and k.target.cpu.startswith("znver") else chunk_bytes
-        apart = (work.stop - work.first + (streams - 1)) // streams
+    lone_cursors = CURSORS if chunk_bytes >= chunk else 1  # fewer bits are bound by decoding
+    for size, cursors, first, stop in ((TILE, 1, 0, tiled), (1, lone_cursors, tiled, work.count)):
+        # On Zen, explicit prefetches only disturb the processor's own for several cursors.
+        prefetched = 0 if cursors > 1 and k.target.cpu.startswith("znver") else chunk_bytes
+        apart = (work.stop - work.first + (cursors - 1)) // cursors
         for start in k.range(first, stop, size):
             rows = work.tile(start, size)
             sources = [x[row // fan_out] for row in rows]
             factors = [_routing_weight(k, weights, weighted, row) for row in rows]
             for lowest in k.range(work.first, work.first + apart):
-                some = [(lowest + apart * n).at_most(work.stop - 1) for n in range(streams)]
+                some = [(lowest + apart * n).at_most(work.stop - 1) for n in range(cursors)]
                 sums = [summing(k, format, chunk, sources, inputs) for _ in some]
                 # Each offset is a running sum: recomputing it spills registers for the IQ formats.
                 offsets = [k.variable(output * chunks * chunk_bytes) for output in some]

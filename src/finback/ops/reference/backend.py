@@ -30,9 +30,9 @@ from finback.ops.reference import attention, engram, experts, kv_cache, mhc, sam
 from finback.ops.reference.blocks import Decoder
 from finback.ops.reference.rounding import (
     Codec,
+    Fp4Entries,
     Fp4Keys,
-    Fp4Rows,
-    Fp8Rows,
+    Fp8Entries,
     Fp8Window,
     Unrounded,
     rounded,
@@ -227,5 +227,5 @@ def _codecs(config: Config, roundings: bool) -> tuple[Codec, Codec, Codec]:
     if not roundings:
         return Unrounded(), Unrounded(), Unrounded()
     if config.architecture == V41:
-        return Fp8Window(), Fp4Rows(), Fp4Keys()
-    return Fp8Rows(config.rope_dim), Fp8Rows(config.rope_dim), Fp4Keys()
+        return Fp8Window(), Fp4Entries(), Fp4Keys()
+    return Fp8Entries(config.rope_dim), Fp8Entries(config.rope_dim), Fp4Keys()

@@ -1,4 +1,4 @@
-"""Engram: hashes of the last few tokens choose rows of a table, which a gate adds to the streams.
+"""Engram: hashes of the last few tokens choose rows of a table, which a gate adds to the copies.
 
 Neither op reads a value on the host, so a CUDA graph can capture both.
 """

@@ -43,7 +43,7 @@ class Unrounded:
         return values.view(torch.float32)
 
 
-class Fp8Rows:
+class Fp8Entries:
     """The codec of KV entries: FP8 (e4m3) in blocks, and the RoPE part rounded to bf16."""
 
     def __init__(self, rope_dim: int) -> None:
@@ -85,7 +85,7 @@ class Fp8Window:
         return _unscale_blocks(scaled, exponents, V41_WINDOW_BLOCK)
 
 
-class Fp4Rows:
+class Fp4Entries:
     """The codec of V4.1's compressed KV: FP4 (e2m1) in blocks whose scales are FP8 (e4m3).
 
     A scale is rounded to the nearest, so a block's largest value may need the clamp.

@@ -99,7 +99,7 @@ def _pin_by_use(
     allowed = allowed if limit is None else min(allowed, limit)
     needs = [least_pinned_bytes(_layout(checkpoint, stage, capacity)) for stage in stages]
     if sum(needs) > allowed:
-        stages = [replace(stage, stages_whole_layers=False) for stage in stages]
+        stages = [replace(stage, whole_layer_staging=False) for stage in stages]
         needs = [least_pinned_bytes(_layout(checkpoint, stage, capacity)) for stage in stages]
     if (lacking := sum(needs) - allowed) > 0:
         shares = [allowed * need // sum(needs) for need in needs]

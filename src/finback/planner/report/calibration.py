@@ -12,15 +12,15 @@ from finback.core.units import GB
 BANDWIDTH_REACHED = 0.8  # the fraction of a GPU's bandwidth at which it reads weights
 
 
-class Kernels(NamedTuple):
+class KernelEfficiency(NamedTuple):
     """How much of a GPU one family of kernels puts to use."""
 
     layer_seconds: float  # of decode: launches, and kernels too small to fill the device
     flops_reached: float  # the fraction of its FLOPS that prefill spends on the weights' products
 
 
-PORTABLE = Kernels(50e-6, 0.3)  # from an H200 with older kernels; today's are untimed
-HOPPER = Kernels(25e-6, 0.435)
+PORTABLE = KernelEfficiency(50e-6, 0.3)  # from an H200 with older kernels; today's are untimed
+HOPPER = KernelEfficiency(25e-6, 0.435)
 
 # Expert offload.
 BUS_REACHED = 0.85  # of the bus, by a prefill's cold experts: it also carries those of lent slots
@@ -49,7 +49,7 @@ ROW_READ_BYTES = 8192  # a scattered read takes a disk as long as so many bytes 
 ROW_WAIT_SECONDS = 400e-6  # of a decoded token, for one table's rows
 
 # Tensor splits.
-SHARDED = Kernels(58e-6, 0.22)  # from one of four ranks alone on an H200
+SHARDED = KernelEfficiency(58e-6, 0.22)  # from one of four ranks alone on an H200
 # By the number of ranks. These are assumed: others report 15 to 22 µs for four GPUs on PCIe.
 EXCHANGE_SECONDS = {2: 18e-6, 4: 25e-6, 8: 35e-6}
 EXCHANGE_REACHED = 0.7  # the fraction of the bus at which each rank sends a prompt's parts

@@ -127,7 +127,7 @@ def _held_by_gtt(device: DeviceBudget) -> bool:
 def _breakdown(demand: DeviceDemand, weights: int, capacity: Capacity) -> str:
     sizes = {
         "weights": weights,
-        "state": sum(stage.footprint.kv_cache(capacity) for stage in demand.stages),
+        "KV cache": sum(stage.footprint.kv_cache(capacity) for stage in demand.stages),
         "scratch": sum(stage.scratch(capacity) for stage in demand.stages),
         "chunks between nodes": demand.transit_bytes(capacity),
     }

@@ -23,7 +23,7 @@ class Rates:
     bus: float
     disk: float
     cpu: float  # of cold experts multiplied
-    kernels: calibration.Kernels
+    kernels: calibration.KernelEfficiency
 
 
 def stage_rates(hardware: Hardware, stage: StagePlacement) -> Rates | None:

@@ -37,8 +37,8 @@ class Workload:
     hidden_size: int
     experts_used: int
     # The parts of `dense_bytes` and `flops` that every rank of a tensor split repeats.
-    mirrored_bytes: float
-    mirrored_flops: float
+    undivided_bytes: float
+    undivided_flops: float
     # By each layer that reads an Engram table: the rows that a token reads, and the table's size.
     tables: Mapping[int, tuple[int, int]]
 
@@ -54,8 +54,8 @@ class Workload:
             if tensor.format.name != "I32"
         )
         head = checkpoint.require(range(0), embedding=False, head=True)
-        mirrored = [tensor for tensor in checkpoint.layer_tensors if not is_divided(tensor.name)]
-        matrices = [tensor for tensor in mirrored if tensor.format.name != "I32"]
+        undivided = [tensor for tensor in checkpoint.layer_tensors if not is_divided(tensor.name)]
+        matrices = [tensor for tensor in undivided if tensor.format.name != "I32"]
         return cls(
             dense_bytes=(checkpoint.layer_bytes - routed) / config.layers,
             routed_bytes=routed / config.layers,
@@ -64,8 +64,8 @@ class Workload:
             head_bytes=sum(tensor.nbytes for tensor in head),
             hidden_size=config.hidden_size,
             experts_used=config.experts_used,
-            mirrored_bytes=sum(tensor.nbytes for tensor in mirrored) / config.layers,
-            mirrored_flops=2 * sum(math.prod(tensor.shape) for tensor in matrices) / config.layers,
+            undivided_bytes=sum(tensor.nbytes for tensor in undivided) / config.layers,
+            undivided_flops=2 * sum(math.prod(tensor.shape) for tensor in matrices) / config.layers,
             tables={
                 table.layer: (len(table.primes), stored.nbytes)
                 for table in (config.engram.tables if config.engram else ())
@@ -77,9 +77,9 @@ class Workload:
         """Return the sizes of an average rank's shard, in a stage that spans so many devices."""
         return replace(
             self,
-            dense_bytes=self.mirrored_bytes + (self.dense_bytes - self.mirrored_bytes) / ranks,
+            dense_bytes=self.undivided_bytes + (self.dense_bytes - self.undivided_bytes) / ranks,
             routed_bytes=self.routed_bytes / ranks,
-            flops=self.mirrored_flops + (self.flops - self.mirrored_flops) / ranks,
+            flops=self.undivided_flops + (self.flops - self.undivided_flops) / ranks,
             head_bytes=self.head_bytes // ranks,
         )
 

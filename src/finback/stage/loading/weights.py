@@ -24,7 +24,7 @@ from finback.weights.checkpoint import Checkpoint, TensorInfo
 from finback.weights.shards import shard_tensor
 
 
-def load_model(
+def load_transformer(
     checkpoint: Checkpoint,
     placement: StagePlacement,
     capacity: Capacity,

@@ -210,7 +210,7 @@ class ExpertCache:
         self._host.close()
 
     def _lending(self, num_tokens: int) -> AbstractContextManager[None]:
-        """Exchange the anchors that are due, take an idle loan back, and lend what a step needs."""
+        """Swap the anchors that are due, take an idle loan back, and lend what a step needs."""
         assert self._loans is not None
         if self._rebalancer and not self._loans.borrowers:
             self._rebalancer.before_step(num_tokens)

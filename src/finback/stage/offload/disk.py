@@ -43,7 +43,7 @@ def lay_out(memory: Tensor, tensors: Sequence[TensorInfo], count: int) -> list[T
     return matrices
 
 
-class Disk:
+class DiskTier:
     """The files of a stage's experts, and the service that reads them when the GPU asks.
 
     After one failed read it refuses every step, since a slot may hold an expert that never came.

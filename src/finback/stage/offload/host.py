@@ -12,7 +12,7 @@ from finback.core.units import MIB, format_bytes
 from finback.ops.cpu.launcher import Launcher
 from finback.ops.cpu.responders import Responders, Service, default_threads
 from finback.ops.operands import Matrix
-from finback.stage.offload.disk import SLACK_BYTES, Disk, lay_out
+from finback.stage.offload.disk import SLACK_BYTES, DiskTier, lay_out
 from finback.stage.offload.footprint import CacheLayout, OffloadedLayer
 from finback.stage.offload.pinning import PinnedMemory
 from finback.stage.offload.source import ExpertSource
@@ -44,7 +44,7 @@ class HostExperts:
         self.pinned = PinnedMemory(self._device, copies=placement.pin_copies)
         self._responders: Responders | None = None
         self.launcher = Launcher()  # of the CPU's kernels
-        self.disk: Disk | None = None  # unless every layer is pinned whole
+        self.disk: DiskTier | None = None  # unless every layer is pinned whole
         self.tiers: dict[int, Tiers] = {}  # by layer, as the driver has allowed them
         self.host_slots: dict[int, list[int]] = {}  # by layer, as they are at the start
 
@@ -66,7 +66,9 @@ class HostExperts:
             return sources
         tensors = {layer.number: self._checkpoint.routed_experts(layer.number) for layer in slots}
         direct = self._placement.direct_reads
-        disk = self.disk = Disk(list(tensors.values()), self.pinned, self.launcher, direct=direct)
+        disk = self.disk = DiskTier(
+            list(tensors.values()), self.pinned, self.launcher, direct=direct
+        )
         for done, (layer, matrices) in enumerate(slots.items(), 1):
             number, tiers = layer.number, self.tiers[layer.number]
             held = most_used_first(uses[number])[tiers.anchored :][: tiers.pinned]

@@ -1,7 +1,7 @@
 """Keeps the most used experts anchored, for layers whose experts RAM does not hold in full.
 
 No miss evicts an anchored expert, since it has no copy in RAM. So between two steps, kernels
-exchange a few anchored experts that have cooled for others. The host waits for none of it.
+swap a few anchored experts that have cooled for others. The host waits for none of it.
 """
 
 import itertools
@@ -11,36 +11,36 @@ from finback.ops.triton.host_slots import plan_exchanges
 from finback.stage.offload.layer import CachedExperts, fetches_all
 
 PERIOD_STEPS = 4  # from one layer's turn to the next's
-MAX_EXCHANGES = 16  # in a turn; each waits for a read from the disk
+MAX_SWAPS = 16  # in a turn; each waits for a read from the disk
 
 
 class Rebalancer:
-    """Gives the layers that have anchored experts their turns at exchanging them."""
+    """Gives the layers that have anchored experts their turns at swapping them."""
 
     def __init__(self, layers: Sequence[CachedExperts]) -> None:
         self._layers = layers
         self._turns = itertools.cycle(layers)
         self._steps = 0
-        self._cooled = layers[0].residency.moves.new_zeros(1 + 2 * MAX_EXCHANGES)
-        self._exchange(layers[0])  # which compiles its kernels
+        self._cooled = layers[0].residency.moves.new_zeros(1 + 2 * MAX_SWAPS)
+        self._swap(layers[0])  # which compiles its kernels
 
     def before_step(self, num_tokens: int) -> None:
-        """Queue the exchanges that are due. No other step may be under way.
+        """Queue the swaps that are due. No other step may be under way.
 
         A large step reads every expert that RAM lacks anyway, so there all layers have a turn.
         """
         self._steps += 1
         if fetches_all(num_tokens):
             for cached in self._layers:
-                self._exchange(cached)
+                self._swap(cached)
         elif self._steps % PERIOD_STEPS == 0:
-            self._exchange(next(self._turns))
+            self._swap(next(self._turns))
 
-    def _exchange(self, cached: CachedExperts) -> None:
+    def _swap(self, cached: CachedExperts) -> None:
         """The rising experts go first, and the cooled ones then take the host slots they had."""
         source, residency = cached.source, cached.residency
         assert source.file is not None
-        most = min(MAX_EXCHANGES, source.file.most)
+        most = min(MAX_SWAPS, source.file.most)
         plan_exchanges(cached.launch, residency, self._cooled, most)
         for moves in (residency.moves, self._cooled):
             source.fetch_between_steps(cached.launch, residency, cached.pool, moves, range(most))

@@ -22,8 +22,8 @@ from finback.model.forward import HiddenStates
 from finback.stage.interface import StageHealth, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.pipeline.boundary import Boundary, Transfer
-from finback.stage.pipeline.lane_worker import Handoff, InFlight, LaneWorker, Shapes
-from finback.stage.pipeline.member import Member
+from finback.stage.pipeline.interface import PipelineStage
+from finback.stage.pipeline.lane_stages import Handoff, InFlight, LaneStages, Shapes
 
 
 class Pipeline:
@@ -34,24 +34,28 @@ class Pipeline:
     """
 
     def __init__(
-        self, stages: Sequence[Member], *, shapes: Shapes | None = None, host_ends: bool = False
+        self,
+        stages: Sequence[PipelineStage],
+        *,
+        shapes: Shapes | None = None,
+        host_ends: bool = False,
     ) -> None:
         self._stages = list(stages)
-        self._workers: list[LaneWorker] = []
+        self._lanes: list[LaneStages] = []
         self._steps = itertools.count()
         # By slot: the number and the outcomes of the last step that sampled for it.
         self._last_sampled: dict[int, tuple[int, Handoff]] = {}
         self._closed = False
         try:
-            for _, members in itertools.groupby(stages, lambda stage: stage.lane):
-                self._workers.append(LaneWorker(list(members), shapes))
+            for _, on_lane in itertools.groupby(stages, lambda stage: stage.lane):
+                self._lanes.append(LaneStages(list(on_lane), shapes))
             self._connect(host_ends)
         except BaseException:
             self._stop_lanes()
             raise
 
     @property
-    def stages(self) -> Sequence[Member]:
+    def stages(self) -> Sequence[PipelineStage]:
         return self._stages
 
     @property
@@ -82,16 +86,16 @@ class Pipeline:
         """
         if self._closed:
             raise EngineError("The model is closed.")
-        last = self._workers[-1]
+        last = self._lanes[-1]
         if last.shares_outcomes:
             sources = [self._last_sampled[span.slot] for span in batch if span.runs_ahead]
             # The head's table after one step also holds the outcomes of all earlier ones.
             outcomes = max(sources, key=lambda source: source[0])[1] if sources else None
         step = InFlight()
-        for worker, following in itertools.pairwise(self._workers):
+        for each, following in itertools.pairwise(self._lanes):
             # Only a GPU's transfers are held back. A worker needs a step for each of its devices.
-            taken = following.room if worker.lane.cuda_stream else None
-            hidden = worker.submit(batch, step, hidden, outcomes, taken, background=background)
+            taken = following.room if each.lane.cuda_stream else None
+            hidden = each.submit(batch, step, hidden, outcomes, taken, background=background)
         hidden = last.submit(batch, step, hidden, outcomes, room, background=background)
         if last.shares_outcomes and not background:
             source = next(self._steps), hidden
@@ -104,7 +108,7 @@ class Pipeline:
         )
 
     def restore(self, span: Span, *, background: bool = False) -> StepFuture:
-        restores = [worker.restore(span, background=background) for worker in self._workers]
+        restores = [each.restore(span, background=background) for each in self._lanes]
 
         def wait() -> list[SpanResult]:
             for restore in restores:
@@ -140,24 +144,24 @@ class Pipeline:
                 closing.callback(stage.close)
 
     def _connect(self, host_ends: bool) -> None:
-        first, last, host = self._workers[0], self._workers[-1], Lane("cpu")
-        for sender, receiver in itertools.pairwise(self._workers):
+        first, last, host = self._lanes[0], self._lanes[-1], Lane("cpu")
+        for sender, receiver in itertools.pairwise(self._lanes):
             sender.outbound = receiver.inbound = Boundary(sender.lane, receiver.lane)
         if host_ends:
             first.inbound, last.outbound = Boundary(host, first.lane), Boundary(last.lane, host)
-        last.shares_outcomes = last.has_head and len(self._workers) > 1
-        for worker in self._workers:
-            if not worker.has_head:
-                worker.returning = Boundary(host, worker.lane)
+        last.shares_outcomes = last.has_head and len(self._lanes) > 1
+        for each in self._lanes:
+            if not each.has_head:
+                each.returning = Boundary(host, each.lane)
 
     def _stop_lanes(self) -> None:
-        for worker in self._workers:
-            worker.stop()
-        for worker in self._workers:
-            worker.join()
+        for each in self._lanes:
+            each.stop()
+        for each in self._lanes:
+            each.join()
 
     def _output(self, handoff: Handoff) -> HiddenStates | None:
-        transfer, boundary = handoff.product.result(), self._workers[-1].outbound
+        transfer, boundary = handoff.product.result(), self._lanes[-1].outbound
         if transfer is None:
             return None
         return HiddenStates(boundary.receive(transfer) if boundary else transfer.values)

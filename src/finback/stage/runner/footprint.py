@@ -27,6 +27,6 @@ def prompt_graph_sizes(chunk: int) -> list[int]:
     return sorted({min(size, chunk) for size in PROMPT_GRAPH_SIZES if chunk > MAX_GRAPH_TOKENS})
 
 
-def table_bytes(capacity: Capacity) -> int:
+def slot_table_bytes(capacity: Capacity) -> int:
     """The page table and the outcomes, which have a row for each slot."""
     return 4 * capacity.slots * (pages_for(capacity.ctx) + OUTCOME_COLUMNS)

@@ -35,7 +35,7 @@ def trial_steps(
         span = Span(slot=0, start=start, tokens=tokens, pages=(0,), sampling=Sampling(seed=start))
         hidden = torch.randn((count, *token_shape(config, layer)), generator=source, device=device)
         if parts := carried(config, layer):  # random entries could be NaN, which hides all else
-            hidden[:, parts.streams + parts.pre :] = 0
+            hidden[:, parts.copies + parts.pre :] = 0
         yield span, hidden
 
 

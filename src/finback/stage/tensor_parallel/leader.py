@@ -26,7 +26,7 @@ from finback.stage.interface import StepFuture
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.pipeline.member import StepInputs
+from finback.stage.pipeline.interface import StepInputs
 from finback.stage.tensor_parallel import commands
 from finback.stage.tensor_parallel.exchange import Exchange
 from finback.stage.tensor_parallel.selftest import SelfTest

@@ -49,7 +49,7 @@ _AS_Q8_0: Mapping[str, Callable[[Bytes], _Scales]] = {
 }
 
 
-def stand_in(stored: Format, values: int) -> Format:
+def decoded_format(stored: Format, values: int) -> Format:
     """Choose the format for a tensor of `values` values whose stored type has no kernel.
 
     Large tensors must stay packed if they can, or no machine would hold them.
@@ -61,11 +61,11 @@ def stand_in(stored: Format, values: int) -> Format:
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
-    """A `Conversion` from a ggml type that has no kernel to its stand-in."""
+    """A `Conversion` from a ggml type that has no kernel to one that has."""
 
     blocks: Extent
     stored: Format
-    format: Format  # its `stand_in`
+    format: Format  # its `decoded_format`
 
     @property
     def unit_bytes(self) -> int:

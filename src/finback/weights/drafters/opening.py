@@ -58,11 +58,11 @@ def open_drafter(drafter: str | os.PathLike[str], main: Checkpoint) -> DrafterWe
     layout = open_layout(path)
     with naming(path):
         _check_architecture(layout.metadata, main)
-        source = _Source(layout, main)
-        design, name_in_file = source.recognise()
-        config = source.config(design, name_in_file)
+        files = _DrafterFiles(layout, main)
+        design, name_in_file = files.recognise()
+        config = files.config(design, name_in_file)
         tensors = {
-            spec.name: source.tensor_for(spec, name_in_file(spec.name, design))
+            spec.name: files.tensor_for(spec, name_in_file(spec.name, design))
             for spec in drafter_tensors(config, design)
         }
     checkpoint = Checkpoint(
@@ -95,7 +95,7 @@ def _check_architecture(metadata: Mapping[str, Value], main: Checkpoint) -> None
         )
 
 
-class _Source:
+class _DrafterFiles:
     """A drafter's keys and tensors, as its files have them."""
 
     def __init__(self, layout: Layout, main: Checkpoint) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from finback.core.config import V41, Config, Engram, Vocabulary
 from finback.core.errors import ModelFileError
 from finback.core.units import format_bytes
-from finback.weights.convert.decoding import Decoded, decodable, stand_in
+from finback.weights.convert.decoding import Decoded, decodable, decoded_format
 from finback.weights.convert.stored import Mxfp8Rows, Narrowed, as_stored
 from finback.weights.engram import with_engram_gates
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks
@@ -152,7 +152,7 @@ def _presented(stored: Format, shape: tuple[int, ...], extent: Extent) -> tuple[
         return FP8_ROW, Mxfp8Rows(extent)
     if stored == _I64:
         return I32, Narrowed(extent)
-    fmt = stand_in(stored, math.prod(shape))
+    fmt = decoded_format(stored, math.prod(shape))
     return fmt, Decoded(extent, stored, fmt)
 
 

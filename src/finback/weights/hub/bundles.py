@@ -80,8 +80,8 @@ def _group(files: Collection[str]) -> list[Bundle]:
     bundles = [
         Bundle(parts[0], tuple(parts), _last_part(parts, tables)) for parts in ggufs.values()
     ]
-    for folder, shards in folders.items():
+    for folder, parts in folders.items():
         if posixpath.join(folder, "config.json") in files:
             beside = (posixpath.join(folder, name) for name in _COMPANIONS)
-            bundles.append(Bundle(folder, tuple(shards), tuple(n for n in beside if n in files)))
+            bundles.append(Bundle(folder, tuple(parts), tuple(n for n in beside if n in files)))
     return bundles

@@ -7,7 +7,7 @@ from pathlib import Path
 from finback.core.errors import ModelFileError
 from finback.core.user_input import expand_home
 from finback.weights.hub.bundles import Bundle, find_bundles, list_choices
-from finback.weights.hub.catalog import Source, parse_name
+from finback.weights.hub.catalog import RepoPattern, parse_name
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -28,7 +28,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
     )
 
 
-def find_cached(source: Source) -> Path | None:
+def find_cached(source: RepoPattern) -> Path | None:
     """Return a complete copy's path in the hub's cache, from any program and at any revision."""
     found: dict[str, tuple[Bundle, Path]] = {}
     try:

@@ -9,7 +9,7 @@ _UNSLOTH_V41 = "unsloth/DeepSeek-V4.1-Flash-1017-GGUF"
 
 
 @dataclass(frozen=True)
-class Source:
+class RepoPattern:
     """A repository on the hub, and a pattern that chooses one of its models."""
 
     repo: str
@@ -20,29 +20,33 @@ class Source:
 class Published:
     """A model that `finback pull` knows by a short name."""
 
-    source: Source
+    source: RepoPattern
     nbytes: int  # of the weights' files
     summary: str
 
 
-def _antirez(middle: str) -> Source:
-    return Source("antirez/deepseek-v4-gguf", f"DeepSeek-V4-Flash-{middle}.gguf")
+def _antirez(middle: str) -> RepoPattern:
+    return RepoPattern("antirez/deepseek-v4-gguf", f"DeepSeek-V4-Flash-{middle}.gguf")
 
 
-def _unsloth(quant: str) -> Source:
-    return Source("unsloth/DeepSeek-V4-Flash-0731-GGUF", f"*UD-{quant}-*-of-*.gguf")
+def _unsloth(quant: str) -> RepoPattern:
+    return RepoPattern("unsloth/DeepSeek-V4-Flash-0731-GGUF", f"*UD-{quant}-*-of-*.gguf")
 
 
-def _antirez_v41(ending: str) -> Source:
-    return Source("antirez/deepseek-v4.1-flash-gguf", f"DeepSeek-V4.1-Flash-1017-{ending}.gguf")
+def _antirez_v41(ending: str) -> RepoPattern:
+    return RepoPattern(
+        "antirez/deepseek-v4.1-flash-gguf", f"DeepSeek-V4.1-Flash-1017-{ending}.gguf"
+    )
 
 
-def _unsloth_v41(quant: str) -> Source:
-    return Source(_UNSLOTH_V41, f"*UD-{quant}-*-of-*.gguf")
+def _unsloth_v41(quant: str) -> RepoPattern:
+    return RepoPattern(_UNSLOTH_V41, f"*UD-{quant}-*-of-*.gguf")
 
 
-def _ista(quant: str) -> Source:
-    return Source("ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-GGUF", f"*RCO-{quant}-*-of-*.gguf")
+def _ista(quant: str) -> RepoPattern:
+    return RepoPattern(
+        "ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-GGUF", f"*RCO-{quant}-*-of-*.gguf"
+    )
 
 
 _Q2 = "IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2-imatrix"
@@ -65,7 +69,7 @@ MODELS: Mapping[str, Published] = {
         "antirez: the experts as released",
     ),
     "bartowski": Published(
-        Source("bartowski/DeepSeek-V4-Flash-0731-GGUF", "*MXFP4*-of-*.gguf"),
+        RepoPattern("bartowski/DeepSeek-V4-Flash-0731-GGUF", "*MXFP4*-of-*.gguf"),
         156_380_000_000,
         "as llama.cpp converts it",
     ),
@@ -75,7 +79,7 @@ MODELS: Mapping[str, Published] = {
         "antirez: Q4_K experts",
     ),
     "official": Published(
-        Source("deepseek-ai/DeepSeek-V4-Flash-0731"), 166_878_536_440, "DeepSeek's safetensors"
+        RepoPattern("deepseek-ai/DeepSeek-V4-Flash-0731"), 166_878_536_440, "DeepSeek's safetensors"
     ),
     "v41-gsq-iq1-m": Published(_ista("IQ1_M"), 231_600_000_000, "V4.1, ISTA: 1- and 2-bit experts"),
     "v41-ud-iq1-s": Published(
@@ -106,7 +110,7 @@ MODELS: Mapping[str, Published] = {
         "V4.1, antirez: the experts as released",
     ),
     "v41-official": Published(
-        Source("deepseek-ai/DeepSeek-V4.1-Flash-1017"),
+        RepoPattern("deepseek-ai/DeepSeek-V4.1-Flash-1017"),
         510_286_023_000,
         "V4.1, DeepSeek's safetensors",
     ),
@@ -116,7 +120,7 @@ DRAFTERS: Mapping[str, Published] = {
     "dspark": Published(_antirez("DSpark-support-0731"), 5_989_114_272, "DSpark drafter"),
     "mtp": Published(_antirez("MTP-Q4K-Q8_0-F32"), 3_807_602_400, "MTP drafter, for q2-preview"),
     "v41-dspark": Published(
-        Source(_UNSLOTH_V41, "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf"),
+        RepoPattern(_UNSLOTH_V41, "dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf"),
         7_976_914_240,
         "V4.1's DSpark drafter",
     ),
@@ -128,9 +132,9 @@ def short_name(name: str) -> str:
     return name.lower().replace("_", "-")
 
 
-def parse_name(name: str) -> Source | None:
+def parse_name(name: str) -> RepoPattern | None:
     """Return the source that a short name or REPO[:PATTERN] stands for, or None for other text."""
     if published := {**MODELS, **DRAFTERS}.get(short_name(name)):
         return published.source
     match = _REPOSITORY.fullmatch(name)
-    return Source(match[1], match[2] or "") if match else None
+    return RepoPattern(match[1], match[2] or "") if match else None

@@ -16,7 +16,7 @@ from finback.core.progress import Progress, no_progress
 from finback.core.units import format_bytes
 from finback.weights.hub.bundles import Bundle, find_bundles, list_choices
 from finback.weights.hub.cache import find_cached, repository_folder
-from finback.weights.hub.catalog import DRAFTERS, MODELS, Source, parse_name
+from finback.weights.hub.catalog import DRAFTERS, MODELS, RepoPattern, parse_name
 from finback.weights.hub.transfer import RemoteFile, fetch_blob
 
 LISTING_TIMEOUT_S = 30
@@ -49,7 +49,7 @@ def pull(name: str, progress: Progress = no_progress) -> Path:
         return _link(source.repo, commit, files) / bundle.entry
 
 
-def _choose(source: Source, files: set[str]) -> Bundle:
+def _choose(source: RepoPattern, files: set[str]) -> Bundle:
     everything, matches = find_bundles(files, ""), find_bundles(files, source.pattern)
     if not everything:
         raise DownloadError(f"{source.repo} has no GGUF file, and no safetensors with a config")
@@ -136,7 +136,7 @@ def _link(repo: str, commit: str, files: Sequence[RemoteFile]) -> Path:
 
 
 @contextmanager
-def _explained(name: str, source: Source) -> Iterator[None]:
+def _explained(name: str, source: RepoPattern) -> Iterator[None]:
     """Turn any failure in the block into a `DownloadError` that names the model and the cause."""
     try:
         yield

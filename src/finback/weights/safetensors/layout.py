@@ -39,13 +39,13 @@ class SafetensorsLayout:
     Some of the index's files may be absent, since a node needs only those of its layers.
     """
 
-    def __init__(self, folder: Path, shards: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, found: Sequence[Path]) -> None:
         self._folder = folder
         with naming(folder / CONFIG):
             self._settings = text_settings(read_json(folder / CONFIG, _COPY_IT))
             self._translation = translate(self._settings)
         self._index = _read_index(folder / INDEX) if (folder / INDEX).exists() else {}
-        listed = [folder / name for name in sorted(self._index)] or shards
+        listed = [folder / name for name in sorted(self._index)] or found
         self.name = _model_name(folder)
         self.metadata = self._translation.metadata
         self.files = tuple(path for path in listed if path.exists())

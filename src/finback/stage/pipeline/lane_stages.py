@@ -19,8 +19,8 @@ from finback.stage.interface import PendingSaves, StepFuture
 from finback.stage.pipeline.boundary import Boundary, Transfer
 from finback.stage.pipeline.footprint import MAX_TRANSFERS
 from finback.stage.pipeline.gate import MAX_BYTES, Gate
+from finback.stage.pipeline.interface import PipelineStage
 from finback.stage.pipeline.lane_queue import LaneQueue
-from finback.stage.pipeline.member import Member
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,13 @@ class Shapes:
     outcomes: tuple[int, int]
 
 
-class LaneWorker:
+class LaneStages:
     """The consecutive stages of one lane, and the thread that launches them.
 
-    It is part of this process, unlike a cluster's *worker*. `shapes` are given where inputs may
-    come from another process.
+    `shapes` are given where inputs may come from another process.
     """
 
-    def __init__(self, stages: Sequence[Member], shapes: Shapes | None) -> None:
+    def __init__(self, stages: Sequence[PipelineStage], shapes: Shapes | None) -> None:
         self.lane = stages[0].lane
         self.has_head = stages[-1].has_head
         self.inbound: Boundary | None = None

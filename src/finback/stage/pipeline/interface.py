@@ -20,7 +20,7 @@ Both come on the stage's own lane.
 """
 
 
-class Member(Protocol):
+class PipelineStage(Protocol):
     """A stage as part of a pipeline. Apart from `launch`, its methods are those of a `Stage`."""
 
     @property

@@ -1,4 +1,4 @@
-"""The residual streams, as they pass through one sub-layer after another.
+"""The mHC copies of the hidden states, as they pass through one sub-layer after another.
 
 With manifold-constrained hyper-connections (mHC), a token carries `hc_mult` copies of its hidden
 state. `hc_pre` mixes them into a sub-layer's input. The sub-layer's output is left in the
@@ -21,8 +21,8 @@ Sublayer = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
 
 
 @dataclass
-class Streams:
-    """A step's hidden states. It alone holds the residual, so each output is freed once used."""
+class Mhc:
+    """One step's mHC copies. It alone holds the residual, so each output is freed once used."""
 
     ops: Ops
     ranks: Ranks
