@@ -13,7 +13,7 @@ from finback.cli.dispatch import build_parser
 from finback.cli.flags import load_options
 from finback.core.errors import LinkError
 from finback.core.units import GIB
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.planner.options import OPTIONS, Options, flag_of
 from finback.remote.messages import Hello, decode, encode
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from finback.cli.main import main
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from support.gguf_files import listing, pack, write_hollow
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.stage.local import LocalStage

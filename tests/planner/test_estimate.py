@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from finback.core.placement import LOCAL
-from finback.hardware.devices import assume, assume_nodes
+from finback.hardware.assumed import assume, assume_nodes
 from finback.planner.cluster import plan_assumed
 from finback.planner.options import Options
 from finback.planner.plan import plan

@@ -7,8 +7,9 @@ import torch
 
 from finback.core.units import GIB, MIB
 from finback.hardware import disk
+from finback.hardware.assumed import assume
 from finback.hardware.cards import CARDS, find_card
-from finback.hardware.devices import assume, probe
+from finback.hardware.devices import probe
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.hub.sketch import sketch

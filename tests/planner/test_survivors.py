@@ -7,7 +7,7 @@ import pytest
 
 from finback.core.errors import DeviceError, ModelFileError, OptionError
 from finback.core.placement import Capacity, LayerRange
-from finback.hardware.devices import assume_nodes
+from finback.hardware.assumed import assume_nodes
 from finback.planner.cluster import Node, plan_cluster
 from finback.planner.options import Options
 from finback.planner.survivors import Survivor, plan_survivors

@@ -8,7 +8,7 @@ from finback.cli.main import main
 from finback.core.errors import DeviceError, OptionError
 from finback.core.placement import LayerRange
 from finback.core.units import GIB
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.planner.cluster import plan_assumed
 from finback.planner.options import Options
 from finback.planner.plan import plan

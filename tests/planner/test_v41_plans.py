@@ -10,7 +10,7 @@ from finback.core.placement import LOCAL
 from finback.core.units import GIB
 from finback.hardware.devices import Gpu, Hardware
 from finback.planner import cuts
-from finback.planner.cluster import cheapest
+from finback.planner.layer_counts import cheapest
 from finback.planner.memory.budgets import HOST_OVERHEAD
 from finback.planner.options import Options
 from finback.planner.plan import plan

@@ -18,7 +18,7 @@ import finback
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.sampling import Sampling
 from finback.core.units import GIB, MIB
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.model.cuts import token_shape
 from finback.model.footprint import activation_bytes
 from finback.model.forward import HiddenStates

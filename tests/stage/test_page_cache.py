@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.stage import assemble

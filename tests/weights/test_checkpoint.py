@@ -9,7 +9,7 @@ import pytest
 
 from finback.core.config import Config
 from finback.core.errors import ModelFileError
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint

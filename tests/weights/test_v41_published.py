@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from finback.core.errors import ModelFileError
-from finback.hardware.devices import assume
+from finback.hardware.assumed import assume
 from finback.ops.operands import NgramHash, Recent, Step
 from finback.ops.reference.engram import engram_rows
 from finback.planner.options import Options

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from finback.hardware.devices import assume_nodes, names_devices
+    from finback.hardware.assumed import assume_nodes, names_devices
     from finback.planner.cluster import plan_assumed
     from finback.planner.preflight import advise, place_on
     from finback.planner.report.splits import with_splits

@@ -76,7 +76,8 @@ def _list_choices(assumed: list[str]) -> None:
 
 
 def _hardware(assumed: list[str]) -> Hardware:
-    from finback.hardware.devices import assume, names_devices, probe, with_assumed_rates
+    from finback.hardware.assumed import assume, names_devices, with_assumed_rates
+    from finback.hardware.devices import probe
     from finback.planner.options import Options
     from finback.planner.preflight import usable
 

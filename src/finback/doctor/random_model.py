@@ -18,6 +18,7 @@ from finback.core.placement import WHOLE, Capacity, Shard
 from finback.model.cuts import carried, token_shape
 from finback.model.forward import HiddenStates, Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.loader import WeightLoader
 from finback.model.ranks import ALONE
 from finback.model.rope import Rope
 from finback.model.v41.forward import transformer_for
@@ -27,7 +28,6 @@ from finback.model.weights import (
     ResidentRows,
     RoutedExperts,
     ShardedExperts,
-    WeightLoader,
 )
 from finback.ops.interface import Ops
 from finback.ops.operands import Experts, Matrix

@@ -11,7 +11,8 @@ from finback.core.placement import LOCAL, Capacity, LayerRange, Placement, Stage
 from finback.doctor import checks
 from finback.doctor.install import probe_drivers, probe_toolchain, probe_torch
 from finback.hardware import disk
-from finback.hardware.devices import Gpu, Hardware, probe, with_assumed_rates
+from finback.hardware.assumed import with_assumed_rates
+from finback.hardware.devices import Gpu, Hardware, probe
 from finback.ops.backend import BACKENDS
 from finback.planner.options import Options
 from finback.planner.plan import plan

@@ -13,13 +13,12 @@ from finback.core.placement import Capacity, LayerRange
 from finback.planner.cluster import (
     ClusterPlan,
     Node,
-    best_counts,
-    cheapest,
     node_costs,
     plan_ranges,
     ranges_of,
     with_sizes_of,
 )
+from finback.planner.layer_counts import best_counts, cheapest
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.stand_ins import with_stand_ins
 

@@ -12,10 +12,11 @@ from finback.model.drafters.interface import Drafter
 from finback.model.drafters.mtp import Mtp
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.loader import WeightLoader
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
 from finback.model.v41.forward import V41Transformer
-from finback.model.weights import Head, WeightLoader
+from finback.model.weights import Head
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
 from finback.weights.drafters.schema import Design, DrafterWeights

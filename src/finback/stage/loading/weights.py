@@ -12,10 +12,11 @@ from finback.model.drafters.footprint import proposed_drafts, tensors_read
 from finback.model.drafters.weights import load_drafter
 from finback.model.forward import Transformer
 from finback.model.kv_cache import KVCache
+from finback.model.loader import WeightLoader
 from finback.model.ranks import ALONE, Ranks
 from finback.model.rope import Rope
 from finback.model.v41.forward import transformer_for
-from finback.model.weights import EngramRows, RoutedExperts, WeightLoader
+from finback.model.weights import EngramRows, RoutedExperts
 from finback.ops.interface import Ops
 from finback.ops.operands import Matrix
 from finback.stage.loading.reader import open_reader
