@@ -97,10 +97,20 @@ def test_an_arena_reuses_a_part_only_when_no_view_of_it_is_left(monkeypatch):
     del first
     assert parts.empty((100,), torch.uint8) is None
     assert parts.empty((15,), torch.uint8) is None
-    assert parts.overflows == 1
     del view
     assert offset(parts.empty((512,), torch.uint8)) == 512
     assert parts.empty((513,), torch.uint8) is None
     assert not parts.idle
     del second
     assert parts.idle
+
+
+def test_an_arena_warns_once_and_only_of_a_large_tensor_that_finds_no_room(caplog):
+    parts = arena.Arena(torch.empty(4096, dtype=torch.uint8, device="cpu"))
+    parts.area = range(4096)
+    # The largest that `mini` pushes out on Hopper: the split-K sums of 128 tokens' queries.
+    assert parts.empty((128, 2, 8192), torch.float32) is None
+    assert not caplog.text
+    for _ in range(2):  # Flash's queries in a chunk of 512
+        assert parts.empty((512, 64 * 512), torch.float16) is None
+    assert caplog.text.count("needs more scratch than it has borrowed") == 1

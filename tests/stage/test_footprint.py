@@ -30,6 +30,7 @@ from finback.planner.plan import plan
 from finback.stage.footprint import StageFootprint
 from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
+from finback.stage.offload import arena
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import PRESETS, write_synthetic
 from finback.weights.synth.v41 import V41_PRESETS
@@ -125,8 +126,9 @@ def test_a_deep_step_of_v41_fits_the_references_estimate(v41_tiny, monkeypatch):
 
 @pytest.mark.parametrize("shape", ["queries", "experts", "v41"])
 @pytest.mark.parametrize("tokens", [300, 1024])
-def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, monkeypatch):
+def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, monkeypatch, caplog):
     """The garbage collector is off, since a cycle that held some scratch would prolong the loan."""
+    monkeypatch.setattr(arena, "MIN_WARNED_BYTES", 0)
     skip_triton_launches(monkeypatch)
     checkpoint = open_checkpoint(shapes / shape)
     with open_stage(shapes / shape, ctx=1024, backend="triton", cold=12) as stage:
@@ -142,14 +144,15 @@ def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, m
         finally:
             gc.enable()
         assert not stage._cache._loans.outstanding
-        assert stage._cache._loans.arena.overflows == 0
+        assert "more scratch" not in caplog.text
     fixed = 4 * checkpoint.config.vocab * 256  # for logits
     assert used.peak <= footprint.kernels(capacity) - footprint.borrowed(capacity) - fixed
 
 
 @pytest.mark.parametrize("cold", [0, 12], ids=["resident", "hybrid"])
 @pytest.mark.parametrize("layers", [range(1, 3), range(3, 4), range(3, 5)], ids=str)
-def test_a_step_between_cuts_of_v41_fits_its_plan(shapes, layers, cold, monkeypatch):
+def test_a_step_between_cuts_of_v41_fits_its_plan(shapes, layers, cold, monkeypatch, caplog):
+    monkeypatch.setattr(arena, "MIN_WARNED_BYTES", 0)
     skip_triton_launches(monkeypatch)
     capacity, cold = capacity_for(1024), min(cold, 2 * len(layers))
     with open_stage(shapes / "v41", layers=layers, backend="triton", cold=cold) as stage:
@@ -158,7 +161,7 @@ def test_a_step_between_cuts_of_v41_fits_its_plan(shapes, layers, cold, monkeypa
         with LiveTensors() as used:
             entering = HiddenStates(torch.zeros(1024, *shape, device="cpu"))
             stage.step([span(text(1024))], entering).result()
-        assert not cold or stage._cache._loans.arena.overflows == 0
+        assert "more scratch" not in caplog.text
     assert used.peak <= footprint.kernels(capacity) - (footprint.borrowed(capacity) if cold else 0)
 
 

@@ -12,6 +12,9 @@ from finback.core.units import MIB
 
 ALIGNMENT = 512  # as torch's own blocks have, so that kernels are compiled alike for both
 MIN_BYTES = MIB  # smaller tensors are left to torch, which is quicker
+# Split-K sums and unpacked weights do not shrink with the step, and crowd a tiny model's loan. What
+# they push out fits the plan's allowance for torch's own blocks, so only more is worth a warning.
+MIN_WARNED_BYTES = 32 * MIB
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +35,8 @@ class Arena:
         self._storage = memory.untyped_storage()
         self._device = memory.device
         self._blocks: list[_Block] = []  # in the order of their addresses
+        self._warned = False
         self.area = range(0)  # the bytes that it may hand out
-        self.overflows = 0  # how many tensors found no room
 
     @property
     def idle(self) -> bool:
@@ -50,13 +53,13 @@ class Arena:
         while index < len(blocks) and start + size > blocks[index].start:
             start, index = _aligned(blocks[index].stop), index + 1
         if start + size > self.area.stop:
-            if not self.overflows:
+            if size >= MIN_WARNED_BYTES and not self._warned:
+                self._warned = True
                 _log.warning(
                     "A step on %s needs more scratch than it has borrowed, so the process may "
                     "exceed its plan. Lower --chunk if it runs out of memory.",
                     self._device,
                 )
-            self.overflows += 1
             return None
         storage = self._storage[start : start + size]  # an object of its own, whose end shows
         blocks.insert(index, _Block(start, start + size, StorageWeakRef(storage)))
