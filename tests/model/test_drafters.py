@@ -59,14 +59,15 @@ def test_a_batch_with_padding_drafts_as_its_sequences_do_alone(pair):
 def test_drafting_rejections_and_pauses_leave_no_trace(pair):
     """The text outruns the rings, so an entry written too far ahead would replace one in use."""
     tokens, wrong = text(156), text(7, seed=1)
+    most = pair.weights.design.block_size or 7  # MTP has no block
     _, expected = pair.after(tokens)
 
-    pair.after(tokens[:151], slot=1, count=pair.drafter.max_drafts)
+    pair.after(tokens[:151], slot=1, count=most)
     # One draft is accepted and six are not, and no drafting follows.
     pair.run([(1, 150, tokens[150:152] + wrong[:6])], enumerate([*tokens[151:153], *wrong[1:]]))
     # All seven are rejected.
     hidden = pair.run([(1, 152, [tokens[152], *wrong])], [(0, tokens[153])])
-    pair.draft(hidden, [(0, 1, 152, tokens[153])], pair.drafter.max_drafts)
+    pair.draft(hidden, [(0, 1, 152, tokens[153])], most)
     assert_close(pair.after(tokens, slot=1, start=153)[1], expected)
 
 

@@ -167,7 +167,7 @@ def test_gemv_and_gemm_use_the_dot_instructions_of_other_processors(name):
 
 @pytest.mark.compile
 def test_every_kernel_compiles_for_arm_and_calls_no_library():
-    ops = CpuOps(FLASH, ARM)
+    ops = CpuOps(FLASH, Launcher(ARM))
     for format in MATRIX_FORMATS:
         ops.pack(Matrix(format, (1, 32, 4096), None))
     for kernel in ops.launcher.kernels.values():

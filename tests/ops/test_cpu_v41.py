@@ -9,6 +9,7 @@ import torch
 
 from finback.core.config import Sharing
 from finback.ops.cpu import compiler
+from finback.ops.cpu.launcher import Launcher
 from finback.ops.cpu.target import Target
 from finback.ops.cpu.v41 import CpuV41Ops
 from finback.ops.operands import PADDING_END, HyperConnection, NgramHash, Recent, Residual
@@ -30,7 +31,7 @@ SPANS = [(0, 5), (7, 2), (20, 70), (601, 3)]
 
 @functools.cache
 def kernels_for(kind):
-    return CpuV41Ops(CONFIG, simd_ops(TINY, kind).launcher.compiler.target)
+    return CpuV41Ops(CONFIG, Launcher(simd_ops(TINY, kind).launcher.compiler.target))
 
 
 OTHER_PROCESSORS = [pytest.param(k, marks=pytest.mark.long) for k in ("simd-avx2", "simd-portable")]
@@ -182,6 +183,6 @@ def test_engrams_gate(twins):
 @pytest.mark.compile
 def test_every_kernel_compiles_for_arm_and_calls_no_library():
     arm = Target("aarch64-unknown-linux-gnu", "generic", ("dotprod",))
-    for kernel in CpuV41Ops(CONFIG, arm).launcher.kernels.values():
+    for kernel in CpuV41Ops(CONFIG, Launcher(arm)).launcher.kernels.values():
         words = compiler.assembly(kernel.source, kernel.constants, arm).split()
         assert not {"bl", "blr"} & set(words), kernel.source.__name__

@@ -148,6 +148,7 @@ def test_on_the_cpu_triton_needs_its_interpreter_and_no_compiler():
 
 def test_gpus_are_found_on_the_bus_without_any_driver(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("finback.hardware.host.ROOT", tmp_path)
     bus = {
         "amd-graphics": ("0x1002", "0x030000"),
         "nvidia-bridge": ("0x10de", "0x060400"),
@@ -158,12 +159,12 @@ def test_gpus_are_found_on_the_bus_without_any_driver(tmp_path, monkeypatch):
         folder.mkdir(parents=True)
         (folder / "vendor").write_text(f"{vendor}\n")
         (folder / "class").write_text(f"{kind}\n")
-    drivers = probe_drivers(tmp_path)
+    drivers = probe_drivers()
     assert (drivers.vendors, drivers.amd_access) == (("AMD",), "absent")
 
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kfd").touch()
-    assert probe_drivers(tmp_path).amd_access == "granted"
+    assert probe_drivers().amd_access == "granted"
 
 
 def test_the_compiler_is_sought_where_triton_seeks_it(tmp_path, monkeypatch):

@@ -10,6 +10,11 @@ from finback.hardware.host import available_bytes, bytes_held_in_ram, cores
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 
 
+@pytest.fixture(autouse=True)
+def made_up_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr("finback.hardware.host.ROOT", tmp_path)
+
+
 def lay_out(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +50,7 @@ def lay_out(root, files):
 )
 def test_available_memory_is_within_every_limit_and_includes_page_cache(tmp_path, files, gib):
     lay_out(tmp_path, {"proc/meminfo": f"MemAvailable:   {100 * GIB // 1024} kB"} | files)
-    assert available_bytes(tmp_path) == gib * GIB
+    assert available_bytes() == gib * GIB
 
 
 @pytest.mark.parametrize(("kind", "held"), [("tmpfs", 5), ("ext4", 0)])
@@ -55,15 +60,15 @@ def test_only_a_file_in_tmpfs_already_holds_its_memory(tmp_path, kind, held):
     device = f"{os.major(model.stat().st_dev)}:{os.minor(model.stat().st_dev)}"
     mounts = f"25 1 999:1 / /run rw - tmpfs tmpfs rw\n31 1 {device} / /m rw shared:4 - {kind} x rw"
     lay_out(tmp_path, {"proc/self/mountinfo": mounts})
-    assert bytes_held_in_ram(model, tmp_path) == held
+    assert bytes_held_in_ram(model) == held
 
 
 def test_the_threads_of_a_core_count_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
-    assert cores(tmp_path) == 3
+    assert cores() == 3
     name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     lay_out(tmp_path, {name.format(cpu): ("0,2", "1,3")[cpu % 2] for cpu in range(4)})
-    assert cores(tmp_path) == 2
+    assert cores() == 2
 
 
 def quota_of_version_1(quota):
@@ -83,4 +88,4 @@ def quota_of_version_1(quota):
 def test_a_cpu_quota_counts_as_so_many_cores(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
     lay_out(tmp_path, files)
-    assert cores(tmp_path) == expected
+    assert cores() == expected

@@ -5,6 +5,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,9 +45,9 @@ def test_a_cache_of_any_size_gives_the_files_rows_to_several_threads(v41_tiny, r
     with RowReader([table]) as files, ThreadPoolExecutor(3) as askers:
         cache = RowCache(table, rows * 268, files)
         assert all(askers.map(gather, range(9)))
-        before = cache.misses
-        assert gather(0)
-    assert (cache.misses == before) == (rows > len(stored))
+        with mock.patch.object(files, "read_rows", wraps=files.read_rows) as read_rows:
+            assert gather(0)
+    assert read_rows.called == (rows < len(stored))
 
 
 @pytest.mark.parametrize("system", ["as it is", "with larger sectors", "without queues"])

@@ -1,7 +1,6 @@
 """Expert offload changes no bit, whichever experts are hot and however the rest arrive."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -168,7 +167,7 @@ def test_predicted_experts_are_prefetched_and_change_no_count(mini_q2, resident,
         assert a_b_a(stage) == resident
         assert any(layer.residency.prefetch[0] for layer in stage._cache.layers.values())
         report = stage.expert_report()
-    monkeypatch.setattr(cache, "ExpertCache", partial(cache.ExpertCache, prefetch=False))
+    monkeypatch.setattr(cache.ExpertCache, "_enable_prefetch", lambda *_: None)
     with open_stage(mini_q2, GPU, ctx=1280, cold=70) as stage:
         assert a_b_a(stage) == resident
         assert stage.expert_report() == report

@@ -180,16 +180,17 @@ def _set_scales(format, blocks, deviations):
 @functools.cache
 def simd_ops(config, kind="simd"):
     from finback.ops.cpu.backend import CpuOps  # a GPU's tests do not need LLVM
+    from finback.ops.cpu.launcher import Launcher
     from finback.ops.cpu.target import Target
 
     host = Target.host()
     if kind == "simd":
         return CpuOps(config)
     if kind == "simd-portable":
-        return CpuOps(config, Target(host.triple, "generic", ()))
+        return CpuOps(config, Launcher(Target(host.triple, "generic", ())))
     if not host.has("avx2"):
         pytest.skip("needs AVX2")
-    return CpuOps(config, Target(host.triple, "generic", ("avx2", "f16c", "fma")))
+    return CpuOps(config, Launcher(Target(host.triple, "generic", ("avx2", "f16c", "fma"))))
 
 
 class Twins:

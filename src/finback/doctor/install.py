@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from finback.hardware import host
+
 Vendor = Literal["NVIDIA", "AMD"]
 Access = Literal["granted", "denied", "absent"]
 
@@ -78,14 +80,14 @@ def probe_torch() -> TorchBuild:
     )
 
 
-def probe_drivers(root: Path = Path("/")) -> Drivers:
+def probe_drivers() -> Drivers:
     """Find the GPUs' vendors and drivers without torch.
 
     WSL and some containers show no PCI bus, so a working driver also counts as a GPU.
     """
     nvidia_version = _nvidia_driver_version()
-    kfd = root / "dev/kfd"
-    vendors = _pci_gpu_vendors(root / "sys/bus/pci/devices")
+    kfd = host.ROOT / "dev/kfd"
+    vendors = _pci_gpu_vendors(host.ROOT / "sys/bus/pci/devices")
     if nvidia_version:
         vendors.add("NVIDIA")
     if kfd.exists():

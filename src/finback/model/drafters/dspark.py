@@ -24,7 +24,7 @@ class Dspark:
     config: Config
     body: Transformer  # its blocks, between the main model's embedding and output matrix
     taps: Sequence[int]
-    max_drafts: int  # the size of a block, all of which runs however few drafts are wanted
+    block_size: int  # in tokens, all of which run however few drafts are wanted
     noise_token: int
     main_proj: Matrix
     main_norm: Tensor
@@ -62,7 +62,7 @@ class Dspark:
 
         Padding becomes a block at position 0, which reads nothing from the KV cache.
         """
-        config, size, real = self.config, self.max_drafts, tips.is_real
+        config, size, real = self.config, self.block_size, tips.is_real
         tokens = first.new_full((len(first), size), self.noise_token)
         tokens[:, 0] = first
         next_positions = tips.positions + 1

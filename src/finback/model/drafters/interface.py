@@ -48,10 +48,6 @@ class Drafter(Protocol):
     def taps(self) -> Sequence[int]:
         """The layers to tap in the main model's forward pass."""
 
-    @property
-    def max_drafts(self) -> int:
-        """The most tokens that one call of `draft` can give a sequence."""
-
     def observe(
         self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], sampled: Tensor
     ) -> None:
@@ -63,7 +59,8 @@ class Drafter(Protocol):
     def draft(self, hidden: HiddenStates, tips: Tips, count: int) -> Tensor:
         """Draft tokens i32 [n, count] for the positions from `tips.positions` + 2 on.
 
-        It must follow `observe` of the same step. `count` is from 1 to `max_drafts`.
+        It must follow `observe` of the same step. `count` is at most a DSpark's block, and
+        for MTP well below `SPARE_POSITIONS`, since each of its drafts writes a ring position.
         """
 
 

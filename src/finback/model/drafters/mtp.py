@@ -28,7 +28,6 @@ class Mtp:
     wkv: Matrix  # the block's KV projection, not fused with its queries'
 
     taps: Sequence[int] = ()
-    max_drafts: int = 7  # each writes a ring position, so this is well below `SPARE_POSITIONS`
 
     def observe(
         self, step: Step, hidden: HiddenStates, tapped: Sequence[Tensor], sampled: Tensor

@@ -84,7 +84,7 @@ class _Loader(WeightLoader):
             config=self._config,
             body=body,
             taps=design.taps,
-            max_drafts=design.block_size,
+            block_size=design.block_size,
             noise_token=design.noise_token,
             main_proj=self._matrix("main_proj"),
             main_norm=main_norm,

@@ -16,7 +16,6 @@ from finback.ops.cpu import attention, choices, indexer, kv_entries, mhc
 from finback.ops.cpu.footprint import INDEXED_TOKENS
 from finback.ops.cpu.launcher import Kernel, Launcher
 from finback.ops.cpu.matrices import Matrices, empty
-from finback.ops.cpu.target import Target
 from finback.ops.cpu.team import disband_team
 from finback.ops.interface import A, B, Rehearsal
 from finback.ops.kv_format import FP8_BLOCK
@@ -47,16 +46,14 @@ class CpuOps:
     Ops that run in one step must share a `launcher`, so that they compile together.
     """
 
-    def __init__(
-        self, config: Config, target: Target | None = None, *, launcher: Launcher | None = None
-    ) -> None:
+    def __init__(self, config: Config, launcher: Launcher | None = None) -> None:
         if config.head_dim % FP8_BLOCK or config.head_dim > MAX_HEAD_DIM:
             raise ModelFileError(
                 f"The CPU's kernels need heads of a multiple of {FP8_BLOCK} values, up to "
                 f"{MAX_HEAD_DIM}, and this model's have {config.head_dim}."
             )
         self._config = config
-        self.launcher = launcher or Launcher(target)
+        self.launcher = launcher or Launcher()
         self._target, kernel = self.launcher.compiler.target, self.launcher.kernel
         self._decoder = Decoder(torch.device("cpu"))
         self._matrices = Matrices(self.launcher)
@@ -83,7 +80,7 @@ class CpuOps:
         self._declare_own_kernels(config)
 
     def sibling(self, config: Config) -> "CpuOps":
-        return type(self)(config, launcher=self.launcher)
+        return type(self)(config, self.launcher)
 
     def warm_up(self, rehearse: Rehearsal, chunk: int, progress: Progress) -> None:
         """Compiles every kernel. All were declared while loading, so no rehearsal is needed."""

@@ -19,7 +19,6 @@ class RowCache:
 
     def __init__(self, table: TensorInfo, budget: int, reader: RowReader) -> None:
         self.row_bytes = row_bytes(table)
-        self.hits = self.misses = 0
         self.table = table
         self._reader = reader
         size = min(max(budget // (self.row_bytes + TAG_BYTES), 1), table.shape[0])
@@ -40,6 +39,4 @@ class RowCache:
         taken, first = np.unique(places[missing], return_index=True)
         with self._lock:
             self._numbers[taken], self._rows[taken] = distinct[missing[first]], rows[missing[first]]
-            self.hits += len(numbers) - len(missing)
-            self.misses += len(missing)
         np.take(rows, uses, axis=0, out=out, mode="clip")

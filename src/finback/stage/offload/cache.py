@@ -49,15 +49,12 @@ class ExpertCache:
         layout: CacheLayout,
         scratch_for: Callable[[int], int],
         profile: Path | None,
-        *,
-        prefetch: bool = True,
     ) -> None:
         """`scratch_for` gives the bytes that a step of so many tokens borrows."""
         self._checkpoint = checkpoint
         self._config = checkpoint.config
         self._layout = layout
         self._scratch_for = scratch_for
-        self._prefetch = prefetch
         self._device = torch.device(placement.device)
         self._placement = placement
         self._hot_counts = {layer.number: layer.hot for layer in layout.layers}
@@ -238,7 +235,7 @@ class ExpertCache:
             and 2 * self._hot_counts[layer] <= config.layer(layer).experts
             and self._host.tiers[layer].pinned
         ]
-        if self._prefetch and eligible:
+        if eligible:
             first = eligible[0]
             needed = min_accuracy(self._checkpoint, first, self.layers[first], memory)
             for layer in eligible:
