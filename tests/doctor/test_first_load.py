@@ -11,16 +11,20 @@ import finback
 from benchmarks.internals import stage_of
 from finback.cli.main import main
 from finback.core.errors import DeviceError
-from finback.core.placement import KernelChoice
+from finback.core.placement import KernelChoice, Placement
+from finback.core.progress import no_progress
 from finback.doctor import examine, examine_kernels, kernel_check, random_model, targets
 from finback.doctor.card_record import Card, Record, read_record, write_record
+from finback.doctor.first_load import with_proven_kernels
 from finback.doctor.kernel_check import Coverage
 from finback.doctor.random_model import Outline, RandomWeights
 from finback.ops.triton import kernel_sets, kv_entries
 from finback.ops.triton.launcher import Target
 from finback.stage.runner.model_runner import ModelRunner
+from finback.weights.checkpoint import open_checkpoint
 from support import interpreter
 from support.planting import CARD, QuickOps, quick_to_interpret, spoil
+from support.stages import capacity_for, place_layers
 from support.twins import INTERPRETED
 
 pytestmark = INTERPRETED
@@ -176,6 +180,47 @@ def test_loads_stop_after_a_fault_that_only_doctor_reaches(tiny, opened, monkeyp
 
     assert main(["doctor", "--kernels", str(tiny)]) == 0
     assert read_record(CARD) == Record()
+
+
+def doctor_finds(monkeypatch, tiny, *on_each_gpu):
+    """Runs `doctor --kernels` on like GPUs whose kernels pass, and whose offload has faults."""
+    faults = iter(on_each_gpu)
+    monkeypatch.setattr(targets, "usable_cards", lambda: [(CARD, "cpu")] * len(on_each_gpu))
+    monkeypatch.setattr(examine_kernels, "offload_faults", lambda *_: next(faults).items())
+    for module in (examine_kernels, kernel_check):
+        monkeypatch.setattr(module, "check_kernels", lambda *_: kernel_check.Verdict())
+    return main(["doctor", "--kernels", str(tiny)])
+
+
+def proven(tiny, check=True, **fields):
+    checkpoint = open_checkpoint(tiny)
+    stage = place_layers(checkpoint, "cpu", range(4), "triton", **fields)
+    placement = Placement(stages=(stage,), capacity=capacity_for(128), reason="")
+    return with_proven_kernels(checkpoint, placement, no_progress, check=check).stages[0]
+
+
+def test_loads_that_offload_stop_while_doctor_finds_offload_wrong(tiny, opened, monkeypatch):
+    assert doctor_finds(monkeypatch, tiny, {"gpu": "it differs"}, {"gpu": None}) == 1
+    write_record(CARD, read_record(CARD).choosing(TUNED))  # as `finback tune` does
+    assert not proven(tiny).hybrid
+    with pytest.raises(DeviceError, match="on Test card expert offload goes wrong: it differs"):
+        proven(tiny, cold_experts=8)
+    assert proven(tiny, check=False, cold_experts=8).hybrid
+
+    assert doctor_finds(monkeypatch, tiny, {"gpu": None}) == 0
+    assert proven(tiny, cold_experts=8).hybrid
+
+
+def test_loads_do_without_the_cpus_help_if_doctor_finds_it_wrong(tiny, opened, monkeypatch, caplog):
+    assisted = {"cold_experts": 8, "cpu_assists": True}
+    assert doctor_finds(monkeypatch, tiny, {"gpu": None, "cpu": "it differs"}) == 1
+    assert not proven(tiny, **assisted).cpu_assists
+    assert "it differs. Running as with --cold-experts gpu" in caplog.text
+    with pytest.raises(DeviceError, match="Leave out --cold-experts cpu"):
+        proven(tiny, **assisted, exact_assist=False)
+
+    assert doctor_finds(monkeypatch, tiny, {"gpu": None, "cpu": None}) == 0
+    assert proven(tiny, **assisted).cpu_assists
 
 
 def test_a_like_gpu_that_passes_undoes_no_fallback(tiny, opened, monkeypatch):

@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import platform
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -67,9 +68,11 @@ class Record:
     choice: KernelChoice = field(default_factory=KernelChoice)
     passed: frozenset[str] = frozenset()
     fault: str = ""  # of the last fallback, if the full check found no right kernels
+    # What the full check found wrong with expert offload, by the value of `--cold-experts`.
+    offload_faults: Mapping[str, str] = field(default_factory=dict)
 
     def choosing(self, choice: KernelChoice) -> "Record":
-        return self if choice == self.choice else Record(choice, fault=self.fault)
+        return self if choice == self.choice else replace(self, choice=choice, passed=frozenset())
 
     def passing(self, *checks: str) -> "Record":
         return replace(self, passed=self.passed.union(checks))
@@ -94,6 +97,7 @@ def write_record(card: Card, record: Record) -> None:
     """Replace a card's record in one step. Raises `OSError`."""
     fields = {"format": FORMAT, "version": VERSION, "card": asdict(card), **asdict(record.choice)}
     fields |= {"passed": sorted(record.passed), "fault": record.fault}
+    fields["offload_faults"] = dict(record.offload_faults)
     card.path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(card.path) as partial:
         partial.write_text(json.dumps(fields, indent=1))
@@ -113,8 +117,10 @@ def _parse(fields: Any) -> Record:
             (fields.get("format"), fields.get("version")) == (FORMAT, VERSION)
             and kernels in get_args(KernelSet)
             and isinstance(fault := fields.get("fault", ""), str)
+            and isinstance(offload_faults := fields.get("offload_faults", {}), dict)
             and all(isinstance(each, dict) for each in settings.values())
             and all(isinstance(n, int) for each in settings.values() for n in each.values())
         ):
-            return Record(KernelChoice(kernels, settings), frozenset(map(str, passed)), fault)
+            choice = KernelChoice(kernels, settings)
+            return Record(choice, frozenset(map(str, passed)), fault, offload_faults)
     raise ValueError("it is not the record of a card")

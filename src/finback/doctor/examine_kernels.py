@@ -48,20 +48,25 @@ def examine_kernels(
     for each in verdict.worst:
         yield Finding(f"{each.op}: error {each.error:.2g}, of at most {each.limit:.2g}")
     yield Finding(f"{where}: {choice} match their references")
+    record = record.choosing(choice)
     if verdict.wrong_graphs:
-        remember(card, Record(choice, fault=record.fault))
+        record = replace(record, passed=frozenset())
+    remember(card, record)
+    if verdict.wrong_graphs:
         summary = f"{where}: {describe_wrong(verdict.wrong_graphs)}."
         yield Finding(summary, "Pass --no-graphs, and please report this output.")
     else:
-        remember(card, record.choosing(choice))
         yield Finding(f"{where}: replayed graphs match launched steps")
     graphs: Graphs = "off" if verdict.wrong_graphs else "on"
     with bars() as progress:
         faults = dict(offload_faults(device, choice, graphs, progress))
+    found = {place: fault for place, fault in faults.items() if fault}
+    earlier = {} if afresh else record.offload_faults
+    remember(card, replace(record, offload_faults={**earlier, **found}))
     for place, fault in faults.items():
         offload = f"{where}: expert offload with --cold-experts {place}"
         if fault:
-            yield Finding(f"{offload}: {fault}.", "Do not use it, and please report this output.")
+            yield Finding(f"{offload}: {fault}.", "Please report this output. Loads will avoid it.")
         else:
             yield Finding(f"{offload} changes no bit")
 

@@ -27,7 +27,8 @@ def with_proven_kernels(
 ) -> Placement:
     """Give each GPU's stage its card's kernels and settings, after any `check` that is due.
 
-    Raises `DeviceError` if no kernels give right results on a card.
+    Raises `DeviceError` if no kernels give right results on a card, or a stage needs expert offload
+    that has failed the full check there.
     """
     on_card: dict[Card, list[StagePlacement]] = {}
     for stage in placement.stages:
@@ -38,19 +39,40 @@ def with_proven_kernels(
         record = read_record(card)
         # ROCm is reported to replay wrongly in some processes only, so no earlier check counts.
         graphs: Graphs = "checked" if check and card.hip else "on"
+        allowed = [_avoiding_faults(card, record, stage) for stage in stages] if check else stages
         if check:
             chunk = placement.capacity.chunk
             record, replays_rightly = _prove(card, record, checkpoint, stages, chunk, progress)
             graphs = graphs if replays_rightly else "off"
         _log_choice(card, record.choice)
-        for stage in stages:
-            proven[stage] = replace(
+        for planned, stage in zip(stages, allowed, strict=True):
+            proven[planned] = replace(
                 stage,
                 graphs="off" if stage.graphs == "off" else graphs,
                 kernels=record.choice.kernels,
                 tuned=json.dumps(record.choice.settings),
             )
     return replace(placement, stages=tuple(proven.get(each, each) for each in placement.stages))
+
+
+def _avoiding_faults(card: Card, record: Record, stage: StagePlacement) -> StagePlacement:
+    """Keep a stage from any kind of expert offload that the full check has found wrong.
+
+    The CPU's help can be dropped where it changes no result, and so unless the user asked for it.
+    """
+    faults, found = record.offload_faults, f"`finback doctor --kernels` found that on {card.name}"
+    if stage.hybrid and "gpu" in faults:
+        raise DeviceError(
+            f"{found} expert offload goes wrong: {faults['gpu']}. Run it again once that is "
+            "mended, or use GPUs that hold every expert, or run slowly, with --devices cpu."
+        )
+    if not (stage.cpu_assists and "cpu" in faults):
+        return stage
+    problem = f"{found} the CPU's help with cold experts goes wrong: {faults['cpu']}."
+    if not stage.exact_assist:
+        raise DeviceError(f"{problem} Leave out --cold-experts cpu.")
+    _log.warning("%s Running as with --cold-experts gpu, more slowly.", problem)
+    return replace(stage, cpu_assists=False)
 
 
 def _prove(
