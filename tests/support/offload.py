@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from finback.core.config import V4
 from finback.core.progress import no_progress
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import host_slots, residency, transfers
@@ -14,7 +15,7 @@ from finback.stage.offload import arena, layer, rebalance
 from finback.stage.offload.loans import Loans
 from finback.stage.runner import model_runner
 from finback.weights.formats import F16
-from finback.weights.gguf.metadata import ARCHITECTURE, read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth.mixes import Mix, Rule
 from finback.weights.synth.presets import Preset, describe
 from finback.weights.synth.recipes import recipes
@@ -54,8 +55,8 @@ def write_tiny(path, layers, experts, used=1, format=F16):
     )  # fmt: skip
     mix = Mix(1, (Rule("_exps", format), Rule("", F16)))
     metadata = describe(preset, mix)
-    metadata[f"{ARCHITECTURE}.expert_used_count"] = used
-    metadata[f"{ARCHITECTURE}.hash_layer_count"] = 1
+    metadata[f"{V4}.expert_used_count"] = used
+    metadata[f"{V4}.hash_layer_count"] = 1
     tensors = recipes(read_config(metadata, preset.vocab), mix)
     write_recipes(path, metadata, tensors, experts, 0, no_progress)
     return path

@@ -15,10 +15,11 @@ from torch.nn.functional import softplus
 
 import finback
 from finback.core.batch import PAGE_TOKENS
+from finback.core.config import V4
 from finback.core.progress import no_progress
 from finback.engine import loop
 from finback.ops.reference import attention, experts
-from finback.weights.gguf.metadata import ARCHITECTURE, read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, Preset
 from finback.weights.synth.presets import describe
 from finback.weights.synth.recipes import recipes
@@ -47,7 +48,7 @@ def write_model(path):
         "hyper_connection.sinkhorn_iterations": 3,
     }
     preset, mix = Preset(index_top_k=12, **sizes, **counts), MIXES["mxfp4"]
-    metadata = describe(preset, mix) | {f"{ARCHITECTURE}.{k}": v for k, v in changes.items()}
+    metadata = describe(preset, mix) | {f"{V4}.{k}": v for k, v in changes.items()}
     tensors = recipes(read_config(metadata, VOCAB), mix)
     write_recipes(path, metadata, tensors, preset.experts, 0, no_progress)
     return path

@@ -79,6 +79,11 @@ def _why_unusable(vendor: Vendor, build: TorchBuild, drivers: Drivers) -> Findin
     )
 
 
+def check_gpu(gpu: Gpu, build: TorchBuild, tools: Toolchain) -> list[Finding]:
+    """Check that a GPU can run both torch's kernels and finback's."""
+    return check_architecture(gpu, build) + check_kernel_target(gpu, tools)
+
+
 def check_architecture(gpu: Gpu, build: TorchBuild) -> list[Finding]:
     """Check that torch's own kernels were built for a GPU that it sees."""
     if not build.architectures or any(_runs(b, gpu.architecture) for b in build.architectures):

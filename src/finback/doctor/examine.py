@@ -31,9 +31,7 @@ def examine() -> Iterator[Finding]:
     for gpu in hardware.gpus:
         memory = f"{format_bytes(gpu.free)} of {format_bytes(gpu.total)} free"
         yield Finding(f"{gpu.label}: {gpu.architecture}, {memory}")
-        problems = checks.check_architecture(gpu, build) + checks.check_kernel_target(
-            gpu, toolchain
-        )
+        problems = checks.check_gpu(gpu, build, toolchain)
         yield from problems
         if not problems and not any(finding.fix for finding in tools):
             yield _run_kernel(gpu)

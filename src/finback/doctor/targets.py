@@ -22,8 +22,7 @@ def usable_cards(named: Collection[str] = ()) -> list[tuple[Card, str]]:
     toolchain, found = probe_toolchain(), {}
     if not any(each.fix for each in checks.check_toolchain(toolchain, on_gpu=True)):
         for gpu in probe(named).gpus:
-            unfit = checks.check_architecture(gpu, probe_torch())
-            unfit += checks.check_kernel_target(gpu, toolchain)
+            unfit = checks.check_gpu(gpu, probe_torch(), toolchain)
             if not any(each.fix for each in unfit) and (card := Card.of(gpu.device)):
                 found[gpu.device] = card
     if lacking := [device for device in named if device not in found]:

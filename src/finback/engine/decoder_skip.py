@@ -1,13 +1,8 @@
-"""Which of a prompt's tokens can skip V4.1's decoder, with no change to any result.
+"""Applies the rule of `core/decoder_skip.py` to the engine's prompts and their snapshots."""
 
-All that the decoder keeps of old tokens is compressed KV that follows from its input. Only its
-windows need it to run, and each layer's reaches back one window further. So its state at a position
-is exact once it has run on the `lead` tokens before. That state is *wanted* at the prompt's end,
-and wherever the prefix cache takes a snapshot.
+from functools import partial
 
-The spans are cut alike in every placement, since a step's size chooses its kernels and so the bits.
-"""
-
+from finback.core.decoder_skip import shape_span
 from finback.engine.cache.prefix import PrefixCache
 from finback.engine.sequence import Sequence
 
@@ -23,24 +18,9 @@ class DecoderSkip:
         """Return how many of its next `count` tokens a prompt runs, and whether they may skip."""
         if not self._lead or sequence.sampling is None or sequence.scoring is not None:
             return count, False
-        start = sequence.progress.prefilled
-        wanted = self._next_wanted(sequence, start)
-        skippable = wanted - self._lead - start
-        if skippable >= count:
-            return count, True
-        # With expert offload every step fetches the encoder's experts again, so a prompt that one
-        # step holds is left whole. Nor does a few tokens' skip repay a step.
-        if len(sequence.tokens) - sequence.progress.resumed <= sequence.chunk:
-            return count, False
-        worthwhile = self._lead // 2
-        if skippable >= worthwhile:
-            return skippable, True
-        while wanted < start + count:
-            following = self._next_wanted(sequence, wanted)
-            if following - self._lead - wanted >= worthwhile:
-                return wanted - start, False
-            wanted = following
-        return count, False
+        progress, next_wanted = sequence.progress, partial(self._next_wanted, sequence)
+        fits = len(sequence.tokens) - progress.resumed <= sequence.chunk
+        return shape_span(self._lead, progress.prefilled, count, next_wanted, fits_a_step=fits)
 
     def _next_wanted(self, sequence: Sequence, position: int) -> int:
         end, cache_handle = len(sequence.tokens), sequence.cache_handle

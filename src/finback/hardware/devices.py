@@ -44,6 +44,9 @@ class Hardware:
     cores: int = ASSUMED_CORES
     disk_bandwidth: float | None = None  # bytes a second from the model's disk, if known
 
+    def gpu(self, device: str) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.device == device), None)
+
 
 def probe(devices: Collection[str] = (), model: Collection[Path] = ()) -> Hardware:
     """Find this machine's GPUs and free memory. `model` lists the model's files.

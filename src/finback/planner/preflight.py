@@ -116,12 +116,13 @@ def _probe_and_plan(
 
 
 def _check_gpu(gpu: Gpu, *, kernels: bool) -> list[checks.Finding]:
-    findings = checks.check_architecture(gpu, probe_torch())
-    return findings + (checks.check_kernel_target(gpu, probe_toolchain()) if kernels else [])
+    if kernels:
+        return checks.check_gpu(gpu, probe_torch(), probe_toolchain())
+    return checks.check_architecture(gpu, probe_torch())
 
 
 def _check_stage(stage: StagePlacement, hardware: Hardware) -> list[checks.Finding]:
-    gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
+    gpu = hardware.gpu(stage.device)
     kernels = BACKENDS[stage.backend].gpu_kernels
     findings = _check_gpu(gpu, kernels=kernels) if gpu else []
     if kernels:

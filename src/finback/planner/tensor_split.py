@@ -9,7 +9,8 @@ from finback.core.placement import Shard
 from finback.hardware.devices import Hardware
 from finback.planner.memory.budgets import GPU_OVERHEAD, DeviceBudget
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.shards import TILE_COLUMNS, shard_config, shard_tensor
+from finback.weights.formats import TILE_COLUMNS
+from finback.weights.shards import shard_config, shard_tensor
 
 
 def default_devices(hardware: Hardware, ranks: int) -> list[str]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from finback.core.config import V4, V41, Config
 from finback.core.errors import ModelFileError
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE
 
 INSTEAD = "`finback pull` lists files that work"
 
@@ -71,7 +70,7 @@ def without_drafter_blocks(
     """
     last, held = config.layers - 1, _blocks(tensors)
     absent = (
-        metadata.get(f"{ARCHITECTURE}.nextn_predict_layers") == 1
+        metadata.get(f"{V4}.nextn_predict_layers") == 1
         and str(last) not in held
         and str(last - 1) in held
         and config.ratios[last] == 0 < config.ratios[last - 1]

@@ -53,6 +53,8 @@ GGML_FORMATS = (F32, F16, BF16, I32, Q8_0, MXFP4, *K_FORMATS, *GRID_FORMATS, IQ1
 FORMATS = (*GGML_FORMATS, FP8, FP8_32)
 FLOAT_FORMATS = (F32, F16, BF16, FP8, FP8_32)  # the others' weights are integers with scales
 
+TILE_COLUMNS = 128  # the GPU's kernels multiply so many of a matrix's inputs at a time
+
 IQ4_NL_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 

@@ -15,9 +15,8 @@ from finback.core.config import Config
 from finback.core.errors import OptionError
 from finback.core.placement import Shard
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.tensors import Bytes, Extent, Source, TensorInfo
-
-TILE_COLUMNS = 128  # the GPU's kernels multiply so many of a matrix's inputs at a time
+from finback.weights.formats import TILE_COLUMNS
+from finback.weights.tensors import Bytes, Extent, Source, TensorInfo, covering_units
 
 _DIVIDED = re.compile(
     r"(blk\.\d+\.)(attn_(?:q_b|sinks|output_[ab])|ffn_[a-z]+_(?:exps|shexp))\.weight|output\.weight"
@@ -117,14 +116,14 @@ class _RowParts:
     def inputs(self, units: range) -> list[Extent]:
         if isinstance(self.whole, Extent):
             return [self.whole.part(*self._stretch(units))]
-        return self.whole.inputs(self._covering(units, self.whole.unit_bytes))
+        return self.whole.inputs(covering_units(self.whole, *self._stretch(units)))
 
     def convert(self, units: range, inputs: list[Bytes], out: Bytes) -> None:
         if isinstance(self.whole, Extent):
             [rows] = inputs
         else:
-            unit = self.whole.unit_bytes
-            covering, (start, size) = self._covering(units, unit), self._stretch(units)
+            unit, (start, size) = self.whole.unit_bytes, self._stretch(units)
+            covering = covering_units(self.whole, start, size)
             converted = np.empty((len(covering), unit), np.uint8)
             self.whole.convert(covering, inputs, converted)
             rows = converted.ravel()[start % unit :][:size]
@@ -132,10 +131,6 @@ class _RowParts:
 
     def _stretch(self, rows: range) -> tuple[int, int]:
         return self.start + rows.start * self.row_bytes, len(rows) * self.row_bytes
-
-    def _covering(self, rows: range, unit: int) -> range:
-        start, size = self._stretch(rows)
-        return range(start // unit, -(-(start + size) // unit))
 
 
 def _indivisible(shard: Shard, reason: str) -> OptionError:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from finback.weights.checkpoint import Checkpoint
-from finback.weights.schema import engram_tables, stage_tensors
+from finback.weights.schema import EMBEDDING, LAYER_PREFIX, OUTPUT, engram_tables, stage_tensors
 from finback.weights.tensors import Extent, TensorInfo
 
 
@@ -27,6 +27,6 @@ def with_stand_ins(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _role(name: str) -> str:
-    if name.startswith("blk."):
+    if name.startswith(LAYER_PREFIX):
         return name.split(".", 2)[-1]
-    return "token_embd.weight" if name == "output.weight" else name
+    return EMBEDDING if name == OUTPUT else name

@@ -100,7 +100,7 @@ class TensorInfo:
             if isinstance(source, Extent):
                 yield source.part(first, count)
             else:
-                yield from source.inputs(_covering(source, first, count))
+                yield from source.inputs(covering_units(source, first, count))
 
     def source_ranges(self, start: int, size: int) -> Iterator[tuple[Source, int, int]]:
         """Yield (source, start in that source, size) for a range of the tensor's bytes."""
@@ -175,7 +175,7 @@ class TensorReader:
         while len(out):
             skipped = start % unit
             count = min(len(out), most - skipped)
-            units = _covering(conversion, start, count)
+            units = covering_units(conversion, start, count)
             inputs = [
                 self._fill(np.empty(run.size, np.uint8), run) for run in conversion.inputs(units)
             ]
@@ -230,6 +230,7 @@ def _unreadable(path: Path, error: OSError) -> ModelFileError:
     return ModelFileError(f"Cannot load {path}: {error.strerror}.")
 
 
-def _covering(conversion: Conversion, start: int, size: int) -> range:
+def covering_units(conversion: Conversion, start: int, size: int) -> range:
+    """The units of a conversion that a range of its bytes lies in."""
     unit = conversion.unit_bytes
     return range(start // unit, -(-(start + size) // unit))

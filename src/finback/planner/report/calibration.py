@@ -28,7 +28,6 @@ PAGE_CACHE_BANDWIDTH = 15 * GB  # from the page cache into pinned memory
 CORE_BANDWIDTH = 3 * GB  # of cold experts that one core multiplies
 MAX_CORES = 16  # more are taken to wait for the RAM
 SHARING_SECONDS = 90e-6  # of a layer whose few misses the bus and the CPU divide unevenly
-MIN_OVERLAP_TOKENS = 1024  # a chunk this large fetches its experts while it computes
 
 # The share of a layer's choices that go to its most used experts, against the fraction of all that
 # they are. The first four are of `synth --routing skewed`, whose curve is that of real code, and

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from finback.core.batch import PAGE_TOKENS
 from finback.core.config import Config
+from finback.core.decoder_skip import shape_span
 from finback.core.placement import Placement, StagePlacement
 from finback.core.units import GB
 from finback.hardware.devices import Hardware
@@ -93,16 +94,18 @@ def estimate_speed(
 
 
 def skipped_tokens(config: Config, prompt: int, chunk: int) -> int:
-    """Count a lone prompt's tokens that skip the decoder, if its only snapshot is its last page's.
+    """Count a lone prompt's tokens that skip the decoder, with one snapshot, at its last page."""
+    lead, snapshot = config.decoder_lead, (prompt - 1) // PAGE_TOKENS * PAGE_TOKENS
 
-    This follows `engine/decoder_skip.py`.
-    """
-    lead = config.decoder_lead
-    skippable = (prompt - 1) // PAGE_TOKENS * PAGE_TOKENS - lead
-    if not lead or prompt <= chunk or skippable < 0:
-        return 0
-    rest = skippable % chunk
-    return skippable if rest >= lead // 2 else skippable - rest
+    def next_wanted(position: int) -> int:
+        return snapshot if position < snapshot else prompt
+
+    start = skipped = 0
+    while lead and start < prompt:
+        most = min(chunk, prompt - start)
+        count, skips = shape_span(lead, start, most, next_wanted, fits_a_step=prompt <= chunk)
+        start, skipped = start + count, skipped + skips * count
+    return skipped
 
 
 def token_seconds(work: Workload, hardware: Hardware, stage: StagePlacement) -> float:

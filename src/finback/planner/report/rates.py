@@ -28,7 +28,7 @@ class Rates:
 
 def stage_rates(hardware: Hardware, stage: StagePlacement) -> Rates | None:
     """Return the rates for a stage, or None if it runs no GPU kernels."""
-    gpu = next((gpu for gpu in hardware.gpus if gpu.device == stage.device), None)
+    gpu = hardware.gpu(stage.device)
     if gpu is None or not BACKENDS[stage.backend].gpu_kernels:
         return None
     known = find_card(gpu.name)

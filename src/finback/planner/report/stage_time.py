@@ -16,6 +16,7 @@ from finback.planner.memory.pinning import routed_bytes
 from finback.planner.report import calibration
 from finback.planner.report.rank_time import busiest_share, exchange_seconds
 from finback.planner.report.rates import Rates
+from finback.stage.offload.footprint import MIN_FETCH_ALL_TOKENS
 from finback.weights.checkpoint import Checkpoint
 from finback.weights.schema import ENGRAM_TABLE, layer_prefix
 from finback.weights.shards import is_divided
@@ -152,7 +153,7 @@ def chunk_times(work: Workload, rates: Rates, stage: StagePlacement, tokens: flo
             fetches["page_cache"] = (cold - from_disk) / calibration.PAGE_CACHE_BANDWIDTH
             fetches[slowest(fetches)] = sum(fetches.values())
         limit, computing = slowest(fetches), layers.count * layer_seconds
-        if tokens < calibration.MIN_OVERLAP_TOKENS:
+        if tokens < MIN_FETCH_ALL_TOKENS:  # it fetches only once it has routed
             times[limit] += fetches[limit]
         elif fetches[limit] > computing:
             times[limit] += fetches[limit]

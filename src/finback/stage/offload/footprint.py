@@ -21,6 +21,8 @@ from finback.weights.checkpoint import Checkpoint
 BYTES_MAPPED = 512  # of pinned host memory, by each byte of a GPU's page tables
 STAGED_TOKENS = 4  # a small step of up to so many tokens always stages its misses in one tranche
 TRANCHE_EXPERTS = 48  # enough for a staging area to keep the bus busy while another is computed
+# A step this large uses nearly every expert, and computes for long enough to hide their fetch.
+MIN_FETCH_ALL_TOKENS = 1024
 
 
 class OffloadedLayer(NamedTuple):

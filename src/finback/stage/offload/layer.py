@@ -35,10 +35,8 @@ from finback.ops.triton.residency import (
 )
 from finback.ops.triton.transfers import keep_tranche, promote
 from finback.stage.lane import Event, SideLane
+from finback.stage.offload.footprint import MIN_FETCH_ALL_TOKENS
 from finback.stage.offload.source import ExpertSource
-
-# A step this large uses nearly every expert, and computes for long enough to hide their fetch.
-MIN_FETCH_ALL_TOKENS = 1024
 
 
 def is_small(num_tokens: int) -> bool:

@@ -23,6 +23,7 @@ from finback.weights.drafters.names import (
 )
 from finback.weights.drafters.schema import Design, DrafterWeights, drafter_tensors, with_blocks
 from finback.weights.faults import naming
+from finback.weights.formats import TILE_COLUMNS
 from finback.weights.gguf.header import Value
 from finback.weights.gguf.keys import Keys
 from finback.weights.schema import TensorSpec
@@ -30,7 +31,6 @@ from finback.weights.tensors import Bytes, Extent, TensorInfo
 
 MAX_BLOCKS = 16
 MAX_BLOCK_SIZE = 16
-RANK_UNIT = 128  # kernels multiply this many inputs at a time
 
 _LUCEBOX_ARCHITECTURE = "deepseek4-dflash-draft"
 # The model that each kind of file drafts for. A key tells that of llama.cpp's DSpark.
@@ -216,8 +216,10 @@ class _DrafterFiles:
             raise self._misfit(
                 f"it taps layers {list(taps)!r:.80}, and the model has 0 to {main.layers - 1}"
             )
-        if markov_rank % RANK_UNIT:
-            raise ModelFileError(f"its Markov rank is {markov_rank}, not a multiple of {RANK_UNIT}")
+        if markov_rank % TILE_COLUMNS:
+            raise ModelFileError(
+                f"its Markov rank is {markov_rank}, not a multiple of {TILE_COLUMNS}"
+            )
         if noise_token >= main.vocab:
             raise self._misfit(
                 f"its noise token is {noise_token}, and the model has {main.vocab} tokens"

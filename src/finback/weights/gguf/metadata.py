@@ -11,7 +11,6 @@ from finback.weights.gguf.header import Scalar, Value
 from finback.weights.gguf.keys import Keys
 from finback.weights.gguf.v41_metadata import read_engram, read_sharing
 
-ARCHITECTURE = V4
 RATIOS = {V4: (0, INDEXED_RATIO, 128), V41: (0, 2, 1)}
 
 # What DeepSeek's `config.json` calls each key.

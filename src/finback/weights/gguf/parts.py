@@ -12,7 +12,6 @@ from finback.core.user_input import link_chain
 from finback.weights.family import is_drafter
 from finback.weights.faults import check_is_file, naming
 from finback.weights.gguf.header import Header, read_header
-from finback.weights.gguf.metadata import ARCHITECTURE
 from finback.weights.gguf.v41_antirez import is_antirez_layout
 from finback.weights.gguf.v41_llama_cpp import holds_only_the_table, is_table_file
 
@@ -167,7 +166,7 @@ def _complement(found: Sequence[Part], more: Sequence[Part]) -> bool:
     They are if they have the same settings, and no layer's tensor twice.
     """
     one, other = (
-        {key: value for key, value in parts[0].header.metadata.items() if ARCHITECTURE in key}
+        {key: value for key, value in parts[0].header.metadata.items() if V4 in key}
         for parts in (found, more)
     )
     names = [name for name in _tensor_names([*found, *more]) if name.startswith("blk.")]

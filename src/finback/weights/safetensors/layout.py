@@ -19,6 +19,7 @@ from finback.weights.safetensors.engram_keys import derived_keys
 from finback.weights.safetensors.header import Entry, read_entries, read_json
 from finback.weights.safetensors.names import role_of, split_expert
 from finback.weights.safetensors.vocabulary import to_vocabulary
+from finback.weights.schema import EMBEDDING, OUTPUT
 from finback.weights.tensors import TensorInfo
 
 CONFIG, INDEX, TOKENIZER = "config.json", "model.safetensors.index.json", "tokenizer.json"
@@ -76,9 +77,9 @@ class SafetensorsLayout:
         # The collector would search these many small objects for cycles again and again.
         with COLLECTOR_PAUSED, naming(self._folder):
             tensors = with_engram_gates(assemble(entries, self.absent))
-        embedding, head = tensors.get("token_embd.weight"), "output.weight"
+        embedding = tensors.get(EMBEDDING)
         if embedding and self._settings.get("tie_word_embeddings") is True:
-            tensors[head] = replace(embedding, name=head)
+            tensors[OUTPUT] = replace(embedding, name=OUTPUT)
         return tensors
 
     def _entries(self, path: Path) -> list[Entry]:

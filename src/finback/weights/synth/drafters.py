@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from finback.core.config import V41, Config
+from finback.core.config import V4, V41, Config
 from finback.core.errors import OptionError
 from finback.core.progress import Progress, no_progress
 from finback.weights.drafters.names import (
@@ -17,7 +17,7 @@ from finback.weights.drafters.names import (
 from finback.weights.drafters.schema import Design, drafter_tensors, with_blocks
 from finback.weights.formats import F32, Q8_0
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE, read_config
+from finback.weights.gguf.metadata import read_config
 from finback.weights.schema import TensorSpec
 from finback.weights.synth.mixes import MIXES, Mix, Rule
 from finback.weights.synth.presets import SYNTHETIC, Preset, describe
@@ -86,9 +86,9 @@ def _metadata(design: Design, config: Config) -> dict[str, Value]:
         return {
             "general.architecture": MTP_ARCHITECTURE,
             "general.name": f"DeepSeek V4 Flash MTP {SYNTHETIC}",
-            f"{ARCHITECTURE}.expert_count": config.experts,
-            f"{ARCHITECTURE}.mtp_layer_count": 1,
-            f"{ARCHITECTURE}.nextn_predict_layers": 1,
+            f"{V4}.expert_count": config.experts,
+            f"{V4}.mtp_layer_count": 1,
+            f"{V4}.nextn_predict_layers": 1,
         }
     keys: dict[str, Value] = {
         "general.architecture": DSPARK_ARCHITECTURE,

@@ -5,8 +5,8 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from finback.core.config import V4
 from finback.weights.gguf.header import Value
-from finback.weights.gguf.metadata import ARCHITECTURE
 from finback.weights.synth.mixes import Mix
 
 SYNTHETIC = "(synthetic weights)"  # ends the name in every file's header
@@ -55,12 +55,12 @@ PRESETS: Mapping[str, Preset] = {
 def describe(preset: Preset, mix: Mix) -> dict[str, Value]:
     """All of a file's metadata, in the order in which it is written."""
     return {
-        "general.architecture": ARCHITECTURE,
+        "general.architecture": V4,
         "general.type": "model",
         "general.name": f"DeepSeek V4 Flash {SYNTHETIC}",
         "general.file_type": mix.file_type,
         "general.quantization_version": 2,
-        **{f"{ARCHITECTURE}.{key}": value for key, value in _hyperparameters(preset).items()},
+        **{f"{V4}.{key}": value for key, value in _hyperparameters(preset).items()},
         **{f"tokenizer.ggml.{key}": value for key, value in tokenizer_keys(preset.vocab).items()},
     }
 
