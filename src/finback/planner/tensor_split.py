@@ -14,7 +14,7 @@ from finback.weights.shards import shard_config, shard_tensor
 
 
 def default_devices(hardware: Hardware, ranks: int) -> list[str]:
-    """As many whole groups as the best kind of GPU makes, or without GPUs one group on the CPU."""
+    """Choose the devices: whole groups of the best kind of GPU, or else one group on the CPU."""
     if not hardware.gpus:
         return ["cpu"] * ranks
     counts = Counter(gpu.name for gpu in hardware.gpus)

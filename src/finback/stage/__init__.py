@@ -9,5 +9,6 @@ The engine calls `Stage.step` (`interface.py`), and the step goes through these 
 5. `runner/results.py` copies the sampled tokens to the host, for `StepFuture.wait` to return.
 
 `loading/` reads a stage's weights, `offload/` keeps cold experts in host memory, and
-`kv_transfer/` moves the KV cache for the prefix cache.
+`kv_transfer/` moves the KV cache for the prefix cache. `tensor_parallel/` spreads one stage over
+several devices, and `engram/` holds V4.1's tables on the host.
 """

@@ -35,7 +35,7 @@ class FloatSums:
 
 
 class IntegerSums:
-    """The same for integer weights, in the order that the GPU's routed experts have.
+    """Running dot products of integer weights, in the order that the GPU's routed experts have.
 
     A unit's sums are exact. Its value is rounded once, and once more if it has minima. Unit u is
     then scaled into accumulator u % 16 by an fma, and the accumulators are added in a fixed tree.

@@ -72,7 +72,7 @@ class Service:
 
 
 def default_threads() -> int:
-    """As many as torch would use, if that leaves some cores for the rest of the process.
+    """The number of responders: torch's threads, less some cores for the rest of the process.
 
     Threads that spin through a CPU quota would stop the whole process until its next period.
     """

@@ -56,7 +56,7 @@ class _Chunks:
     parts: list[Times]
 
     def through(self, which: slice) -> Times:
-        """The first passes through all of some parts, and the others at the slowest's pace."""
+        """The time through some parts: one chunk's in each, and the others' in the slowest."""
         parts = self.parts[which]
         pace = max(parts, key=_seconds)
         later = {resource: (self.count - 1) * seconds for resource, seconds in pace.items()}
@@ -153,7 +153,7 @@ def _up_to(stage: StagePlacement, end: int) -> StagePlacement:
 
 
 def _in_turn(first: _Chunks, second: _Chunks) -> Times:
-    """The second chunks take up each part when the first have left it. One part sets the end."""
+    """The time of two runs of chunks, of which the second enters a part as the first leaves it."""
     handovers = (
         _total([first.through(slice(index + 1)), second.through(slice(index, None))])
         for index in range(len(first.parts))

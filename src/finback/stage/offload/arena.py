@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 
 class _Block(NamedTuple):
+    """Bytes that were handed out, and are in use until their storage has expired."""
+
     start: int
     stop: int
     storage: StorageWeakRef

@@ -132,7 +132,7 @@ class Assistant:
         used, pinned = self._config.experts_used, cached.pinned_experts()
 
         def seconds(count: int, num_tokens: int) -> float:
-            """Each round has other experts, so that the processor's caches do not hold them."""
+            """Time so many experts: other ones each round, which no processor's cache holds."""
             pinned[:] = pinned[count:] + pinned[:count]
             self._compute(cached, pinned[:count], *self._step(pinned[:used], num_tokens))
             return 1e-9 * int(self._handover.bell.words[doorbell.NANOSECONDS])

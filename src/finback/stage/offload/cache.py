@@ -50,7 +50,7 @@ class ExpertCache:
         scratch_for: Callable[[int], int],
         profile: Path | None,
     ) -> None:
-        """`scratch_for` gives the bytes that a step of so many tokens borrows."""
+        """Make an empty cache. `scratch_for` gives the bytes that so many tokens' step borrows."""
         self._checkpoint = checkpoint
         self._config = checkpoint.config
         self._layout = layout

@@ -35,7 +35,7 @@ class OffloadedLayer(NamedTuple):
     evenly_used: bool = False  # as when it routes by token id
 
     def slots_within(self, area: range) -> range:
-        """Its expert slots that lie wholly within a range of bytes."""
+        """The layer's expert slots that lie wholly within a range of bytes."""
         return range(-(-area.start // self.expert_bytes), area.stop // self.expert_bytes)
 
 
@@ -161,7 +161,7 @@ def _nth(index: int, size: int) -> range:
 def offloaded_layers(
     checkpoint: Checkpoint, layers: range, cold_experts: int
 ) -> list[OffloadedLayer]:
-    """Those of `layers` that have any of so many cold experts."""
+    """The layers that have cold experts, when `layers` have so many in all."""
     config = checkpoint.config
     counts, hot_counts = config.expert_counts(layers), hot_experts(config, layers, cold_experts)
     return [

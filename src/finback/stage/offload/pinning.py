@@ -57,7 +57,7 @@ class PinnedMemory:
         return None
 
     def allocate(self, size: int) -> Tensor | None:
-        """So many pinned bytes, which start on a page. None if the driver refuses."""
+        """Pin `size` new bytes, which start on a page. Returns None if the driver refuses."""
         region = _anonymous(size)
         with ThreadPoolExecutor(READERS, "finback-pin") as threads:
             # The driver would fault the pages in one by one, at about 1 GB/s.

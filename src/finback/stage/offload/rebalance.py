@@ -37,7 +37,7 @@ class Rebalancer:
             self._swap(next(self._turns))
 
     def _swap(self, cached: CachedExperts) -> None:
-        """The rising experts go first, and the cooled ones then take the host slots they had."""
+        """Queue a layer's swaps. The rising experts go first, to free their host slots."""
         source, residency = cached.source, cached.residency
         assert source.file is not None
         most = min(MAX_SWAPS, source.file.most)

@@ -50,7 +50,7 @@ class ExpertSource:
     def fetch_between_steps(
         self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
     ) -> None:
-        """The same, for moves that may name anchored experts."""
+        """Queue moves outside any step, which may therefore name anchored experts."""
         if self.file:
             self._fetch_and_read(launch, residency, pool, moves, only, in_step=False)
         else:
@@ -59,7 +59,7 @@ class ExpertSource:
     def fetch_pinned(
         self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
     ) -> None:
-        """The same, for moves whose experts all have host slots."""
+        """Queue moves whose experts all have host slots, and so need no read."""
         fetch(launch, self._slots, self._slots, residency.host_slot, pool, moves, only)
 
     def _fetch_and_read(
@@ -72,7 +72,7 @@ class ExpertSource:
         *,
         in_step: bool,
     ) -> None:
-        """The pinned experts of each group cross the bus while the CPU reads the others."""
+        """Queue moves in groups, whose pinned experts cross the bus while the CPU reads others."""
         file = self.file
         assert file is not None
         for first in range(0, len(only), file.most):

@@ -54,9 +54,10 @@ def _evenly(layout: CacheLayout, pinned_bytes: int) -> list[int]:
 
 
 def _gain(layer: OffloadedLayer, rounds: int) -> int:
-    """A layer whose experts are used evenly has no rare ones, so it is the last to lose any.
+    """The pinned experts that a layer gains in so many rounds, or if negative loses.
 
-    Half of another layer's experts are each used less than the average.
+    A layer whose experts are used evenly has no rare ones, so it is the last to lose any. Half of
+    another layer's experts are each used less than the average.
     """
     if rounds >= 0 or not layer.evenly_used:
         return rounds

@@ -31,6 +31,8 @@ PERIOD_SECONDS_A_TOKEN = 0.002
 
 @dataclass(eq=False, kw_only=True)
 class _Job:
+    """A lane's part of a step or of a restore, from its submission until it is launched."""
+
     number: int
     work: Pausable[None]
     launched: Future[None] = field(default_factory=Future)

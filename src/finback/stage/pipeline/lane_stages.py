@@ -52,7 +52,7 @@ class InFlight:
 
 @dataclass(frozen=True)
 class Shapes:
-    """What a gate must know before a tensor comes, besides its first stage's `input_shape`."""
+    """The shape that a gate must know before the outcomes come from another node."""
 
     outcomes: tuple[int, int]
 

@@ -1,4 +1,4 @@
-"""Kernels trust what they are given, so a caller's mistake must stop here."""
+"""Checks a batch before it is launched, since kernels trust what they are given."""
 
 import torch
 

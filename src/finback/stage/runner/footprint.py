@@ -14,7 +14,7 @@ BYTES_A_GRAPH = 40 * MIB
 GRAPH_BYTES = len(GRAPH_SIZES) * BYTES_A_GRAPH
 
 PROMPT_GRAPH_SIZES = (96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
-"""The same for short prompts. Beyond the last, a GPU computes for longer than launching takes."""
+"""The sizes of short prompts' graphs. Beyond the last, computing takes longer than launching."""
 
 PROMPT_GRAPH_SAMPLES = 8  # the most in such a step; its head computes so many rows every time
 PROMPT_GRAPH_SNAPSHOTS = 4  # the most that such a graph takes inside its spans

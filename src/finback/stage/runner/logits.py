@@ -60,7 +60,7 @@ class Logprobs:
         return cls(to_host(chosen), to_host(best.indices), to_host(best.values))
 
     def describe(self, row: int, token: int, alternatives: int) -> Token:
-        """Equal alternatives go by id, since torch orders them by the number of rows."""
+        """A row's token and its best alternatives. Ties go by id, since torch's order varies."""
         pairs = zip(self.best_ids[row].tolist(), self.best[row].tolist(), strict=True)
         best = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:alternatives]
         return Token(token, float(self.chosen[row]), tuple(best))

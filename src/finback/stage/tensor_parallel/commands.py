@@ -26,13 +26,15 @@ _Range = Annotated[
 ]
 
 
-class _Model(BaseModel):
+class _Json(BaseModel):
+    """The base of every message, which crosses as JSON."""
+
     model_config = ConfigDict(
         frozen=True, ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
     )
 
 
-class Load(_Model):
+class Load(_Json):
     """The leader's first command: all that a follower needs to become a rank of the stage."""
 
     kind: Literal["load"] = "load"
@@ -43,7 +45,7 @@ class Load(_Model):
     roundings: bool
 
 
-class Launch(_Model):
+class Launch(_Json):
     """Launch a step, as far as its first pause. The payload is its spans."""
 
     kind: Literal["launch"] = "launch"
@@ -54,13 +56,13 @@ class Launch(_Model):
     outcomes: tuple[int, ...] | None
 
 
-class Resume(_Model):
+class Resume(_Json):
     """Launch the paused step as far as its next pause."""
 
     kind: Literal["resume"] = "resume"
 
 
-class Edit(_Model):
+class Edit(_Json):
     """The logits edit that a span of a launched step waits for. It overtakes other commands."""
 
     kind: Literal["edit"] = "edit"
@@ -69,7 +71,7 @@ class Edit(_Model):
     edit: LogitsEdit | None
 
 
-class RestorePiece(_Model):
+class RestorePiece(_Json):
     """Write the payload into these pages, or with none into the slot's rings."""
 
     kind: Literal["restore"] = "restore"
@@ -78,14 +80,14 @@ class RestorePiece(_Model):
     pages: list[int]
 
 
-class Heartbeat(_Model):
+class Heartbeat(_Json):
     """A follower's sign of life, with how far it has come."""
 
     kind: Literal["heartbeat"] = "heartbeat"
     state: Literal["starting", "loading", "ready"]
 
 
-class Failed(_Model):
+class Failed(_Json):
     """The error that a follower reports just before it exits."""
 
     kind: Literal["failed"] = "failed"

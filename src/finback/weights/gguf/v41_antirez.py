@@ -70,7 +70,7 @@ def translate_keys(metadata: Mapping[str, Value]) -> tuple[dict[str, Value], dic
 
 
 def as_table(entry: TensorEntry) -> tuple[Format, TensorEntry] | None:
-    """If the entry is an Engram table of bytes, return its format and its shape in values."""
+    """Return the format and the shape in values of an Engram table of bytes, or else None."""
     if entry.type_id != I8_TYPE_ID or not entry.name.endswith(f".{ENGRAM_TABLE}"):
         return None
     if entry.shape[1:] != (FP8_ROW.block_bytes,):

@@ -13,6 +13,8 @@ _FINEST_LAYER = 26  # unsloth gives it more bits than any other
 
 @dataclass(frozen=True)
 class Rule:
+    """Gives a format to the matrices of some layers whose names match a pattern."""
+
     pattern: str  # searched for in a tensor's name
     format: Format
     layers: Container[int] = _FLASH_LAYERS  # by Flash's numbers
