@@ -5,7 +5,7 @@ import pytest
 from finback.core.errors import DeviceError
 from finback.core.placement import LOCAL, LayerRange
 from finback.core.units import GIB, MIB
-from finback.hardware.devices import assume_nodes
+from finback.hardware.assumed import assume_nodes
 from finback.planner.cluster import Node, plan_cluster
 from finback.planner.memory.budgets import CPU_OVERHEAD, GPU_OVERHEAD, HOST_OVERHEAD
 from finback.planner.options import Options
