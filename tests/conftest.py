@@ -1,5 +1,6 @@
 """Fixtures and settings for every test. Needs only pytest, torch, numpy, hypothesis and gguf."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import hypothesis
 import pytest
 import torch
 
+from finback.core.collector import COLLECTOR_PAUSED
 from finback.ops.reference.blocks import Decoder
 from finback.weights.synth import write_synthetic
 from finback.weights.synth.drafters import write_synthetic_drafter
@@ -27,6 +29,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample", action="store_true", help="compile few variants of each kernel, for any GPU"
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """What the test files import lasts the whole run, so the garbage collector may pass it over."""
+    with COLLECTOR_PAUSED:
+        collected = yield
+        gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)  # or Triton reports its own objects as leaks
+    return collected
 
 
 def pytest_collection_modifyitems(items):
