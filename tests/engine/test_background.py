@@ -23,6 +23,9 @@ def test_decodes_go_on_while_a_prompt_step_is_unfinished_and_teach_no_costs(monk
         gate.open()
         first_token = finished(long).sampled_at[0]
         meanwhile = sum(at < first_token for at in finished(chat).sampled_at[5:])
+        stats = cached.stats()
+    assert (stats.decode_steps, stats.steps_ahead) == (99, 98)
+    assert abs(stats.steps_beside_prompts - meanwhile) <= 2  # those in flight at either end
     assert [len(span.tokens) for (span,) in cached.stage.prompt_steps] == [9, *[512] * 4]
     assert 60 <= meanwhile <= 65  # two chunks are in flight at a time
     assert len(cached.stage.decode_steps) == 99

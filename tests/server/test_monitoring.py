@@ -90,7 +90,8 @@ def test_status_does_not_wait_for_the_expert_report():
             pause.wait()
         assert eventually(lambda: experts()["hit_rate"]) == 0.75
         assert experts() == {**asdict(report), "hot": 5, "cold": 7, "hit_rate": 0.75}
-        assert scrape(server)["expert_misses_total"] == 3
+        kinds, metrics = ("", "_on_cpu", "_from_disk"), scrape(server)
+        assert [metrics[f"expert_misses{kind}_total"] for kind in kinds] == [3, 2, 1]
 
 
 def test_the_cause_of_a_failure_needs_the_key():

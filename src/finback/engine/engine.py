@@ -53,7 +53,11 @@ class Stats:
     sampled_tokens: int
     drafted_tokens: int  # drafts that steps verified
     accepted_tokens: int  # verified drafts that became part of an answer
+    proposals: int  # runs of the model drafter
     preemptions: int
+    decode_steps: int
+    steps_ahead: int  # decode steps launched before the ones that they follow were read
+    steps_beside_prompts: int  # decode steps launched while a prompt step was in flight
 
 
 class Engine:
@@ -126,7 +130,11 @@ class Engine:
             sampled_tokens=self._loop.sampled_tokens,
             drafted_tokens=self._loop.drafted_tokens,
             accepted_tokens=self._loop.accepted_tokens,
+            proposals=self._loop.proposals,
             preemptions=scheduler.preemptions,
+            decode_steps=self._loop.decode_steps,
+            steps_ahead=self._loop.steps_ahead,
+            steps_beside_prompts=self._loop.steps_beside_prompts,
         )
 
     def submit(

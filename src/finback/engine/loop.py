@@ -93,7 +93,8 @@ class StepLoop:
         self.failure: str | None = None  # why no more requests are taken
         self.fatal = False  # whether that is because a step or the stage failed
         self.prefilled_tokens = self.sampled_tokens = 0
-        self.drafted_tokens = self.accepted_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = self.proposals = 0
+        self.decode_steps = self.steps_ahead = self.steps_beside_prompts = 0
         self._stage = stage
         self._cluster = stage if isinstance(stage, Recoverable) else None
         self._replanner = stage if isinstance(stage, Replannable) else None
@@ -224,7 +225,11 @@ class StepLoop:
         if background:
             for step in self._decodes:
                 step.beside_prompt = True
-        elif not self._max_ahead:  # its tokens must not wait for a prompt step's call
+            return True
+        self.decode_steps += 1
+        self.steps_ahead += any(span.runs_ahead for span in spans.values())
+        self.steps_beside_prompts += beside_prompt
+        if not self._max_ahead:  # its tokens must not wait for a prompt step's call
             self._read_oldest(in_flight)
         return True
 
@@ -378,6 +383,7 @@ class StepLoop:
         self.sampled_tokens += len(result.tokens)
         self.drafted_tokens += span.drafts
         self.accepted_tokens += len(result.tokens[1:])
+        self.proposals += span.propose
         report_reuse(request)
         ending = deliver(request, span, result, now)
         # Accepted drafts go unused after the answer's end or a change of the logits edit.

@@ -167,9 +167,15 @@ class _Readings(Collector):
             ("sampled_tokens", "Tokens generated.", stats.sampled_tokens),
             ("drafted_tokens", "Drafts that steps verified.", stats.drafted_tokens),
             ("accepted_tokens", "Drafts that were accepted.", stats.accepted_tokens),
+            ("proposals", "Runs of the model drafter.", stats.proposals),
             ("preemptions", "Sequences preempted for lack of pages.", stats.preemptions),
+            ("decode_steps", "Decode steps launched.", stats.decode_steps),
+            ("steps_ahead", "Decode steps launched ahead of a result.", stats.steps_ahead),
+            ("steps_beside_prompts", "Decode steps during a prefill.", stats.steps_beside_prompts),
             ("expert_hits", "Experts that a decode step found on the device.", experts.hits),
             ("expert_misses", "Experts that a decode step had to fetch.", experts.misses),
+            ("expert_misses_on_cpu", "Misses that the CPU computed.", experts.on_cpu),
+            ("expert_misses_from_disk", "Misses that RAM did not hold.", experts.from_disk),
         )
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"finback_{name}", meaning, value)
