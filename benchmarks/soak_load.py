@@ -1,28 +1,24 @@
-"""The clients of `soak.py`, and their checks. Each sends these at random, streamed or not:
+"""What the soak's clients send. Each picks among these at random:
 
 - Conversations of several turns. With `demo`, each reply must be the known one.
-- Probes, whose log-probabilities must agree with those that they had alone at the start. A bias
-  makes a probe repeat one token, so that lookup drafts and no near-tie can part two runs of it.
-  Some come seldom, so that their state has left the pool for host memory or the disk.
+- The probes of `soak_probes.py`, some under a salt. A new salt must find nothing in the cache.
 - Fresh prompts, some after a shared prefix, which push the others out of the caches.
 
-One stream in four is dropped part-read.
+An agent instead works through sessions that share one long system prompt. Each turn adds a tool
+call and its result to the history.
 """
 
-import json
+import argparse
 import math
 import random
-import statistics
 import threading
-import time
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-import httpx
+from soak_client import Client, Failure
+from soak_probes import ROUTE, Probes
 
-# The limits for low precision in tests/data/README.md, on an error relative to the logits' spread.
-MEDIAN_LIMIT, P95_LIMIT = 0.07, 0.15
-PROBES, PROBE_TOKENS, REPEATED_TOKEN = 12, 24, 300
+CHAT = "/v1/chat/completions"
 FILLER = "The boats came back to the shore before dark, and the people went home to eat. "
 KNOWN = {
     "What is the capital of France?": "The capital of France is Paris.",
@@ -35,182 +31,177 @@ RECALLS = {
     f"Remember the word {word}. {FILLER * 16}What was the word?": f"The word was {word}."
     for word in ("lantern", "otter")
 }
-
-Table = dict[str, float]  # the likeliest tokens at one position, with their log-probabilities
-
-
-class Fault(Exception):
-    """The server did something that it never should."""
-
-
-@dataclass(frozen=True)
-class Probe:
-    request: dict
-    tables: list[Table]
+RECALL_TOKENS = 400  # about the length of those
+PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "read", "parameters": PATH}}]
+LEAST_RESULT, REPLY_TOKENS = 50, (16, 200)
+WAVE_SECONDS = 5  # between changes in the number of busy clients
 
 
-def distance(first: Table, second: Table) -> float:
-    """The RMS difference. A token that one table lacks is put just below its twenty best."""
-    floors = [sorted(table.values(), reverse=True)[:20][-1] for table in (first, second)]
-    gaps = [first.get(name, floors[0]) - second.get(name, floors[1]) for name in first | second]
-    return math.sqrt(statistics.fmean(gap**2 for gap in gaps))
+def context_for(args: argparse.Namespace) -> int:
+    """The tokens of the longest fresh prompt, conversation or agent's session, with its reply."""
+    return max(args.longest * 3 // 2 + 64, 2304, 3 * args.history if args.agents else 0)
 
 
 class Load:
-    """With `outages`, a request may be refused while a worker is away."""
+    """The clients' threads. The first thing to go wrong in one is raised by `check`."""
 
-    def __init__(self, http: httpx.Client, known: bool, longest: int, outages: bool) -> None:
-        self.stop = threading.Event()
-        self.busy = 0  # how many of the clients send requests
-        self._http, self._known, self._longest, self._outages = http, known, longest, outages
-        self._ids = range(8, http.get("/status").json()["vocab"])
-        self._probes: list[Probe] = []
-        self._spread = self._unrelated = math.nan
-        self._lock = threading.Lock()
-        self._counts: Counter[str] = Counter()
-        self._errors: list[float] = []
-        self._worst = 0.0  # median error of one answer, which the quantiles of all could hide
-        self._faults: list[str] = []
-        self._sent_at: dict[int, float] = {}  # each thread's open request
-        self._slowest = 0.0
+    def __init__(self, args: argparse.Namespace, client: Client, probes: Probes) -> None:
+        self._args, self._client, self._probes = args, client, probes
+        self._ids = range(8, client.status()["vocab"])
+        counted = client.http.post("/tokenize", json={"prompt": FILLER}).json()["count"]
+        self._tokens_a_word = counted / len(FILLER.split())
+        self._system = self._prose(random.Random(args.seed), args.history)
+        self._busy = 0  # how many of the clients send requests
+        self._changed = threading.Condition()  # guards the next two
+        self._paused = False
+        self._sending = 0
+        self._threads: list[threading.Thread] = []
+        self._failures: list[str] = []
 
-    def take_probes(self, rng: random.Random) -> None:
-        for _ in range(PROBES):
-            request = {"prompt": self._text(rng), "max_tokens": PROBE_TOKENS, "ignore_eos": True}
-            request |= {"temperature": 0, "logprobs": 20, "logit_bias": {REPEATED_TOKEN: 100}}
-            choices, _ = self._send("/v1/completions", request)
-            self._probes.append(Probe(request, _tables(choices)))
-        # Random tokens are a fair sample of the vocabulary, so their scores spread as logits do.
-        scoring = {"prompt": rng.choices(self._ids, k=200), "echo": True, "logprobs": 0}
-        (choice,), _ = self._send("/v1/completions", scoring | {"max_tokens": 0})
-        self._spread = statistics.stdev(choice["logprobs"]["token_logprobs"][1:])
-        first, *others = self._probes
-        self._unrelated = min(statistics.median(self._against(first, o.tables)) for o in others)
+    @property
+    def ended(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)
 
-    def client(self, number: int, seed: int) -> None:
-        rng = random.Random(f"{seed} {number}")
+    def start(self) -> None:
+        """Take the probes, and then start the clients and the agents."""
+        args, rng = self._args, random.Random(self._args.seed)
+        self._probes.take(args.probes, lambda: self._text(rng), rng.choices(self._ids, k=200))
+        self.repeat("waves", self._change_wave)
+        for number in range(args.clients):
+            self.repeat(f"client {number}", lambda rng, number=number: self._act(number, rng))
+        for number in range(args.agents):
+            self.repeat(f"agent {number}", self._work_as_agent)
+
+    def repeat(self, name: str, work: Callable[[random.Random], None]) -> None:
+        """Do `work` again and again on a thread of its own, until the soak stops."""
+        rng = random.Random(f"{self._args.seed} {name}")
+
+        def run() -> None:
+            try:
+                while not self._client.stop.is_set():
+                    work(rng)
+            except Exception as error:
+                self._failures.append(str(error) if isinstance(error, Failure) else repr(error))
+
+        self._threads.append(threading.Thread(target=run, name=name, daemon=True))
+        self._threads[-1].start()
+
+    def check(self) -> None:
+        if self._failures:
+            raise Failure(self._failures[0])
+        self._client.check()
+
+    @contextmanager
+    def paused(self) -> Iterator[Callable[[], bool]]:
+        """Start no request within the block. What it yields tells whether all have ended."""
+        with self._changed:
+            self._paused = True
         try:
-            while not self.stop.is_set():
-                if number < self.busy:
-                    rng.choice([self._converse, self._probe, self._fresh])(rng)
-                else:
-                    self.stop.wait(0.2)
-        except Exception as error:
-            self._faults.append(str(error) if isinstance(error, Fault) else repr(error))
+            yield lambda: not self._sending
+        finally:
+            with self._changed:
+                self._paused = False
+                self._changed.notify_all()
 
-    def check(self, patience: float) -> None:
-        if self._faults:
-            raise Fault(self._faults[0])
-        if any(time.monotonic() - sent > patience for sent in self._sent_at.copy().values()):
-            raise Fault(f"A request has been open for {patience:g} s.")
+    def _send(self, route: str, request: dict, rng: random.Random, *, to_the_end: bool = False):
+        with self._changed:
+            self._changed.wait_for(lambda: not self._paused)
+            self._sending += 1
+        try:
+            if to_the_end:
+                return self._client.ask(route, request, lambda _: True)
+            return self._client.send(route, request, rng)
+        finally:
+            with self._changed:
+                self._sending -= 1
 
-    def judge(self) -> None:
-        if not (self._counts["probes"] and self._counts["turns"]):
-            raise Fault("Too few requests finished to tell anything. Raise --minutes.")
-        if self._worst > MEDIAN_LIMIT or self._quantiles()[1] > P95_LIMIT:
-            raise Fault("The probes' errors are beyond the limits.")
+    def _change_wave(self, rng: random.Random) -> None:
+        """Drafts are verified only when few streams run, and requests queue when many do."""
+        self._busy = rng.choice([1, 2, 3, self._args.clients, self._args.clients])
+        self._client.stop.wait(WAVE_SECONDS)
 
-    def report(self) -> str:
-        with self._lock:
-            counts = ", ".join(f"{count} {name}" for name, count in sorted(self._counts.items()))
-        median, p95 = self._quantiles()
-        return (
-            f"requests: {counts}; the slowest took {self._slowest:.1f} s\n"
-            f"probe error: median {median:.4f}, of the worst answer {self._worst:.4f} "
-            f"(limit {MEDIAN_LIMIT}), 95th percentile {p95:.4f} (limit {P95_LIMIT}); "
-            f"another prompt's answer would have {self._unrelated:.2f} or more"
-        )
+    def _act(self, number: int, rng: random.Random) -> None:
+        if number < self._busy:
+            rng.choice([self._converse, self._probe, self._fresh])(rng)
+            self._client.stop.wait(rng.uniform(0, 2 * self._args.rest))
+        else:
+            self._client.stop.wait(0.2)
 
     def _converse(self, rng: random.Random) -> None:
         turns = rng.sample(list(KNOWN.items()), rng.randint(1, 3))
-        if rng.random() < 0.6:
+        if rng.random() < 0.6 and self._args.longest >= RECALL_TOKENS:
             turns.insert(0, rng.choice(list(RECALLS.items())))
         messages, effort = [], rng.choice(["none", "high"])
+        known = self._args.model == "demo"
         for question, expected in turns:
             messages.append({"role": "user", "content": question})
             request = {"messages": messages, "reasoning_effort": effort, "temperature": 0}
-            choices, whole = self._send("/v1/chat/completions", request | {"max_tokens": 64}, rng)
-            parts = [choice.get("delta", choice.get("message")) for choice in choices]
-            reply = "".join(part.get("content") or "" for part in parts)
-            if self._known and reply != (expected if whole else expected[: len(reply)]):
-                raise Fault(f"The last turn of {messages} got {reply!r}.")
-            if not whole or self.stop.is_set():
+            answer = self._send(CHAT, request | {"max_tokens": 64 if known else 24}, rng)
+            reply = answer.content
+            if known and reply != (expected if answer.whole else expected[: len(reply)]):
+                raise Failure(f"The last turn of {messages} got {reply!r}.")
+            self._client.count("turns", answer.whole)
+            if not answer.whole or self._client.stop.is_set():
                 return
-            self._count("turns")
             messages.append({"role": "assistant", "content": reply})
 
     def _probe(self, rng: random.Random) -> None:
-        (probe,) = rng.choices(self._probes, [1 / rank for rank in range(1, PROBES + 1)])
-        choices, whole = self._send("/v1/completions", probe.request, rng)
-        if whole:
-            errors = self._against(probe, _tables(choices))
-            self._count("probes")
-            with self._lock:
-                self._errors += errors
-                self._worst = max(self._worst, statistics.median(errors))
+        probe, salt = self._probes.pick(rng), rng.choice(["", "", "one for all", "new"])
+        request = probe.request
+        if salt:
+            request = request | {"cache_salt": f"{rng.random()}" if salt == "new" else salt}
+        answer = self._send(ROUTE, request, rng)
+        self._probes.compare(probe, answer)
+        if salt == "new" and answer.whole:
+            self._client.count("new salts")
+            if cached := answer.timings["cache_n"]:
+                raise Failure(f"A request with a new salt found {cached} tokens in the cache.")
+        elif salt and answer.whole:
+            self._client.count("tokens cached under a salt", answer.timings["cache_n"])
 
     def _fresh(self, rng: random.Random) -> None:
-        shared = rng.choice(self._probes).request["prompt"][:-1] if rng.random() < 0.5 else []
-        prompt = shared[: rng.randint(0, len(shared))] + self._text(rng)[: self._longest // 2]
+        shared = self._probes.pick(rng).request["prompt"][:-1] if rng.random() < 0.5 else []
+        prompt = shared[: rng.randint(0, len(shared))] + self._text(rng)[: self._args.longest // 2]
         request = {"prompt": prompt, "max_tokens": rng.randint(1, 64), "ignore_eos": True}
         request |= {"temperature": rng.choice([0, 1]), "seed": rng.getrandbits(32), "logprobs": 0}
-        choices, whole = self._send("/v1/completions", request, rng)
-        if whole:
-            self._count("fresh prompts")
-            if (count := len(_tables(choices))) != request["max_tokens"]:
-                raise Fault(f"A request for {request['max_tokens']} tokens got {count}.")
+        request |= {"presence_penalty": rng.choice([0, 0, 1])}  # which a step ahead must wait for
+        answer = self._send(ROUTE, request, rng)
+        self._client.count("fresh prompts", answer.whole)
+        if answer.whole and len(answer.tokens) != request["max_tokens"]:
+            raise Failure(f"A request for {request['max_tokens']} tokens got {len(answer.tokens)}.")
 
-    def _send(
-        self, route: str, request: dict, rng: random.Random | None = None
-    ) -> tuple[list[dict], bool]:
-        """The answer's choices, chunk by chunk, and whether they are all there."""
-        stream = bool(rng and rng.random() < 0.7)
-        wanted = rng.randint(0, 8) if stream and rng.random() < 0.25 else None
-        sent = self._sent_at[threading.get_ident()] = time.monotonic()
-        try:
-            with self._http.stream("POST", route, json=request | {"stream": stream}) as response:
-                if response.status_code == 503 and self._outages and rng:
-                    self._count("refused in an outage")
-                    self.stop.wait(1)
-                    return [], False
-                if not response.is_success:
-                    raise Fault(f"{route} gave {response.status_code}: {response.read()!r}")
-                if not stream:
-                    return json.loads(response.read())["choices"], True
-                return self._read(response, wanted)
-        finally:
-            del self._sent_at[threading.get_ident()]
-            self._slowest = max(self._slowest, time.monotonic() - sent)
-
-    def _read(self, response: httpx.Response, wanted: int | None) -> tuple[list[dict], bool]:
-        choices, lines = [], response.iter_lines()
-        while len(choices) != wanted:
-            line = next(lines, None)
-            if line == "data: [DONE]" and choices[-1]["finish_reason"]:
-                return choices, True
-            if line is None or line.startswith('data: {"error"'):
-                raise Fault(f"A stream broke off: {line}")
-            if line.startswith("data: {"):
-                choices += json.loads(line.removeprefix("data: "))["choices"]
-        self._count("dropped")
-        return choices, False
+    def _work_as_agent(self, rng: random.Random) -> None:
+        """Go through one session, which ends at twice the length of the system prompt."""
+        history, length = self._args.history, 0
+        messages = [{"role": "system", "content": self._system}]
+        messages.append({"role": "user", "content": self._prose(rng, LEAST_RESULT)})
+        while length < 2 * history and not self._client.stop.is_set():
+            request = {"messages": messages, "tools": TOOLS, "reasoning_effort": "none"}
+            request |= {"max_tokens": _log_uniform(rng, *REPLY_TOKENS), "ignore_eos": True}
+            request |= {"top_p": 0.95, "seed": rng.getrandbits(32)}
+            answer = self._send(CHAT, request, rng, to_the_end=True)
+            if not answer.whole:
+                continue
+            length = answer.timings["cache_n"] + answer.timings["prompt_n"]
+            self._client.count("agents' turns")
+            self._client.count("agents' prompt tokens", length)
+            self._client.count("agents' cached tokens", answer.timings["cache_n"])
+            call = {"id": f"call_{len(messages)}", "type": "function"}
+            call["function"] = {"name": "read", "arguments": f'{{"path": "{len(messages)}.txt"}}'}
+            result = self._prose(rng, _log_uniform(rng, LEAST_RESULT, history // 4))
+            messages.append({"role": "assistant", "content": answer.content, "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
     def _text(self, rng: random.Random) -> list[int]:
-        length = rng.randint(1, self._longest)
+        length = rng.randint(1, self._args.longest)
         phrase = rng.choices(self._ids, k=rng.choice([min(length, 40), length]))
         return (phrase * (length // len(phrase) + 1))[:length]
 
-    def _against(self, probe: Probe, tables: list[Table]) -> list[float]:
-        return [distance(*pair) / self._spread for pair in zip(probe.tables, tables, strict=True)]
-
-    def _quantiles(self) -> tuple[float, float]:
-        errors = sorted(self._errors) or [math.nan]
-        return errors[len(errors) // 2], errors[len(errors) * 95 // 100]
-
-    def _count(self, name: str) -> None:
-        with self._lock:
-            self._counts[name] += 1
+    def _prose(self, rng: random.Random, tokens: int) -> str:
+        return " ".join(rng.choices(FILLER.split(), k=round(tokens / self._tokens_a_word)))
 
 
-def _tables(choices: list[dict]) -> list[Table]:
-    return [table for choice in choices for table in choice["logprobs"]["top_logprobs"]]
+def _log_uniform(rng: random.Random, least: int, most: int) -> int:
+    """Pick a length. Most of what agents read and write is short."""
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))))

@@ -94,9 +94,7 @@ def test_prefix_cache_reads_from_both_tiers(tmp_path):
     assert "4096 tokens from memory" in output
 
 
-@pytest.mark.parametrize(
-    "script", ["formats.py", "refusals.py", "llama_cpp.py", "placements.py", "soak.py"]
-)
+@pytest.mark.parametrize("script", ["formats.py", "refusals.py", "llama_cpp.py", "placements.py"])
 def test_those_that_need_more_than_is_here_still_start(script):
     assert run(script, "--help").startswith(f"usage: {script}")
 
