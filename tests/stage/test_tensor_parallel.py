@@ -21,7 +21,7 @@ from finback.stage.local import LocalStage
 from finback.stage.tensor_parallel import commands, leader, supervisor, watchdog
 from finback.stage.tensor_parallel.exchange import Exchange
 from finback.weights.checkpoint import open_checkpoint
-from support.cluster import ANSWERS, Nodes, answer
+from support.cluster import ANSWERS, Nodes, answer, in_background
 from support.golden import (
     DEFAULTS,
     F32_PLAIN,
@@ -239,6 +239,32 @@ def test_a_rank_that_lives_but_never_joins_a_step_fails_it_within_seconds(monkey
         with pytest.raises(EngineError, match=r"on cpu, cpu made no progress in \d+ seconds"):
             reader.submit(list, model.submit(text(9), max_tokens=2)).result(PATIENCE)
         eventually(lambda: not is_running(follower))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("waiting", ["the leader", "the follower"])
+def test_a_collective_that_hangs_during_loading_ends_the_load(monkeypatch, waiting):
+    """Every process lives and sends its heartbeats, but one rank waits for the other."""
+    reserve = LocalStage.reserve_scratch
+
+    def then_hang(self):
+        reserve(self)
+        monkeypatch.setattr(supervisor, "LOADING_STALL_SECONDS", 2.0)
+        if waiting == "the leader":  # the follower's load has no such collective
+            self._ranks.all_gather(torch.zeros(1, 1, device="cpu"))
+
+    def never_ready(self):
+        message, payload = receive(self)
+        if isinstance(message, commands.Heartbeat) and message.state == "ready":
+            message = commands.Heartbeat(state="loading")
+        return message, payload
+
+    receive = commands.Channel.receive
+    monkeypatch.setattr(LocalStage, "reserve_scratch", then_hang)
+    if waiting == "the follower":
+        monkeypatch.setattr(commands.Channel, "receive", never_ready)
+    with pytest.raises(DeviceError, match="on cpu, cpu made no progress in loading for 2 seconds"):
+        in_background(load_split, "demo", 2).result(PATIENCE)
 
 
 @pytest.mark.faults

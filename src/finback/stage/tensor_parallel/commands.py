@@ -85,6 +85,7 @@ class Heartbeat(_Json):
 
     kind: Literal["heartbeat"] = "heartbeat"
     state: Literal["starting", "loading", "ready"]
+    reports: int = 0  # of progress in loading
 
 
 class Failed(_Json):

@@ -93,8 +93,18 @@ def _follow(inbox: _Inbox, checkpoint: Checkpoint, folder: Path) -> NoReturn:
     exchange = Exchange(Shard(load.rank, len(whole.devices)), lane.device)
     inbox.heartbeat = commands.Heartbeat(state="loading")
     SelfTest(exchange, lane).run(folder)
+
+    def report(task: str, done: int, total: int) -> None:
+        inbox.heartbeat = commands.Heartbeat(state="loading", reports=inbox.heartbeat.reports + 1)
+
     stage = LocalStage(
-        checkpoint, placement, load.capacity, lane=lane, roundings=load.roundings, ranks=exchange
+        checkpoint,
+        placement,
+        load.capacity,
+        lane=lane,
+        roundings=load.roundings,
+        progress=report,
+        ranks=exchange,
     )
     kv_layers = checkpoint.kv_cache_layers(placement.layers, head=placement.head)
     layout = SavedLayout(*kv_layers, roundings=load.roundings)

@@ -59,6 +59,7 @@ class LeaderStage(LocalStage):
 
         def report(task: str, done: int, total: int) -> None:
             self._supervisor.check()  # or a follower's failure would wait for this rank's weights
+            self._supervisor.note_progress()
             progress(task, done, total)
 
         with ExitStack() as undo:
@@ -81,8 +82,7 @@ class LeaderStage(LocalStage):
                     ranks=self._exchange,
                 )
             undo.callback(super().close)
-            self._supervisor.wait_until_past("starting", "loading")
-            self._supervisor.check()
+            self._supervisor.finish_loading()
             self._closing = undo.pop_all()
 
     @property

@@ -23,6 +23,8 @@ from finback.stage.tensor_parallel.watchdog import Watchdog
 TURN_SECONDS = 0.1
 SILENCE_SECONDS = 8.0
 LOADING_SILENCE_SECONDS = 120.0  # importing torch from a cold disk lets no other thread run
+# With no progress on any rank. A coordinator waits longer for a worker, and so hears the cause.
+LOADING_STALL_SECONDS = 600.0
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class _Follower:
 
     def __init__(self, devices: Sequence[str], rank: int, arguments: Sequence[str]) -> None:
         self.name = f"Rank {rank} of the tensor split, on {devices[rank]},"
-        self.state = "starting"
+        self.heartbeat = Heartbeat(state="starting")  # the latest
         self._silent = 0.0
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -51,18 +53,18 @@ class _Follower:
     def fault(self) -> FinbackError | None:
         """Read what it has sent in this turn, and return the error if it is lost."""
         self._silent += TURN_SECONDS
-        kind = EngineError if self.state == "ready" else DeviceError
+        kind = EngineError if self.heartbeat.state == "ready" else DeviceError
         try:
             while self.channel.connection.poll():
                 match self.channel.receive()[0]:
-                    case Heartbeat(state=state):
-                        self.state, self._silent = state, 0.0
+                    case Heartbeat() as heartbeat:
+                        self.heartbeat, self._silent = heartbeat, 0.0
                     case Failed(reason=reason, out_of_memory=memory):
                         failure = f"{self.name} failed. {reason}"
                         return DeviceMemoryError(failure) if memory else kind(failure)
         except (EOFError, OSError):
             return kind(f"{self.name} {self._ending()}.")
-        limit = SILENCE_SECONDS if self.state == "ready" else LOADING_SILENCE_SECONDS
+        limit = SILENCE_SECONDS if self.heartbeat.state == "ready" else LOADING_SILENCE_SECONDS
         if self._silent > limit:
             return kind(f"{self.name} was silent for {limit:.0f} seconds.")
         return None
@@ -88,6 +90,9 @@ class Supervisor:
         self._devices = devices
         self._exchange = exchange
         self._followers: list[_Follower] = []
+        self._loading = True
+        self._heartbeats: list[Heartbeat] = []  # the followers', at the last turn
+        self._stalled = 0.0  # seconds since any rank's loading advanced
         self._failed = threading.Event()
         self._failing = threading.Lock()
         self._stopped = threading.Event()
@@ -113,9 +118,19 @@ class Supervisor:
 
     def wait_until_past(self, *states: str) -> None:
         """Block while any follower is in one of these states."""
-        while any(follower.state in states for follower in self._followers):
+        while any(follower.heartbeat.state in states for follower in self._followers):
             self._failed.wait(TURN_SECONDS)
             self.check()
+
+    def note_progress(self) -> None:
+        """Note that the leader's own loading has advanced."""
+        self._stalled = 0.0
+
+    def finish_loading(self) -> None:
+        """Wait for the followers to have loaded, as the leader has."""
+        self.wait_until_past("starting", "loading")
+        self._loading = False
+        self.check()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -163,17 +178,28 @@ class Supervisor:
             # A follower that is killed breaks the others' collectives, and they then report that.
             killed_first = sorted(self._followers, key=lambda each: (each.process.poll() or 0) >= 0)
             faults = filter(None, map(_Follower.fault, killed_first))
-            if fault := next(faults, None) or self._stall():
+            stall = self._stalled_load if self._loading else self._stalled_step
+            if fault := next(faults, None) or stall():
                 self.fail(fault)
 
-    def _stall(self) -> EngineError | None:
+    def _stalled_load(self) -> DeviceError | None:
+        """A rank may wait long for another that is loading, so one that advances is enough."""
+        heartbeats = [follower.heartbeat for follower in self._followers]
+        self._stalled = self._stalled + TURN_SECONDS if heartbeats == self._heartbeats else 0.0
+        self._heartbeats = heartbeats
+        if self._stalled <= LOADING_STALL_SECONDS:
+            return None
+        return DeviceError(self._hang(f"in loading for {LOADING_STALL_SECONDS:.0f} seconds"))
+
+    def _stalled_step(self) -> EngineError | None:
         try:
             seconds = self.watchdog.overdue(TURN_SECONDS)
         except RuntimeError as error:
             return EngineError(f"Rank 0 of the tensor split failed. {error}")
-        if seconds is None:
-            return None
-        return EngineError(
-            f"The tensor split on {', '.join(self._devices)} made no progress in "
-            f"{seconds:.0f} seconds, so a rank or the link between them hangs."
+        return None if seconds is None else EngineError(self._hang(f"in {seconds:.0f} seconds"))
+
+    def _hang(self, when: str) -> str:
+        return (
+            f"The tensor split on {', '.join(self._devices)} made no progress {when}, so a rank "
+            "or the link between them hangs."
         )
