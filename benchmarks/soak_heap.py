@@ -7,6 +7,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 MIB = 2**20
+WAIT_SECONDS = 30
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -15,8 +16,11 @@ class _Mallinfo(ctypes.Structure):
 
 
 def answer_on(connection: Connection) -> None:
-    """Start the thread that answers `read`. It needs glibc 2.33."""
+    """Start the thread that answers `read`. Before glibc 2.33, `read` raises instead."""
     libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        connection.close()
+        return
     libc.mallinfo2.restype = _Mallinfo
 
     def answer() -> None:
@@ -38,4 +42,6 @@ def answer_on(connection: Connection) -> None:
 def read(connection: Connection, *, trim: bool = False) -> dict[str, float]:
     """Ask a node for its heap's sizes. With `trim`, `malloc` first gives its free pages back."""
     connection.send(trim)
+    if not connection.poll(WAIT_SECONDS):
+        raise TimeoutError
     return connection.recv()

@@ -14,6 +14,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from soak_client import Client, Failure
 from soak_probes import ROUTE, Probes
@@ -32,6 +33,7 @@ RECALLS = {
     for word in ("lantern", "otter")
 }
 RECALL_TOKENS = 400  # about the length of those
+SHARED_SALT = "one for all"
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": PATH}}]
 LEAST_RESULT, REPLY_TOKENS = 50, (16, 200)
@@ -69,7 +71,7 @@ class Load:
         self._probes.take(args.probes, lambda: self._text(rng), rng.choices(self._ids, k=200))
         self.repeat("waves", self._change_wave)
         for number in range(args.clients):
-            self.repeat(f"client {number}", lambda rng, number=number: self._act(number, rng))
+            self.repeat(f"client {number}", partial(self._act, number))
         for number in range(args.agents):
             self.repeat(f"agent {number}", self._work_as_agent)
 
@@ -122,11 +124,15 @@ class Load:
         self._client.stop.wait(WAVE_SECONDS)
 
     def _act(self, number: int, rng: random.Random) -> None:
-        if number < self._busy:
-            rng.choice([self._converse, self._probe, self._fresh])(rng)
-            self._client.stop.wait(rng.uniform(0, 2 * self._args.rest))
-        else:
-            self._client.stop.wait(0.2)
+        """Do everything in a random order, so that even a short run leaves nothing out."""
+        probes = [partial(self._probe, salt) for salt in (None, SHARED_SALT, f"{rng.random()}")]
+        actions, stop = [*probes, *[self._converse, self._fresh] * 3], self._client.stop
+        for action in rng.sample(actions, len(actions)):
+            while number >= self._busy and not stop.is_set():
+                stop.wait(0.2)
+            if stop.wait(rng.uniform(0, 2 * self._args.rest)):
+                return
+            action(rng)
 
     def _converse(self, rng: random.Random) -> None:
         turns = rng.sample(list(KNOWN.items()), rng.randint(1, 3))
@@ -146,19 +152,19 @@ class Load:
                 return
             messages.append({"role": "assistant", "content": reply})
 
-    def _probe(self, rng: random.Random) -> None:
-        probe, salt = self._probes.pick(rng), rng.choice(["", "", "one for all", "new"])
-        request = probe.request
-        if salt:
-            request = request | {"cache_salt": f"{rng.random()}" if salt == "new" else salt}
-        answer = self._send(ROUTE, request, rng)
+    def _probe(self, salt: str | None, rng: random.Random) -> None:
+        probe = self._probes.pick(rng)
+        answer = self._send(ROUTE, probe.request | ({"cache_salt": salt} if salt else {}), rng)
         self._probes.compare(probe, answer)
-        if salt == "new" and answer.whole:
+        if not (salt and answer.whole):
+            return
+        cached = answer.timings["cache_n"]
+        if salt == SHARED_SALT:
+            self._client.count("tokens cached under a salt", cached)
+        elif cached:
+            raise Failure(f"A request with a new salt found {cached} tokens in the cache.")
+        else:
             self._client.count("new salts")
-            if cached := answer.timings["cache_n"]:
-                raise Failure(f"A request with a new salt found {cached} tokens in the cache.")
-        elif salt and answer.whole:
-            self._client.count("tokens cached under a salt", answer.timings["cache_n"])
 
     def _fresh(self, rng: random.Random) -> None:
         shared = self._probes.pick(rng).request["prompt"][:-1] if rng.random() < 0.5 else []

@@ -78,12 +78,10 @@ class Memory:
         """Find how much of the idle server's memory is free pages, which `malloc` gives back."""
         server = self._nodes.server
         before = process_gauges(server.pid)["MiB"]
-        lent = soak_heap.read(server.heap, trim=True)["MiB that malloc has lent"]
-        after = process_gauges(server.pid)["MiB"]
-        self._at_rest = [
-            f"the idle server: {before:.1f} MiB, and {after:.1f} after malloc_trim, "
-            f"with {lent:.1f} lent"
-        ]
+        with suppress(OSError, EOFError):
+            soak_heap.read(server.heap, trim=True)
+            after = process_gauges(server.pid)["MiB"]
+            self._at_rest = [f"the idle server: {before:.1f} MiB, and {after:.1f} once trimmed"]
 
     def problems(self) -> list[str]:
         found = []
