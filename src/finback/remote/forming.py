@@ -63,7 +63,7 @@ def _assignments(plan: ClusterPlan, node: ThisNode) -> list[Assignment]:
 
 def _ready_stages(registry: WorkerRegistry, progress: Progress) -> list[RemoteStage] | None:
     """Return the workers' stages once all have loaded, and until then pass on their progress."""
-    stages = [RemoteStage(worker_slot) for worker_slot in registry.worker_slots]
+    stages = [RemoteStage(seat) for seat in registry.seats]
     for peer in (stage.peer for stage in stages):
         if peer.failure:
             raise ClusterError(f"Worker {peer.name} could not load its layers. {peer.failure}")

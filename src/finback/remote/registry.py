@@ -1,9 +1,9 @@
-"""The coordinator's record of its workers: first whoever joins, then a `WorkerSlot` for each.
+"""The coordinator's record of its workers: first whoever joins, then a `Seat` for each.
 
-A worker slot is one range of layers, and outlives the workers that run it. While it is vacant there
+A *seat* is one range of layers, and outlives the workers that run it. While it is vacant there
 is an outage, whose deadline is pushed back as a replacement joins and loads.
 
-A re-plan ends the slots and makes new ones. From then on a worker may also *stand by*, with a link
+A re-plan ends the seats and makes new ones. From then on a worker may also *stand by*, with a link
 and no layers, for the plan after that.
 """
 
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class WorkerSlot:
+class Seat:
     """One worker's place in the pipeline, which a replacement takes over when it is lost."""
 
     assignment: Assignment
@@ -62,7 +62,7 @@ class WorkerRegistry:
         workers: int | None,
         grace: float,
     ) -> None:
-        self.worker_slots: list[WorkerSlot] = []
+        self.seats: list[Seat] = []
         self._config = config
         self.weights = weights  # the identity of each part; once settled, the workers' too
         self._own = own
@@ -90,13 +90,13 @@ class WorkerRegistry:
                 if hello.instance in self._recalled:
                     return Verdict(decision="admitted"), None
                 return Verdict(decision="wait", reason="The coordinator is planning again."), None
-            layer_ranges = [each.layer_range for each in self.worker_slots]
+            layer_ranges = [each.layer_range for each in self.seats]
             if layer_ranges != self._first_cut:
                 present = [peer.hello.layer_range for peer in self._present()]
                 inherited = self._inherited_by(hello)
                 return judge_after_replan(hello.layer_range, inherited, self._first_cut, present)
             if layer_ranges:
-                vacant = [each.layer_range for each in self.worker_slots if each.peer.link.lost]
+                vacant = [each.layer_range for each in self.seats if each.peer.link.lost]
                 loaded = hello.loaded.layer_range if hello.loaded else None
                 return judge_replacement(hello.layer_range, loaded, layer_ranges, vacant)
             taken = [peer.layer_range for peer in self._present()]
@@ -117,15 +117,15 @@ class WorkerRegistry:
             self._joined.add((hello.host, hello.session))
             layers = f" for layers {layer_range}" if layer_range else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
-            worker_slot = self._slot_for(layer_range)
-            if worker_slot:
-                self._update_outage(worker_slot.peer)  # the lost link's thread may be late
-                worker_slot.peer = peer
-                worker_slot.replacements += 1
+            seat = self._seat_for(layer_range)
+            if seat:
+                self._update_outage(seat.peer)  # the lost link's thread may be late
+                seat.peer = peer
+                seat.replacements += 1
                 self._update_outage(peer)
             peer.listen(self._update_outage)
-        if worker_slot:
-            peer.assign(self._config, worker_slot.assignment)
+        if seat:
+            peer.assign(self._config, seat.assignment)
 
     def gathered(self) -> list[Peer] | None:
         """Return the workers that the cluster starts with, or None while some are missing."""
@@ -137,12 +137,12 @@ class WorkerRegistry:
         return None if gaps(layer_ranges, self._config.layers) else peers
 
     def settle(self, peers: Sequence[Peer], assignments: Sequence[Assignment]) -> None:
-        """Make a worker slot for each gathered worker, and send each worker its assignment."""
-        worker_slots = [WorkerSlot(*pair) for pair in zip(assignments, peers, strict=True)]
+        """Make a seat for each gathered worker, and send each worker its assignment."""
+        seats = [Seat(*pair) for pair in zip(assignments, peers, strict=True)]
         with self._lock:
             self.weights = self._weights_with(peers)
-            self.worker_slots = sorted(worker_slots, key=lambda each: each.layer_range.start)
-            self._first_cut = self._first_cut or [each.layer_range for each in self.worker_slots]
+            self.seats = sorted(seats, key=lambda each: each.layer_range.start)
+            self._first_cut = self._first_cut or [each.layer_range for each in self.seats]
             for peer in self._present():
                 if peer not in peers:  # it joined during the planning, and will try again
                     peer.link.drop("the layers were already shared out")
@@ -161,13 +161,13 @@ class WorkerRegistry:
 
     @contextmanager
     def recalling(self, peers: Sequence[Peer]) -> Iterator[None]:
-        """End the worker slots, and within the block admit only `peers`, to stand by.
+        """End the seats, and within the block admit only `peers`, to stand by.
 
         A link carries one assignment, so those that have had theirs are dropped and dial again.
         """
         with self._lock:
             self._recalled = {peer.hello.instance: peer.name for peer in peers}
-            self.worker_slots = []
+            self.seats = []
             for peer in self._present():
                 if not (peer.standing_by and peer in peers):
                     peer.missed = True
@@ -182,12 +182,12 @@ class WorkerRegistry:
         return min(self.outages(), key=lambda outage: outage.deadline, default=None)
 
     def outages(self) -> list[Outage]:
-        """Return the outage of each worker slot that has one."""
-        for worker_slot in self.worker_slots:
+        """Return the outage of each seat that has one."""
+        for seat in self.seats:
             # The link's own thread may be stuck in a transfer, and note the loss only later.
-            if worker_slot.peer.link.lost:
-                self._update_outage(worker_slot.peer)
-        return [outage for worker_slot in self.worker_slots if (outage := worker_slot.outage)]
+            if seat.peer.link.lost:
+                self._update_outage(seat.peer)
+        return [outage for seat in self.seats if (outage := seat.outage)]
 
     def is_missing(self, session: int) -> bool:
         """Whether the worker in that session of this host was lost, and has not rejoined."""
@@ -224,7 +224,7 @@ class WorkerRegistry:
         held = layers_in(hello.weights, self._config.layers)
         vacant = [
             each.layer_range
-            for each in self.worker_slots
+            for each in self.seats
             if each.peer.link.lost
             and hello.layer_range in (None, each.peer.hello.layer_range)
             and held.issuperset(each.layer_range.layers)
@@ -232,8 +232,8 @@ class WorkerRegistry:
         loaded = hello.loaded.layer_range if hello.loaded else None
         return loaded if loaded in vacant else next(iter(vacant), None)
 
-    def _slot_for(self, layer_range: LayerRange | None) -> WorkerSlot | None:
-        return next((each for each in self.worker_slots if each.layer_range == layer_range), None)
+    def _seat_for(self, layer_range: LayerRange | None) -> Seat | None:
+        return next((each for each in self.seats if each.layer_range == layer_range), None)
 
     def _present(self) -> list[Peer]:
         return [peer for peer in self._peers if not peer.link.lost]
@@ -244,21 +244,19 @@ class WorkerRegistry:
         return next(name for name in names if name not in taken)
 
     def _update_outage(self, peer: Peer) -> None:
-        """Start, extend or end the outage of a worker's slot, according to its latest news."""
+        """Start, extend or end the outage of a worker's seat, according to its latest news."""
         with self._lock:
-            worker_slot = next((each for each in self.worker_slots if each.peer is peer), None)
+            seat = next((each for each in self.seats if each.peer is peer), None)
             if peer.link.lost and not (peer.missed or self._closed):
                 peer.missed = True
                 _log.warning("%s", peer.loss)
-            if worker_slot is None:
+            if seat is None:
                 return
             deadline = time.monotonic() + self._grace
             if peer.link.lost:
-                worker_slot.outage = Outage(
-                    peer.loss, worker_slot.outage.deadline if worker_slot.outage else deadline
-                )
+                seat.outage = Outage(peer.loss, seat.outage.deadline if seat.outage else deadline)
             elif peer.ready:
-                worker_slot.outage, worker_slot.replacements = None, 0
+                seat.outage, seat.replacements = None, 0
                 _log.info("Worker %s is ready.", peer.name)
-            elif worker_slot.outage and worker_slot.replacements <= MAX_EXTENDERS:
-                worker_slot.outage = Outage(worker_slot.outage.reason, deadline)
+            elif seat.outage and seat.replacements <= MAX_EXTENDERS:
+                seat.outage = Outage(seat.outage.reason, deadline)

@@ -113,7 +113,7 @@ class ReplanningCluster:
             return False
         now, outages = time.monotonic(), self._registry.outages()
         if outages or self._cluster is None:
-            # A replacement that is still loading for another slot is worth waiting for.
+            # A replacement that is still loading for another seat is worth waiting for.
             return all(now >= each.deadline for each in outages) and not self._standing_refusal()
         enough = min(max(self._node.options.worker_grace, MIN_IDLE_SECONDS), MAX_IDLE_SECONDS)
         returned = any(peer.standing_by for peer in self._registry.available())

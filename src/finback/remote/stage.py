@@ -8,7 +8,7 @@ from finback.core.pausable import Pausable, finish
 from finback.core.placement import ExpertReport
 from finback.model.forward import HiddenStates
 from finback.ops.operands import Interleaving
-from finback.remote.registry import WorkerRegistry, WorkerSlot
+from finback.remote.registry import Seat, WorkerRegistry
 from finback.stage.interface import Outage, StageHealth, StepFuture
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
@@ -25,15 +25,15 @@ class RemoteStage:
 
     input_shape = None
 
-    def __init__(self, worker_slot: WorkerSlot) -> None:
+    def __init__(self, seat: Seat) -> None:
         self.lane = Lane("cpu")
         self.failure: str | None = None  # a lost worker fails its own steps
-        self.peer = worker_slot.peer
-        self._worker_slot = worker_slot
+        self.peer = seat.peer
+        self._seat = seat
         self._stage_count = len(self.peer.placement.stages) if self.peer.placement else 0
 
     def resume(self) -> None:
-        if (peer := self._worker_slot.peer).ready:
+        if (peer := self._seat.peer).ready:
             self.peer = peer
 
     @property
@@ -55,7 +55,7 @@ class RemoteStage:
 
     def health(self) -> tuple[StageHealth, ...]:
         """Describe the stages that the first worker placed, by the latest worker's last report."""
-        peer = self._worker_slot.peer  # an idle engine has not yet resumed with a replacement
+        peer = self._seat.peer  # an idle engine has not yet resumed with a replacement
         usage = peer.usage
         peaks = usage.stage_peaks
         if len(peaks) != self._stage_count:  # a replacement may have other devices
