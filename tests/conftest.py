@@ -31,6 +31,15 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if HAS_GPU:
+        from support.compile_once import take_turns
+
+        monkeypatch = pytest.MonkeyPatch()
+        take_turns(monkeypatch)
+        config.add_cleanup(monkeypatch.undo)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session):
     """What the test files import lasts the whole run, so the garbage collector may pass it over."""
