@@ -58,6 +58,7 @@ def test_a_built_wheel_runs_the_demo(tmp_path):
     assert install_and_ask(wheel, tmp_path) == "The capital of France is Paris."
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     assert install_and_ask(f"git+{ROOT.as_uri()}", tmp_path) == "The capital of France is Paris."

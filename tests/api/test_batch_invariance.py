@@ -9,6 +9,7 @@ import finback
 from finback.core.sampling import MAX_LOGPROBS
 from finback.stage.local import LocalStage
 from finback.stage.runner.logits import Logprobs
+from support.marks import long
 from support.speculating import Steered, knowing, speculate
 from support.stages import CPU, GPU, text
 
@@ -50,7 +51,7 @@ class Guessing:
         return text(count)
 
 
-@pytest.mark.parametrize("drafting", [False, True], ids=["plain", "drafts"])
+@pytest.mark.parametrize("drafting", [False, long(True)], ids=["plain", "drafts"])
 def test_a_request_that_arrives_while_31_others_decode_gets_what_it_gets_alone(
     model, steps, drafting
 ):

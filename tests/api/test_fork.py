@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support.marks import long
 from support.waiting import PATIENCE
 
 PROGRAM = """
@@ -45,7 +46,7 @@ assert os.listdir(sys.argv[1])
 """
 
 
-@pytest.mark.parametrize("kind", ["alone", "cluster"])
+@pytest.mark.parametrize("kind", ["alone", long("cluster")])
 def test_a_child_is_refused_at_once_and_its_exit_leaves_the_parent_alone(tmp_path, kind):
     worker = tmp_path / "finback"
     worker.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@" --devices cpu\n')

@@ -62,12 +62,14 @@ def assert_follows(model, tokens, sampled, device):
         assert errors[len(errors) * 9 // 10] < 2 * LOW_PRECISION.p95 * logits.std().item()
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_logits_are_a_cpu_matrix_whatever_the_chunk(model, device):
     whole = model.logits(prompt(140))
     assert (whole.shape, whole.dtype, whole.device.type) == ((140, 1024), torch.float32, "cpu")
     assert_agree(model.logits(torch.tensor(prompt(140), device="cpu"), chunk=50), whole, device)
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_a_sequence_in_a_batch_equals_itself_alone(model, device):
     alone = model.logits(prompt(140))
     with (
@@ -81,6 +83,7 @@ def test_a_sequence_in_a_batch_equals_itself_alone(model, device):
     assert_follows(model, prompt(9, seed=1), sampled, device)
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_a_preempted_request_continues_where_it_stopped(mini_q2, device, monkeypatch):
     checkpoint = open_checkpoint(mini_q2)
     placement = place(checkpoint, Options(**options(device))).placement

@@ -15,6 +15,7 @@ from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import open_checkpoint
 from support.caching import PLENTY, Cached, finished, room_for, text
 from support.fake_stage import Flaky, Gate, logits_alone
+from support.marks import seeds
 
 
 @pytest.mark.parametrize("chunk", [100, 512, 8192])
@@ -231,7 +232,7 @@ def test_snapshots_are_thinned_evenly_before_a_tip_is_dropped():
     assert len(kept) < 8
 
 
-@pytest.mark.parametrize("seed", range(12))
+@seeds(12, quick=4)
 def test_random_conversations_get_their_own_answers_within_the_budgets(seed, tmp_path):
     rng = random.Random(seed)
     pages, host = rng.choice([20, 24, 60]), rng.choice([0, 1500, 6000, PLENTY])

@@ -17,6 +17,7 @@ from finback.chat.rules import Rules
 from finback.core.config import V4
 from finback.core.errors import RequestError
 from support.dsml import block, respelled
+from support.marks import long
 from support.vocabularies import EOS
 
 ORDER = {
@@ -97,7 +98,7 @@ def test_noise_fits_a_schema(small, thinking):
         ({"strict": frozenset(["order"])}, "Hm.\n\n<｜DSML｜", True),
     ],
 )
-@pytest.mark.parametrize("name", ["small", "small_v41"])
+@pytest.mark.parametrize("name", ["small", long("small_v41")])
 def test_noise_makes_calls_that_fit(request, name, rules, opening, thinking):
     tokenizer = request.getfixturevalue(name)
     opening = respelled(opening, tokenizer)

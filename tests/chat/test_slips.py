@@ -11,6 +11,7 @@ from finback.chat.parser import ReplyParser
 from finback.chat.prompt import Prompt
 from finback.chat.reply import Reply
 from support.dsml import block, invoke, respelled
+from support.marks import long
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -398,7 +399,7 @@ def damaged_reply(source, tokenizer, calls, damage, most):
     return re.sub(r'\["@"\]|@', lambda _: values.pop(0), text)
 
 
-@pytest.mark.parametrize(("name", "seed"), [("real", 0), ("real", 1), ("real_v41", 2)])
+@pytest.mark.parametrize(("name", "seed"), [("real", 0), long("real", 1), ("real_v41", 2)])
 @pytest.mark.parametrize(
     ("damage", "most", "recovered_share"), [(damaged, 1, 0.5), (unmarked, 4, 0.02)]
 )
@@ -448,8 +449,8 @@ def test_a_long_argument_streams_as_it_comes(real):
     [
         lambda size: block(("edit", {"changes": list(range(size * 5))})),
         lambda size: block(("shell", {"command": f"a {END} " * size})),
-        lambda size: block(*[LS] * size).replace(END, ""),
-        lambda size: f"Say {SHELL}{argument('command')} or " * size,
+        long(lambda size: block(*[LS] * size).replace(END, "")),
+        long(lambda size: f"Say {SHELL}{argument('command')} or " * size),
         lambda size: f"{SHELL} is a tag\n" * size,
         lambda size: f"So {END_CALL}" + f" {END_CALL}" * size + ".",
     ],

@@ -91,6 +91,7 @@ def check_profile(profile, path, num_seqs):
     assert total(decode, "flops", "attend") == seen * per_entry
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_a_profile_counts_every_op_of_a_split_model(small, capsys):
     shape = ["--depth", DEPTH, "--chunk", CHUNK, "--streams", "1,2", "--devices", "cpu,cpu"]
     profile = json.loads(bench(capsys, small, *FLAGS, *shape, "--profile", "--json"))["profile"]
@@ -119,6 +120,7 @@ def test_a_profile_counts_every_op_on_a_gpu(mini_q2, capsys, devices):
     check_profile(report["profile"], mini_q2, num_seqs=4)
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_the_table_follows_the_rates(small, capsys):
     out = bench(capsys, small, *FLAGS, "--depth", 3, "--profile")
     marks = ["decode tokens/s", "Limits of cpu", "Prefill of 3 tokens", "Decode of 1 stream at"]
@@ -126,6 +128,7 @@ def test_the_table_follows_the_rates(small, capsys):
     assert out.count("  linear q_b ") == 2
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_every_profiled_sequence_decodes_from_the_prefilled_kv_cache(small, monkeypatch):
     logits, launch = [], FinalStep.__init__
 
@@ -157,6 +160,7 @@ def test_a_failed_profile_leaves_the_rates(small, capsys, monkeypatch):
     assert json.loads(capsys.readouterr().out)["runs"][0]["decode_tok_s"] > 0
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_no_run_finds_its_prompt_in_the_cache(small, tmp_path, monkeypatch):
     def cached_after_a_run():
         with finback.load(small, kv_disk_dir=tmp_path, **ON_CPU) as model:
@@ -178,6 +182,7 @@ def short_sessions(monkeypatch):
     monkeypatch.setattr(agents, "REPLY_TOKENS", (2, 5))
 
 
+@pytest.mark.usefixtures("decode_once")
 def test_turns_and_agents_are_reported(short_sessions, capsys):
     flags = ["demo", "--devices", "cpu", "--ctx", 512, "--depth", "8,128", "--turn", "3,70"]
     report = json.loads(bench(capsys, *flags, "--agents", 2, "--json"))

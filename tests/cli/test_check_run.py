@@ -102,6 +102,7 @@ def test_any_two_layers_of_the_demo_are_named_when_swapped(tmp_path):
         assert ExpertOrder.of(checkpoint) == ExpertOrder(6, in_place=4, swapped=[pair])
 
 
+@pytest.mark.long
 def test_swapped_experts_that_spoil_the_answers_fail_the_questions_too(run, tmp_path):
     assert {"experts", "facts"} <= having("FAULT", run(with_experts_swapped(tmp_path, 0, 5))[2])
 

@@ -65,6 +65,7 @@ def test_help_and_import_do_not_wait_for_the_heavy_libraries(arguments):
     assert not modules & {"torch", "fastapi"}
 
 
+@pytest.mark.long
 def test_bench_reports_every_run_without_the_server(tiny):
     flags = ["--json", "--depth", "20", "--streams", "2", "--devices", "cpu"]
     modules, out = imported_by("-m", "finback", "bench", tiny, *flags)

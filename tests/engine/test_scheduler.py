@@ -11,6 +11,7 @@ from finback.core.sampling import Sampling
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
 from support.fake_stage import VOCAB, FakeStage, alone
+from support.marks import seeds
 
 
 class Driver:
@@ -180,7 +181,7 @@ def test_a_prompt_waits_rather_than_take_the_page_that_a_running_sequence_needs_
     assert driver.starts == [first, second]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@seeds(60, quick=15)
 def test_random_traffic_gives_each_sequence_its_own_answer_and_leaks_nothing(seed):
     rng = random.Random(seed)
     ctx = rng.choice([130, 256, 400, 640])

@@ -1,5 +1,7 @@
 """Logits against those of other people's implementations."""
 
+import itertools
+
 import pytest
 
 from support.golden import (
@@ -10,10 +12,12 @@ from support.golden import (
     against_golden,
     load_golden,
 )
+from support.marks import long
 from support.stages import logits_of, open_stage
 
 CHUNKS = [None, 128, 7, 1]
-FLAVOURS = [("plain", F32_PLAIN), ("rounded", F32_ROUNDED)]
+LIMITS = {"plain": F32_PLAIN, "rounded": F32_ROUNDED}
+QUICK = [("mini-q2", "plain", 128), ("mini-q2", "rounded", None), ("mini-q4", "plain", None)]
 
 
 def check(request, name, chunks, flavour, limits, device="cpu", **options):
@@ -27,17 +31,21 @@ def check(request, name, chunks, flavour, limits, device="cpu", **options):
             assert found.within(limits), f"chunks of {chunk}"
 
 
-@pytest.mark.parametrize("chunk", [*CHUNKS[:-1], pytest.param(1, marks=pytest.mark.long)])
-@pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
-@pytest.mark.parametrize("name", ["mini-q2", "mini-q4"])
-def test_reference_on_mini(request, name, flavour, limits, chunk):
-    if chunk in (1, 7):
+@pytest.mark.parametrize(
+    ("name", "flavour", "chunk"),
+    [
+        case if case in QUICK else long(*case)
+        for case in itertools.product(["mini-q2", "mini-q4"], LIMITS, CHUNKS)
+    ],
+)
+def test_reference_on_mini(request, name, flavour, chunk):
+    if chunk:
         request.getfixturevalue("decode_once")
-    check(request, name, [chunk], flavour, limits)
+    check(request, name, [chunk], flavour, LIMITS[flavour])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flavour", "limits"), FLAVOURS)
+@pytest.mark.parametrize(("flavour", "limits"), LIMITS.items())
 def test_reference_at_true_width(request, flavour, limits):
     check(request, "slice-q2", [None], flavour, limits)
 
@@ -45,9 +53,10 @@ def test_reference_at_true_width(request, flavour, limits):
 @pytest.mark.parametrize(
     ("name", "chunks"),
     [
-        ("mini-q2", [None, 7]),
+        ("mini-q2", [7]),
         ("mini-q4", [128]),
-        pytest.param("mini-q4", [1], marks=pytest.mark.long),
+        long("mini-q2", [None]),
+        long("mini-q4", [1]),
         pytest.param("slice-q2", [256], marks=pytest.mark.slow),
     ],
 )

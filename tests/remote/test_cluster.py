@@ -123,6 +123,7 @@ def test_a_spawned_worker_is_restarted_and_ended(tmp_path, monkeypatch, fault):
             os.kill(int(pid), 0)
 
 
+@pytest.mark.long
 def test_the_demo_model_over_http_at_the_full_context(nodes):
     httpx = pytest.importorskip("httpx")
     flags = ["--coordinator", *nodes.address, "--layers", "3:output", "--devices", "cpu,cpu"]

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.marks import long
 from support.scripted import Pause
 from support.serving import scripted_server
 from support.waiting import PATIENCE, eventually
@@ -120,7 +121,7 @@ def test_silent_connections_are_closed_without_a_key(rig):
     assert rig.dropped("silent") == 4
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [long(False), True])
 def test_a_client_that_waits_for_the_model_outlasts_every_timeout(rig, stream):
     server = rig.start(headers_s=0.5, upload_s=0.5, unread_s=0.5)
     with Pause() as pause:

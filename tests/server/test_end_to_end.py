@@ -40,6 +40,7 @@ def test_three_answers_streamed_and_not(demo, effort):
             assert whole["content"] == ANSWERS[question]
 
 
+@pytest.mark.long
 def test_the_script_behind_make_demo():
     script = Path(__file__).parents[2] / "examples" / "demo.py"
     command = [sys.executable, script]
@@ -49,6 +50,7 @@ def test_the_script_behind_make_demo():
     assert f"> {SKY}\n" in run.stdout
 
 
+@pytest.mark.long
 def test_later_requests_equal_the_first_on_a_fresh_server(mini_q2):
     """The weights are random, so any stale KV entry would move the log-probabilities."""
 
@@ -68,6 +70,7 @@ def test_later_requests_equal_the_first_on_a_fresh_server(mini_q2):
             assert ask(server, question) == answer
 
 
+@pytest.mark.long
 def test_stopping_the_server_ends_an_open_stream_with_an_error(mini_q2):
     body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
     with httpx.Client(trust_env=False, timeout=PATIENCE) as client:

@@ -9,6 +9,7 @@ import pytest
 import finback
 from finback.core.batch import PAGE_TOKENS
 from support.dsml import WEATHER, block
+from support.marks import long
 from support.protocols import PROTOCOLS, Messages
 from support.serving import Clients, scripted_server, server_thread
 from support.waiting import eventually
@@ -64,7 +65,7 @@ def test_a_tool_loop_and_a_retry_read_only_what_is_new(demo, protocol):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, long(True)])
 def test_a_long_reply_is_not_read_again(cached, protocol, stream):
     """The reply is several pages long, so that reusing the prompt alone would not do."""
     call = ("get_weather", {"city": words("é", 80), "days": [1, 2.5, {"b": None, "a": "\n"}]})

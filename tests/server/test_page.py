@@ -214,6 +214,7 @@ def test_markdown_shows_while_it_streams_and_settled_blocks_are_not_sent_again(p
     assert parsed[-1]["text"].startswith(("```", "- "))
 
 
+@pytest.mark.long
 def test_one_long_block_costs_linear_work(page, server):
     parsed = bodies(page, "/page/markdown")
     page.goto(server.url)

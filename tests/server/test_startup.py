@@ -218,6 +218,7 @@ def test_an_unread_stderr_costs_lines_which_are_counted():
         assert dropped
 
 
+@pytest.mark.long
 def test_an_unread_stderr_holds_up_neither_a_failed_step_nor_the_exit():
     with stepped() as process, ThreadPoolExecutor(1) as pool:
         url = serving(process)

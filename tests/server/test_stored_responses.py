@@ -10,6 +10,7 @@ from finback.server.keys import Keys
 from finback.server.openai import response_store, responses_stored
 from finback.server.openai.response_store import ResponseStore, Stored, packed
 from support.dsml import block
+from support.marks import long
 from support.scripted import Pause
 from support.serving import scripted_server
 from support.vocabularies import BOS, EOS
@@ -176,7 +177,7 @@ def entry(source, size=100):
     return Stored(*(packed(source.randbytes(size).hex()) for _ in range(3)))
 
 
-@pytest.mark.parametrize("size", [1, 500])
+@pytest.mark.parametrize("size", [1, long(500)])
 def test_ten_thousand_responses_leave_memory_flat(monkeypatch, size):
     budget, source, held = 2**20, random.Random(0), []
     monkeypatch.setattr(response_store, "MAX_STORED_BYTES", budget)

@@ -15,6 +15,7 @@ import pytest
 from finback.cli.dispatch import build_parser
 from finback.cli.tls import tls_context
 from finback.core.errors import OptionError
+from support.marks import long
 from support.scripted import Pause, scripted_model
 from support.serving import server_thread
 from support.vocabularies import small_vocabulary
@@ -159,7 +160,7 @@ def test_an_idle_client_is_let_go_without_its_farewell(rig):
     eventually(lambda: rig.has("connections 1"))
 
 
-@pytest.mark.parametrize("tokens", [5000, 700_000], ids=["in the kernel", "in our buffers"])
+@pytest.mark.parametrize("tokens", [5000, long(700_000)], ids=["in the kernel", "in our buffers"])
 def test_an_unread_answer_is_dropped(rig, tokens):
     rig.start(unread_s=0.3)
     client = rig.long_answer(tokens)
@@ -167,6 +168,7 @@ def test_an_unread_answer_is_dropped(rig, tokens):
     assert not read_to_end(client).endswith(b'"}')
 
 
+@pytest.mark.long
 def test_unread_answers_are_bounded_in_bytes(rig):
     rig.start(max_unsent_bytes=1024)
     for _ in range(2):
@@ -181,6 +183,7 @@ def test_a_long_answer_arrives_whole_although_the_server_has_closed(rig):
         assert len(json.load(response)["prompt"]) > 700_000
 
 
+@pytest.mark.long
 def test_a_stream_outlasts_the_timeouts_and_ends_when_its_client_leaves(rig):
     rig.start(headers_s=1, unread_s=1)
     with Pause() as pause:

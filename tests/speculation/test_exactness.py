@@ -148,6 +148,7 @@ def misfit(model):
     return float(((observed - expected) ** 2 / expected).sum())
 
 
+@pytest.mark.long
 def test_the_distribution_is_kept_and_a_broken_rule_would_show(model, monkeypatch):
     limit, before = 26.1, model.stats()  # exceeded by chance once in 1,000, with 8 degrees
     assert misfit(model) < limit

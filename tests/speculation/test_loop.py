@@ -15,6 +15,7 @@ from finback.engine.speculation.ngram import INDEXED_AT_ONCE, NgramDrafter
 from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
 from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone
+from support.marks import seeds
 from support.speculating import ACCURACIES, blurred, knowing, speculate
 from support.waiting import eventually
 
@@ -24,7 +25,7 @@ def whole(prompt, count, seed=0):
 
 
 @pytest.mark.parametrize("accuracy", ACCURACIES.values())
-@pytest.mark.parametrize("seed", range(8))
+@seeds(8, quick=3)
 def test_random_traffic_with_preemption_and_a_cache(seed, accuracy):
     rng = random.Random(seed)
     lengths = [rng.choice([1, 120, 127, 128, 250]) for _ in range(12)]

@@ -71,6 +71,7 @@ def test_a_cpu_that_rounds_differently_is_found_out_and_left_idle(open_tiny, mon
     assert "round an expert differently" in caplog.text
 
 
+@pytest.mark.long
 def test_float_experts_are_the_cpus_only_if_the_user_asks(open_tiny):
     with open_tiny(F16, cold=COLD, assists=True) as stage:
         assert not any(cached.assistance for cached in stage._cache.layers.values())

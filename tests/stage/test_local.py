@@ -34,6 +34,7 @@ def stage(mini_q2, device):
         yield stage
 
 
+@pytest.mark.usefixtures("decode_once")
 @on_each_device
 def test_a_smaller_start_undoes_tokens(stage, device):
     """The undone tokens complete groups of both ratios and overwrite the rings."""

@@ -107,6 +107,7 @@ def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit
     assert report.misses > sum(step.fetched for step in by_token_id[1:] + by_score[1:]) > 0
 
 
+@pytest.mark.long
 def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     open_tiny, tiny, resident, tmp_path, caplog
 ):

@@ -17,6 +17,7 @@ from finback.stage.pipeline.boundary import Boundary, Transfer
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import open_checkpoint
 from support.golden import LOW_PRECISION, against_golden, load_golden
+from support.marks import long
 from support.stages import (
     CPU,
     GPU,
@@ -62,7 +63,7 @@ def unsplit(mini_q2, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("cuts", [[1], [2], [3], [4], [5], [2, 5]], ids=str)
+@pytest.mark.parametrize("cuts", [long([1]), long([2]), [3], long([4]), long([5]), [2, 5]], ids=str)
 def test_every_cut_gives_the_same_bits(mini_q2, device, unsplit, cuts):
     with open_split(mini_q2, [device] * (len(cuts) + 1), cuts) as stage:
         assert a_b_a(stage, device) == unsplit

@@ -93,11 +93,9 @@ def tiny_steps(monkeypatch, *, large):
     monkeypatch.setattr(arena, "MIN_BYTES", 1)
     monkeypatch.setattr(transfers, "FETCH_PROGRAMS", 2)
     monkeypatch.setattr(Loans, "take_back", take_back_after_collecting)
+    gc.collect()
     gc.freeze()  # which keeps those collections short
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    yield
 
 
 def exchange_eagerly(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import ssl
 import subprocess
 import sys
 import threading
@@ -20,18 +21,20 @@ from support.scripted import scripted_model
 from support.vocabularies import small_vocabulary
 from support.waiting import PATIENCE
 
+TRUST = ssl.create_default_context()  # each client would otherwise read the certificates again
+
 
 class Clients:
     """The official SDK as `sdk`, and plain HTTP as `http`."""
 
     def __init__(self, url, api_key=None):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, verify=TRUST, trust_env=False)
         self.sdk = openai.OpenAI(
             base_url=f"{url}/v1",
             api_key=api_key or "none",
             max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(verify=TRUST, trust_env=False),
         )
 
     def chat(self, messages="Hi", *, stream=False, **fields):

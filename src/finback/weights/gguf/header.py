@@ -209,8 +209,9 @@ def _encode_value(value: Written, *, signed: bool = False) -> tuple[int, bytes]:
         kind, items = {4: 4, 8: 10}[value.itemsize], value.astype(f"<u{value.itemsize}")
         return _ARRAY, struct.pack("<IQ", kind, len(value)) + items.tobytes()
     if isinstance(value, tuple):
-        kinds, payloads = zip(*(_encode_value(item, signed=True) for item in value), strict=True)
-        return _ARRAY, struct.pack("<IQ", kinds[0], len(value)) + b"".join(payloads)
+        kind, _ = _encode_value(value[0], signed=True)
+        payloads = (_encode_value(item, signed=True)[1] for item in value)
+        return _ARRAY, struct.pack("<IQ", kind, len(value)) + b"".join(payloads)
     if isinstance(value, str):
         return _STRING, _encode_string(value)
     kind = {bool: 7, int: 5 if signed else 4, float: 6}[type(value)]
