@@ -166,7 +166,7 @@ def main() -> None:
     turns = [int(part) for part in args.turn.split(",")]
 
     options = {"devices": args.devices, "gpu_vram": args.gpu_vram}
-    with finback.load(args.model, speculation=False, **options) as model:
+    with finback.load(args.model, speculation=False, kernel_check=False, **options) as model:
         first = model.placement.stages[0]
         report(
             kind="setup",

@@ -1,32 +1,44 @@
 """Run one model in several placements on an NVIDIA GPU, and compare answers, speed and memory.
 
-    python benchmarks/placements.py MODEL whole split remote 78GiB
+    python benchmarks/placements.py MODEL whole split remote 24 24,57 11
 
-Speed is measured as `finback bench --depth 8192` measures it. Memory is the most that
-`nvidia-smi` showed for the card, which must run nothing else.
+`split` is two stages on the card, and `remote` a coordinator and a worker on it. A number is a
+desktop's `--gpu-vram`, and after a comma its `--host-ram`. Desktops share one expert profile, which
+starts empty, as a user's would from one start to the next.
+
+Each placement prints a line of JSON. Its speeds are measured as `finback bench --depth 8192 --turn
+256` does. Its `answers` are digests of greedy tokens and their log-probabilities, and a run fails
+if two differ. Memory is the most that `nvidia-smi` showed, so the card must run nothing else.
 """
 
 import argparse
+import hashlib
+import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import finback
-from finback.engine.benchmark.rates import measure
+import short_file
+from internals import stage_of
 
-PLACEMENTS: dict[str, dict[str, Any]] = {
-    "whole": {},
-    "split": {"devices": ["cuda:0", "cuda:0"], "split": [22, 21]},
-    "remote": {"layers": "0:21"},
-    "78GiB": {"gpu_vram": 78},
-}
-DEPTH = 8192
+import finback
+from finback.core.batch import Span, pages_for
+from finback.core.sampling import Sampling
+from finback.engine.benchmark import rates, turns
+from finback.hardware import disk
+from finback.planner.options import Options
+from finback.planner.preflight import advise
+from finback.weights.checkpoint import Checkpoint, open_checkpoint
+
+DEPTH, TURN_TOKENS = 8192, 256
+COMPARED_PROMPTS = (DEPTH, 2048, 700, 100, TURN_TOKENS, 5)  # their lengths
+COMPARED_TOKENS = 24
 
 
 @contextmanager
@@ -42,48 +54,116 @@ def watching_memory() -> Iterator[list[int]]:
             readings += map(int, watcher.communicate()[0].split())
 
 
-@contextmanager
-def loaded(model: str, placement: dict[str, Any]) -> Iterator[finback.Model]:
-    """A coordinator gets a worker for the rest of its layers, in a process on the same card."""
-    with tempfile.TemporaryDirectory() as folder:
-        if "layers" in placement:  # the `finback` command need not be installed
-            program = Path(folder, "finback")
-            program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@"\n')
-            program.chmod(0o755)
-            placement = {**placement, "spawn_worker": program}
-        with finback.load(model, speculation=False, **placement) as opened:
-            yield opened
+def peak_resident_gib() -> float:
+    """The process's largest resident size since this was last called."""
+    kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(kib) / 2**20
 
 
-def greedy(model: finback.Model, length: int, count: int) -> list[tuple[int, float | None]]:
+def options_for(name: str, layers: int, folder: Path) -> dict[str, Any]:
+    half = -(-layers // 2)
+    if name == "whole":
+        return {}
+    if name == "split":
+        return {"devices": ["cuda:0", "cuda:0"], "split": [half, layers - half]}
+    if name == "remote":  # the `finback` command need not be installed
+        program = folder / "finback"
+        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@"\n')
+        program.chmod(0o755)
+        return {"layers": f"0:{half - 1}", "spawn_worker": program}
+    return dict(zip(("gpu_vram", "host_ram"), name.split(","), strict=False))
+
+
+def answer(model: finback.Model, length: int) -> str:
     prompt = random.Random(length).choices(range(len(model.vocabulary.tokens)), k=length)
-    tokens = model.submit(prompt, max_tokens=count, temperature=0, logprobs=0, ignore_eos=True)
-    return [(token.id, token.logprob) for token in tokens]
+    tokens = model.submit(
+        prompt, max_tokens=COMPARED_TOKENS, temperature=0, logprobs=0, ignore_eos=True
+    )
+    found = [(token.id, token.logprob) for token in tokens]
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:8]
+
+
+def run_largest_step(model: finback.Model) -> None:
+    """A whole chunk at the end of a full context, which reads all of the KV cache's pool."""
+    capacity = model.placement.capacity
+    tokens = random.Random(0).choices(range(len(model.vocabulary.tokens)), k=capacity.chunk)
+    start, pages = capacity.ctx - capacity.chunk, tuple(range(pages_for(capacity.ctx)))
+    span = Span(slot=0, start=start, tokens=tokens, pages=pages, sampling=Sampling(seed=0))
+    stage_of(model).step([span], background=True).result()
+
+
+def speeds(model: finback.Model, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The shares and the reads are those of the decode steps, with the few that warm up."""
+    vocab, before = len(model.vocabulary.tokens), model.expert_report()
+    run = rates.measure(model.submit, model.placement.capacity, vocab, DEPTH, 1)
+    after = model.expert_report()
+    hits, misses, on_cpu, from_disk = (
+        getattr(after, name) - getattr(before, name)
+        for name in ("hits", "misses", "on_cpu", "from_disk")
+    )
+    found = {"decode": run.decode_tok_s, "prefill": run.prefill_tok_s}
+    if misses:
+        steps = (hits + misses) / (checkpoint.config.layers * checkpoint.config.experts_used)
+        found |= {"hit_rate": hits / (hits + misses), "misses_on_cpu": on_cpu / misses}
+        found["disk_reads_a_token"] = from_disk / steps
+    return found
+
+
+def run(args: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
+    checkpoint = open_checkpoint(args.model)
+    options = options_for(name, checkpoint.config.layers, folder)
+    found: dict[str, Any] = {"placement": name}
+    if name != "remote":
+        estimate = advise(checkpoint, Options(**options)).estimate
+        assert estimate is not None
+        found |= {
+            "decode_estimate": estimate.decode.rate,
+            "prefill_estimate": estimate.prefill.rate,
+        }
+    options |= {"speculation": False, "kernel_check": False, "expert_profile": folder / "experts"}
+    peak_resident_gib()
+    with watching_memory() as readings, finback.load(args.model, **options) as model:
+        stage, capacity = model.placement.stages[0], model.placement.capacity
+        found |= {"hot": stage.hot_experts, "on_disk": stage.disk_experts}
+        found |= {"ctx": capacity.ctx, "chunk": capacity.chunk, **speeds(model, checkpoint)}
+        if not args.brief:
+            history = turns.History(model.submit, len(model.vocabulary.tokens), DEPTH)
+            found["turn_s"] = history.measure(TURN_TOKENS).ttft_s
+        # Bits are promised only for a prompt that is cut into the same chunks.
+        found["answers"] = {
+            f"{length} by {min(length, capacity.chunk)}": answer(model, length)
+            for length in COMPARED_PROMPTS[-2 if args.brief else 0 :]
+        }
+        if "gpu_vram" in options:
+            run_largest_step(model)
+        found["resident_gib"] = peak_resident_gib()
+    if found.get("disk_reads_a_token"):
+        rate, size = disk.read_bandwidth(args.model), checkpoint.expert_bytes(0)
+        found |= {"disk_gb_s": rate / 1e9, "disk_bound": rate / size / found["disk_reads_a_token"]}
+    return found | {"gpu_gib": max(readings) / 1024}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("placements", nargs="+", choices=PLACEMENTS)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("placements", nargs="+", help="whole, split, remote, GIB or GIB,GIB")
+    parser.add_argument("--short-file", action="store_true", help="MODEL is short_file.py's")
+    parser.add_argument("--brief", action="store_true", help="no turns or long answers")
     args = parser.parse_args()
-    expected, first_rate = None, 0.0
-    for name in args.placements:
-        begun = time.perf_counter()
-        with watching_memory() as readings, loaded(args.model, PLACEMENTS[name]) as model:
-            load_s, capacity = time.perf_counter() - begun, model.placement.capacity
-            run = measure(model.submit, capacity, len(model.vocabulary.tokens), DEPTH, 1)
-            experts = model.expert_report()
-            answers = [greedy(model, DEPTH, 32), greedy(model, 700, 32), greedy(model, 5, 32)]
-        expected = expected or answers
-        first_rate = first_rate or run.decode_tok_s
-        print(
-            f"{name}: {model.placement.mode}, loaded in {load_s:.1f} s, "
-            f"prefill {run.prefill_tok_s:,.0f} and decode {run.decode_tok_s:.1f} tokens/s "
-            f"({run.decode_tok_s / first_rate:.0%} of the first's), "
-            f"peak {max(readings) / 1024:.2f} GiB, experts {experts}, tokens and "
-            f"log-probabilities {'equal' if answers == expected else 'DIFFER from'} the first's",
-            flush=True,
-        )
+    if args.short_file:
+        short_file.allow_overlaps()
+    first: dict[str, str] = {}
+    differing = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.placements:
+            found = run(args, name, Path(folder))
+            rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in found.items()}
+            print(json.dumps(rounded), flush=True)
+            if any(first.setdefault(key, own) != own for key, own in found["answers"].items()):
+                differing.append(name)
+    if differing:
+        sys.exit(f"The answers of {', '.join(differing)} differ from those before.")
 
 
 if __name__ == "__main__":

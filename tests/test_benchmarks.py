@@ -100,10 +100,12 @@ def test_those_that_need_more_than_is_here_still_start(script):
 
 
 def test_figures_go_on_after_one_that_overruns(tmp_path, mini_q2):
-    flags = "--model", mini_q2, "--seconds", 0.01
-    output = run("figures.py", tmp_path, "http", "depth", *flags, status=1)
+    (model := tmp_path / "flash.gguf").symlink_to(mini_q2)
+    flags = "--ram", tmp_path, "--seconds", 0.01
+    output = run("figures.py", tmp_path, "agents", "depth", *flags, status=1)
     assert [line.split()[:2] for line in output.splitlines()] == [
-        ["http:", "overran"],
+        ["agents:", "overran"],
         ["depth:", "overran"],
     ]
-    assert (tmp_path / "depth.txt").read_text() == f"$ long_context.py {mini_q2}\n"
+    assert (tmp_path / "depth.txt").read_text() == f"$ long_context.py {model}\n"
+    assert model.exists()  # since this run did not write it

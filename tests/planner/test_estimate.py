@@ -95,7 +95,7 @@ def test_the_estimates_are_within_a_quarter_of_the_measurements(q2, monkeypatch,
     ids=["24", "24, a quicker CPU", "11", "11, a quicker CPU", "24,28"],
 )
 def test_a_desktops_own_plan_is_estimated_within_a_quarter(q2, options, decode, prefill):
-    """From `benchmarks/desktops.py`, on skewed routing."""
+    """From `benchmarks/placements.py`, on skewed routing."""
     assert_near(report(q2, "cuda:0=h200 cores=16 disk=3.03", **options).estimate, decode, prefill)
 
 
