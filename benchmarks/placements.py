@@ -69,7 +69,9 @@ def options_for(name: str, layers: int, folder: Path) -> dict[str, Any]:
         return {"devices": ["cuda:0", "cuda:0"], "split": [half, layers - half]}
     if name == "remote":  # the `finback` command need not be installed
         program = folder / "finback"
-        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@"\n')
+        program.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" -m finback "$@" --no-kernel-check\n'
+        )
         program.chmod(0o755)
         return {"layers": f"0:{half - 1}", "spawn_worker": program}
     return dict(zip(("gpu_vram", "host_ram"), name.split(","), strict=False))

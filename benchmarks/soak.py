@@ -6,7 +6,7 @@
 
 It needs Linux. Other flags go to `finback serve`, and those that a worker shares go to workers too.
 The run lasts until both its minutes and its faults are done. With cold experts, `--host-ram` must
-be too little for them. A GPU that `--gpu-vram` limits must run nothing else.
+be too little for them. In a container, a GPU that `--gpu-vram` limits must run nothing else.
 
 | File | Has |
 |---|---|
@@ -137,6 +137,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     add = parser.add_argument
     add("model")
+    add("--short-file", action="store_true", help="the model is short_file.py's")
     add("--minutes", type=float, default=30)
     add("--faults", type=int, default=0, help="kills and freezes of workers and ranks")
     add("--workers", type=int, default=0)
@@ -180,7 +181,8 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="finback-soak-"))
     if args.workers or args.faults:
         preload()
-    with closing(Nodes(folder, commands_for(args, folder, port), args.patience)) as nodes:
+    commands = commands_for(args, folder, port)
+    with closing(Nodes(folder, commands, args.patience, short_file=args.short_file)) as nodes:
         problems = soak(args, nodes, port, folder)
     shutil.rmtree(folder / "cache", ignore_errors=True)
     if args.logs:

@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,12 +39,26 @@ def process_gauges(pid: int) -> dict[str, float]:
     }
 
 
-def gpu_gauges() -> dict[str, float]:
+def nvidia_smi(query: str) -> list[list[str]]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    return [line.split(", ") for line in lines]
+
+
+def gpu_gauges(pids: set[int]) -> dict[str, float]:
+    """What these processes hold on each GPU, or all its use if a container hides their ids."""
     if not shutil.which("nvidia-smi"):
         return {}
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    lines = subprocess.run(query, capture_output=True, text=True).stdout.split()
-    return {f"gpu{number} MiB": int(used) for number, used in enumerate(lines) if used.isdecimal()}
+    cards = nvidia_smi("--query-gpu=uuid,memory.used")
+    ours: Counter[str] = Counter()
+    for card, pid, used in nvidia_smi("--query-compute-apps=gpu_uuid,pid,used_memory"):
+        if pid in map(str, pids) and used.isdecimal():
+            ours[card] += int(used)
+    return {
+        f"gpu{number} MiB": ours[card] if ours else int(used)
+        for number, (card, used) in enumerate(cards)
+        if ours or used.isdecimal()
+    }
 
 
 class Memory:
@@ -58,7 +73,7 @@ class Memory:
         self._at_rest: list[str] = []
 
     def measure(self) -> None:
-        gauges = gpu_gauges()
+        gauges = gpu_gauges({pid for node in self._nodes.all for pid in (node.pid, *node.ranks())})
         for node in self._nodes.all:
             for rank, pid in enumerate([node.pid, *node.ranks()]):
                 name = f"{node.name} rank {rank}" if rank else node.name

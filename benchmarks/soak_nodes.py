@@ -40,8 +40,9 @@ def free_port() -> int:
 class Node:
     """A finback command, whose log is a file. While it is `away`, its process may have ended."""
 
-    def __init__(self, log: Path, arguments: list[str]) -> None:
+    def __init__(self, log: Path, arguments: list[str], *, short_file: bool) -> None:
         self.name, self.log, self._arguments = log.stem, log, arguments
+        self._short_file = short_file
         self.has_ranks = any(each.startswith("--tensor-parallel") for each in arguments)
         self.start()
 
@@ -56,7 +57,9 @@ class Node:
     def start(self) -> None:
         self.log.touch()
         self.heap, theirs = _forks.Pipe()
-        process = _forks.Process(target=_run, args=(self.log, self._arguments, theirs))
+        process = _forks.Process(
+            target=_run, args=(self.log, self._arguments, self._short_file, theirs)
+        )
         process.start()
         theirs.close()
         self._process, self.away = process, False
@@ -79,8 +82,13 @@ class Node:
 class Nodes:
     """The server and its workers. Waiting for more than `patience` seconds is a hang."""
 
-    def __init__(self, folder: Path, commands: dict[str, list[str]], patience: float) -> None:
-        self.all = [Node(folder / f"{name}.log", command) for name, command in commands.items()]
+    def __init__(
+        self, folder: Path, commands: dict[str, list[str]], patience: float, *, short_file: bool
+    ) -> None:
+        self.all = [
+            Node(folder / f"{name}.log", command, short_file=short_file)
+            for name, command in commands.items()
+        ]
         self.server, *self.workers = self.all
         self._patience = patience
 
@@ -120,7 +128,9 @@ def is_running(pid: int) -> bool:
     return False
 
 
-def _run(log: Path, arguments: list[str], heap: soak_heap.Connection) -> None:
+def _run(log: Path, arguments: list[str], short_file: bool, heap: soak_heap.Connection) -> None:
+    from short_file import allow_overlaps
+
     from finback.cli.main import main
 
     with log.open("a") as file:
@@ -128,4 +138,6 @@ def _run(log: Path, arguments: list[str], heap: soak_heap.Connection) -> None:
         os.dup2(file.fileno(), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # the fork server ignores it
     soak_heap.answer_on(heap)
+    if short_file:
+        allow_overlaps()
     sys.exit(main(arguments))

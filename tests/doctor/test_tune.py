@@ -1,4 +1,4 @@
-"""`finback tune` on a card whose candidates have known times, and known faults."""
+"""`finback tune` on a card whose alternatives have known times, and known faults."""
 
 import itertools
 
@@ -13,7 +13,7 @@ from finback.ops.triton import attention, experts, tuning
 from finback.ops.triton.tunables import table
 from support.planting import CARD, QuickOps
 
-# What each candidate adds to a step's time. Some also have the fault that they are named after.
+# What each alternative adds to a step's time. Some also have the fault that they are named after.
 COSTS = {
     "slow": 0.5,
     "noise": -0.001,
@@ -28,11 +28,11 @@ KINDS = list(COSTS)
 
 
 class TunableOps(QuickOps):
-    """The reference, with a tunable in each op that `candidates` names."""
+    """The reference, with a tunable in each op that `alternatives` names."""
 
-    def __init__(self, config, device, candidates):
+    def __init__(self, config, device, alternatives):
         super().__init__(config, device)
-        self.candidates, self.cost, self._calls = candidates, {}, itertools.count()
+        self.alternatives, self.cost, self._calls = alternatives, {}, itertools.count()
         self.compiling = self.launch.compiling
 
     def attend(self, *operands, **options):
@@ -42,7 +42,7 @@ class TunableOps(QuickOps):
         return self._tuned("rms_norm", super().rms_norm(x, gain))
 
     def _tuned(self, op, out):
-        rows = [[KINDS.index(kind)] for kind in self.candidates[op]]
+        rows = [[KINDS.index(kind)] for kind in self.alternatives[op]]
         settings = self.launch.tunables(op, table(["kind"], *rows))
         kind = KINDS[settings["kind"]] if settings else None
         self.cost[op] = COSTS.get(kind, 0)
@@ -56,8 +56,8 @@ class TunableOps(QuickOps):
 
 @pytest.fixture
 def tune(tiny, monkeypatch, decode_once):
-    def run(*flags, **candidates):
-        ops = TunableOps(targets.shapes_of(str(tiny)).config, torch.device("cpu"), candidates)
+    def run(*flags, **alternatives):
+        ops = TunableOps(targets.shapes_of(str(tiny)).config, torch.device("cpu"), alternatives)
 
         def seconds(device, work, repeats):
             work()
@@ -78,7 +78,7 @@ def stored():
 
 
 @pytest.mark.long
-def test_the_quickest_candidate_with_the_same_bits_is_stored(tune, capsys):
+def test_the_quickest_alternative_with_the_same_bits_is_stored(tune, capsys):
     assert tune(attend=KINDS[:-1], rms_norm=["slow", "noise"]) == 0
     assert stored() == {"attend": "quicker"}
     out = capsys.readouterr().out
@@ -104,18 +104,18 @@ def test_only_the_settings_that_were_tried_are_replaced(tune):
 def test_what_was_found_in_time_is_stored(tune, monkeypatch, capsys):
     clock = itertools.count(step=6)
     monkeypatch.setattr(tuner, "monotonic", lambda: next(clock))
-    monkeypatch.setattr(tuner, "CANDIDATES_A_CORE", 0)
+    monkeypatch.setattr(tuner, "ALTERNATIVES_A_CORE", 0)
     assert tune("--seconds", "10", attend=["quick"], rms_norm=["quick"]) == 0
     assert len(stored()) == 1
     assert "no time for 1 more" in capsys.readouterr().out
 
 
-def test_every_real_candidate_is_read_back_as_it_was_stored():
+def test_every_real_alternative_is_read_back_as_it_was_stored():
     tables = [
         value
         for module in (attention, experts, tuning)
         for name, value in vars(module).items()
-        if name.endswith("_CANDIDATES")
+        if name.endswith("_ALTERNATIVES")
     ]
     settings = {str(n): each for n, each in enumerate(itertools.chain(*tables))}
     write_record(CARD, Record(KernelChoice("native", settings)))

@@ -254,7 +254,7 @@ def check_experts(twins, num_tokens, formats, count):
     sources = [each.data.cpu().pin_memory() if twins.on_gpu else each.data for each in stored]
     members, staging = twins.tensor(list(range(count))), residency.Staging(HOT + 1, HOT + 1, count)
     records = stored[0].data.new_zeros(count + 1, sum(each.data.shape[1] for each in stored))
-    pool = transfers.pool_over(records, formats, expert_size, hidden_size)
+    pool = transfers.experts_over(records, formats, expert_size, hidden_size)
     residency.plan_prefetch(launch, state, routing.experts[:1], step, HOT, 0.0)
     transfers.fetch(launch, sources, sources, members, pool, state.prefetch, range(1))
     residency.plan_moves(
@@ -272,7 +272,7 @@ def check_experts(twins, num_tokens, formats, count):
     residency.count_uses(launch, state, routed, step)
     state.host_slot[-1] = -1
     host_slots.ask(launch, reads, state, twins.tensor([1, count - 1, 0]), range(2), 0, in_step=True)
-    host_slots.plan_exchanges(launch, replace(state, anchors=0), twins.tensor([0] * 5), 2)
+    host_slots.plan_swaps(launch, replace(state, anchors=0), twins.tensor([0] * 5), 2)
     rows = host_rows.gather_rows(launch, sources[0], members[-2:].clone())
     assert rows.shape == stored[0].data[-2:].shape
 

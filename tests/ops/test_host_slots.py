@@ -6,7 +6,7 @@ import pytest
 
 from finback.ops import doorbell
 from finback.ops.triton.doorbell import await_answer
-from finback.ops.triton.host_slots import ask, plan_exchanges
+from finback.ops.triton.host_slots import ask, plan_swaps
 from support.residency import EXPERTS, fresh_residency, integers, moves_of, reads_on
 from support.twins import cases
 
@@ -60,12 +60,12 @@ def test_every_moved_expert_is_found_and_none_in_use_is_overwritten(twins, pinne
 
 
 @pytest.mark.parametrize(("twins", "hot"), cases([5], [5]), indirect=["twins"])
-def test_cooled_anchors_are_exchanged_and_take_the_host_slots_of_the_rising(twins, hot):
+def test_cooled_anchors_are_swapped_and_take_the_host_slots_of_the_rising(twins, hot):
     residency, reads = replace(fresh_residency(twins, hot), anchors=2), open_reads(twins)
     residency.host_slot[2:hot] = -1
     residency.recent[:8] = integers(twins, [0, 90, 60, 1, 2, 0, 99, 95])
     residency.on_cpu[6], cooled = 6, integers(twins, [0] * 9)  # left by a step that is over
-    plan_exchanges(twins.kernels.launch, residency, cooled, GROUP)
+    plan_swaps(twins.kernels.launch, residency, cooled, GROUP)
     assert moves_of(residency.moves) == {6: 3, 7: 4}  # 90 is not clearly more than 60
     assert moves_of(cooled) == {3: -1, 4: -1}
     assert residency.hot_slot.tolist() == [0, 1, 2, -1, -1, -1, 3, 4, *[-1] * 4]

@@ -16,7 +16,7 @@ from finback.ops.triton.residency import (
     plan_moves,
     plan_prefetch,
 )
-from finback.ops.triton.transfers import fetch, pool_over, promote
+from finback.ops.triton.transfers import experts_over, fetch, promote
 from finback.weights import formats as stored_as
 from support.residency import EXPERTS, fresh_residency, integers, moves_of
 from support.twins import cases
@@ -230,7 +230,7 @@ def test_fetching_packs_as_loading_does(twins, hidden, names):
         )
         sources.append(memory[skew:].view_as(matrix.data).copy_(matrix.data))
     records = stored[0].data.new_zeros(5, sum(matrix.data.shape[1] for matrix in stored))
-    pool, launch = pool_over(records, formats, hidden, width), twins.kernels.launch
+    pool, launch = experts_over(records, formats, hidden, width), twins.kernels.launch
 
     slots, spares = [each[:1] for each in sources], sources
     members = integers(twins, [-1, FIRST_SPARE - 1, 0])
@@ -250,7 +250,7 @@ def test_experts_multiply_the_same_in_a_cache_as_in_their_matrices(twins, size):
     formats, apply = [stored_as.Q8_0] * 3, twins.kernels.moe
     packed = [twins.kernels.pack(twins.matrix(format, 2, size, size)) for format in formats]
     records = torch.cat([matrix.data for matrix in packed], dim=1).flip(0)
-    pool = pool_over(records, formats, size, size)
+    pool = experts_over(records, formats, size, size)
     cache = replace(pool, limit=10.0, slots=integers(twins, [1, 0, -1]))
     x = torch.linspace(-1, 1, size, device=twins.device).half()[None]
     routing = Routing(integers(twins, [[0]]), integers(twins, [[1]], torch.float32))

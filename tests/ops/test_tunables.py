@@ -1,4 +1,4 @@
-"""Each candidate that `finback tune` may choose computes what the shipped settings do."""
+"""Each alternative that `finback tune` may choose computes what the shipped settings do."""
 
 import pytest
 
@@ -41,18 +41,18 @@ def attend(twins):
         ("attention", attend, ()),
     ],
 )
-def test_every_candidate_gives_the_same_result(monkeypatch, kind, make, arguments):
+def test_every_alternative_gives_the_same_result(monkeypatch, kind, make, arguments):
     monkeypatch.setattr(tuning, "WAVE_WARPS", 10)  # so that these matrices count as large
     twins = Twins("cpu")
     run, tunables = make(twins, *arguments), twins.kernels.launch.tunables
     expected = run()
     names = [name for name in tunables.met if name.startswith(kind)]
-    for candidate in tunables.met[names[0]]:
-        tunables.chosen = dict.fromkeys(names, candidate)
-        assert error(run(), expected) < 1e-4, candidate
+    for alternative in tunables.met[names[0]]:
+        tunables.chosen = dict.fromkeys(names, alternative)
+        assert error(run(), expected) < 1e-4, alternative
 
 
-def test_settings_that_are_no_candidate_are_ignored():
-    candidates = table(("num_warps", "num_stages"), (4, 2), (8, 3))
+def test_settings_that_are_no_alternative_are_ignored():
+    alternatives = table(("num_warps", "num_stages"), (4, 2), (8, 3))
     tunables = Tunables({"a": {"num_warps": 8, "num_stages": 3}, "b": {"SPLIT_K": 2}})
-    assert [tunables(name, candidates) for name in "abc"] == [candidates[1], {}, {}]
+    assert [tunables(name, alternatives) for name in "abc"] == [alternatives[1], {}, {}]

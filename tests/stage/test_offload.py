@@ -18,7 +18,7 @@ from finback.stage.offload.profile import (
     update_profile,
 )
 from finback.weights.synth import Preset, write_synthetic
-from support.offload import exchange_eagerly, favour_the_cpu, tiers_of
+from support.offload import favour_the_cpu, swap_eagerly, tiers_of
 from support.stages import logits_of, open_split, open_stage, sampled_after, span, text
 
 GPU = "cuda:0"
@@ -96,12 +96,12 @@ def test_small_tranches_and_borrowed_scratch_give_the_same_bits(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("pinned", "on_disk"), [(80, False), (30, True)], ids=["ram", "disk"])
-def test_anchored_experts_are_exchanged_without_changing_a_bit(
+def test_anchored_experts_are_swapped_without_changing_a_bit(
     mini_q2, resident, pinned, on_disk, monkeypatch
 ):
     monkeypatch.setattr(StageFootprint, "borrowed", lambda *_: TWO_LAYERS // 8)  # so some are kept
     monkeypatch.setattr(footprint, "STAGED_TOKENS", 1)
-    exchange_eagerly(monkeypatch)
+    swap_eagerly(monkeypatch)
     with open_stage(mini_q2, GPU, ctx=1280, cold=30, pinned=pinned * TWO_LAYERS // 32) as stage:
         before = [anchored for anchored, _ in tiers_of(stage)]
         assert a_b_a(stage) == resident

@@ -27,8 +27,8 @@ from finback.stage.runner import model_runner
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.identity import layer_identity
 from support.offload import (
-    exchange_eagerly,
     favour_the_cpu,
+    swap_eagerly,
     tiers_of,
     tiny_steps,
     write_tiny,
@@ -73,11 +73,13 @@ class PlainExperts(ReferenceOps, TritonOps):
         return outputs
 
 
-def plain_fetch(launch, sources, spares, members, pool, moves, only):
+def plain_fetch(launch, sources, spares, members, in_slots, moves, only):
     for expert, slot in list(moves_of(moves).items())[only.start : only.stop]:
         if (member := int(members[expert])) != -1 and slot >= 0:
             stored, row = (sources, member) if member >= 0 else (spares, FIRST_SPARE - member)
-            for rows, matrix in zip(stored, (pool.gate, pool.up, pool.down), strict=True):
+            for rows, matrix in zip(
+                stored, (in_slots.gate, in_slots.up, in_slots.down), strict=True
+            ):
                 matrix.data[slot] = rows[row]
 
 
@@ -178,7 +180,7 @@ def test_what_is_allocated_between_steps_is_never_borrowed(open_tiny):
     with open_tiny(cold=6) as stage:
         logits_of(stage, PROMPT)
         loans, cached = stage._cache._loans, stage._cache.layers[0]
-        buffer, scratch = cached.pool.gate.data.untyped_storage(), cached.launch.empty(1024)
+        buffer, scratch = cached.in_slots.gate.data.untyped_storage(), cached.launch.empty(1024)
         assert loans.outstanding
         assert not 0 <= scratch.data_ptr() - buffer.data_ptr() < buffer.nbytes()
 
@@ -207,10 +209,10 @@ def test_hidden_states_that_outlive_their_step_keep_the_loan(open_tiny):
 
 @pytest.fixture
 def eager_rebalancing(monkeypatch):
-    """Prompts borrow little, so that some hot slots are kept, and any lead earns an exchange."""
+    """Prompts borrow little, so that some hot slots are kept, and any lead earns a swap."""
     monkeypatch.setattr(footprint, "TRANCHE_EXPERTS", 2)
     monkeypatch.setattr(footprint.CacheLayout, "_area_bytes", 2 * EXPERT_BYTES)
-    exchange_eagerly(monkeypatch)
+    swap_eagerly(monkeypatch)
 
 
 def wandering(stage):

@@ -21,11 +21,11 @@ def launch_offload_kernels(ops, experts, config):
     reads = reads_on(launch.device, count, 1)
     host_slots.ask(launch, reads, state, words, range(1), 0, in_step=True)
     doorbell.ring_with(launch, reads.bell, words, words)
-    host_slots.plan_exchanges(launch, state, words, 1)
+    host_slots.plan_swaps(launch, state, words, 1)
     matrices = (experts.gate, experts.up, experts.down)
     records = torch.cat([matrix.data for matrix in matrices], dim=1)
     formats = [matrix.format for matrix in matrices]
-    pool = transfers.pool_over(records, formats, config.expert_size, config.hidden_size)
+    pool = transfers.experts_over(records, formats, config.expert_size, config.hidden_size)
     transfers.fetch(launch, [records] * 3, [records] * 3, words, pool, words, range(1))
     host_rows.gather_rows(launch, records, words)
     transfers.promote(launch, pool, words)

@@ -98,8 +98,8 @@ def tiny_steps(monkeypatch, *, large):
     yield
 
 
-def exchange_eagerly(monkeypatch):
-    """A layer has its turn at every step, and any lead earns an exchange."""
+def swap_eagerly(monkeypatch):
+    """A layer has its turn at every step, and any lead earns a swap."""
     monkeypatch.setattr(rebalance, "PERIOD_STEPS", 1)
     monkeypatch.setattr(host_slots, "MIN_RATIO", 1.0)
     monkeypatch.setattr(host_slots, "MIN_LEAD", 0.0)

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         default=240,
         metavar="N",
-        help="start no more candidates after so long on a GPU (default: 240)",
+        help="start no more alternatives after so long on a GPU (default: 240)",
     )
     parser.epilog = "No result changes. Keep other work off the GPU meanwhile."
 

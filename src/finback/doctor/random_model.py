@@ -232,15 +232,17 @@ class RandomWeights:
         size = sum(each.data.shape[1] for each in stored)
         records = torch.zeros(DISTINCT_EXPERTS, size, dtype=torch.uint8, device=device)
         formats = [each.format for each in stored]
-        pool = transfers.pool_over(records, formats, config.expert_size, config.hidden_size)
+        in_slots = transfers.experts_over(records, formats, config.expert_size, config.hidden_size)
         on_gpu = device.type == "cuda"
         sources = [each.data.cpu().pin_memory() if on_gpu else each.data for each in stored]
         pairs = [each for expert in distinct for each in (expert, distinct[-1] - expert)]
         moves = torch.tensor([DISTINCT_EXPERTS, *pairs], dtype=torch.int32, device=device)
-        transfers.fetch(self._ops.launch, sources, sources, members.int(), pool, moves, distinct)
+        transfers.fetch(
+            self._ops.launch, sources, sources, members.int(), in_slots, moves, distinct
+        )
         if on_gpu:
             torch.cuda.synchronize(device)  # the sources are about to be freed
-        return replace(pool, slots=_slots(distinct[-1] - members))
+        return replace(in_slots, slots=_slots(distinct[-1] - members))
 
 
 def _slots(of_experts: Tensor) -> Tensor:

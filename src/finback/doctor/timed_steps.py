@@ -18,7 +18,7 @@ from finback.model.forward import HiddenStates
 from finback.ops.interface import CAPTURE_PRIORITY
 from finback.ops.operands import Step
 from finback.ops.triton.kernel_sets import open_ops
-from finback.ops.triton.tunables import Candidates, Settings
+from finback.ops.triton.tunables import Alternatives, Settings
 from finback.stage.lane import Lane, device_seconds
 from finback.stage.memory import release_memory
 from finback.stage.runner.cuda_graphs import GraphRecorder, Replay
@@ -59,7 +59,7 @@ class TimedSteps:
         if lane.cuda_stream is not None:
             self._capture_stream = torch.cuda.Stream(lane.device, priority=CAPTURE_PRIORITY)
 
-    def warm_up(self, progress: Progress) -> dict[int, dict[str, Candidates]]:
+    def warm_up(self, progress: Progress) -> dict[int, dict[str, Alternatives]]:
         """Compile the shipped kernels, fill the KV cache, and find each size's tunables."""
         met = {}
         with self._ops.compiling(progress):

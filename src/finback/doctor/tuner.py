@@ -1,6 +1,6 @@
-"""`finback tune`: times each tunable's candidates in whole steps, and keeps those that gain.
+"""`finback tune`: times each tunable's alternatives in whole steps, and keeps those that gain.
 
-A candidate counts only if the step keeps every bit of its hidden states and logits.
+An alternative counts only if the step keeps every bit of its hidden states and logits.
 """
 
 import logging
@@ -20,7 +20,7 @@ from finback.doctor.card_record import Card, Record, read_record, write_record
 from finback.doctor.kernel_check import on_own_lane, summary_of
 from finback.doctor.random_model import Outline
 from finback.doctor.timed_steps import Chosen, Prepared, TimedSteps
-from finback.ops.triton.tunables import Candidates, Settings
+from finback.ops.triton.tunables import Alternatives, Settings
 from finback.stage.lane import Lane
 from finback.weights.checkpoint import Checkpoint
 
@@ -28,7 +28,7 @@ MIN_GAIN = 0.003  # of a step's time; less could be noise
 CLEAR_LOSS = 0.03  # so much in one round needs no second
 ROUNDS = 5
 ROUND_SECONDS = 0.005
-CANDIDATES_A_CORE = 2  # that compile at once, between two looks at the clock
+ALTERNATIVES_A_CORE = 2  # that compile at once, between two looks at the clock
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class _Search:
         speed_ups = {size: self._speed_up(size) for size in sorted(met)}
         return Tuned(self._chosen, self._tried, total - len(self._tried), speed_ups)
 
-    def _tune(self, size: int, tunables: Mapping[str, Candidates]) -> None:
+    def _tune(self, size: int, tunables: Mapping[str, Alternatives]) -> None:
         trials = [(name, settings) for name, each in tunables.items() for settings in each]
         self._steps.compile(size, [self._chosen | {name: settings} for name, settings in trials])
         best = self._steps.prepare(size, self._chosen)
@@ -109,16 +109,16 @@ class _Search:
         for name, settings in trials:
             chosen = self._chosen | {name: settings}
             try:
-                candidate = self._steps.prepare(size, chosen)
+                alternative = self._steps.prepare(size, chosen)
             except Exception as error:  # it does not compile, or needs more than the GPU has
                 _log.debug("%s with %s: %s", name, settings, summary_of(error))
                 continue
-            ratio = self._ratio(candidate, best)
+            ratio = self._ratio(alternative, best)
             # A race shows in some runs only.
-            same = all(_same_bits(_bits_of(candidate), expected) for _ in range(ROUNDS))
+            same = all(_same_bits(_bits_of(alternative), expected) for _ in range(ROUNDS))
             _log.debug("%s with %s: %.4f of the time, same bits: %s", name, settings, ratio, same)
             if same and ratio < 1 - MIN_GAIN:
-                best, self._chosen = candidate, chosen
+                best, self._chosen = alternative, chosen
         self._tried += tunables
 
     def _bits(self, size: int, chosen: Chosen) -> list[Tensor]:
@@ -130,23 +130,23 @@ class _Search:
         self._steps.forget_graphs()
         return 1 / ratio
 
-    def _ratio(self, candidate: Prepared, best: Prepared) -> float:
-        """A candidate's time over the best's. They take turns, since a GPU's clock drifts."""
+    def _ratio(self, alternative: Prepared, best: Prepared) -> float:
+        """An alternative's time over the best's. They take turns, since a GPU's clock drifts."""
         seconds, ratios = self._steps.seconds, []
         repeats = max(int(ROUND_SECONDS / seconds(best, 1)), 1)
         for _ in range(ROUNDS):
-            ratios.append(seconds(candidate, repeats) / seconds(best, repeats))
+            ratios.append(seconds(alternative, repeats) / seconds(best, repeats))
             if min(ratios) > 1 + CLEAR_LOSS:
                 break
         return statistics.median(ratios)
 
 
-def _batches(tunables: Mapping[str, Candidates]) -> Iterator[dict[str, Candidates]]:
-    """Groups of tunables with enough candidates to keep every core compiling."""
-    batch: dict[str, Candidates] = {}
-    for name, candidates in tunables.items():
-        batch[name] = candidates
-        if sum(map(len, batch.values())) >= CANDIDATES_A_CORE * (os.cpu_count() or 1):
+def _batches(tunables: Mapping[str, Alternatives]) -> Iterator[dict[str, Alternatives]]:
+    """Groups of tunables with enough alternatives to keep every core compiling."""
+    batch: dict[str, Alternatives] = {}
+    for name, alternatives in tunables.items():
+        batch[name] = alternatives
+        if sum(map(len, batch.values())) >= ALTERNATIVES_A_CORE * (os.cpu_count() or 1):
             yield batch
             batch = {}
     if batch:

@@ -10,19 +10,9 @@ from finback.ops.cpu.instructions import MAX_ACTIVATION
 from finback.ops.cpu.values import Pointer, Value, f32, i8, i32
 from finback.ops.cpu.vectors import max_abs, nearest, polynomial
 from finback.ops.cpu.writer import Writer
+from finback.ops.swiglu import EXP2_TERMS
 
 UNIT = 32  # inputs that share a scale
-
-# 2 ** f for f in [-0.5, 0.5], from the lowest power.
-_EXP2 = (
-    1.0,
-    6.931472028550421e-1,
-    2.402264791363012e-1,
-    5.550332471162809e-2,
-    9.618437357674640e-3,
-    1.339887440266574e-3,
-    1.535336188319500e-4,
-)
 
 
 def quantized_bytes(inputs: int) -> int:
@@ -74,5 +64,5 @@ def swiglu(k: Writer, row: Value, gates: Floats, ups: Floats, width: Count, limi
         up = ups[at, simd_width].at_most(limit).at_least(-limit)
         exponent = (gate * -math.log2(math.e)).at_most(126).at_least(-126)
         whole = nearest(exponent)
-        power = polynomial(k, exponent - whole.to(f32), _EXP2).view(i32) + (whole << 23)
+        power = polynomial(k, exponent - whole.to(f32), EXP2_TERMS).view(i32) + (whole << 23)
         gates[at] = gate / (1 + power.view(f32)) * up

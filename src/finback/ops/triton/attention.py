@@ -43,7 +43,7 @@ from finback.ops.triton.tunables import table
 
 SPLITS = 10  # On Hopper, each tile of the window and of a top-512 then has its own.
 PORTABLE_TILE = 16  # the heads and the KV entries of `attend_kernel`'s tiles, which fit 64 KiB
-PORTABLE_CANDIDATES = table(("heads", "num_warps"), (16, 2), (32, 4), (32, 8))
+PORTABLE_ALTERNATIVES = table(("heads", "num_warps"), (16, 2), (32, 4), (32, 8))
 # On Hopper, the heads of a program in steps of at most so many tokens; beyond those it has all.
 # Small blocks spread a token over more SMs, but each must fetch the KV entries again. A layer
 # attends to all of its compressed KV, or to a top k, which cannot be fetched early.
@@ -350,7 +350,7 @@ def _attend_portably(
     splits: int,
 ) -> None:
     name = f"attention {shape.heads}x{shape.head_dim} at ratio {shape.ratio} in {splits} splits"
-    tuned = launch.tunables(name, PORTABLE_CANDIDATES)
+    tuned = launch.tunables(name, PORTABLE_ALTERNATIVES)
     heads = tuned.get("heads", PORTABLE_TILE)
     launch(
         attend_kernel,

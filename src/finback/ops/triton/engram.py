@@ -8,7 +8,7 @@ from torch import Tensor
 from finback.core.config import Config
 from finback.ops.operands import NgramHash, Recent, Step
 from finback.ops.reference import engram as reference
-from finback.ops.triton.kv_cache import PADDING_END, locate
+from finback.ops.triton.kv_cache import is_live, locate
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 
@@ -40,7 +40,7 @@ def engram_rows_kernel(
     prime, offset = tl.load(primes + column, inside, 1), tl.load(offsets + column, inside, 0)
     await_inputs(PDL)
     last, slot, start = locate(places, token)
-    live, hashes = tl.load(places + 4 * token + 3) != PADDING_END, tl.zeros((BLOCK,), tl.int64)
+    live, hashes = is_live(places, token), tl.zeros((BLOCK,), tl.int64)
     for back in tl.static_range(LONGEST):
         position = last - back
         real = live & (position >= 0)

@@ -32,7 +32,7 @@ PROMPT_BLOCK_JOBS = 4  # of a short prompt's int8 block; an expert with more is 
 SMALL_TILE_WORDS = 168  # the 2-bit formats
 MEDIUM_TILE_WORDS = 288  # up to 4 bits
 
-GEMV_CANDIDATES = table(
+GEMV_ALTERNATIVES = table(
     ("leaves", "unroll", "registers"), (1, 1, 80), (1, 2, 128), (2, 1, 128), (2, 1, 255)
 )
 
@@ -137,7 +137,7 @@ class RoutedMoe:
             compact = tokens == 1 and by.tile_words <= SMALL_TILE_WORDS and launch.target.ptx
             registers = 80 if compact else 128 if by.tile_words <= MEDIUM_TILE_WORDS else 255
             matrices = tuning.describe([by.matrix, by.up] if by.up else [by.matrix])
-            tuned = launch.tunables(f"expert gemv {matrices}, for {blocks}", GEMV_CANDIDATES)
+            tuned = launch.tunables(f"expert gemv {matrices}, for {blocks}", GEMV_ALTERNATIVES)
             # One token's few programs fill the GPU only if each leaf has a warp of its own.
             leaves = tuned.get("leaves", 1 if tokens == 1 else 2)
             # V4.1's ten iterations would spill as eight and a remainder.

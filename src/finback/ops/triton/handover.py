@@ -12,10 +12,10 @@ from torch import Tensor
 
 from finback.ops.operands import Routing
 from finback.ops.triton.doorbell import NANOSECONDS, Doorbell, await_answer, ring
+from finback.ops.triton.kv_cache import is_live
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.residency import SLOWDOWN, Residency
-from finback.ops.triton.routing import is_live
 
 COLUMNS = 1024  # that a program takes back
 # The CPU's slowdown follows each request's time by this much. With no request it drifts back to 1,
@@ -26,7 +26,7 @@ MAX_SLOWDOWN = tl.constexpr(32.0)
 
 @dataclass(frozen=True)
 class Handover:
-    """The pinned buffers through which the GPU and the CPU exchange jobs. All layers share them."""
+    """The pinned buffers through which the GPU and the CPU pass jobs. All layers share them."""
 
     bell: Doorbell
     x: Tensor  # f32 [tokens, D]

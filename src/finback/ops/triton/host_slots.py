@@ -15,7 +15,7 @@ from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.residency import Residency, first_best
 
-# An exchange costs as much as many misses, so the newcomer must be used clearly more.
+# A swap costs as much as many misses, so the newcomer must be used clearly more.
 MIN_RATIO, MIN_LEAD = 1.5, 8.0
 
 
@@ -84,7 +84,7 @@ def ask_kernel(
 
 
 @triton.jit(do_not_specialize=["anchors", "most"])
-def exchange_kernel(
+def swap_kernel(
     hot_slot,
     recent,
     rising_moves,
@@ -165,7 +165,7 @@ def ask(
     )
 
 
-def plan_exchanges(launch: Launcher, residency: Residency, cooled: Tensor, most: int) -> None:
+def plan_swaps(launch: Launcher, residency: Residency, cooled: Tensor, most: int) -> None:
     """Swap the hot slots of up to so many anchored experts that have cooled, and of rising ones.
 
     The rising experts' moves go to `residency.moves`, and the others' to `cooled`. A cooled expert
@@ -173,7 +173,7 @@ def plan_exchanges(launch: Launcher, residency: Residency, cooled: Tensor, most:
     """
     experts = len(residency.hot_slot)
     launch(
-        exchange_kernel,
+        swap_kernel,
         (1,),
         residency.hot_slot,
         residency.recent,

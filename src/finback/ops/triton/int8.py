@@ -13,14 +13,11 @@ import triton.language as tl
 from triton.language import core
 from triton.language.target_info import is_hip
 
+from finback.ops.swiglu import EXP2_TERMS
 from finback.ops.triton.codecs.parts import four_words
 from finback.ops.triton.primitives import stack
 
-# 2**x for |x| <= 1/2, from the highest power down. These are the Cephes library's figures.
-_EXP2_TERMS = tl.constexpr(
-    (1.535336188319500e-4, 1.339887440266574e-3, 9.618437357674640e-3, 5.550332471162809e-2,
-     2.402264791363012e-1, 6.931472028550421e-1, 1.0)
-)  # fmt: skip
+_EXP2_TERMS = tl.constexpr(EXP2_TERMS[::-1])
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = tl.constexpr(0x4B400000)
 _LEAST_BITS = tl.constexpr(0x0DA24260)  # 1e-30, the least maximum that a unit is scaled for

@@ -21,6 +21,12 @@ def locate(places, token):
 
 
 @triton.jit
+def is_live(places, token):
+    """Whether a token of the step is not padding."""
+    return tl.load(places + 4 * token + 3) != PADDING_END
+
+
+@triton.jit
 def pool_index(pages, entry, present, PAGE_ENTRIES: tl.constexpr):
     """Maps a sequence's KV entry numbers to i64 indices in the pool, through its page table."""
     page = tl.load(pages + entry // PAGE_ENTRIES, mask=present, other=0)

@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.ops.operands import Step
+from finback.ops.triton.kv_cache import is_live
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-from finback.ops.triton.routing import count_live_jobs, is_live
+from finback.ops.triton.routing import count_live_jobs
 
 DECAY = 0.98  # of an expert's heat in a step: a use is half forgotten after 34 steps
 HORIZON_STEPS = 4096  # after so many, one of its recent uses counts for about a third

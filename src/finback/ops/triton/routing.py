@@ -12,13 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.core.config import Config
-from finback.ops import operands
 from finback.ops.operands import Experts, Router, Routing
 from finback.ops.triton import vectors
+from finback.ops.triton.kv_cache import is_live
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
-
-PADDING_END = tl.constexpr(operands.PADDING_END)
 
 
 @triton.jit
@@ -77,12 +75,6 @@ def _own_jobs(experts, first, jobs, BLOCK: tl.constexpr):
     job = first + tl.arange(0, BLOCK)
     own = tl.load(experts + job, mask=job < jobs, other=-1) == tl.program_id(0)
     return job, own.to(tl.int32)
-
-
-@triton.jit
-def is_live(places, token):
-    """Whether a token of the step is not padding."""
-    return tl.load(places + 4 * token + 3) != PADDING_END
 
 
 @triton.jit

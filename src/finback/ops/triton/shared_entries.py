@@ -12,7 +12,7 @@ from finback.core.config import Config
 from finback.ops.kv_format import compressed_kv_bytes, index_key_bytes
 from finback.ops.operands import PagedKV, Recent, Step
 from finback.ops.triton import vectors
-from finback.ops.triton.kv_cache import PADDING_END, locate, pool_index
+from finback.ops.triton.kv_cache import is_live, locate, pool_index
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import store_fp4_entry, store_key
@@ -100,7 +100,7 @@ def store_entries_kernel(
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     position, slot, _ = locate(places, token)
-    if ((position + 1) % RATIO == 0) & (tl.load(places + 4 * token + 3) != PADDING_END):
+    if ((position + 1) % RATIO == 0) & is_live(places, token):
         index = pool_index(page_table + slot * table_stride, position // RATIO, True, PAGE_ENTRIES)
         own, value, exponent = (
             entries + token * stride,

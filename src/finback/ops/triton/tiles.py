@@ -30,10 +30,11 @@ from finback.ops.triton.primitives import (
     twice,
 )
 from finback.ops.triton.tables import await_table, fetch_table, spread_table
+from finback.weights import formats
 from finback.weights.formats import Format
 
 TILE_ROWS = 16
-TILE_COLUMNS = 128
+TILE_COLUMNS = formats.TILE_COLUMNS
 
 
 def codebook(device: torch.device) -> torch.Tensor:

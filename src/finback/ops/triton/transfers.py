@@ -26,7 +26,7 @@ FETCH_PROGRAMS = 64  # enough reads in flight to fill PCIe 5, on few of the GPU'
 def _fetch_matrix(
     source,
     spares,
-    pool,
+    target,
     scratch,
     moves,
     members,
@@ -64,7 +64,7 @@ def _fetch_matrix(
                 tl.store(scratch + word, tl.load(stored + word, mask=within), mask=within)
             tl.debug_barrier()
             as_if_whole = scratch.to(tl.pointer_type(tl.uint16)) - 2 * band * WORDS
-            out = pool + slot * STRIDE
+            out = target + slot * STRIDE
             for start in range(0, 64 * ACROSS, 512):
                 unit = tl.minimum(start + tl.arange(0, 512), 64 * ACROSS - 1)
                 number = 64 * ACROSS * band + unit
@@ -76,7 +76,7 @@ def _fetch_matrix(
 def fetch_kernel(
     sources,
     spares,
-    pools,
+    targets,
     scratch,
     moves,
     members,
@@ -94,9 +94,9 @@ def fetch_kernel(
     await_inputs(PDL)
     scratch += tl.program_id(0) * SCRATCH_WORDS
     task = (scratch, moves, members, first, tl.minimum(stop, tl.load(moves)))
-    _fetch_matrix(sources[0], spares[0], pools[0], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, GATE)
-    _fetch_matrix(sources[1], spares[1], pools[1], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, UP)
-    _fetch_matrix(sources[2], spares[2], pools[2], *task, HIDDEN_SIZE, EXPERT_SIZE, STRIDE, DOWN)
+    _fetch_matrix(sources[0], spares[0], targets[0], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, GATE)
+    _fetch_matrix(sources[1], spares[1], targets[1], *task, EXPERT_SIZE, HIDDEN_SIZE, STRIDE, UP)
+    _fetch_matrix(sources[2], spares[2], targets[2], *task, HIDDEN_SIZE, EXPERT_SIZE, STRIDE, DOWN)
 
 
 @triton.jit
@@ -125,16 +125,16 @@ def fetch(
     sources: Sequence[Tensor],
     spares: Sequence[Tensor],
     members: Tensor,
-    pool: Experts,
+    in_slots: Experts,
     moves: Tensor,
     only: range,
 ) -> None:
-    """Carry out those of the moves that are in `only`, into a pool from `pool_over`.
+    """Carry out those of the moves that are in `only`, into `in_slots`, from `experts_over`.
 
     `sources` and `spares` are gate, up and down in the file's order, in pinned host memory.
     `members`, i32 [experts], has each expert's host slot. A move from or to -1 is left out.
     """
-    matrices = (pool.gate, pool.up, pool.down)
+    matrices = (in_slots.gate, in_slots.up, in_slots.down)
     band_words = max(4 * matrix.data.shape[1] // matrix.shape[1] for matrix in matrices)
     gate, up, down = (tiles.codec(matrix.format) for matrix in matrices)
     launch(
@@ -150,9 +150,9 @@ def fetch(
         only.start,
         only.stop,
         SCRATCH_WORDS=band_words,
-        HIDDEN_SIZE=pool.gate.shape[2],
-        EXPERT_SIZE=pool.gate.shape[1],
-        STRIDE=pool.gate.data.stride(0) // 4,
+        HIDDEN_SIZE=in_slots.gate.shape[2],
+        EXPERT_SIZE=in_slots.gate.shape[1],
+        STRIDE=in_slots.gate.data.stride(0) // 4,
         GATE=gate,
         UP=up,
         DOWN=down,
@@ -170,19 +170,19 @@ def keep_tranche(
     launch(keep_tranche_kernel, (chosen.numel(),), slots, chosen, computed, outputs, **options)
 
 
-def promote(launch: Launcher, pool: Experts, prefetch: Tensor) -> None:
+def promote(launch: Launcher, in_slots: Experts, prefetch: Tensor) -> None:
     """Copy a prefetched expert from its staging slot to the hot slot that it won, if any."""
-    gates, block = pool.gate.data.view(torch.uint32), 16384
+    gates, block = in_slots.gate.data.view(torch.uint32), 16384
     stride = gates.stride(0)
     records = gates.as_strided((len(gates), stride), (stride, 1))  # the gate comes first
     grid = (triton.cdiv(stride, block),)
     launch(promote_kernel, grid, records, prefetch, STRIDE=stride, BLOCK=block, num_warps=8)
 
 
-def pool_over(
+def experts_over(
     records: Tensor, formats: Sequence[Format], expert_size: int, hidden_size: int
 ) -> Experts:
-    """A pool whose gate, up and down are views of u8 [expert slots, an expert's bytes]."""
+    """Experts whose gate, up and down are views of u8 [expert slots, an expert's bytes]."""
     inward = (expert_size, hidden_size)
     shapes = list(zip(formats, [inward, inward, inward[::-1]], strict=True))
     parts = records.split_with_sizes([format.nbytes(shape) for format, shape in shapes], dim=1)

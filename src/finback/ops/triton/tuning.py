@@ -1,6 +1,6 @@
 """Launch settings for the GEMV and GEMM kernels, from a matrix's shape and format alone.
 
-The shipped numbers were measured on an H200, and `finback tune` tries the candidates on others.
+The shipped numbers were measured on an H200, and `finback tune` tries the alternatives on others.
 SPLIT_K sets the order of summation, so for batch invariance it must be the same in all steps of up
 to `BATCH_INVARIANT_TOKENS` tokens, and it is never tuned. No other setting changes a result.
 """
@@ -30,11 +30,11 @@ MAX_PORTABLE_UNROLL = 2  # since unpacking without PTX is slow to compile
 MAX_SPLIT_K_UNROLL = 4  # off Hopper, since on a B200 each product takes its own tensor memory
 MAX_THREE_STAGE_WORDS = 1088  # a warp's tiles must be no larger to leave room for a third stage
 
-GEMV_CANDIDATES = table(("DEPTH", "UNROLL", "registers"), (1, 2, 64), (2, 4, 128), (4, 8, 255))
-SPLIT_K_CANDIDATES = table(
+GEMV_ALTERNATIVES = table(("DEPTH", "UNROLL", "registers"), (1, 2, 64), (2, 4, 128), (4, 8, 255))
+SPLIT_K_ALTERNATIVES = table(
     ("num_warps", "DEPTH", "UNROLL", "registers"), (4, 2, 4, 255), (8, 1, 2, 128), (8, 2, 8, 255)
 )
-GEMM_CANDIDATES = table(
+GEMM_ALTERNATIVES = table(
     ("block", "num_warps", "num_stages"),
     (64, 4, 2),
     (64, 8, 1),
@@ -43,7 +43,7 @@ GEMM_CANDIDATES = table(
     (128, 8, 2),
     (128, 8, 3),
 )
-MMAS_CANDIDATES = table(("mmas_agree",), (True,))
+MMAS_ALTERNATIVES = table(("mmas_agree",), (True,))
 
 
 def describe(matrices: Sequence[Matrix]) -> str:
@@ -64,14 +64,14 @@ def dense_block_size(launch: Launcher, matrices: Sequence[Matrix], tokens: int) 
         return GEMV_JOBS
     # `tune` compares bits only for the formats of its model, so the setting holds only for those.
     name = f"dense blocks of {size} in {'+'.join(matrix.format.name for matrix in matrices)}"
-    agree = launch.target.mmas_agree or launch.tunables(name, MMAS_CANDIDATES)
+    agree = launch.target.mmas_agree or launch.tunables(name, MMAS_ALTERNATIVES)
     return size if agree else GEMV_JOBS
 
 
 def gemv_settings(launch: Launcher, matrices: Sequence[Matrix], *, routed: bool) -> dict[str, int]:
     """Returns the launch options of `gemv_kernel` for one matrix, or for a gate and up pair."""
     splits = _splits(launch.target, matrices, _bands(matrices, routed=routed))
-    tuned = launch.tunables(f"gemv {describe(matrices)} in {splits} splits", GEMV_CANDIDATES)
+    tuned = launch.tunables(f"gemv {describe(matrices)} in {splits} splits", GEMV_ALTERNATIVES)
     return {
         "num_warps": splits,
         **_loop_settings(launch.target, matrices, splits, QUEUE_WORDS, MAX_UNROLL, tuned),
@@ -106,7 +106,7 @@ def split_k_settings(
     queue_words = QUEUE_WORDS // (2 if size <= 32 else 4)
     products = MAX_UNROLL if launch.target.hopper_tiles else MAX_SPLIT_K_UNROLL
     name = f"split-K {describe(matrices)} in {splits} splits, for {size} tokens"
-    tuned = launch.tunables(name, SPLIT_K_CANDIDATES)
+    tuned = launch.tunables(name, SPLIT_K_ALTERNATIVES)
     return {
         "num_warps": tuned.get("num_warps", 8),
         **_loop_settings(launch.target, matrices, splits, queue_words, products, tuned),
@@ -116,7 +116,7 @@ def split_k_settings(
 
 def tuned_gemm(launch: Launcher, matrices: Sequence[Matrix], jobs: str) -> Settings:
     """Returns the tuned settings of the `gemm_kernel` launches that share their blocks of jobs."""
-    return launch.tunables(f"gemm {describe(matrices)}, for {jobs}", GEMM_CANDIDATES)
+    return launch.tunables(f"gemm {describe(matrices)}, for {jobs}", GEMM_ALTERNATIVES)
 
 
 def gemm_settings(target: Target, matrices: Sequence[Matrix], tuned: Settings) -> dict[str, int]:

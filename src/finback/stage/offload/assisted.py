@@ -68,23 +68,25 @@ class Assistant:
 
     def adopt(self, cached: CachedExperts) -> None:
         """Offer to compute a layer's experts in their host slots, if it has enough to matter."""
-        pool, stored = cached.experts_of(0), cached.source.matrices
+        in_slots, stored = cached.experts_of(0), cached.source.matrices
         if len(stored[0]) < self._config.experts_used:
             return
-        if self._exact and not self._ops.most_int8_jobs(pool, 1):
+        if self._exact and not self._ops.most_int8_jobs(in_slots, 1):
             return
 
         def most_jobs(num_tokens: int) -> int:
             if is_small(num_tokens):
                 return num_tokens
             fits = num_tokens <= len(self._handover.x)
-            return self._ops.most_int8_jobs(pool, num_tokens) if fits else 0
+            return self._ops.most_int8_jobs(in_slots, num_tokens) if fits else 0
 
         gate, up, down = (
             Matrix(matrix.format, (len(data), *matrix.shape[1:]), data)
-            for matrix, data in zip((pool.gate, pool.up, pool.down), stored, strict=True)
+            for matrix, data in zip(
+                (in_slots.gate, in_slots.up, in_slots.down), stored, strict=True
+            )
         )
-        number = self.service.add_layer(Experts(gate, up, down, pool.limit))
+        number = self.service.add_layer(Experts(gate, up, down, in_slots.limit))
         cached.assistance = Assistance(self._handover, number, most_jobs)
         self._layers.append(cached)
 
@@ -97,7 +99,7 @@ class Assistant:
 
         This overwrites staging slots, and needs the service to be answered.
         """
-        kinds = {_formats(cached.pool): cached for cached in self._layers}
+        kinds = {_formats(cached.in_slots): cached for cached in self._layers}
         if self._exact and not all(map(self._has_the_gpus_bits, kinds.values())):
             _log.warning(
                 "This CPU and %s round an expert differently, so the GPU computes them all. "
@@ -121,10 +123,10 @@ class Assistant:
         slot_of = {expert: cached.small.even + n for n, expert in enumerate(experts)}
         moves = self._integers([len(experts), *(n for move in slot_of.items() for n in move)])
         cached.source.fetch_pinned(
-            cached.launch, residency, cached.pool, moves, range(len(experts))
+            cached.launch, residency, cached.in_slots, moves, range(len(experts))
         )
         slots = self._integers([slot_of.get(n, -1) for n in range(len(residency.slots[0]))])
-        expected = self._ops.moe(x, replace(cached.pool, slots=slots), routing)
+        expected = self._ops.moe(x, replace(cached.in_slots, slots=slots), routing)
         found = self._compute(cached, experts, x, routing)
         return torch.equal(found.view(torch.int32), expected.view(torch.int32))
 

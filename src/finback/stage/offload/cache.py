@@ -139,7 +139,7 @@ class ExpertCache:
             slots = [slot_of.get(n, -1) for n in range(len(uses))]
             residency.hot_slot.copy_(self._integers(slots))
             moves = self._integers([len(slot_of), *itertools.chain(*slot_of.items())])
-            work = (cached.launch, residency, cached.pool, moves, range(len(slot_of)))
+            work = (cached.launch, residency, cached.in_slots, moves, range(len(slot_of)))
             cached.source.fetch_between_steps(*work)
             progress("Loading hot experts", done, len(self.layers))
         anchoring = [each for each in self.layers.values() if each.residency.anchors != NO_ANCHORS]

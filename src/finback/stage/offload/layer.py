@@ -61,7 +61,7 @@ class CachedExperts:
     """One layer's routed experts, of which only the hot ones stay on the GPU."""
 
     launch: Launcher
-    pool: Experts  # the whole cache, as expert slots of this layer's size
+    in_slots: Experts  # the whole cache, as expert slots of this layer's size
     residency: Residency
     experts_used: int
     most_cold: int  # of its experts at once: all but those in the hot slots that are never lent
@@ -107,8 +107,8 @@ class CachedExperts:
         return outputs
 
     def experts_of(self, tranche: int) -> Experts:
-        """The pool, with the table of the experts that one tranche computes."""
-        return replace(self.pool, slots=self.residency.slots[tranche])
+        """The expert slots, with the table of those that one tranche computes."""
+        return replace(self.in_slots, slots=self.residency.slots[tranche])
 
     def pinned_experts(self) -> list[int]:
         """The experts that have host slots. This waits for the device."""
@@ -179,7 +179,7 @@ class CachedExperts:
         """Carry out one tranche of the planned moves, on the current CUDA stream."""
         room = self._staging(num_tokens).room
         only = range(self._most_misses(num_tokens))[tranche * room : (tranche + 1) * room]
-        self.source.fetch(self.launch, self.residency, self.pool, self.residency.moves, only)
+        self.source.fetch(self.launch, self.residency, self.in_slots, self.residency.moves, only)
 
     def _staging(self, num_tokens: int) -> Staging:
         if is_small(num_tokens):
@@ -239,7 +239,7 @@ class CachedExperts:
             # This overlaps the fetch of the misses, and queues behind this layer's own prefetch.
             with self.copy_lane.fork():
                 if predicted:
-                    promote(self.launch, self.pool, self.residency.prefetch)
+                    promote(self.launch, self.in_slots, self.residency.prefetch)
                 if next_layer:
                     next_layer._plan_prefetch(predict(), step)
                 ready = self.copy_lane.mark()
@@ -266,4 +266,4 @@ class CachedExperts:
         """
         with self.copy_lane.fork():
             moves = self.residency.prefetch
-            self.source.fetch_pinned(self.launch, self.residency, self.pool, moves, range(1))
+            self.source.fetch_pinned(self.launch, self.residency, self.in_slots, moves, range(1))

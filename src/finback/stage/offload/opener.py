@@ -10,7 +10,7 @@ from triton import cdiv
 from finback.ops.interface import CAPTURE_PRIORITY
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.residency import DECAY, HORIZON_STEPS, NO_ANCHORS, Costs, Residency, Staging
-from finback.ops.triton.transfers import pool_over
+from finback.ops.triton.transfers import experts_over
 from finback.stage.lane import SideLane
 from finback.stage.offload.footprint import CacheLayout
 from finback.stage.offload.host import HostExperts
@@ -63,11 +63,11 @@ class LayerOpener:
         size = layer.expert_bytes
         records = memory[: len(memory) // size * size].view(-1, size)
         formats = [tensor.format for tensor in self._checkpoint.routed_experts(layer.number)]
-        pool = pool_over(records, formats, config.expert_size, config.hidden_size)
+        in_slots = experts_over(records, formats, config.expert_size, config.hidden_size)
         tranches = cdiv(layer.experts, min(small.room, medium.room))
         return CachedExperts(
             launch=self._launch,
-            pool=replace(pool, limit=config.layer(layer.number).expert_limit),
+            in_slots=replace(in_slots, limit=config.layer(layer.number).expert_limit),
             residency=self._empty_residency(row, uses, tranches),
             experts_used=config.experts_used,
             most_cold=layer.experts - len(layout.kept_slots(layer)),

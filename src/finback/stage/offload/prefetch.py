@@ -38,5 +38,5 @@ def fetch_seconds(cached: CachedExperts) -> float:
     """The time that one pinned expert takes to reach the GPU. This overwrites a staging slot."""
     launch, move = cached.launch, [1, cached.pinned_experts()[0], cached.prefetch_slot]
     moves = torch.tensor(move, dtype=torch.int32, device=launch.device)
-    work = (launch, cached.residency, cached.pool, moves, range(1))
+    work = (launch, cached.residency, cached.in_slots, moves, range(1))
     return device_seconds(launch.device, partial(cached.source.fetch_pinned, *work))

@@ -7,7 +7,7 @@ swap a few anchored experts that have cooled for others. The host waits for none
 import itertools
 from collections.abc import Sequence
 
-from finback.ops.triton.host_slots import plan_exchanges
+from finback.ops.triton.host_slots import plan_swaps
 from finback.stage.offload.layer import CachedExperts, fetches_all
 
 PERIOD_STEPS = 4  # from one layer's turn to the next's
@@ -41,6 +41,8 @@ class Rebalancer:
         source, residency = cached.source, cached.residency
         assert source.file is not None
         most = min(MAX_SWAPS, source.file.most)
-        plan_exchanges(cached.launch, residency, self._cooled, most)
+        plan_swaps(cached.launch, residency, self._cooled, most)
         for moves in (residency.moves, self._cooled):
-            source.fetch_between_steps(cached.launch, residency, cached.pool, moves, range(most))
+            source.fetch_between_steps(
+                cached.launch, residency, cached.in_slots, moves, range(most)
+            )

@@ -39,34 +39,34 @@ class ExpertSource:
     file: FileAccess | None = None  # unless every expert is pinned
 
     def fetch(
-        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
+        self, launch: Launcher, residency: Residency, in_slots: Experts, moves: Tensor, only: range
     ) -> None:
-        """Queue some of a step's moves into `pool`, on the current CUDA stream."""
+        """Queue some of a step's moves into `in_slots`, on the current CUDA stream."""
         if self.file and self.file.in_steps:
-            self._fetch_and_read(launch, residency, pool, moves, only, in_step=True)
+            self._fetch_and_read(launch, residency, in_slots, moves, only, in_step=True)
         else:
-            self.fetch_pinned(launch, residency, pool, moves, only)
+            self.fetch_pinned(launch, residency, in_slots, moves, only)
 
     def fetch_between_steps(
-        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
+        self, launch: Launcher, residency: Residency, in_slots: Experts, moves: Tensor, only: range
     ) -> None:
         """Queue moves outside any step, which may therefore name anchored experts."""
         if self.file:
-            self._fetch_and_read(launch, residency, pool, moves, only, in_step=False)
+            self._fetch_and_read(launch, residency, in_slots, moves, only, in_step=False)
         else:
-            self.fetch_pinned(launch, residency, pool, moves, only)
+            self.fetch_pinned(launch, residency, in_slots, moves, only)
 
     def fetch_pinned(
-        self, launch: Launcher, residency: Residency, pool: Experts, moves: Tensor, only: range
+        self, launch: Launcher, residency: Residency, in_slots: Experts, moves: Tensor, only: range
     ) -> None:
         """Queue moves whose experts all have host slots, and so need no read."""
-        fetch(launch, self._slots, self._slots, residency.host_slot, pool, moves, only)
+        fetch(launch, self._slots, self._slots, residency.host_slot, in_slots, moves, only)
 
     def _fetch_and_read(
         self,
         launch: Launcher,
         residency: Residency,
-        pool: Experts,
+        in_slots: Experts,
         moves: Tensor,
         only: range,
         *,
@@ -78,9 +78,9 @@ class ExpertSource:
         for first in range(0, len(only), file.most):
             group, reads = only[first : first + file.most], file.reads
             ask(launch, reads, residency, moves, group, file.layer, in_step=in_step)
-            fetch(launch, self._slots, file.spares, reads.present, pool, moves, group)
+            fetch(launch, self._slots, file.spares, reads.present, in_slots, moves, group)
             await_answer(launch, reads.bell)
-            fetch(launch, self._slots, file.spares, reads.arriving, pool, moves, group)
+            fetch(launch, self._slots, file.spares, reads.arriving, in_slots, moves, group)
 
     @property
     def _slots(self) -> Sequence[Tensor]:
