@@ -131,7 +131,7 @@ def test_a_worker_whose_link_is_stuck_holds_what_it_planned(tiny, bits, monkeypa
             eventually(lambda: allocated() - before <= planned)
             assert allocated() - before > (steps - 1.5) * CHUNK_BYTES
             assert len(outputs) == MAX_TRANSFERS  # which on a GPU would be pinned
-            assert not pipeline._workers[0]._queue._background[-1].ready
+            assert not pipeline._lanes[0]._queue._background[-1].ready
         finally:
             gate.set()
         for wait in waits:
@@ -147,6 +147,6 @@ def test_transfers_of_every_size_leave_no_more_pinned_than_is_planned():
     for size in range(2**20, largest + 1, 2**20):
         for _ in range(2 * MAX_TRANSFERS):
             waiting.append(boundary.receive(boundary.send(values[: size // 4])))
-    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before <= pinned_bytes(
-        largest
-    )
+            torch.cuda.synchronize()  # a freed block is reused only once its event has passed
+    after = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    assert after - before <= pinned_bytes(largest)
