@@ -2,6 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
+import torch
+
+from finback.core.errors import DeviceMemoryError
 from finback.core.placement import KernelChoice
 from finback.core.progress import no_progress
 from finback.doctor import offload_check
@@ -20,3 +24,16 @@ def test_only_the_offload_that_changes_a_bit_is_reported(monkeypatch):
     monkeypatch.setattr(offload_check, "STEP_SIZES", (2, 1))
     faults = dict(offload_check.offload_faults("cpu", KernelChoice(), "on", no_progress))
     assert faults == {"gpu": None, "cpu": "a step of 2 tokens gives other results"}
+
+
+@pytest.mark.parametrize("error", [DeviceMemoryError, torch.OutOfMemoryError])
+def test_a_gpu_that_another_program_fills_is_no_fault_of_offload(monkeypatch, error):
+    def hidden_states(checkpoint, placement, progress):
+        if placement.hybrid:
+            raise error("CUDA out of memory.")
+        return []
+
+    monkeypatch.setattr(offload_check, "_hidden_states", hidden_states)
+    monkeypatch.setattr(offload_check, "PRESET", replace(PRESETS["mini"], layers=1))
+    with pytest.raises(DeviceMemoryError, match="Another program may be using it"):
+        next(offload_check.offload_faults("cpu", KernelChoice(), "on", no_progress))

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import Span, pages_for
+from finback.core.errors import DeviceMemoryError
 from finback.core.placement import Capacity, Graphs, KernelChoice, StagePlacement
 from finback.core.progress import Progress
 from finback.doctor.kernel_check import summary_of
 from finback.stage.local import LocalStage
+from finback.stage.memory import is_out_of_memory, out_of_memory
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 from finback.weights.synth import Preset, write_synthetic
 
@@ -55,6 +57,9 @@ def offload_faults(
             try:
                 found = _hidden_states(checkpoint, placement, progress)
             except Exception as error:  # from a compiler, the driver or the pinning of memory
+                # Another program may hold the memory, and a fault would stop every later load.
+                if isinstance(error, DeviceMemoryError) or is_out_of_memory(error):
+                    raise out_of_memory(device) from None
                 yield where, f"it failed with {summary_of(error)}"
             else:
                 steps = zip(found, expected, strict=True)
