@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from finback.core.batch import Span
+from finback.core.units import GIB
+from finback.stage.tensor_parallel.supervisor import TURN_SECONDS, Supervisor
 from finback.stage.tensor_parallel.watchdog import Watchdog, allowance
 
 
@@ -76,3 +78,13 @@ def test_a_slow_cpu_waits_for_the_others_in_proportion_to_its_own_work():
 )
 def test_a_decode_gets_seconds_and_a_deep_prompt_more(tokens, start, pauses, seconds):
     assert round(allowance(step(tokens, start), 44, pauses=pauses)) == seconds
+
+
+@pytest.mark.parametrize(("tables", "minutes"), [(0, 10), (189 * GIB, 179)])
+def test_a_load_may_spend_long_on_reading_engrams_tables_into_ram(tables, minutes):
+    supervisor = Supervisor(["cuda:0"], None, [], tables)
+    supervisor.close()  # so that only this test takes turns
+    turns = 0
+    while not supervisor._stalled_load():
+        turns += 1
+    assert round(turns * TURN_SECONDS / 60) == minutes

@@ -67,7 +67,8 @@ class LeaderStage(LocalStage):
             undo.callback(self._exchange.abort)  # which waits for the CUDA graphs to be freed
             files = [checkpoint, *([checkpoint.drafter.checkpoint] if checkpoint.drafter else [])]
             arguments = [folder, *(str(each.path.absolute()) for each in files)]
-            self._supervisor = Supervisor(placement.devices, self._exchange, arguments)
+            tables = placement.engram_bytes  # which the driver pins, and so reads, in one call
+            self._supervisor = Supervisor(placement.devices, self._exchange, arguments, tables)
             undo.callback(self._supervisor.close)
             self._assign(placement, capacity, roundings)
             self._test_exchange(lane, Path(folder))

@@ -25,6 +25,7 @@ SILENCE_SECONDS = 8.0
 LOADING_SILENCE_SECONDS = 120.0  # importing torch from a cold disk lets no other thread run
 # With no progress on any rank. A coordinator waits longer for a worker, and so hears the cause.
 LOADING_STALL_SECONDS = 600.0
+SLOWEST_DISK = 20e6  # bytes a second
 
 _log = logging.getLogger(__name__)
 
@@ -80,10 +81,17 @@ class _Follower:
 
 
 class Supervisor:
-    """The followers of one stage. Each of them is given `arguments`."""
+    """The followers of one stage. Each of them is given `arguments`.
+
+    A rank's loading may read `unreported_bytes` between two reports of its progress.
+    """
 
     def __init__(
-        self, devices: Sequence[str], exchange: Exchange, arguments: Sequence[str]
+        self,
+        devices: Sequence[str],
+        exchange: Exchange,
+        arguments: Sequence[str],
+        unreported_bytes: int,
     ) -> None:
         self.failure: FinbackError | None = None  # set before anything can yield a junk result
         self.watchdog = Watchdog(exchange)
@@ -93,6 +101,7 @@ class Supervisor:
         self._loading = True
         self._heartbeats: list[Heartbeat] = []  # the followers', at the last turn
         self._stalled = 0.0  # seconds since any rank's loading advanced
+        self._reading_seconds = unreported_bytes / SLOWEST_DISK
         self._failed = threading.Event()
         self._failing = threading.Lock()
         self._stopped = threading.Event()
@@ -187,9 +196,9 @@ class Supervisor:
         heartbeats = [follower.heartbeat for follower in self._followers]
         self._stalled = self._stalled + TURN_SECONDS if heartbeats == self._heartbeats else 0.0
         self._heartbeats = heartbeats
-        if self._stalled <= LOADING_STALL_SECONDS:
+        if self._stalled <= (allowed := LOADING_STALL_SECONDS + self._reading_seconds):
             return None
-        return DeviceError(self._hang(f"in loading for {LOADING_STALL_SECONDS:.0f} seconds"))
+        return DeviceError(self._hang(f"in loading for {allowed:.0f} seconds"))
 
     def _stalled_step(self) -> EngineError | None:
         try:
