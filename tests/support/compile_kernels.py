@@ -4,6 +4,8 @@ Run as a script, since Triton settles on compiling or interpreting when it is im
 `python -m support.compile_kernels all|sample|v41 MODEL BACKEND ARCH WARP_SIZE`.
 """
 
+import math
+import mmap
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from finback.core.batch import BATCH_INVARIANT_TOKENS
 from finback.core.placement import Capacity, StagePlacement
 from finback.core.progress import no_progress
+from finback.core.units import MIB
 from finback.ops.operands import Routing
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Launcher, Target
@@ -57,7 +60,17 @@ def pretend_to_have(backend, arch, warp_size):
     return target
 
 
-class NotingLauncher(Launcher):
+class SparingLauncher(Launcher):
+    """A launcher whose large scratch takes no pages until it is used, which no kernel here does."""
+
+    def empty(self, *shape, dtype=torch.float32):
+        size = math.prod(shape) * dtype.itemsize
+        if size < MIB:
+            return super().empty(*shape, dtype=dtype)
+        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+
+
+class NotingLauncher(SparingLauncher):
     """A launcher that neither compiles nor runs, and keeps each kernel's launches in order."""
 
     def __init__(self, target, device):
@@ -114,7 +127,8 @@ def rehearse(path, ops, chunk, *, short_turn=False):
 
 def compile_kernels(path, target):
     config = open_checkpoint(path).config
-    ops = TritonOps(config, CPU, Target.named(target.backend, target.arch))
+    launch = SparingLauncher(Target.named(target.backend, target.arch), CPU)
+    ops = TritonOps(config, CPU, launch=launch)
     with keeping_kernels(ops) as compiled:
         rehearse(path, ops, chunk=3000, short_turn=True)
     return compiled

@@ -7,7 +7,6 @@ Nothing is compiled or run. It is a script, since Triton must be imported withou
 import sys
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -21,12 +20,13 @@ from finback.stage.lane import Lane
 from finback.stage.loading.weights import load_transformer
 from finback.stage.runner.model_runner import ModelRunner
 from finback.weights.checkpoint import open_checkpoint
-from support.compile_kernels import AbsentDriver
+from support.compile_kernels import CPU, AbsentDriver, SparingLauncher
 from support.stages import place_layers
 
 
 def launched_by(work, config):
-    ops, keys = TritonOps(config, torch.device("cpu"), Target.named("cuda", 90)), set()
+    launch = SparingLauncher(Target.named("cuda", 90), CPU)
+    ops, keys = TritonOps(config, CPU, launch=launch), set()
     ops.launch.compile_only = True
 
     def note(kernel, key, *_):
