@@ -8,7 +8,7 @@ NEWEST := .venv/triton-$(NEWEST_TRITON)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-# Many containers set this. Each of the tests' hundreds of processes would then compile finback anew.
+# Many containers set this. Every process that a test starts would then compile finback anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-clients test-compile test-faults test-long test-newest test-slow lint
