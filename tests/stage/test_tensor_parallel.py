@@ -268,6 +268,22 @@ def test_a_collective_that_hangs_during_loading_ends_the_load(monkeypatch, waiti
 
 
 @pytest.mark.faults
+def test_a_follower_leaves_its_error_to_the_leader_and_tidies_up_after_one_that_died(
+    tmp_path, capfd
+):
+    """A leader's death can reach a follower as a collective's error, before its socket closes."""
+    (folder := tmp_path / "ranks").mkdir()
+    follower = supervisor._Follower(["cpu", "cpu"], 1, [str(folder), "demo"])
+    with follower.process, closing(follower.channel):
+        follower.channel.send(commands.Resume())  # which is out of turn
+        while not isinstance(failed := follower.channel.receive()[0], commands.Failed):
+            pass
+    assert failed.trace.startswith("Traceback")
+    assert "Traceback" not in capfd.readouterr().err
+    assert (follower.process.returncode, folder.exists()) == (0, False)
+
+
+@pytest.mark.faults
 def test_an_idle_server_that_loses_a_rank_says_so_and_exits(nodes):
     flags = ["--devices", "cpu,cpu", "--tensor-parallel", 2, "--port", 0]
     server = nodes.start("serve", "demo", *flags)

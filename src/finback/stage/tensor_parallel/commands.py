@@ -89,11 +89,12 @@ class Heartbeat(_Json):
 
 
 class Failed(_Json):
-    """The error that a follower reports just before it exits."""
+    """The error that a follower reports, after which it does no more."""
 
     kind: Literal["failed"] = "failed"
     reason: str
     out_of_memory: bool
+    trace: str  # the traceback of an unexpected error, for the leader to log
 
 
 Command = Load | Launch | Resume | Edit | RestorePiece

@@ -75,7 +75,8 @@ class _Inbox:
             shutil.rmtree(self._folder, ignore_errors=True)  # a leader that was killed could not
             os._exit(0)
         except Exception as error:
-            _exit_after(error, self._channel)
+            _report(error, self._channel)
+            os._exit(1)  # unwinding would wait for collectives that nobody will join
 
     def _beat(self) -> None:
         with suppress(OSError):
@@ -140,16 +141,15 @@ def _launch(
     return stage.launch(batch, receive, Interleaving() if launch.background else None)
 
 
-def _exit_after(error: Exception, channel: commands.Channel) -> NoReturn:
-    reason = str(error)
+def _report(error: Exception, channel: commands.Channel) -> None:
+    """Tell the leader, which alone knows whether this is the cause or follows from another."""
+    reason, trace = str(error), ""
     if not isinstance(error, FinbackError):
         reason = f"{type(error).__name__}: {error}"
-    with suppress(OSError):  # then the leader's end is the cause, and there is nothing to report
-        memory = isinstance(error, DeviceMemoryError)
-        channel.send(commands.Failed(reason=reason, out_of_memory=memory))
-        if not isinstance(error, FinbackError):
-            traceback.print_exception(error)
-    os._exit(1)  # unwinding would wait for collectives that nobody will join
+        trace = "".join(traceback.format_exception(error))
+    memory = isinstance(error, DeviceMemoryError)
+    with suppress(OSError):
+        channel.send(commands.Failed(reason=reason, out_of_memory=memory, trace=trace))
 
 
 def main(descriptor: str, folder: str, model: str, drafter: str | None = None) -> NoReturn:
@@ -161,7 +161,9 @@ def main(descriptor: str, folder: str, model: str, drafter: str | None = None) -
     try:
         _follow(inbox, with_drafter(open_checkpoint(model), drafter), Path(folder))
     except Exception as error:
-        _exit_after(error, channel)
+        _report(error, channel)
+    while True:  # the leader now kills this process, or else is gone, and the inbox ends it
+        inbox.next()
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ class _Follower:
                 match self.channel.receive()[0]:
                     case Heartbeat() as heartbeat:
                         self.heartbeat, self._silent = heartbeat, 0.0
-                    case Failed(reason=reason, out_of_memory=memory):
+                    case Failed(reason=reason, out_of_memory=memory, trace=trace):
+                        if trace:
+                            _log.error("%s met an error.\n%s", self.name, trace.rstrip())
                         failure = f"{self.name} failed. {reason}"
                         return DeviceMemoryError(failure) if memory else kind(failure)
         except (EOFError, OSError):
