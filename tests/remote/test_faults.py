@@ -5,11 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 
 import finback
+from finback.core.collector import COLLECTOR_PAUSED
+from finback.remote.link import Link
 from support.cluster import ANSWERS, answer, in_background
 from support.waiting import PATIENCE, eventually
 
@@ -45,6 +48,21 @@ def test_a_stream_continues_on_a_replacement(nodes, step, fault, num_tokens):
         assert reply.result(PATIENCE) == ANSWERS[SKY]
         assert model.failure is None
         assert answer(model, SUM) == ANSWERS[SUM]
+
+
+def test_lost_steps_and_links_do_not_pile_up_until_python_collects(nodes, monkeypatch):
+    links, listen = [], Link.listen
+    monkeypatch.setattr(
+        Link, "listen", lambda *args: links.append(weakref.ref(args[0])) or listen(*args)
+    )
+    worker = nodes.worker("demo", "3:output", fault=(5, signal.SIGKILL))
+    with COLLECTOR_PAUSED, nodes.load("demo", "0:2") as model:
+        reply = asking(model)
+        for fault in ((5, signal.SIGKILL), None):  # a thread may still hold the latest loss
+            assert worker.status() == -signal.SIGKILL
+            worker = nodes.worker("demo", "3:output", fault=fault)
+        assert reply.result(PATIENCE) == ANSWERS[SKY]
+        eventually(lambda: links[0]() is None)
 
 
 def test_an_http_stream_continues_on_a_replacement(nodes):

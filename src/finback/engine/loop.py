@@ -173,12 +173,15 @@ class StepLoop:
     def _serve(self) -> None:
         busy = False
         while self._read_inbox(wait=not busy):
+            lost = False
             try:
                 busy = self._advance()
             except WorkerLostError as error:
-                if not self._recover(self._drain(), error):
-                    return
-                busy = True
+                self._requeue(self._drain(), error)
+                busy = lost = True
+            # The wait is outside the handler, since the error keeps the lost steps' tensors alive.
+            if lost and not self._outlast_outage():
+                return
             if busy or self._open:
                 self._active_at = time.perf_counter()
             elif self._replanner and (self.outage or self._replan_due()):
@@ -262,11 +265,8 @@ class StepLoop:
                 lost.update(deferred.spans)
         return lost
 
-    def _recover(self, lost: set[Sequence], error: WorkerLostError) -> bool:
-        """Requeue the open requests after a lost worker, and wait for its replacement.
-
-        Returns False if the loop was told to stop.
-        """
+    def _requeue(self, lost: set[Sequence], error: WorkerLostError) -> None:
+        """Queue the open requests again after a lost worker, or end those that lose too many."""
         self._scheduler.start_over(self._open)
         for sequence in lost & self._open.keys():
             self._open[sequence].losses += 1
@@ -274,7 +274,6 @@ class StepLoop:
             if self._open[sequence].losses == MAX_LOSSES:
                 often = f"That has happened {MAX_LOSSES} times in a row during this request."
                 self._end(sequence, WorkerLostError(f"{error} {often}"))
-        return self._outlast_outage()
 
     def _outlast_outage(self) -> bool:
         """Wait, with every sequence queued, until steps can run. Returns False if told to stop.

@@ -1,5 +1,6 @@
 """Workers as stages, and the pipeline that holds them as one stage that can recover."""
 
+import gc
 from contextlib import ExitStack
 
 from finback.core.batch import Batch, Span
@@ -105,6 +106,9 @@ class Cluster:
     def resume(self) -> None:
         for stage in self._remote:
             stage.resume()
+        # A lost step's futures, error and frames form a cycle, which holds its tensors and the old
+        # link. Beside torch's million objects, Python would collect it only dozens of losses later.
+        gc.collect()
 
     def disconnect(self) -> None:
         self._registry.disconnect()

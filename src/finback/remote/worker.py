@@ -1,5 +1,6 @@
 """A worker: joins a coordinator, loads what it is told, runs steps, and joins the next one."""
 
+import gc
 import logging
 import math
 import os
@@ -87,6 +88,7 @@ class Worker:
             while True:
                 with closing(self._join()) as link:
                     self._serve(link, progress)
+                gc.collect()  # the lost steps, as `Cluster.resume` explains
                 time.sleep(RETRY_SECONDS)
         finally:
             self._unload()
