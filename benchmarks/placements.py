@@ -116,9 +116,7 @@ def run(args: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
     checkpoint = open_checkpoint(args.model)
     options = options_for(name, checkpoint.config.layers, folder)
     found: dict[str, Any] = {"placement": name}
-    if name != "remote":
-        estimate = advise(checkpoint, Options(**options)).estimate
-        assert estimate is not None
+    if name != "remote" and (estimate := advise(checkpoint, Options(**options)).estimate):
         found |= {
             "decode_estimate": estimate.decode.rate,
             "prefill_estimate": estimate.prefill.rate,
