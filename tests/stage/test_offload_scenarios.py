@@ -14,7 +14,6 @@ import torch
 from finback.core.batch import MAX_GRAPH_TOKENS
 from finback.core.errors import EngineError, ModelFileError
 from finback.core.pausable import finish
-from finback.ops.doorbell import FIRST_SPARE
 from finback.ops.operands import Interleaving
 from finback.ops.reference.backend import ReferenceOps
 from finback.ops.triton import kernel_sets
@@ -35,7 +34,7 @@ from support.offload import (
     write_tiny_v41,
 )
 from support.pruning import write_compact, write_masked
-from support.residency import moves_of
+from support.residency import plain_fetch
 from support.stages import logits_of, open_split, open_stage, span
 from support.twins import INTERPRETED
 
@@ -71,16 +70,6 @@ class PlainExperts(ReferenceOps, TritonOps):
                     activated = (gate @ x[token]).tanh() * (up @ x[token])
                     outputs[token, rank] = routing.weights[token, rank] * (down @ activated)
         return outputs
-
-
-def plain_fetch(launch, sources, spares, members, in_slots, moves, only):
-    for expert, slot in list(moves_of(moves).items())[only.start : only.stop]:
-        if (member := int(members[expert])) != -1 and slot >= 0:
-            stored, row = (sources, member) if member >= 0 else (spares, FIRST_SPARE - member)
-            for rows, matrix in zip(
-                stored, (in_slots.gate, in_slots.up, in_slots.down), strict=True
-            ):
-                matrix.data[slot] = rows[row]
 
 
 @pytest.fixture(scope="module")

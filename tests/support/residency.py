@@ -70,3 +70,15 @@ def moves_of(moves):
     """Each expert's slot, from a count and that many pairs."""
     count, *pairs = moves.tolist()
     return dict(zip(pairs[: 2 * count : 2], pairs[1 : 2 * count : 2], strict=True))
+
+
+def plain_fetch(launch, sources, spares, members, in_slots, moves, only):
+    """The fetch kernel in plain torch, for experts whose slots keep the file's layout."""
+    for expert, slot in list(moves_of(moves).items())[only.start : only.stop]:
+        if (member := int(members[expert])) != -1 and slot >= 0:
+            stored, row = (
+                (sources, member) if member >= 0 else (spares, doorbell.FIRST_SPARE - member)
+            )
+            matrices = in_slots.gate, in_slots.up, in_slots.down
+            for rows, matrix in zip(stored, matrices, strict=True):
+                matrix.data[slot] = rows[row]
