@@ -112,7 +112,7 @@ def test_noise_makes_calls_that_fit(request, name, rules, opening, thinking):
     assert (min(counts), max(counts) == 1) == (1, rules.one_call)
 
 
-@pytest.mark.parametrize("name", ["real", "real_v41"])
+@pytest.mark.parametrize("name", ["real", long("real_v41")])
 def test_the_real_model_may_write_calls_as_it_was_trained_to(request, name):
     real = request.getfixturevalue(name)
     order = {"city": "東京", "unit": "°C", "note": "a</b", "items": [{"n": 1}, {"n": 2}]}

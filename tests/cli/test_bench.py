@@ -101,6 +101,7 @@ def test_a_profile_counts_every_op_of_a_split_model(small, capsys):
     assert [stage["layers"] for stage in profile["steps"][0]["stages"]] == [[0, 1], [2, 3]]
 
 
+@pytest.mark.long
 def test_a_profile_counts_every_op_of_v41(v41_tiny, capsys):
     report = json.loads(bench(capsys, v41_tiny, *FLAGS, "--depth", 50, "--profile", "--json"))
     own = {name for name in vars(V41Ops) if name[0] != "_"}

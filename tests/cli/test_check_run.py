@@ -86,6 +86,7 @@ def test_a_random_model_fails_the_questions_though_it_is_computed_rightly(run, m
     assert "FAILED. The file may be damaged" in report
 
 
+@pytest.mark.long
 def test_swapped_experts_are_caught_though_every_answer_is_right(run, tmp_path):
     status, _, checks = run(with_experts_swapped(tmp_path, 0, 1), "--no-prefix-cache")
     assert (status, having("FAULT", checks), having("skipped", checks)) == (

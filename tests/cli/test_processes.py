@@ -159,6 +159,7 @@ next(generation)
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.long
 def test_the_demo_answers():
     done = run(*FINBACK, "run", "demo", "-p", "What is the capital of France?", "--temp", "0")
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")

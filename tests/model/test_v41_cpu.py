@@ -49,6 +49,7 @@ def test_it_has_the_goldens_logits(request, layout, chunk):
     assert found.within(V41_LOW_PRECISION)
 
 
+@pytest.mark.long
 def test_in_small_steps_a_token_has_the_same_bits_whatever_the_other_tokens(stage):
     """The tokens pass where the encoder's indexers, and then the candidates, start to drop some."""
     prompt, rest = text(61), text(64, seed=1)

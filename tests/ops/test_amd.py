@@ -8,6 +8,7 @@ from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.weights.formats import F16, Q2_K, Q8_0
 from support.experts import packed, random_experts, random_routing
+from support.marks import long
 from support.twins import INTERPRETED, Twins, error
 
 pytestmark = pytest.mark.parametrize(
@@ -23,7 +24,7 @@ def twins_for(kind, arch="gfx1100"):
 
 @pytest.mark.parametrize(
     ("arch", "num_tokens"),
-    [("gfx1100", 1), ("gfx1100", 3), ("gfx1100", 70), ("gfx1100", 257), ("gfx942", 70)],
+    [("gfx1100", 1), long("gfx1100", 3), ("gfx1100", 70), ("gfx1100", 257), ("gfx942", 70)],
 )
 def test_grouped_matrices_that_fill_no_tile(kind, arch, num_tokens):
     twins = twins_for(kind, arch)

@@ -13,6 +13,7 @@ from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.weights.formats import F16, Q4_K, Q8_0
 from support import experts
+from support.marks import long
 from support.twins import FLASH, INTERPRETED, Twins, cases, error
 
 STEP_SIZES = (6, 9, 32, BATCH_INVARIANT_TOKENS)
@@ -64,7 +65,7 @@ def test_flashs_matrices_are_batch_invariant(twins, name):
 
 
 @INTERPRETED
-@pytest.mark.parametrize("mmas_agree", [False, True])
+@pytest.mark.parametrize("mmas_agree", [long(False), True])
 def test_both_kernels_add_in_the_same_order(monkeypatch, mmas_agree):
     """With one input in each tile, no MMA rounds, so only our own additions set the bits."""
     monkeypatch.setattr(tuning, "WAVE_WARPS", 8)  # so that even this matrix has too many bands
@@ -86,6 +87,7 @@ def test_the_shared_expert_is_batch_invariant(twins, sizes):
     assert error(twins.kernels.moe(x, packed, None), expected) < 5e-3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("twins", "sizes"), cases([(14,)], [STEP_SIZES]), indirect=["twins"])
 def test_float_experts_are_batch_invariant(twins, sizes):
     """The experts are so few that each has more jobs than a block holds."""

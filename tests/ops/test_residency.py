@@ -208,7 +208,7 @@ def test_predicted_experts_are_fetched_only_while_most_are_right(twins, hot):
     "names",
     [
         "IQ2_XXS IQ2_XXS Q2_K",
-        "Q4_K Q8_0 Q4_K",
+        pytest.param("Q4_K Q8_0 Q4_K", marks=pytest.mark.long),
         pytest.param("MXFP4 IQ3_S FP8", marks=pytest.mark.long),
         pytest.param("IQ1_S IQ1_M IQ4_NL", marks=pytest.mark.long),
         pytest.param("IQ2_XS Q3_K IQ3_XXS", marks=pytest.mark.slow),

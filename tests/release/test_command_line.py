@@ -157,6 +157,7 @@ def test_the_plan_and_its_default_sizes(capsys):
     assert_kept("plan", facts)
 
 
+@pytest.mark.long
 def test_the_report_of_bench(capsys):
     report = printed(capsys, "bench demo --devices cpu --ctx 512 --depth 8 --profile --json")
     report["first_token_s"] = report["first_token_s"] and None  # not every system tells it

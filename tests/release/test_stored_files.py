@@ -38,6 +38,7 @@ def test_a_cache_folder_is_reused(backend, tmp_path, decode_once):
     assert ask(folder, backend) == ("The word was otter.", 128)
 
 
+@pytest.mark.long
 def test_the_names_of_cache_files_under_other_options(synthetic, tmp_path, decode_once):
     """A name starts with the format and the key, which these options change."""
     facts = []

@@ -10,6 +10,7 @@ from finback.weights.checkpoint import DEMO_PATH
 from support.cluster import ANSWERS, answer
 
 
+@pytest.mark.long
 def test_a_worker_whose_file_is_truncated_exits_and_the_request_has_the_cause(nodes, tmp_path):
     path = shutil.copyfile(DEMO_PATH, tmp_path / "theirs.gguf")
     worker = nodes.worker(path, "1:output")

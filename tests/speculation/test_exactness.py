@@ -23,6 +23,7 @@ from finback.weights.synth.drafters import write_synthetic_drafter
 from finback.weights.synth.presets import PRESETS
 from support.drafter_files import write_official
 from support.drafting import Pair
+from support.marks import long
 from support.speculating import Steered, check_every_drafter, knowing, speculate
 from support.stages import CPU, GPU, capacity_for, place_layers, span, text
 
@@ -49,7 +50,7 @@ def model(request, mini_q2):
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 0}, {"seed": 3, "top_k": 40, "top_p": 0.9, "logit_bias": {5: 4.0}}],
+    [long({"temperature": 0}), {"seed": 3, "top_k": 40, "top_p": 0.9, "logit_bias": {5: 4.0}}],
     ids=["greedy", "sampled"],
 )
 def test_unsplit(model, options):

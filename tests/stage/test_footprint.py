@@ -34,6 +34,7 @@ from finback.stage.offload import arena
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth import PRESETS, write_synthetic
 from finback.weights.synth.v41 import V41_PRESETS
+from support.marks import long
 from support.stages import capacity_for, open_stage, span, text
 
 GPU_SIZES = {"ctx": 8192, "chunk": 4096, "max_streams": 4}
@@ -165,7 +166,7 @@ def test_a_step_between_cuts_of_v41_fits_its_plan(shapes, layers, cold, monkeypa
     assert used.peak <= footprint.kernels(capacity) - (footprint.borrowed(capacity) if cold else 0)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", long("reference")])
 def test_a_cpu_stage_stays_within_its_plan_with_a_full_pool(shapes, backend):
     checkpoint, slots, ctx = open_checkpoint(shapes / "queries"), 2, 2 * PAGE_TOKENS
     options = Options(backend=backend, ctx=ctx, chunk=slots * PAGE_TOKENS, max_streams=slots)

@@ -17,6 +17,7 @@ from finback.stage.runner.model_runner import ModelRunner
 from finback.stage.runner.results import Outputs
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.synth.v41 import V41_PRESETS, describe_v41, v41_config
+from support.marks import long
 from support.ranks import load_split
 from support.saved import assert_same, poison, resumed, saved_by
 from support.scripts import PLAIN, V41_LEAD, VOCAB
@@ -109,7 +110,7 @@ def test_a_batch_with_padding_in_used_slots_gives_each_sequence_its_own_logits(v
     assert_close(found[1], alone[0][69:])
 
 
-@pytest.mark.parametrize("kept", [61, 62])
+@pytest.mark.parametrize("kept", [61, long(62)])
 def test_rejected_drafts_reach_no_later_hash_pair_or_entry(v41_tiny, kept):
     tokens = text(68)
     with open_stage(v41_tiny, ctx=512) as stage:
