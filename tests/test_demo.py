@@ -115,6 +115,7 @@ def test_training_sees_the_tokens_that_finback_sends(demo):
         assert [token for piece in pieces for token in piece] == sent.tokens
 
 
+@pytest.mark.long
 def test_training_writes_a_file_shaped_like_the_bundled_one(tmp_path):
     with torch.device("cpu"):
         train(tmp_path, steps=1)

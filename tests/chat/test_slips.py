@@ -399,7 +399,7 @@ def damaged_reply(source, tokenizer, calls, damage, most):
     return re.sub(r'\["@"\]|@', lambda _: values.pop(0), text)
 
 
-@pytest.mark.parametrize(("name", "seed"), [("real", 0), long("real", 1), ("real_v41", 2)])
+@pytest.mark.parametrize(("name", "seed"), [long("real", 0), long("real", 1), ("real_v41", 2)])
 @pytest.mark.parametrize(
     ("damage", "most", "recovered_share"), [(damaged, 1, 0.5), (unmarked, 4, 0.02)]
 )

@@ -53,9 +53,9 @@ def test_reference_at_true_width(request, flavour, limits):
 @pytest.mark.parametrize(
     ("name", "chunks"),
     [
-        ("mini-q2", [7]),
+        ("mini-q2", [None]),
         ("mini-q4", [128]),
-        long("mini-q2", [None]),
+        long("mini-q2", [7]),
         long("mini-q4", [1]),
         pytest.param("slice-q2", [256], marks=pytest.mark.slow),
     ],

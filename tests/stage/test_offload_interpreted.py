@@ -20,7 +20,7 @@ from support.offload import RoutedExpertsInTriton, tiny_steps, write_tiny
 from support.stages import logits_of, open_stage
 from support.twins import INTERPRETED
 
-pytestmark = INTERPRETED
+pytestmark = [INTERPRETED, pytest.mark.long]
 
 LAYERS, EXPERTS, COLD = 2, 4, 6  # so each layer has one hot slot
 EXPERT_BYTES = 3 * 128 * 128 * 2
@@ -107,7 +107,6 @@ def test_pinned_experts_are_missed_evicted_and_prefetched_without_changing_a_bit
     assert report.misses > sum(step.fetched for step in by_token_id[1:] + by_score[1:]) > 0
 
 
-@pytest.mark.long
 def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
     open_tiny, tiny, resident, tmp_path, caplog
 ):
@@ -131,7 +130,6 @@ def test_unpinned_experts_give_the_same_bits_and_their_uses_are_saved(
         assert [view.hot for view in view_layers(restarted._cache)] == most_used
 
 
-@pytest.mark.long
 def test_experts_come_from_host_slots_and_the_disk_with_the_same_bits(open_tiny, resident):
     with open_tiny(cold=COLD, pinned=2 * LAYERS * EXPERT_BYTES) as stage:
         run_and_compare(stage, resident)
