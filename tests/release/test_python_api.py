@@ -83,3 +83,8 @@ def test_the_options_that_no_signature_lists(model, method, prompt):
     stream = getattr(model, method)(prompt, max_tokens=2, ignore_eos=True, **options)
     list(stream)
     assert (stream.finish_reason, stream.generation.completion_tokens) == ("length", 2)
+
+
+def test_a_stream_takes_the_keywords_of_the_first_release(model):
+    generation = model.submit([9], max_tokens=1, ignore_eos=True)
+    assert list(finback.Stream(generation=generation, pieces=(each for each in "ab"))) == ["a", "b"]

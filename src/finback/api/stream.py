@@ -26,11 +26,11 @@ class Stream(Generic[Item]):
     """
 
     def __init__(
-        self, generation: Generation, items: Generator[Item | None, None, StreamEnd]
+        self, generation: Generation, pieces: Generator[Item | None, None, StreamEnd]
     ) -> None:
         self.generation = generation  # has the token counts and times
         self.finish_reason: StreamEnd | None = None  # set when iteration ends
-        self._items = items
+        self._items = pieces  # The keyword keeps the name that 0.1 gave it.
         # A generator that was never started runs no cleanup of its own.
         weakref.finalize(self, generation.cancel).atexit = False
 
