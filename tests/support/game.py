@@ -21,7 +21,7 @@ from finback.engine.cache.disk import Disk
 from finback.engine.speculation.settings import Speculation
 from finback.stage.pipeline.lane_queue import LaneQueue
 from support.cluster import in_background
-from support.scripts import CONSTRAINED, CROWD, HOT, LONG, tapped
+from support.scripts import CONSTRAINED, CROWD, HOT, LONG, STOPPING, tapped
 from support.speculating import ACCURACIES, knowing
 from support.waiting import PATIENCE, eventually
 
@@ -117,17 +117,18 @@ class Game:
 
     def _goals(self):
         stats, seen = self.model.stats(), self.seen
+        evicted = not all(file.exists() for file in self._files)
         goals = {
             "every request": (not self._unplayed, self._arrive),
             "a request that ran to its length": (seen["length"], None),
-            "a request that stopped": (seen["stop"], None),
+            "a request that stopped": (seen["stop"], self._stop_early),
             "a request cut short": (seen["cut short"], self._give_up),
             "a preemption": (stats.preemptions, self._crowd),
             "pages shared": (seen["shared"], self._come_back),
             # A page may by chance still hold the same.
             "pages restored": (seen["restored"] >= 2, self._come_back),
             "a read from disk": (seen["read"], self._come_back),
-            "an eviction from disk": (not all(file.exists() for file in self._files), None),
+            "an eviction from disk": (evicted, self.interrupt),
             "a prefix kept from another salt": (seen["withheld"], self._change_salt),
             "an accepted draft": (stats.accepted_tokens, None),
             "a rejected draft": (stats.drafted_tokens - stats.accepted_tokens, None),
@@ -138,7 +139,7 @@ class Game:
             goals["a skipped decoder"] = seen["skipped"], self.interrupt
         if self._proposed:
             goals["an accepted proposal"] = seen["proposal accepted"], self._propose
-            goals["a rejected proposal"] = seen["proposal rejected"], None
+            goals["a rejected proposal"] = seen["proposal rejected"], self._misguess
         if not self.model._engine._loop._blocking:
             goals["a step ahead"] = seen["ahead"], None
             goals["a step ahead of a verification"] = seen["rewound"], None
@@ -239,6 +240,12 @@ class Game:
 
     def _propose(self):
         self.start_answer(self.scripts[HOT], self._only_proposals())
+
+    def _misguess(self):
+        self.start_answer(self.scripts[0], self._only_proposals())
+
+    def _stop_early(self):
+        self._judge(self.submit(self.scripts[STOPPING]))
 
     def _constrain(self):
         self.start_answer(self.scripts[CONSTRAINED], None)
