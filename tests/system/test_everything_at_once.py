@@ -134,7 +134,7 @@ def held():
     ("architecture", "drafter", "placement"),
     [
         ("v4", "mtp", "split"),
-        ("v4", "dspark", "monolithic"),
+        pytest.param("v4", "dspark", "monolithic", marks=pytest.mark.long),
         # A coordinator with tiers, a worker and a worker with ranks, which are lost and return.
         pytest.param("v4", "mtp", "cluster", marks=[pytest.mark.faults, INTERPRETED]),
         pytest.param("v41", "dspark", "cluster", marks=[pytest.mark.faults, INTERPRETED]),
