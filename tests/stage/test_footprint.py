@@ -20,6 +20,7 @@ from finback.core.sampling import Sampling
 from finback.core.units import GIB, MIB
 from finback.hardware.assumed import assume
 from finback.model.cuts import token_shape
+from finback.model.drafters.footprint import tap_bytes
 from finback.model.footprint import activation_bytes
 from finback.model.forward import HiddenStates
 from finback.ops.backend import BACKENDS
@@ -32,10 +33,12 @@ from finback.stage.local import LocalStage
 from finback.stage.memory import release_memory
 from finback.stage.offload import arena
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.drafters.opening import with_drafter
 from finback.weights.synth import PRESETS, write_synthetic
+from finback.weights.synth.drafters import write_synthetic_drafter
 from finback.weights.synth.v41 import V41_PRESETS
 from support.marks import long
-from support.stages import capacity_for, open_stage, span, text
+from support.stages import capacity_for, open_stage, place_layers, span, text
 
 GPU_SIZES = {"ctx": 8192, "chunk": 4096, "max_streams": 4}
 
@@ -86,6 +89,8 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     for name, preset in presets.items():
         write_synthetic(folder / name, preset)
+        for kind in ["dspark"] if name == "v41" else ["dspark", "mtp"]:
+            write_synthetic_drafter(folder / f"{name}-{kind}", preset, kind)
     return folder
 
 
@@ -148,6 +153,23 @@ def test_a_hybrids_step_fits_its_loan_and_gives_it_back(shapes, shape, tokens, m
         assert "more scratch" not in caplog.text
     fixed = 4 * checkpoint.config.vocab * 256  # for logits
     assert used.peak <= footprint.kernels(capacity) - footprint.borrowed(capacity) - fixed
+
+
+@pytest.mark.parametrize("cold", [0, 12], ids=["resident", "hybrid"])
+@pytest.mark.parametrize("drafter", ["experts-dspark", "experts-mtp", "queries-mtp", "v41-dspark"])
+def test_a_step_that_a_drafter_observes_fits_its_plan(shapes, drafter, cold, monkeypatch, caplog):
+    """What torch allocates for a drafter cannot come from a hybrid's loan."""
+    monkeypatch.setattr(arena, "MIN_WARNED_BYTES", 0)
+    skip_triton_launches(monkeypatch)
+    checkpoint = with_drafter(open_checkpoint(shapes / drafter.split("-")[0]), shapes / drafter)
+    layers, capacity = range(checkpoint.config.layers), capacity_for(1024)
+    placement = place_layers(checkpoint, "cpu", layers, "triton", cold_experts=cold)
+    with closing(LocalStage(checkpoint, placement, capacity)) as stage, LiveTensors() as used:
+        stage.step([span(text(1024), sampling=Sampling(seed=1))]).result()
+    assert "more scratch" not in caplog.text
+    footprint, fixed = stage._footprint, 4 * checkpoint.config.vocab * 256  # for logits
+    planned = footprint.kernels(capacity) + tap_bytes(checkpoint, capacity) - fixed
+    assert used.peak <= planned - (footprint.borrowed(capacity) if cold else 0)
 
 
 @pytest.mark.parametrize("cold", [0, 12], ids=["resident", "hybrid"])

@@ -82,5 +82,6 @@ class Dspark:
         """Project f32 values that may overflow f16, by scaling them down and the result up."""
         ops = self.body.ops
         scaled = ops.rms_norm(x, self.unit_gain[: x.shape[1]])
-        rms = (x.square().mean(1, keepdim=True) + self.config.norm_eps).sqrt()
+        length = torch.linalg.vector_norm(x, dim=1, keepdim=True)  # which makes no copy of `x`
+        rms = (length.square() / x.shape[1] + self.config.norm_eps).sqrt()
         return ops.linear(scaled, matrix).mul_(rms)

@@ -28,9 +28,13 @@ def tensors_read(
 
 
 def tap_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
-    """The size of the largest step's taps. The rest of `observe` reuses the step's scratch."""
+    """The size of the largest step's taps, and of the tensor that joins them.
+
+    torch allocates both, so an expert cache cannot lend them. The rest of `observe` reuses the
+    step's scratch.
+    """
     taps = len(checkpoint.drafter.design.taps) if checkpoint.drafter else 0
-    return 4 * capacity.chunk * taps * checkpoint.config.hidden_size
+    return 2 * 4 * capacity.chunk * taps * checkpoint.config.hidden_size
 
 
 def drafting_bytes(checkpoint: Checkpoint, capacity: Capacity) -> int:
