@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from soak_client import Client, Failure
-from soak_probes import ROUTE, Probes
+from soak_probes import ROUTE, SCORED_TOKENS, Probes
 
 CHAT = "/v1/chat/completions"
 FILLER = "The boats came back to the shore before dark, and the people went home to eat. "
@@ -68,7 +68,9 @@ class Load:
     def start(self) -> None:
         """Take the probes, and then start the clients and the agents."""
         args, rng = self._args, random.Random(self._args.seed)
-        self._probes.take(args.probes, lambda: self._text(rng), rng.choices(self._ids, k=200))
+        self._probes.take(
+            args.probes, lambda: self._text(rng), rng.choices(self._ids, k=SCORED_TOKENS)
+        )
         self.repeat("waves", self._change_wave)
         for number in range(args.clients):
             self.repeat(f"client {number}", partial(self._act, number))

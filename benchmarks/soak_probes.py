@@ -7,6 +7,10 @@ No near-tie may part two runs of a probe, so the model does not choose its token
 - A bias makes the others repeat one token, which the n-gram drafter drafts.
 
 The log-probabilities come before the temperature and the bias, so they check the KV cache.
+
+A probe that shares a large step with other prompts is rounded otherwise than alone, and a deep
+model with random weights magnifies that. So the limits rise with the error of rounding alone, which
+is measured first, with no cache and no other request.
 """
 
 import math
@@ -20,6 +24,8 @@ from soak_client import Answer, Client, Failure, Table
 
 # The limits for low precision in tests/data/README.md, on an error relative to the logits' spread.
 MEDIAN_LIMIT, P95_LIMIT = 0.07, 0.15
+ROUNDING_MARGIN = 1.5  # over the measured error of rounding
+SMALL_STEP, SCORED_TOKENS = 64, 600  # the second is enough for all the kernels of large steps
 PROBE_TOKENS, REPEATED_TOKEN, HOT = 24, 300, 1e6
 ROUTE = "/v1/completions"
 
@@ -38,6 +44,12 @@ def distance(first: Table, second: Table) -> float:
     return math.sqrt(statistics.fmean(gap**2 for gap in gaps))
 
 
+def quantiles(errors: list[float]) -> tuple[float, float]:
+    """The median and the 95th percentile."""
+    errors = sorted(errors) or [math.nan]
+    return errors[len(errors) // 2], errors[len(errors) * 95 // 100]
+
+
 class Probes:
     """Takes the probes, and compares later answers. With `same_bits`, no digit may differ."""
 
@@ -45,6 +57,7 @@ class Probes:
         self.all: list[Probe] = []
         self._client, self._same_bits = client, same_bits
         self._spread = self._unrelated = math.nan
+        self._rounding = (0.0, 0.0)  # the median and the 95th percentile of its error
         self._lock = threading.Lock()
         self._errors: list[float] = []
         self._worst = 0.0  # median error of one answer, which the quantiles of all could hide
@@ -62,9 +75,10 @@ class Probes:
             answer = self._client.ask(ROUTE, request)
             self.all.append(Probe(request, answer.tokens, answer.tables))
         # Random tokens are a fair sample of the vocabulary, so their scores spread as logits do.
-        scoring = {"prompt": random_ids, "echo": True, "logprobs": 0, "max_tokens": 0}
-        (choice,) = self._client.ask(ROUTE, scoring).choices
-        self._spread = statistics.stdev(choice["logprobs"]["token_logprobs"][1:])
+        large, small = self._scored(random_ids), self._scored(random_ids[:SMALL_STEP])
+        self._spread = statistics.stdev(large["token_logprobs"][1:])
+        pairs = zip(small["top_logprobs"][1:], large["top_logprobs"][1:], strict=False)
+        self._rounding = quantiles([distance(*pair) / self._spread for pair in pairs])
         first, *others = self.all
         self._unrelated = min(statistics.median(self._against(first, o.tables)) for o in others)
 
@@ -91,20 +105,29 @@ class Probes:
                 self._worst = max(self._worst, statistics.median(errors))
 
     def problems(self) -> list[str]:
-        within = self._worst <= MEDIAN_LIMIT and self._quantiles()[1] <= P95_LIMIT
+        median_limit, p95_limit = self._limits()
+        if median_limit > 0.75 * self._unrelated and median_limit > MEDIAN_LIMIT:
+            return ["Rounding moves this model too far to tell a wrong answer. Pass --same-bits."]
+        within = self._worst <= median_limit and quantiles(self._errors)[1] <= p95_limit
         return [] if within else ["The probes' errors are beyond the limits."]
 
     def report(self) -> str:
-        median, p95 = self._quantiles()
+        (median, p95), (median_limit, p95_limit) = quantiles(self._errors), self._limits()
         return (
             f"probe error: median {median:.4f}, of the worst answer {self._worst:.4f} "
-            f"(limit {MEDIAN_LIMIT}), 95th percentile {p95:.4f} (limit {P95_LIMIT}); "
+            f"(limit {median_limit:.2f}), 95th percentile {p95:.4f} (limit {p95_limit:.2f}); "
+            f"rounding alone gives {self._rounding[0]:.4f} and {self._rounding[1]:.4f}; "
             f"another prompt's answer would have {self._unrelated:.2f} or more"
         )
 
+    def _limits(self) -> tuple[float, float]:
+        median, p95 = (ROUNDING_MARGIN * error for error in self._rounding)
+        return max(MEDIAN_LIMIT, median), max(P95_LIMIT, p95)
+
+    def _scored(self, prompt: list[int]) -> dict:
+        scoring = {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 0}
+        (choice,) = self._client.ask(ROUTE, scoring).choices
+        return choice["logprobs"]
+
     def _against(self, probe: Probe, tables: list[Table]) -> list[float]:
         return [distance(*pair) / self._spread for pair in zip(probe.tables, tables, strict=False)]
-
-    def _quantiles(self) -> tuple[float, float]:
-        errors = sorted(self._errors) or [math.nan]
-        return errors[len(errors) // 2], errors[len(errors) * 95 // 100]
