@@ -1,5 +1,6 @@
 """Responses that the server keeps: continuing them, their owners, and the memory that they take."""
 
+import gc
 import random
 import tracemalloc
 
@@ -182,11 +183,13 @@ def test_ten_thousand_responses_leave_memory_flat(monkeypatch, size):
     budget, source, held = 2**20, random.Random(0), []
     monkeypatch.setattr(response_store, "MAX_STORED_BYTES", budget)
     store = ResponseStore()
+    entry(source)  # the first one imports modules
     tracemalloc.start()
     try:
         for number in range(1, 10_001):
             store.put(f"key {number % 3}", f"resp_{number:024x}", entry(source, size))
             if number % 2500 == 0:
+                gc.collect()  # which empties Python's free lists, whose blocks are traced too
                 held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
