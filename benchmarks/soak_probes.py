@@ -10,7 +10,8 @@ The log-probabilities come before the temperature and the bias, so they check th
 
 A probe that shares a large step with other prompts is rounded otherwise than alone, and a deep
 model with random weights magnifies that. So the limits rise with the error of rounding alone, which
-is measured first, with no cache and no other request.
+is measured first, with no cache and no other request. On such a model they are too wide to check
+the KV cache, unless the soak has `--same-bits`.
 """
 
 import math

@@ -78,6 +78,13 @@ def test_busy_time_counts_overlaps_once_and_only_inside_the_window(monkeypatch):
     assert Trace().shares([(1, 11)], untraced_s=8)["busy"] is None
 
 
+def test_rounding_repeats_itself_and_tells_two_prompts_apart():
+    demo = BENCHMARKS.parent / "src/finback/weights/demo.gguf"
+    lines = list(map(json.loads, run("rounding.py", demo).splitlines()))
+    assert [each["short again"] for each in lines] == [0, 0, 0]
+    assert all(each["another prompt"] > each["short in two steps"] for each in lines)
+
+
 def test_tensor_parallel_times_a_lone_rank(mini_q2):
     output = run("tensor_parallel.py", mini_q2, "--device", "cpu", "--depth", 80, "--tokens", 4)
     assert 0.25 < results(output, "bytes")[0]["share"] < 1
