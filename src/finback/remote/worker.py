@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 import socket
+import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -88,7 +89,11 @@ class Worker:
             while True:
                 with closing(self._join()) as link:
                     self._serve(link, progress)
-                gc.collect()  # the lost steps, as `Cluster.resume` explains
+                # This frees the lost steps, as `Cluster.resume` explains. On the main thread, a
+                # signal's exit could be raised inside a finaliser, which would swallow it.
+                collector = threading.Thread(target=gc.collect, name="finback-collect")
+                collector.start()
+                collector.join()
                 time.sleep(RETRY_SECONDS)
         finally:
             self._unload()
