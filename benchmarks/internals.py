@@ -72,10 +72,5 @@ def free_cached_pages(target: Model | Engine) -> None:
             raise EngineError(loop.failure)
 
 
-def stage_of(model: Model) -> Any:
-    """Return a model's stage, without the watch on its files."""
-    return getattr(model._stage, "inner", model._stage)
-
-
 def _engine_of(target: Model | Engine) -> Engine:
     return target._engine if isinstance(target, Model) else target

@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import Any
 
 import short_file
-from internals import stage_of
 
 import finback
+from finback.api.private import take_stage
 from finback.core.batch import Span, pages_for
 from finback.core.sampling import Sampling
 from finback.engine.benchmark import rates, turns
@@ -92,7 +92,7 @@ def run_largest_step(model: finback.Model) -> None:
     tokens = random.Random(0).choices(range(len(model.vocabulary.tokens)), k=capacity.chunk)
     start, pages = capacity.ctx - capacity.chunk, tuple(range(pages_for(capacity.ctx)))
     span = Span(slot=0, start=start, tokens=tokens, pages=pages, sampling=Sampling(seed=0))
-    stage_of(model).step([span], background=True).result()
+    take_stage(model).step([span], background=True).result()
 
 
 def speeds(model: finback.Model, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from statistics import median
 from typing import Any
 
 import short_file
-from internals import stage_of
 from soak_probes import distance
 from torch import Tensor
 
 import finback
+from finback.api.private import take_stage
 from finback.core.batch import Span, pages_for
 
 FED, BESIDE, SHORT, LONG = 12, 900, 114, 1400  # tokens
@@ -42,7 +42,7 @@ def error(first: list[Tensor], second: list[Tensor]) -> float:
 
 
 def measure(model: finback.Model, seed: int) -> dict[str, float]:
-    stage, rng, ids = stage_of(model), random.Random(seed), range(len(model.vocabulary.tokens))
+    stage, rng, ids = take_stage(model), random.Random(seed), range(len(model.vocabulary.tokens))
     fed, other, short, long = (rng.choices(ids, k=count) for count in (FED, BESIDE, SHORT, LONG))
 
     def after(prompt: list[int], *cuts: int, beside: bool = False) -> list[Tensor]:

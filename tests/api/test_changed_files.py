@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import finback
-from benchmarks.internals import stage_of
 from finback import loading
+from finback.api.private import take_stage
 from finback.core.batch import Span
 from finback.stage.interface import Recoverable, StepFuture
 from finback.stage.loading.reader import map_file
@@ -177,7 +177,7 @@ def test_a_change_during_the_load_fails_it(path, change):
 def test_a_change_in_mid_step_fails_the_request_and_poisons_no_cache(path, tmp_path, change):
     folder = tmp_path / "cache"
     with load(path, kv_disk_dir=folder) as model:
-        stage = stage_of(model)
+        stage = take_stage(model)
         step = stage.step
 
         def change_and_step(*arguments, **options):
@@ -197,7 +197,7 @@ def test_routing_tables_that_are_overwritten_in_mid_step_crash_no_kernel(path):
     tables = [each for each in open_checkpoint(path).tensors.values() if "tid2eid" in each.name]
     assert tables
     with load(path) as model:
-        stage = stage_of(model)
+        stage = take_stage(model)
         step = stage.step
 
         def overwrite_and_step(*arguments, **options):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import finback
-from benchmarks.internals import stage_of
+from finback.api.private import take_stage
 from finback.cli.main import main
 from finback.core.errors import DeviceError
 from finback.core.placement import KernelChoice, Placement
@@ -64,7 +64,7 @@ def load(path, **options):
     """Loads a model, and returns its stage's placement and the ops that it runs on."""
     options = {"devices": ["cpu"], "backend": "triton", "ctx": 128, "chunk": 2} | options
     with finback.load(path, **options) as model:
-        stage = stage_of(model).stages[0]
+        stage = take_stage(model).stages[0]
         return model.placement.stages[0], stage.runner.model.ops
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from finback.core.batch import PAGE_TOKENS
+from finback.core.batch import page_start
 from finback.core.config import Config
 from finback.core.decoder_skip import shape_span
 from finback.core.placement import Placement, StagePlacement
@@ -95,7 +95,7 @@ def estimate_speed(
 
 def skipped_tokens(config: Config, prompt: int, chunk: int) -> int:
     """Count a lone prompt's tokens that skip the decoder, with one snapshot, at its last page."""
-    lead, snapshot = config.decoder_lead, (prompt - 1) // PAGE_TOKENS * PAGE_TOKENS
+    lead, snapshot = config.decoder_lead, page_start(prompt - 1)
 
     def next_wanted(position: int) -> int:
         return snapshot if position < snapshot else prompt
