@@ -104,12 +104,14 @@ class Bench:
         for turn in turns:
             report(kind="turn", depth=turn.depth, tokens=turn.tokens, ttft_ms=1000 * turn.ttft_s)
         with tracing() as trace:
-            windows = [[history.run_turn(turn.tokens) for _ in range(REPEATS)] for turn in turns]
+            timespans = [[history.run_turn(turn.tokens) for _ in range(REPEATS)] for turn in turns]
         if total := trace.busy_seconds((-math.inf, math.inf)):
             # Far below 1, this would mean that the trace's clock and the host's disagree.
-            inside = sum(trace.busy_seconds(window) for traced in windows for window in traced)
+            inside = sum(
+                trace.busy_seconds(timespan) for traced in timespans for timespan in traced
+            )
             report(kind="trace", events=len(trace.intervals), within_turns=inside / total)
-        for turn, traced in zip(turns, windows, strict=True):
+        for turn, traced in zip(turns, timespans, strict=True):
             shares = trace.shares(traced, turn.ttft_s)
             report(kind="turn-busy", tokens=turn.tokens, ttft_ms=1000 * turn.ttft_s, **shares)
 

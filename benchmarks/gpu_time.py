@@ -25,9 +25,9 @@ class Trace:
 
     intervals: list[Interval] = field(default_factory=list)
 
-    def busy_seconds(self, window: Interval) -> float:
-        """The time within `window` that any interval covers. Overlaps count once."""
-        reached, end = window
+    def busy_seconds(self, timespan: Interval) -> float:
+        """The time within `timespan` that any interval covers. Overlaps count once."""
+        reached, end = timespan
         busy = 0.0
         for start, stop in self.intervals:
             start, stop = max(start, reached), min(stop, end)
@@ -36,14 +36,14 @@ class Trace:
                 reached = stop
         return busy
 
-    def shares(self, windows: list[Interval], untraced_s: float) -> dict[str, float | None]:
-        """Compare the busy time in like windows with their length, and with an untraced one's.
+    def shares(self, timespans: list[Interval], untraced_s: float) -> dict[str, float | None]:
+        """Compare the busy time in like timespans with their length, and with an untraced one's.
 
         Tracing slows the host most, so `busy_traced` errs low. It lengthens kernels a little, so
         `busy` errs high. Both are None if nothing was traced, as without a GPU.
         """
-        traced_s = median(end - start for start, end in windows)
-        busy_s = median(map(self.busy_seconds, windows)) if self.intervals else math.nan
+        traced_s = median(end - start for start, end in timespans)
+        busy_s = median(map(self.busy_seconds, timespans)) if self.intervals else math.nan
         figures = {
             "traced_ms": 1000 * traced_s,
             "gpu_ms": 1000 * busy_s,

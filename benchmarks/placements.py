@@ -14,8 +14,8 @@ if two differ. Memory is the most that `nvidia-smi` showed, so the card must run
 import argparse
 import hashlib
 import json
+import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import short_file
+from process_memory import kibibytes, reset_peak
 
 import finback
 from finback.api.private import take_stage
@@ -56,9 +57,9 @@ def watching_memory() -> Iterator[list[int]]:
 
 def peak_resident_gib() -> float:
     """The process's largest resident size since this was last called."""
-    kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    Path("/proc/self/clear_refs").write_text("5")
-    return int(kib) / 2**20
+    kib = kibibytes(os.getpid())["VmHWM"]
+    reset_peak(os.getpid())
+    return kib / 2**20
 
 
 def options_for(name: str, layers: int, folder: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Draw speed against depth from the lines that `long_context.py` printed.
 
-    python benchmarks/plot_depth.py depth.jsonl docs/depth.svg --peers
+    python benchmarks/plot_depth.py depth.jsonl docs/depth.svg --others
 
 Needs matplotlib.
 """
@@ -16,7 +16,7 @@ PANELS = {"prefill_tok_s": "Prefill, up to this depth", "decode_tok_s": "Decode,
 
 # On the `flash` preset and an H200; docs/performance.md has their versions and commands.
 PEER_DEPTHS = (2048, 8192, 32768)
-PEERS = {
+OTHERS = {
     "llama.cpp": {"prefill_tok_s": (2390, 2130, 2080), "decode_tok_s": (69, 67, 64)},
     "ds4": {"prefill_tok_s": (1380, 1740, 1640), "decode_tok_s": (61, 42, 39)},
 }
@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("lines", type=Path)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--peers", action="store_true", help="for `flash` on an H200")
+    parser.add_argument("--others", action="store_true", help="for `flash` on an H200")
     args = parser.parse_args()
 
     results = [json.loads(line) for line in args.lines.read_text().splitlines() if line[:1] == "{"]
@@ -39,7 +39,7 @@ def main() -> None:
     for axes, (key, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         rates = [run[key] for run in runs]
         axes.plot(depths, rates, marker="o", label="finback")
-        for name, figures in PEERS.items() if args.peers else ():
+        for name, figures in OTHERS.items() if args.others else ():
             axes.plot(PEER_DEPTHS, figures[key], marker="o", label=name)
         axes.set_xscale("log", base=2)
         axes.set_xticks(depths, [f"{d // 1024}K" if d % 1024 == 0 else str(d) for d in depths])

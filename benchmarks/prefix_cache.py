@@ -2,7 +2,7 @@
 
 The KV cache has the sizes of DeepSeek V4 Flash. Copies to a device are not included.
 
-    python benchmarks/prefix_cache.py FOLDER [--tokens N] [--entries N]
+    python benchmarks/prefix_cache.py FOLDER [--tokens N] [--segments N]
 """
 
 import argparse
@@ -121,11 +121,11 @@ def turns(depth: int = 32_768, new: int = 256, count: int = 15) -> None:
     print(f"First token, {new} new on {depth} cached: {1000 * median(seconds):.2f} ms")
 
 
-def start_up(folder: Path, entries: int) -> None:
+def start_up(folder: Path, segments: int) -> None:
     with start(folder, 256, scale=0.001) as engine:
-        for number in range(entries):
+        for number in range(segments):
             ask(engine, [number] * (PAGE_TOKENS + 1))
-    with timed(f"Opening {entries} entries"), start(folder, 256):
+    with timed(f"Opening {segments} segments"), start(folder, 256):
         pass
 
 
@@ -133,12 +133,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="on the disk to measure")
     parser.add_argument("--tokens", type=int, default=131_072)
-    parser.add_argument("--entries", type=int, default=2000)
+    parser.add_argument("--segments", type=int, default=2000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         hits(Path(scratch, "long"), args.tokens)
         turns()
-        start_up(Path(scratch, "many"), args.entries)
+        start_up(Path(scratch, "many"), args.segments)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+from process_memory import kibibytes, reset_peak
 
 MIB = 2**20
 CAP_BYTES = 4096 * MIB
@@ -152,11 +153,6 @@ class Bystander:
         self._thread.join()
 
 
-def memory(pid: int, field: str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
-
-
 def cpu_seconds(pid: int) -> float:
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
@@ -199,7 +195,7 @@ def main() -> None:
                 yield from response.raise_for_status().iter_lines()
 
         client.post(TEXT, json={"prompt": "a"}).raise_for_status()  # to warm up
-        ctx, resident = client.get("/status").json()["ctx"], memory(pid, "VmRSS")
+        ctx, resident = client.get("/status").json()["ctx"], kibibytes(pid)["VmRSS"]
         print(f"--ctx {ctx}")
         health, stream = Bystander(health_checks), Bystander(tokens)
         bystanders.callback(health.close)
@@ -208,13 +204,13 @@ def main() -> None:
         for name, route, body in requests(int(args.mib * MIB), ctx):
             if args.only not in name:
                 continue
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+            reset_peak(pid)
             cpu, started = cpu_seconds(pid), time.perf_counter()
             health.longest_wait()
             stream.longest_wait()
             status = client.post(route, content=body).status_code
             seconds, cpu = time.perf_counter() - started, cpu_seconds(pid) - cpu
-            growth = (memory(pid, "VmHWM") - resident) / max(len(body), MIB)
+            growth = 1024 * (kibibytes(pid)["VmHWM"] - resident) / max(len(body), MIB)
             holds = status == 400 and seconds <= MAX_SECONDS and growth <= MAX_GROWTH
             if not holds:
                 missed += 1

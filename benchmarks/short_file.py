@@ -37,7 +37,7 @@ def write_short_file(path: Path) -> None:
     sizes = (aligned(tensor.nbytes, alignment_of(metadata)) for tensor in stored)
     *starts, size = itertools.accumulate(sizes, initial=0)
     offsets = {tensor.name: start for tensor, start in zip(stored, starts, strict=True)}
-    header = encode_header(metadata, [t.entry(offsets[stored_as(t.name)]) for t in tensors])
+    header = encode_header(metadata, [t.declaration(offsets[stored_as(t.name)]) for t in tensors])
     file = np.memmap(path, np.uint8, "w+", shape=len(header) + size)
     file[: len(header)], data = np.frombuffer(header, np.uint8), np.asarray(file[len(header) :])
 

@@ -32,7 +32,7 @@ class Evidence:
     def report(self, counts: Mapping[str, int]) -> str:
         lines = [f"model: {self._latest['model']}; its last placement:"]
         for stage in self._latest["placement"]["stages"]:
-            devices, layers = "+".join([stage["device"], *stage["peers"]]), stage["layers"]
+            devices, layers = "+".join([stage["device"], *stage["followers"]]), stage["layers"]
             lines.append(
                 f"  layers {layers['start']}:{layers['stop'] - 1} on {stage['node']}/{devices}, "
                 f"with {stage['hot_experts']} hot and {stage['cold_experts']} cold experts"
@@ -75,7 +75,7 @@ class Evidence:
             ("experts missed", total["misses"], bool(hybrids)),
             ("misses that the CPU computed", total["on_cpu"], assisted),
             ("misses read from the file", total["from_disk"], bool(hybrids and args.host_ram)),
-            ("stages of several ranks", sum(bool(stage["peers"]) for stage in stages), ranks),
+            ("stages of several ranks", sum(bool(stage["followers"]) for stage in stages), ranks),
             *((name, counts.get(name, 0), asked) for name, asked in self._wanted().items()),
             *((name, n, False) for name, n in sorted(counts.items()) if name not in self._wanted()),
         ]

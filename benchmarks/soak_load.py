@@ -4,7 +4,7 @@
 - The probes of `soak_probes.py`, some under a salt. A new salt must find nothing in the cache.
 - Fresh prompts, some after a shared prefix, which push the others out of the caches.
 
-An agent instead works through sessions that share one long system prompt. Each turn adds a tool
+An agent instead works through episodes that share one long system prompt. Each turn adds a tool
 call and its result to the history.
 """
 
@@ -41,7 +41,7 @@ WAVE_SECONDS = 5  # between changes in the number of busy clients
 
 
 def context_for(args: argparse.Namespace) -> int:
-    """The tokens of the longest fresh prompt, conversation or agent's session, with its reply."""
+    """The tokens of the longest fresh prompt, conversation or agent's episode, with its reply."""
     return max(args.longest * 3 // 2 + 64, 2304, 3 * args.history if args.agents else 0)
 
 
@@ -180,7 +180,7 @@ class Load:
             raise Failure(f"A request for {request['max_tokens']} tokens got {len(answer.tokens)}.")
 
     def _work_as_agent(self, rng: random.Random) -> None:
-        """Go through one session, which ends at twice the length of the system prompt."""
+        """Go through one episode, which ends at twice the length of the system prompt."""
         history, length = self._args.history, 0
         messages = [{"role": "system", "content": self._system}]
         messages.append({"role": "user", "content": self._prose(rng, LEAST_RESULT)})

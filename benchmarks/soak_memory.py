@@ -6,7 +6,6 @@ above its peak before. A run of a minute or two may still be warming up at its e
 
 import argparse
 import json
-import re
 import shutil
 import subprocess
 from collections import Counter
@@ -14,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import soak_heap
+from process_memory import kibibytes
 from soak_nodes import Nodes
 
 from finback.planner.options import Options
@@ -21,11 +21,6 @@ from finback.planner.options import Options
 MIB = 2**20
 MEMORY_SLACK = 32, 0.01  # MiB, and a share of the earlier peak
 COUNT_SLACK = 8  # threads or descriptors, beside one for each client
-
-
-def kibibytes(pid: int) -> dict[str, int]:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
 
 
 def process_gauges(pid: int) -> dict[str, float]:

@@ -128,7 +128,7 @@ class Bench:
         return 1000 * median(b - a for a, b in pairwise(sorted(set(times))))
 
     def verifying(self, speculation: Speculation) -> tuple[Interval, int]:
-        """Run steps with forced drafts. Returns a window among them, and its number of steps."""
+        """Run steps with forced drafts. Returns a timespan among them, and its number of steps."""
         # Near its end an answer has no room for drafts, and at its start there are none yet.
         count = STEPS + SETTLING_STEPS * (1 + MAX_DRAFTS)
         times = sorted(set(self.times(speculation, count + MAX_DRAFTS)[:count]))[SETTLING_STEPS:]
@@ -210,7 +210,7 @@ def measure_busy(bench: Bench, proposed: int) -> None:
         untraced.append(((ended - began) / steps, drafts))
     with tracing() as trace:
         traced = [bench.verifying(speculation) for _, speculation in cases]
-    for (name, speculation), (step_s, drafts), (window, steps) in zip(
+    for (name, speculation), (step_s, drafts), (timespan, steps) in zip(
         cases, untraced, traced, strict=True
     ):
         report(
@@ -220,7 +220,7 @@ def measure_busy(bench: Bench, proposed: int) -> None:
             mean_drafts=drafts,
             step_ms=1000 * step_s,
             steps=steps,
-            **trace.shares([window], steps * step_s),
+            **trace.shares([timespan], steps * step_s),
         )
 
 

@@ -77,7 +77,7 @@ def time_steps(stage, vocab, depth, tokens):
 def projections(checkpoint, placement, fixed_seconds):
     work, config = Workload.of(checkpoint), checkpoint.config
     for name, (ranks, crossings) in LAYOUTS.items():
-        busiest = work.token_bytes(replace(placement, peers=(placement.device,) * (ranks - 1)))
+        busiest = work.token_bytes(replace(placement, followers=(placement.device,) * (ranks - 1)))
         parts = {
             "reading_ms": busiest / (calibration.BANDWIDTH_REACHED * L40S.bandwidth),
             "fixed_ms": fixed_seconds,

@@ -96,7 +96,7 @@ def test_http_stream_gets_every_token():
 
 
 def test_prefix_cache_reads_from_both_tiers(tmp_path):
-    output = run("prefix_cache.py", tmp_path, "--tokens", 4096, "--entries", 4)
+    output = run("prefix_cache.py", tmp_path, "--tokens", 4096, "--segments", 4)
     assert "4096 tokens from disk" in output
     assert "4096 tokens from memory" in output
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from support.caching import Cached, finished, text
-from support.fake_stage import FakeStage, Flaky, Gate
+from support.fake_stage import Brake, FakeStage, Flaky
 
 LEAD = 256  # with which the regular snapshots are 4,096 apart
 
@@ -59,12 +59,12 @@ def test_a_prompt_that_one_step_holds_is_not_split():
 @pytest.mark.parametrize(("shared", "reused"), [(2100, 0), (2200, 0), (2310, 2304), (3000, 2944)])
 def test_a_newcomer_gets_a_snapshot_only_where_one_can_still_be_exact(shared, reused):
     """It comes when the first prompt has skipped the decoder up to 2,048."""
-    prompt, gate = text(0, 4000), Gate(3)
-    with Cached(stage=partial(Skipping, before_step=gate), decoder_lead=LEAD) as cached:
+    prompt, brake = text(0, 4000), Brake(3)
+    with Cached(stage=partial(Skipping, before_step=brake), decoder_lead=LEAD) as cached:
         first = cached.submit(prompt)
-        gate.wait()
+        brake.wait()
         second = cached.submit(prompt[:shared] + text(1, 9))
-        gate.open()
+        brake.open()
         finished(first)
         assert finished(second).cached_tokens == reused
 

@@ -23,12 +23,12 @@ from support.caching import Cached, finished, text
 from support.fake_stage import LAYER_KEYS, alone
 from support.waiting import PATIENCE, eventually
 
-PROMPT = text(0, 5000)  # has entries that end at 2,048, 4,096 and 4,992
+PROMPT = text(0, 5000)  # has segments that end at 2,048, 4,096 and 4,992
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """With the entries of `PROMPT`."""
+    """With the segments of `PROMPT`."""
     with Cached(folder=tmp_path / "cache") as cached:
         cached.ask(PROMPT)
     return tmp_path / "cache"
@@ -39,7 +39,7 @@ def metadata(path):
         return file.metadata()
 
 
-def entry_from(folder, start):
+def segment_from(folder, start):
     (path,) = [path for path in folder.iterdir() if metadata(path)["start"] == str(start)]
     return path
 
@@ -89,7 +89,7 @@ generation = cached.engine.submit([5], Sampling(), ignore_eos=True)
     command = [sys.executable, "-c", program]
     ended = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, check=True)
     assert ended.stderr == b""
-    assert entry_from(tmp_path, 0).suffix == ".safetensors"
+    assert segment_from(tmp_path, 0).suffix == ".safetensors"
 
 
 @pytest.fixture
@@ -204,14 +204,14 @@ DAMAGES = {
         path,
         metadata(path),
     ),
-    "another entry": lambda path: path.write_bytes(entry_from(path.parent, 0).read_bytes()),
+    "another segment": lambda path: path.write_bytes(segment_from(path.parent, 0).read_bytes()),
 }
 
 
 @pytest.mark.parametrize("running", [False, True])
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_entry_is_dropped_with_one_line(folder, caplog, damage, running):
-    path = entry_from(folder, 2048)
+def test_a_damaged_segment_is_dropped_with_one_line(folder, caplog, damage, running):
+    path = segment_from(folder, 2048)
     if not running:
         DAMAGES[damage](path)
     with Cached(folder=folder) as cached:
@@ -287,7 +287,7 @@ def test_a_dead_writers_leftover_is_removed_and_nothing_else(folder):
     assert set(folder.iterdir()) == {alive, notes}
 
 
-def test_another_models_entries_are_never_used_and_count_against_the_budget(folder):
+def test_another_models_segments_are_never_used_and_count_against_the_budget(folder):
     theirs, budget = set(folder.iterdir()), size(folder) * 7 // 4
     with Cached(folder=folder, keys=(*LAYER_KEYS[:2], "changed"), disk=budget) as cached:
         assert cached.ask(PROMPT).cached_tokens == 0
@@ -296,8 +296,8 @@ def test_another_models_entries_are_never_used_and_count_against_the_budget(fold
     assert size(folder) <= budget
 
 
-def test_a_later_releases_entries_are_left_alone(folder, caplog):
-    path = entry_from(folder, 0)
+def test_a_later_releases_segments_are_left_alone(folder, caplog):
+    path = segment_from(folder, 0)
     save_file(load_file(path), path, metadata(path) | {"version": "2"})
     (renamed := folder / "v2-0-0.safetensors").write_text("Whatever it may hold.")
     with Cached(folder=folder, disk=0) as cached:
@@ -335,7 +335,7 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 @pytest.mark.parametrize("running", [False, True])
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO, errno.EACCES, errno.ENOMEM, None])
 def test_a_passing_error_deletes_no_file(folder, monkeypatch, caplog, code, running):
-    sound, first, opened = set(folder.iterdir()), entry_from(folder, 0), files._opened
+    sound, first, opened = set(folder.iterdir()), segment_from(folder, 0), files._opened
 
     def failing(path):
         if path == first:

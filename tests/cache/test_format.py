@@ -1,4 +1,4 @@
-"""An entry of the first format. It stands for what users have on disk, so it is never rewritten.
+"""A segment of the first format. It stands for what users have on disk, so it is never rewritten.
 
 The demo model made it on the reference backend, from the first 128 tokens of `QUESTION`.
 """

@@ -27,7 +27,7 @@ def ask(clients, sentences):
 
 
 @pytest.mark.long
-def test_a_server_killed_in_a_write_keeps_its_whole_entries_and_sigterm_loses_none(tmp_path):
+def test_a_server_killed_in_a_write_keeps_its_whole_segments_and_sigterm_loses_none(tmp_path):
     import httpx
 
     from support.serving import Clients, server_process

@@ -14,7 +14,7 @@ from finback.stage.kv_transfer.footprint import transfer_bytes
 from finback.stage.kv_transfer.layout import SavedLayout
 from finback.weights.checkpoint import open_checkpoint
 from support.caching import PLENTY, Cached, finished, room_for, text
-from support.fake_stage import Flaky, Gate, logits_alone
+from support.fake_stage import Brake, Flaky, logits_alone
 from support.marks import seeds
 
 
@@ -90,49 +90,49 @@ def test_logits_and_scores_cover_every_position_of_a_cached_prompt():
 @pytest.mark.parametrize("slots", [1, 4])
 @pytest.mark.parametrize("own", [0, 50])
 def test_requests_that_arrive_together_compute_their_common_prefix_once(slots, own):
-    gate = Gate()
-    with Cached(slots=slots, before_step=gate) as cached:
+    brake = Brake()
+    with Cached(slots=slots, before_step=brake) as cached:
         cached.submit([5])
-        gate.wait()
+        brake.wait()
         generations = [
             cached.submit([*text(0, 3000), *[seed] * own], 5, seed) for seed in range(2, 8)
         ]
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in generations] == [0] + [2944] * 5
 
 
 def test_followers_go_on_from_where_a_cancelled_leader_got_to():
-    gate = Gate(step=2)
-    with Cached(before_step=gate) as cached:
+    brake = Brake(step=2)
+    with Cached(before_step=brake) as cached:
         leader, *followers = (cached.submit(text(0, 5000), 5, seed) for seed in range(3))
-        gate.wait()
+        brake.wait()
         leader.cancel()
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in followers] == [1536, 4992]
         assert (list(leader), leader.finish_reason) == ([], "cancelled")
 
 
 def test_a_follower_holds_up_nobody_and_is_not_stuck_behind_its_leaders_queue():
-    gate, system = Gate(), text(0, 600)
-    with Cached(before_step=gate) as cached:
+    brake, system = Brake(), text(0, 600)
+    with Cached(before_step=brake) as cached:
         oldest = cached.submit(text(1, 8000))
-        gate.wait()
+        brake.wait()
         leader, follower = cached.submit(system + text(2, 9000)), cached.submit([*system, 5])
         other = cached.submit(text(3, 20))
-        gate.open()
+        brake.open()
         order = [finished(each).sampled_at[0] for each in (other, follower, oldest, leader)]
     assert order == sorted(order)
     assert follower.cached_tokens == 512
 
 
 def test_choices_share_the_pages_that_the_first_of_them_restores():
-    gate = Gate(step=6)
-    with Cached(ctx=4096, pages=32, chunk=1024, before_step=gate) as cached:
+    brake = Brake(step=6)
+    with Cached(ctx=4096, pages=32, chunk=1024, before_step=brake) as cached:
         cached.ask(text(0, 3000))
         cached.submit(text(1, 4090))  # fills the pool
-        gate.wait()
+        brake.wait()
         generations = [cached.submit(text(0, 3000), 20, seed) for seed in range(4)]
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in generations] == [2944] * 4
     restores = [span.restore for span in chain(*cached.stage.batches) if span.restore]
     assert [sum(len(each.pages) for each in r.contents) for r in restores] == [23, 0, 0, 0]
@@ -140,10 +140,10 @@ def test_choices_share_the_pages_that_the_first_of_them_restores():
 
 
 def test_a_preempted_sequence_resumes_from_its_last_page():
-    gate = Gate()
-    with Cached(ctx=1024, pages=9, before_step=gate) as cached:
+    brake = Brake()
+    with Cached(ctx=1024, pages=9, before_step=brake) as cached:
         generations = [cached.submit(text(seed, 300), 600) for seed in range(2)]
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in generations] == [0, 0]
         preemptions = cached.stats().preemptions
     num_tokens = sum(len(span.tokens) for span in chain(*cached.stage.batches))
@@ -172,14 +172,14 @@ def test_the_kv_behind_logits_that_are_not_finite_is_not_reused():
 
 
 def test_a_cancelled_prompt_that_went_wrong_unseen_fails_only_one_request():
-    system, gate = [13, *text(0, 2099)], Gate(step=5 + 10)
-    with Cached(before_step=gate) as cached:
+    system, brake = [13, *text(0, 2099)], Brake(step=5 + 10)
+    with Cached(before_step=brake) as cached:
         cached.ask(system)
         cancelled = cached.submit(system + text(1, 9000))
-        gate.wait()
+        brake.wait()
         cancelled.cancel()
         cached.stage.poison = 13
-        gate.open()
+        brake.open()
         failed = cached.submit(system + text(1, 9000))
         with pytest.raises(EngineError, match="NaN"):
             list(failed)
@@ -189,12 +189,12 @@ def test_a_cancelled_prompt_that_went_wrong_unseen_fails_only_one_request():
 
 
 def test_the_plan_has_room_for_a_snapshot_wherever_prompts_part():
-    gate, prompt = Gate(), text(0, 2048)
-    with Cached(slots=1, chunk=2048, before_step=gate) as cached:
+    brake, prompt = Brake(), text(0, 2048)
+    with Cached(slots=1, chunk=2048, before_step=brake) as cached:
         cached.submit([5])
-        gate.wait()
+        brake.wait()
         generations = [cached.submit([*prompt[:end], 0]) for end in range(2048, 0, -128)]
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in generations[1:]] == [*range(1920, 0, -128)]
     saves = len(cached.stage.batches[1][0].saves)
     config = open_checkpoint("demo").config
@@ -226,7 +226,7 @@ def test_snapshots_are_thinned_evenly_before_a_tip_is_dropped():
         cached.ask(prompt)
         tip = cached.ask(prompt).cached_tokens
         path = cached.engine._scheduler.cache._store.root.subtree()
-        kept = [entry.end for entry in path if entry.resumable]
+        kept = [segment.end for segment in path if segment.resumable]
     assert tip == 16_256
     assert {4096, 8192, 12_288, 16_256} <= set(kept)
     assert len(kept) < 8

@@ -8,7 +8,7 @@ import pytest
 from finback import RequestError
 from finback.engine.cache import files
 from support.caching import Cached, finished, text
-from support.fake_stage import Gate
+from support.fake_stage import Brake
 
 PROMPT = text(1, 2500)
 FORK = PROMPT[:300] + text(2, 100)
@@ -33,21 +33,21 @@ def test_only_the_same_salt_hits_or_hears_of_a_departure(first, second):
 
 def test_equal_replies_under_two_salts_are_both_kept():
     with Cached() as cached:
-        short = PROMPT[:100]  # so that the reply's entry is the sequence's first
+        short = PROMPT[:100]  # so that the reply's segment is the sequence's first
         replies = [cached.ask(short, 40, cache_salt=salt).reply for salt in SALTS]
         for salt, reply in zip(SALTS, replies, strict=True):
             assert cached.ask(short + reply, cache_salt=salt).cached_tokens == 128
 
 
 def test_requests_that_arrive_together_wait_only_for_their_own_salt():
-    gate = Gate()
-    with Cached(before_step=gate, slots=8) as cached:
+    brake = Brake()
+    with Cached(before_step=brake, slots=8) as cached:
         cached.submit([5])
-        gate.wait()
+        brake.wait()
         generations = [cached.submit(PROMPT, cache_salt=salt) for salt in SALTS * 2]
         waiting = []
         cached.stage.before_step = lambda _: waiting.append(cached.stats().waiting)
-        gate.open()
+        brake.open()
         assert [finished(each).cached_tokens for each in generations] == [0] * 3 + [RESUMED] * 3
     assert waiting[0] == 3
 

@@ -82,7 +82,7 @@ def test_a_lone_surrogate_is_located_in_the_whole_text(small):
     [" ", "\n", " \t\n", "-", "A", "ACGT", "0123456789", "杭州市的ー", "яблок", "🌧é", ["</think>"]],
     ids=ascii,
 )
-def test_a_run_with_no_cut_is_encoded_in_windows_to_the_same_tokens(encode, units):
+def test_a_run_with_no_cut_is_encoded_in_snippets_to_the_same_tokens(encode, units):
     text = "Look: " + "".join(random.Random(0).choices(units, k=70_001))[:70_001] + " there"
     lengths = []
 

@@ -22,7 +22,7 @@ from finback.weights.checkpoint import open_checkpoint
 from support.vocabularies import real_vocabulary
 
 TEXT = "The boats came back before dark.\n\nWhat is 12 plus 7? 北京 <｜User｜> café\n" * 3
-CTX = 80  # so the text takes several windows
+CTX = 80  # so the text takes several prompts
 
 
 @pytest.fixture
@@ -47,9 +47,9 @@ def from_logits(path):
     """The text's log-probabilities over the vocabulary, and its perplexity."""
     with finback.load(path, devices=["cpu"], ctx=CTX) as model, torch.device("cpu"):
         ids, bos = model.tokenizer.encode(TEXT, markers=False), model.vocabulary.bos
-        windows = [[bos, *ids[at : at + CTX - 2]] for at in range(0, len(ids), CTX - 2)]
-        assert len(windows) > 1
-        logprobs = torch.cat([model.logits(each)[:-1] for each in windows]).double().log_softmax(1)
+        prompts = [[bos, *ids[at : at + CTX - 2]] for at in range(0, len(ids), CTX - 2)]
+        assert len(prompts) > 1
+        logprobs = torch.cat([model.logits(each)[:-1] for each in prompts]).double().log_softmax(1)
         return logprobs, float((-logprobs[range(len(ids)), ids].mean()).exp())
 
 
@@ -93,8 +93,8 @@ def test_a_spawned_worker_changes_no_figure(evaluate):
 
 
 def read(path, tokenizer):
-    windows = Corpus(str(path), tokenizer, io.BytesIO(), None).windows(10**6)
-    return [token for window in windows for token in window[1:]]
+    prompts = Corpus(str(path), tokenizer, io.BytesIO(), None).prompts(10**6)
+    return [token for prompt in prompts for token in prompt[1:]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -124,7 +124,7 @@ def test_memory_does_not_grow_with_the_text(text_file, tmp_path, monkeypatch):
     with (tmp_path / "store").open("w+b") as store:
         tracemalloc.start()
         corpus = Corpus(str(text_file), tokenizer, store, None)
-        count = sum(len(window) - 1 for window in corpus.windows(1024))
+        count = sum(len(prompt) - 1 for prompt in corpus.prompts(1024))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert count == corpus.tokens == text_file.stat().st_size

@@ -70,7 +70,7 @@ def hello():
     options = Options(**load_options(build_parser().parse_args(WORKER.split())))
     return Hello(
         host="halo",
-        session=1,
+        sid=1,
         instance="a",
         drafter=None,
         weights={},

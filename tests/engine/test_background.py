@@ -9,18 +9,18 @@ from finback.core.errors import WorkerLostError
 from finback.engine.loop import DEFERRED_STEPS
 from finback.engine.speculation.controller import DraftController
 from support.caching import Cached, finished, text
-from support.fake_stage import FakeStage, Flaky, Gate
+from support.fake_stage import Brake, FakeStage, Flaky
 from support.waiting import PATIENCE
 
 
 def test_decodes_go_on_while_a_prompt_step_is_unfinished_and_teach_no_costs(monkeypatch):
-    gate, recorded = Gate(step=5), []
+    brake, recorded = Brake(step=5), []
     monkeypatch.setattr(DraftController, "record", lambda self, batch, _: recorded.append(batch))
-    with Cached(lag=30, before_step=gate) as cached:
+    with Cached(lag=30, before_step=brake) as cached:
         chat = cached.submit(text(0, 9), 100)
-        gate.wait()
+        brake.wait()
         long = cached.submit(text(1, 2048))
-        gate.open()
+        brake.open()
         first_token = finished(long).sampled_at[0]
         meanwhile = sum(at < first_token for at in finished(chat).sampled_at[5:])
         stats = cached.stats()
@@ -103,12 +103,12 @@ def test_a_worker_lost_with_both_kinds_of_step_in_flight(death):
 
 
 def test_a_sequence_that_gives_its_slot_back_resumes_from_the_cache():
-    gate = Gate(step=150)
-    with Cached(slots=2, before_step=gate) as cached:
+    brake = Brake(step=150)
+    with Cached(slots=2, before_step=brake) as cached:
         crowd = [cached.submit(text(seed, 20), 300, group="crowd") for seed in range(3)]
-        gate.wait()
+        brake.wait()
         chat = cached.submit(text(9, 20), 5)
-        gate.open()
+        brake.open()
         ends = [finished(each).sampled_at[-1] for each in (chat, *crowd)]
     assert min(ends) == ends[0]
     starts = [span.start for batch in cached.stage.prompt_steps for span in batch]

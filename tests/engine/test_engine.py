@@ -19,7 +19,7 @@ from finback.engine.loop import Inbox, StepLoop
 from finback.engine.request import Request
 from finback.engine.scheduler import Scheduler
 from finback.engine.sequence import Sequence
-from support.fake_stage import EOS, VOCAB, FakeStage, Gate, alone, logits_alone
+from support.fake_stage import EOS, VOCAB, Brake, FakeStage, alone, logits_alone
 from support.waiting import PATIENCE
 
 PROMPT = [5, 6, 7]
@@ -73,10 +73,10 @@ def test_a_prompts_chunks_fill_every_device_and_its_spans_do_not_change(start):
 
 @pytest.mark.parametrize("devices", [1, 2, 3])
 def test_each_device_decodes_another_group_of_requests(start, devices):
-    gate = Gate()
-    engine, stage = start(slots=6, devices=devices, before_step=gate)
+    brake = Brake()
+    engine, stage = start(slots=6, devices=devices, before_step=brake)
     generations = [submit(engine, seed=seed, max_tokens=40) for seed in range(6)]
-    gate.open()
+    brake.open()
     assert [ids(each) for each in generations] == [alone(PROMPT, seed, 40) for seed in range(6)]
     assert stage.in_flight_at_launch[20:40] == [devices] * 20
     for step in range(20, 40):
@@ -139,11 +139,11 @@ def test_a_bad_request_is_refused_at_once_and_harms_nothing(start, arguments, er
 
 
 def test_cancelling_stops_running_and_queued_requests(start):
-    gate = Gate(step=3)
-    engine, stage = start(slots=1, before_step=gate)
+    brake = Brake(step=3)
+    engine, stage = start(slots=1, before_step=brake)
     with submit(engine, max_tokens=400) as running, submit(engine, [8, 9]) as queued:
-        gate.wait()
-    gate.open()
+        brake.wait()
+    brake.open()
     assert ids(running) == alone(PROMPT, 0, 3)
     assert ids(queued) == []
     assert running.finish_reason == queued.finish_reason == "cancelled"
@@ -152,21 +152,21 @@ def test_cancelling_stops_running_and_queued_requests(start):
 
 
 def test_cancelling_stops_a_prefill_within_a_chunk(start):
-    gate = Gate(step=1)
-    engine, stage = start(before_step=gate)
+    brake = Brake(step=1)
+    engine, stage = start(before_step=brake)
     with submit(engine, [3] * 500) as generation:
-        gate.wait()
-    gate.open()
+        brake.wait()
+    brake.open()
     assert ids(generation) == []
     engine.close()
     assert len(stage.batches) == 2
 
 
 def test_non_finite_logits_fail_only_their_own_request(start):
-    gate = Gate()
-    engine, _ = start(poison=13, before_step=gate)
+    brake = Brake()
+    engine, _ = start(poison=13, before_step=brake)
     good, bad = submit(engine), submit(engine, [13, 4])
-    gate.open()
+    brake.open()
     with pytest.raises(EngineError, match="position 1 are NaN or infinite"):
         ids(bad)
     assert ids(good) == alone(PROMPT, 0, 10)
@@ -174,18 +174,18 @@ def test_non_finite_logits_fail_only_their_own_request(start):
 
 
 def test_a_failed_step_fails_every_request_and_the_engine(start):
-    gate = Gate(step=3)
+    brake = Brake(step=3)
 
     def fail(number):
-        gate(number)
+        brake(number)
         if number == 3:
             raise RuntimeError("the device fell off the bus")
 
     engine, stage = start(slots=1, before_step=fail)
     running, queued = submit(engine), submit(engine)
-    gate.wait()
+    brake.wait()
     unseen = submit(engine)
-    gate.open()
+    brake.open()
     assert [next(running).id, next(running).id] == alone(PROMPT, 0, 2)
     for generation in (running, running, queued, unseen):
         with pytest.raises(EngineError, match="fell off the bus"):
@@ -212,11 +212,11 @@ def test_close_ends_open_requests_the_thread_and_the_stage():
 
 
 def test_a_dropped_engine_finishes_its_requests_and_then_closes():
-    gate = Gate()
-    engine, stage = build(before_step=gate)
+    brake = Brake()
+    engine, stage = build(before_step=brake)
     generation = submit(engine)
     del engine
-    gate.open()
+    brake.open()
     assert ids(generation) == alone(PROMPT, 0, 10)
     del generation
     assert stage.closed.wait(PATIENCE)
@@ -239,8 +239,8 @@ def test_logits_are_fed_in_chunks_and_may_fill_the_context(start, chunk, sizes):
 
 def test_preempted_logits_have_each_position_once():
     capacity = Capacity(ctx=512, chunk=32, slots=2, pages=5)
-    gate = Gate()
-    stage = FakeStage(capacity, before_step=gate)
+    brake = Brake()
+    stage = FakeStage(capacity, before_step=brake)
     prompt = [position % VOCAB for position in range(380)]
     # Built by hand because `Engine.logits` blocks, and both must be queued before the first step.
     sequences = [
@@ -253,7 +253,7 @@ def test_preempted_logits_have_each_position_once():
     requests[1].read_logits = logits.__setitem__
     for request in requests:
         loop.submit(request)
-    gate.open()
+    brake.open()
     ids(requests[1].generation)
     loop.stop()
     assert sum(span.wants_logits and span.start == 0 for span in chain(*stage.batches)) == 2
@@ -261,8 +261,8 @@ def test_preempted_logits_have_each_position_once():
 
 
 def test_tasks_share_one_thread_and_lose_nothing_to_a_timeout(start):
-    gate = Gate()
-    engine, _ = start(before_step=gate)
+    brake = Brake()
+    engine, _ = start(before_step=brake)
 
     async def read(generation):
         return [token.id async for token in generation]
@@ -274,7 +274,7 @@ def test_tasks_share_one_thread_and_lose_nothing_to_a_timeout(start):
             await asyncio.wait_for(anext(generations[0]), 0.001)
         readers = asyncio.gather(*map(read, generations))
         await asyncio.sleep(0)
-        gate.open()
+        brake.open()
         answers = await asyncio.wait_for(readers, PATIENCE)
         assert threading.active_count() <= threads
         return answers

@@ -12,7 +12,7 @@ from finback.engine.engine import Engine
 from finback.engine.loop import MAX_LOSSES
 from finback.engine.scheduler import Scheduler
 from support.cluster import in_background
-from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone, logits_alone
+from support.fake_stage import EOS, VOCAB, Brake, FakeStage, Flaky, alone, logits_alone
 from support.waiting import PATIENCE
 
 CAPACITY = Capacity(ctx=512, chunk=8, slots=2, pages=8)
@@ -104,11 +104,11 @@ def test_closing_ends_the_wait():
 @pytest.mark.parametrize("num_seqs", [2, 3])
 def test_a_suspect_does_not_wait_for_the_steps_of_those_that_it_keeps_out(num_seqs):
     """All the sequences are suspects after two losses, and then run one at a time."""
-    capacity, gate = replace(CAPACITY, slots=3), Gate()
+    capacity, brake = replace(CAPACITY, slots=3), Brake()
 
     class Held(Flaky):
         def step(self, batch, **options):
-            gate(self.steps)
+            brake(self.steps)
             return super().step(batch, **options)
 
     stage, prompts = (
@@ -117,7 +117,7 @@ def test_a_suspect_does_not_wait_for_the_steps_of_those_that_it_keeps_out(num_se
     )
     with closing(Engine(stage, capacity, vocab=VOCAB, eos=EOS, devices=2)) as engine:
         generations = [submit(engine, prompt) for prompt in prompts]
-        gate.open()
+        brake.open()
         for generation, prompt in zip(generations, prompts, strict=True):
             assert in_background(ids, generation).result(PATIENCE) == alone(prompt, 3, 6)
 
@@ -127,11 +127,11 @@ def test_a_fault_in_the_engine_itself_still_ends_every_request(monkeypatch):
         raise RuntimeError("The books do not balance.")
 
     monkeypatch.setattr(Scheduler, "remove", broken)
-    stage = FakeStage(CAPACITY, devices=2, before_step=(gate := Gate()))
+    stage = FakeStage(CAPACITY, devices=2, before_step=(brake := Brake()))
     with engine_over(stage) as engine:
         generations = [submit(engine, prompt) for prompt in PROMPTS]
         generations[0].cancel()
-        gate.open()
+        brake.open()
         assert in_background(ids, generations[0]).result(PATIENCE) == []
         for generation in generations[1:]:
             with pytest.raises(EngineError, match="do not balance"):

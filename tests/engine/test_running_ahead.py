@@ -11,7 +11,7 @@ from finback import EngineError
 from finback.core.batch import LAST_PROPOSED, PAGE_TOKENS
 from finback.engine.logits_processor import LogitsProcessor
 from support.caching import Cached, finished, text
-from support.fake_stage import VOCAB, FakeStage, Flaky, Gate, alone
+from support.fake_stage import VOCAB, Brake, FakeStage, Flaky, alone
 from support.speculating import ACCURACIES, Steered, blurred, knowing, speculate
 
 
@@ -55,12 +55,12 @@ def late_edits(stage):
     "kinds", [["mask"], ["penalty"], ["repetition", "min_tokens"], ["plain", "mask", "penalty"]]
 )
 def test_masked_and_penalised_requests_get_100_tokens_in_100_decode_steps(kinds):
-    gate = Gate()
-    with Cached(before_step=gate) as cached:
+    brake = Brake()
+    with Cached(before_step=brake) as cached:
         cached.submit([5])
-        gate.wait()
+        brake.wait()
         generations = [submit(cached, kind, text(kind, 60), 101) for kind in kinds]
-        gate.open()
+        brake.open()
         for generation in generations:
             finished(generation)
     assert [len(batch) for batch in cached.stage.decode_steps] == [len(kinds)] * 100
@@ -71,7 +71,7 @@ def test_masked_and_penalised_requests_get_100_tokens_in_100_decode_steps(kinds)
     "ending", ["cancel", "close", "failed launch", "failed read", "bad constraint"]
 )
 def test_every_late_edit_is_settled_however_a_request_ends(ending):
-    gate, processor = Gate(step=5), processor_for("mask")
+    brake, processor = Brake(step=5), processor_for("mask")
     edits = []
 
     def fail():
@@ -87,14 +87,14 @@ def test_every_late_edit_is_settled_however_a_request_ends(ending):
                 return replace(future, wait=fail)
             return future
 
-    with Cached(stage=lambda capacity: Failing(capacity, before_step=gate)) as cached:
+    with Cached(stage=lambda capacity: Failing(capacity, before_step=brake)) as cached:
         generation = cached.submit([5], 1000, logits_processor=processor)
-        gate.wait()
+        brake.wait()
         if ending == "cancel":
             generation.cancel()
         elif ending == "bad constraint":
             processor.advance = None
-        gate.open()
+        brake.open()
         if ending == "close":
             cached.close()
         with suppress(EngineError):
@@ -142,13 +142,13 @@ def test_forced_verifications_run_ahead_except_at_page_boundaries(source, accura
 
 
 def test_logits_that_are_not_finite_fail_a_request_that_runs_ahead_of_its_verification():
-    prompt, gate = [13, *text(0, 8)], Gate(step=4)
-    with Cached(before_step=gate) as cached:
+    prompt, brake = [13, *text(0, 8)], Brake(step=4)
+    with Cached(before_step=brake) as cached:
         speculate(cached.engine, knowing([prompt + alone(prompt, 0, 99)], 0, VOCAB))
         generation = cached.submit(prompt, 99)
-        gate.wait()
+        brake.wait()
         cached.stage.poison = 13
-        gate.open()
+        brake.open()
         with pytest.raises(EngineError, match="position 18 are NaN"):
             list(generation)
         speculate(cached.engine, None)

@@ -76,7 +76,10 @@ def test_each_job_gets_the_bits_of_its_token_alone(host, formats, threads):
 @pytest.mark.parametrize("readable", [True, False], ids=["by-pread", "by-the-slow-read"])
 def test_reads_fill_their_slots_and_nothing_beside_them(host, tmp_path, offset, readable):
     """The file ends inside a block, and only the first matrix's experts are whole blocks."""
-    sizes, choices = [2 * read_service.WINDOW_BYTES + BLOCK, 3000, BLOCK + 32], random.Random(0)
+    sizes, choices = (
+        [2 * read_service.INSTALLMENT_BYTES + BLOCK, 3000, BLOCK + 32],
+        random.Random(0),
+    )
     path, content = tmp_path / "experts", choices.randbytes(offset + 6 * sum(sizes))
     path.write_bytes(content)
     stored, slowly = torch.frombuffer(bytearray(content), dtype=torch.uint8), []

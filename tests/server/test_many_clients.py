@@ -13,7 +13,7 @@ import pytest
 from finback.api import Model
 from finback.core.batch import PAGE_TOKENS, pages_for
 from finback.core.placement import Capacity, Placement
-from support.fake_stage import VOCAB, FakeStage, Gate, alone
+from support.fake_stage import VOCAB, Brake, FakeStage, alone
 from support.scripted import Pause
 from support.serving import Clients, scripted_server, server_thread
 from support.vocabularies import small_vocabulary
@@ -56,8 +56,8 @@ def test_a_crowd_gets_its_own_answers_and_leaves_nothing_behind(scarce_pages):
     """With a long context, the work of a client that left would outlast the test if it went on."""
     ctx = 4 * PAGE_TOKENS if scarce_pages else 2**20
     capacity = Capacity(ctx=ctx, chunk=256, slots=8, pages=pages_for(ctx) + 1)
-    gate, started = Gate(), threading.Event()
-    stage = FakeStage(capacity, before_step=gate)
+    brake, started = Brake(), threading.Event()
+    stage = FakeStage(capacity, before_step=brake)
     placement = Placement(stages=(), capacity=capacity, reason="Fake.")
     model = Model("fake", small_vocabulary(), placement, stage)
 
@@ -87,7 +87,7 @@ def test_a_crowd_gets_its_own_answers_and_leaves_nothing_behind(scarce_pages):
     ):
         crowd = pool.map(client, range(CLIENTS), timeout=2 * PATIENCE)
         eventually(lambda: open_requests(monitor) == CLIENTS)
-        gate.open()
+        brake.open()
         started.set()
         list(crowd)
         eventually(lambda: open_requests(monitor) == model.stats().used_slots == 0)

@@ -14,7 +14,7 @@ from finback.engine.speculation.costs import StepCosts
 from finback.engine.speculation.ngram import INDEXED_AT_ONCE, NgramDrafter
 from finback.engine.speculation.settings import Speculation
 from support.caching import Cached, finished, text
-from support.fake_stage import EOS, VOCAB, FakeStage, Flaky, Gate, alone
+from support.fake_stage import EOS, VOCAB, Brake, FakeStage, Flaky, alone
 from support.marks import seeds
 from support.speculating import ACCURACIES, blurred, knowing, speculate
 from support.waiting import eventually
@@ -50,11 +50,11 @@ def test_random_traffic_with_preemption_and_a_cache(seed, accuracy):
 
 @pytest.mark.parametrize(("num_seqs", "largest"), [(2, 16), (8, 64), (20, 64)])
 def test_several_sequences_all_draft_and_fill_a_step_to_64_tokens(num_seqs, largest):
-    prompts, gate = [text(n, 3) for n in range(num_seqs)], Gate()
-    with Cached(slots=num_seqs, before_step=gate) as cached:
+    prompts, brake = [text(n, 3) for n in range(num_seqs)], Brake()
+    with Cached(slots=num_seqs, before_step=brake) as cached:
         speculate(cached.engine, knowing([whole(each, 100) for each in prompts], 1, VOCAB))
         generations = [cached.submit(prompt, 100) for prompt in prompts]
-        gate.open()
+        brake.open()
         for generation in generations:
             finished(generation)
     steps = cached.stage.decode_steps
@@ -128,8 +128,8 @@ def decode(monkeypatch):
             return super().step(batch, **options)
 
     def run(speculation, cost, count, num_seqs, proposing):
-        capacity, gate = Capacity(ctx=1024, chunk=64, slots=16, pages=128), Gate()
-        stage, rng = Timed(capacity, before_step=gate), random.Random(0)
+        capacity, brake = Capacity(ctx=1024, chunk=64, slots=16, pages=128), Brake()
+        stage, rng = Timed(capacity, before_step=brake), random.Random(0)
         stage.cost = cost
         stage.drafter = lambda known, seed: blurred(alone(known, seed, 5), proposing, VOCAB, rng)
         began = clock.now
@@ -137,7 +137,7 @@ def decode(monkeypatch):
         with closing(engine):
             options = {"max_tokens": count, "ignore_eos": True}
             generations = [engine.submit([2 + n], Sampling(), **options) for n in range(num_seqs)]
-            gate.open()
+            brake.open()
             for n, generation in enumerate(generations):
                 assert [token.id for token in generation] == alone([2 + n], 0, count)
         return clock.now - began, stage.batches

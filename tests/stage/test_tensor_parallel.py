@@ -39,8 +39,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 def open_ranks(path, ranks, device="cpu", *, ctx=1024, backend=None, roundings=True):
     checkpoint = open_checkpoint(path)
-    layers, peers = range(checkpoint.config.layers), (device,) * (ranks - 1)
-    stage = place_layers(checkpoint, device, layers, backend, peers=peers)
+    layers, followers = range(checkpoint.config.layers), (device,) * (ranks - 1)
+    stage = place_layers(checkpoint, device, layers, backend, followers=followers)
     placement = Placement(stages=(stage,), capacity=capacity_for(ctx), reason="")
     return closing(open_stages(checkpoint, placement, roundings=roundings))
 

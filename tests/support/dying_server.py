@@ -1,4 +1,4 @@
-"""The command line, killed when it has written half of its second cache entry."""
+"""The command line, killed when it has written half of its second cache segment."""
 
 import os
 import signal

@@ -293,7 +293,7 @@ class Flaky:
         pass
 
 
-class Gate:
+class Brake:
     """A `before_step` that holds the engine before one step until the test lets it go."""
 
     def __init__(self, step=0):

@@ -184,7 +184,7 @@ class Workers:
         layers, self._deserter = self._deserter, None
         self._processes[layers] = self._start(layers)
         eventually(lambda: serves_on(game.model) == 3)
-        assert game.model.placement.stages[-1].peers
+        assert game.model.placement.stages[-1].followers
 
     def _lose(self, game, pid):
         """Kills a process during an answer, and waits until the engine has noticed."""

@@ -3,7 +3,7 @@
 import itertools
 
 from finback.weights.formats import FORMATS, MXFP8, Format
-from finback.weights.gguf.header import TensorEntry, aligned, encode_header
+from finback.weights.gguf.header import TensorDeclaration, aligned, encode_header
 from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES, PRESETS
 from finback.weights.synth.presets import describe
@@ -21,20 +21,22 @@ def listing(preset="mini", mix="q2"):
 
 
 def pack(tensors, alignment=32):
-    """Entries for tensors that follow one another."""
+    """Declarations for tensors that follow one another."""
     sizes = (aligned(fmt.nbytes(shape), alignment) for fmt, shape in tensors.values())
     offsets = itertools.accumulate(sizes, initial=0)
     return [
-        TensorEntry(name, fmt.type_id, shape, offset)
+        TensorDeclaration(name, fmt.type_id, shape, offset)
         for (name, (fmt, shape)), offset in zip(tensors.items(), offsets, strict=False)
     ]
 
 
-def write_hollow(path, metadata, entries):
+def write_hollow(path, metadata, declarations):
     formats = {fmt.type_id: fmt for fmt in (*FORMATS, I8, MXFP8)}
-    ends = [e.offset + formats[e.type_id].nbytes(e.shape) for e in entries if e.type_id in formats]
+    ends = [
+        e.offset + formats[e.type_id].nbytes(e.shape) for e in declarations if e.type_id in formats
+    ]
     with path.open("wb") as file:
-        file.truncate(file.write(encode_header(metadata, entries)) + max(ends, default=0))
+        file.truncate(file.write(encode_header(metadata, declarations)) + max(ends, default=0))
     return path
 
 
@@ -43,8 +45,10 @@ def write_hollow_v41(path, preset):
     tensors = v41_recipes(v41_config(metadata, V41_PRESETS[preset].vocab), MIXES["q2"])
     sizes = (aligned(each.nbytes, metadata["general.alignment"]) for each in tensors)
     offsets = itertools.accumulate(sizes, initial=0)
-    entries = [each.entry(offset) for each, offset in zip(tensors, offsets, strict=False)]
-    return write_hollow(path, metadata, entries)
+    declarations = [
+        each.declaration(offset) for each, offset in zip(tensors, offsets, strict=False)
+    ]
+    return write_hollow(path, metadata, declarations)
 
 
 def write_hollow_parts(path, metadata, tensors, cuts):

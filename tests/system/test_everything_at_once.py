@@ -59,18 +59,18 @@ def tiny(tmp_path_factory):
 
 
 def game_options(rng, path, drafter, folder, *, roundings):
-    """The options of a pool with no spare pages, and of caches that hold only a few entries."""
+    """The options of a pool with no spare pages, and of caches that hold only a few segments."""
     checkpoint = with_drafter(open_checkpoint(path), drafter)
     layers = checkpoint.kv_cache_layers(range(checkpoint.config.layers), head=True)
     layout = SavedLayout(*layers, roundings=roundings)
-    entry = layout.snapshot.total + layout.pages.total
+    segment = layout.snapshot.total + layout.pages.total
     return {
         "draft": drafter,
         "max_streams": rng.randint(2, 4),
         "pool_tokens": PLAIN["ctx"],
-        "kv_ram": HOST_SNAPSHOTS * entry / GIB,
+        "kv_ram": HOST_SNAPSHOTS * segment / GIB,
         "kv_disk_dir": folder / "cache",
-        "kv_disk_space_mb": math.ceil(DISK_SNAPSHOTS * entry / MIB),
+        "kv_disk_space_mb": math.ceil(DISK_SNAPSHOTS * segment / MIB),
     }
 
 

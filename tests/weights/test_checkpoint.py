@@ -14,7 +14,7 @@ from finback.planner.options import Options
 from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.formats import F16, F32, GGML_FORMATS, I32, IQ2_XXS, Q4_K, Q8_0, grid
-from finback.weights.gguf.header import TensorEntry
+from finback.weights.gguf.header import TensorDeclaration
 from support.gguf_files import listing, pack, write_hollow
 
 
@@ -66,7 +66,9 @@ def test_the_published_q2_file_resolves(listings, tmp_path):
     for key, _, value in published["metadata"]:
         metadata[key] = tuple(value) if isinstance(value, list) else value
     entries = [
-        TensorEntry(name, gguf.GGMLQuantizationType[kind].value, tuple(reversed(shape)), offset)
+        TensorDeclaration(
+            name, gguf.GGMLQuantizationType[kind].value, tuple(reversed(shape)), offset
+        )
         for name, kind, shape, offset in published["tensors"]
     ]
     checkpoint = open_checkpoint(write_hollow(tmp_path / "q2.gguf", metadata, entries))
@@ -179,7 +181,7 @@ def test_a_value_that_the_engine_does_not_implement_is_refused_by_name(variant, 
     ],
 )
 def test_another_architecture_is_named_before_its_other_faults(tmp_path, architecture, cause):
-    q6_k = TensorEntry("token_embd.weight", 14, (8, 256), 0)
+    q6_k = TensorDeclaration("token_embd.weight", 14, (8, 256), 0)
     path = write_hollow(tmp_path / "other.gguf", {"general.architecture": architecture}, [q6_k])
     with pytest.raises(ModelFileError, match=cause):
         open_checkpoint(path)

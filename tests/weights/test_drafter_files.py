@@ -16,7 +16,7 @@ from finback.weights.checkpoint import open_checkpoint
 from finback.weights.drafters.opening import open_drafter
 from finback.weights.drafters.schema import Design
 from finback.weights.formats import F32, FORMATS, FP8, I32, MXFP4
-from finback.weights.gguf.header import TensorEntry, read_header
+from finback.weights.gguf.header import TensorDeclaration, read_header
 from finback.weights.synth import drafters as synth
 from support.drafter_files import (
     as_llama_cpp,
@@ -61,7 +61,7 @@ def hollow_sidecar(listings, kind, folder):
     metadata = {k: tuple(v) if isinstance(v, list) else v for k, _, v in published["metadata"]}
     ids = {fmt.name: fmt.type_id for fmt in FORMATS}
     entries = [
-        TensorEntry(name, ids[fmt], tuple(reversed(shape)), offset)
+        TensorDeclaration(name, ids[fmt], tuple(reversed(shape)), offset)
         for name, fmt, shape, offset in published["tensors"]
     ]
     return write_hollow(folder / published["file"], metadata, entries), published

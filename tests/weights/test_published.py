@@ -16,7 +16,7 @@ from finback.planner.plan import plan
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.containers import open_layout
 from finback.weights.formats import FORMATS
-from finback.weights.gguf.header import TensorEntry, aligned
+from finback.weights.gguf.header import TensorDeclaration, aligned
 from finback.weights.gguf.metadata import read_config
 from finback.weights.synth import MIXES
 from finback.weights.synth.presets import PRESETS, Preset, describe
@@ -118,7 +118,9 @@ def test_deepseeks_safetensors(listings, tmp_path, name, sidecar):
 def test_a_sidecar_yields_its_tensors_but_is_no_model(listings, tmp_path, name):
     published = read(listings, f"gguf-antirez-{name}")
     entries = [
-        TensorEntry(tensor, gguf.GGMLQuantizationType[kind].value, tuple(reversed(shape)), offset)
+        TensorDeclaration(
+            tensor, gguf.GGMLQuantizationType[kind].value, tuple(reversed(shape)), offset
+        )
         for tensor, kind, shape, offset in published["tensors"]
     ]
     path = write_hollow(tmp_path / published["file"], keys_of(published), entries)

@@ -16,7 +16,7 @@ from finback.weights.convert import decoding
 from finback.weights.convert.decoding import decodable
 from finback.weights.formats import F32, FP8, GGML_FORMATS, MXFP4
 from finback.weights.safetensors.assembly import assemble
-from finback.weights.safetensors.header import read_entries
+from finback.weights.safetensors.header import read_declarations
 from finback.weights.tensors import TensorReader
 from support.gguf_files import pack, write_hollow
 from support.layouts import random_fp4, random_fp8, write_official, write_safetensors
@@ -34,7 +34,7 @@ def reader():
 def matrix(folder, codes, scales):
     path = folder / "one.safetensors"
     write_safetensors(path, {"head.weight": codes, "head.scale": ("F8_E8M0", scales)})
-    return assemble(read_entries(path), {})["output.weight"]
+    return assemble(read_declarations(path), {})["output.weight"]
 
 
 def test_fp4_becomes_mxfp4_exactly(reader, tmp_path):

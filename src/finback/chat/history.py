@@ -1,7 +1,7 @@
 """Respells a conversation's messages and tools as DeepSeek's renderer takes them.
 
 A client sends its whole history with every turn, so to refuse something in it would end the
-session. Whatever has a reading is rendered, and the renderer is given only fields that it shows.
+conversation. Whatever has a reading is rendered, and the renderer gets only fields that it shows.
 """
 
 import json

@@ -22,10 +22,10 @@ MIN_SAMPLED_CHARACTERS = 2**19
 """The length from which a prompt's tokens are estimated before they are counted."""
 
 _SLACK = 2  # how many times too long the estimate must be
-_WINDOWS = 512  # the most in a sample
-_WINDOW = 128  # characters
-_EDGE_TOKENS = 2  # what cutting a window out of its text may add
-_MIN_EVIDENCE = 32  # a sample's tokens, as a multiple of those in its densest window
+_SNIPPETS = 512  # the most in a sample
+_SNIPPET = 128  # characters
+_EDGE_TOKENS = 2  # what cutting a snippet out of its text may add
+_MIN_EVIDENCE = 32  # a sample's tokens, as a multiple of those in its densest snippet
 
 
 class OversizeError(ContextLengthError):
@@ -56,26 +56,26 @@ class TokenLimit:
             raise OversizeError(self.ctx, f"The prompt has at least {at_least}.")
 
     def check_sample(self, texts: Sequence[str], encode: Callable[[str], list[int]]) -> None:
-        """Refuse long texts if windows from all over them show that they are far too long.
+        """Refuse long texts if snippets from all over them show that they are far too long.
 
         Counting as far as a context of a million tokens would take seconds.
         """
         length = sum(map(len, texts))
         if length < MIN_SAMPLED_CHARACTERS:
             return
-        # With a power of two and a fixed seed, a growing chat keeps its windows in the memo.
-        step = 1 << (length // _WINDOWS).bit_length()
+        # With a power of two and a fixed seed, a growing chat keeps its snippets in the memo.
+        step = 1 << (length // _SNIPPETS).bit_length()
         jitter = random.Random(0)
         places = (at + jitter.randrange(step) for at in range(0, length, step))
         counts = []
         place, start = next(places), 0
         for text in texts:
             while place < start + len(text):
-                window = text[place - start : place - start + _WINDOW]
-                counts.append(max(len(encode(window)) - _EDGE_TOKENS, 0))
+                snippet = text[place - start : place - start + _SNIPPET]
+                counts.append(max(len(encode(snippet)) - _EDGE_TOKENS, 0))
                 place = next(places, length)
             start += len(text)
-        estimate = sum(counts) * step // _WINDOW
+        estimate = sum(counts) * step // _SNIPPET
         if estimate > _SLACK * self.tokens and sum(counts) >= _MIN_EVIDENCE * max(counts):
             raise OversizeError(self.ctx, f"A sample shows that the prompt has about {estimate}.")
 

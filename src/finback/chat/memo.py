@@ -1,7 +1,7 @@
 """Remembers how recent text was encoded, since each turn of a chat sends all the earlier ones.
 
 Text is cut where the pre-tokenizer cuts it anyway, which changes no token. A long run with no such
-place is encoded in overlapping windows, which are joined where they agree.
+place is encoded in overlapping snippets, which are joined where they agree.
 """
 
 import re
@@ -27,8 +27,8 @@ MIN_STRETCH = 4096
 MAX_STRETCH = 2**15
 """The most characters that are encoded at once. The encoder takes a hundred times their size."""
 
-_OVERLAP = 1024  # characters at a window's end, whose tokens may depend on what follows
-_SEAMS = 256  # places at which to try to join two windows, which is more than a token's length
+_OVERLAP = 1024  # characters at a snippet's end, whose tokens may depend on what follows
+_SEAMS = 256  # places at which to try to join two snippets, which is more than a token's length
 
 
 def last_cut(text: str) -> int:
@@ -59,7 +59,7 @@ class EncodingMemo:
         in_run = False
         while start < len(text) and len(tokens) <= enough:
             stop = start + MAX_STRETCH
-            # A run of one character repeats its window, which need not be searched again.
+            # A run of one character repeats its snippet, which need not be searched again.
             if in_run and self._lookup(text[start:stop]):
                 end = None
             else:
@@ -71,18 +71,18 @@ class EncodingMemo:
             start += length
         return tokens
 
-    def _settled(self, window: str) -> "tuple[array[int], int]":
-        """Return a window's tokens short of its end, and the characters that they cover.
+    def _settled(self, snippet: str) -> "tuple[array[int], int]":
+        """Return a snippet's tokens short of its end, and the characters that they cover.
 
-        The next window starts at a place from which the encoder repeats this one's last tokens.
+        The next snippet starts at a place from which the encoder repeats this one's last tokens.
         """
-        tokens = self._of(window)
-        latest = len(window) - _OVERLAP
+        tokens = self._of(snippet)
+        latest = len(snippet) - _OVERLAP
         for seam in range(latest, latest - _SEAMS, -1):
-            tail = self._of(window[seam:])
+            tail = self._of(snippet[seam:])
             if tokens[-len(tail) :] == tail:
                 return tokens[: -len(tail)], seam
-        return tokens, len(window)
+        return tokens, len(snippet)
 
     def _cuts(self, text: str, start: int, stop: int) -> Iterator[int]:
         """Yield places from `start` to `stop` at which `text` may be cut, the best first.

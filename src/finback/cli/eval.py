@@ -37,7 +37,7 @@ _UNUSED = {"draft", "speculation", "prefix_cache", "kv_ram", "kv_disk_dir", "kv_
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"The text is read in windows of --ctx tokens, which is {DEFAULT_CTX} here."
+    parser.epilog = f"The text is read in prompts of --ctx tokens, which is {DEFAULT_CTX} here."
     add_model_flags(parser, LOADING_FLAGS - _UNUSED)
     parser.usage = "%(prog)s MODEL --text FILE [options]"
     parser.set_defaults(ctx=DEFAULT_CTX, speculation=False, prefix_cache=False)

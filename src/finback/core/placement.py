@@ -93,7 +93,7 @@ class StagePlacement:
     node: str = LOCAL
     device_name: str = ""  # a GPU's product name
     # In a tensor split, the devices of the other ranks. `bytes` and `budget` are then for each.
-    peers: tuple[str, ...] = ()
+    followers: tuple[str, ...] = ()
 
     # Routed experts are hot on the device, or cold: offloaded to host memory. The counts are over
     # all layers. Cold ones are spread evenly, with earlier layers taking the remainder. Which
@@ -124,7 +124,7 @@ class StagePlacement:
     @property
     def devices(self) -> tuple[str, ...]:
         """The device of each of its ranks."""
-        return (self.device, *self.peers)
+        return (self.device, *self.followers)
 
     @property
     def hybrid(self) -> bool:
@@ -148,7 +148,7 @@ class Placement:
 
     @property
     def mode(self) -> Mode:
-        if len(self.stages) > 1 or self.stages[0].peers:
+        if len(self.stages) > 1 or self.stages[0].followers:
             return "split"
         return "hybrid" if self.stages[0].hybrid else "monolithic"
 

@@ -20,7 +20,7 @@ from itertools import islice
 
 from finback.core.batch import pages_for
 from finback.engine.cache.prefix import PrefixCache
-from finback.engine.cache.tree import Entry
+from finback.engine.cache.tree import Segment
 from finback.engine.pages import PagePool
 from finback.engine.sequence import Sequence
 from finback.engine.waiting import WaitingQueue
@@ -159,7 +159,7 @@ class SlotAdmission:
             and not each.overdue
         ]
 
-    def _admit(self, sequence: Sequence, base: Entry) -> None:
+    def _admit(self, sequence: Sequence, base: Segment) -> None:
         self.waiting.take(sequence)
         if sequence.cache_handle:
             next_up = islice(self.waiting.in_order(self._held), MAX_COMPARED)

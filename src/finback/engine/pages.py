@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 class PagePool:
     """Reference counts for the pages of the KV cache, whose contents are on the stages.
 
-    Running sequences *use* pages, and prefix cache entries *keep* them. A page is *idle* when it is
-    kept and not used, and *free* when it is neither.
+    Running sequences *use* pages, and prefix cache segments *keep* them. A page is *idle* when it
+    is kept and not used, and *free* when it is neither.
     """
 
     def __init__(self, size: int) -> None:
@@ -69,12 +69,12 @@ class PagePool:
                 self._free.append(page)
 
     def keep(self, pages: Iterable[int]) -> None:
-        """Let a cache entry keep used pages that are full, and that nothing will write again."""
+        """Let a cache segment keep used pages that are full, and that nothing will write again."""
         for page in pages:
             self._keepers[page] += 1
 
     def give_up(self, pages: Iterable[int]) -> None:
-        """End one cache entry's hold on `pages`."""
+        """End one cache segment's hold on `pages`."""
         for page in pages:
             self._keepers[page] -= 1
             if not (self._keepers[page] or self._users[page]):

@@ -1,4 +1,4 @@
-"""A text file as windows of token ids, in memory that does not grow with the text."""
+"""A text file as prompts of token ids, in memory that does not grow with the text."""
 
 import io
 from array import array
@@ -38,7 +38,7 @@ class Corpus:
         if not self.tokens:
             raise OptionError(f"--text {name} is empty.")
 
-    def windows(self, ctx: int) -> Iterator[list[int]]:
+    def prompts(self, ctx: int) -> Iterator[list[int]]:
         """Cut the text into prompts for a context, each after the token that begins a sequence."""
         length = ctx - 2  # a prompt must also leave room for one token of an answer
         self._store.seek(0)

@@ -39,8 +39,8 @@ class Distance:
 def perplexity(model: Model, corpus: Corpus, progress: Progress) -> float:
     """Score a text on the model's own device, in steps as large as a prompt's."""
     total = 0.0
-    for _, window in _windows(model, corpus, progress):
-        with model.submit(window, max_tokens=1, prompt_logprobs=0) as generation:
+    for _, prompt in _prompts(model, corpus, progress):
+        with model.submit(prompt, max_tokens=1, prompt_logprobs=0) as generation:
             list(generation)  # the scores are whole once it has ended
         total += math.fsum(score.logprob or 0.0 for score in generation.prompt_scores)
     return _perplexity_of(total / corpus.tokens)
@@ -78,17 +78,17 @@ def distance(model: Model, corpus: Corpus, file: IO[bytes], progress: Progress) 
 
 def _means(model: Model, corpus: Corpus, measure: _Measure, progress: Progress) -> list[float]:
     """The mean log-probability of the text's tokens, then the mean of each figure of `measure`."""
-    windows = _windows(model, corpus, progress)
-    total = reduce(torch.add, (_sums(model, window, place, measure) for place, window in windows))
+    prompts = _prompts(model, corpus, progress)
+    total = reduce(torch.add, (_sums(model, prompt, place, measure) for place, prompt in prompts))
     return [float(each) / corpus.tokens for each in total]
 
 
-def _sums(model: Model, window: list[int], place: int, measure: _Measure) -> Tensor:
-    targets = torch.tensor(window[1:], device="cpu")[:, None]
+def _sums(model: Model, prompt: list[int], place: int, measure: _Measure) -> Tensor:
+    targets = torch.tensor(prompt[1:], device="cpu")[:, None]
     sums: list[Tensor] = []
 
     def read(start: int, logits: Tensor) -> None:
-        if start == 0:  # a window starts over if a worker is lost
+        if start == 0:  # a prompt starts over if a worker is lost
             sums.clear()
         for rows in logits.split(ROWS):
             if not rows.isfinite().all():
@@ -98,17 +98,17 @@ def _sums(model: Model, window: list[int], place: int, measure: _Measure) -> Ten
             sums.append(torch.cat([chosen, measure(place + start, logprobs)], dim=1).sum(0))
             start += len(rows)
 
-    read_logits(model, window[:-1], STEP_TOKENS, read)
+    read_logits(model, prompt[:-1], STEP_TOKENS, read)
     return torch.stack(sums).sum(0)
 
 
-def _windows(model: Model, corpus: Corpus, progress: Progress) -> Iterator[tuple[int, list[int]]]:
-    """Each window, with the number of the text's tokens that come before it."""
+def _prompts(model: Model, corpus: Corpus, progress: Progress) -> Iterator[tuple[int, list[int]]]:
+    """Each prompt, with the number of the text's tokens that come before it."""
     place = 0
-    for window in corpus.windows(model.ctx):
+    for prompt in corpus.prompts(model.ctx):
         progress(f"Scoring with {model.name}", place, corpus.tokens)
-        yield place, window
-        place += len(window) - 1
+        yield place, prompt
+        place += len(prompt) - 1
 
 
 def _perplexity_of(mean_logprob: float) -> float:

@@ -20,7 +20,7 @@ from finback.hardware.devices import Hardware
 from finback.model.cuts import cut_bytes
 from finback.planner import cuts, tensor_split
 from finback.planner.memory import pinning
-from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget, host_left
+from finback.planner.memory.budgets import DeviceBudget, budget_devices, host_budget
 from finback.planner.memory.capacity import (
     MIN_DEFAULT_CHUNK,
     DefaultSizes,
@@ -42,7 +42,6 @@ from finback.weights.shards import shard_tensor
 GPU_DEFAULTS = DefaultSizes(chunk=8192, slots=32)
 CPU_DEFAULTS = DefaultSizes(chunk=512, slots=8)
 HYBRID_SLOTS = 8
-TRANSIT_SHARE = 1 / 2  # of the host's RAM, above which chunks between nodes shrink the default
 
 # Prefill copies every cold expert to the GPU once a chunk, so a hybrid wants a large chunk.
 SMALL_HYBRID_CHUNK = 4096
@@ -265,22 +264,17 @@ class _Planner:
         """Return the default sizes, with a chunk that the host has room for between nodes."""
         sizes = GPU_DEFAULTS if all(device.gpu for device in devices) else CPU_DEFAULTS
         sizes = replace(sizes, prompt_steps=self.prompt_steps)
-        transit, room = self._transit(devices), self._host_left(devices)
+        transit = self._transit(devices)
         while sizes.chunk > MIN_DEFAULT_CHUNK:
-            if transit.bytes(self._capacity(sizes, lambda _: True)) <= TRANSIT_SHARE * room:
+            if transit.is_modest(self._capacity(sizes, lambda _: True)):
                 break
             sizes = replace(sizes, chunk=sizes.chunk // 2)
         return sizes
 
     def _transit(self, devices: Sequence[DeviceBudget]) -> Transit:
-        on_gpu = any(device.gpu for device in devices)
-        config = self.checkpoint.config
-        return Transit.of(config, self.layer_range, self.options, drives_gpus=on_gpu)
-
-    def _host_left(self, devices: Sequence[DeviceBudget]) -> int:
-        on_gpu = any(device.gpu for device in devices)
-        processes = 1 + sum(len(device.peers) for device in devices)
-        return host_left(self.hardware, self.options, drives_gpus=on_gpu, processes=processes)
+        return Transit.of(
+            self.checkpoint.config, self.layer_range, self.options, self.hardware, devices
+        )
 
     def _capacity(self, defaults: DefaultSizes, fits: Callable[[Capacity], bool]) -> Capacity:
         max_context = self.checkpoint.config.max_context
@@ -410,7 +404,10 @@ class _Planner:
             for stage, cold in zip(demand.stages, demand.cold_experts(capacity), strict=True)
         ]
         unpinned.sort(key=lambda stage: stage.layers.start)
-        unpinned[0] = replace(unpinned[0], transit_bytes=self._transit_bytes(demands, capacity))
+        transit = demands[0].transit
+        if (in_transit := transit.bytes(capacity)) > transit.room:
+            raise DeviceError(explain.transit_refusal(in_transit, transit.room, capacity, options))
+        unpinned[0] = replace(unpinned[0], transit_bytes=in_transit)
         if self.hardware.model_in_ram:  # then the plan counts on pinning being free
             unpinned = [replace(stage, pin_copies=False) for stage in unpinned]
         unpinned = [_with_assistance(checkpoint, stage, options) for stage in unpinned]
@@ -420,18 +417,11 @@ class _Planner:
         if checkpoint.drafter and stages[-1].head:
             size = format_bytes(checkpoint.drafter.nbytes)
             sentences.append(f"The drafter, of {size}, is on {stages[-1].device}.")
-        if in_transit := stages[0].transit_bytes:
+        if in_transit:
             sentences.append(f"Chunks between nodes take up to {format_bytes(in_transit)} of RAM.")
         if pinnable := pinning.pinnable_bytes(checkpoint, stages):
             sentences.append(explain.pinning(stages, pinnable, room, options))
         return Placement(stages=stages, capacity=capacity, reason=" ".join(sentences))
-
-    def _transit_bytes(self, demands: list[DeviceDemand], capacity: Capacity) -> int:
-        """Return the host RAM for chunks between nodes, or raise a `DeviceError` if it is short."""
-        needed = demands[0].transit.bytes(capacity)
-        if needed > (room := self._host_left([demand.device for demand in demands])):
-            raise DeviceError(explain.transit_refusal(needed, room, capacity, self.options))
-        return needed
 
 
 def _with_assistance(
@@ -451,7 +441,7 @@ def _stage_placement(stage: StageDemand, cold: int, capacity: Capacity) -> Stage
     return StagePlacement(
         device=device.name,
         device_name=device.gpu.name if device.gpu else "",
-        peers=stage.peers,
+        followers=stage.followers,
         layers=stage.layers,
         embedding=stage.embedding,
         head=stage.head,

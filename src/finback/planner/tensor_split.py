@@ -50,8 +50,10 @@ def group_devices(
                 "The ranks of a tensor split must be the same kind of device, and these are not: "
                 f"{', '.join(device.label for device in group)}."
             )
-        poorest, peers = min(group, key=share), tuple(device.name for device in group[1:])
-        return replace(group[0], peers=peers, budget=share(poorest), limited_by=poorest.limited_by)
+        poorest, followers = min(group, key=share), tuple(device.name for device in group[1:])
+        return replace(
+            group[0], followers=followers, budget=share(poorest), limited_by=poorest.limited_by
+        )
 
     _check_division(checkpoint, ranks, tiles=any(each.backend.gpu_kernels for each in devices))
     return [joined(group) for group in groups]

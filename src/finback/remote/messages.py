@@ -72,7 +72,7 @@ class Hello(_Model):
 
     kind: Literal["hello"] = "hello"
     host: Annotated[str, Field(max_length=255)]
-    session: int  # the OS session id, which for a spawned worker is the spawned process's id
+    sid: int  # the OS session id, which for a spawned worker is the spawned process's id
     instance: str  # random, and the same each time that one process joins
     weights: dict[str, str]  # the identity of each part of the model that its files hold
     drafter: str | None  # the identity of its drafter

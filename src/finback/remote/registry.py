@@ -69,7 +69,7 @@ class WorkerRegistry:
         self._workers = workers
         self._grace = grace
         self._peers: list[Peer] = []  # all whose links are not closed yet
-        self._joined: set[tuple[str, int]] = set()  # every worker's host and session so far
+        self._joined: set[tuple[str, int]] = set()  # every worker's host and `sid` so far
         self._first_cut: list[LayerRange] = []  # the workers' layers when they first settled
         self._recalled: dict[str, str] | None = None  # the names of those awaited, by instance
         self._lock = threading.RLock()
@@ -114,7 +114,7 @@ class WorkerRegistry:
             name = (self._recalled or {}).get(hello.instance) or self._name(hello.host)
             peer = Peer(name, hello, layer_range, link)
             self._peers.append(peer)
-            self._joined.add((hello.host, hello.session))
+            self._joined.add((hello.host, hello.sid))
             layers = f" for layers {layer_range}" if layer_range else ""
             _log.info("%s", f"Worker {peer.name} joined{layers}. {verdict.reason}".strip())
             seat = self._seat_for(layer_range)
@@ -189,11 +189,11 @@ class WorkerRegistry:
                 self._update_outage(seat.peer)
         return [outage for seat in self.seats if (outage := seat.outage)]
 
-    def is_missing(self, session: int) -> bool:
-        """Whether the worker in that session of this host was lost, and has not rejoined."""
+    def is_missing(self, sid: int) -> bool:
+        """Whether the worker with that `sid` on this host was lost, and has not rejoined."""
         with self._lock:
-            present = {(peer.hello.host, peer.hello.session) for peer in self._present()}
-            return (socket.gethostname(), session) in self._joined - present
+            present = {(peer.hello.host, peer.hello.sid) for peer in self._present()}
+            return (socket.gethostname(), sid) in self._joined - present
 
     def tidy(self) -> None:
         """Drop stuck workers and close the links of lost ones. The listener calls this often."""

@@ -180,7 +180,7 @@ class Session:
     def _queue_ahead(self) -> None:
         """Queue a foreground step before its input, once that needs nothing more from here.
 
-        Its GPU will wait at a gate, which is safe only after the earlier steps' replies have left.
+        Its GPU will wait at a latch, which is safe only after the earlier steps' replies have left.
         """
         step = self._announced
         if step and not (step.queued or step.background or self._unanswered):

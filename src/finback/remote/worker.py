@@ -132,7 +132,7 @@ class Worker:
     def _hello(self) -> Hello:
         return Hello(
             host=socket.gethostname(),
-            session=os.getsid(0),
+            sid=os.getsid(0),
             instance=self._instance,
             weights=self._weights,
             drafter=self._drafter,

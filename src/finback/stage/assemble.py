@@ -60,7 +60,7 @@ def opening(
             lane = Lane(device)
             for part in parts:
                 stage: LocalStage
-                if part.peers:  # it has a lane of its own, for its own collectives
+                if part.followers:  # it has a lane of its own, for its own collectives
                     # This needs torch.distributed, which some builds of torch lack.
                     from finback.stage.tensor_parallel.leader import LeaderStage
 

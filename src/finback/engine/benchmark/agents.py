@@ -31,7 +31,7 @@ TURNS = 6
 
 @dataclass(frozen=True)
 class Script:
-    """The lengths in one agent's session, which depend only on the agent's number."""
+    """The lengths in one agent's episode, which depend only on the agent's number."""
 
     number: int
     history: int
@@ -74,12 +74,12 @@ def scripts_for(agents: int) -> list[Script]:
 
 
 def pool_tokens(scripts: Sequence[Script]) -> int:
-    """The tokens of KV cache that hold every session whole, with a spare page for each."""
+    """The tokens of KV cache that hold every episode whole, with a spare page for each."""
     return sum(pages_for(script.length) + 1 for script in scripts) * PAGE_TOKENS
 
 
 def check_fits(capacity: Capacity, scripts: Sequence[Script]) -> None:
-    """Refuse sessions that are too long for the context. Few slots or pages only slow them."""
+    """Refuse episodes that are too long for the context. Few slots or pages only slow them."""
     if (length := max(script.length for script in scripts)) > capacity.ctx:
         raise OptionError(
             f"--agents {len(scripts)} needs a context of {length} tokens, and it is {capacity.ctx}."
@@ -94,7 +94,7 @@ def measure(submit: Submit, vocab: int, scripts: Sequence[Script]) -> AgentRun:
     async def work_together() -> list[list[_ReplyTimes]]:
         return await asyncio.gather(*(agent.work() for agent in agents))
 
-    replies = [reply for session in asyncio.run(work_together()) for reply in session]
+    replies = [reply for episode in asyncio.run(work_together()) for reply in episode]
     ttfts = [reply.sampled_at[0] - reply.began for reply in replies]
     gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.sampled_at)]
     seconds = max(each.sampled_at[-1] for each in replies) - min(each.began for each in replies)

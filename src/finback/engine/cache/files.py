@@ -1,4 +1,4 @@
-"""One entry as a safetensors file, in the format that docs/cache.md describes."""
+"""One segment as a safetensors file, in the format that docs/cache.md describes."""
 
 import json
 import os
@@ -40,10 +40,10 @@ class NewerVersionError(Exception):
 
 @dataclass(frozen=True)
 class Header:
-    """What a file says about its entry, which is enough to place it in the tree."""
+    """What a file says about its segment, which is enough to place it in the tree."""
 
     name: str
-    parent: str  # the parent's name, or for a sequence's first entry its `salt_digest`
+    parent: str  # the parent's name, or for a sequence's first segment its `salt_digest`
     start: int
     tokens: bytes
     layer_keys: tuple[str, ...]
@@ -55,7 +55,7 @@ class Header:
 
 
 def is_lost(error: BaseException) -> bool:
-    """Whether an error from reading shows that the entry is gone for good.
+    """Whether an error from reading shows that the segment is gone for good.
 
     Any other, such as a lack of descriptors, memory or permission, says nothing about the file.
     """
@@ -107,7 +107,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_part(path: Path, name: str, part: Part, shapes: Shapes) -> ByLayer:
-    """Read and check the pages or the snapshot of the entry `name`, and nothing of the other."""
+    """Read and check the pages or the snapshot of the segment `name`, and nothing of the other."""
     with _opened(path) as file:
         keys = [key for key in file.tensors if key.startswith(f"{part}.")]
         layers = {int(key.removeprefix(f"{part}.")): file.read(key) for key in keys}
@@ -167,7 +167,7 @@ def _opened(path: Path) -> Iterator[_Reader]:
 
 
 def _checksum(name: str, layers: ByLayer) -> int:
-    """The CRC-32 of a part and its entry's name, so that no other entry's file can pass for it."""
+    """The CRC-32 of a part and its segment's name, so that no other file can pass for it."""
     checksum = zlib.crc32(name.encode())
     for layer, array in sorted(layers.items()):
         checksum = zlib.crc32(json.dumps([layer, array.dtype.name, array.shape]).encode(), checksum)

@@ -24,7 +24,7 @@ from finback.core.errors import OptionError
 from finback.core.saved_kv import ByLayer
 from finback.engine.cache import files
 from finback.engine.cache.settings import DiskSettings
-from finback.engine.cache.tree import Entry, File
+from finback.engine.cache.tree import File, Segment
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class ForeignFile(NamedTuple):
 class Folder:
     """The file operations of the disk tier, run on one writer thread and several readers.
 
-    Call its methods from one thread. Only the constructor, `entries`, `probe` and `close` block.
+    Call its methods from one thread. Only the constructor, `segments`, `probe` and `close` block.
     """
 
     def __init__(self, settings: DiskSettings) -> None:
@@ -69,7 +69,7 @@ class Folder:
         self._writer = ThreadPoolExecutor(1, "finback-cache-writer")
         self._readers = ThreadPoolExecutor(READERS, "finback-cache-reader")
 
-    def entries(self) -> Iterator[tuple[files.Header, File]]:
+    def segments(self) -> Iterator[tuple[files.Header, File]]:
         """Take over this model's files and yield them, the least recently used first.
 
         Call it before any other work. Damaged files are deleted, and unreadable ones left alone.
@@ -82,7 +82,7 @@ class Folder:
                 if name != self.file_name(header.name) or (
                     header.layer_keys != self.settings.layer_keys
                 ):
-                    raise files.DamagedError("it holds another entry than its name says")
+                    raise files.DamagedError("it holds another segment than its name says")
             except files.NewerVersionError:
                 self._newer.add(name)
                 self.foreign_files[name] = foreign._replace(removable=False)
@@ -103,32 +103,34 @@ class Folder:
         with tempfile.TemporaryFile(dir=self._path, buffering=0) as file:
             file.write(b"\0")
 
-    def file_name(self, entry: str) -> str:
-        return f"{self._prefix}{entry}.safetensors"
+    def file_name(self, segment: str) -> str:
+        return f"{self._prefix}{segment}.safetensors"
 
     def report(self, name: str, error: BaseException) -> None:
         reason = getattr(error, "strerror", None) or error
         path = self._path / name
         if files.is_lost(error):
-            log.warning("Dropped the prefix cache's entry %s: %s.", path, reason)
+            log.warning("Dropped the prefix cache's segment %s: %s.", path, reason)
         else:
-            log.warning("Cannot read the prefix cache's entry %s: %s. It is kept.", path, reason)
+            log.warning("Cannot read the prefix cache's segment %s: %s. It is kept.", path, reason)
 
     def write(self, header: files.Header, pages: ByLayer, snapshot: ByLayer | None) -> Future[None]:
         return _submit(self._writer, partial(self._write, header, pages, snapshot))
 
-    def read(self, entry: Entry, part: files.Part, written: Future[None] | None) -> Future[ByLayer]:
-        """Start reading a part of an entry, which waits for the queued write `written` if any."""
+    def read(
+        self, segment: Segment, part: files.Part, written: Future[None] | None
+    ) -> Future[ByLayer]:
+        """Start reading a part of a segment, which waits for the queued write `written` if any."""
         sizes, leading = self.settings.snapshot_bytes, []
         if part == "pages":
-            sizes, leading = self.settings.page_bytes, [pages_for(entry.end - entry.start)]
+            sizes, leading = self.settings.page_bytes, [pages_for(segment.end - segment.start)]
         shapes = {layer: (*leading, size) for layer, size in sizes.items()}
 
         def read() -> ByLayer:
             if written:
                 written.result()
             return files.read_part(
-                self._path / self.file_name(entry.name), entry.name, part, shapes
+                self._path / self.file_name(segment.name), segment.name, part, shapes
             )
 
         return _submit(self._readers, read)

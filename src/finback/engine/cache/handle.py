@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from finback.core.batch import page_start
 from finback.core.saved_kv import Restore
-from finback.engine.cache.tree import TOKEN, Divergence, Entry, common_length, pack
+from finback.engine.cache.tree import TOKEN, Divergence, Segment, common_length, pack
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,18 +19,18 @@ class Tenancy:
     """
 
     stamp: int  # the ranking's clock at admission
-    base: Entry  # the entry that the sequence resumed from
-    next_parent: Entry  # of its next save
-    latest: Entry  # its newest committed entry, or `base`
+    base: Segment  # the segment that the sequence resumed from
+    next_parent: Segment  # of its next save
+    latest: Segment  # its newest committed segment, or `base`
     num_computed: int  # the end of its last planned span
     save_at: set[int]  # positions, besides the regular ones
     exact_from: int = 0  # no snapshot can be taken before this, since spans skipped the decoder
     running: bool = True  # it still has its slot
     awaited: set[int] = field(default_factory=set)  # positions that others wait for it to reach
-    pending: deque[Entry] = field(default_factory=deque)  # saves of steps in flight
+    pending: deque[Segment] = field(default_factory=deque)  # saves of steps in flight
     restore: Restore | None = None  # handed to its first span
-    # The entries that `restore` brings into the pool, each with the pages that it will fill.
-    arriving: dict[Entry, tuple[int, ...]] = field(default_factory=dict)
+    # The segments that `restore` brings into the pool, each with the pages that it will fill.
+    arriving: dict[Segment, tuple[int, ...]] = field(default_factory=dict)
 
     def will_save(self, position: int) -> bool:
         """Whether the sequence will save a snapshot at `position`, once that is in `save_at`."""

@@ -27,7 +27,7 @@ from finback.engine.cache.handle import CacheHandle, Tenancy
 from finback.engine.cache.ranking import INTERVAL
 from finback.engine.cache.settings import CacheSettings
 from finback.engine.cache.store import Store
-from finback.engine.cache.tree import Entry
+from finback.engine.cache.tree import Segment
 from finback.engine.pages import PagePool
 
 LEADS_APART = 12  # the regular snapshots are at least so many runs of the decoder apart
@@ -102,8 +102,8 @@ class PrefixCache:
         """Change the budget of host memory, and evict down to it."""
         self._store.set_budget(host_bytes)
 
-    def find(self, cache_handle: CacheHandle | None) -> Entry | None:
-        """Match the longest cached prefix, and return the entry to resume from.
+    def find(self, cache_handle: CacheHandle | None) -> Segment | None:
+        """Match the longest cached prefix, and return the segment to resume from.
 
         That is the root, whose `end` is 0, after a miss or for a sequence without a handle. None
         means to wait for a sequence that is about to save or restore a prefix of this one. That
@@ -127,16 +127,16 @@ class PrefixCache:
                 # The other sequence's first span brings those pages into the pool.
                 tenancy.awaited.add(tenancy.num_computed + 1)
                 return None
-            in_flight = any(base.end < entry.end <= shared for entry in tenancy.pending)
+            in_flight = any(base.end < segment.end <= shared for segment in tenancy.pending)
             if other is cache_handle or in_flight:
                 return None
         return base
 
-    def pages_in_use(self, base: Entry) -> int:
+    def pages_in_use(self, base: Segment) -> int:
         """Count the pages up to `base` that running sequences hold, which cost nothing to share."""
-        return sum(self._pool.leading_used(entry.pool_pages) for entry in base.path())
+        return sum(self._pool.leading_used(segment.pool_pages) for segment in base.path())
 
-    def fetch(self, cache_handle: CacheHandle, base: Entry) -> bool:
+    def fetch(self, cache_handle: CacheHandle, base: Segment) -> bool:
         """Return whether the prefix up to `base` is in memory, so that `admit` can be called.
 
         If it is not, this starts reading it from disk, unless a read is already under way.
@@ -150,7 +150,7 @@ class PrefixCache:
         return False
 
     def admit(
-        self, cache_handle: CacheHandle, base: Entry, waiting: Iterable[CacheHandle]
+        self, cache_handle: CacheHandle, base: Segment, waiting: Iterable[CacheHandle]
     ) -> tuple[int, ...]:
         """Start a sequence's tenancy at `base`, and return the pages for all of its tokens.
 
@@ -218,18 +218,18 @@ class PrefixCache:
         saves = []
         for end in sorted(lasting | {last}):
             start = tenancy.next_parent.end
-            entry = Entry(
+            segment = Segment(
                 parent=tenancy.next_parent,
                 end=end,
                 salt=cache_handle.salt,
                 used=tenancy.stamp,
                 provisional=end not in lasting,
             )
-            self._store.keep_pages(entry, span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS])
-            tenancy.pending.append(entry)
+            self._store.keep_pages(segment, span.pages[start // PAGE_TOKENS : end // PAGE_TOKENS])
+            tenancy.pending.append(segment)
             saves.append((start, end))
             if end in lasting:
-                tenancy.next_parent = entry
+                tenancy.next_parent = segment
         return replace(span, restore=restore, saves=tuple(saves))
 
     def commit(
@@ -269,67 +269,71 @@ class PrefixCache:
     def _add_saves(
         self, cache_handle: CacheHandle, saves: Sequence[SavedKV], accepted: int
     ) -> None:
-        """Fill the oldest pending entries with `saves`, and put the valid ones in the tree."""
+        """Fill the oldest pending segments with `saves`, and put the valid ones in the tree."""
         tenancy = self._tenancies[cache_handle]
         for saved in saves:
-            entry = tenancy.pending.popleft()
-            assert entry.parent is not None
-            if entry.dropped or entry.parent.dropped or entry.end > accepted:
-                self._store.drop(entry)
-                if tenancy.next_parent is entry and entry.end > accepted:  # a later span saves it
-                    tenancy.next_parent = entry.parent
+            segment = tenancy.pending.popleft()
+            assert segment.parent is not None
+            if segment.dropped or segment.parent.dropped or segment.end > accepted:
+                self._store.drop(segment)
+                if (
+                    tenancy.next_parent is segment and segment.end > accepted
+                ):  # a later span saves it
+                    tenancy.next_parent = segment.parent
                 continue
-            self._store.add(entry, tree.pack(cache_handle.tokens[entry.start : entry.end]), saved)
-            if entry.end in tenancy.save_at:
-                entry.wanted = entry.used
+            self._store.add(
+                segment, tree.pack(cache_handle.tokens[segment.start : segment.end]), saved
+            )
+            if segment.end in tenancy.save_at:
+                segment.wanted = segment.used
             if tenancy.latest.provisional:
                 self._store.drop(tenancy.latest)
-            tenancy.latest = entry
-            if not entry.provisional:
-                self._store.persist([entry])
+            tenancy.latest = segment
+            if not segment.provisional:
+                self._store.persist([segment])
         self._finish(cache_handle, tenancy)
 
     def _validate(self, cache_handle: CacheHandle) -> None:
-        """Mark the entries behind a sequence as good, since they have led to finite logits."""
+        """Mark the segments behind a sequence as good, since they have led to finite logits."""
         assert cache_handle.tenancy is not None
-        entry = cache_handle.tenancy.latest
-        while entry.parent and not entry.validated:
-            entry.validated = True
-            entry = entry.parent
+        segment = cache_handle.tenancy.latest
+        while segment.parent and not segment.validated:
+            segment.validated = True
+            segment = segment.parent
 
     def _invalidate(self, cache_handle: CacheHandle) -> None:
-        """Drop the entries that may be why a sequence's logits were not finite.
+        """Drop the segments that may be why a sequence's logits were not finite.
 
         The fault may lie in what it saved, in the snapshot that it resumed from, or further back,
         in a part of a cancelled prompt that no logits have been seen from.
         """
         assert cache_handle.tenancy is not None
         tenancy = cache_handle.tenancy
-        for entry in [tenancy.base, *tenancy.latest.path(), *tenancy.pending]:
-            if entry.parent and (entry.end >= tenancy.base.end or not entry.validated):
-                self._store.drop(entry)
+        for segment in [tenancy.base, *tenancy.latest.path(), *tenancy.pending]:
+            if segment.parent and (segment.end >= tenancy.base.end or not segment.validated):
+                self._store.drop(segment)
 
     def _gather_pages(
-        self, base: Entry, count: int
-    ) -> tuple[tuple[int, ...], dict[Entry, tuple[int, ...]]]:
+        self, base: Segment, count: int
+    ) -> tuple[tuple[int, ...], dict[Segment, tuple[int, ...]]]:
         """Collect `count` pages for a sequence, the first of which hold the prefix up to `base`.
 
-        Also returns the new pages of each entry that is not in the pool and must be restored.
+        Also returns the new pages of each segment that is not in the pool and must be restored.
         """
         path = base.path()
-        shared = [page for entry in path for page in entry.pool_pages]
+        shared = [page for segment in path for page in segment.pool_pages]
         self._pool.share(shared)  # first, so that none of them is reclaimed
         fresh = iter(self.allocate(count - len(shared)))
         arriving = {
-            entry: tuple(islice(fresh, (entry.end - entry.start) // PAGE_TOKENS))
-            for entry in path
-            if not entry.pool_pages
+            segment: tuple(islice(fresh, (segment.end - segment.start) // PAGE_TOKENS))
+            for segment in path
+            if not segment.pool_pages
         }
-        prefix = tuple(page for entry in path for page in entry.pool_pages or arriving[entry])
+        prefix = tuple(page for segment in path for page in segment.pool_pages or arriving[segment])
         return prefix + tuple(fresh), arriving
 
     def _finish(self, cache_handle: CacheHandle, tenancy: Tenancy) -> None:
-        """End a tenancy if it has no slot and no save in flight, and keep its last entry."""
+        """End a tenancy if it has no slot and no save in flight, and keep its last segment."""
         if not (tenancy.running or tenancy.pending):
             del self._tenancies[cache_handle]
             del self._store.ranking.promised[tenancy.stamp]
@@ -337,20 +341,20 @@ class PrefixCache:
             if not tip.dropped:
                 tip.provisional = False
                 stamp = self._store.touch(tip)
-                for entry in tip.path():
-                    if entry is tenancy.base or entry.end in tenancy.save_at:
-                        entry.wanted = stamp
+                for segment in tip.path():
+                    if segment is tenancy.base or segment.end in tenancy.save_at:
+                        segment.wanted = stamp
                 self._store.persist([tip])
         self._store.trim()
 
-    def _without_duplicate(self, entry: Entry) -> Entry:
-        """Drop a provisional `entry` in favour of an equal sibling, and return the one that stays.
+    def _without_duplicate(self, segment: Segment) -> Segment:
+        """Drop a provisional `segment` for an equal sibling, and return the one that stays.
 
-        A retry often ends as an earlier request did, and then needs no entry of its own.
+        A retry often ends as an earlier request did, and then needs no segment of its own.
         """
-        if entry.provisional and entry.parent and not entry.dropped:
-            for other in entry.parent.children_for(entry.salt):
-                if other.tokens == entry.tokens and other.resumable and not other.provisional:
-                    self._store.drop(entry)
+        if segment.provisional and segment.parent and not segment.dropped:
+            for other in segment.parent.children_for(segment.salt):
+                if other.tokens == segment.tokens and other.resumable and not other.provisional:
+                    self._store.drop(segment)
                     return other
-        return entry
+        return segment

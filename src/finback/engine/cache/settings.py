@@ -10,7 +10,7 @@ class DiskSettings:
     """Where the disk tier is, how large it may grow, and which files fit this model."""
 
     folder: Path
-    budget_bytes: int  # covers all entries in the folder, other models' too
+    budget_bytes: int  # covers all segments in the folder, other models' too
     # For each layer in order: a digest of everything that decides the bytes of its KV cache.
     layer_keys: tuple[str, ...]
     # Each layer's sizes. A file with others must not reach a stage, where it would fail the step.

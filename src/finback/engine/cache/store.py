@@ -1,7 +1,7 @@
-"""Where each entry's copies are: in the page pool, in host memory and on disk.
+"""Where each segment's copies are: in the page pool, in host memory and on disk.
 
-A step hands over an entry's pages and snapshot in host memory, and the pool's pages stay as they
-are. So no tier has to copy anything in order to make room: it only lets go. An entry is dropped,
+A step hands over a segment's pages and snapshot in host memory, and the pool's pages stay as they
+are. So no tier has to copy anything in order to make room: it only lets go. A segment is dropped,
 with all that follow it, when it is in neither host memory nor a file.
 """
 
@@ -14,23 +14,23 @@ from finback.engine.cache.disk import Disk
 from finback.engine.cache.files import Part, is_lost
 from finback.engine.cache.ranking import SLACK, Ranking
 from finback.engine.cache.settings import CacheSettings
-from finback.engine.cache.tree import Entry, kv_bytes
+from finback.engine.cache.tree import Segment, kv_bytes
 from finback.engine.pages import PagePool
 
 
 class Store:
-    """The prefix cache's storage: the tree of entries, its three tiers and eviction from each."""
+    """The prefix cache's storage: the tree of segments, its three tiers and eviction from each."""
 
     def __init__(self, settings: CacheSettings, pool: PagePool) -> None:
-        self.root = Entry()
+        self.root = Segment()
         self.ranking = Ranking()
         self.host_bytes = 0
         self._budget = settings.host_bytes
         self._pool = pool
-        self._pooled: dict[Entry, None] = {}  # an ordered set, so that eviction is repeatable
-        self._hosted: dict[Entry, int] = {}  # each entry's bytes in host memory
-        self._reads: dict[tuple[Entry, Part], Future[ByLayer]] = {}
-        self._locked: set[Entry] = set()  # the prefix that a request is waiting to resume from
+        self._pooled: dict[Segment, None] = {}  # an ordered set, so that eviction is repeatable
+        self._hosted: dict[Segment, int] = {}  # each segment's bytes in host memory
+        self._reads: dict[tuple[Segment, Part], Future[ByLayer]] = {}
+        self._locked: set[Segment] = set()  # the prefix that a request is waiting to resume from
         self._disk = Disk(settings.disk, self.root, self.ranking) if settings.disk else None
         self.persist([])  # the budget may be smaller than the last process's
 
@@ -38,28 +38,28 @@ class Store:
     def disk_bytes(self) -> int:
         return self._disk.bytes if self._disk else 0
 
-    def add(self, entry: Entry, tokens: bytes, saved: SavedKV) -> None:
-        """Put a committed entry in the tree, with its saved KV cache in host memory."""
-        assert entry.parent is not None
-        entry.name, entry.tokens = secrets.token_hex(16), tokens
-        entry.parent.children.append(entry)
-        self._host(entry, saved.pages, saved.snapshot)
+    def add(self, segment: Segment, tokens: bytes, saved: SavedKV) -> None:
+        """Put a committed segment in the tree, with its saved KV cache in host memory."""
+        assert segment.parent is not None
+        segment.name, segment.tokens = secrets.token_hex(16), tokens
+        segment.parent.children.append(segment)
+        self._host(segment, saved.pages, saved.snapshot)
 
-    def drop(self, entry: Entry, *, keep_files: bool = False) -> None:
-        """Remove an entry from every tier, with all its descendants.
+    def drop(self, segment: Segment, *, keep_files: bool = False) -> None:
+        """Remove a segment from every tier, with all its descendants.
 
         Ancestors go too if they have no snapshot and no other child, since nothing could use them.
         With `keep_files`, their files stay for the next process.
         """
-        if entry.dropped:
+        if segment.dropped:
             return
-        while (parent := entry.parent) and parent.parent and not parent.resumable:
-            if parent.children != [entry]:
+        while (parent := segment.parent) and parent.parent and not parent.resumable:
+            if parent.children != [segment]:
                 break
-            entry = parent
-        if entry.parent and entry in entry.parent.children:
-            entry.parent.children.remove(entry)
-        for each in entry.subtree():
+            segment = parent
+        if segment.parent and segment in segment.parent.children:
+            segment.parent.children.remove(segment)
+        for each in segment.subtree():
             each.dropped, each.children = True, []
             self._unpool(each)
             self._host(each, None, None)
@@ -70,11 +70,11 @@ class Store:
 
     # The pool
 
-    def keep_pages(self, entry: Entry, pages: tuple[int, ...]) -> None:
-        """Keep `pages` in the pool for an entry. A planned step must leave its bytes in them."""
-        if not (entry.dropped or entry.pool_pages):
+    def keep_pages(self, segment: Segment, pages: tuple[int, ...]) -> None:
+        """Keep `pages` in the pool for a segment. A planned step must leave its bytes in them."""
+        if not (segment.dropped or segment.pool_pages):
             self._pool.keep(pages)
-            entry.pool_pages, self._pooled[entry] = pages, None
+            segment.pool_pages, self._pooled[segment] = pages, None
 
     def allocate(self, count: int) -> tuple[int, ...]:
         """Take `count` pages from the pool, after evicting idle ones if too few are free."""
@@ -85,22 +85,22 @@ class Store:
         """Give up idle pages until `count` are free, if there are enough."""
         if self._pool.free >= count:
             return
-        for entry in self.ranking.order(self._pooled):
+        for segment in self.ranking.order(self._pooled):
             # Whoever uses one of its pages uses those before it too.
-            if not self._pool.is_used(entry.pool_pages[-1]):
-                self._unpool(entry)
+            if not self._pool.is_used(segment.pool_pages[-1]):
+                self._unpool(segment)
                 if self._pool.free >= count + self._pool.size // SLACK:
                     return
 
     def forget_pool(self) -> None:
-        """Give up every entry's pages in the pool. The copies in other tiers stay."""
-        for entry in list(self._pooled):
-            self._unpool(entry)
+        """Give up every segment's pages in the pool. The copies in other tiers stay."""
+        for segment in list(self._pooled):
+            self._unpool(segment)
 
-    def _unpool(self, entry: Entry) -> None:
-        self._pool.give_up(entry.pool_pages)
-        self._pooled.pop(entry, None)
-        entry.pool_pages = ()
+    def _unpool(self, segment: Segment) -> None:
+        self._pool.give_up(segment.pool_pages)
+        self._pooled.pop(segment, None)
+        segment.pool_pages = ()
 
     # Host memory
 
@@ -113,41 +113,41 @@ class Store:
         """Evict from host memory down to its budget, spilling to disk if there is one."""
         if self.host_bytes <= self._budget:
             return
-        for entry, snapshot_only in self.ranking.order_with_thinning(self._hosted):
+        for segment, snapshot_only in self.ranking.order_with_thinning(self._hosted):
             if self.host_bytes <= self._budget - self._budget // SLACK:
                 return
-            if entry.dropped or entry in self._locked:
+            if segment.dropped or segment in self._locked:
                 continue
             if snapshot_only:
-                self._host(entry, entry.pages, None)
+                self._host(segment, segment.pages, None)
                 continue
-            if entry.file is None:
-                self.persist([entry])
-            self._host(entry, None, None)
-            self._drop_unheld([entry])
+            if segment.file is None:
+                self.persist([segment])
+            self._host(segment, None, None)
+            self._drop_unheld([segment])
 
-    def _host(self, entry: Entry, pages: ByLayer | None, snapshot: ByLayer | None) -> None:
-        """Replace an entry's copy in host memory, and account for its bytes."""
-        self.host_bytes -= self._hosted.pop(entry, 0)
-        entry.pages, entry.snapshot = pages, snapshot
+    def _host(self, segment: Segment, pages: ByLayer | None, snapshot: ByLayer | None) -> None:
+        """Replace a segment's copy in host memory, and account for its bytes."""
+        self.host_bytes -= self._hosted.pop(segment, 0)
+        segment.pages, segment.snapshot = pages, snapshot
         if pages is not None or snapshot is not None:
-            self._hosted[entry] = kv_bytes(pages) + kv_bytes(snapshot)
-            self.host_bytes += self._hosted[entry]
+            self._hosted[segment] = kv_bytes(pages) + kv_bytes(snapshot)
+            self.host_bytes += self._hosted[segment]
 
-    def _drop_unheld(self, entries: Iterable[Entry]) -> None:
-        """Drop those of `entries` whose pages are in neither host memory nor a file."""
-        for entry in entries:
-            if entry.pages is None and entry.file is None:
-                self.drop(entry)
+    def _drop_unheld(self, segments: Iterable[Segment]) -> None:
+        """Drop those of `segments` whose pages are in neither host memory nor a file."""
+        for segment in segments:
+            if segment.pages is None and segment.file is None:
+                self.drop(segment)
 
     # The disk
 
-    def persist(self, tips: Iterable[Entry], *, last: bool = False) -> None:
+    def persist(self, tips: Iterable[Segment], *, last: bool = False) -> None:
         """Queue writes for `tips` and their ancestors, if there is a disk tier. See `Disk.add`."""
         if self._disk:
             self._drop_unheld(self._disk.add(tips, self._locked, last=last))
 
-    def touch(self, tip: Entry) -> int:
+    def touch(self, tip: Segment) -> int:
         """Count `tip` and its ancestors as used now. Returns their new stamp."""
         if self._disk and tip.file:
             self._disk.folder.touch(tip.file.name)
@@ -157,18 +157,20 @@ class Store:
     def reading(self) -> bool:
         return bool(self._reads)
 
-    def missing(self, tip: Entry) -> list[tuple[Entry, Part]]:
+    def missing(self, tip: Segment) -> list[tuple[Segment, Part]]:
         """List the parts that must be read from disk before a sequence can resume from `tip`."""
         path = tip.path()
-        missing: list[tuple[Entry, Part]] = [
-            (entry, "pages") for entry in path if entry.pages is None and not entry.pool_pages
+        missing: list[tuple[Segment, Part]] = [
+            (segment, "pages")
+            for segment in path
+            if segment.pages is None and not segment.pool_pages
         ]
         if path and tip.snapshot is None:
             missing.append((tip, "snapshot"))
         return missing
 
     def fetch(
-        self, tip: Entry, missing: Iterable[tuple[Entry, Part]], on_read: Callable[[], None]
+        self, tip: Segment, missing: Iterable[tuple[Segment, Part]], on_read: Callable[[], None]
     ) -> None:
         """Start reading the `missing` parts, and lock the path to `tip` against eviction.
 
@@ -181,7 +183,7 @@ class Store:
             read.add_done_callback(lambda _: on_read())
 
     def unlock(self) -> None:
-        """Cancel the reads that `fetch` started, and let their entries be evicted again."""
+        """Cancel the reads that `fetch` started, and let their segments be evicted again."""
         for read in self._reads.values():
             read.cancel()
         self._reads, self._locked = {}, set()
@@ -191,24 +193,24 @@ class Store:
         if not self._disk:
             return
         self._drop_unheld(self._disk.failed())
-        for entry, part in [each for each, read in self._reads.items() if read.done()]:
-            read = self._reads.pop((entry, part))
-            if entry.dropped:
+        for segment, part in [each for each, read in self._reads.items() if read.done()]:
+            read = self._reads.pop((segment, part))
+            if segment.dropped:
                 continue
             if error := read.exception():
-                self._disk.folder.report(self._disk.folder.file_name(entry.name), error)
-                self.drop(entry, keep_files=not is_lost(error))
+                self._disk.folder.report(self._disk.folder.file_name(segment.name), error)
+                self.drop(segment, keep_files=not is_lost(error))
             elif part == "pages":
-                self._host(entry, read.result(), entry.snapshot)
+                self._host(segment, read.result(), segment.snapshot)
             else:
-                self._host(entry, entry.pages, read.result())
+                self._host(segment, segment.pages, read.result())
 
     def close(self) -> None:
         """Write what has no file yet, and free the host tier."""
         self.unlock()
         if self._disk:
             self.poll()
-            self.persist([entry for entry in self._hosted if entry.file is None], last=True)
+            self.persist([segment for segment in self._hosted if segment.file is None], last=True)
             self._disk.close()
-        for entry in list(self._hosted):
-            self._host(entry, None, None)
+        for segment in list(self._hosted):
+            self._host(segment, None, None)

@@ -1,11 +1,11 @@
 """Cached sequences, as a tree of stretches of tokens, and how a prompt is found in it.
 
-A *cache entry* is the pages since its parent and the snapshot at its end, as one step saved them.
+A *cache segment* is the pages since its parent and the snapshot at its end, as one step saved them.
 It is a node of SGLang's radix tree, except that its bytes never change, and were computed from
-exactly its parent's. So entries are not split or merged: a sequence that branches inside one makes
+exactly its parent's. So segments are not split or merged: a sequence that branches inside one makes
 a sibling, which repeats some of its tokens.
 
-An entry belongs to one cache salt, as do all below it. A search sees only those of its own salt.
+A segment belongs to one cache salt, as do all below it. A search sees only those of its own salt.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from finback.core.saved_kv import ByLayer
 
 TOKEN = np.dtype("<i4")
 SHOWN_TOKENS = 16  # the most tokens in `Divergence.instead`
-SALTED = "salt-"  # begins every salt's digest, and no entry's name
+SALTED = "salt-"  # begins every salt's digest, and no segment's name
 
 Packed = bytes | bytearray
 """Token ids as `TOKEN`s, which compare at the speed of memory."""
@@ -29,7 +29,7 @@ Packed = bytes | bytearray
 
 @dataclass(frozen=True)
 class File:
-    """An entry's file in the disk tier."""
+    """A segment's file in the disk tier."""
 
     name: str
     size: int
@@ -37,16 +37,16 @@ class File:
 
 
 @dataclass(eq=False, kw_only=True)
-class Entry:
+class Segment:
     """A node of the prefix tree: whole pages of tokens, their KV cache and a snapshot at `end`.
 
-    The entry with no parent is the root, which stands for the empty sequence.
+    The segment with no parent is the root, which stands for the empty sequence.
     """
 
-    parent: Entry | None = field(default=None, repr=False)
+    parent: Segment | None = field(default=None, repr=False)
     end: int = 0
     tokens: bytes = field(default=b"", repr=False)
-    children: list[Entry] = field(default_factory=list, repr=False)
+    children: list[Segment] = field(default_factory=list, repr=False)
     name: str = ""  # unique, and empty for the root
     salt: str = field(default="", repr=False)  # the `salt_digest` of the request that saved it
     provisional: bool = False  # its sequence's next save replaces it
@@ -68,27 +68,27 @@ class Entry:
 
     @property
     def resumable(self) -> bool:
-        """Whether the entry's snapshot exists, in host memory or on disk."""
+        """Whether the segment's snapshot exists, in host memory or on disk."""
         return self.snapshot is not None or (self.file is not None and self.file.has_snapshot)
 
-    def children_for(self, salt: str) -> list[Entry]:
+    def children_for(self, salt: str) -> list[Segment]:
         """List the children that a request with this salt's digest may know of."""
         return [child for child in self.children if child.salt == salt]
 
-    def path(self) -> list[Entry]:
-        """List the entries from the start of the sequence to this one, without the root."""
-        entries, entry = [], self
-        while entry.parent:
-            entries.append(entry)
-            entry = entry.parent
-        return entries[::-1]
+    def path(self) -> list[Segment]:
+        """List the segments from the start of the sequence to this one, without the root."""
+        segments, segment = [], self
+        while segment.parent:
+            segments.append(segment)
+            segment = segment.parent
+        return segments[::-1]
 
-    def subtree(self) -> list[Entry]:
-        """List this entry and its descendants, each before its children."""
-        entries = [self]
-        for entry in entries:
-            entries += entry.children
-        return entries
+    def subtree(self) -> list[Segment]:
+        """List this segment and its descendants, each before its children."""
+        segments = [self]
+        for segment in segments:
+            segments += segment.children
+        return segments
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ def common_length(first: Packed, second: Packed, start: int = 0) -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
-def resume_point(root: Entry, tokens: Packed, salt: str) -> Entry:
-    """Find the deepest entry with a snapshot that is a prefix of `tokens`, or else the root.
+def resume_point(root: Segment, tokens: Packed, salt: str) -> Segment:
+    """Find the deepest segment with a snapshot that is a prefix of `tokens`, or else the root.
 
     It leaves at least one token to run, since a snapshot holds no logits.
     """
@@ -135,7 +135,7 @@ def resume_point(root: Entry, tokens: Packed, salt: str) -> Entry:
     return max(found, key=lambda each: (each.end, each.used), default=root)
 
 
-def find_divergence(root: Entry, tokens: Packed, salt: str) -> Divergence | None:
+def find_divergence(root: Segment, tokens: Packed, salt: str) -> Divergence | None:
     """Find where `tokens` differ from the cached sequence that they follow the furthest.
 
     Returns None if they match nothing, or if either is a prefix of the other.
@@ -144,24 +144,24 @@ def find_divergence(root: Entry, tokens: Packed, salt: str) -> Divergence | None
     deepest = max(prefixes, key=lambda each: (each.end, not each.children))
     reached = deepest.end
     rest = max(deepest.children_for(salt), key=lambda each: each.used, default=root).tokens
-    for entry in prefixes:
-        for child in sorted(entry.children_for(salt), key=lambda each: -each.used):
+    for segment in prefixes:
+        for child in sorted(segment.children_for(salt), key=lambda each: -each.used):
             if child.end > reached and child.tokens.startswith(
-                tokens[entry.end * size : (reached + 1) * size]
+                tokens[segment.end * size : (reached + 1) * size]
             ):
-                count = common_length(tokens, child.tokens, entry.end)
-                reached, rest = entry.end + count, child.tokens[count * size :]
+                count = common_length(tokens, child.tokens, segment.end)
+                reached, rest = segment.end + count, child.tokens[count * size :]
     if not rest or reached in (0, len(tokens) // size):
         return None
     return Divergence(reached, tuple(np.frombuffer(rest, TOKEN)[:SHOWN_TOKENS].tolist()))
 
 
-def _prefixes(root: Entry, tokens: Packed, salt: str) -> Iterator[Entry]:
-    """Yield the root, and every entry whose whole sequence is a prefix of `tokens`."""
+def _prefixes(root: Segment, tokens: Packed, salt: str) -> Iterator[Segment]:
+    """Yield the root, and every segment whose whole sequence is a prefix of `tokens`."""
     found = [root]
     while found:
-        entry = found.pop()
-        yield entry
-        offset = entry.end * TOKEN.itemsize
-        children = entry.children_for(salt)
+        segment = found.pop()
+        yield segment
+        offset = segment.end * TOKEN.itemsize
+        children = segment.children_for(salt)
         found += [child for child in children if tokens.startswith(child.tokens, offset)]

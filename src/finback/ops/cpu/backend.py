@@ -237,18 +237,18 @@ class CpuOps:
             0 if candidates is None else candidates.shape[1],
         )
         most = min(max_keys, listed * indexer.BLOCK or max_keys)  # scores of one token
-        segments = math.ceil(most / indexer.SEGMENT) if max_keys > config.index_top_k else 0
+        key_tiles = math.ceil(most / indexer.KEY_TILE) if max_keys > config.index_top_k else 0
         held = min(total, INDEXED_TOKENS)
         prepared = empty(held, indexer.prepared_values(config, self._target))
-        ordinals = empty(held, segments * indexer.SEGMENT, dtype=torch.int32)
-        scoring, among = (keys, step, ordinals, segments), (candidates, listed)
+        ordinals = empty(held, key_tiles * indexer.KEY_TILE, dtype=torch.int32)
+        scoring, among = (keys, step, ordinals, key_tiles), (candidates, listed)
         for first in range(0, total, held):
             num_tokens = min(held, total - first)
-            if segments:
+            if key_tiles:
                 operands = (first, queries, weights, cos_sin, keys, step, prepared)
                 self._prepare_queries(num_tokens, 50 * width, *operands)
-                work = width * min(most, indexer.SEGMENT)
-                self._score_keys(num_tokens * segments, work, first, prepared, *scoring, *among)
+                work = width * min(most, indexer.KEY_TILE)
+                self._score_keys(num_tokens * key_tiles, work, first, prepared, *scoring, *among)
             self._select_topk(num_tokens, 50 * most, first, *scoring, *among, chosen)
             if then:
                 then(num_tokens, 10 * most, first, *scoring)

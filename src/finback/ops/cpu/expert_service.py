@@ -62,38 +62,38 @@ class ExpertService(Service):
         self._hidden = _Input(x.new_zeros(max_jobs, expert_size))
         self._ups = x.new_zeros(max_jobs, expert_size)
         self._outputs = outputs.view(max_jobs, -1)
-        self._jobs = routing.experts.new_zeros(4 * max_jobs)  # as `matrices.Jobs` has them
+        self._cohorts = routing.experts.new_zeros(4 * max_jobs)  # as `matrices.Cohorts` has them
 
     def add_layer(self, experts: Experts) -> int:
         """Adds a layer whose matrices are in the file's layout, and returns its number."""
-        x, hidden, jobs, kernel = self._x, self._hidden, self._jobs, self._launcher.kernel
+        x, hidden, cohorts, kernel = self._x, self._hidden, self._cohorts, self._launcher.kernel
         chosen, weights = self._routing.experts, self._routing.weights
         gate, up, down = experts.gate, experts.up, experts.down
         (members, size, width), used, lists = gate.shape, chosen.shape[1], 3 * chosen.numel()
         strips = math.ceil(size / STRIP), math.ceil(width / DOWN_STRIP)
         cursors = chosen.new_zeros(members)
-        listing = (self.bell, chosen, used, members, cursors, jobs, lists, *strips, self.items)
+        listing = (self.bell, chosen, used, members, cursors, cohorts, lists, *strips, self.items)
         both = kernel(
             gate_and_up,
             formats=(gate.format, up.format),
             chunks=(chunk_for(gate.format, width), chunk_for(up.format, width)),
         )
-        inputs = (gate.data, up.data, x.bytes_for(gate), x.bytes_for(up), jobs, used)
-        activating = (jobs[lists:], hidden.floats, self._ups, hidden.codes, size, experts.limit)
+        inputs = (gate.data, up.data, x.bytes_for(gate), x.bytes_for(up), cohorts, used)
+        activating = (cohorts[lists:], hidden.floats, self._ups, hidden.codes, size, experts.limit)
         project = kernel(gemm.gemv, format=down.format, chunk=chunk_for(down.format, size))
         weighted = (1, weights, True, self._outputs, width, size, DOWN_STRIP)
         return self.add(
             [
-                kernel(list_jobs).bind(*listing),
+                kernel(list_cohorts).bind(*listing),
                 kernel(activations.quantize).bind(x.floats, x.codes, width),
                 both.bind(*inputs, hidden.floats, self._ups, size, width),
                 kernel(activate).bind(*activating),
-                project.bind(down.data, jobs, hidden.bytes_for(down), *weighted),
+                project.bind(down.data, cohorts, hidden.bytes_for(down), *weighted),
             ]
         )
 
 
-def list_jobs(
+def list_cohorts(
     k: Writer,
     _: Value,
     bell: Longs,
@@ -101,13 +101,13 @@ def list_jobs(
     used: Count,
     members: Count,
     cursors: Integers,
-    jobs: Integers,
+    cohorts: Integers,
     lists: Count,
     gate_strips: Count,
     down_strips: Count,
     items: Longs,
 ) -> None:
-    """Sorts a request's rows by member into `jobs`, from `lists` on, and sizes the other phases."""
+    """Sorts a request's jobs into `cohorts`, from `lists` on, and sizes the other phases."""
     tokens = bell[doorbell.COUNT]
     for member in k.range(0, members):
         cursors[member] = k.constant(0, i32)
@@ -119,13 +119,13 @@ def list_jobs(
         rows = cursors[member]
         with k.when(rows > 0):
             for field, value in enumerate((member, listed.value, rows.to(i64))):
-                jobs[3 * count.value + field] = value.to(i32)
+                cohorts[3 * count.value + field] = value.to(i32)
             cursors[member] = listed.value.to(i32)
             count.value += 1
             listed.value += rows
     for row in k.range(0, tokens * used):
         with k.when(chosen[row] >= 0):
-            jobs[cursors[chosen[row]]] = row.to(i32)
+            cohorts[cursors[chosen[row]]] = row.to(i32)
             cursors[chosen[row]] += 1
     sizes = tokens, count.value * gate_strips, listed.value - lists, count.value * down_strips
     for phase, size in enumerate(sizes, 1):
@@ -139,7 +139,7 @@ def gate_and_up(
     up: ByteRows,
     gate_x: ByteRows,
     up_x: ByteRows,
-    jobs: Integers,
+    cohorts: Integers,
     used: Count,
     gates: FloatRows,
     ups: FloatRows,
@@ -155,7 +155,7 @@ def gate_and_up(
     for data, x, out, format, chunk in parts:
         unweighted = out.first, k.index(0)
         gemm.gemv(
-            k, item, data, jobs, x, used, *unweighted, out, *sizes, format=format, chunk=chunk
+            k, item, data, cohorts, x, used, *unweighted, out, *sizes, format=format, chunk=chunk
         )
 
 

@@ -1,6 +1,6 @@
 """GEMV and GEMM with quantised matrices, read straight from the file's bytes.
 
-A `Matrix` stacks *members*: one, or one for each group or expert. A launch has *jobs*, each a
+A `Matrix` stacks *members*: one, or one for each group or expert. A launch has *cohorts*, each a
 member and the output rows that use it, so one kernel serves plain, grouped and MoE layers. A format
 with integer codes multiplies int8 activations (`activations.py`); a float format multiplies f32.
 
@@ -33,11 +33,11 @@ MAX_STRIP_BYTES = MIB // 2  # a cursor takes some kilobytes to reach its speed
 MIN_ITEMS = 16  # for each thread, so that all end at nearly the same time
 
 
-def strip_for(matrix: Matrix, jobs: int, threads: int) -> int:
+def strip_for(matrix: Matrix, cohorts: int, threads: int) -> int:
     """How many outputs an item of `gemv`'s work should have."""
     _, outputs, inputs = matrix.shape
     by_bytes = MAX_STRIP_BYTES // matrix.format.nbytes((inputs,))
-    by_items = jobs * outputs // (MIN_ITEMS * threads)
+    by_items = cohorts * outputs // (MIN_ITEMS * threads)
     return max(min(by_bytes, by_items, outputs) // STRIP, 1) * STRIP
 
 
@@ -48,26 +48,26 @@ def chunk_for(format: Format, inputs: int) -> int:
 
 @dataclass(frozen=True)
 class _Item:
-    """One thread's unit of work: outputs `first` to `stop`, for all the rows of one job."""
+    """One thread's unit of work: outputs `first` to `stop`, for all the rows of one cohort."""
 
-    weights: Pointer  # of the job's member
+    weights: Pointer  # of the cohort's member
     first: Value
     stop: Value
-    rows: Pointer  # i32: the job's output rows
+    rows: Pointer  # i32: the cohort's output rows
     count: Value
 
     @classmethod
     def of(
-        cls, item: Value, data: ByteRows, jobs: Pointer, outputs: Value, strip: Index
+        cls, item: Value, data: ByteRows, cohorts: Pointer, outputs: Value, strip: Index
     ) -> "_Item":
-        """Looks up an item by its number, in a table that `matrices.Jobs` describes."""
+        """Looks up an item by its number, in a table that `matrices.Cohorts` describes."""
         strips = (outputs + (strip - 1)) // strip
-        member, listed, count = (jobs[item // strips * 3 + field].to(i64) for field in range(3))
+        member, listed, count = (cohorts[item // strips * 3 + field].to(i64) for field in range(3))
         first = item % strips * strip
-        return cls(data[member], first, (first + strip).at_most(outputs), jobs + listed, count)
+        return cls(data[member], first, (first + strip).at_most(outputs), cohorts + listed, count)
 
     def tile(self, start: Value, size: int) -> list[Value]:
-        """The job's `size` output rows from its `start`th on. Past the end, the last repeats."""
+        """The cohort's `size` output rows from its `start`th on. Past the end, the last repeats."""
         return [self.rows[(start + row).at_most(self.count - 1)].to(i64) for row in range(size)]
 
 
@@ -75,7 +75,7 @@ def gemv(
     k: Writer,
     item: Value,
     data: ByteRows,
-    jobs: Words,
+    cohorts: Words,
     x: ByteRows,
     fan_out: Count,
     weights: Floats,
@@ -93,7 +93,7 @@ def gemv(
     Output row r reads input row r // fan_out, so that a token's experts all read one input. If
     `weighted`, the row is then multiplied by `weights[r]`.
     """
-    work, chunk_bytes = _Item.of(item, data, jobs, outputs, strip), format.nbytes((chunk,))
+    work, chunk_bytes = _Item.of(item, data, cohorts, outputs, strip), format.nbytes((chunk,))
     chunks, summing = inputs // chunk, IntegerSums if format in INTEGER_DECODERS else FloatSums
     tiled = (work.count + 1) // TILE * TILE  # a tile is worth it for three rows
     lone_cursors = CURSORS if chunk_bytes >= chunk else 1  # fewer bits are bound by decoding
@@ -133,7 +133,7 @@ def gemm(
     k: Writer,
     item: Value,
     data: ByteRows,
-    jobs: Words,
+    cohorts: Words,
     x: ByteRows,
     fan_out: Count,
     weights: Floats,
@@ -150,7 +150,7 @@ def gemm(
     Its operands are those of `gemv`, but its strips are of `STRIP`, and it writes them whole: the
     rows of `out` must be padded to a multiple of that.
     """
-    work, width = _Item.of(item, data, jobs, outputs, STRIP), 2 * k.simd_width
+    work, width = _Item.of(item, data, cohorts, outputs, STRIP), 2 * k.simd_width
     integers = format in INTEGER_DECODERS
     depth, size = (4 * PANEL_WORDS, TILE) if integers else (PANEL_WORDS, k.target.registers // 4)
     for first in k.range(work.first, work.stop, width):

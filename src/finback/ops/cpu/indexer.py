@@ -17,7 +17,7 @@ from finback.ops.cpu.vectors import hadamard, highest_ordinal, ordinal, rope
 from finback.ops.cpu.writer import Writer
 from finback.ops.kv_format import index_key_bytes
 
-SEGMENT = 256  # keys in an item of work; a row of scores is a whole number of these
+KEY_TILE = 256  # keys in an item of work; a row of scores is a whole number of these
 BLOCK = Sharing.block_entries
 
 
@@ -104,20 +104,20 @@ def score_keys(
     keys: Paged,
     step: Places,
     ordinals: Integers,
-    segments: Count,
+    key_tiles: Count,
     candidates: Integers,
     listed: Count,
     *,
     config: Config,
 ) -> None:
-    """Scores one segment of a token's eligible keys, and writes the `ordinal` of each score."""
-    index, start = item // segments, item % segments * SEGMENT
+    """Scores one tile of a token's eligible keys, and writes the `ordinal` of each score."""
+    index, start = item // key_tiles, item % key_tiles * KEY_TILE
     place, unroll = step.place(first_token + index), k.target.registers // 4
     dim, heads = config.index_dim, head_block(config.index_heads, k.target)
     visible, decoded = keys.visible(place), k.scratch(f32, unroll * dim)
     eligible = _Eligible(k, visible, candidates + place.token * listed, listed)
     with k.when(visible > config.index_top_k):
-        for first in k.range(start, (start + SEGMENT).at_most(eligible.count), unroll):
+        for first in k.range(start, (start + KEY_TILE).at_most(eligible.count), unroll):
             for offset in k.range(0, unroll):
                 number = eligible.entry((first + offset).at_most(eligible.count - 1))
                 stored = keys.locate(place, number, index_key_bytes(config, True))
@@ -129,7 +129,7 @@ def score_keys(
                 for total, dots in zip(sums, dot_keys(k, block, heads, some, dim), strict=True):
                     total.value = k.fma(dots.at_least(0), block[dim * heads, heads], total.value)
             scores = concatenate([total.value.sum() for total in sums])
-            ordinals.view(u32)[index * segments * SEGMENT + first] = ordinal(scores)
+            ordinals.view(u32)[index * key_tiles * KEY_TILE + first] = ordinal(scores)
 
 
 def select_topk(
@@ -139,7 +139,7 @@ def select_topk(
     keys: Paged,
     step: Places,
     ordinals: Integers,
-    segments: Count,
+    key_tiles: Count,
     candidates: Integers,
     listed: Count,
     chosen: Integers,
@@ -149,7 +149,7 @@ def select_topk(
     """Lists a token's `top_k` best keys in ascending order. Ties go to the earlier key."""
     token = first_token + index
     visible, out = keys.visible(step.place(token)), chosen + token * top_k
-    own = ordinals.view(u32) + index * segments * SEGMENT
+    own = ordinals.view(u32) + index * key_tiles * KEY_TILE
     eligible = _Eligible(k, visible, candidates + token * listed, listed)
     for at in k.range(0, top_k):
         out[at] = at.to(i32)
@@ -164,7 +164,7 @@ def select_candidates(
     keys: Paged,
     step: Places,
     ordinals: Integers,
-    segments: Count,
+    key_tiles: Count,
     candidates: Integers,
     *,
     count: int,
@@ -172,7 +172,7 @@ def select_candidates(
     """Lists the `count` blocks with a token's best keys, its newest too. Spoils `ordinals`."""
     token = first_token + index
     blocks = (keys.visible(step.place(token)) + (BLOCK - 1)) // BLOCK
-    own, out = ordinals.view(u32) + index * segments * SEGMENT, candidates + token * count
+    own, out = ordinals.view(u32) + index * key_tiles * KEY_TILE, candidates + token * count
     for at in k.range(0, count):
         out[at] = at.to(i32)
     with k.when(blocks > count):  # They hold more than a top k, so the token has scores.

@@ -21,10 +21,10 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-class Jobs:
+class Cohorts:
     """The table that tells a GEMV or GEMM launch which output rows use each member of a matrix.
 
-    `words` holds (member, where its rows are listed, how many) for each job, and then the lists.
+    `words` holds (member, where its rows are listed, how many) for each cohort, and then the lists.
     """
 
     def __init__(self, rows_of: Mapping[int, Sequence[int]]) -> None:
@@ -37,16 +37,18 @@ class Jobs:
             self.words.extend(rows)
 
 
-def _split_jobs(rows_of: Mapping[int, Sequence[int]], num_tokens: int) -> tuple[Jobs, Jobs]:
-    """Splits jobs between `gemv` and `gemm`. For batch invariance, small steps use only `gemv`."""
+def _split_cohorts(
+    rows_of: Mapping[int, Sequence[int]], num_tokens: int
+) -> tuple[Cohorts, Cohorts]:
+    """Splits cohorts between `gemv` and `gemm`. For batch invariance, small steps use `gemv`."""
     max_rows = TILE if num_tokens > BATCH_INVARIANT_TOKENS else math.inf
     few = {member: rows for member, rows in rows_of.items() if len(rows) <= max_rows}
-    return Jobs(few), Jobs({m: rows for m, rows in rows_of.items() if m not in few})
+    return Cohorts(few), Cohorts({m: rows for m, rows in rows_of.items() if m not in few})
 
 
-def _by_group(num_tokens: int, groups: int) -> tuple[Jobs, Jobs]:
+def _by_group(num_tokens: int, groups: int) -> tuple[Cohorts, Cohorts]:
     rows_of = {group: range(group, num_tokens * groups, groups) for group in range(groups)}
-    return _split_jobs(rows_of, num_tokens)
+    return _split_cohorts(rows_of, num_tokens)
 
 
 class Matrices:
@@ -56,7 +58,7 @@ class Matrices:
         self._launcher = launcher
         self._quantize = launcher.kernel(activations.quantize)
         self._swiglu = launcher.kernel(activations.swiglu)
-        self._jobs_by_group = lru_cache(maxsize=32)(_by_group)
+        self._cohorts_by_group = lru_cache(maxsize=32)(_by_group)
 
     def kernels(self, matrix: Matrix) -> tuple[Kernel, Kernel]:
         """A matrix's GEMV and GEMM kernels. Asking at load gets them compiled before any step."""
@@ -68,10 +70,10 @@ class Matrices:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         num_tokens, groups = x.shape[0], matrix.shape[0]
-        jobs = self._jobs_by_group(num_tokens, groups)
+        cohorts = self._cohorts_by_group(num_tokens, groups)
         if groups == 1:
-            return self._multiply(x, [matrix], jobs, fan_out=1)[0]
-        (out,) = self._multiply(x.reshape(num_tokens * groups, -1), [matrix], jobs, fan_out=1)
+            return self._multiply(x, [matrix], cohorts, fan_out=1)[0]
+        (out,) = self._multiply(x.reshape(num_tokens * groups, -1), [matrix], cohorts, fan_out=1)
         return out.view(num_tokens, -1)
 
     def moe(self, x: Tensor, experts: Experts, routing: Routing | None) -> Tensor:
@@ -86,18 +88,18 @@ class Matrices:
             slots = experts.slots.tolist()
             rows_of = {slots[each]: rows for each, rows in rows_of.items() if slots[each] >= 0}
 
-        jobs, width = _split_jobs(rows_of, num_tokens), experts.gate.shape[1]
-        gates, ups = self._multiply(x, [experts.gate, experts.up], jobs, fan_out=used)
+        cohorts, width = _split_cohorts(rows_of, num_tokens), experts.gate.shape[1]
+        gates, ups = self._multiply(x, [experts.gate, experts.up], cohorts, fan_out=used)
         self._swiglu(num_tokens * used, 20 * width, gates, ups, width, experts.limit)
         weights = routing.weights if routing else None
-        (out,) = self._multiply(gates, [experts.down], jobs, fan_out=1, weights=weights)
+        (out,) = self._multiply(gates, [experts.down], cohorts, fan_out=1, weights=weights)
         return out.view(num_tokens, used, -1)
 
     def _multiply(
         self,
         x: Tensor,
         matrices: Sequence[Matrix],
-        jobs: tuple[Jobs, Jobs],
+        cohorts: tuple[Cohorts, Cohorts],
         *,
         fan_out: int,
         weights: Tensor | None = None,
@@ -122,7 +124,7 @@ class Matrices:
             strips = math.ceil(outputs / STRIP)
             out = empty(rows * fan_out, strips * STRIP)
             operands = (source, fan_out, weights, weights is not None, out, outputs, inputs)
-            (gemv, gemm_kernel), (few, many) = self.kernels(matrix), jobs
+            (gemv, gemm_kernel), (few, many) = self.kernels(matrix), cohorts
             if few.count:
                 strip = strip_for(matrix, few.count, self._launcher.threads())
                 items, work = (

@@ -1,7 +1,7 @@
 """Reads of experts from their files into pinned memory, as a `Service` that a GPU asks.
 
-A request lists experts, each with a host slot. Its reads are cut into windows of whole blocks, as
-`O_DIRECT` needs, and each window is an item, so that all threads keep the disk's queue full.
+A request lists experts, each with a host slot. Its reads are cut into installments of whole
+blocks, as `O_DIRECT` needs. Each is an item, so that all threads keep the disk's queue full.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ from finback.ops.cpu.writer import Writer
 from finback.weights.direct import BLOCK
 from finback.weights.tensors import Bytes
 
-WINDOW_BYTES = 96 * BLOCK
+INSTALLMENT_BYTES = 96 * BLOCK
 
 SlowRead = Callable[[Bytes, int], None]
 """Fills an array with a tensor's bytes from some start on. It must not raise."""
@@ -38,7 +38,7 @@ class StoredMatrix(NamedTuple):
     offset: int  # of the tensor in that file
     slots: Tensor  # u8 [host slots, an expert's bytes]
     spares: Tensor  # the same, for experts that only pass through
-    slow_read: SlowRead  # for a window that one `pread` does not deliver
+    slow_read: SlowRead  # for an installment that one `pread` does not deliver
 
 
 class ReadService(Service):
@@ -60,13 +60,17 @@ class ReadService(Service):
             rows.append([matrix.descriptor, matrix.offset, size, *places, number])
             self._matrices.append(matrix)
         table = torch.tensor(rows, dtype=torch.int64, device="cpu")
-        windows = max(math.ceil((each.spares.shape[1] + BLOCK) / WINDOW_BYTES) for each in matrices)
+        installments = max(
+            math.ceil((each.spares.shape[1] + BLOCK) / INSTALLMENT_BYTES) for each in matrices
+        )
         functions = libc("pread"), libc("memcpy"), function_address(self._callback)
         kernel = self._launcher.kernel
         return self.add(
             [
-                kernel(count_windows).bind(self.bell, len(rows) * windows, self.items),
-                kernel(read_window).bind(self._requests, table, len(rows), windows, *functions),
+                kernel(count_installments).bind(self.bell, len(rows) * installments, self.items),
+                kernel(read_installment).bind(
+                    self._requests, table, len(rows), installments, *functions
+                ),
             ]
         )
 
@@ -75,37 +79,39 @@ class ReadService(Service):
         self._matrices[matrix].slow_read(out, start)
 
 
-def count_windows(k: Writer, _: Value, bell: Longs, each: Count, items: Longs) -> None:
+def count_installments(k: Writer, _: Value, bell: Longs, each: Count, items: Longs) -> None:
     items[1] = bell[doorbell.COUNT] * each
 
 
-def read_window(
+def read_installment(
     k: Writer,
     item: Value,
     requests: Integers,
     table: Longs,
     matrices: Count,
-    windows: Count,
+    installments: Count,
     pread: Count,
     memcpy: Count,
     read_slowly: Count,
 ) -> None:
-    """Reads a window of one expert's matrix: in place if its ends allow, and else by a copy."""
-    request, row = item // (matrices * windows), table + item // windows % matrices * _FIELDS
+    """Reads an installment of one expert's matrix: in place if its ends allow, else by a copy."""
+    request = item // (matrices * installments)
+    row = table + item // installments % matrices * _FIELDS
     expert, slot = (requests[2 * request + field].to(i64) for field in range(2))
     descriptor, offset, size, slots, spares, number = (row[field] for field in range(_FIELDS))
     first = offset + expert * size
-    window = (first & -BLOCK) + item % windows * WINDOW_BYTES
-    start, stop = window.at_least(first), (window + WINDOW_BYTES).at_most(first + size)
+    installment = (first & -BLOCK) + item % installments * INSTALLMENT_BYTES
+    start = installment.at_least(first)
+    stop = (installment + INSTALLMENT_BYTES).at_most(first + size)
     place = (slot >= 0).where(slots + slot * size, spares + (doorbell.FIRST_SPARE - slot) * size)
     with k.when(start < stop):
         out = place + (start - first)
         in_place = ((start | stop | out) & (BLOCK - 1)).equals(0)
-        bounce = _whole_blocks(address_of(k.scratch(u8, WINDOW_BYTES + BLOCK)))
-        buffer, wanted = in_place.where(out, bounce), stop - window
-        came = call(k, pread, descriptor, buffer, _whole_blocks(wanted), window) >= wanted
+        bounce = _whole_blocks(address_of(k.scratch(u8, INSTALLMENT_BYTES + BLOCK)))
+        buffer, wanted = in_place.where(out, bounce), stop - installment
+        came = call(k, pread, descriptor, buffer, _whole_blocks(wanted), installment) >= wanted
         with k.when(came & (in_place ^ 1)):
-            call(k, memcpy, out, bounce + (start - window), stop - start)
+            call(k, memcpy, out, bounce + (start - installment), stop - start)
         with k.when(came ^ 1):
             call(k, read_slowly, number, out, start - offset, stop - start)
 

@@ -92,7 +92,7 @@ def window_addresses(sources, token, place, age, length, SHAPE: tl.constexpr):
 def listed_entries(sources, token, nth, count, SHAPE: tl.constexpr):
     """Returns the numbers of the `nth` entries in a token's list of compressed KV entries.
 
-    The list is its `topk_indices`, or else all visible entries. Nths past `count` repeat its last.
+    The list is its `topk_indices`, or else all visible entries. Past `count`, its last repeats.
     """
     nth = tl.maximum(tl.minimum(nth, count - 1), 0)
     if SHAPE.top_k:

@@ -8,8 +8,8 @@ while the next is in its softmax:
 2. `_weigh` multiplies it by the queries, runs the online softmax, and signals `weighed`.
 3. Two of `_accumulate` each add half of its columns to their accumulators, and signal `emptied`.
 
-Tiles alternate between two *stages* of shared memory. Each warpgroup counts the tiles that it has
-seen, and that count gives a tile's stage and its barriers' phase.
+Tiles alternate between two *buffers* of shared memory. Each warpgroup counts the tiles that it has
+seen, and that count gives a tile's buffer and its barriers' phase.
 """
 
 from typing import Any, NamedTuple
@@ -52,19 +52,19 @@ from finback.ops.triton.primitives import await_inputs, prefetch
 from finback.ops.triton.primitives_hopper import copy_async, copy_by_tma, store_by_tma
 from finback.ops.triton.rounding import STRIP
 
-STAGES = gl.constexpr(2)
+BUFFERS = gl.constexpr(2)
 # A token's RoPE factors are needed until it is stored, when `_weigh` may be three tokens on.
 ROTATIONS = gl.constexpr(4)
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 16]))
 OUTPUTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM.value // 4, 16]))
 
 
-class Stages(NamedTuple):
-    """The shared memory through which the warpgroups pass tiles. Most of it is by stage."""
+class Buffers(NamedTuple):
+    """The shared memory through which the warpgroups pass tiles. Most of it is by buffer."""
 
-    kv: Any  # f16 [STAGES, TILE, HEAD_DIM]
-    weights: Any  # f16 [STAGES, HEADS, TILE]
-    factors: Any  # f32 [2 * STAGES, HEADS]: the decay of earlier sums, and the denominators
+    kv: Any  # f16 [BUFFERS, TILE, HEAD_DIM]
+    weights: Any  # f16 [BUFFERS, HEADS, TILE]
+    factors: Any  # f32 [2 * BUFFERS, HEADS]: the decay of earlier sums, and the denominators
     rotations: Any  # f32 [2 * ROTATIONS, STRIP / 2]: a token's cosines, and its sines
     filled: Any
     weighed: Any
@@ -97,11 +97,11 @@ def _copy_rotated_strip(tile, sources, index):
 
 
 @gluon.jit
-def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
-    """Fills the stages with each token's window KV, and then its compressed KV."""
+def _gather(buffers, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
+    """Fills the buffers with each token's window KV, and then its compressed KV."""
     FP4: gl.constexpr = SHAPE.fp4
     CODED_STRIPS: gl.constexpr = STRIPS if FP4 else STRIPS - 1
-    kv, filled, emptied = stages.kv, stages.filled, stages.emptied
+    kv, filled, emptied = buffers.kv, buffers.filled, buffers.emptied
     nth, seen = gl.arange(0, TILE, entries_layout(4)), 0
     for number in range(gl.program_id(0), tokens, gl.num_programs(0)):
         token = gl.cast(number, gl.int64)
@@ -113,20 +113,20 @@ def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
             next_entry = listed_entries(sources, token, TILE + nth, count, SHAPE)
 
         for first in range(0, window_length, TILE):
-            stage, oldest = seen % STAGES, newest_position(place, SHAPE) - first - (TILE - 1)
-            mbarrier.wait(emptied.index(stage), (seen // STAGES & 1) ^ 1)
+            buffer, oldest = seen % BUFFERS, newest_position(place, SHAPE) - first - (TILE - 1)
+            mbarrier.wait(emptied.index(buffer), (seen // BUFFERS & 1) ^ 1)
             if (oldest >= start) & (first + TILE <= window_length):
                 tl.debug_barrier()  # or a late warp could miss its phase of `emptied`
-                mbarrier.expect(filled.index(stage), 2 * TILE * HEAD_DIM)
+                mbarrier.expect(filled.index(buffer), 2 * TILE * HEAD_DIM)
                 copy_by_tma(
-                    fresh, [number + oldest - position, 0], filled.index(stage), kv.index(stage)
+                    fresh, [number + oldest - position, 0], filled.index(buffer), kv.index(buffer)
                 )
             else:
                 age = first + gl.arange(0, TILE, gl.SliceLayout(1, rows_layout(4)))
                 addresses = window_addresses(sources, token, place, age, window_length, SHAPE)
-                copy_window(kv.index(stage), addresses)
-                async_copy.mbarrier_arrive(filled.index(stage))
-                _signal(filled.index(stage))
+                copy_window(kv.index(buffer), addresses)
+                async_copy.mbarrier_arrive(filled.index(buffer))
+                _signal(filled.index(buffer))
             seen += 1
 
         if SHAPE.ratio:
@@ -137,16 +137,16 @@ def _gather(stages, fresh, sources, table_stride, tokens, SHAPE: gl.constexpr):
             next_entry = listed_entries(sources, token, 2 * TILE + nth, count, SHAPE)
             strips, exponents = load_compressed(sources, index, count > 0, FP4, CODED_STRIPS)
             for first in range(0, count, TILE):
-                stage, more = seen % STAGES, first + TILE < count
-                mbarrier.wait(emptied.index(stage), (seen // STAGES & 1) ^ 1)
+                buffer, more = seen % BUFFERS, first + TILE < count
+                mbarrier.wait(emptied.index(buffer), (seen // BUFFERS & 1) ^ 1)
                 if not FP4:
-                    _copy_rotated_strip(kv.index(stage), sources, index)
-                    async_copy.mbarrier_arrive(filled.index(stage))
+                    _copy_rotated_strip(kv.index(buffer), sources, index)
+                    async_copy.mbarrier_arrive(filled.index(buffer))
                 index, following = pool_indices(page, entry, SHAPE), ()
                 for strip in gl.static_range(CODED_STRIPS):
-                    store_strip(kv.index(stage), strips[strip], exponents, strip, FP4)
+                    store_strip(kv.index(buffer), strips[strip], exponents, strip, FP4)
                     following += (load_strip(sources, index, more, strip, FP4),)
-                _signal(filled.index(stage))
+                _signal(filled.index(buffer))
                 strips, exponents = following, load_exponents(sources, index, more, FP4)
                 entry, page = next_entry, load_pages(pages, next_entry, SHAPE)
                 next_entry = listed_entries(sources, token, first + 3 * TILE + nth, count, SHAPE)
@@ -192,14 +192,14 @@ def _prepare_query(query, rotations, done, eps, NORM: gl.constexpr):
 
 @gluon.jit
 def _weigh(
-    stages, query, arrived, descriptor, queries, sinks, cos_sin, sources, tokens, eps,
+    buffers, query, arrived, descriptor, queries, sinks, cos_sin, sources, tokens, eps,
     SHAPE: gl.constexpr,
 ):  # fmt: skip
     """Turns each tile into its softmax weights, and a factor that rescales the earlier sums.
 
     With a token's last tile it also gives the softmax's denominators.
     """
-    kv, weights, factors, rotations, filled, weighed, _ = stages
+    kv, weights, factors, rotations, filled, weighed, _ = buffers
     sink = gl.load(sinks + gl.arange(0, HEADS, gl.SliceLayout(1, SCORES))) * LOG2_E
     column = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
     zeros = gl.zeros((HEADS, TILE), gl.float32, SCORES)
@@ -222,13 +222,13 @@ def _weigh(
         for tile in range(tiles):
             if (tile == gl.maximum(tiles - 3, 0)) & (following < tokens):
                 prefetch(queries + following.to(gl.int64) * HEADS * HEAD_DIM, 2 * HEADS * HEAD_DIM)
-            stage = seen % STAGES
-            mbarrier.wait(filled.index(stage), seen // STAGES & 1)
+            buffer = seen % BUFFERS
+            mbarrier.wait(filled.index(buffer), seen // BUFFERS & 1)
             hopper.fence_async_shared()
             if tile == 0:
                 cos, sin = load_cos_sin(cos_sin, gl.minimum(following, tokens - 1), pair)
                 place = locate_token(sources, gl.minimum(following, tokens - 1))
-            scores = _multiply(query, kv.index(stage))
+            scores = _multiply(query, kv.index(buffer))
             if tile == tiles - 1:
                 tl.debug_barrier()
                 _request_query(descriptor, query, arrived, following, following < tokens)
@@ -240,15 +240,15 @@ def _weigh(
             new_max = gl.maximum(running_max, gl.max(scores, 1) * scale)
             weight = gl.exp2(scores * scale[:, None] - new_max[:, None])
             decay, running_max = gl.exp2(running_max - new_max), new_max
-            weights.index(stage).store(weight.to(gl.float16))
-            factors.index(2 * stage).store(decay)
+            weights.index(buffer).store(weight.to(gl.float16))
+            factors.index(2 * buffer).store(decay)
             BY_HEAD: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
             by_head = gl.convert_layout(decay, BY_HEAD, assert_trivial=True)
             totals = totals * by_head[:, None] + _thread_sums(weight)
             if tile == tiles - 1:
-                factors.index(2 * stage + 1).store(gl.sum(totals, 1))
+                factors.index(2 * buffer + 1).store(gl.sum(totals, 1))
             hopper.fence_async_shared()
-            _signal(weighed.index(stage))
+            _signal(weighed.index(buffer))
             seen += 1
         done += 1
 
@@ -260,9 +260,9 @@ def _thread_sums(x):
 
 
 @gluon.jit
-def _accumulate(stages, staging, out, sources, tokens, SHAPE: gl.constexpr, FIRST: gl.constexpr):
+def _accumulate(buffers, staging, out, sources, tokens, SHAPE: gl.constexpr, FIRST: gl.constexpr):
     """Sums the weighted KV entries' half from column FIRST on, and stores each token's result."""
-    kv, weights, factors, rotations, _, weighed, emptied = stages
+    kv, weights, factors, rotations, _, weighed, emptied = buffers
     WIDTH: gl.constexpr = HEAD_DIM // 4
     BY_HEAD: gl.constexpr = gl.SliceLayout(1, OUTPUTS)
     seen, done = 0, 0
@@ -272,11 +272,11 @@ def _accumulate(stages, staging, out, sources, tokens, SHAPE: gl.constexpr, FIRS
         left = gl.zeros((HEADS, WIDTH), gl.float32, OUTPUTS)
         right, total = gl.zeros_like(left), gl.zeros((HEADS,), gl.float32, BY_HEAD)
         for _tile in range(gl.cdiv(window_length, TILE) + gl.cdiv(count, TILE)):
-            stage = seen % STAGES
-            mbarrier.wait(weighed.index(stage), seen // STAGES & 1)
-            decay = factors.index(2 * stage).load(BY_HEAD)[:, None]
-            total = factors.index(2 * stage + 1).load(BY_HEAD)
-            weight, tile = weights.index(stage), kv.index(stage)
+            buffer = seen % BUFFERS
+            mbarrier.wait(weighed.index(buffer), seen // BUFFERS & 1)
+            decay = factors.index(2 * buffer).load(BY_HEAD)[:, None]
+            total = factors.index(2 * buffer + 1).load(BY_HEAD)
+            weight, tile = weights.index(buffer), kv.index(buffer)
             left, right = left * decay, right * decay
             left = hopper.warpgroup_mma(
                 weight, tile.slice(FIRST, WIDTH, dim=1), left, is_async=True
@@ -285,7 +285,7 @@ def _accumulate(stages, staging, out, sources, tokens, SHAPE: gl.constexpr, FIRS
                 weight, tile.slice(FIRST + WIDTH, WIDTH, dim=1), right, is_async=True
             )
             left, right = hopper.warpgroup_mma_wait(0, deps=[left, right])
-            _signal(emptied.index(stage))
+            _signal(emptied.index(buffer))
             seen += 1
 
         inverse = (1 / total)[:, None]
@@ -324,22 +324,23 @@ def attend_hopper_kernel(
     """
     query = gl.allocate_shared_memory(gl.float16, (HEADS, HEAD_DIM), SWIZZLED)
     staging = gl.allocate_shared_memory(gl.float16, (2, HEADS, STRIP), SWIZZLED)
-    kv = gl.allocate_shared_memory(gl.float16, (STAGES, TILE, HEAD_DIM), SWIZZLED)
-    weights = gl.allocate_shared_memory(gl.float16, (STAGES, HEADS, TILE), SWIZZLED)
-    factors = gl.allocate_shared_memory(gl.float32, (2 * STAGES, HEADS), PLAIN)
+    kv = gl.allocate_shared_memory(gl.float16, (BUFFERS, TILE, HEAD_DIM), SWIZZLED)
+    weights = gl.allocate_shared_memory(gl.float16, (BUFFERS, HEADS, TILE), SWIZZLED)
+    factors = gl.allocate_shared_memory(gl.float32, (2 * BUFFERS, HEADS), PLAIN)
     rotations = gl.allocate_shared_memory(gl.float32, (2 * ROTATIONS, STRIP // 2), PLAIN)
-    arrived, filled = _barriers(1, 1).index(0), _barriers(STAGES, 1)
-    weighed, emptied = _barriers(STAGES, 1), _barriers(STAGES, 2)
+    arrived, filled = _barriers(1, 1).index(0), _barriers(BUFFERS, 1)
+    weighed, emptied = _barriers(BUFFERS, 1), _barriers(BUFFERS, 2)
     hopper.fence_async_shared()
     await_inputs(PDL)
-    stages = Stages(kv, weights, factors, rotations, filled, weighed, emptied)
+    buffers = Buffers(kv, weights, factors, rotations, filled, weighed, emptied)
     gl.warp_specialize(
         [
-            (_weigh, (stages, query, arrived, descriptor, queries, sinks, cos_sin, sources, tokens,
+            (_weigh, (buffers, query, arrived, descriptor, queries, sinks, cos_sin, sources, tokens,
                       eps, SHAPE)),
-            (_accumulate, (stages, staging.index(0), out, sources, tokens, SHAPE, gl.constexpr(0))),
-            (_accumulate, (stages, staging.index(1), out, sources, tokens, SHAPE, HEAD_DIM // 2)),
-            (_gather, (stages, fresh, sources, table_stride, tokens, SHAPE)),
+            (_accumulate, (buffers, staging.index(0), out, sources, tokens, SHAPE,
+                           gl.constexpr(0))),
+            (_accumulate, (buffers, staging.index(1), out, sources, tokens, SHAPE, HEAD_DIM // 2)),
+            (_gather, (buffers, fresh, sources, table_stride, tokens, SHAPE)),
         ],
         [4, 4, 4],
         [160, 160, 104],  # registers, which leave 88 for `_weigh`

@@ -49,7 +49,7 @@ class GemmShape(NamedTuple):
     rounds: int
     jobs: int  # of a full block
     jobs_per_input: int
-    stages: int  # tiles of inputs in shared memory, a power of two
+    buffers: int  # tiles of inputs in shared memory, a power of two
     fetched: int  # of those at a time, 1 or 2; the warps meet only then
 
 
@@ -107,37 +107,37 @@ def _k_half_of(units, k_half: gl.constexpr, CODEC: gl.constexpr):
 
 @gluon.jit
 def _open_inputs(x, job_list, COLUMNS: gl.constexpr, SHAPE: gl.constexpr):
-    """Returns a buffer for the tiles of COLUMNS jobs' inputs, their rows, and which are present."""
-    STAGES: gl.constexpr = SHAPE.stages
-    buffer = gl.allocate_shared_memory(
-        gl.float16, [STAGES, COLUMNS, 128], gl.NVMMASharedLayout(128, 16)
+    """Returns buffers for the tiles of COLUMNS jobs' inputs, their rows, and which are present."""
+    BUFFERS: gl.constexpr = SHAPE.buffers
+    buffers = gl.allocate_shared_memory(
+        gl.float16, [BUFFERS, COLUMNS, 128], gl.NVMMASharedLayout(128, 16)
     )
     job = gl.load(job_list + gl.arange(0, COLUMNS, gl.SliceLayout(1, ROWS)))[:, None]
     row = x + (job // SHAPE.jobs_per_input).to(gl.int64) * (128 * SHAPE.k_tiles)
-    return buffer, row + gl.arange(0, 128, gl.SliceLayout(0, ROWS))[None, :], job >= 0
+    return buffers, row + gl.arange(0, 128, gl.SliceLayout(0, ROWS))[None, :], job >= 0
 
 
 @gluon.jit
 def _fetch_inputs(inputs, number, SHAPE: gl.constexpr):
     """Starts to copy the inputs of the program's `number`th tile. Each round reads them again."""
     for part in gl.static_range(len(inputs)):
-        buffer, rows, present = inputs[part]
-        stage = buffer.index(gl.cast(number & (SHAPE.stages - 1), gl.int32))
-        copy_async(stage, rows + gl.cast(number, gl.uint32) % SHAPE.k_tiles * 128, present)
+        buffers, rows, present = inputs[part]
+        buffer = buffers.index(gl.cast(number & (SHAPE.buffers - 1), gl.int32))
+        copy_async(buffer, rows + gl.cast(number, gl.uint32) % SHAPE.k_tiles * 128, present)
     async_copy.commit_group()
 
 
 @gluon.jit
 def _advance_inputs(inputs, number, SHAPE: gl.constexpr):
-    """Refills the free stages, and waits for the next tiles of inputs from the `number`th on.
+    """Refills the free buffers, and waits for the next tiles of inputs from the `number`th on.
 
     Products may still be reading the tile before those. Gluon puts a barrier before each copy, and
     another after the wait.
     """
     FETCHED: gl.constexpr = SHAPE.fetched
     for i in gl.static_range(FETCHED):
-        _fetch_inputs(inputs, number + SHAPE.stages - FETCHED - 1 + i, SHAPE)
-    async_copy.wait_group(SHAPE.stages - FETCHED - 1)
+        _fetch_inputs(inputs, number + SHAPE.buffers - FETCHED - 1 + i, SHAPE)
+    async_copy.wait_group(SHAPE.buffers - FETCHED - 1)
 
 
 @gluon.jit
@@ -158,7 +158,7 @@ def _add_products(
     added, operands = (), ()
     for part in gl.static_range(len(inputs)):
         left = gl.convert_layout(values, held[part].type.layout, assert_trivial=True)
-        right = inputs[part][0].index(number & (SHAPE.stages - 1))
+        right = inputs[part][0].index(number & (SHAPE.buffers - 1))
         right = right.slice(64 * k_half, 64, 1).permute((1, 0))
         if ASYNC:
             added += (hopper.warpgroup_mma(left, right, sums[part], is_async=True),)
@@ -274,7 +274,7 @@ def _run_rounds(
     inputs = ()
     for part in gl.static_range(PARTS):
         inputs += (_open_inputs(x, job_list + 64 * part, _part_columns(COLUMNS, part), SHAPE),)
-    for number in gl.static_range(SHAPE.stages - SHAPE.fetched - 1):
+    for number in gl.static_range(SHAPE.buffers - SHAPE.fetched - 1):
         _fetch_inputs(inputs, number, SHAPE)
     for turn in range(SHAPE.rounds):
         loaded, sums = _multiply(bands, tables, loaded, inputs, turn, COLUMNS, SHAPE, CODEC, OTHER)

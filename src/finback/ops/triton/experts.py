@@ -187,7 +187,7 @@ class RoutedMoe:
                 jobs=size,
                 jobs_per_input=used if by.up else 1,
                 # Only past 48 KiB does Triton ask for the shared memory that the tables need too.
-                stages=max(4, 256 // size),
+                buffers=max(4, 256 // size),
                 fetched=2 if size == 32 else 1,
             )
             compact = size == 32 and by.tile_words <= SMALL_TILE_WORDS

@@ -28,7 +28,7 @@ MAX_DEPTH = 4  # tiles in that queue
 MAX_UNROLL = 8  # tiles of weights in one iteration of the K loop
 MAX_PORTABLE_UNROLL = 2  # since unpacking without PTX is slow to compile
 MAX_SPLIT_K_UNROLL = 4  # off Hopper, since on a B200 each product takes its own tensor memory
-MAX_THREE_STAGE_WORDS = 1088  # a warp's tiles must be no larger to leave room for a third stage
+MAX_THREE_BUFFER_WORDS = 1088  # a warp's tiles must be no larger to leave room for a third one
 
 GEMV_ALTERNATIVES = table(("DEPTH", "UNROLL", "registers"), (1, 2, 64), (2, 4, 128), (4, 8, 255))
 SPLIT_K_ALTERNATIVES = table(
@@ -125,8 +125,8 @@ def gemm_settings(target: Target, matrices: Sequence[Matrix], tuned: Settings) -
         return {"num_warps": tuned["num_warps"], "num_stages": tuned["num_stages"]}
     if not target.hopper_tiles:
         return {"num_warps": 4, "num_stages": 1}
-    stages = 3 if _tile_words(matrices) <= MAX_THREE_STAGE_WORDS else 2
-    return {"num_warps": 8, "num_stages": stages}
+    buffers = 3 if _tile_words(matrices) <= MAX_THREE_BUFFER_WORDS else 2
+    return {"num_warps": 8, "num_stages": buffers}
 
 
 def gemm_amd_settings(

@@ -27,11 +27,13 @@ class DeviceBudget:
     backend: Backend
     budget: int  # bytes for the weights, the KV cache and the scratch
     limited_by: LimitedBy  # what set the budget
-    peers: tuple[str, ...] = ()  # the other ranks of a tensor split, which each have this budget
+    followers: tuple[
+        str, ...
+    ] = ()  # the other ranks of a tensor split, which each have this budget
 
     @property
     def label(self) -> str:
-        return "+".join((self.gpu.label if self.gpu else self.name, *self.peers))
+        return "+".join((self.gpu.label if self.gpu else self.name, *self.followers))
 
     @property
     def unified(self) -> bool:
@@ -43,7 +45,7 @@ class DeviceBudget:
 
         They may not if the device's own memory is the host's and has run out, or in a tensor split.
         """
-        if self.peers:
+        if self.followers:
             return False
         return self.gpu is not None and self.backend.can_offload and self.limited_by != "host RAM"
 

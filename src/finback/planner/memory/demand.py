@@ -31,9 +31,9 @@ class StageDemand:
         return self.layers.start == 0
 
     @property
-    def peers(self) -> tuple[str, ...]:
+    def followers(self) -> tuple[str, ...]:
         """The other ranks' devices. A head without layers is too little work to divide."""
-        return self.device.peers if self.layers else ()
+        return self.device.followers if self.layers else ()
 
     @cached_property
     def footprint(self) -> StageFootprint:
@@ -45,7 +45,7 @@ class StageDemand:
             head=self.head,
             roundings=self.roundings,
             host_embedding=self.host_embedding,
-            shard=Shard(0, 1 + len(self.peers)),
+            shard=Shard(0, 1 + len(self.followers)),
         )
 
     @cached_property

@@ -65,7 +65,7 @@ def host_taken(
     taken += sum(stage.engram_bytes * len(stage.devices) for stage in stages)
     taken += sum(stage.transit_bytes for stage in stages)
     process = process_bytes(options, drives_gpus=devices != {"cpu"})
-    processes = 1 + sum(len(stage.peers) for stage in stages)
+    processes = 1 + sum(len(stage.followers) for stage in stages)
     return taken + processes * process + GPU_OVERHEAD * len(unified)
 
 

@@ -182,7 +182,7 @@ def _assumptions(work: Workload, stages: _Stages) -> tuple[str, ...]:
     rates = {
         "GPU memory at {} GB/s": [r.memory / GB for _, r in stages],
         "{} TFLOPS": [r.flops / 1e12 for _, r in stages],
-        "a bus of {} GB/s": [r.bus / GB for stage, r in stages if stage.hybrid or stage.peers],
+        "a bus of {} GB/s": [r.bus / GB for stage, r in stages if stage.hybrid or stage.followers],
         "a disk of {} GB/s": [
             r.disk / GB for s, r in stages if s.disk_experts or work.disk_rows(s)
         ],

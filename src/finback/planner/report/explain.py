@@ -19,7 +19,11 @@ def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity:
     device = demand.device
     layers = [stage.layers for stage in demand.stages]
     own = [stage for stage in stages if stage.layers in layers]
-    who = f"Each of {', '.join((device.name, *device.peers))}" if device.peers else device.name
+    who = (
+        f"Each of {', '.join((device.name, *device.followers))}"
+        if device.followers
+        else device.name
+    )
     used = sum(stage.bytes for stage in own)
     weights = used - demand.working_bytes(capacity)
     used += demand.transit_bytes(capacity)
@@ -104,7 +108,7 @@ def _remedies(demand: DeviceDemand, options: Options) -> list[str]:
         remedies.append(f"raise {_GTT}")
     else:
         remedies.append("free memory on this GPU, or add another")
-    if device.peers:
+    if device.followers:
         remedies.append("leave out --tensor-parallel, which cannot leave experts in host memory")
         return remedies
     if device.gpu and not device.backend.can_offload:

@@ -42,5 +42,5 @@ def stage_rates(hardware: Hardware, stage: StagePlacement) -> Rates | None:
         bus=gpu.host_bandwidth or card.bus or within_ram,
         disk=hardware.disk_bandwidth or TYPICAL_DISK,
         cpu=min(max(hardware.cores, 1), calibration.MAX_CORES) * calibration.CORE_BANDWIDTH,
-        kernels=calibration.SHARDED if stage.peers else whole,
+        kernels=calibration.SHARDED if stage.followers else whole,
     )

@@ -166,7 +166,7 @@ def slowest(times: Times) -> Resource:
 
 
 def _exchanges(work: Workload, rates: Rates, stage: StagePlacement, tokens: float) -> Times:
-    if not stage.peers:
+    if not stage.followers:
         return {}
     seconds = exchange_seconds(len(stage.devices), tokens, work.hidden_size, rates.bus)
     return {"exchange": len(stage.layers) * seconds}

@@ -62,7 +62,7 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     unsupported: ClassVar[Unsupported] = MappingProxyType({})
-    # For an unsupported field of another protocol, this protocol's field with the same job.
+    # For an unsupported field of another protocol, this protocol's field with the same purpose.
     counterparts: ClassVar[Mapping[str, str]] = MappingProxyType({})
 
     @model_validator(mode="before")

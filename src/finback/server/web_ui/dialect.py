@@ -43,7 +43,7 @@ def parse(text: str, deadline: float) -> list[Token]:
     parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # `setup.py` is no address
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False)  # prices stay text
     # Without `newline`, a paragraph's lines keep their indentation. A `reference` would reach
-    # across blocks, which are parsed apart. `_display_lines` does the job of `math_block`.
+    # across blocks, which are parsed apart. `_display_lines` stands in for `math_block`.
     parser.disable(["newline", "reference", "math_block"])
     parser.block.ruler.before("table", "time", watch_the_time, {"alt": ["paragraph"]})
     parser.block.ruler.after("fence", "display", _display_lines, {"alt": ["paragraph"]})

@@ -103,7 +103,7 @@ class DiskTier:
         self._files.close()
 
     def _read_slowly(self, tensor: TensorInfo, out: Bytes, start: int) -> None:
-        """Assemble a window, do without direct reads, or find out why it cannot be read."""
+        """Assemble an installment, do without direct reads, or find out why it cannot be read."""
         try:
             self._files.read_into(out, tensor, start)
         except BaseException as error:  # a kernel has called this, and can pass nothing on

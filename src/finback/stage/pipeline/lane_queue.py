@@ -3,8 +3,8 @@
 Smaller chunks would not keep decodes going: every chunk reads all of the experts, and in a hybrid
 it brings them over the bus. So the chunk stays large, and pauses.
 
-Jobs start in the order of their submission, except that foreground jobs overtake a background job
-that is not ready or has paused.
+Submissions start in order, except that foreground ones overtake a background one that is not ready
+or has paused.
 """
 
 import itertools
@@ -30,7 +30,7 @@ PERIOD_SECONDS_A_TOKEN = 0.002
 
 
 @dataclass(eq=False, kw_only=True)
-class _Job:
+class _Submission:
     """A lane's part of a step or of a restore, from its submission until it is launched."""
 
     number: int
@@ -52,8 +52,8 @@ class LaneQueue:
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
         self._numbers = itertools.count()
-        self._foreground: deque[_Job] = deque()
-        self._background: deque[_Job] = deque()
+        self._foreground: deque[_Submission] = deque()
+        self._background: deque[_Submission] = deque()
         self._changed = threading.Condition()
         self._closed = False
         self._next_foreground_at = 0.0
@@ -63,19 +63,19 @@ class LaneQueue:
         self._thread.start()
 
     def submit(self, work: Pausable[None], num_tokens: int) -> Future[None]:
-        """Queue a foreground job. It runs without a pause, and may block for its inputs."""
-        job = _Job(number=next(self._numbers), work=work, num_tokens=num_tokens)
-        return self._add(self._foreground, job)
+        """Queue a foreground submission. It runs without a pause, and may block for its inputs."""
+        submission = _Submission(number=next(self._numbers), work=work, num_tokens=num_tokens)
+        return self._add(self._foreground, submission)
 
     def submit_background(
         self, work: Callable[[Interleaving], Pausable[None]], after: Sequence[Future[Any]]
     ) -> Future[None]:
-        """Queue a background job, to start once `after` are done. It must block for nothing else.
+        """Queue background work, to start once `after` are done. It must block for nothing else.
 
-        A foreground job on another lane may be waiting for one that is queued behind it.
+        A foreground submission on another lane may be waiting for one that is queued behind it.
         """
         interleaving = Interleaving()
-        job = _Job(
+        submission = _Submission(
             number=next(self._numbers),
             work=work(interleaving),
             after=after,
@@ -83,21 +83,21 @@ class LaneQueue:
         )
         for future in after:
             future.add_done_callback(self._wake)
-        return self._add(self._background, job)
+        return self._add(self._background, submission)
 
     def stop(self) -> None:
-        """Have the thread cancel the jobs that are left, and end."""
+        """Have the thread cancel the submissions that are left, and end."""
         self._closed = True
         self._wake()
 
     def join(self) -> None:
         self._thread.join()
 
-    def _add(self, queue: deque[_Job], job: _Job) -> Future[None]:
+    def _add(self, queue: deque[_Submission], submission: _Submission) -> Future[None]:
         with self._changed:
-            queue.append(job)
+            queue.append(submission)
             self._changed.notify()
-        return job.launched
+        return submission.launched
 
     def _wake(self, *_: object) -> None:
         with self._changed:
@@ -105,16 +105,16 @@ class LaneQueue:
 
     def _serve(self) -> None:
         with self._lane.current():
-            self._lane.drain()  # gives this thread its CUDA context, which a gate needs
+            self._lane.drain()  # gives this thread its CUDA context, which a latch needs
             while queue := self._next_queue():
                 self._advance(queue)
-        for job in (*self._foreground, *self._background):
-            job.launched.cancel()
+        for submission in (*self._foreground, *self._background):
+            submission.launched.cancel()
         self._foreground.clear()
         self._background.clear()
 
-    def _next_queue(self) -> deque[_Job] | None:
-        """Wait for a job that can run. Returns the queue that it heads, or None to stop."""
+    def _next_queue(self) -> deque[_Submission] | None:
+        """Wait for a submission that can run. Returns the queue that it heads, or None to stop."""
         with self._changed:
             while not self._closed:
                 if self._background and self._background[0].ready:
@@ -134,39 +134,39 @@ class LaneQueue:
             return False
         return time.monotonic() >= self._next_foreground_at
 
-    def _advance(self, queue: deque[_Job]) -> None:
-        job = queue[0]
+    def _advance(self, queue: deque[_Submission]) -> None:
+        submission = queue[0]
         try:
             if queue is self._foreground:
-                self._run_foreground(job)
-            elif self._resume_background(job):
+                self._run_foreground(submission)
+            elif self._resume_background(submission):
                 return
         except Exception as error:
             queue.popleft()
-            job.launched.set_exception(error)
+            submission.launched.set_exception(error)
         else:
             queue.popleft()
-            job.launched.set_result(None)
+            submission.launched.set_result(None)
 
-    def _run_foreground(self, job: _Job) -> None:
-        finish(job.work)
-        period = PERIOD_SECONDS + PERIOD_SECONDS_A_TOKEN * job.num_tokens
+    def _run_foreground(self, submission: _Submission) -> None:
+        finish(submission.work)
+        period = PERIOD_SECONDS + PERIOD_SECONDS_A_TOKEN * submission.num_tokens
         self._next_foreground_at = time.monotonic() + period
         self._background_is_due = True
 
-    def _resume_background(self, job: _Job) -> bool:
-        """Run a job to its next pause. Returns whether it has more to do."""
+    def _resume_background(self, submission: _Submission) -> bool:
+        """Run a submission to its next pause. Returns whether it has more to do."""
         # A sequence that has just decoded will be back before the layer is over.
         just_decoded = time.monotonic() < self._next_foreground_at
-        job.interleaving.wanted = bool(self._foreground) or just_decoded
-        job.interleaving.possible, self._background_is_due = True, False
-        job.after = ()  # these hold its inputs, which it frees once it has copied them
+        submission.interleaving.wanted = bool(self._foreground) or just_decoded
+        submission.interleaving.possible, self._background_is_due = True, False
+        submission.after = ()  # these hold its inputs, which it frees once it has copied them
         try:
-            next(job.work)
+            next(submission.work)
         except StopIteration:
             return False
         # The device is kept only one layer ahead, since a decode waits for all that it has queued.
-        before, job.last_layer = job.last_layer, self._lane.mark()
+        before, submission.last_layer = submission.last_layer, self._lane.mark()
         if before is not None:
             before.synchronize()
         return True

@@ -18,9 +18,9 @@ from finback.ops.operands import Interleaving
 from finback.stage.interface import PendingSaves, StepFuture
 from finback.stage.pipeline.boundary import Boundary, Transfer
 from finback.stage.pipeline.footprint import MAX_TRANSFERS
-from finback.stage.pipeline.gate import MAX_BYTES, Gate
 from finback.stage.pipeline.interface import PipelineStage
 from finback.stage.pipeline.lane_queue import LaneQueue
+from finback.stage.pipeline.latch import MAX_BYTES, Latch
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Handoff:
     launched: Future[None] | None = None
 
     def settle(self, transfer: Transfer | None) -> None:
-        with suppress(InvalidStateError):  # a gate's watchdog has failed it
+        with suppress(InvalidStateError):  # a latch's watchdog has failed it
             self.product.set_result(transfer)
 
     def fail(self, error: BaseException) -> None:
@@ -47,12 +47,12 @@ class InFlight:
     results: Callable[[], list[SpanResult]] = list  # waits for the latest stage
     done: Callable[[], bool] = lambda: True
     saves: list[PendingSaves] = field(default_factory=list)
-    gated: list[Future[None]] = field(default_factory=list)  # if one fails, it has run on zeros
+    latched: list[Future[None]] = field(default_factory=list)  # if one fails, it has run on zeros
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """The shape that a gate must know before the outcomes come from another node."""
+    """The shape that a latch must know before the outcomes come from another node."""
 
     outcomes: tuple[int, int]
 
@@ -72,7 +72,7 @@ class LaneStages:
         self.shares_outcomes = False  # whether it has the head, and another lane needs them
         self._stages = stages
         self._shapes = shapes
-        self._gate = Gate.for_lane(self.lane) if shapes else None
+        self._latch = Latch.for_lane(self.lane) if shapes else None
         self._queue = LaneQueue(self.lane)
         self._prompts: deque[Future[None]] = deque(maxlen=MAX_TRANSFERS)
 
@@ -117,15 +117,15 @@ class LaneStages:
         return self._queue.submit(work(None), num_tokens=0)
 
     def stop(self) -> None:
-        """Cancel what is queued, and free a thread or a device that waits at a gate."""
+        """Cancel what is queued, and free a thread or a device that waits at a latch."""
         self._queue.stop()
-        if self._gate:
-            self._gate.close()
+        if self._latch:
+            self._latch.close()
 
     def join(self) -> None:
         self._queue.join()
-        if self._gate:
-            self._gate.close()  # the last job may have shut one
+        if self._latch:
+            self._latch.close()  # the last submission may have shut one
 
     def _launch(
         self,
@@ -180,13 +180,13 @@ class LaneStages:
         shape: tuple[int, ...] | None,
         dtype: torch.dtype,
     ) -> Tensor | None:
-        """Queue a product's copy to this lane. Only a gate can do that before it exists."""
+        """Queue a product's copy to this lane. Only a latch can do that before it exists."""
         if source.launched:
             source.launched.result()
         small = shape is not None and torch.Size(shape).numel() * dtype.itemsize <= MAX_BYTES
-        if self._gate and shape and small and not source.product.done():
-            values, delivered = self._gate.receive(source.product, shape, dtype)
-            step.gated.append(delivered)
+        if self._latch and shape and small and not source.product.done():
+            values, delivered = self._latch.receive(source.product, shape, dtype)
+            step.latched.append(delivered)
             return values
         transfer = source.product.result()
         if transfer is None:

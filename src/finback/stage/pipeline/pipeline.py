@@ -5,7 +5,7 @@ has handed one on, so a prompt's chunks and separate requests overlap across dev
 another process counts as a lane on the host.
 
 Hidden states go forward from lane to lane, and the head's outcomes go back to every lane. Both are
-queued copies that follow events, or come through a gate, so a decode step is launched on all lanes
+queued copies that follow events, or come through a latch, so a decode step is launched on all lanes
 before the token that it runs has been sampled.
 """
 
@@ -170,8 +170,8 @@ class Pipeline:
         assert last.launched is not None
         last.launched.result()
         results = step.results()
-        for gated in step.gated:
-            gated.result()
+        for latched in step.latched:
+            latched.result()
         self.check()
         return results
 

@@ -24,7 +24,7 @@ Written = Value | NDArray[np.uint32] | NDArray[np.uint64]  # an array keeps its 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
 MAX_HEADER_BYTES = 32 << 20  # DeepSeek V4's takes 5 MiB
-MAX_ENTRIES = 1 << 16  # of keys, or of tensors
+MAX_DECLARATIONS = 1 << 16  # of keys, or of tensors
 MAX_ITEMS = 1 << 20  # of all arrays together, since a byte there may become a 32-byte object
 MAX_RANK = 4
 
@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class TensorEntry:
+class TensorDeclaration:
     """One tensor as a GGUF header lists it."""
 
     name: str
@@ -49,7 +49,7 @@ class Header:
     """A GGUF file's metadata and table of tensors, and where its data starts."""
 
     metadata: Mapping[str, Value]
-    tensors: tuple[TensorEntry, ...]
+    tensors: tuple[TensorDeclaration, ...]
     alignment: int
     data_start: int
     file_bytes: int
@@ -108,12 +108,12 @@ class _Parser:
         if version not in (2, 3):
             raise ModelFileError(f"this is GGUF version {version}, and finback reads 2 and 3")
 
-    def _tensor(self) -> TensorEntry:
+    def _tensor(self) -> TensorDeclaration:
         name, rank = self._string(), self._unpack("I")[0]
         if not 1 <= rank <= MAX_RANK:
             raise damaged_header(f"tensor {name!r:.80} has {rank} dimensions")
         *dimensions, type_id, offset = self._unpack(f"{rank}QIQ")
-        return TensorEntry(name, type_id, tuple(reversed(dimensions)), offset)
+        return TensorDeclaration(name, type_id, tuple(reversed(dimensions)), offset)
 
     def _value(self) -> Value:
         kind = self._unpack("I")[0]
@@ -133,7 +133,7 @@ class _Parser:
             )
         return self._unpack(f"{count}{_CODES[kind]}")
 
-    def _count(self, what: str, most: int = MAX_ENTRIES) -> int:
+    def _count(self, what: str, most: int = MAX_DECLARATIONS) -> int:
         count: int = self._unpack("Q")[0]
         if count > most:
             raise damaged_header(f"it claims {count:,} {what}")
@@ -181,7 +181,7 @@ def alignment_of(metadata: Mapping[str, Written]) -> int:
     return alignment if isinstance(alignment, int) and alignment > 0 else DEFAULT_ALIGNMENT
 
 
-def encode_header(metadata: Mapping[str, Written], tensors: Sequence[TensorEntry]) -> bytes:
+def encode_header(metadata: Mapping[str, Written], tensors: Sequence[TensorDeclaration]) -> bytes:
     """Encode a version 3 header, padded up to the data. Python's numbers take 32 bits."""
     parts = [struct.pack("<4sIQQ", MAGIC, 3, len(tensors), len(metadata))]
     for key, value in metadata.items():

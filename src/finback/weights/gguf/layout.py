@@ -14,7 +14,7 @@ from finback.weights.engram import with_engram_gates
 from finback.weights.family import INSTEAD, check_main_model, without_drafter_blocks
 from finback.weights.faults import check_extents, naming
 from finback.weights.formats import FP8_ROW, GGML_FORMATS, I32, MXFP8, Format, type_name
-from finback.weights.gguf.header import TensorEntry
+from finback.weights.gguf.header import TensorDeclaration
 from finback.weights.gguf.metadata import read_config, read_vocabulary
 from finback.weights.gguf.parts import Part, model_name
 from finback.weights.gguf.reap import with_kept_experts
@@ -44,12 +44,14 @@ class GgufLayout:
         self.absent: Mapping[str, Path] = {}
 
     def main_model(self) -> tuple[Config, Vocabulary]:
-        entries = [entry for part in self._parts for entry in part.header.tensors]
-        names = [entry.name for entry in entries]
+        declarations = [declaration for part in self._parts for declaration in part.header.tensors]
+        names = [declaration.name for declaration in declarations]
         with naming(self.files[0]):
             check_main_model(self.metadata, names)
-            for entry in entries:  # first, because such files also have keys of their own
-                _refuse_private_type(entry)
+            for (
+                declaration
+            ) in declarations:  # first, because such files also have keys of their own
+                _refuse_private_type(declaration)
             vocabulary = read_vocabulary(self.metadata)
             keys, spellings = self.metadata, None
             if is_antirez_layout(keys):
@@ -80,7 +82,7 @@ class GgufLayout:
 
     def _joint_engram(self) -> Engram | None:
         """The tables of a V4.1 that has them all in one tensor."""
-        names = (entry.name for part in self._parts for entry in part.header.tensors)
+        names = (declaration.name for part in self._parts for declaration in part.header.tensors)
         is_joint = self.metadata.get("general.architecture") == V41 and JOINT_TABLE in names
         return self.main_model()[0].engram if is_joint else None
 
@@ -93,54 +95,56 @@ def _locate_all(part: Part, engram: Engram | None) -> dict[str, TensorInfo]:
             and engram.row_values == FP8_ROW.block_values
             and is_mxfp8_table(listed, part.header)
         ):
-            stored, entry = MXFP8, listed
+            stored, declaration = MXFP8, listed
         else:
-            stored, entry = as_table(listed) or (_stored_format(listed), listed)
-        if entry.offset % part.header.alignment:
+            stored, declaration = as_table(listed) or (_stored_format(listed), listed)
+        if declaration.offset % part.header.alignment:
             raise ModelFileError(
-                f"tensor {entry.name!r:.80} is not aligned to {part.header.alignment} bytes"
+                f"tensor {declaration.name!r:.80} is not aligned to {part.header.alignment} bytes"
             )
-        offset = part.header.data_start + entry.offset
-        extent = Extent(part.path, offset, stored.nbytes(entry.shape))
-        members = [(entry.name, entry.shape, extent)]
-        if engram and entry.name == JOINT_TABLE:
-            members = list(split_table(entry, stored, extent, engram))
+        offset = part.header.data_start + declaration.offset
+        extent = Extent(part.path, offset, stored.nbytes(declaration.shape))
+        members = [(declaration.name, declaration.shape, extent)]
+        if engram and declaration.name == JOINT_TABLE:
+            members = list(split_table(declaration, stored, extent, engram))
         for name, shape, place in members:
             if name in tensors:
                 raise ModelFileError(f"tensor {name!r:.80} appears twice")
             fmt, source = _presented(stored, shape, place)
             tensors[name] = TensorInfo(name, fmt, shape, (source,))
-        extents.append((extent, entry.name))
+        extents.append((extent, declaration.name))
     check_extents(extents, part.header.file_bytes)
     return tensors
 
 
-def _stored_format(entry: TensorEntry) -> Format:
-    _refuse_private_type(entry)
-    if entry.name.endswith(".scale"):  # to ignore it would leave its matrix wrong by that factor
+def _stored_format(declaration: TensorDeclaration) -> Format:
+    _refuse_private_type(declaration)
+    if declaration.name.endswith(
+        ".scale"
+    ):  # to ignore it would leave its matrix wrong by that factor
         raise ModelFileError(
-            f"tensor {entry.name!r:.80} is a second scale for a matrix, as NVFP4 conversions "
+            f"tensor {declaration.name!r:.80} is a second scale for a matrix, as NVFP4 conversions "
             f"have, and finback does not apply it. {INSTEAD}"
         )
-    known = (fmt for fmt in (*GGML_FORMATS, _I64) if fmt.type_id == entry.type_id)
-    if (fmt := next(known, None) or decodable(entry.type_id)) is None:
+    known = (fmt for fmt in (*GGML_FORMATS, _I64) if fmt.type_id == declaration.type_id)
+    if (fmt := next(known, None) or decodable(declaration.type_id)) is None:
         raise ModelFileError(
-            f"tensor {entry.name!r:.80} is stored as {type_name(entry.type_id)}, which neither "
-            f"finback nor the gguf package can decode. {INSTEAD}"
+            f"tensor {declaration.name!r:.80} is stored as {type_name(declaration.type_id)}, "
+            f"which neither finback nor the gguf package can decode. {INSTEAD}"
         )
-    if entry.shape[-1] % fmt.block_values:
+    if declaration.shape[-1] % fmt.block_values:
         raise ModelFileError(
-            f"tensor {entry.name!r:.80} has rows of {entry.shape[-1]} values, "
+            f"tensor {declaration.name!r:.80} has rows of {declaration.shape[-1]} values, "
             f"which is not a whole number of {fmt.name} blocks"
         )
     return fmt
 
 
-def _refuse_private_type(entry: TensorEntry) -> None:
-    if entry.type_id in _LUCEBOX_TYPES:
+def _refuse_private_type(declaration: TensorDeclaration) -> None:
+    if declaration.type_id in _LUCEBOX_TYPES:
         raise ModelFileError(
-            f"tensor {entry.name!r:.80} is stored as type {entry.type_id}, one of Lucebox's "
-            f"private ROCmFPX types, which only Lucebox reads. {INSTEAD}"
+            f"tensor {declaration.name!r:.80} is stored as type {declaration.type_id}, one of "
+            f"Lucebox's private ROCmFPX types, which only Lucebox reads. {INSTEAD}"
         )
 
 

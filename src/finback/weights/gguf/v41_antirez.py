@@ -10,7 +10,7 @@ from dataclasses import replace
 from finback.core.config import V41
 from finback.core.errors import ModelFileError
 from finback.weights.formats import FP8_ROW, Format
-from finback.weights.gguf.header import TensorEntry, Value
+from finback.weights.gguf.header import TensorDeclaration, Value
 from finback.weights.gguf.keys import Keys
 from finback.weights.gguf.metadata import CONFIG_NAMES
 from finback.weights.schema import ENGRAM_TABLE
@@ -69,13 +69,13 @@ def translate_keys(metadata: Mapping[str, Value]) -> tuple[dict[str, Value], dic
     return {"general.architecture": V41, **translated}, spellings
 
 
-def as_table(entry: TensorEntry) -> tuple[Format, TensorEntry] | None:
+def as_table(declaration: TensorDeclaration) -> tuple[Format, TensorDeclaration] | None:
     """Return the format and the shape in values of an Engram table of bytes, or else None."""
-    if entry.type_id != I8_TYPE_ID or not entry.name.endswith(f".{ENGRAM_TABLE}"):
+    if declaration.type_id != I8_TYPE_ID or not declaration.name.endswith(f".{ENGRAM_TABLE}"):
         return None
-    if entry.shape[1:] != (FP8_ROW.block_bytes,):
+    if declaration.shape[1:] != (FP8_ROW.block_bytes,):
         raise ModelFileError(
-            f"tensor {entry.name!r:.80} has the shape {list(entry.shape)}, and an Engram table "
-            f"of bytes has rows of {FP8_ROW.block_bytes}"
+            f"tensor {declaration.name!r:.80} has the shape {list(declaration.shape)}, and an "
+            f"Engram table of bytes has rows of {FP8_ROW.block_bytes}"
         )
-    return FP8_ROW, replace(entry, shape=(entry.shape[0], FP8_ROW.block_values))
+    return FP8_ROW, replace(declaration, shape=(declaration.shape[0], FP8_ROW.block_values))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from finback.core.config import Engram
 from finback.core.errors import ModelFileError
 from finback.weights.formats import MXFP8, Format
-from finback.weights.gguf.header import Header, TensorEntry
+from finback.weights.gguf.header import Header, TensorDeclaration
 from finback.weights.schema import ENGRAM_TABLE, layer_prefix
 from finback.weights.tensors import Extent
 
@@ -23,30 +23,34 @@ def is_table_file(name: str) -> bool:
 
 def holds_only_the_table(header: Header) -> bool:
     """Whether a file is the part that holds the tables, which users share between quants."""
-    return [entry.name for entry in header.tensors] == [JOINT_TABLE]
+    return [declaration.name for declaration in header.tensors] == [JOINT_TABLE]
 
 
-def is_mxfp8_table(entry: TensorEntry, header: Header) -> bool:
-    """Whether an entry is unsloth's MXFP8 table.
+def is_mxfp8_table(declaration: TensorDeclaration, header: Header) -> bool:
+    """Whether a declaration is unsloth's MXFP8 table.
 
     Its type id is ggml's for e4m3 without scales, so only its size tells them apart.
     """
-    if (entry.name, entry.type_id, len(entry.shape)) != (JOINT_TABLE, MXFP8.type_id, 2):
+    if (declaration.name, declaration.type_id, len(declaration.shape)) != (
+        JOINT_TABLE,
+        MXFP8.type_id,
+        2,
+    ):
         return False
-    later = (each.offset for each in header.tensors if each.offset > entry.offset)
-    room = min(later, default=header.file_bytes - header.data_start) - entry.offset
-    return not 0 <= room - entry.shape[0] * entry.shape[1] < header.alignment
+    later = (each.offset for each in header.tensors if each.offset > declaration.offset)
+    room = min(later, default=header.file_bytes - header.data_start) - declaration.offset
+    return not 0 <= room - declaration.shape[0] * declaration.shape[1] < header.alignment
 
 
 def split_table(
-    entry: TensorEntry, stored: Format, extent: Extent, engram: Engram
+    declaration: TensorDeclaration, stored: Format, extent: Extent, engram: Engram
 ) -> Iterator[tuple[str, tuple[int, int], Extent]]:
     """Yield the name, the shape and the bytes of each layer's own table."""
     shape = (sum(table.rows for table in engram.tables), engram.row_values)
-    if entry.shape != shape:
+    if declaration.shape != shape:
         raise ModelFileError(
             f"this is a part of another model: tensor {JOINT_TABLE} has the shape "
-            f"{list(entry.shape)}, and the hyper-parameters call for {list(shape)}"
+            f"{list(declaration.shape)}, and the hyper-parameters call for {list(shape)}"
         )
     first, row_bytes = 0, stored.nbytes(shape[1:])
     for table in engram.tables:

@@ -26,7 +26,7 @@ _COMPANIONS = (
 class Bundle:
     """The files of one model in a repository: its weights, and the other files that they need."""
 
-    entry: str  # what to open: a GGUF's first part, or the folder of safetensors ("" for the root)
+    to_open: str  # a GGUF's first part, or the folder of safetensors ("" for the root)
     weights: tuple[str, ...]
     companions: tuple[str, ...] = ()  # JSON files, or a file of tables that several models share
 

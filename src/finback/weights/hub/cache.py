@@ -36,7 +36,7 @@ def find_cached(source: RepoPattern) -> Path | None:
             files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
             for bundle in find_bundles(files, source.pattern):
                 if bundle.whole:
-                    found.setdefault(bundle.entry, (bundle, snapshot / bundle.entry))
+                    found.setdefault(bundle.to_open, (bundle, snapshot / bundle.to_open))
     except OSError as error:
         raise ModelFileError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if len(found) > 1:

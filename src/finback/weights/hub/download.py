@@ -46,7 +46,7 @@ def pull(name: str, progress: Progress = no_progress) -> Path:
         names = (*bundle.weights, *bundle.companions)
         files = [_describe(source.repo, commit, each) for each in names]
         _download([file for file in files if not _is_cached(source.repo, commit, file)], progress)
-        return _link(source.repo, commit, files) / bundle.entry
+        return _link(source.repo, commit, files) / bundle.to_open
 
 
 def _choose(source: RepoPattern, files: set[str]) -> Bundle:

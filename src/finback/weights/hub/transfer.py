@@ -29,7 +29,7 @@ from finback.core.units import GIB, MIB
 
 REQUEST_BYTES = GIB  # asked for at a time
 RETRY_PAUSES_S = (0, 1, 2, 4, 8, 16)  # starts over whenever new bytes arrive
-MAX_RATE_LIMIT_S = 600  # twice the hub's window
+MAX_RATE_LIMIT_S = 600  # twice the hub's period
 _TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 _log = logging.getLogger(__name__)

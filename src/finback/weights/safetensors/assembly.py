@@ -18,7 +18,7 @@ from finback.weights.convert.stored import (
 from finback.weights.family import INSTEAD
 from finback.weights.faults import naming
 from finback.weights.formats import BF16, F16, F32, FP8, FP8_32, FP8_ROW, I32, MXFP4, Format
-from finback.weights.safetensors.header import Entry
+from finback.weights.safetensors.header import Declaration
 from finback.weights.safetensors.names import FUSED_EXPERTS, Role, role_of, split_expert
 from finback.weights.schema import ENGRAM_TABLE
 from finback.weights.tensors import Extent, Source, TensorInfo
@@ -32,15 +32,17 @@ _EXPONENTS = ("F8_E8M0", "U8")
 _Matrix = tuple[Format, tuple[int, ...], Source]
 
 
-def assemble(entries: Iterable[Entry], absent: Mapping[str, object]) -> dict[str, TensorInfo]:
-    """Join stored entries into tensors, by their GGUF names.
+def assemble(
+    declarations: Iterable[Declaration], absent: Mapping[str, object]
+) -> dict[str, TensorInfo]:
+    """Join stored declarations into tensors, by their GGUF names.
 
     Tensors that are `absent` are left out, though other files may hold some of their experts.
     """
-    held = defaultdict[Role, dict[int | None, Entry]](dict)  # by expert
-    for role, expert, entry in _stored_matrices(entries):
-        if (other := held[role].setdefault(expert, entry)) is not entry:
-            _refuse(entry, f"is also in {other.extent.path.name}, as {other.name!r:.80}")
+    held = defaultdict[Role, dict[int | None, Declaration]](dict)  # by expert
+    for role, expert, declaration in _stored_matrices(declarations):
+        if (other := held[role].setdefault(expert, declaration)) is not declaration:
+            _refuse(declaration, f"is also in {other.extent.path.name}, as {other.name!r:.80}")
     return {
         name: _tensor(name, members, held.get(Role(name, is_scale=True), {}))
         for (name, is_scale), members in held.items()
@@ -54,36 +56,47 @@ def unfused(name: str) -> list[str]:
     return [name.replace("gate_up", half) for half in ("gate", "up")]
 
 
-def _stored_matrices(entries: Iterable[Entry]) -> Iterator[tuple[Role, int | None, Entry]]:
+def _stored_matrices(
+    declarations: Iterable[Declaration],
+) -> Iterator[tuple[Role, int | None, Declaration]]:
     """Each stored matrix that the model uses, with the number of its expert."""
-    for entry in entries:
-        name, expert = split_expert(entry.name)
+    for declaration in declarations:
+        name, expert = split_expert(declaration.name)
         if (role := role_of(name)) is None:
             continue
-        if not entry.extent.size or not entry.shape:
-            _refuse(entry, f"has the shape {list(entry.shape)}")
+        if not declaration.extent.size or not declaration.shape:
+            _refuse(declaration, f"has the shape {list(declaration.shape)}")
         if expert is None and role.name.endswith("_exps.weight"):
-            yield from _unstacked(role, entry)
+            yield from _unstacked(role, declaration)
         else:
-            yield role, expert, entry
+            yield role, expert, declaration
 
 
-def _unstacked(role: Role, entry: Entry) -> Iterator[tuple[Role, int, Entry]]:
+def _unstacked(role: Role, declaration: Declaration) -> Iterator[tuple[Role, int, Declaration]]:
     """Take apart experts that are stored as one tensor, so that all layouts are joined alike."""
     names = unfused(role.name)
-    if len(entry.shape) != 3 or entry.shape[0] > MAX_EXPERTS or entry.shape[1] % len(names):
-        _refuse(entry, f"has the shape {list(entry.shape)}, which is not that of a layer's experts")
-    experts, rows, columns = entry.shape
-    size = entry.extent.size // (experts * len(names))
+    if (
+        len(declaration.shape) != 3
+        or declaration.shape[0] > MAX_EXPERTS
+        or declaration.shape[1] % len(names)
+    ):
+        _refuse(
+            declaration,
+            f"has the shape {list(declaration.shape)}, which is not that of a layer's experts",
+        )
+    experts, rows, columns = declaration.shape
+    size = declaration.extent.size // (experts * len(names))
     for index in range(experts * len(names)):
         expert, half = divmod(index, len(names))
-        extent = entry.extent.part(index * size, size)
-        matrix = Entry(entry.name, entry.dtype, (rows // len(names), columns), extent)
+        extent = declaration.extent.part(index * size, size)
+        matrix = Declaration(
+            declaration.name, declaration.dtype, (rows // len(names), columns), extent
+        )
         yield Role(names[half], role.is_scale), expert, matrix
 
 
 def _tensor(
-    name: str, weights: Mapping[int | None, Entry], scales: Mapping[int | None, Entry]
+    name: str, weights: Mapping[int | None, Declaration], scales: Mapping[int | None, Declaration]
 ) -> TensorInfo:
     if None in weights and None in scales and name.endswith(ENGRAM_TABLE):
         return _engram_table(name, weights[None], scales[None])
@@ -116,7 +129,7 @@ def _joined(sources: list[Source]) -> tuple[Source, ...]:
     return tuple(sources)
 
 
-def _matrix(weight: Entry, scale: Entry | None) -> _Matrix:
+def _matrix(weight: Declaration, scale: Declaration | None) -> _Matrix:
     if scale and len(weight.shape) == 2 and weight.dtype in ("I8", "U8", "F8_E4M3"):
         return _fp8(weight, scale) if weight.dtype == "F8_E4M3" else _fp4(weight, scale)
     if scale or weight.dtype not in (*_PLAIN, "I64"):
@@ -128,13 +141,13 @@ def _matrix(weight: Entry, scale: Entry | None) -> _Matrix:
     return fmt, weight.shape, source
 
 
-def _fp4(weight: Entry, scale: Entry) -> _Matrix:
+def _fp4(weight: Declaration, scale: Declaration) -> _Matrix:
     rows, columns = weight.shape[0], 2 * weight.shape[1]
     _check_scale(scale, _EXPONENTS, rows, columns, MXFP4, MXFP4.block_values)
     return MXFP4, (rows, columns), Fp4Blocks(weight.extent, scale.extent)
 
 
-def _fp8(weight: Entry, scale: Entry) -> _Matrix:
+def _fp8(weight: Declaration, scale: Declaration) -> _Matrix:
     rows, columns = weight.shape
     if scale.shape[-1] * FINE_TILE == columns and columns % FP8_32.block_values == 0:
         _check_scale(scale, _EXPONENTS, -(-rows // FINE_TILE), columns, FP8_32, FINE_TILE)
@@ -145,7 +158,7 @@ def _fp8(weight: Entry, scale: Entry) -> _Matrix:
     return FP8, weight.shape, source
 
 
-def _engram_table(name: str, codes: Entry, scale: Entry) -> TensorInfo:
+def _engram_table(name: str, codes: Declaration, scale: Declaration) -> TensorInfo:
     if (codes.dtype, codes.shape[1:]) != ("F8_E4M3", (FP8_ROW.block_values,)):
         _refuse(codes, f"has scales, so it must be F8_E4M3 with rows of {FP8_ROW.block_values}")
     _check_scale(scale, _EXPONENTS, codes.shape[0], codes.shape[1], FP8_ROW, FINE_TILE)
@@ -153,7 +166,7 @@ def _engram_table(name: str, codes: Entry, scale: Entry) -> TensorInfo:
 
 
 def _check_scale(
-    scale: Entry, dtypes: tuple[str, ...], rows: int, columns: int, fmt: Format, block: int
+    scale: Declaration, dtypes: tuple[str, ...], rows: int, columns: int, fmt: Format, block: int
 ) -> None:
     blocks, rest = divmod(columns, block)
     if rest:
@@ -166,6 +179,6 @@ def _check_scale(
         )
 
 
-def _refuse(entry: Entry, cause: str) -> NoReturn:
-    with naming(entry.extent.path):
-        raise ModelFileError(f"tensor {entry.name!r:.80} {cause}")
+def _refuse(declaration: Declaration, cause: str) -> NoReturn:
+    with naming(declaration.extent.path):
+        raise ModelFileError(f"tensor {declaration.name!r:.80} {cause}")

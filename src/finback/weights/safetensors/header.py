@@ -33,7 +33,7 @@ _ITEM_BYTES: Mapping[str, int] = {
 
 
 @dataclass(slots=True)  # not frozen, since that is slow to make 70,000 times
-class Entry:
+class Declaration:
     """One tensor as a safetensors header lists it."""
 
     name: str
@@ -42,7 +42,7 @@ class Entry:
     extent: Extent
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_declarations(path: Path) -> list[Declaration]:
     """Every tensor of a file, checked to lie whole inside it."""
     with naming(path):
         check_is_file(path, "Download it again")
@@ -52,9 +52,13 @@ def read_entries(path: Path) -> list[Entry]:
             file.seek(8)
             table = _parse(file.read(size))
         table.pop("__metadata__", None)
-        entries = [_entry(name, fields, path, 8 + size) for name, fields in table.items()]
-        check_extents([(entry.extent, entry.name) for entry in entries], file_bytes)
-        return entries
+        declarations = [
+            _declaration(name, fields, path, 8 + size) for name, fields in table.items()
+        ]
+        check_extents(
+            [(declaration.extent, declaration.name) for declaration in declarations], file_bytes
+        )
+        return declarations
 
 
 def read_json(path: Path, remedy: str) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def _parse(data: bytes) -> dict[str, Any]:
     return document
 
 
-def _entry(name: str, fields: Any, path: Path, data_start: int) -> Entry:
+def _declaration(name: str, fields: Any, path: Path, data_start: int) -> Declaration:
     try:
         dtype, (start, end) = fields["dtype"], fields["data_offsets"]
         shape, size = _measure(dtype, *fields["shape"])
@@ -106,7 +110,7 @@ def _entry(name: str, fields: Any, path: Path, data_start: int) -> Entry:
         raise damaged_header(
             f"tensor {name!r:.80} has {end - start:,} bytes for {dtype} of the shape {list(shape)}"
         )
-    return Entry(name, dtype, shape, Extent(path, data_start + start, end - start))
+    return Declaration(name, dtype, shape, Extent(path, data_start + start, end - start))
 
 
 @functools.lru_cache(maxsize=256, typed=True)  # 70,000 tensors have a few dozen shapes

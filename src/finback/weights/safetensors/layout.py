@@ -16,7 +16,7 @@ from finback.weights.gguf.metadata import read_config
 from finback.weights.safetensors.assembly import assemble, unfused
 from finback.weights.safetensors.config import text_settings, translate
 from finback.weights.safetensors.engram_keys import derived_keys
-from finback.weights.safetensors.header import Entry, read_entries, read_json
+from finback.weights.safetensors.header import Declaration, read_declarations, read_json
 from finback.weights.safetensors.names import role_of, split_expert
 from finback.weights.safetensors.vocabulary import to_vocabulary
 from finback.weights.schema import EMBEDDING, OUTPUT
@@ -31,7 +31,7 @@ def check_member(path: Path) -> None:
     """Check the file by which a user named a folder, whether or not the model uses that file."""
     check_is_file(path, "Name a model's file or folder, or `demo`")
     if path.suffix.lower() == ".safetensors":
-        read_entries(path)
+        read_declarations(path)
 
 
 class SafetensorsLayout:
@@ -73,24 +73,28 @@ class SafetensorsLayout:
             return read_config(metadata, size, spellings), vocabulary
 
     def tensors(self) -> dict[str, TensorInfo]:
-        entries = (entry for path in self.files for entry in self._entries(path))
+        declarations = (
+            declaration for path in self.files for declaration in self._declarations(path)
+        )
         # The collector would search these many small objects for cycles again and again.
         with COLLECTOR_PAUSED, naming(self._folder):
-            tensors = with_engram_gates(assemble(entries, self.absent))
+            tensors = with_engram_gates(assemble(declarations, self.absent))
         embedding = tensors.get(EMBEDDING)
         if embedding and self._settings.get("tie_word_embeddings") is True:
             tensors[OUTPUT] = replace(embedding, name=OUTPUT)
         return tensors
 
-    def _entries(self, path: Path) -> list[Entry]:
-        entries = read_entries(path)
-        if lacking := self._index.get(path.name, set()) - {entry.name for entry in entries}:
+    def _declarations(self, path: Path) -> list[Declaration]:
+        declarations = read_declarations(path)
+        if lacking := self._index.get(path.name, set()) - {
+            declaration.name for declaration in declarations
+        }:
             with naming(path):
                 raise ModelFileError(
                     f"this is a part of another model: it lacks tensor {min(lacking)!r:.80}, "
                     f"which {INDEX} places in it"
                 )
-        return entries
+        return declarations
 
     def _integer(self, name: str, default: int | None, allowed: range) -> int:
         value = self._settings.get(name)

@@ -105,7 +105,7 @@ def _fill_routes(out: Bytes, recipe: Recipe, bits: np.random.PCG64, experts: int
 
 
 def _fill_experts(out: Bytes, recipe: Recipe, bits: np.random.PCG64) -> None:
-    """Fill a layer's experts as distinct windows on one pool of blocks, at memory speed."""
+    """Fill a layer's experts as distinct views of one pool of blocks, at memory speed."""
     matrices = out.reshape(recipe.shape[0], -1, recipe.format.block_bytes)
     experts, count, _ = matrices.shape
     starts = max(count, experts)  # a small matrix may have fewer blocks than there are experts

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from finback.core.config import V41, Config
 from finback.weights.formats import F32, FP8_ROW, I32, Format
-from finback.weights.gguf.header import TensorEntry
+from finback.weights.gguf.header import TensorDeclaration
 from finback.weights.gguf.v41_antirez import I8_TYPE_ID
 from finback.weights.schema import TensorSpec, stage_tensors
 from finback.weights.synth.mixes import Mix
@@ -30,11 +30,13 @@ class Recipe:
     def nbytes(self) -> int:
         return self.format.nbytes(self.shape)
 
-    def entry(self, offset: int) -> TensorEntry:
+    def declaration(self, offset: int) -> TensorDeclaration:
         if self.format == FP8_ROW:
-            return TensorEntry(self.name, I8_TYPE_ID, (self.shape[0], FP8_ROW.block_bytes), offset)
+            return TensorDeclaration(
+                self.name, I8_TYPE_ID, (self.shape[0], FP8_ROW.block_bytes), offset
+            )
         assert self.format.type_id is not None, "mixes hold only ggml's formats"
-        return TensorEntry(self.name, self.format.type_id, self.shape, offset)
+        return TensorDeclaration(self.name, self.format.type_id, self.shape, offset)
 
 
 def recipes(config: Config, mix: Mix, router_skew: float = 0.0) -> list[Recipe]:

@@ -75,7 +75,7 @@ def write_recipes(
     padded = (aligned(t.nbytes, alignment_of(metadata)) for t in tensors)
     *offsets, data_bytes = itertools.accumulate(padded, initial=0)
     placed = list(zip(tensors, offsets, strict=True))
-    header = encode_header(metadata, [t.entry(offset) for t, offset in placed])
+    header = encode_header(metadata, [t.declaration(offset) for t, offset in placed])
 
     target = expand_home(path)
     with _mapped_output(target, len(header) + data_bytes) as file:
@@ -88,9 +88,9 @@ def write_recipes(
                 for t, offset in placed
             }
             done, total = 0, sum(sizes.values())
-            for job in as_completed(sizes):
-                job.result()
-                done += sizes[job]
+            for future in as_completed(sizes):
+                future.result()
+                done += sizes[future]
                 progress(_TASK, done, total)
         finally:
             pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the whole queue

@@ -4,7 +4,7 @@ A decode step is then launched while the other node computes. It starts as soon 
 has put its input in pinned memory and raised a flag there. The wait is the driver's, so it occupies
 no multiprocessor and lets another process use the card.
 
-A gate must be shut only once this process has sent off all that the tensor depends on. Some driver
+A latch must be shut only once this process has sent off all that the tensor depends on. Some driver
 calls wait for the whole device, and would otherwise wait for ever. For that reason, too, opening
 one calls no driver.
 """
@@ -46,8 +46,8 @@ class _Mailbox:
     emptied: torch.cuda.Event | None = None  # follows the copy to the device
 
 
-class Gate:
-    """One lane's mailboxes. However a wait ends, the gate opens, so the device never hangs."""
+class Latch:
+    """One lane's mailboxes. However a wait ends, the latch opens, so the device never hangs."""
 
     def __init__(self, lane: Lane) -> None:
         assert lane.cuda_stream is not None
@@ -60,21 +60,21 @@ class Gate:
         self._mailboxes = [_Mailbox(words) for words in blocks]
         self._rotation = deque(self._mailboxes)
         self._closed = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, name="finback-gate", daemon=True)
+        self._watchdog = threading.Thread(target=self._watch, name="finback-latch", daemon=True)
         self._watchdog.start()
 
     @classmethod
-    def for_lane(cls, lane: Lane) -> "Gate | None":
-        """A gate, if the lane is on an NVIDIA GPU whose driver can wait for host memory."""
+    def for_lane(cls, lane: Lane) -> "Latch | None":
+        """A latch, if the lane is on an NVIDIA GPU whose driver can wait for host memory."""
         if lane.cuda_stream is None or torch.version.hip:
             return None
-        gate = cls(lane)
+        latch = cls(lane)
         with lane.current():
-            works = gate._wait_for(gate._mailboxes[0], 0) == 0
+            works = latch._wait_for(latch._mailboxes[0], 0) == 0
         lane.drain()
         if not works:
-            gate.close()
-        return gate if works else None
+            latch.close()
+        return latch if works else None
 
     def receive(
         self, arriving: Future[Transfer | None], shape: tuple[int, ...], dtype: torch.dtype
@@ -104,7 +104,7 @@ class Gate:
         return received.view(dtype).view(shape), delivered
 
     def close(self) -> None:
-        """Open every gate that is shut. The lane must be drained before this object is dropped."""
+        """Open every latch that is shut. The lane must be drained before this object is dropped."""
         self._closed.set()
         self._watchdog.join()
         for mailbox in self._mailboxes:
