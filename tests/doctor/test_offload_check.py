@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from finback.core.errors import DeviceMemoryError
+from finback.core.errors import DeviceMemoryError, PinningError
 from finback.core.placement import KernelChoice
 from finback.core.progress import no_progress
 from finback.doctor import offload_check
@@ -26,8 +26,17 @@ def test_only_the_offload_that_changes_a_bit_is_reported(monkeypatch):
     assert faults == {"gpu": None, "cpu": "a step of 2 tokens gives other results"}
 
 
-@pytest.mark.parametrize("error", [DeviceMemoryError, torch.OutOfMemoryError])
-def test_a_gpu_that_another_program_fills_is_no_fault_of_offload(monkeypatch, error):
+@pytest.mark.parametrize(
+    ("error", "raised", "cause"),
+    [
+        (DeviceMemoryError, DeviceMemoryError, "Another program may be using it"),
+        (torch.OutOfMemoryError, DeviceMemoryError, "Another program may be using it"),
+        (PinningError, PinningError, "out of memory"),
+    ],
+)
+def test_memory_that_another_program_holds_is_no_fault_of_offload(
+    monkeypatch, error, raised, cause
+):
     def hidden_states(checkpoint, placement, progress):
         if placement.hybrid:
             raise error("CUDA out of memory.")
@@ -35,5 +44,5 @@ def test_a_gpu_that_another_program_fills_is_no_fault_of_offload(monkeypatch, er
 
     monkeypatch.setattr(offload_check, "_hidden_states", hidden_states)
     monkeypatch.setattr(offload_check, "PRESET", replace(PRESETS["mini"], layers=1))
-    with pytest.raises(DeviceMemoryError, match="Another program may be using it"):
+    with pytest.raises(raised, match=cause):
         next(offload_check.offload_faults("cpu", KernelChoice(), "on", no_progress))

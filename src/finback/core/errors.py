@@ -21,6 +21,10 @@ class DeviceMemoryError(DeviceError):
     """An allocation failed although the plan had room for it."""
 
 
+class PinningError(DeviceError):
+    """The driver refuses to pin host memory that a stage cannot do without."""
+
+
 class OptionError(FinbackError):
     """A flag or an argument of `load` has a value that cannot work."""
 

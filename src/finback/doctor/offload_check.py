@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from finback.core.batch import Span, pages_for
-from finback.core.errors import DeviceMemoryError
+from finback.core.errors import DeviceMemoryError, PinningError
 from finback.core.placement import Capacity, Graphs, KernelChoice, StagePlacement
 from finback.core.progress import Progress
 from finback.doctor.kernel_check import summary_of
@@ -56,8 +56,10 @@ def offload_faults(
         for where, placement in (("gpu", hybrid), ("cpu", replace(hybrid, cpu_assists=True))):
             try:
                 found = _hidden_states(checkpoint, placement, progress)
-            except Exception as error:  # from a compiler, the driver or the pinning of memory
-                # Another program may hold the memory, and a fault would stop every later load.
+            # Another program may hold either kind of memory, and a fault stops every later load.
+            except PinningError:
+                raise
+            except Exception as error:  # from a compiler or the driver
                 if isinstance(error, DeviceMemoryError) or is_out_of_memory(error):
                     raise out_of_memory(device) from None
                 yield where, f"it failed with {summary_of(error)}"

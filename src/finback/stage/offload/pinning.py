@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from finback.core.errors import DeviceError
+from finback.core.errors import PinningError
 from finback.ops import doorbell
 from finback.ops.triton.doorbell import Doorbell
 from finback.stage.loading.reader import READERS, fill, map_file
@@ -69,7 +69,7 @@ class PinnedMemory:
         """Pinned zeros that a stage cannot do without."""
         region = self.allocate(math.prod(shape) * dtype.itemsize)
         if region is None:
-            raise DeviceError(f"The driver of {self.device} will pin no memory for offload.")
+            raise PinningError(f"The driver of {self.device} will pin no memory for offload.")
         return region.view(dtype).view(shape)
 
     def doorbell(self) -> Doorbell:
