@@ -1,6 +1,7 @@
 """V4.1 across processes, at cuts that carry entries, choices and candidates."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from finback.core.placement import LayerRange
 from finback.model.forward import HiddenStates
 from finback.remote.hidden import HiddenCodec
 from finback.remote.messages import Assignment
+from finback.remote.peer import Peer
 from finback.weights.checkpoint import open_checkpoint
+from finback.weights.hub.sketch import sketch
 from support.scripts import VOCAB
 from support.stages import capacity_for
 
@@ -58,3 +61,16 @@ def test_a_16_bit_link_rounds_only_the_streams(v41_tiny):
     assert len(payload) == 2 * (2 * 512 + 4 * 55)
     assert torch.equal(arrived[:, :512], streams.bfloat16().float())
     assert torch.equal(arrived[:, 512:].view(torch.int32), others)
+
+
+@pytest.mark.parametrize(("first", "minutes"), [(20, 15), (8, 99), (1, 183)])
+def test_a_worker_may_spend_long_on_reading_its_engram_tables(monkeypatch, first, minutes):
+    layers, link, clock = LayerRange(first, 40, True), Mock(), Mock(monotonic=lambda: 0)
+    sizes = {"capacity": capacity_for(128), "roundings": True, "activation_bits": 32}
+    monkeypatch.setattr("finback.remote.peer.time", clock)
+    peer = Peer("worker", None, layers, link)
+    peer.assign(sketch("v41-q2").config, Assignment(layer_range=layers, **sizes))
+    for waited in (minutes, minutes + 1):
+        clock.monotonic = Mock(return_value=60 * waited)
+        peer.drop_if_stuck()
+        assert link.drop.called == (waited > minutes)

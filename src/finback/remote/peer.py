@@ -15,6 +15,7 @@ from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.pausable import Pausable
 from finback.core.placement import LayerRange, Placement
+from finback.hardware.disk import SLOWEST_DISK
 from finback.planner.cluster import Node
 from finback.remote.kv_transfer import SaveReceiver
 from finback.remote.link import Link, Payload
@@ -34,6 +35,8 @@ from finback.remote.messages import (
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.pipeline.interface import StepInputs
+from finback.weights.formats import FP8_ROW
+from finback.weights.schema import engram_tables
 
 STEP_SECONDS = 900.0  # heartbeats show that a process lives, but not that its GPU does
 PAUSE_SECONDS = 0.005
@@ -68,6 +71,7 @@ class Peer:
         self._owed: dict[bool, deque[RemoteStep]] = {False: deque(), True: deque()}
         self._owing = threading.Lock()  # no step is added once the owed ones have been failed
         self._waiting_since = 0.0
+        self._reading_seconds = 0.0
 
     @property
     def ready(self) -> bool:
@@ -115,6 +119,9 @@ class Peer:
 
     def assign(self, config: Config, assignment: Assignment) -> None:
         codec = StepCodec(config, assignment)
+        # The driver pins an Engram table, and so reads it, in one call that reports no progress.
+        tables = engram_tables(config, assignment.layer_range.layers)
+        self._reading_seconds = sum(FP8_ROW.nbytes(each.shape) for each in tables) / SLOWEST_DISK
         self._waiting_since = time.monotonic()
         self.layer_range, self._assigned = assignment.layer_range, (assignment, codec)
         self.link.max_payload_bytes = codec.max_payload_bytes
@@ -176,9 +183,10 @@ class Peer:
         """Drop the link to a worker that lives but has long made no progress."""
         loading = self._assigned is not None and self.placement is None
         owes = loading or any(self._owed.values())
-        if owes and time.monotonic() - self._waiting_since > STEP_SECONDS:
+        allowed = STEP_SECONDS + (self._reading_seconds if loading else 0)
+        if owes and time.monotonic() - self._waiting_since > allowed:
             awaited = "advanced in loading" if loading else "finished a step"
-            self.link.drop(f"it has not {awaited} in {STEP_SECONDS:g} seconds")
+            self.link.drop(f"it has not {awaited} in {allowed:,.0f} seconds")
 
     def _take(self, message: Message, payload: Payload) -> None:
         match message, self._assigned:

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from finback.core.errors import DeviceError, DeviceMemoryError, EngineError, FinbackError
+from finback.hardware.disk import SLOWEST_DISK
 from finback.stage.tensor_parallel.commands import Channel, Command, Failed, Heartbeat
 from finback.stage.tensor_parallel.exchange import Exchange, follower_variables
 from finback.stage.tensor_parallel.watchdog import Watchdog
@@ -25,7 +26,6 @@ SILENCE_SECONDS = 8.0
 LOADING_SILENCE_SECONDS = 120.0  # importing torch from a cold disk lets no other thread run
 # With no progress on any rank. A coordinator waits longer for a worker, and so hears the cause.
 LOADING_STALL_SECONDS = 600.0
-SLOWEST_DISK = 20e6  # bytes a second
 
 _log = logging.getLogger(__name__)
 
