@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(FIGURES)}")
     parser.add_argument("--ram", type=Path, default="/dev/shm", help="a folder in RAM")
     parser.add_argument("--disk", type=Path, default=".", help="one on the disk to measure")
-    parser.add_argument("--seconds", type=float, default=300, help="for each command")
+    parser.add_argument("--seconds", type=float, default=600, help="for each command")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.names if name not in FIGURES]:
         parser.error(f"no figure is called {unknown[0]!r}")

@@ -20,12 +20,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import short_file
-from process_memory import kibibytes, reset_peak
+from process_memory import kibibytes
 
 import finback
 from finback.api.private import take_stage
@@ -38,7 +39,7 @@ from finback.planner.preflight import advise
 from finback.weights.checkpoint import Checkpoint, open_checkpoint
 
 DEPTH, TURN_TOKENS = 8192, 256
-COMPARED_PROMPTS = (DEPTH, 2048, 700, 100, TURN_TOKENS, 5)  # their lengths
+COMPARED_PROMPTS = (DEPTH, 700, 100, 2048, TURN_TOKENS, 5)  # their lengths
 COMPARED_TOKENS = 24
 
 
@@ -53,13 +54,6 @@ def watching_memory() -> Iterator[list[int]]:
         finally:
             watcher.terminate()
             readings += map(int, watcher.communicate()[0].split())
-
-
-def peak_resident_gib() -> float:
-    """The process's largest resident size since this was last called."""
-    kib = kibibytes(os.getpid())["VmHWM"]
-    reset_peak(os.getpid())
-    return kib / 2**20
 
 
 def options_for(name: str, layers: int, folder: Path) -> dict[str, Any]:
@@ -114,6 +108,8 @@ def speeds(model: finback.Model, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
+    if args.short_file:
+        short_file.allow_overlaps()
     checkpoint = open_checkpoint(args.model)
     options = options_for(name, checkpoint.config.layers, folder)
     found: dict[str, Any] = {"placement": name}
@@ -123,7 +119,6 @@ def run(args: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
             "prefill_estimate": estimate.prefill.rate,
         }
     options |= {"speculation": False, "kernel_check": False, "expert_profile": folder / "experts"}
-    peak_resident_gib()
     with watching_memory() as readings, finback.load(args.model, **options) as model:
         stage, capacity = model.placement.stages[0], model.placement.capacity
         found |= {"hot": stage.hot_experts, "on_disk": stage.disk_experts}
@@ -134,11 +129,11 @@ def run(args: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
         # Bits are promised only for a prompt that is cut into the same chunks.
         found["answers"] = {
             f"{length} by {min(length, capacity.chunk)}": answer(model, length)
-            for length in COMPARED_PROMPTS[-2 if args.brief else 0 :]
+            for length in COMPARED_PROMPTS[-3 if args.brief else 0 :]
         }
         if "gpu_vram" in options:
             run_largest_step(model)
-        found["resident_gib"] = peak_resident_gib()
+        found["resident_gib"] = kibibytes(os.getpid())["VmHWM"] / 2**20
     if found.get("disk_reads_a_token"):
         rate, size = disk.read_bandwidth(args.model), checkpoint.expert_bytes(0)
         found |= {"disk_gb_s": rate / 1e9, "disk_bound": rate / size / found["disk_reads_a_token"]}
@@ -150,15 +145,17 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("placements", nargs="+", help="whole, split, remote, GIB or GIB,GIB")
     parser.add_argument("--short-file", action="store_true", help="MODEL is short_file.py's")
-    parser.add_argument("--brief", action="store_true", help="no turns or long answers")
+    parser.add_argument("--brief", action="store_true", help="no turns, and fewer answers")
     args = parser.parse_args()
-    if args.short_file:
-        short_file.allow_overlaps()
     first: dict[str, str] = {}
     differing = []
-    with tempfile.TemporaryDirectory() as folder:
+    # Each has a new process, so that nothing that another has left counts in its memory.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as processes,
+    ):
         for name in args.placements:
-            found = run(args, name, Path(folder))
+            found = processes.submit(run, args, name, Path(folder)).result()
             rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in found.items()}
             print(json.dumps(rounded), flush=True)
             if any(first.setdefault(key, own) != own for key, own in found["answers"].items()):

@@ -8,7 +8,3 @@ def kibibytes(pid: int) -> dict[str, int]:
     """Every size in the process's status, such as `VmRSS` and its peak, `VmHWM`."""
     status = Path(f"/proc/{pid}/status").read_text()
     return {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
-
-
-def reset_peak(pid: int) -> None:
-    Path(f"/proc/{pid}/clear_refs").write_text("5")

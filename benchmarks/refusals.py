@@ -23,7 +23,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
-from process_memory import kibibytes, reset_peak
+from process_memory import kibibytes
 
 MIB = 2**20
 CAP_BYTES = 4096 * MIB
@@ -204,7 +204,7 @@ def main() -> None:
         for name, route, body in requests(int(args.mib * MIB), ctx):
             if args.only not in name:
                 continue
-            reset_peak(pid)
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
             cpu, started = cpu_seconds(pid), time.perf_counter()
             health.longest_wait()
             stream.longest_wait()

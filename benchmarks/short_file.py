@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from finback.core.files import replacing
 from finback.weights.gguf import layout
 from finback.weights.gguf.header import aligned, alignment_of, encode_header
 from finback.weights.gguf.metadata import read_config
@@ -55,4 +56,5 @@ def allow_overlaps() -> None:
 
 
 if __name__ == "__main__":
-    write_short_file(Path(sys.argv[1]))
+    with replacing(Path(sys.argv[1])) as partial:  # half written, it would load all the same
+        write_short_file(partial)
