@@ -17,7 +17,7 @@ from finback.doctor import examine, examine_kernels, kernel_check, random_model,
 from finback.doctor.card_record import Card, Record, read_record, write_record
 from finback.doctor.first_load import with_proven_kernels
 from finback.doctor.kernel_check import Coverage
-from finback.doctor.random_model import Outline, RandomWeights
+from finback.doctor.random_model import Blueprint, RandomWeights
 from finback.ops.triton import kernel_sets, kv_entries
 from finback.ops.triton.launcher import Target
 from finback.stage.runner.model_runner import ModelRunner
@@ -188,7 +188,7 @@ def doctor_finds(monkeypatch, tiny, *on_each_gpu):
     monkeypatch.setattr(targets, "usable_cards", lambda: [(CARD, "cpu")] * len(on_each_gpu))
     monkeypatch.setattr(examine_kernels, "offload_faults", lambda *_: next(faults).items())
     for module in (examine_kernels, kernel_check):
-        monkeypatch.setattr(module, "check_kernels", lambda *_: kernel_check.Verdict())
+        monkeypatch.setattr(module, "check_kernels", lambda *_: kernel_check.Diagnosis())
     return main(["doctor", "--kernels", str(tiny)])
 
 
@@ -270,7 +270,7 @@ def test_doctor_finds_a_wrong_triton_kernel(tiny, card, monkeypatch, capsys):
     checkpoint = quick_to_interpret(targets.shapes_of(str(tiny)))
     monkeypatch.setattr(targets, "shapes_of", lambda model: checkpoint)
     monkeypatch.setattr(examine_kernels, "FULL_COVERAGE", Coverage(chunk=1, depth=1))
-    monkeypatch.setattr(Outline, "whole", lambda model: Outline(model, range(1), head=False))
+    monkeypatch.setattr(Blueprint, "whole", lambda model: Blueprint(model, range(1), head=False))
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 1)
     monkeypatch.setattr(kv_entries, "rms_norm_kernel", copying_kernel)
     assert main(["doctor", "--kernels"]) == 1

@@ -14,7 +14,7 @@ from finback.core.placement import KernelChoice, Shard
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check, random_model
 from finback.doctor.kernel_check import Coverage, check_kernels
-from finback.doctor.random_model import Outline, RandomWeights
+from finback.doctor.random_model import Blueprint, RandomWeights
 from finback.ops.reference.blocks import Decoder
 from finback.ops.triton import transfers, tuning
 from finback.ops.triton.backend import TritonOps
@@ -29,8 +29,8 @@ from support.twins import FLASH, INTERPRETED, MATRIX_FORMATS
 
 
 def check(path):
-    outline = Outline.whole(open_checkpoint(path))
-    return check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=128), no_progress)
+    blueprint = Blueprint.whole(open_checkpoint(path))
+    return check_kernels(blueprint, "cpu", KernelChoice(), Coverage(chunk=128), no_progress)
 
 
 @pytest.fixture
@@ -92,9 +92,9 @@ FAULTS = [
 
 
 def test_right_kernels_pass_and_every_op_is_compared(tiny, quick):
-    verdict = check(tiny)
-    assert verdict.fault is None
-    compared = {each.op.split(" (")[0].split()[-1] for each in verdict.worst}
+    diagnosis = check(tiny)
+    assert diagnosis.fault is None
+    compared = {each.op.split(" (")[0].split()[-1] for each in diagnosis.worst}
     assert compared == {op for op, _ in FAULTS}
 
 
@@ -111,8 +111,8 @@ def test_a_kernel_that_is_wrong_in_one_size_of_step_is_found(tiny, quick, monkey
 
 
 def test_a_rank_of_a_tensor_split_is_checked_at_its_own_shapes(quick, monkeypatch):
-    outline = Outline(open_checkpoint("demo"), range(1), shard=Shard(0, 2))
-    operands = (outline, "cpu", KernelChoice(), Coverage(chunk=4, depth=1), no_progress)
+    blueprint = Blueprint(open_checkpoint("demo"), range(1), shard=Shard(0, 2))
+    operands = (blueprint, "cpu", KernelChoice(), Coverage(chunk=4, depth=1), no_progress)
     assert check_kernels(*operands).fault is None
     spoil(monkeypatch, QuickOps, "sum_parts", louder)
     assert check_kernels(*operands).fault.startswith("sum_parts differs")
@@ -139,14 +139,14 @@ def test_a_kernel_that_does_not_compile_is_a_fault(tiny, quick, monkeypatch):
     ("model", "layers"), [("q2", [0, 2, 3]), ("q2-q4", [0, 2, 3, 37]), ("official", [0, 2, 3])]
 )
 def test_the_first_layer_of_each_kind_stands_for_the_rest(model, layers):
-    assert sorted(set(Outline.whole(sketch(model)).kinds().values())) == layers
+    assert sorted(set(Blueprint.whole(sketch(model)).kinds().values())) == layers
 
 
 @pytest.mark.parametrize("format", MATRIX_FORMATS, ids=lambda format: format.name)
 def test_random_weights_of_any_format_keep_the_size_of_their_input(tiny, format):
     checkpoint, cpu = open_checkpoint(tiny), torch.device("cpu")
     ops = QuickOps(checkpoint.config, cpu)
-    weights = RandomWeights(Outline.whole(checkpoint), ops, keep_stored=False)
+    weights = RandomWeights(Blueprint.whole(checkpoint), ops, keep_stored=False)
     tensor = replace(checkpoint.tensors["blk.0.attn_output_a.weight"], format=format)
     values = Decoder(cpu).decode(format, weights._read(tensor).view(tensor.shape[0], -1))
     assert values.square().sum(1).mean() == pytest.approx(1, rel=0.2)
@@ -160,10 +160,12 @@ def test_the_real_kernels_pass_with_offloaded_experts(tiny, monkeypatch):
     monkeypatch.setattr(tuning, "MAX_SPLITS", 1)  # the interpreter is slow with several warps
     monkeypatch.setattr(random_model, "DISTINCT_EXPERTS", 2)
     plain = quick_to_interpret(open_checkpoint(tiny))
-    outline = Outline(plain, range(1), head=False, offloaded=True)
-    verdict = check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=1, depth=1), no_progress)
-    assert verdict.fault is None
-    assert 0 < max(each.error / each.limit for each in verdict.worst if each.limit) < 0.5
+    blueprint = Blueprint(plain, range(1), head=False, offloaded=True)
+    diagnosis = check_kernels(
+        blueprint, "cpu", KernelChoice(), Coverage(chunk=1, depth=1), no_progress
+    )
+    assert diagnosis.fault is None
+    assert 0 < max(each.error / each.limit for each in diagnosis.worst if each.limit) < 0.5
 
 
 @pytest.mark.compile

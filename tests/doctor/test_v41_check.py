@@ -9,15 +9,15 @@ from finback.core.placement import KernelChoice
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check
 from finback.doctor.kernel_check import Coverage, check_kernels
-from finback.doctor.random_model import Outline
+from finback.doctor.random_model import Blueprint
 from finback.weights.checkpoint import open_checkpoint
 from finback.weights.hub.sketch import sketch
 from support.planting import QuickOps, spoil
 
 
 def check(path, layers=range(5), head=True):
-    outline = Outline(open_checkpoint(path), layers, head)
-    return check_kernels(outline, "cpu", KernelChoice(), Coverage(chunk=32), no_progress)
+    blueprint = Blueprint(open_checkpoint(path), layers, head)
+    return check_kernels(blueprint, "cpu", KernelChoice(), Coverage(chunk=32), no_progress)
 
 
 @pytest.fixture
@@ -47,9 +47,9 @@ FAULTS = [
 
 
 def test_right_kernels_pass_and_every_op_is_compared(v41_tiny, quick):
-    verdict = check(v41_tiny)
-    assert verdict.fault is None
-    assert {each.op for each in verdict.worst} > {op for op, _ in FAULTS}
+    diagnosis = check(v41_tiny)
+    assert diagnosis.fault is None
+    assert {each.op for each in diagnosis.worst} > {op for op, _ in FAULTS}
 
 
 @pytest.mark.long
@@ -66,14 +66,14 @@ def test_a_wrong_kernel_is_named(v41_tiny, quick, monkeypatch, op, change):
 
 
 def test_the_first_layer_of_each_kind_stands_for_the_rest():
-    kinds = Outline.whole(sketch("v41-q2")).kinds()
+    kinds = Blueprint.whole(sketch("v41-q2")).kinds()
     assert sorted(set(kinds.values())) == [0, 1, 2, 3, 14, 20, 21, 24]
 
 
 @pytest.mark.gpu
 def test_the_kernels_pass_on_a_gpu(v41_mini):
-    outline, coverage = Outline.whole(open_checkpoint(v41_mini)), Coverage(chunk=128)
-    verdict = check_kernels(outline, "cuda:0", KernelChoice(), coverage, no_progress)
-    print(*verdict.worst, sep="\n")
-    assert verdict.fault is None
-    assert not verdict.wrong_graphs
+    blueprint, coverage = Blueprint.whole(open_checkpoint(v41_mini)), Coverage(chunk=128)
+    diagnosis = check_kernels(blueprint, "cuda:0", KernelChoice(), coverage, no_progress)
+    print(*diagnosis.worst, sep="\n")
+    assert diagnosis.fault is None
+    assert not diagnosis.wrong_graphs

@@ -7,7 +7,7 @@ import pytest
 
 from finback.core.batch import Span
 from finback.core.units import GIB
-from finback.stage.tensor_parallel.supervisor import TURN_SECONDS, Supervisor
+from finback.stage.tensor_parallel.supervisor import POLL_SECONDS, Supervisor
 from finback.stage.tensor_parallel.watchdog import Watchdog, allowance
 
 
@@ -83,8 +83,8 @@ def test_a_decode_gets_seconds_and_a_deep_prompt_more(tokens, start, pauses, sec
 @pytest.mark.parametrize(("tables", "minutes"), [(0, 10), (189 * GIB, 179)])
 def test_a_load_may_spend_long_on_reading_engrams_tables_into_ram(tables, minutes):
     supervisor = Supervisor(["cuda:0"], None, [], tables)
-    supervisor.close()  # so that only this test takes turns
-    turns = 0
+    supervisor.close()  # so that only this test polls
+    polls = 0
     while not supervisor._stalled_load():
-        turns += 1
-    assert round(turns * TURN_SECONDS / 60) == minutes
+        polls += 1
+    assert round(polls * POLL_SECONDS / 60) == minutes

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from finback.core.placement import Capacity, KernelChoice
 from finback.core.progress import no_progress
 from finback.doctor import kernel_check
-from finback.doctor.random_model import Outline
+from finback.doctor.random_model import Blueprint
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.launcher import Target
 from finback.stage.lane import Lane
@@ -51,9 +51,11 @@ def check(checkpoint, chunk, ops):
         mock.patch.object(kernel_check, "CheckedOps", return_value=ops),
     ):
         coverage = kernel_check.Coverage(chunk=chunk, depth=1)
-        outline = Outline.whole(checkpoint)
-        verdict = kernel_check.check_kernels(outline, "cpu", KernelChoice(), coverage, no_progress)
-    assert verdict.fault is None, verdict.fault
+        blueprint = Blueprint.whole(checkpoint)
+        diagnosis = kernel_check.check_kernels(
+            blueprint, "cpu", KernelChoice(), coverage, no_progress
+        )
+    assert diagnosis.fault is None, diagnosis.fault
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class _Results:
     first_token_s: float | None
     peak: int
     experts: ExpertReport
-    runs: list[rates.Rates]
+    runs: list[rates.Throughput]
     turns: list[turns.TurnLatency]
     agents: agents.AgentRun | None
 

@@ -8,9 +8,9 @@ from finback.core.placement import Graphs, KernelChoice
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, read_record, remember
 from finback.doctor.checks import Finding
-from finback.doctor.kernel_check import Coverage, Verdict, check_kernels, fallbacks
+from finback.doctor.kernel_check import Coverage, Diagnosis, check_kernels, fallbacks
 from finback.doctor.offload_check import offload_faults
-from finback.doctor.random_model import Outline
+from finback.doctor.random_model import Blueprint
 from finback.stage.runner.graph_check import describe_wrong
 from finback.weights.checkpoint import Checkpoint
 
@@ -27,37 +27,37 @@ def examine_kernels(
 
     Like GPUs share a record, so only the first starts `afresh`. The rest undo none of its findings.
     """
-    record, outline = read_record(card), Outline.whole(checkpoint)
+    record, blueprint = read_record(card), Blueprint.whole(checkpoint)
     where = f"{device} ({card.name})"
     if afresh:
         record = replace(record, fault="")
     for choice in fallbacks("native" if afresh else record.choice.kernels, record.choice, device):
         with bars() as progress:
-            verdict = _check(outline, device, choice, progress)
-        if not verdict.fault:
+            diagnosis = _check(blueprint, device, choice, progress)
+        if not diagnosis.fault:
             break
         yield Finding(
-            f"{where}, with {choice}: {verdict.fault}.",
+            f"{where}, with {choice}: {diagnosis.fault}.",
             "Please report this output. Loads will take the first kernels below that pass.",
         )
     else:
-        remember(card, Record(fault=str(verdict.fault)))
+        remember(card, Record(fault=str(diagnosis.fault)))
         yield Finding(f"{where} has no right kernels.", "Run slowly, with --backend reference.")
         return
 
-    for each in verdict.worst:
+    for each in diagnosis.worst:
         yield Finding(f"{each.op}: error {each.error:.2g}, of at most {each.limit:.2g}")
     yield Finding(f"{where}: {choice} match their references")
     record = record.choosing(choice)
-    if verdict.wrong_graphs:
+    if diagnosis.wrong_graphs:
         record = replace(record, passed=frozenset())
     remember(card, record)
-    if verdict.wrong_graphs:
-        summary = f"{where}: {describe_wrong(verdict.wrong_graphs)}."
+    if diagnosis.wrong_graphs:
+        summary = f"{where}: {describe_wrong(diagnosis.wrong_graphs)}."
         yield Finding(summary, "Pass --no-graphs, and please report this output.")
     else:
         yield Finding(f"{where}: replayed graphs match launched steps")
-    graphs: Graphs = "off" if verdict.wrong_graphs else "on"
+    graphs: Graphs = "off" if diagnosis.wrong_graphs else "on"
     with bars() as progress:
         faults = dict(offload_faults(device, choice, graphs, progress))
     found = {place: fault for place, fault in faults.items() if fault}
@@ -71,13 +71,15 @@ def examine_kernels(
             yield Finding(f"{offload} changes no bit")
 
 
-def _check(outline: Outline, device: str, choice: KernelChoice, progress: Progress) -> Verdict:
+def _check(
+    blueprint: Blueprint, device: str, choice: KernelChoice, progress: Progress
+) -> Diagnosis:
     """Check with the experts on the GPU, and again with them fetched into an expert cache."""
-    verdict = check_kernels(outline, device, choice, FULL_COVERAGE, progress)
-    if verdict.fault:
-        return verdict
-    offloaded = replace(outline, head=False, offloaded=True)
+    diagnosis = check_kernels(blueprint, device, choice, FULL_COVERAGE, progress)
+    if diagnosis.fault:
+        return diagnosis
+    offloaded = replace(blueprint, head=False, offloaded=True)
     coverage = replace(FULL_COVERAGE, depth=1, graphs=False)
     return replace(
-        verdict, fault=check_kernels(offloaded, device, choice, coverage, progress).fault
+        diagnosis, fault=check_kernels(offloaded, device, choice, coverage, progress).fault
     )

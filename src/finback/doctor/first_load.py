@@ -92,7 +92,7 @@ def _prove(
         check_kernels,
         fallbacks,
     )
-    from finback.doctor.random_model import Outline
+    from finback.doctor.random_model import Blueprint
 
     if record.fault:  # the short check may not reach it
         raise DeviceError(
@@ -107,17 +107,17 @@ def _prove(
         tried, replays_rightly = record.choosing(choice), True
         for stage, device in ranks:
             shard = Shard(0, len(stage.devices))  # all ranks run the first one's choice
-            outline = Outline(checkpoint, stage.layers, stage.head, stage.hybrid, shard)
+            blueprint = Blueprint(checkpoint, stage.layers, stage.head, stage.hybrid, shard)
             replays = stage.graphs != "off" and not card.hip
             coverage = Coverage(chunk=chunk, graphs=replays, prompt_graphs=stage.prompt_graphs)
-            if (name := digest(Card.of(device), outline.describe(), coverage)) in tried.passed:
+            if (name := digest(Card.of(device), blueprint.describe(), coverage)) in tried.passed:
                 continue
-            verdict = check_kernels(outline, device, choice, coverage, progress)
-            if verdict.fault:
-                faults.append(verdict.fault)
+            diagnosis = check_kernels(blueprint, device, choice, coverage, progress)
+            if diagnosis.fault:
+                faults.append(diagnosis.fault)
                 break
-            if verdict.wrong_graphs:
-                warn_of_wrong(card.name, verdict.wrong_graphs)
+            if diagnosis.wrong_graphs:
+                warn_of_wrong(card.name, diagnosis.wrong_graphs)
                 replays_rightly = False
             else:
                 tried = tried.passing(name)

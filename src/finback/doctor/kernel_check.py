@@ -15,7 +15,7 @@ from finback.core.placement import Capacity, KernelChoice, KernelSet
 from finback.core.progress import Progress
 from finback.core.sampling import Sampling
 from finback.doctor.checked_ops import CheckedOps, Comparison, MismatchError
-from finback.doctor.random_model import Outline, RandomWeights
+from finback.doctor.random_model import Blueprint, RandomWeights
 from finback.ops.interface import Ops
 from finback.ops.triton.backend import TritonOps
 from finback.ops.triton.kernel_sets import kernel_sets, open_ops
@@ -48,7 +48,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     """What a check found. Graphs are compared only if the kernels are right."""
 
     fault: str | None = None  # the first kernel's that was wrong or did not run
@@ -67,20 +67,20 @@ def fallbacks(first: KernelSet, stored: KernelChoice, device: str) -> Iterator[K
 
 
 def check_kernels(
-    outline: Outline, device: str, choice: KernelChoice, coverage: Coverage, progress: Progress
-) -> Verdict:
+    blueprint: Blueprint, device: str, choice: KernelChoice, coverage: Coverage, progress: Progress
+) -> Diagnosis:
     """Check a choice of kernels on a device, and leave no memory taken there."""
 
-    def check(lane: Lane) -> Verdict:
+    def check(lane: Lane) -> Diagnosis:
         try:
-            ops = open_ops(outline.config, lane.device, choice)
-            return _check(outline, ops, lane, coverage, progress)
+            ops = open_ops(blueprint.config, lane.device, choice)
+            return _check(blueprint, ops, lane, coverage, progress)
         except MismatchError as error:
-            return Verdict(str(error))
+            return Diagnosis(str(error))
         except Exception as error:  # from Triton, its compilers or the driver
             if isinstance(error, FinbackError) or is_out_of_memory(error):
                 raise
-            return Verdict(f"a kernel failed with {summary_of(error)}")
+            return Diagnosis(f"a kernel failed with {summary_of(error)}")
 
     return on_own_lane(device, check)
 
@@ -107,19 +107,19 @@ def summary_of(error: Exception) -> str:
 
 
 def _check(
-    outline: Outline, ops: TritonOps, lane: Lane, coverage: Coverage, progress: Progress
-) -> Verdict:
-    config = outline.checkpoint.config
+    blueprint: Blueprint, ops: TritonOps, lane: Lane, coverage: Coverage, progress: Progress
+) -> Diagnosis:
+    config = blueprint.checkpoint.config
     sizes = _step_sizes(ops, coverage.chunk)
     choosing = config.index_top_k * INDEXED_RATIO + config.window
     confined = config.sharing.candidate_blocks * Sharing.block_entries if config.sharing else 0
     depth = coverage.depth or max(choosing, confined)
     ctx = depth + sizes[-1] + sum(sizes)
     capacity = Capacity(ctx=ctx, chunk=sizes[-1], slots=2, pages=2 * pages_for(ctx))
-    weights = RandomWeights(outline, ops, keep_stored=True)
+    weights = RandomWeights(blueprint, ops, keep_stored=True)
     with closing(ModelRunner(weights.model(capacity), config, capacity, lane)) as runner:
         ops.warm_up(runner.rehearse, capacity.chunk, progress)
-        checked = CheckedOps(ops, outline.config, lane.device, weights.stored)
+        checked = CheckedOps(ops, blueprint.config, lane.device, weights.stored)
         batches = list(_batches(config, sizes, depth, capacity))
         for done, batch in enumerate(batches, start=1):
             positions = [position for span in batch for position in range(span.start, span.end)]
@@ -127,13 +127,13 @@ def _check(
             only_fills = choosing <= batch[0].start and batch[0].end < min(confined, depth)
             with nullcontext() if only_fills else runner.through(cast(Ops, checked)):
                 finish(runner.launch(batch, weights.hidden(positions))).result()
-                if outline.head:
+                if blueprint.head:
                     runner.model.logits(weights.last_hidden(min(len(positions), LOGIT_TOKENS)))
             progress("Checking kernels", done, len(batches))
         if coverage.graphs and lane.cuda_stream is not None:
             release_memory(lane.device)  # the graphs' pool could not use the reference's blocks
             runner.capture(GraphRecorder(), prompt_graphs=coverage.prompt_graphs)
-        return Verdict(None, list(checked.worst.values()), runner.wrong_graphs())
+        return Diagnosis(None, list(checked.worst.values()), runner.wrong_graphs())
 
 
 def _step_sizes(ops: TritonOps, chunk: int) -> list[int]:

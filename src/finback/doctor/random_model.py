@@ -48,7 +48,7 @@ DISTINCT_ROWS = 251  # of an Engram table
 
 
 @dataclass(frozen=True)
-class Outline:
+class Blueprint:
     """The parts of a checkpoint that a random model stands for."""
 
     checkpoint: Checkpoint
@@ -58,7 +58,7 @@ class Outline:
     shard: Shard = WHOLE
 
     @classmethod
-    def whole(cls, checkpoint: Checkpoint) -> "Outline":
+    def whole(cls, checkpoint: Checkpoint) -> "Blueprint":
         """All that a checkpoint's files hold, which may be only one node's layers."""
         head = checkpoint.holds(range(0), embedding=False, head=True)
         return cls(checkpoint, checkpoint.declared_layers(), head)
@@ -94,11 +94,11 @@ def _formats(tensors: Sequence[TensorInfo]) -> str:
 
 
 class RandomWeights:
-    """Makes an outline's weights on the device of `ops`, and can keep them as a file has them."""
+    """Makes a blueprint's weights on the device of `ops`, and can keep them as a file has them."""
 
-    def __init__(self, outline: Outline, ops: TritonOps, *, keep_stored: bool) -> None:
-        self._outline = outline
-        self._config = outline.checkpoint.config
+    def __init__(self, blueprint: Blueprint, ops: TritonOps, *, keep_stored: bool) -> None:
+        self._blueprint = blueprint
+        self._config = blueprint.checkpoint.config
         self._ops = ops
         self._device = ops.launch.device
         self._keep_stored = keep_stored
@@ -109,22 +109,24 @@ class RandomWeights:
 
     def model(self, capacity: Capacity) -> Transformer:
         """The first layer of each kind, and the head. It has no embedding."""
-        outline, config = self._outline, self._config
-        loader = WeightLoader(outline.checkpoint, cast(Ops, self), self._read, outline.shard)
-        indices = sorted(set(outline.kinds().values()))
+        blueprint, config = self._blueprint, self._config
+        loader = WeightLoader(blueprint.checkpoint, cast(Ops, self), self._read, blueprint.shard)
+        indices = sorted(set(blueprint.kinds().values()))
         layers = [loader.layer(index, self._routed(index), self._table()) for index in indices]
         held = range(indices[0], indices[-1] + 1) if indices else range(0)
         kv_cache = KVCache(config, held, capacity, self._device, roundings=True)
-        # Its last layer is followed by the head, wherever the outline ends.
-        build = transformer_for(config, range(outline.layers.start, config.layers), roundings=True)
+        # Its last layer is followed by the head, wherever the blueprint ends.
+        build = transformer_for(
+            config, range(blueprint.layers.start, config.layers), roundings=True
+        )
         return build(
             ops=self._ops,
             rope=Rope(config, self._device),
             embedding=None,
             layers=[(layer, kv_cache.layers[layer.index]) for layer in layers],
-            head=loader.head() if outline.head else None,
+            head=loader.head() if blueprint.head else None,
             kv_cache=kv_cache,
-            ranks=ALONE if outline.shard == WHOLE else _Echo(outline.shard),
+            ranks=ALONE if blueprint.shard == WHOLE else _Echo(blueprint.shard),
         )
 
     def stored(self, packed: Matrix) -> Matrix:
@@ -132,8 +134,8 @@ class RandomWeights:
         return self._stored[packed.data.data_ptr()]
 
     def hidden(self, positions: Sequence[int]) -> HiddenStates:
-        """What enters the outline's first layer, for tokens at these positions."""
-        config, count, layers = self._config, len(positions), self._outline.layers
+        """What enters the blueprint's first layer, for tokens at these positions."""
+        config, count, layers = self._config, len(positions), self._blueprint.layers
         first = layers.start if layers else config.layers
         if (parts := carried(config, first)) is None:
             return HiddenStates(self._normal(count, *token_shape(config, first)))
@@ -194,13 +196,13 @@ class RandomWeights:
         return ((first + torch.arange(used, device=self._device)) % experts).int()
 
     def _routed(self, layer: int) -> RoutedExperts:
-        tensors, spec = self._outline.checkpoint.routed_experts(layer), self._config.layer(layer)
-        kind, shard = (_formats(tensors), spec.experts), self._outline.shard
+        tensors, spec = self._blueprint.checkpoint.routed_experts(layer), self._config.layer(layer)
+        kind, shard = (_formats(tensors), spec.experts), self._blueprint.shard
         if kind not in self._experts:
             stored = [self._distinct_experts(tensor) for tensor in tensors]
             members = torch.arange(spec.experts, device=self._device) % DISTINCT_EXPERTS
             place = self._resident if shard == WHOLE else self._in_slots
-            if self._outline.offloaded:
+            if self._blueprint.offloaded:
                 place = self._fetched
             experts = self._experts[kind] = place(stored, members)
             for each in zip((experts.gate, experts.up, experts.down), stored, strict=True):

@@ -13,7 +13,7 @@ from torch import Tensor
 from finback.core.batch import BATCH_INVARIANT_TOKENS, pages_for
 from finback.core.placement import Capacity, KernelChoice, KernelSet
 from finback.core.progress import Progress, no_progress
-from finback.doctor.random_model import Outline, RandomWeights
+from finback.doctor.random_model import Blueprint, RandomWeights
 from finback.model.forward import HiddenStates
 from finback.ops.interface import CAPTURE_PRIORITY
 from finback.ops.operands import Step
@@ -41,16 +41,16 @@ class Prepared:
 class TimedSteps:
     """Steps of a random model that can be run again and again, with any launch settings."""
 
-    def __init__(self, outline: Outline, kernels: KernelSet, lane: Lane) -> None:
+    def __init__(self, blueprint: Blueprint, kernels: KernelSet, lane: Lane) -> None:
         self._lane = lane
-        self._ops = open_ops(outline.checkpoint.config, lane.device, KernelChoice(kernels))
+        self._ops = open_ops(blueprint.checkpoint.config, lane.device, KernelChoice(kernels))
         self._tunables = self._ops.launch.tunables
         largest = max(STEP_SIZES)
-        ctx, weights = DEPTH + largest, RandomWeights(outline, self._ops, keep_stored=False)
+        ctx, weights = DEPTH + largest, RandomWeights(blueprint, self._ops, keep_stored=False)
         self._model = weights.model(Capacity(ctx=ctx, chunk=largest, slots=1, pages=pages_for(ctx)))
         self._hidden = weights.hidden(range(largest)).values
         self._positions = torch.arange(ctx, dtype=torch.int32, device=lane.device)
-        self._tokens = self._positions % outline.checkpoint.config.vocab
+        self._tokens = self._positions % blueprint.checkpoint.config.vocab
         self._rings: list[tuple[Tensor, Tensor]] = []  # each with its values at `DEPTH`
         self._recorder = GraphRecorder()
         # A pool cannot be used again once all its graphs are gone.

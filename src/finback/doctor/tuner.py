@@ -18,7 +18,7 @@ from finback.core.placement import KernelChoice
 from finback.core.progress import Progress
 from finback.doctor.card_record import Card, Record, read_record, write_record
 from finback.doctor.kernel_check import on_own_lane, summary_of
-from finback.doctor.random_model import Outline
+from finback.doctor.random_model import Blueprint
 from finback.doctor.timed_steps import Chosen, Prepared, TimedSteps
 from finback.ops.triton.tunables import Alternatives, Settings
 from finback.stage.lane import Lane
@@ -55,7 +55,7 @@ def tune_and_store(
     _store(card, record)  # so that a folder which cannot be written costs no time
 
     def search(lane: Lane) -> Tuned:
-        steps = TimedSteps(Outline.whole(checkpoint), kernels, lane)
+        steps = TimedSteps(Blueprint.whole(checkpoint), kernels, lane)
         return _Search(steps, progress).run(lambda: monotonic() >= deadline)
 
     tuned = on_own_lane(device, search)

@@ -78,7 +78,7 @@ class StepTimes:
 
 
 @dataclass(frozen=True)
-class Profile:
+class TimingReport:
     """All that `finback bench --profile` reports."""
 
     limits: Mapping[str, Limits]  # by device

@@ -18,7 +18,7 @@ from finback.core.errors import DeviceMemoryError
 from finback.core.sampling import Sampling
 from finback.ops.interface import Ops
 from finback.profiling.limits import measure_limits
-from finback.profiling.report import Kind, Profile, StageTimes, StepTimes
+from finback.profiling.report import Kind, StageTimes, StepTimes, TimingReport
 from finback.profiling.timing import TimedOps
 from finback.profiling.work import Formulas
 from finback.stage.local import LocalStage
@@ -28,7 +28,9 @@ from finback.stage.pipeline.pipeline import Pipeline
 DECODE_STEPS = 9
 
 
-def profile_and_close(model: Model, depths: Sequence[int], seq_counts: Sequence[int]) -> Profile:
+def profile_and_close(
+    model: Model, depths: Sequence[int], seq_counts: Sequence[int]
+) -> TimingReport:
     """Profile each depth with each number of sequences, then close the model.
 
     The model must be idle and all in this process, and each pair must pass `rates.check_fits`.
@@ -44,7 +46,7 @@ def profile_and_close(model: Model, depths: Sequence[int], seq_counts: Sequence[
         if not is_out_of_memory(error):
             raise
         raise DeviceMemoryError("Memory ran out while profiling. Try fewer --streams.") from None
-    return Profile(limits, steps, left_out)
+    return TimingReport(limits, steps, left_out)
 
 
 class _Driver:

@@ -32,7 +32,7 @@ MAX_STEPS_APART = 8  # by which steps in flight may make the sequences' counts o
 
 
 @dataclass(frozen=True)
-class Rates:
+class Throughput:
     """The measured rates for one prompt length and one number of concurrent sequences."""
 
     depth: int
@@ -78,7 +78,9 @@ def check_fits(capacity: Capacity, depth: int, num_seqs: int) -> None:
         )
 
 
-def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int) -> Rates:
+def measure(
+    submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs: int
+) -> Throughput:
     """Warm up, then prefill `depth` random tokens for each sequence and decode them together."""
     check_fits(capacity, depth, num_seqs)
     rng = random.Random()  # unseeded, since the prefix cache may hold any earlier run's prompts
@@ -112,7 +114,7 @@ def measure(submit: Submit, capacity: Capacity, vocab: int, depth: int, num_seqs
             f"Some of the {num_seqs} streams ran out of room before the others were timed, so no "
             f"rate holds. Raise --ctx, which is {capacity.ctx}."
         )
-    return Rates(
+    return Throughput(
         depth=depth,
         streams=num_seqs,
         prefill_tok_s=depth * num_seqs / (prefilled - generations[0].submitted_at),

@@ -42,7 +42,7 @@ from finback.ops.triton import (
     shared_entries,
     tiles,
 )
-from finback.ops.triton.indexer_inputs import Scoring
+from finback.ops.triton.indexer_inputs import IndexerInputs
 from finback.ops.triton.launcher import Launcher, Target
 from finback.ops.triton.matrices import Matrices
 from finback.ops.triton.vectors import hadamard_signs
@@ -165,7 +165,7 @@ class TritonOps:
     def indexer_topk(
         self, queries: Tensor, weights: Tensor, cos_sin: Tensor, keys: PagedKV, step: Step
     ) -> Tensor:
-        inputs = Scoring(queries, weights, cos_sin, self._key_signs)
+        inputs = IndexerInputs(queries, weights, cos_sin, self._key_signs)
         return indexer.indexer_topk(self.launch, self._config, inputs, keys, step)
 
     def attend(
@@ -253,7 +253,7 @@ class TritonOps:
     ) -> tuple[Tensor, Tensor]:
         assert self._config.sharing is not None
         inputs, blocks = (
-            Scoring(queries, weights, cos_sin, None),
+            IndexerInputs(queries, weights, cos_sin, None),
             self._config.sharing.candidate_blocks,
         )
         picked = self.launch.empty(len(queries), blocks, dtype=torch.int32)
@@ -268,7 +268,7 @@ class TritonOps:
         step: Step,
         candidates: Tensor,
     ) -> Tensor:
-        inputs = Scoring(queries, weights, cos_sin, None, candidates)
+        inputs = IndexerInputs(queries, weights, cos_sin, None, candidates)
         return indexer.indexer_topk(self.launch, self._config, inputs, keys, step)
 
     def engram_rows(self, tokens: Recent, ngram_hash: NgramHash, step: Step) -> Tensor:

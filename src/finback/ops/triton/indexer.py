@@ -23,7 +23,7 @@ from finback.ops.triton.candidates import (
     score_blocks,
 )
 from finback.ops.triton.footprint import INDEX_SCORE_BYTES
-from finback.ops.triton.indexer_inputs import HALF, INDEX_DIM, Scoring
+from finback.ops.triton.indexer_inputs import HALF, INDEX_DIM, IndexerInputs
 from finback.ops.triton.launcher import Launcher
 from finback.ops.triton.primitives import await_inputs
 from finback.ops.triton.rounding import (
@@ -161,7 +161,7 @@ def score_kernel(
 def indexer_topk(
     launch: Launcher,
     config: Config,
-    inputs: Scoring,
+    inputs: IndexerInputs,
     keys: PagedKV,
     step: Step,
     picked: Tensor | None = None,
@@ -199,7 +199,7 @@ def indexer_topk(
 def score(
     launch: Launcher,
     config: Config,
-    inputs: Scoring,
+    inputs: IndexerInputs,
     keys: PagedKV,
     step: Step,
     first_token: int,

@@ -19,7 +19,7 @@ from finback.core.config import Config
 from finback.ops.operands import PagedKV, Step
 from finback.ops.triton import vectors
 from finback.ops.triton.candidates import BLOCK_ENTRIES, count_ordinals, locate_blocks
-from finback.ops.triton.indexer_inputs import INDEX_DIM, Scoring
+from finback.ops.triton.indexer_inputs import INDEX_DIM, IndexerInputs
 from finback.ops.triton.indexer_queries_hopper import (
     HEADS,
     await_copies,
@@ -355,7 +355,7 @@ def fp8_score_kernel(
 def score(
     launch: Launcher,
     config: Config,
-    inputs: Scoring,
+    inputs: IndexerInputs,
     keys: PagedKV,
     step: Step,
     first_token: int,

@@ -9,7 +9,7 @@ INDEX_DIM = tl.constexpr(128)
 HALF = tl.constexpr(64)  # RoPE rotates a head's second half
 
 
-class Scoring(NamedTuple):
+class IndexerInputs(NamedTuple):
     """The first arguments of the kernels that score keys."""
 
     queries: Tensor  # f16 [T, heads * INDEX_DIM]

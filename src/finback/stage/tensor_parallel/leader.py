@@ -30,7 +30,7 @@ from finback.stage.pipeline.interface import StepInputs
 from finback.stage.tensor_parallel import commands
 from finback.stage.tensor_parallel.exchange import Exchange
 from finback.stage.tensor_parallel.selftest import SelfTest
-from finback.stage.tensor_parallel.supervisor import TURN_SECONDS, Supervisor
+from finback.stage.tensor_parallel.supervisor import POLL_SECONDS, Supervisor
 from finback.stage.tensor_parallel.watchdog import allowance
 from finback.weights.checkpoint import Checkpoint
 
@@ -154,8 +154,8 @@ class LeaderStage(LocalStage):
 
         self._supervisor.wait_until_past("starting")
         threading.Thread(target=run, name="finback-selftest", daemon=True).start()
-        for _ in range(round(SELF_TEST_SECONDS / TURN_SECONDS)):
-            if wait([outcome], TURN_SECONDS).done:
+        for _ in range(round(SELF_TEST_SECONDS / POLL_SECONDS)):
+            if wait([outcome], POLL_SECONDS).done:
                 return outcome.result()
             self._supervisor.check()
         raise test.failure(f"did not finish in {SELF_TEST_SECONDS:.0f} seconds")

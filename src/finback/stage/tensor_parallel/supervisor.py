@@ -1,7 +1,7 @@
 """Starts a stage's followers, notices when one dies or hangs, and ends them all.
 
 A split is never repaired: the first fault kills every follower and aborts the exchange, which frees
-whatever the leader had waiting for them. Patience is counted in the supervisor's own turns, so a
+whatever the leader had waiting for them. Patience is counted in the supervisor's own polls, so a
 machine that was suspended blames nobody when it wakes.
 """
 
@@ -21,7 +21,7 @@ from finback.stage.tensor_parallel.commands import Channel, Command, Failed, Hea
 from finback.stage.tensor_parallel.exchange import Exchange, follower_variables
 from finback.stage.tensor_parallel.watchdog import Watchdog
 
-TURN_SECONDS = 0.1
+POLL_SECONDS = 0.1
 SILENCE_SECONDS = 8.0
 LOADING_SILENCE_SECONDS = 120.0  # importing torch from a cold disk lets no other thread run
 # With no progress on any rank. A coordinator waits longer for a worker, and so hears the cause.
@@ -52,8 +52,8 @@ class _Follower:
             self.channel = Channel(ours.detach())
 
     def fault(self) -> FinbackError | None:
-        """Read what it has sent in this turn, and return the error if it is lost."""
-        self._silent += TURN_SECONDS
+        """Read what it has sent in this poll, and return the error if it is lost."""
+        self._silent += POLL_SECONDS
         kind = EngineError if self.heartbeat.state == "ready" else DeviceError
         try:
             while self.channel.connection.poll():
@@ -101,7 +101,7 @@ class Supervisor:
         self._exchange = exchange
         self._followers: list[_Follower] = []
         self._loading = True
-        self._heartbeats: list[Heartbeat] = []  # the followers', at the last turn
+        self._heartbeats: list[Heartbeat] = []  # the followers', at the last poll
         self._stalled = 0.0  # seconds since any rank's loading advanced
         self._reading_seconds = unreported_bytes / SLOWEST_DISK
         self._failed = threading.Event()
@@ -130,7 +130,7 @@ class Supervisor:
     def wait_until_past(self, *states: str) -> None:
         """Block while any follower is in one of these states."""
         while any(follower.heartbeat.state in states for follower in self._followers):
-            self._failed.wait(TURN_SECONDS)
+            self._failed.wait(POLL_SECONDS)
             self.check()
 
     def note_progress(self) -> None:
@@ -152,7 +152,7 @@ class Supervisor:
         except Exception as error:
             # A follower's end shows first as a collective's error, which names nobody.
             if not isinstance(error, FinbackError):
-                self._failed.wait(10 * TURN_SECONDS)
+                self._failed.wait(10 * POLL_SECONDS)
             self.check()
             self.fail(EngineError(f"Rank 0 of the tensor split failed. {error}"), logged=False)
             raise
@@ -185,7 +185,7 @@ class Supervisor:
                 follower.process.wait(SILENCE_SECONDS)
 
     def _watch(self) -> None:
-        while not (self._stopped.wait(TURN_SECONDS) or self.failure):
+        while not (self._stopped.wait(POLL_SECONDS) or self.failure):
             # A follower that is killed breaks the others' collectives, and they then report that.
             killed_first = sorted(self._followers, key=lambda each: (each.process.poll() or 0) >= 0)
             faults = filter(None, map(_Follower.fault, killed_first))
@@ -196,7 +196,7 @@ class Supervisor:
     def _stalled_load(self) -> DeviceError | None:
         """A rank may wait long for another that is loading, so one that advances is enough."""
         heartbeats = [follower.heartbeat for follower in self._followers]
-        self._stalled = self._stalled + TURN_SECONDS if heartbeats == self._heartbeats else 0.0
+        self._stalled = self._stalled + POLL_SECONDS if heartbeats == self._heartbeats else 0.0
         self._heartbeats = heartbeats
         if self._stalled <= (allowed := LOADING_STALL_SECONDS + self._reading_seconds):
             return None
@@ -204,7 +204,7 @@ class Supervisor:
 
     def _stalled_step(self) -> EngineError | None:
         try:
-            seconds = self.watchdog.overdue(TURN_SECONDS)
+            seconds = self.watchdog.overdue(POLL_SECONDS)
         except RuntimeError as error:
             return EngineError(f"Rank 0 of the tensor split failed. {error}")
         return None if seconds is None else EngineError(self._hang(f"in {seconds:.0f} seconds"))
