@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("lines", type=Path)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--others", action="store_true", help="for `flash` on an H200")
+    parser.add_argument("--others", "--peers", action="store_true", help="for `flash` on an H200")
     args = parser.parse_args()
 
     results = [json.loads(line) for line in args.lines.read_text().splitlines() if line[:1] == "{"]

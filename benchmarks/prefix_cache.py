@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="on the disk to measure")
     parser.add_argument("--tokens", type=int, default=131_072)
-    parser.add_argument("--segments", type=int, default=2000)
+    parser.add_argument("--segments", "--entries", type=int, default=2000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         hits(Path(scratch, "long"), args.tokens)

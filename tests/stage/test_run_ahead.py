@@ -15,7 +15,7 @@ from finback.core.sampling import Sampling
 from finback.model import forward
 from finback.stage.lane import Lane
 from finback.stage.local import LocalStage
-from finback.stage.pipeline import brake, lane_queue
+from finback.stage.pipeline import lane_queue, latch
 from finback.stage.pipeline.boundary import Transfer
 from finback.stage.pipeline.pipeline import Pipeline
 from finback.weights.checkpoint import open_checkpoint
@@ -216,11 +216,11 @@ def test_a_short_prompt_replays_with_its_snapshots(mini_q2, mini_drafters, draft
 
 
 @pytest.mark.gpu
-class TestBrake:
+class TestLatch:
     @pytest.fixture
     def shut(self):
         lane, arriving = Lane("cuda:0"), Future()
-        with closing(brake.Brake.for_lane(lane)) as opened, lane.current():
+        with closing(latch.Latch.for_lane(lane)) as opened, lane.current():
             received, delivered = opened.receive(arriving, (2, 3), torch.float32)
             passed = lane.mark()
             assert not passed.query()
@@ -236,7 +236,7 @@ class TestBrake:
 
     def test_a_tensor_that_never_comes_is_an_error(self, shut, monkeypatch):
         _, received, delivered = shut
-        monkeypatch.setattr(brake, "WATCHDOG_SECONDS", 0.1)
+        monkeypatch.setattr(latch, "WATCHDOG_SECONDS", 0.1)
         assert not received.cpu().any()
         with pytest.raises(EngineError, match="did not come"):
             delivered.result()
