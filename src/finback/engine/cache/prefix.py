@@ -276,10 +276,8 @@ class PrefixCache:
             assert segment.parent is not None
             if segment.dropped or segment.parent.dropped or segment.end > accepted:
                 self._store.drop(segment)
-                if (
-                    tenancy.next_parent is segment and segment.end > accepted
-                ):  # a later span saves it
-                    tenancy.next_parent = segment.parent
+                if tenancy.next_parent is segment and segment.end > accepted:
+                    tenancy.next_parent = segment.parent  # a later span saves it
                 continue
             self._store.add(
                 segment, tree.pack(cache_handle.tokens[segment.start : segment.end]), saved

@@ -161,9 +161,7 @@ class Store:
         """List the parts that must be read from disk before a sequence can resume from `tip`."""
         path = tip.path()
         missing: list[tuple[Segment, Part]] = [
-            (segment, "pages")
-            for segment in path
-            if segment.pages is None and not segment.pool_pages
+            (each, "pages") for each in path if each.pages is None and not each.pool_pages
         ]
         if path and tip.snapshot is None:
             missing.append((tip, "snapshot"))

@@ -27,9 +27,7 @@ class DeviceBudget:
     backend: Backend
     budget: int  # bytes for the weights, the KV cache and the scratch
     limited_by: LimitedBy  # what set the budget
-    followers: tuple[
-        str, ...
-    ] = ()  # the other ranks of a tensor split, which each have this budget
+    followers: tuple[str, ...] = ()  # a tensor split's other ranks, which each have this budget
 
     @property
     def label(self) -> str:

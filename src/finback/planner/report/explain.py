@@ -19,11 +19,8 @@ def device_use(demand: DeviceDemand, stages: Sequence[StagePlacement], capacity:
     device = demand.device
     layers = [stage.layers for stage in demand.stages]
     own = [stage for stage in stages if stage.layers in layers]
-    who = (
-        f"Each of {', '.join((device.name, *device.followers))}"
-        if device.followers
-        else device.name
-    )
+    names = ", ".join((device.name, *device.followers))
+    who = f"Each of {names}" if device.followers else names
     used = sum(stage.bytes for stage in own)
     weights = used - demand.working_bytes(capacity)
     used += demand.transit_bytes(capacity)

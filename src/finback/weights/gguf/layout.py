@@ -44,14 +44,12 @@ class GgufLayout:
         self.absent: Mapping[str, Path] = {}
 
     def main_model(self) -> tuple[Config, Vocabulary]:
-        declarations = [declaration for part in self._parts for declaration in part.header.tensors]
-        names = [declaration.name for declaration in declarations]
+        declarations = [declared for part in self._parts for declared in part.header.tensors]
+        names = [declared.name for declared in declarations]
         with naming(self.files[0]):
             check_main_model(self.metadata, names)
-            for (
-                declaration
-            ) in declarations:  # first, because such files also have keys of their own
-                _refuse_private_type(declaration)
+            for declared in declarations:  # first, because such files have keys of their own too
+                _refuse_private_type(declared)
             vocabulary = read_vocabulary(self.metadata)
             keys, spellings = self.metadata, None
             if is_antirez_layout(keys):
@@ -82,7 +80,7 @@ class GgufLayout:
 
     def _joint_engram(self) -> Engram | None:
         """The tables of a V4.1 that has them all in one tensor."""
-        names = (declaration.name for part in self._parts for declaration in part.header.tensors)
+        names = (declared.name for part in self._parts for declared in part.header.tensors)
         is_joint = self.metadata.get("general.architecture") == V41 and JOINT_TABLE in names
         return self.main_model()[0].engram if is_joint else None
 
@@ -95,55 +93,53 @@ def _locate_all(part: Part, engram: Engram | None) -> dict[str, TensorInfo]:
             and engram.row_values == FP8_ROW.block_values
             and is_mxfp8_table(listed, part.header)
         ):
-            stored, declaration = MXFP8, listed
+            stored, declared = MXFP8, listed
         else:
-            stored, declaration = as_table(listed) or (_stored_format(listed), listed)
-        if declaration.offset % part.header.alignment:
+            stored, declared = as_table(listed) or (_stored_format(listed), listed)
+        if declared.offset % part.header.alignment:
             raise ModelFileError(
-                f"tensor {declaration.name!r:.80} is not aligned to {part.header.alignment} bytes"
+                f"tensor {declared.name!r:.80} is not aligned to {part.header.alignment} bytes"
             )
-        offset = part.header.data_start + declaration.offset
-        extent = Extent(part.path, offset, stored.nbytes(declaration.shape))
-        members = [(declaration.name, declaration.shape, extent)]
-        if engram and declaration.name == JOINT_TABLE:
-            members = list(split_table(declaration, stored, extent, engram))
+        offset = part.header.data_start + declared.offset
+        extent = Extent(part.path, offset, stored.nbytes(declared.shape))
+        members = [(declared.name, declared.shape, extent)]
+        if engram and declared.name == JOINT_TABLE:
+            members = list(split_table(declared, stored, extent, engram))
         for name, shape, place in members:
             if name in tensors:
                 raise ModelFileError(f"tensor {name!r:.80} appears twice")
             fmt, source = _presented(stored, shape, place)
             tensors[name] = TensorInfo(name, fmt, shape, (source,))
-        extents.append((extent, declaration.name))
+        extents.append((extent, declared.name))
     check_extents(extents, part.header.file_bytes)
     return tensors
 
 
-def _stored_format(declaration: TensorDeclaration) -> Format:
-    _refuse_private_type(declaration)
-    if declaration.name.endswith(
-        ".scale"
-    ):  # to ignore it would leave its matrix wrong by that factor
+def _stored_format(declared: TensorDeclaration) -> Format:
+    _refuse_private_type(declared)
+    if declared.name.endswith(".scale"):  # to ignore it would leave its matrix wrong by that factor
         raise ModelFileError(
-            f"tensor {declaration.name!r:.80} is a second scale for a matrix, as NVFP4 conversions "
+            f"tensor {declared.name!r:.80} is a second scale for a matrix, as NVFP4 conversions "
             f"have, and finback does not apply it. {INSTEAD}"
         )
-    known = (fmt for fmt in (*GGML_FORMATS, _I64) if fmt.type_id == declaration.type_id)
-    if (fmt := next(known, None) or decodable(declaration.type_id)) is None:
+    known = (fmt for fmt in (*GGML_FORMATS, _I64) if fmt.type_id == declared.type_id)
+    if (fmt := next(known, None) or decodable(declared.type_id)) is None:
         raise ModelFileError(
-            f"tensor {declaration.name!r:.80} is stored as {type_name(declaration.type_id)}, "
+            f"tensor {declared.name!r:.80} is stored as {type_name(declared.type_id)}, "
             f"which neither finback nor the gguf package can decode. {INSTEAD}"
         )
-    if declaration.shape[-1] % fmt.block_values:
+    if declared.shape[-1] % fmt.block_values:
         raise ModelFileError(
-            f"tensor {declaration.name!r:.80} has rows of {declaration.shape[-1]} values, "
+            f"tensor {declared.name!r:.80} has rows of {declared.shape[-1]} values, "
             f"which is not a whole number of {fmt.name} blocks"
         )
     return fmt
 
 
-def _refuse_private_type(declaration: TensorDeclaration) -> None:
-    if declaration.type_id in _LUCEBOX_TYPES:
+def _refuse_private_type(declared: TensorDeclaration) -> None:
+    if declared.type_id in _LUCEBOX_TYPES:
         raise ModelFileError(
-            f"tensor {declaration.name!r:.80} is stored as type {declaration.type_id}, one of "
+            f"tensor {declared.name!r:.80} is stored as type {declared.type_id}, one of "
             f"Lucebox's private ROCmFPX types, which only Lucebox reads. {INSTEAD}"
         )
 

@@ -174,4 +174,4 @@ def _complement(found: Sequence[Part], more: Sequence[Part]) -> bool:
 
 
 def _tensor_names(parts: Sequence[Part]) -> list[str]:
-    return [declaration.name for part in parts for declaration in part.header.tensors]
+    return [declared.name for part in parts for declared in part.header.tensors]

@@ -69,13 +69,13 @@ def translate_keys(metadata: Mapping[str, Value]) -> tuple[dict[str, Value], dic
     return {"general.architecture": V41, **translated}, spellings
 
 
-def as_table(declaration: TensorDeclaration) -> tuple[Format, TensorDeclaration] | None:
+def as_table(declared: TensorDeclaration) -> tuple[Format, TensorDeclaration] | None:
     """Return the format and the shape in values of an Engram table of bytes, or else None."""
-    if declaration.type_id != I8_TYPE_ID or not declaration.name.endswith(f".{ENGRAM_TABLE}"):
+    if declared.type_id != I8_TYPE_ID or not declared.name.endswith(f".{ENGRAM_TABLE}"):
         return None
-    if declaration.shape[1:] != (FP8_ROW.block_bytes,):
+    if declared.shape[1:] != (FP8_ROW.block_bytes,):
         raise ModelFileError(
-            f"tensor {declaration.name!r:.80} has the shape {list(declaration.shape)}, and an "
+            f"tensor {declared.name!r:.80} has the shape {list(declared.shape)}, and an "
             f"Engram table of bytes has rows of {FP8_ROW.block_bytes}"
         )
-    return FP8_ROW, replace(declaration, shape=(declaration.shape[0], FP8_ROW.block_values))
+    return FP8_ROW, replace(declared, shape=(declared.shape[0], FP8_ROW.block_values))

@@ -23,34 +23,30 @@ def is_table_file(name: str) -> bool:
 
 def holds_only_the_table(header: Header) -> bool:
     """Whether a file is the part that holds the tables, which users share between quants."""
-    return [declaration.name for declaration in header.tensors] == [JOINT_TABLE]
+    return [declared.name for declared in header.tensors] == [JOINT_TABLE]
 
 
-def is_mxfp8_table(declaration: TensorDeclaration, header: Header) -> bool:
+def is_mxfp8_table(declared: TensorDeclaration, header: Header) -> bool:
     """Whether a declaration is unsloth's MXFP8 table.
 
     Its type id is ggml's for e4m3 without scales, so only its size tells them apart.
     """
-    if (declaration.name, declaration.type_id, len(declaration.shape)) != (
-        JOINT_TABLE,
-        MXFP8.type_id,
-        2,
-    ):
+    if (declared.name, declared.type_id, len(declared.shape)) != (JOINT_TABLE, MXFP8.type_id, 2):
         return False
-    later = (each.offset for each in header.tensors if each.offset > declaration.offset)
-    room = min(later, default=header.file_bytes - header.data_start) - declaration.offset
-    return not 0 <= room - declaration.shape[0] * declaration.shape[1] < header.alignment
+    later = (each.offset for each in header.tensors if each.offset > declared.offset)
+    room = min(later, default=header.file_bytes - header.data_start) - declared.offset
+    return not 0 <= room - declared.shape[0] * declared.shape[1] < header.alignment
 
 
 def split_table(
-    declaration: TensorDeclaration, stored: Format, extent: Extent, engram: Engram
+    declared: TensorDeclaration, stored: Format, extent: Extent, engram: Engram
 ) -> Iterator[tuple[str, tuple[int, int], Extent]]:
     """Yield the name, the shape and the bytes of each layer's own table."""
     shape = (sum(table.rows for table in engram.tables), engram.row_values)
-    if declaration.shape != shape:
+    if declared.shape != shape:
         raise ModelFileError(
             f"this is a part of another model: tensor {JOINT_TABLE} has the shape "
-            f"{list(declaration.shape)}, and the hyper-parameters call for {list(shape)}"
+            f"{list(declared.shape)}, and the hyper-parameters call for {list(shape)}"
         )
     first, row_bytes = 0, stored.nbytes(shape[1:])
     for table in engram.tables:

@@ -35,14 +35,14 @@ _Matrix = tuple[Format, tuple[int, ...], Source]
 def assemble(
     declarations: Iterable[Declaration], absent: Mapping[str, object]
 ) -> dict[str, TensorInfo]:
-    """Join stored declarations into tensors, by their GGUF names.
+    """Join the matrices that files declare into tensors, by their GGUF names.
 
     Tensors that are `absent` are left out, though other files may hold some of their experts.
     """
     held = defaultdict[Role, dict[int | None, Declaration]](dict)  # by expert
-    for role, expert, declaration in _stored_matrices(declarations):
-        if (other := held[role].setdefault(expert, declaration)) is not declaration:
-            _refuse(declaration, f"is also in {other.extent.path.name}, as {other.name!r:.80}")
+    for role, expert, declared in _stored_matrices(declarations):
+        if (other := held[role].setdefault(expert, declared)) is not declared:
+            _refuse(declared, f"is also in {other.extent.path.name}, as {other.name!r:.80}")
     return {
         name: _tensor(name, members, held.get(Role(name, is_scale=True), {}))
         for (name, is_scale), members in held.items()
@@ -60,38 +60,30 @@ def _stored_matrices(
     declarations: Iterable[Declaration],
 ) -> Iterator[tuple[Role, int | None, Declaration]]:
     """Each stored matrix that the model uses, with the number of its expert."""
-    for declaration in declarations:
-        name, expert = split_expert(declaration.name)
+    for declared in declarations:
+        name, expert = split_expert(declared.name)
         if (role := role_of(name)) is None:
             continue
-        if not declaration.extent.size or not declaration.shape:
-            _refuse(declaration, f"has the shape {list(declaration.shape)}")
+        if not declared.extent.size or not declared.shape:
+            _refuse(declared, f"has the shape {list(declared.shape)}")
         if expert is None and role.name.endswith("_exps.weight"):
-            yield from _unstacked(role, declaration)
+            yield from _unstacked(role, declared)
         else:
-            yield role, expert, declaration
+            yield role, expert, declared
 
 
-def _unstacked(role: Role, declaration: Declaration) -> Iterator[tuple[Role, int, Declaration]]:
+def _unstacked(role: Role, declared: Declaration) -> Iterator[tuple[Role, int, Declaration]]:
     """Take apart experts that are stored as one tensor, so that all layouts are joined alike."""
     names = unfused(role.name)
-    if (
-        len(declaration.shape) != 3
-        or declaration.shape[0] > MAX_EXPERTS
-        or declaration.shape[1] % len(names)
-    ):
-        _refuse(
-            declaration,
-            f"has the shape {list(declaration.shape)}, which is not that of a layer's experts",
-        )
-    experts, rows, columns = declaration.shape
-    size = declaration.extent.size // (experts * len(names))
+    shape = list(declared.shape)
+    if len(shape) != 3 or shape[0] > MAX_EXPERTS or shape[1] % len(names):
+        _refuse(declared, f"has the shape {shape}, which is not that of a layer's experts")
+    experts, rows, columns = declared.shape
+    size = declared.extent.size // (experts * len(names))
     for index in range(experts * len(names)):
         expert, half = divmod(index, len(names))
-        extent = declaration.extent.part(index * size, size)
-        matrix = Declaration(
-            declaration.name, declaration.dtype, (rows // len(names), columns), extent
-        )
+        extent = declared.extent.part(index * size, size)
+        matrix = Declaration(declared.name, declared.dtype, (rows // len(names), columns), extent)
         yield Role(names[half], role.is_scale), expert, matrix
 
 
@@ -179,6 +171,6 @@ def _check_scale(
         )
 
 
-def _refuse(declaration: Declaration, cause: str) -> NoReturn:
-    with naming(declaration.extent.path):
-        raise ModelFileError(f"tensor {declaration.name!r:.80} {cause}")
+def _refuse(declared: Declaration, cause: str) -> NoReturn:
+    with naming(declared.extent.path):
+        raise ModelFileError(f"tensor {declared.name!r:.80} {cause}")

@@ -55,9 +55,7 @@ def read_declarations(path: Path) -> list[Declaration]:
         declarations = [
             _declaration(name, fields, path, 8 + size) for name, fields in table.items()
         ]
-        check_extents(
-            [(declaration.extent, declaration.name) for declaration in declarations], file_bytes
-        )
+        check_extents([(each.extent, each.name) for each in declarations], file_bytes)
         return declarations
 
 

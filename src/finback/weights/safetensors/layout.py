@@ -73,9 +73,7 @@ class SafetensorsLayout:
             return read_config(metadata, size, spellings), vocabulary
 
     def tensors(self) -> dict[str, TensorInfo]:
-        declarations = (
-            declaration for path in self.files for declaration in self._declarations(path)
-        )
+        declarations = (declared for path in self.files for declared in self._declarations(path))
         # The collector would search these many small objects for cycles again and again.
         with COLLECTOR_PAUSED, naming(self._folder):
             tensors = with_engram_gates(assemble(declarations, self.absent))
@@ -86,9 +84,7 @@ class SafetensorsLayout:
 
     def _declarations(self, path: Path) -> list[Declaration]:
         declarations = read_declarations(path)
-        if lacking := self._index.get(path.name, set()) - {
-            declaration.name for declaration in declarations
-        }:
+        if lacking := self._index.get(path.name, set()) - {each.name for each in declarations}:
             with naming(path):
                 raise ModelFileError(
                     f"this is a part of another model: it lacks tensor {min(lacking)!r:.80}, "

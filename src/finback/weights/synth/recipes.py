@@ -32,9 +32,8 @@ class Recipe:
 
     def declaration(self, offset: int) -> TensorDeclaration:
         if self.format == FP8_ROW:
-            return TensorDeclaration(
-                self.name, I8_TYPE_ID, (self.shape[0], FP8_ROW.block_bytes), offset
-            )
+            shape = (self.shape[0], FP8_ROW.block_bytes)
+            return TensorDeclaration(self.name, I8_TYPE_ID, shape, offset)
         assert self.format.type_id is not None, "mixes hold only ggml's formats"
         return TensorDeclaration(self.name, self.format.type_id, self.shape, offset)
 
