@@ -12,7 +12,6 @@ from finback.core.units import MIB
 READ_BYTES = 2 * MIB  # about one matrix of an expert
 READERS = 8
 SECONDS = 0.25
-SLOWEST_DISK = 20e6  # bytes a second, which deadlines for loading must allow for
 
 
 def read_bandwidth(file: Path) -> float | None:

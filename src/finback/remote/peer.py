@@ -15,7 +15,6 @@ from finback.core.config import Config
 from finback.core.errors import LinkError, WorkerLostError
 from finback.core.pausable import Pausable
 from finback.core.placement import LayerRange, Placement
-from finback.hardware.disk import SLOWEST_DISK
 from finback.planner.cluster import Node
 from finback.remote.kv_transfer import SaveReceiver
 from finback.remote.link import Link, Payload
@@ -35,6 +34,7 @@ from finback.remote.messages import (
 from finback.remote.steps import StepCodec
 from finback.stage.interface import StepFuture
 from finback.stage.pipeline.interface import StepInputs
+from finback.weights.direct import SLOWEST_DISK
 from finback.weights.formats import FP8_ROW
 from finback.weights.schema import engram_tables
 

@@ -14,6 +14,7 @@ from finback.core.errors import ModelFileError
 from finback.weights.tensors import Bytes, Extent, TensorReader
 
 BLOCK = 4096  # a direct read's offset, size and address are multiples of this
+SLOWEST_DISK = 20e6  # bytes a second, which deadlines for loading must allow for
 BOUNCE_BYTES = 256 * BLOCK
 
 _log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from finback.core.errors import DeviceError, DeviceMemoryError, EngineError, FinbackError
-from finback.hardware.disk import SLOWEST_DISK
 from finback.stage.tensor_parallel.commands import Channel, Command, Failed, Heartbeat
 from finback.stage.tensor_parallel.exchange import Exchange, follower_variables
 from finback.stage.tensor_parallel.watchdog import Watchdog
+from finback.weights.direct import SLOWEST_DISK
 
 POLL_SECONDS = 0.1
 SILENCE_SECONDS = 8.0
