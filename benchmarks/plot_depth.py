@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 PANELS = {"prefill_tok_s": "Prefill, up to this depth", "decode_tok_s": "Decode, one stream"}
 
 # On the `flash` preset and an H200; docs/performance.md has their versions and commands.
-PEER_DEPTHS = (2048, 8192, 32768)
+OTHERS_DEPTHS = (2048, 8192, 32768)
 OTHERS = {
     "llama.cpp": {"prefill_tok_s": (2390, 2130, 2080), "decode_tok_s": (69, 67, 64)},
     "ds4": {"prefill_tok_s": (1380, 1740, 1640), "decode_tok_s": (61, 42, 39)},
@@ -40,7 +40,7 @@ def main() -> None:
         rates = [run[key] for run in runs]
         axes.plot(depths, rates, marker="o", label="finback")
         for name, figures in OTHERS.items() if args.others else ():
-            axes.plot(PEER_DEPTHS, figures[key], marker="o", label=name)
+            axes.plot(OTHERS_DEPTHS, figures[key], marker="o", label=name)
         axes.set_xscale("log", base=2)
         axes.set_xticks(depths, [f"{d // 1024}K" if d % 1024 == 0 else str(d) for d in depths])
         axes.set(title=title, xlabel="depth in tokens", ylabel="tokens/s")
