@@ -3,6 +3,7 @@
 import http.client
 import json
 import shutil
+import select
 import socket
 import ssl
 import subprocess
@@ -163,8 +164,10 @@ def test_an_idle_client_is_let_go_without_its_farewell(rig):
 @pytest.mark.parametrize("tokens", [5000, long(700_000)], ids=["in the kernel", "in our buffers"])
 def test_an_unread_answer_is_dropped(rig, tokens):
     rig.start(unread_s=0.3)
-    client = rig.long_answer(tokens)
-    eventually(lambda: rig.has('dropped_connections_total{cause="unread"} 1'))
+    client, hangups = rig.long_answer(tokens), select.poll()
+    # The metrics cannot tell, since so short a limit may also drop a connection that asks for them.
+    hangups.register(client, select.POLLHUP)
+    assert hangups.poll(1000 * PATIENCE)
     assert not read_to_end(client).endswith(b'"}')
 
 
