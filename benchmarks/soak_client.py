@@ -49,7 +49,9 @@ class Client:
     """One server's client, for many threads. `counts` has what became of their requests."""
 
     def __init__(self, url: str, patience: float) -> None:
-        self.http = httpx.Client(base_url=url, timeout=patience, trust_env=False)
+        # By default it would reuse a connection just as the server closes that for being idle.
+        limits = httpx.Limits(keepalive_expiry=2)
+        self.http = httpx.Client(base_url=url, timeout=patience, limits=limits, trust_env=False)
         self.stop = threading.Event()  # streams are dropped once it is set
         self.outages = False  # whether a request may be refused
         self.allowed_error: str | None = None  # a pattern for those that may end a request
