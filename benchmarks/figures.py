@@ -37,7 +37,7 @@ FIGURES = {
     "little-ram": "placements.py {short} whole 24,28 24,57 --short-file --brief",
     "rounding": "rounding.py {short} --short-file",
     "v41": BENCH + " {v41} --depth 2048,8192,32768 --turn 256",
-    "v41-24": "placements.py {v41} 24",
+    "v41-24": "placements.py {v41} whole 24",
     "v41-rows": "engram_rows.py {tables}",
 }
 

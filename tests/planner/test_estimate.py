@@ -84,19 +84,22 @@ def test_the_estimates_are_within_a_quarter_of_the_measurements(q2, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("options", "decode", "prefill"),
+    ("options", "disk", "decode", "prefill"),
     [
-        ({"gpu_vram": 24}, 56.4, 5_923),
-        ({"gpu_vram": 24}, 66.3, 5_852),
-        ({"gpu_vram": 11}, 37.6, 1_705),
-        ({"gpu_vram": 11}, 45.0, 1_719),
-        ({"gpu_vram": 24, "host_ram": 28}, 8.44, 589),
+        ({"gpu_vram": 24}, 3.03, 56.4, 5_923),
+        ({"gpu_vram": 24}, 3.03, 66.3, 5_852),
+        ({"gpu_vram": 11}, 3.03, 37.6, 1_705),
+        ({"gpu_vram": 11}, 3.03, 45.0, 1_719),
+        ({"gpu_vram": 24, "host_ram": 28}, 3.03, 8.44, 589),
+        ({"gpu_vram": 24, "host_ram": 28}, 2.47, 6.43, 400),
+        ({"gpu_vram": 24, "host_ram": 57}, 2.11, 35.2, 1_527),
     ],
-    ids=["24", "24, a quicker CPU", "11", "11, a quicker CPU", "24,28"],
+    ids=["24", "24, a quicker CPU", "11", "11, a quicker CPU", "24,28", "a slower disk", "24,57"],
 )
-def test_a_desktops_own_plan_is_estimated_within_a_quarter(q2, options, decode, prefill):
+def test_a_desktops_own_plan_is_estimated_within_a_quarter(q2, options, disk, decode, prefill):
     """From `benchmarks/placements.py`, on skewed routing."""
-    assert_near(report(q2, "cuda:0=h200 cores=16 disk=3.03", **options).estimate, decode, prefill)
+    estimate = report(q2, f"cuda:0=h200 cores=16 disk={disk}", **options).estimate
+    assert_near(estimate, decode, prefill)
 
 
 def test_only_hopper_is_credited_with_its_own_kernels(q2, monkeypatch):
